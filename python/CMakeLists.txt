@@ -3,7 +3,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE native/module.cpp native/views.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
+  native/framework.cpp native/gemm.cpp native/module.cpp native/views.cpp)
 target_link_libraries(_core PRIVATE tileweft tileweft_flags)
 target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}")
 target_compile_definitions(_core PRIVATE TILEWEFT_VERSION="${PROJECT_VERSION}")

@@ -75,4 +75,8 @@ Tensor view_of(nb::handle object, const char* name) {
                  name);
 }
 
+std::optional<ConstTensor> optional_view(nb::handle object, const char* name) {
+  return object.is_none() ? std::nullopt : std::optional<ConstTensor>(view_of(object, name));
+}
+
 }  // namespace tileweft::python

@@ -2,6 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <optional>
+
 #include "tileweft/tensor.hpp"
 
 // Python tensors as ours, through DLPack. Nothing here knows of PyTorch.
@@ -10,5 +12,8 @@ namespace tileweft::python {
 
 /// A view that is good for as long as `object` keeps its memory. `name` is for errors.
 Tensor view_of(nanobind::handle object, const char* name);
+
+/// The same, or nothing for None.
+std::optional<ConstTensor> optional_view(nanobind::handle object, const char* name);
 
 }  // namespace tileweft::python

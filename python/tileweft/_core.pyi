@@ -1,25 +1,20 @@
 """The C++ library. Tensors are objects of any type that speaks DLPack."""
 
-from collections.abc import Callable
 from typing import TypeVar
 
-_Tensor = TypeVar("_Tensor")
+from tileweft._eager import Hooks
+
+_T = TypeVar("_T")
 
 version: str
 
-def gemm(
-    a: _Tensor,
-    b: _Tensor,
-    d: _Tensor,
-    c: _Tensor | None,
-    bias: _Tensor | None,
-    alpha: float,
-    beta: float,
-    stream: int,
-    allocate: Callable[[_Tensor, int], _Tensor],
-    only_if_one_product: bool,
-) -> bool:
-    """`tileweft::gemm`. `allocate(d, size)` gives at least `size` bytes of workspace on the device of `d`.
+def gemm(hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, d: _T, /) -> None:
+    """`tileweft::gemm`."""
 
-    With `only_if_one_product`, leading dimensions become rows. If they cannot, it does nothing and returns False.
-    """
+def tall_gemm(hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, d: _T, /) -> bool:
+    """The same, with leading dimensions as more rows. If they cannot be, it does nothing and returns False."""
+
+def new_tall_gemm(
+    hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, dtype: object, /
+) -> _T | None:
+    """The same, into a new tensor."""

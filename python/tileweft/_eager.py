@@ -1,5 +1,8 @@
 """What every operation needs from PyTorch to run now: its stream, its allocator, and leave to skip its dispatcher."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -12,10 +15,6 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
 _is_transforming = torch._C._are_functorch_transforms_active
 _is_tracing = torch._C._is_tracing
-if torch.backends.cuda.is_built():
-    _raw_stream = torch._C._cuda_getCurrentRawStream
-    _current_gpu = torch._C._cuda_getDevice
-    _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined,unused-ignore]
 
 
 def may_skip_dispatcher(first: Tensor, *others: Tensor | None) -> bool:
@@ -30,20 +29,22 @@ def may_skip_dispatcher(first: Tensor, *others: Tensor | None) -> bool:
     return first is not None and not first.is_meta and forward_ad._current_level < 0
 
 
-def stream_of(tensor: Tensor) -> int:
-    """PyTorch's current stream on the tensor's device."""
-    return _raw_stream(tensor.get_device()) if tensor.is_cuda else 0
+class Hooks(NamedTuple):
+    """What `_core` calls back. It knows the fields by their order, and uses the last three only for a GPU."""
+
+    empty_beside: Callable[[Tensor, tuple[int, ...], torch.dtype], Tensor]
+    bytes_beside: Callable[[Tensor, int], Tensor]
+    """Workspace of at least this size. The allocator reuses it only in stream order."""
+    current_stream: Callable[[int], int] | None
+    current_gpu: Callable[[], int] | None
+    empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] | None
+    """How PyTorch's own compiled code allocates. `new_empty` takes as long as a launch."""
 
 
-def empty_beside(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """`tensor.new_empty`, which takes as long as a launch. This is how PyTorch's own compiled code allocates."""
-    if not tensor.is_cuda or len(shape) > 3 or 0 in shape or tensor.get_device() != _current_gpu():
-        return tensor.new_empty(shape, dtype=dtype)
-    strides = (shape[1], 1) if len(shape) == 2 else (shape[1] * shape[2], shape[2], 1)
-    empty: Tensor = _empty_on_current_gpu(shape, strides, dtype)
-    return empty
-
-
-def allocate_beside(tensor: Tensor, size: int) -> Tensor:
-    """At least `size` bytes on the tensor's device. The allocator reuses them only in stream order."""
-    return tensor.new_empty(-(-size // 4), dtype=torch.float32)
+HOOKS = Hooks(
+    empty_beside=lambda tensor, shape, dtype: tensor.new_empty(shape, dtype=dtype),
+    bytes_beside=lambda tensor, size: tensor.new_empty(-(-size // 4), dtype=torch.float32),
+    current_stream=getattr(torch._C, "_cuda_getCurrentRawStream", None),
+    current_gpu=getattr(torch._C, "_cuda_getDevice", None),
+    empty_on_current_gpu=getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None),
+)

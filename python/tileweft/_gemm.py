@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tileweft import _gemm_ops
-from tileweft._eager import may_skip_dispatcher
+from tileweft import _core, _gemm_ops
+from tileweft._eager import HOOKS, may_skip_dispatcher
 
 _mark_written = torch.autograd.graph.increment_version
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -57,8 +57,11 @@ def gemm(
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear` for a `weight` of [N, K], in float16 or bfloat16, or under autocast."""
-    if not isinstance(input, Tensor) or not isinstance(weight, Tensor):
-        _check_tensors(input=input, weight=weight)
+    if out is None and may_skip_dispatcher(input, weight, bias) and weight is not None and not _is_autocasting():
+        result = _core.new_tall_gemm(HOOKS, input, weight, None, bias, 1.0, 0.0, input.dtype)
+        if result is not None:
+            return result
+    _check_tensors(input=input, weight=weight)
     if weight.dim() != 2:
         raise ValueError(f"linear: weight is {list(weight.shape)}, but must have 2 dimensions")
     if _is_autocasting() and torch.is_autocast_enabled(input.device.type):
@@ -67,8 +70,6 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Te
     if input.dim() == 1:
         row = gemm(input[None], weight, bias=bias, out=None if out is None else out[None])
         return row[0] if out is None else out
-    if out is None and may_skip_dispatcher(input, weight, bias):
-        return _gemm_ops.gemm(input, weight, None, bias, 1.0, 0.0, input.dtype)
     return gemm(input, weight, bias=bias, out=out)
 
 

@@ -7,17 +7,13 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._batches import batched
-from tileweft._eager import allocate_beside, empty_beside, stream_of
+from tileweft._eager import HOOKS
 
 Gradients = tuple[Tensor | None, ...]
 
 
 def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     a_shape, b_shape = a.shape, b.shape
-    if len(a_shape) == 2 == len(b_shape):
-        return a_shape[0], b_shape[0]
-    if len(a_shape) == 3 and len(b_shape) == 2:  # Slicing a shape takes half a microsecond.
-        return a_shape[0], a_shape[1], b_shape[0]
     if len(a_shape) < 2 or len(b_shape) < 2:
         raise ValueError(f"gemm: a is {list(a_shape)} and b is {list(b_shape)}, but each needs 2 dimensions or more")
     if len(b_shape) == 2:
@@ -41,24 +37,25 @@ def _run_batched(
         c.dim() > d.dim() or any(x not in (1, y) for x, y in zip(c.shape[::-1], d.shape[::-1], strict=False))
     ):
         raise ValueError(f"gemm: c is {list(c.shape)}, but must have the result's shape, {list(d.shape)}")
-    stream = stream_of(d)
     for d_part, a_part, b_part, c_part in batched(d, a, b, c):
         assert d_part is not None and a_part is not None and b_part is not None  # noqa: PT018
-        _core.gemm(a_part, b_part, d_part, c_part, bias, alpha, beta, stream, allocate_beside, False)
+        _core.gemm(HOOKS, a_part, b_part, c_part, bias, alpha, beta, d_part)
 
 
 def gemm_out(
     a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, out: Tensor
 ) -> None:
-    if not _core.gemm(a, b, out, c, bias, alpha, beta, stream_of(out), allocate_beside, True):
+    if not _core.tall_gemm(HOOKS, a, b, c, bias, alpha, beta, out):
         _run_batched(a, b, c, bias, alpha, beta, out)
 
 
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, dtype: torch.dtype
 ) -> Tensor:
-    out = empty_beside(a, result_shape(a, b), dtype)
-    gemm_out(a, b, c, bias, alpha, beta, out)
+    out = _core.new_tall_gemm(HOOKS, a, b, c, bias, alpha, beta, dtype)
+    if out is None:
+        out = a.new_empty(result_shape(a, b), dtype=dtype)
+        _run_batched(a, b, c, bias, alpha, beta, out)
     return out
 
 

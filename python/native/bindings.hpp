@@ -1,0 +1,11 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+// Each family's part of tileweft._core. The functions are described in python/tileweft/_core.pyi.
+
+namespace tileweft::python {
+
+void bind_gemm(nanobind::module_& module);
+
+}  // namespace tileweft::python

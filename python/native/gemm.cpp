@@ -1,0 +1,101 @@
+#include "tileweft/gemm.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "python/native/bindings.hpp"
+#include "python/native/framework.hpp"
+#include "python/native/views.hpp"
+
+namespace tileweft::python {
+namespace {
+
+namespace nb = nanobind;
+
+/// Rows that are contiguous and start at multiples of 16 bytes never need workspace, and asking takes a microsecond.
+bool is_plain(const Tensor& operand) {
+  return operand.sizes.size() == 2 && operand.strides[1] == 1 && operand.strides[0] == operand.sizes[1] &&
+         operand.sizes[1] % 8 == 0 && std::bit_cast<std::uintptr_t>(operand.data) % 16 == 0;
+}
+
+/// Views leading dimensions as more rows, if the strides allow.
+template <class View>
+bool fold_into_rows(View& view) {
+  if (view.sizes.size() < 2) return false;
+  std::int64_t rows = 1;
+  std::int64_t stride = view.strides[-2];
+  for (int dim = view.sizes.size() - 2; dim >= 0; --dim) {
+    if (rows == 1) stride = view.strides[dim];
+    if (view.sizes[dim] != 1 && view.strides[dim] != rows * stride) return false;
+    rows *= view.sizes[dim];
+  }
+  view = {view.data, view.dtype, view.device, {rows, view.sizes[-1]}, {stride, view.strides[-1]}};
+  return true;
+}
+
+struct Call {
+  Framework framework;
+  Tensor a;
+  Tensor b;
+  GemmOptions options;
+
+  /// When every batch has the same `b`, one tall product fills its tiles better than many short ones.
+  bool fold_inputs(const Dims& d_sizes) {
+    if (b.sizes.size() != 2 || a.sizes.size() < 2 || a.sizes.size() != d_sizes.size()) return false;
+    if (a.sizes.size() == 2) return true;
+    std::optional<ConstTensor>& c = options.c;
+    const bool agree = std::equal(a.sizes.begin(), a.sizes.end() - 1, d_sizes.begin()) && (!c || c->sizes == d_sizes);
+    return agree && fold_into_rows(a) && (!c || fold_into_rows(*c));
+  }
+
+  void run(const Tensor& d) {
+    const Launch launch = framework.launch(is_plain(a) && is_plain(b) ? 0 : gemm_workspace_bytes(a, b, d, options));
+    const nb::gil_scoped_release released;
+    gemm(a, b, d, options, launch);
+  }
+};
+
+Call call_of(nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta) {
+  const Tensor a_view = view_of(a, "gemm: a");
+  return {Framework(hooks, a, a_view.device),
+          a_view,
+          view_of(b, "gemm: b"),
+          {alpha, beta, optional_view(c, "gemm: c"), optional_view(bias, "gemm: bias")}};
+}
+
+}  // namespace
+
+void bind_gemm(nb::module_& module) {
+  const auto define = [&](const char* name, const auto& function) {
+    module.def(name, function, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
+               nb::arg(), nb::arg());
+  };
+  define("gemm",
+         [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta,
+            nb::handle d) { call_of(hooks, a, b, c, bias, alpha, beta).run(view_of(d, "gemm: d")); });
+  define("tall_gemm", [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha,
+                         float beta, nb::handle d) {
+    Call call = call_of(hooks, a, b, c, bias, alpha, beta);
+    Tensor d_view = view_of(d, "gemm: d");
+    if (!call.fold_inputs(d_view.sizes) || !fold_into_rows(d_view)) return false;
+    call.run(d_view);
+    return true;
+  });
+  define("new_tall_gemm",
+         [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta,
+            nb::handle dtype) -> nb::object {
+           Call call = call_of(hooks, a, b, c, bias, alpha, beta);
+           if (call.a.sizes.size() < 2 || call.b.sizes.size() != 2) return nb::none();
+           Dims sizes = call.a.sizes;
+           sizes[-1] = call.b.sizes[0];
+           if (!call.fold_inputs(sizes)) return nb::none();
+           nb::object d = call.framework.empty(sizes, dtype);
+           Tensor d_view = view_of(d, "gemm: d");
+           fold_into_rows(d_view);
+           call.run(d_view);
+           return d;
+         });
+}
+
+}  // namespace tileweft::python
