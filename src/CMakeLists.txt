@@ -4,10 +4,10 @@ add_library(tileweft_host OBJECT
   cpu/parallel_for.cpp cpu/tiles.cpp cpu/vectorized.cpp
   gemm/choice.cpp gemm/cost_model.cpp gemm/cpu.cpp gemm/gemm.cpp gemm/plan.cpp gemm/problem.cpp gemm/reference.cpp
   io/files.cpp io/safetensors.cpp
-  kernels/copy.cpp kernels/loop_plan.cpp kernels/loop_setup.cpp
+  kernels/copy.cpp kernels/loop_plan.cpp kernels/loop_setup.cpp kernels/placement.cpp
   parallel/all_gather_gemm.cpp parallel/gemm_reduce_scatter.cpp parallel/route.cpp
-  runtime/arguments.cpp runtime/device.cpp runtime/kernel_table.cpp runtime/memory.cpp runtime/overlap.cpp
-  runtime/text.cpp
+  runtime/arguments.cpp runtime/device.cpp runtime/kernel_table.cpp runtime/memory.cpp
+  runtime/overlap.cpp runtime/text.cpp
   world/barrier.cpp world/collectives.cpp world/exchange.cpp world/join.cpp world/roster.cpp world/run_ranks.cpp
   world/segment_memory.cpp world/state.cpp world/sum.cpp world/thread_group.cpp world/world.cpp)
 target_link_libraries(tileweft_host PUBLIC tileweft_flags tileweft_fmt PRIVATE tileweft_eigen tileweft_json)
@@ -16,7 +16,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 set(kernels
-  gemm/gemm_sm90.cu gemm/split_gemm_sm90.cu kernels/copy.cu parallel/all_gather_gemm_sm90.cu parallel/gemm_reduce_scatter_sm90.cu
+  gemm/gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/split_gemm_sm90.cu gemm/transposed_gemm_sm90.cu
+  kernels/copy.cu
+  parallel/all_gather_gemm_sm90.cu parallel/gemm_reduce_scatter_sm90.cu
   world/collectives.cu)
 list(TRANSFORM kernels PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(TILEWEFT_KERNELS ${kernels} PARENT_SCOPE)

@@ -8,6 +8,7 @@
 
 #include "gemm/params.hpp"
 #include "kernels/loop_plan.hpp"
+#include "kernels/placement.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -38,7 +39,7 @@ void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, cons
   choices.push_back(choice);
   // A start in step merges one operand's requests, so the other must be multicast.
   const bool is_pair = tiling.cell_tiles() == 2 && tiling.splits == 1;
-  if (is_pair && count <= resident && turned.m > Hopper::rows && turned.n > tiling.columns) {
+  if (is_pair && has_known_groups(gpu) && count <= resident && turned.m > Hopper::rows && turned.n > tiling.columns) {
     choices.push_back({choice.pattern, choice.transposed, tiling, true});
   }
 }
@@ -83,8 +84,9 @@ std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu
         add_tilings(choices, {pattern, transposed, {form.columns}}, shape, gpu);
     }
   };
-  // The copy engine stores along rows, so these two have no choice of side.
+  // The copy engine stores along rows, so these have no choice of side.
   add(GemmPattern::dense, dense_forms, shape.d_is_column_major);
+  add(GemmPattern::dense, transposed_forms, shape.d_is_column_major);
   add(GemmPattern::ping_pong, ping_pong_forms, shape.d_is_column_major);
   add(GemmPattern::split, split_forms, false);
   add(GemmPattern::split, split_forms, true);
@@ -96,17 +98,18 @@ Schedule schedule_of(const GemmChoice& choice, const GemmShape& shape, const Gpu
   const Tiling& tiling = choice.tiling;
   const int resident = resident_clusters(tiling, shape, gpu);
   // A group of SMs that asks for the same lines at once is served once, unless they are multicast. So in a single wave,
-  // where any order suits L2, its clusters should share the operand that is not. An early start places consecutive
-  // clusters together, as a group falls idle.
+  // where any order suits L2, its clusters should share the operand that is not. An early start tends to place
+  // consecutive clusters together, as a group falls idle.
   Panels panels{.of_rows = true};
   if (cells_of(tiling, turned) <= resident) {
     panels = {.of_rows = tiling.across == tiling.down ? tiling.columns <= Hopper::rows : tiling.across < tiling.down,
-              .width = choice.in_step ? 2 : 1};
+              .width = 1};
   }
   Schedule schedule = plan_schedule(tiling, shape.batches, turned.m, turned.n, shape.k, panels, resident);
   const bool persistent = choice.pattern != GemmPattern::split;
   if (!persistent) schedule.halved_cells = 0;
   schedule.clusters = persistent ? std::min(resident, schedule.items()) : schedule.items();
+  if (choice.in_step) schedule.deal = deal_by_group(schedule.clusters);
   return schedule;
 }
 

@@ -35,8 +35,8 @@ struct GemmChoice {
   GemmPattern pattern;
   bool transposed;  ///< Whether b gives the tile its 128 rows.
   Tiling tiling;
-  /// Whether it waits to start on an empty GPU. That costs a microsecond or two. But clusters are then dealt to the
-  /// groups of SMs in turn and run in step, so each group asks L2 for fewer different lines.
+  /// Whether it waits to start on an empty GPU. That costs a microsecond or two. But it is then known which
+  /// clusters share a group of SMs, so each group can ask L2 for fewer different lines.
   bool in_step = false;
 
   [[nodiscard]] std::string text() const;

@@ -30,7 +30,8 @@ class Estimate {
   [[nodiscard]] double total() const {
     // Streams that nearly tie hold each other up. Traffic to L2 also costs power, and so clock.
     const double slowest = std::pow(std::pow(on_sms(), 6) + std::pow(in_l2(), 6) + std::pow(in_memory(), 6), 1.0 / 6);
-    const double start = 1.8 + (choice_.in_step ? 1.03 : 0) + (tiling_.cell_tiles() > 1 ? 0.057 : 0);
+    const double start = 1.8 + (choice_.in_step ? 1.03 : 0) + (tiling_.cell_tiles() > 1 ? 0.057 : 0) +
+                         (choice_.pattern == GemmPattern::split ? 0.1 : 0);
     // With no strips to keep, a split kernel has a stage or two more.
     const double deeper = choice_.pattern == GemmPattern::split && waves_ == 1
                               ? 0.000289 * ceil_div(schedule_.k_steps, tiling_.splits)
@@ -72,7 +73,7 @@ class Estimate {
     if (sharers > 1) return 1 + 0.229 * std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
     if (readers == 1) return 1;
     if (waves_ > 1) return 0.9;
-    return choice_.in_step ? 0.7 : 0.863;
+    return choice_.in_step ? 0.4 : 0.863;
   }
 
   [[nodiscard]] double in_memory() const {

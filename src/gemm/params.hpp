@@ -14,15 +14,10 @@ struct GemmParams {
 
 /// A persistent grid, whose tiles go straight to the output.
 inline constexpr std::string_view dense_name = "gemm";
-inline constexpr std::array dense_forms{TileForm{64},
-                                        TileForm{80},
-                                        TileForm{128},
-                                        TileForm{160},
-                                        TileForm{192},
-                                        TileForm{256},
-                                        TileForm{256, Major::k, Major::mn},
-                                        TileForm{256, Major::mn, Major::k},
-                                        TileForm{256, Major::mn, Major::mn}};
+inline constexpr std::array dense_forms{TileForm{64},  TileForm{80},  TileForm{128},
+                                        TileForm{160}, TileForm{192}, TileForm{256}};
+inline constexpr std::array transposed_forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Major::mn, Major::k},
+                                             TileForm{256, Major::mn, Major::mn}};
 
 /// The same, with the warpgroups taking turns at whole tiles.
 inline constexpr std::string_view ping_pong_name = "ping_pong_gemm";

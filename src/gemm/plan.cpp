@@ -35,7 +35,6 @@ GemmPlan plan_gemm(const GemmProblem& problem, const GemmChoice& choice, const G
   return {.kernel = loop.kernel(name_of(choice.pattern)),
           .transposed = choice.transposed,
           .dependent = !choice.in_step,
-
           .loop = loop};
 }
 

@@ -48,26 +48,33 @@ class ClusterSink {
     static_assert(Columns <= widest);
     constexpr int quads = Columns / 8;
     const Tiling& tiling = loop_.schedule.tiling;
+    const int own_split = seat_of(loop_).split;
+    const bool sums_up = warp_ * tiling.splits / Hopper::consumer_warps == own_split;
+    // The first two terms of a sum commute, so either may stay in registers.
+    const bool keeps = sums_up && own_split < 2;
     Quad* own = &reused_.slabs[warp_ * quads * warp_size + ptx::lane_index()];
-    TILEWEFT_UNROLL
-    for (int i = 0; i < quads; ++i) Quad::store(reinterpret_cast<std::byte*>(own + i * warp_size), &slab.sums[4 * i]);
+    if (!keeps) {
+      TILEWEFT_UNROLL
+      for (int i = 0; i < quads; ++i) Quad::store(reinterpret_cast<std::byte*>(own + i * warp_size), &slab.sums[4 * i]);
+      slab.sums = {};
+    }
     meet(loop_);
-    if (warp_ * tiling.splits / Hopper::consumer_warps != seat_of(loop_).split) return false;
+    if (!sums_up) return false;
 
     // Narrow slabs are fetched from several splits at once, since each round trip takes a fifth of a microsecond.
     constexpr int at_once = std::max(16 / quads, 1);
     const int first_block = ptx::block_in_cluster() & (tiling.cell_tiles() - 1);
-    slab.sums = {};
     TILEWEFT_NO_UNROLL
-    for (int first = 0; first < tiling.splits; first += at_once) {
+    for (int first = keeps ? 1 : 0; first < tiling.splits; first += at_once) {
       TILEWEFT_UNROLL
-      for (int split = first; split < first + at_once; ++split) {
-        const int block = first_block + std::min(split, tiling.splits - 1) * tiling.cell_tiles();
-        const std::byte* theirs = ptx::in_block(reinterpret_cast<const std::byte*>(own), block);
+      for (int term = first; term < first + at_once; ++term) {
+        const int split = keeps && term == 1 ? 1 - own_split : std::min(term, tiling.splits - 1);
+        const std::byte* theirs =
+            ptx::in_block(reinterpret_cast<const std::byte*>(own), first_block + split * tiling.cell_tiles());
         TILEWEFT_UNROLL
         for (int i = 0; i < quads; ++i) {
           const Quad quad =
-              at_once == 1 || split < tiling.splits ? Quad::load(theirs + i * warp_size * sizeof(Quad)) : Quad{};
+              at_once == 1 || term < tiling.splits ? Quad::load(theirs + i * warp_size * sizeof(Quad)) : Quad{};
           TILEWEFT_UNROLL
           for (int j = 0; j < 4; ++j) slab.sums[4 * i + j] += quad[j];
         }

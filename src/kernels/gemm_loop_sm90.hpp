@@ -124,23 +124,21 @@ struct GemmLoop {
  private:
   /// For the consumers. It keeps memory busy while the kernel before this one ends.
   TILEWEFT_DEVICE static void prefetch(const LoopParams& loop) {
-    const auto& [operand, is_a, steps] = loop.prefetch;
-    if (steps == 0) return;
     const Tile tile = *tiles_of(loop);
-    const int first_row = is_a ? tile.row : tile.column;
-    const int end_row = std::min(first_row + (is_a ? Hopper::rows : tile.columns), static_cast<int>(operand.rows));
     const int thread = ptx::thread_index() - warps_per_warpgroup * warp_size;
-    const int end_k =
-        std::min(std::min(tile.k_begin + steps, tile.k_end) * Hopper::depth, static_cast<int>(operand.columns));
-    TILEWEFT_NO_UNROLL
-    for (int row = first_row + thread / 4; row < end_row; row += 64) {
+    const int step = tile.k_begin + thread % 4;
+    if (thread % 4 >= loop.prefetch.steps || step >= tile.k_end) return;
+    const auto share = [&](const PrefetchParams::Operand& operand, int first_row, int rows, int own) {
+      const int end_row = std::min(first_row + rows, static_cast<int>(operand.matrix.rows));
+      if (own >= rows) return;
       TILEWEFT_NO_UNROLL
-      for (int k = tile.k_begin * Hopper::depth + thread % 4 * Hopper::depth; k < end_k; k += 4 * Hopper::depth)
-        ptx::prefetch_line(operand.at(tile.batch, row, k));
-    }
+      for (int row = first_row + own + thread / 4 * operand.sharers; row < end_row; row += 64 * operand.sharers)
+        ptx::prefetch_line(operand.matrix.at(tile.batch, row, step * Hopper::depth));
+    };
+    share(loop.prefetch.a, tile.row, Hopper::rows, tile.column / Columns);
+    share(loop.prefetch.b, tile.column, tile.columns, tile.row / Hopper::rows);
   }
 
-  /// A narrow tile's step takes under 200 cycles, so all that can be worked out before the loop is.
   TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared) {
     const LoopParams& loop = params.loop;
     const Tiling& tiling = loop.schedule.tiling;
@@ -151,17 +149,13 @@ struct GemmLoop {
     for (const Tile tile : tiles_of(loop)) {
       if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
       source.wait_until_ready(tile);
-      TILEWEFT_NO_UNROLL
-      for (int step = tile.k_begin; step < tile.k_end; ++step, cursor.advance()) {
-        Stage& stage = shared.ring[cursor.stage];
-        Mbarrier& full = shared.pipeline.full[cursor.stage];
-        shared.pipeline.wait_until_empty(cursor);
-        if (!ptx::elect_one()) continue;
-        ptx::arrive_expecting(full, (Hopper::rows + tile.columns) * line_bytes);
-        stage.a.load(loop.a, a, tile.batch, tile.row, Hopper::rows, step * Hopper::depth, full);
-        stage.b.load(loop.b, b, tile.batch, tile.column, tile.columns, step * Hopper::depth, full);
+      if (ptx::elect_one()) {
+        a.with_request(loop.a, [&]<Request A>() {
+          b.with_request(loop.b, [&]<Request B>() { load<A, B>(loop, shared, cursor, tile, a, b); });
+        });
       }
       ptx::sync_warp();
+      cursor.skip(tile.k_end - tile.k_begin);
     }
     if (Pattern::overlaps) ptx::let_next_kernel_start();
     // A block must not leave while another may still arrive on its barriers.
@@ -169,6 +163,21 @@ struct GemmLoop {
     for (int i = 0; i < stages && tiling.cell_tiles() > 1; ++i, cursor.advance())
       shared.pipeline.wait_until_empty(cursor);
     source.finish();
+  }
+
+  /// For one thread. With branches on the kinds of request, a step would take 385 cycles, longer than a narrow tile's.
+  template <Request A, Request B>
+  TILEWEFT_DEVICE static void load(const LoopParams& loop, Shared& shared, Cursor cursor, const Tile& tile,
+                                   const Sharing& a, const Sharing& b) {
+    TILEWEFT_NO_UNROLL
+    for (int step = tile.k_begin; step < tile.k_end; ++step, cursor.advance()) {
+      Stage& stage = shared.ring[cursor.stage];
+      Mbarrier& full = shared.pipeline.full[cursor.stage];
+      shared.pipeline.wait_until_empty(cursor);
+      ptx::arrive_expecting(full, (Hopper::rows + tile.columns) * line_bytes);
+      stage.a.template load<A>(loop.a, a, tile.batch, tile.row, Hopper::rows, step * Hopper::depth, full);
+      stage.b.template load<B>(loop.b, b, tile.batch, tile.column, tile.columns, step * Hopper::depth, full);
+    }
   }
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {

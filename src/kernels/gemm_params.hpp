@@ -35,11 +35,17 @@ struct OperandParams {
   bool read_once = false;  ///< Whether each row is needed by one block alone.
 };
 
-/// What to bring into L2 while the kernel before this one ends: the first steps of one K-major operand.
+/// What to bring into L2 while the kernel before this one ends: the first steps of the K-major operands.
 struct PrefetchParams {
-  Matrix operand = {};
-  bool is_a = false;
-  int steps = 0;
+  struct Operand {
+    Matrix matrix = {};  ///< It may have no rows.
+    /// The tiles that need the same rows. Each asks for its share: asking twice costs more than prefetching gains.
+    int sharers = 1;
+  };
+
+  Operand a = {};
+  Operand b = {};
+  int steps = 0;  ///< At most 4.
 };
 
 struct LoopParams {

@@ -57,12 +57,15 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t 
 }
 
 PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Tiling& tiling) {
-  // The larger operand is the one that comes from memory. Four steps gain narrow tiles up to 10%; more gain nothing,
-  // and wide tiles, which wait less for memory, lose 1% by more than two.
-  const bool is_a = a.rows >= b.rows;
-  const Matrix& larger = is_a ? a : b;
-  if (!is_loadable(larger)) return {};
-  return {.operand = larger, .is_a = is_a, .steps = tiling.columns <= 64 ? 4 : 2};
+  const auto operand = [](const Matrix& matrix, std::int64_t sharers) {
+    return PrefetchParams::Operand{is_loadable(matrix) ? matrix : Matrix{},
+                                   static_cast<int>(std::min<std::int64_t>(sharers, 256))};
+  };
+  // Four steps gain narrow tiles up to 10%; more gain nothing, and wide tiles, which wait less for memory, lose 1% by
+  // more than two.
+  return {.a = operand(a, ceil_div(b.rows, tiling.columns)),
+          .b = operand(b, ceil_div(a.rows, Hopper::rows)),
+          .steps = tiling.columns <= 80 ? 4 : 2};
 }
 
 LoopPlan plan_loop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cstdint>
 
 #include "kernels/tiling.hpp"
 #include "runtime/arithmetic.hpp"
@@ -90,6 +92,14 @@ struct Tile {
   int k_end;
 };
 
+/// Renumbers the first clusters of a grid.
+struct Deal {
+  int count = 0;
+  std::array<std::uint8_t, 68> numbers{};
+
+  [[nodiscard]] constexpr int number_of(int cluster) const { return cluster < count ? numbers[cluster] : cluster; }
+};
+
 /// All the work of a launch.
 struct Schedule {
   Tiling tiling;
@@ -100,6 +110,7 @@ struct Schedule {
   /// leave most clusters idle takes half as long.
   int halved_cells = 0;
   int clusters = 0;  ///< In the grid.
+  Deal deal = {};
 
   [[nodiscard]] constexpr int items() const { return order.count() + halved_cells; }
   [[nodiscard]] constexpr int blocks() const { return clusters * tiling.cluster_blocks(); }
@@ -122,7 +133,7 @@ struct Seat {
 class Scheduler {
  public:
   constexpr Scheduler(const Schedule& schedule, int cluster, Seat seat)
-      : schedule_(schedule), item_(cluster), seat_(seat) {}
+      : schedule_(schedule), item_(schedule.deal.number_of(cluster)), seat_(seat) {}
 
   struct End {};
   [[nodiscard]] constexpr Scheduler begin() const { return *this; }

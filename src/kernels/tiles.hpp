@@ -25,7 +25,21 @@ struct alignas(8 * line_bytes) SwizzledLines {
     constexpr int per_vector = sizeof(Vector) / sizeof(Element);
     return reinterpret_cast<Element*>(&vector(line, index / per_vector))[index % per_vector];
   }
+
+  /// Names to `wgmma` the operand that starts `bytes` after line `first`. If it is MN-major, each 64 of its rows start
+  /// `pitch` lines after the last.
+  [[nodiscard]] TILEWEFT_DEVICE std::uint64_t descriptor(int first, int bytes, int pitch) const {
+    constexpr std::uint64_t swizzle_128 = 1;
+    constexpr std::uint64_t next_8_lines = 8 * line_bytes;
+    // In a cluster, the bits above these 18 name the block.
+    const std::uint32_t start = ptx::shared_address(&lines[first]) & 0x3FFFFU;
+    return swizzle_128 << 62U | next_8_lines / 16 << 32U |
+           (start / 16 + static_cast<std::uint32_t>((pitch * line_bytes / 16 << 16) + bytes / 16));
+  }
 };
+
+/// How a tile is asked for.
+enum class Request : std::uint8_t { plain, once, multicast };
 
 /// The blocks of a cluster that need the same tile of an operand. Each loads a part of it for all.
 struct Sharing {
@@ -38,6 +52,18 @@ struct Sharing {
     const unsigned two = 1U | 1U << stride;
     const unsigned pattern = blocks == 4 ? two | two << (2 * stride) : two;
     return {blocks >> 1, own, static_cast<std::uint16_t>(pattern << (ptx::block_in_cluster() - own * stride))};
+  }
+
+  /// Calls `action.operator()<Request>()`, so that the branch stays outside its loop.
+  template <class Action>
+  TILEWEFT_DEVICE void with_request(const OperandParams& operand, const Action& action) const {
+    if (halvings > 0) {
+      action.template operator()<Request::multicast>();
+    } else if (operand.read_once) {
+      action.template operator()<Request::once>();
+    } else {
+      action.template operator()<Request::plain>();
+    }
   }
 };
 
@@ -52,12 +78,13 @@ struct OperandTile {
 
   /// Starts loading this block's part of the first `rows` rows, of the tile whose corner is (`row`, `k`). K-major, that
   /// part is one box of whole rows. MN-major, it is some of the lines of every 64 rows.
+  template <Request Kind>
   TILEWEFT_DEVICE void load(const OperandParams& from, const Sharing& sharing, int batch, int row, int rows, int k,
                             Mbarrier& full) {
     const auto load_box = [&](int line, int inner, int outer) {
       const Coordinates at{inner, outer, batch * from.batch_step};
-      if (from.read_once) return ptx::tma_load_once(&storage.lines[line], from.map, at, full);
-      if (sharing.halvings == 0) return ptx::tma_load(&storage.lines[line], from.map, at, full);
+      if (Kind == Request::once) return ptx::tma_load_once(&storage.lines[line], from.map, at, full);
+      if (Kind == Request::plain) return ptx::tma_load(&storage.lines[line], from.map, at, full);
       ptx::tma_load_multicast(&storage.lines[line], from.map, at, full, sharing.mask);
     };
     const int first = sharing.own * ((Order == Major::k ? Rows : depth) >> sharing.halvings);
@@ -73,14 +100,7 @@ struct OperandTile {
 
   /// Names to `wgmma` the rows from `first` on, and the `slice`th 16 elements of K.
   [[nodiscard]] TILEWEFT_DEVICE std::uint64_t descriptor(int first, int slice) const {
-    constexpr std::uint64_t swizzle_128 = 1;
-    constexpr std::uint64_t next_8_lines = 8 * line_bytes;
-    constexpr std::uint64_t next_64_rows = 64 * line_bytes;
-    constexpr std::uint64_t layout = swizzle_128 << 62U | next_8_lines / 16 << 32U | next_64_rows / 16 << 16U;
-    constexpr int slice_bytes = multiply_depth * (Order == Major::k ? 2 : line_bytes);
-    // In a cluster, the bits above these 18 name the block.
-    const std::uint32_t start = ptx::shared_address(&storage.lines[first]) & 0x3FFFFU;
-    return (layout >> 32U << 32U) | (start / 16 + static_cast<std::uint32_t>(layout + slice * slice_bytes / 16));
+    return storage.descriptor(first, slice * multiply_depth * (Order == Major::k ? 2 : line_bytes), depth);
   }
 };
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <tuple>
 
+#include "kernels/placement.hpp"
 #include "parallel/gather_params.hpp"
 #include "tests/support/trial.hpp"
 
@@ -41,6 +42,14 @@ TEST(Plan, SuitsTheShape) {
   EXPECT_GT(choice(100, 500, 20000).tiling.splits, 2) << "few tiles split K";
 }
 
+TEST(Plan, GivesNeighbouringCellsToOneGroupOfSms) {
+  const Deal deal = deal_by_group(66);
+  for (int round = 0; round < 4; ++round) {
+    EXPECT_EQ(deal.number_of(5 + 8 * round), 8 + round);
+    EXPECT_EQ(deal.number_of(37 + 7 * round), 40 + round);
+  }
+}
+
 TEST(Plan, KeepsToALimitOnSms) {
   for (int seed = 0; seed < 300; ++seed) {
     Dice dice(seed);
@@ -74,6 +83,7 @@ TEST(Plan, CoversEveryTileOnce) {
     const bool rows_across = dice.flip();
     Schedule schedule =
         plan_schedule(wide_tiling, batches, rows * 256, columns * 256, 64, {rows_across}, dice.between(1, 66));
+    if (dice.flip()) schedule.deal = deal_by_group(schedule.clusters);
     TileOrder& order = schedule.order;
     order.across.start_from(dice.between(0, 2500), 256);
     order.along.start_from(dice.between(0, 2500), 256);
