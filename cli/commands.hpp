@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "harness/placed_gemm.hpp"
+#include "tileweft/attention.hpp"
 
 // The commands, and their flags as parsed. Each returns the program's exit status or throws.
 
@@ -40,6 +41,21 @@ struct GemmFlags {
   CommonFlags common;
 };
 
+struct AttentionFlags {
+  std::optional<std::int64_t> batch;
+  std::optional<std::int64_t> heads_q;
+  std::optional<std::int64_t> heads_kv;
+  std::optional<std::int64_t> length_q;
+  std::optional<std::int64_t> length_kv;
+  std::optional<std::int64_t> size_qk;
+  std::optional<std::int64_t> size_vo;
+  bool varlen = false;
+  bool sinks = false;
+  bool heads_outside = false;
+  AttentionOptions options;
+  CommonFlags common;
+};
+
 struct RankFlags {
   std::optional<int> ranks;
   harness::Schedule schedule = harness::Schedule::all_gather_a;
@@ -55,7 +71,14 @@ inline std::map<std::string, harness::Schedule> schedule_names() {
           {"reduce-scatter-b", Schedule::reduce_scatter_b}};
 }
 
+inline std::map<std::string, AttentionScheduler> scheduler_names() {
+  return {{"auto", AttentionScheduler::automatic},
+          {"individual", AttentionScheduler::individual},
+          {"persistent", AttentionScheduler::persistent}};
+}
+
 int run_info(bool json);
+int run_attention(const AttentionFlags& flags);
 /// `gemm`, or with `ranks`, `dist-gemm`.
 int run_gemm(const GemmFlags& flags, const std::optional<RankFlags>& ranks);
 

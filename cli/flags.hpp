@@ -14,20 +14,22 @@
 
 namespace tileweft::cli {
 
+/// `name` is for the error.
+template <class Number>
+Number parse_number(const std::string& name, const std::string& text, Number least, Number most) {
+  const char* last = text.data() + text.size();
+  Number value{};
+  const auto [end, status] = std::from_chars(text.data() + (text.starts_with('+') ? 1 : 0), last, value);
+  if (status == std::errc() && end == last && value >= least && value <= most) return value;
+  throw CLI::ValidationError(fmt::format("{} is '{}', but must be a {}number from {} to {}", name, text,
+                                         std::is_integral_v<Number> ? "whole " : "", least, most));
+}
+
 template <class Target, class Number>
 void add_number(CLI::App& command, const std::string& name, Target& target, Number least, Number most,
                 const std::string& help) {
   const auto assign = [=, &target](const std::string& text) {
-    const char* last = text.data() + text.size();
-    Number value{};
-    const auto [end, status] = std::from_chars(text.data() + (text.starts_with('+') ? 1 : 0), last, value);
-    const bool in_range = value >= least && value <= most;
-    if (status != std::errc() || end != last || !in_range) {
-      throw CLI::ValidationError(fmt::format("{} is '{}', but must be a {}number from {} to {}",
-                                             name.substr(0, name.find(',')), text,
-                                             std::is_integral_v<Number> ? "whole " : "", least, most));
-    }
-    target = value;
+    target = parse_number(name.substr(0, name.find(',')), text, least, most);
   };
   command.add_option_function<std::string>(name, assign, help)->type_name(std::is_integral_v<Number> ? "INT" : "FLOAT");
 }

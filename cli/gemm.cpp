@@ -2,11 +2,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstdio>
 
 #include "cli/devices.hpp"
 #include "cli/gemm_inputs.hpp"
 #include "cli/gemm_run.hpp"
+#include "cli/measure.hpp"
 #include "harness/verify.hpp"
 #include "runtime/text.hpp"
 
@@ -65,22 +65,6 @@ void add_ranks(Report& report, const harness::GemmSpec& spec, const harness::Sha
              {{"local_m", local[0]}, {"local_n", local[1]}, {"local_k", local[2]}});
 }
 
-void add_speed(Report& report, const harness::GemmData& data, const Placement& placement, double seconds) {
-  const double tflops = data.spec.flops() / seconds / 1e12;
-  const double gigabytes = data.bytes() / seconds / 1e9;
-  const double per_rank = tflops / placement.sharding.ranks;
-  const auto rate = [](double value) {
-    return value < 1 ? fmt::format("{:.1f} GFLOP/s", value * 1e3) : fmt::format("{:.1f} TFLOP/s", value);
-  };
-  report.add("time", fmt::format("{:.4f} ms", seconds * 1e3), {{"time_ms", seconds * 1e3}});
-  Report::Json facts{{"tflops", tflops}, {"gb_s", gigabytes}};
-  if (placement.in_world) facts["tflops_per_rank"] = per_rank;
-  report.add("speed",
-             fmt::format("{}{}, {:.1f} GB/s", rate(tflops),
-                         placement.in_world ? " in all, " + rate(per_rank) + " a rank" : "", gigabytes),
-             facts);
-}
-
 }  // namespace
 
 int run_gemm(const GemmFlags& flags, const std::optional<RankFlags>& ranks) {
@@ -103,16 +87,9 @@ int run_gemm(const GemmFlags& flags, const std::optional<RankFlags>& ranks) {
   add_problem(report, spec, placement);
   if (placement.in_world) add_ranks(report, spec, placement.sharding);
   report.add("kernel", run.kernel, {{"kernel", run.kernel}});
-  if (run.seconds) add_speed(report, data, placement, *run.seconds);
-  report.add(verdict.passed() ? "verified" : "MISMATCH", verdict.text(),
-             {{"verified", verdict.passed()},
-              {"outputs", verdict.outputs},
-              {"checked", verdict.checked},
-              {"wrong", verdict.wrong}});
-  report.print(flags.common.json);
-  if (verdict.passed()) return exit_verified;
-  fmt::print(stderr, "tileweft: the result is wrong: {}\n", verdict.first_wrong);
-  return exit_failed;
+  const std::optional<int> count = placement.in_world ? std::optional(placement.sharding.ranks) : std::nullopt;
+  if (run.seconds) add_speed(report, *run.seconds, spec.flops(), data.bytes(), count);
+  return conclude(report, verdict, flags.common.json);
 }
 
 }  // namespace tileweft::cli

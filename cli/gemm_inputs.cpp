@@ -1,54 +1,10 @@
 #include "cli/gemm_inputs.hpp"
 
-#include "runtime/text.hpp"
+#include "cli/size.hpp"
 
 namespace tileweft::cli {
-namespace {
 
 using detail::fail;
-using detail::name_of;
-
-/// A size that a flag and several tensors may each state.
-class Size {
- public:
-  Size(std::string name, std::optional<std::int64_t> flag)
-      : name_(std::move(name)), value_(flag), origin_(fmt::format("--{} is {}", name_, flag.value_or(0))) {}
-
-  void learn(const std::string& tensor, const Dims& sizes, int dim) {
-    const std::string origin = fmt::format("{} is {}", tensor, detail::shape_text(sizes));
-    if (value_ && *value_ != sizes[dim]) {
-      fail(ErrorKind::invalid_argument, "{} and {}, which disagree on {}", origin_, origin, name_);
-    }
-    value_ = sizes[dim];
-    origin_ = origin;
-  }
-
-  [[nodiscard]] std::optional<std::int64_t> value() const { return value_; }
-
- private:
-  std::string name_;
-  std::optional<std::int64_t> value_;
-  std::string origin_;
-};
-
-/// Inputs are rounded only when `--dtype` asks for it.
-DType operand_type(const CommonFlags& flags, const Inputs& inputs) {
-  const std::optional<ConstTensor> a = inputs.find("a");
-  const std::optional<ConstTensor> b = inputs.find("b");
-  if (flags.dtype == DType::f32) fail(ErrorKind::wrong_type, "--dtype is f32, but must be f16 or bf16");
-  if (flags.dtype) return *flags.dtype;
-  if (a && b && a->dtype != b->dtype) {
-    fail(ErrorKind::wrong_type, "a is {} and b is {}; give --dtype to round both to one type", name_of(a->dtype),
-         name_of(b->dtype));
-  }
-  const std::optional<ConstTensor>& given = a ? a : b;
-  if (given && given->dtype == DType::f32) {
-    fail(ErrorKind::wrong_type, "{} is f32; give --dtype bf16 or f16 to round it", a ? "a" : "b");
-  }
-  return given ? given->dtype : DType::bf16;
-}
-
-}  // namespace
 
 harness::GemmSpec describe_gemm(const GemmFlags& flags, const Inputs& inputs, DeviceKind kind) {
   Size m("m", flags.m);
@@ -76,7 +32,7 @@ harness::GemmSpec describe_gemm(const GemmFlags& flags, const Inputs& inputs, De
   }
 
   const std::int64_t side = kind == DeviceKind::cuda ? 8192 : 1024;
-  const DType dtype = operand_type(flags.common, inputs);
+  const DType dtype = inputs.operand_type(flags.common.dtype, {"a", "b"});
   return {.m = m.value().value_or(side),
           .n = n.value().value_or(2 * side),
           .k = k.value().value_or(side),
@@ -90,15 +46,10 @@ harness::GemmSpec describe_gemm(const GemmFlags& flags, const Inputs& inputs, De
 }
 
 harness::GemmData load_gemm(const harness::GemmSpec& spec, const Inputs& inputs) {
-  const auto read = [&](const std::string& name, std::optional<DType> dtype) -> std::optional<harness::Array> {
-    const std::optional<ConstTensor> tensor = inputs.find(name);
-    if (!tensor) return std::nullopt;
-    // The first copy aligns it.
-    const harness::Array array = harness::Array::copy_of(*tensor, Device::cpu(), tensor->dtype);
-    return !dtype || dtype == tensor->dtype ? array : harness::Array::copy_of(array.view(), Device::cpu(), *dtype);
-  };
-  return harness::GemmData(
-      spec, {.a = read("a", spec.dtype), .b = read("b", spec.dtype), .c = read("c", {}), .bias = read("bias", {})});
+  return harness::GemmData(spec, {.a = inputs.load("a", spec.dtype),
+                                  .b = inputs.load("b", spec.dtype),
+                                  .c = inputs.load("c"),
+                                  .bias = inputs.load("bias")});
 }
 
 }  // namespace tileweft::cli

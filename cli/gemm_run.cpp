@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "cli/devices.hpp"
-#include "harness/timing.hpp"
+#include "cli/measure.hpp"
 #include "world/roster.hpp"
 
 namespace tileweft::cli {
@@ -31,26 +31,20 @@ double bytes_of(const harness::GemmSpec& spec, const harness::Sharding::Part& pa
 
 void run_rank(RankData& own, World* world, harness::Workload workload, const CommonFlags& flags, Progress& progress) {
   const PlacedGemm& first = own.copies.front();
-  const bool leads = workload.rank == 0;
   const std::size_t workspace_bytes = first.workspace_bytes(world);
   own.workspace = detail::allocate(workload.device, workspace_bytes);
   own.run.kernel = first.kernel(world);
   if (workload.group != nullptr) workload.group->all_gather(workload.rank);
 
   const Launch launch(workload.stream, {own.workspace.get(), workspace_bytes});
-  if (flags.iterations == 0) return first.run(world, launch);
   workload.copies = static_cast<int>(own.copies.size());
   workload.enqueue = [&](int copy) { own.copies[copy].run(world, launch); };
-  const harness::Sampler sampler(workload);
-  for (int sample = 0; sample < flags.warmup_iterations; ++sample) static_cast<void>(sampler.sample());
-  first.d.poison(workload.stream);  // What is verified is what was timed.
-  std::vector<double> samples;
-  while (std::ssize(samples) < flags.iterations) {
-    if (leads) progress.show(fmt::format("timing: sample {} of {}", samples.size() + 1, flags.iterations));
-    samples.push_back(sampler.sample());
-    if (world != nullptr) world->check();
-  }
-  own.run.seconds = harness::median(samples);
+  const MeasureHooks hooks{.poison = [&] { first.d.poison(workload.stream); },
+                           .after_sample =
+                               [&] {
+                                 if (world != nullptr) world->check();
+                               }};
+  own.run.seconds = measure(workload, hooks, flags, progress);
 }
 
 void run_in_world(std::vector<RankData>& ranks, const Placement& placement, const WorldOptions& options,

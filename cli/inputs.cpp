@@ -6,11 +6,16 @@
 #include <filesystem>
 
 #include "runtime/fail.hpp"
+#include "runtime/text.hpp"
 
 namespace tileweft::cli {
 namespace {
 
 using detail::fail;
+using detail::name_of;
+using Kind = detail::SafetensorsFile::Kind;
+
+Kind kind_of(const std::string& name) { return name.starts_with("cu_") ? Kind::integers : Kind::floats; }
 
 bool exists(const std::string& path) {
   std::error_code ignored;
@@ -46,7 +51,7 @@ Inputs::Inputs(const std::vector<std::string>& flags, const std::vector<std::str
              fmt::join(names, ", "));
       }
       const auto [path, tensor] = split_source(flag.substr(equals + 1), name);
-      add_once(tensors_, name, files_.emplace_back(path).tensor(tensor));
+      add_once(tensors_, name, files_.emplace_back(path).tensor(tensor, kind_of(name)));
       continue;
     }
     const detail::SafetensorsFile& file = files_.emplace_back(flag);
@@ -55,7 +60,7 @@ Inputs::Inputs(const std::vector<std::string>& flags, const std::vector<std::str
            fmt::join(names, ", "), file.summary());
     }
     for (const std::string& name : names) {
-      if (file.contains(name)) add_once(by_file, name, file.tensor(name));
+      if (file.contains(name)) add_once(by_file, name, file.tensor(name, kind_of(name)));
     }
   }
   tensors_.merge(by_file);
@@ -64,6 +69,33 @@ Inputs::Inputs(const std::vector<std::string>& flags, const std::vector<std::str
 std::optional<ConstTensor> Inputs::find(const std::string& name) const {
   const auto found = tensors_.find(name);
   return found == tensors_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::optional<harness::Array> Inputs::load(const std::string& name, std::optional<DType> dtype) const {
+  const std::optional<ConstTensor> tensor = find(name);
+  if (!tensor) return std::nullopt;
+  // The first copy aligns it.
+  const harness::Array array = harness::Array::copy_of(*tensor, Device::cpu(), tensor->dtype);
+  return !dtype || dtype == tensor->dtype ? array : harness::Array::copy_of(array.view(), Device::cpu(), *dtype);
+}
+
+DType Inputs::operand_type(std::optional<DType> flag, const std::vector<std::string>& names) const {
+  if (flag == DType::f32) fail(ErrorKind::wrong_type, "--dtype is f32, but must be f16 or bf16");
+  if (flag) return *flag;
+  std::string first;
+  DType dtype = DType::bf16;
+  for (const std::string& name : names) {
+    const std::optional<ConstTensor> tensor = find(name);
+    if (!tensor) continue;
+    if (!first.empty() && tensor->dtype != dtype) {
+      fail(ErrorKind::wrong_type, "{} is {} and {} is {}; give --dtype to round both to one type", first,
+           name_of(dtype), name, name_of(tensor->dtype));
+    }
+    if (first.empty()) first = name;
+    dtype = tensor->dtype;
+  }
+  if (dtype == DType::f32) fail(ErrorKind::wrong_type, "{} is f32; give --dtype bf16 or f16 to round it", first);
+  return dtype;
 }
 
 }  // namespace tileweft::cli

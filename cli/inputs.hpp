@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/array.hpp"
 #include "io/safetensors.hpp"
 
 namespace tileweft::cli {
@@ -14,9 +15,15 @@ namespace tileweft::cli {
 class Inputs {
  public:
   /// A flag is FILE, for all of its tensors that have one of `names`, or NAME=FILE:TENSOR, which takes precedence.
+  /// Names that start with `cu_` are of integers.
   Inputs(const std::vector<std::string>& flags, const std::vector<std::string>& names);
 
   [[nodiscard]] std::optional<ConstTensor> find(const std::string& name) const;
+  /// An aligned copy, rounded to `dtype` if that is given.
+  [[nodiscard]] std::optional<harness::Array> load(const std::string& name,
+                                                   std::optional<DType> dtype = std::nullopt) const;
+  /// The 16-bit type of the operands with these names. They are rounded only if `flag` asks for it.
+  [[nodiscard]] DType operand_type(std::optional<DType> flag, const std::vector<std::string>& names) const;
 
  private:
   std::list<detail::SafetensorsFile> files_;

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "attention/problem.hpp"
 #include "cli/commands.hpp"
 #include "cli/flags.hpp"
 #include "tileweft/error.hpp"
@@ -30,9 +31,13 @@ const std::map<std::string, harness::Layout> layouts{
 const std::map<std::string, Strategy> strategies{
     {"auto", Strategy::automatic}, {"fused", Strategy::fused}, {"unfused", Strategy::unfused}};
 
+const std::map<std::string, Anchor> anchors{{"bottom-right", Anchor::bottom_right}, {"top-left", Anchor::top_left}};
+
+const std::map<std::string, bool> head_layouts{{"bshd", false}, {"bhsd", true}};
+
 void add_common_flags(CLI::App& command, CommonFlags& flags) {
   command.add_option("--device", flags.device, "auto, cpu, cuda or cuda:N")->capture_default_str();
-  add_choice(command, "--dtype", flags.dtype, dtypes, "Of a and b: f16 or bf16 (default: the input's, or bf16)");
+  add_choice(command, "--dtype", flags.dtype, dtypes, "Of the operands: f16 or bf16 (default: the input's, or bf16)");
   add_choice(command, "--out-dtype", flags.out_dtype, dtypes, "f16, bf16 or f32 (default: as --dtype)");
   add_number(command, "--iterations", flags.iterations, 0, 1'000'000, "Timed samples (default 10); 0 only verifies");
   add_number(command, "--warmup-iterations", flags.warmup_iterations, 0, 1'000'000, "Untimed ones first (default 2)");
@@ -58,6 +63,44 @@ void add_gemm_flags(CLI::App& command, GemmFlags& flags) {
   add_choice(command, "--layout-a", flags.storage.a.layout, layouts, "row or column, of a as [M, K]");
   add_choice(command, "--layout-b", flags.storage.b.layout, layouts, "row or column, of b as [N, K]");
   add_choice(command, "--layout-d", flags.storage.d.layout, layouts, "row or column, of c and d");
+  add_common_flags(command, flags.common);
+}
+
+SlidingWindow parse_window(const std::string& text) {
+  const std::size_t comma = text.find(',');
+  if (comma == std::string::npos)
+    throw CLI::ValidationError(fmt::format("--window is '{}', but must be LEFT,RIGHT, such as 1023,0", text));
+  const auto side = [](const std::string& part) {
+    return parse_number("a side of --window", CLI::detail::trim_copy(part), std::int64_t{-1}, detail::max_extent);
+  };
+  return {side(text.substr(0, comma)), side(text.substr(comma + 1))};
+}
+
+void add_attention_flags(CLI::App& command, AttentionFlags& flags) {
+  constexpr std::int64_t zero = 0;
+  constexpr std::int64_t widest = detail::max_head_size;
+  constexpr float largest = std::numeric_limits<float>::max();
+  AttentionOptions& options = flags.options;
+  add_number(command, "--batch", flags.batch, zero, detail::max_extent, "Sequences");
+  add_number(command, "--num-heads-q", flags.heads_q, zero, detail::max_extent, "Heads of q and o (default 16)");
+  add_number(command, "--num-heads-kv", flags.heads_kv, zero, detail::max_extent, "Heads of k and v (default: as q)");
+  add_number(command, "--seq-len-qo", flags.length_q, zero, detail::max_extent, "Queries in a sequence (default 512)");
+  add_number(command, "--seq-len-kv", flags.length_kv, zero, detail::max_extent, "Keys in one (default: as queries)");
+  add_number(command, "--head-size-vo", flags.size_vo, zero, widest, "Of v and o (default 128)");
+  add_number(command, "--head-size-qk", flags.size_qk, zero, widest, "Of q and k (default: as v)");
+  command.add_flag("--is-causal", options.causal, "Hide the keys after a query's own position");
+  command.add_flag("--varlen", flags.varlen, "Draw each length from a half to one and a half times the given one");
+  command.add_flag("--sinks", flags.sinks, "Give each head a random sink");
+  add_choice(command, "--scheduler", options.scheduler, scheduler_names(), "auto, individual or persistent");
+  add_number(command, "--scale", options.scale, -largest, largest, "Default: 1 / sqrt(the head size of q)");
+  add_number(command, "--softcap", options.softcap, 0.0F, largest, "Default 0: none");
+  command
+      .add_option_function<std::string>(
+          "--window", [&options](const std::string& text) { options.window = parse_window(text); },
+          "Keys seen on each side of a query's own position; -1 is all")
+      ->type_name("LEFT,RIGHT");
+  add_choice(command, "--anchor", options.anchor, anchors, "bottom-right (default) or top-left");
+  add_choice(command, "--layout", flags.heads_outside, head_layouts, "bshd (default) or bhsd, in memory");
   add_common_flags(command, flags.common);
 }
 
@@ -94,6 +137,9 @@ int dispatch(std::span<char*> given) {
   CLI::App& dist_gemm = *app.add_subcommand("dist-gemm", "The same across ranks, which may share a GPU");
   add_rank_flags(dist_gemm, rank_flags);
   add_gemm_flags(dist_gemm, gemm_flags);
+  AttentionFlags attention_flags;
+  CLI::App& attention = *app.add_subcommand("attention", "o = softmax(scale * q * k^T) * v");
+  add_attention_flags(attention, attention_flags);
 
   try {
     app.parse(normalized(given));
@@ -103,7 +149,8 @@ int dispatch(std::span<char*> given) {
   if (info.parsed()) return run_info(gemm_flags.common.json);
   if (gemm.parsed()) return run_gemm(gemm_flags, std::nullopt);
   if (dist_gemm.parsed()) return run_gemm(gemm_flags, rank_flags);
-  throw CLI::ValidationError("name a command: info, gemm or dist-gemm (--help says more)");
+  if (attention.parsed()) return run_attention(attention_flags);
+  throw CLI::ValidationError("name a command: info, gemm, dist-gemm or attention (--help says more)");
 }
 
 int complain(std::string message, int status) {

@@ -13,7 +13,10 @@ namespace {
 constexpr std::byte poison_byte{0xFF};
 
 void copy_on_host(const ConstTensor& from, const Tensor& to) {
-  detail::cpu::copy(detail::as_matrix(from), detail::as_matrix(to), host_threads());
+  const detail::Stack source = detail::as_stack(from);
+  const detail::Stack target = detail::as_stack(to);
+  for (std::int64_t layer = 0; layer < target.layers; ++layer)
+    detail::cpu::copy(source[layer], target[layer], host_threads());
 }
 
 }  // namespace
@@ -22,10 +25,12 @@ int host_threads() { return detail::processor_count(Device::cpu()); }
 
 Array::Array(Device device, DType dtype, const Dims& sizes, Storage storage) : storage_(storage) {
   Dims strides = sizes;
-  const bool by_columns = storage.layout == Layout::column_major && sizes.size() > 1;
+  // Two neighbouring dimensions may change places. This is the outer one, counted from the end.
+  const int outer = storage.layout == Layout::column_major ? 2 : 3;
+  const bool exchanges = storage.layout != Layout::row_major && sizes.size() >= outer;
   std::int64_t extent = 1;
   for (int place = 1; place <= sizes.size(); ++place) {
-    const int dim = by_columns && place <= 2 ? place - 3 : -place;
+    const int dim = exchanges && (place == outer || place == outer - 1) ? place + 1 - 2 * outer : -place;
     strides[dim] = extent;
     extent = extent * sizes[dim] + (place == 1 ? storage.line_padding : 0);
   }

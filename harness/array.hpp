@@ -10,7 +10,11 @@
 
 namespace tileweft::harness {
 
-enum class Layout : std::uint8_t { row_major, column_major };
+enum class Layout : std::uint8_t {
+  row_major,
+  column_major,
+  heads_outside,  ///< [B, S, H, D] lies as [B, H, S, D].
+};
 
 /// How an array lies in its memory. Counts are in elements.
 struct Storage {
@@ -19,7 +23,7 @@ struct Storage {
   int margin = 0;        ///< Before the first element and after the last.
 };
 
-/// A tensor of one to three dimensions that shares ownership of its memory. Transfers wait for `stream`.
+/// A tensor of one to four dimensions that shares ownership of its memory. Transfers wait for `stream`.
 class Array {
  public:
   Array() = default;

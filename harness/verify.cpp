@@ -34,13 +34,6 @@ Indices sample(std::int64_t size, int spacing, int ranks, std::uint64_t seed) {
   return {chosen.begin(), chosen.end()};
 }
 
-/// Rounding keeps order, so the output must lie between the rounded ends of the allowed range.
-bool is_allowed(float got, double expected, double tolerance, DType dtype) {
-  if (!std::isfinite(expected)) return std::isnan(expected) ? std::isnan(got) : got == expected;
-  return detail::rounded(static_cast<float>(expected - tolerance), dtype) <= got &&
-         got <= detail::rounded(static_cast<float>(expected + tolerance), dtype);
-}
-
 class Checker {
  public:
   Checker(const GemmData& data, const Sharding& sharding, std::optional<double> eps)
@@ -96,13 +89,6 @@ class Checker {
 };
 
 }  // namespace
-
-std::string Verdict::text() const {
-  if (!passed()) return fmt::format("{} outputs are wrong, with {} checked; {}", wrong, checked, first_wrong);
-  if (spacing == 1) return fmt::format("all {} outputs match the fp64 reference", outputs);
-  return fmt::format("{} of {} outputs, some in every tile, match the fp64 reference; none is left unwritten", checked,
-                     outputs);
-}
 
 Verdict verify(const GemmData& data, const Sharding& sharding, const VerifyOptions& options) {
   const GemmSpec& spec = data.spec;

@@ -1,12 +1,13 @@
 # The library is its host code and one back end: the driver that is linked, with its kernels.
 
 add_library(tileweft_host OBJECT
+  attention/attention.cpp attention/cpu.cpp attention/plan.cpp attention/problem.cpp attention/reference.cpp
   cpu/parallel_for.cpp cpu/tiles.cpp cpu/vectorized.cpp
   gemm/choice.cpp gemm/cost_model.cpp gemm/cpu.cpp gemm/gemm.cpp gemm/plan.cpp gemm/problem.cpp gemm/reference.cpp
   io/files.cpp io/safetensors.cpp
   kernels/copy.cpp kernels/loop_plan.cpp kernels/loop_setup.cpp kernels/placement.cpp
   parallel/all_gather_gemm.cpp parallel/gemm_reduce_scatter.cpp parallel/route.cpp
-  runtime/arguments.cpp runtime/device.cpp runtime/kernel_table.cpp runtime/memory.cpp
+  runtime/arguments.cpp runtime/counters.cpp runtime/device.cpp runtime/kernel_table.cpp runtime/memory.cpp
   runtime/overlap.cpp runtime/text.cpp
   world/barrier.cpp world/collectives.cpp world/exchange.cpp world/join.cpp world/roster.cpp world/run_ranks.cpp
   world/segment_memory.cpp world/state.cpp world/sum.cpp world/thread_group.cpp world/world.cpp)
@@ -16,6 +17,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 set(kernels
+  attention/attention_bf16_sm90.cu attention/attention_f16_sm90.cu
   gemm/gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/split_gemm_sm90.cu gemm/transposed_gemm_sm90.cu
   kernels/copy.cu
   parallel/all_gather_gemm_sm90.cu parallel/gemm_reduce_scatter_sm90.cu

@@ -14,10 +14,11 @@
 
 namespace tileweft {
 
-enum class DType : std::uint8_t { f16, bf16, f32 };
+/// Operations compute on the first three. `i32` is for lengths and indices.
+enum class DType : std::uint8_t { f16, bf16, f32, i32 };
 
 /// Bytes in one element.
-constexpr int size_of(DType dtype) { return dtype == DType::f32 ? 4 : 2; }
+constexpr int size_of(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16 ? 2 : 4; }
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 

@@ -2,6 +2,7 @@
 
 // The whole host API.
 
+#include "tileweft/attention.hpp"
 #include "tileweft/collectives.hpp"
 #include "tileweft/error.hpp"
 #include "tileweft/gemm.hpp"

@@ -6,6 +6,7 @@
 
 namespace tileweft::python {
 
+void bind_attention(nanobind::module_& module);
 void bind_gemm(nanobind::module_& module);
 
 }  // namespace tileweft::python

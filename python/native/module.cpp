@@ -25,5 +25,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_core, module) {  // NOLINT: nanobind's macro.
   nanobind::register_exception_translator(tileweft::python::translate);
   module.attr("version") = TILEWEFT_VERSION;
+  tileweft::python::bind_attention(module);
   tileweft::python::bind_gemm(module);
 }

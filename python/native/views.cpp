@@ -34,7 +34,12 @@ const ExchangeTable* table_of(nb::handle type) {
   return table->major_version == 1 && table->describe != nullptr ? table : nullptr;
 }
 
-DType dtype_of(nb::dlpack::dtype dtype, const char* name) {
+DType integer_type(nb::dlpack::dtype dtype, const char* name) {
+  if (dtype == nb::dtype<std::int32_t>()) return DType::i32;
+  throw Error(ErrorKind::wrong_type, std::string(name) + " must be int32");
+}
+
+DType float_type(nb::dlpack::dtype dtype, const char* name) {
   const auto code = static_cast<nb::dlpack::dtype_code>(dtype.code);
   if (dtype.lanes == 1 && code == nb::dlpack::dtype_code::Bfloat && dtype.bits == 16) return DType::bf16;
   if (dtype.lanes == 1 && code == nb::dlpack::dtype_code::Float && dtype.bits == 16) return DType::f16;
@@ -49,20 +54,20 @@ Device device_of(nb::dlpack::device device, const char* name) {
   throw Error(ErrorKind::invalid_argument, std::string(name) + " must be on the CPU or a CUDA device");
 }
 
-Tensor view_of(const Description& from, const char* name) {
+using TypeOf = DType (*)(nb::dlpack::dtype, const char*);
+
+Tensor view_of(const Description& from, const char* name, TypeOf dtype_of) {
   void* data = static_cast<std::byte*>(from.data) + from.byte_offset;
   Tensor view(data, dtype_of(from.dtype, name), device_of(from.device, name), Dims(std::span(from.shape, from.ndim)));
   if (from.strides != nullptr) view.strides = Dims(std::span(from.strides, from.ndim));
   return view;
 }
 
-}  // namespace
-
-Tensor view_of(nb::handle object, const char* name) {
+Tensor view_of(nb::handle object, const char* name, TypeOf dtype_of) {
   if (const ExchangeTable* table = table_of(object.type())) {
     Description description;
     if (table->describe(object.ptr(), &description) != 0) throw nb::python_error();
-    return view_of(description, name);
+    return view_of(description, name, dtype_of);
   }
   nb::ndarray<nb::ro> array;
   if (!nb::try_cast(object, array, false)) throw Error(ErrorKind::wrong_type, std::string(name) + " must be a tensor");
@@ -72,8 +77,13 @@ Tensor view_of(nb::handle object, const char* name) {
                   .dtype = array.dtype(),
                   .shape = const_cast<std::int64_t*>(array.shape_ptr()),
                   .strides = const_cast<std::int64_t*>(array.stride_ptr())},
-                 name);
+                 name, dtype_of);
 }
+
+}  // namespace
+
+Tensor view_of(nb::handle object, const char* name) { return view_of(object, name, float_type); }
+Tensor integer_view(nb::handle object, const char* name) { return view_of(object, name, integer_type); }
 
 std::optional<ConstTensor> optional_view(nb::handle object, const char* name) {
   return object.is_none() ? std::nullopt : std::optional<ConstTensor>(view_of(object, name));

@@ -13,7 +13,10 @@ namespace tileweft::python {
 /// A view that is good for as long as `object` keeps its memory. `name` is for errors.
 Tensor view_of(nanobind::handle object, const char* name);
 
-/// The same, or nothing for None.
+/// The same for int32.
+Tensor integer_view(nanobind::handle object, const char* name);
+
+/// Floats, or nothing for None.
 std::optional<ConstTensor> optional_view(nanobind::handle object, const char* name);
 
 }  // namespace tileweft::python

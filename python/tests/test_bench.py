@@ -3,15 +3,16 @@ import csv
 import pytest
 import torch
 
-from tileweft.bench import gemm
+import tileweft
+from tileweft.bench import attention, gemm
 from tileweft.bench.__main__ import main
-from tileweft.bench.report import Result
+from tileweft.bench.report import Result, WrongResultError
 from tileweft.bench.suite import BUILT_IN, Case, SuiteError, read_suite
 
 
 def read(tmp_path, data):
     (tmp_path / "shapes.csv").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_suite(tmp_path / "shapes.csv", gemm.COLUMNS)
+    return read_suite(tmp_path / "shapes.csv", [gemm.COLUMNS, attention.COLUMNS])[1]
 
 
 @pytest.mark.parametrize(
@@ -49,8 +50,19 @@ def test_names_what_is_wrong(tmp_path, data, words):
         read(tmp_path, data)
 
 
-def test_has_the_built_in_suite():
-    assert len(read_suite(BUILT_IN["gemm"], gemm.COLUMNS)) == 39
+def test_has_the_built_in_suites():
+    assert len(read_suite(BUILT_IN["gemm"], [gemm.COLUMNS])[1]) == 39
+    assert len(read_suite(BUILT_IN["attention"], [attention.COLUMNS])[1]) == 23
+
+
+def test_knows_a_suite_of_attention_by_its_columns(tmp_path, capsys, device):
+    header = "Batch;Heads Q;heads-kv;seq_q;seq_kv;dim_qk;dim_vo;causal\n"
+    with pytest.raises(SuiteError, match="row 2, column causal is '2'"):
+        read(tmp_path, header + "1;1;1;8;8;64;64;2")
+    cases = read(tmp_path, header + "2;4;2;70;90;64;64;TRUE\n1;2;2;8;8;128;128;0")
+    assert [case.shape for case in cases] == ["2x4x2x70x90x64x64x1", "1x2x2x8x8x128x128x0"]
+    main([str(tmp_path / "shapes.csv"), "--device", device])
+    assert "geometric mean" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("which", gemm.PASSES)
@@ -69,11 +81,12 @@ def test_runs_a_suite_and_writes_its_files(tmp_path, capsys, device, which):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["nothing"], "the built-in suites are gemm"),
+        (["nothing"], "the built-in suites are attention, gemm"),
         (["gemm", "--device", "cuda:99"], "this machine has only"),
         (["gemm", "--csv", "nowhere/x.csv"], "cannot write"),
         (["gemm", "--csv", str(BUILT_IN["gemm"])], "already uses"),
         (["gemm", "--plot", "x.doc"], "must end in"),
+        (["attention", "--pass", "input-grad"], "only forward"),
         (["gemm", "--fast"], "--fast"),
     ],
 )
@@ -92,8 +105,20 @@ def test_verification_can_fail():
     unwritten = right.clone()
     unwritten[5, 6] = torch.nan
     for wrong in (unwritten, torch.zeros_like(right), (a[:, 64:].double() @ b[:, 64:].double().T).bfloat16()):
-        with pytest.raises(gemm.WrongResultError):
+        with pytest.raises(WrongResultError):
             gemm.verify(a, b, wrong)
+
+
+def test_verification_of_attention_can_fail():
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 130, 1, 64).bfloat16(), torch.randn(2, 1, 16384, 1, 64).bfloat16()
+    right = tileweft.attention(q, k, v)
+    attention.verify(q, k, v, right, False)
+    unwritten = right.clone()
+    unwritten[0, 5, 0, 6] = torch.nan
+    for wrong in (unwritten, torch.zeros_like(right), tileweft.attention(q, k[:, 80:], v[:, 80:])):
+        with pytest.raises(WrongResultError):
+            attention.verify(q, k, v, wrong, False)
 
 
 def test_the_floor_is_the_larger_of_arithmetic_and_bytes():

@@ -18,3 +18,24 @@ def new_tall_gemm(
     hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, dtype: object, /
 ) -> _T | None:
     """The same, into a new tensor."""
+
+def attention(
+    hooks: Hooks,
+    o: _T,
+    lse: _T | None,
+    q: _T,
+    k: _T,
+    v: _T,
+    sinks: _T | None,
+    cu_seqlens_q: _T | None,
+    cu_seqlens_k: _T | None,
+    scale: float | None,
+    left: int,
+    right: int,
+    softcap: float,
+    anchor: int,
+    packing: int,
+    scheduler: int,
+    /,
+) -> None:
+    """`tileweft::attention`. The last three are the values of its enumerations."""

@@ -29,6 +29,29 @@ def may_skip_dispatcher(first: Tensor, *others: Tensor | None) -> bool:
     return first is not None and not first.is_meta and forward_ad._current_level < 0
 
 
+def check_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def check_out(operation: str, out: Tensor, out_dtype: torch.dtype | None, *inputs: Tensor | None) -> None:
+    if out_dtype is not None and out_dtype != out.dtype:
+        raise TypeError(f"{operation}: out_dtype is {out_dtype}, but out is {out.dtype}")
+    if _is_grad_enabled():
+        for tensor in (out, *inputs):
+            if tensor is not None and tensor.requires_grad:
+                raise RuntimeError(
+                    f"{operation}: a call with out= has no gradient, but one of its tensors requires one"
+                )
+
+
+def mark_written(tensor: Tensor) -> None:
+    """So that autograd notices if it had saved the old values."""
+    if not _is_compiling():
+        torch.autograd.graph.increment_version(tensor)
+
+
 class Hooks(NamedTuple):
     """What `_core` calls back. It knows the fields by their order, and uses the last three only for a GPU."""
 

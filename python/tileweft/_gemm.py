@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from tileweft import _core, _gemm_ops
-from tileweft._eager import HOOKS, may_skip_dispatcher
+from tileweft._eager import HOOKS, check_out, check_tensors, mark_written, may_skip_dispatcher
 
-_mark_written = torch.autograd.graph.increment_version
 _is_autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -37,21 +36,14 @@ def gemm(
         beta = 0.0 if c is None else 1.0
     plain = may_skip_dispatcher(a, b, c, bias, out)
     if not plain or b is None:
-        _check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})
+        check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})
     if out is None:
         run = _gemm_ops.gemm if plain else _gemm_ops.gemm_op
         return run(a, b, c, bias, alpha, beta, out_dtype or a.dtype)
 
-    if out_dtype is not None and out_dtype != out.dtype:
-        raise TypeError(f"gemm: out_dtype is {out_dtype}, but out is {out.dtype}")
-    if plain:
-        _gemm_ops.gemm_out(a, b, c, bias, alpha, beta, out)
-    elif torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, c, bias, out)):
-        raise RuntimeError("gemm: a call with out= has no gradient, but one of its tensors requires one")
-    else:
-        _gemm_ops.gemm_out_op(a, b, c, bias, alpha, beta, out)
-    if plain or not torch.compiler.is_compiling():
-        _mark_written(out)
+    check_out("gemm", out, out_dtype, a, b, c, bias)
+    (_gemm_ops.gemm_out if plain else _gemm_ops.gemm_out_op)(a, b, c, bias, alpha, beta, out)
+    mark_written(out)
     return out
 
 
@@ -61,7 +53,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Te
         result = _core.new_tall_gemm(HOOKS, input, weight, None, bias, 1.0, 0.0, input.dtype)
         if result is not None:
             return result
-    _check_tensors(input=input, weight=weight)
+    check_tensors(input=input, weight=weight)
     if weight.dim() != 2:
         raise ValueError(f"linear: weight is {list(weight.shape)}, but must have 2 dimensions")
     if _is_autocasting() and torch.is_autocast_enabled(input.device.type):
@@ -71,9 +63,3 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Te
         row = gemm(input[None], weight, bias=bias, out=None if out is None else out[None])
         return row[0] if out is None else out
     return gemm(input, weight, bias=bias, out=out)
-
-
-def _check_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")

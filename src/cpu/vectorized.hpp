@@ -9,6 +9,12 @@ namespace tileweft::detail::cpu {
 /// The tile product: sums (rows x columns) += a (rows x depth) * b (columns x depth)^T, all dense and row-major.
 void multiply_add(const float* a, const float* b, float* sums, int rows, int columns, int depth);
 
+/// sums (rows x columns) += weights (rows x depth) * values (depth x columns).
+void combine_rows(const float* weights, const float* values, float* sums, int rows, int columns, int depth);
+
+/// Makes each value exp((value - base) * factor), and returns their sum.
+float exponentiate(float* values, int count, float base, float factor);
+
 void widen_f16(const void* from, float* to, int count);
 void widen_bf16(const void* from, float* to, int count);
 

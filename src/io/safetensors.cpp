@@ -25,7 +25,7 @@ constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 /// The format's own limit.
 constexpr std::uint64_t max_header_bytes = 100'000'000;
 /// In the order of `DType`.
-constexpr std::array<std::string_view, 3> dtype_names{"F16", "BF16", "F32"};
+constexpr std::array<std::string_view, 4> dtype_names{"F16", "BF16", "F32", "I32"};
 
 /// Escaped, so that any name keeps a message on one line.
 std::string quote(const std::string& name) { return Json(name).dump(-1, ' ', false, Json::error_handler_t::replace); }
@@ -133,16 +133,17 @@ std::string SafetensorsFile::summary() const {
   return names.empty() ? "no tensors" : fmt::to_string(fmt::join(names, ", "));
 }
 
-ConstTensor SafetensorsFile::tensor(const std::string& name) const {
+ConstTensor SafetensorsFile::tensor(const std::string& name, Kind kind) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) {
     fail(ErrorKind::file, "{} has no tensor {}; it has {}", path_.string(), quote(name), summary());
   }
   const Entry& entry = found->second;
   const auto index = static_cast<std::size_t>(std::ranges::find(dtype_names, entry.dtype) - dtype_names.begin());
-  if (index == dtype_names.size()) {
-    fail(ErrorKind::wrong_type, "tensor {} of {} is {}, but must be F16, BF16 or F32", quote(name), path_.string(),
-         quote(entry.dtype));
+  const bool is_integer = entry.dtype == "I32";
+  if (index == dtype_names.size() || is_integer != (kind == Kind::integers)) {
+    fail(ErrorKind::wrong_type, "tensor {} of {} is {}, but must be {}", quote(name), path_.string(),
+         quote(entry.dtype), kind == Kind::integers ? "I32" : "F16, BF16 or F32");
   }
   return {data_.data() + entry.begin, static_cast<DType>(index), Device::cpu(), Dims(entry.shape)};
 }

@@ -15,6 +15,8 @@ namespace tileweft::detail {
 
 class SafetensorsFile {
  public:
+  enum class Kind : std::uint8_t { floats, integers };
+
   /// Throws unless the whole header is consistent, with itself and with the file's length.
   explicit SafetensorsFile(const std::filesystem::path& path);
 
@@ -22,8 +24,8 @@ class SafetensorsFile {
   /// The first few names, for a message.
   [[nodiscard]] std::string summary() const;
   /// A view that lives as long as this object, and may start at any address. Throws if there is no such tensor, or
-  /// if it has a type that we lack.
-  [[nodiscard]] ConstTensor tensor(const std::string& name) const;
+  /// if it is not of that kind.
+  [[nodiscard]] ConstTensor tensor(const std::string& name, Kind kind = Kind::floats) const;
 
   struct Entry {
     std::string dtype;

@@ -10,11 +10,10 @@
 
 namespace tileweft::detail {
 
-void require_matrix_sizes(std::string_view operation, std::string_view name, const Dims& sizes) {
+void require_sizes(std::string_view operation, std::string_view name, const Dims& sizes) {
   const auto reject = [&](std::string_view rule) {
     fail(ErrorKind::invalid_argument, "{}: {} is {}, but must {}", operation, name, shape_text(sizes), rule);
   };
-  if (sizes.size() != 2 && sizes.size() != 3) reject("have 2 dimensions, or 3 with a batch");
   double elements = 1;
   for (const std::int64_t size : sizes) {
     if (size < 0 || size > max_extent) reject(fmt::format("have sizes from 0 to {}", max_extent));
@@ -23,19 +22,45 @@ void require_matrix_sizes(std::string_view operation, std::string_view name, con
   if (elements > max_elements) reject("have at most 2^48 elements");
 }
 
+void require_matrix_sizes(std::string_view operation, std::string_view name, const Dims& sizes) {
+  if (sizes.size() != 2 && sizes.size() != 3) {
+    fail(ErrorKind::invalid_argument, "{}: {} is {}, but must have 2 dimensions, or 3 with a batch", operation, name,
+         shape_text(sizes));
+  }
+  require_sizes(operation, name, sizes);
+}
+
 Arguments::Arguments(std::string_view operation, Device device, std::string_view device_owner)
     : operation_(operation), device_(device), device_owner_(device_owner) {}
 
-Matrix Arguments::add(std::string_view name, const ConstTensor& tensor, bool written) {
+Matrix Arguments::add_matrix(std::string_view name, const ConstTensor& tensor, bool written) {
+  require_matrix_sizes(operation_, name, tensor.sizes);
+  return floats(name, tensor, written).first;
+}
+
+Stack Arguments::floats(std::string_view name, const ConstTensor& tensor, bool written) {
+  if (tensor.dtype == DType::i32)
+    reject(ErrorKind::wrong_type, "{} is i32, but must hold floating-point numbers", name);
+  return add(name, tensor, written);
+}
+
+Matrix Arguments::integers(std::string_view name, const ConstTensor& tensor) {
+  if (tensor.sizes.size() != 1) reject("{} is {}, but must have 1 dimension", name, shape_text(tensor.sizes));
+  if (tensor.dtype < DType::i32)
+    reject(ErrorKind::wrong_type, "{} is {}, but must be i32", name, name_of(tensor.dtype));
+  return add(name, tensor, false).first;
+}
+
+Stack Arguments::add(std::string_view name, const ConstTensor& tensor, bool written) {
   if (tensor.device != device_) {
     reject("{} is on {}, but {} is on {}", name, name_of(tensor.device), device_owner_, name_of(device_));
   }
   if (count_ == 0) require_usable(operation_, device_);
-  require_matrix_sizes(operation_, name, tensor.sizes);
+  require_sizes(operation_, name, tensor.sizes);
   if (tensor.strides.size() != tensor.sizes.size()) {
     reject("{} has {} sizes but {} strides", name, tensor.sizes.size(), tensor.strides.size());
   }
-  if (tensor.dtype > DType::f32) {
+  if (tensor.dtype > DType::i32) {
     reject(ErrorKind::wrong_type, "{} has the unknown type {}", name, static_cast<int>(tensor.dtype));
   }
   for (int dim = 0; dim < tensor.sizes.size(); ++dim) {
@@ -44,34 +69,34 @@ Matrix Arguments::add(std::string_view name, const ConstTensor& tensor, bool wri
       reject("{} has strides {}, which reach past 2^48 elements", name, shape_text(tensor.strides));
     }
   }
-  const Matrix matrix = as_matrix(tensor);
-  if (!matrix.empty() && reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
+  const Stack stack = as_stack(tensor);
+  if (!stack.empty() && reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
     reject("{} starts at {}, which is not a multiple of its element size", name, tensor.data);
   }
-  if (written && may_overlap_itself(matrix)) {
+  if (written && may_overlap_itself(stack)) {
     reject("{} overlaps itself: it is {} with strides {}", name, shape_text(tensor.sizes), shape_text(tensor.strides));
   }
-  record({.name = name, .matrix = matrix, .written = written});
-  return matrix;
+  record({.name = name, .stack = stack, .written = written});
+  return stack;
 }
 
 void Arguments::workspace(Workspace given) {
   if (given.data == nullptr && given.bytes == 0) return;
   const auto halves = static_cast<std::int64_t>(std::min<std::size_t>(given.bytes / 2, max_elements));
   record({.name = "the workspace",
-          .matrix = {.data = static_cast<std::byte*>(given.data), .dtype = DType::f16, .rows = 1, .columns = halves},
+          .stack = {{.data = static_cast<std::byte*>(given.data), .dtype = DType::f16, .rows = 1, .columns = halves}},
           .written = true});
 }
 
 void Arguments::record(const Entry& entry) {
-  if (!entry.matrix.empty()) {
-    if (entry.matrix.data == nullptr) reject("{} is not empty, but its data is null", entry.name);
-    if (device_.is_cuda() && !driver::is_memory_of(device_.index, entry.matrix.data)) {
+  if (!entry.stack.empty()) {
+    if (entry.stack.first.data == nullptr) reject("{} is not empty, but its data is null", entry.name);
+    if (device_.is_cuda() && !driver::is_memory_of(device_.index, entry.stack.first.data)) {
       reject("{} does not point to memory of {}", entry.name, name_of(device_));
     }
   }
   for (const Entry& earlier : std::span(entries_).first(count_)) {
-    if ((entry.written || earlier.written) && may_overlap(entry.matrix, earlier.matrix)) {
+    if ((entry.written || earlier.written) && may_overlap(entry.stack, earlier.stack)) {
       reject("{} overlaps {}, but an output must have memory of its own", entry.name, earlier.name);
     }
   }

@@ -15,7 +15,9 @@ inline constexpr std::int64_t max_extent = (std::int64_t{1} << 31) - (1 << 16);
 /// The most elements, and the furthest reach of strides: far beyond any memory, and safe from overflow.
 inline constexpr std::int64_t max_elements = std::int64_t{1} << 48;
 
-/// Throws unless `sizes` describes a batch of matrices within those limits.
+/// Throws unless `sizes` are within those limits.
+void require_sizes(std::string_view operation, std::string_view name, const Dims& sizes);
+/// Throws unless they also describe a batch of matrices.
 void require_matrix_sizes(std::string_view operation, std::string_view name, const Dims& sizes);
 
 /// Checks the tensors of one call, one by one and against each other, and words the errors.
@@ -28,9 +30,13 @@ class Arguments {
   [[nodiscard]] Device device() const { return device_; }
 
   /// A tensor of two or three dimensions that the call reads.
-  Matrix input(std::string_view name, const ConstTensor& tensor) { return add(name, tensor, false); }
+  Matrix input(std::string_view name, const ConstTensor& tensor) { return add_matrix(name, tensor, false); }
   /// One that it writes, which may overlap neither itself nor another argument.
-  Matrix output(std::string_view name, const Tensor& tensor) { return add(name, tensor, true); }
+  Matrix output(std::string_view name, const Tensor& tensor) { return add_matrix(name, tensor, true); }
+  /// Floats that it reads or writes, in up to four dimensions whose number the caller has checked.
+  Stack floats(std::string_view name, const ConstTensor& tensor, bool written = false);
+  /// A list of integers that it reads.
+  Matrix integers(std::string_view name, const ConstTensor& tensor);
   /// Memory that it writes, if the caller gave any.
   void workspace(Workspace given);
 
@@ -47,17 +53,18 @@ class Arguments {
  private:
   struct Entry {
     std::string_view name;
-    Matrix matrix;
+    Stack stack;
     bool written = false;
   };
 
-  Matrix add(std::string_view name, const ConstTensor& tensor, bool written);
+  Matrix add_matrix(std::string_view name, const ConstTensor& tensor, bool written);
+  Stack add(std::string_view name, const ConstTensor& tensor, bool written);
   void record(const Entry& entry);
 
   std::string_view operation_;
   Device device_;
   std::string_view device_owner_;
-  std::array<Entry, 8> entries_;
+  std::array<Entry, 10> entries_;
   int count_ = 0;
 };
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "runtime/kernel_table.hpp"
 #include "tileweft/detail/hardware_types.hpp"
@@ -28,13 +29,14 @@ struct GpuInfo {
 /// Memory that frees itself.
 using Memory = std::shared_ptr<std::byte>;
 
-/// A tensor of three dimensions, fastest first, that is copied in boxes with the 128-byte swizzle.
+/// A tensor of up to five dimensions, fastest first, that is copied in boxes with the 128-byte swizzle.
 struct TensorMapLayout {
   void* data;
   int element_bytes;
-  std::array<std::int64_t, 3> sizes;
-  std::array<std::int64_t, 2> stride_bytes;  ///< Of the second and third dimensions.
+  std::array<std::int64_t, 5> sizes;
+  std::array<std::int64_t, 4> stride_bytes;  ///< Of all but the first.
   std::array<int, 2> box;
+  int rank = 3;
 };
 
 int gpu_count();
@@ -48,6 +50,8 @@ bool is_memory_of(int gpu, const void* pointer);
 
 /// Freeing this or pinned memory waits for every kernel on the GPU.
 Memory allocate(int gpu, std::size_t bytes);
+/// The same, full of zeros. It may be called while a graph is being captured.
+Memory allocate_zeroed(int gpu, std::size_t bytes);
 /// Host memory that every GPU reaches at the same address.
 Memory allocate_pinned(int gpu, std::size_t bytes);
 /// Memory for the work that `stream` is given while it lives. It never waits for, or ties to, another stream.
@@ -61,6 +65,8 @@ void fill(int gpu, void* to, std::byte value, std::size_t bytes, Stream stream);
 std::shared_ptr<CUstream_st> create_stream(int gpu);
 /// Whether `stream` is the one that all threads share unless they name another.
 bool is_default_stream(Stream stream);
+/// Work that is enqueued under one name runs in order: a stream has one, and another in each graph that it captures.
+std::pair<std::uint64_t, std::uint64_t> order_name(int gpu, Stream stream);
 void synchronize(int gpu, Stream stream);
 /// Records what `enqueue` gives to `stream` as a graph. The result replays it there.
 std::function<void()> capture(int gpu, Stream stream, const std::function<void()>& enqueue);

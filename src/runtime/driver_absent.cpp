@@ -19,12 +19,14 @@ bool can_access_peer(int, int) { absent(); }
 void enable_peer_access(int, int) { absent(); }
 bool is_memory_of(int, const void*) { absent(); }
 Memory allocate(int, std::size_t) { absent(); }
+Memory allocate_zeroed(int, std::size_t) { absent(); }
 Memory allocate_pinned(int, std::size_t) { absent(); }
 Memory allocate_on_stream(int, std::size_t, Stream) { absent(); }
 void copy_and_wait(int, void*, const void*, std::size_t, Stream) { absent(); }
 void fill(int, void*, std::byte, std::size_t, Stream) { absent(); }
 std::shared_ptr<CUstream_st> create_stream(int) { absent(); }
 bool is_default_stream(Stream) { absent(); }
+std::pair<std::uint64_t, std::uint64_t> order_name(int, Stream) { absent(); }
 void synchronize(int, Stream) { absent(); }
 std::function<void()> capture(int, Stream, const std::function<void()>&) { absent(); }
 TensorMap encode_tensor_map(int, const TensorMapLayout&) { absent(); }

@@ -184,6 +184,15 @@ Memory allocate(int gpu, std::size_t bytes) {
   return {static_cast<std::byte*>(data), cudaFree};
 }
 
+Memory allocate_zeroed(int gpu, std::size_t bytes) {
+  const OutsideCapture outside;
+  Memory memory = allocate(gpu, bytes);
+  const auto stream = create_stream(gpu);
+  fill(gpu, memory.get(), std::byte{0}, bytes, stream.get());
+  synchronize(gpu, stream.get());
+  return memory;
+}
+
 Memory allocate_pinned(int gpu, std::size_t bytes) {
   const OnGpu on(gpu);
   void* data = nullptr;
@@ -224,6 +233,17 @@ std::shared_ptr<CUstream_st> create_stream(int gpu) {
 
 bool is_default_stream(Stream stream) { return stream == nullptr || stream == cudaStreamLegacy; }
 
+std::pair<std::uint64_t, std::uint64_t> order_name(int gpu, Stream stream) {
+  const OnGpu on(gpu);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long number = 0;
+  check(cudaStreamGetCaptureInfo(stream, &status, &number), "ask about a capture");
+  if (status != cudaStreamCaptureStatusNone) return {number + 1, std::bit_cast<std::uintptr_t>(stream)};
+  // A handle would not do: it may be used again while the old stream's work is still running.
+  check(cudaStreamGetId(stream, &number), "identify a stream");
+  return {0, number};
+}
+
 void synchronize(int gpu, Stream stream) {
   const OnGpu on(gpu);
   check(cudaStreamSynchronize(stream), "finish a stream's work");
@@ -262,21 +282,21 @@ TensorMap encode_tensor_map(int gpu, const TensorMapLayout& layout) {
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const OnGpu on(gpu);
-  std::array<cuuint64_t, 3> sizes{};
-  std::array<cuuint64_t, 2> strides{};
-  std::array<cuuint32_t, 3> box{1, 1, 1};
-  const std::array<cuuint32_t, 3> steps{1, 1, 1};
+  std::array<cuuint64_t, 5> sizes{};
+  std::array<cuuint64_t, 4> strides{};
+  std::array<cuuint32_t, 5> box{1, 1, 1, 1, 1};
+  const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
   std::ranges::copy(layout.sizes, sizes.begin());
   std::ranges::copy(layout.stride_bytes, strides.begin());
   std::ranges::copy(layout.box, box.begin());
   CUtensorMap map{};
-  const CUresult status =
-      encode(&map, layout.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 3,
-             layout.data, sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &map, layout.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, layout.rank,
+      layout.data, sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    fail(ErrorKind::driver, "CUDA refused a tensor map of {} x {} x {} elements (error {})", sizes[2], sizes[1],
-         sizes[0], static_cast<int>(status));
+    fail(ErrorKind::driver, "CUDA refused a tensor map of sizes {} (error {})",
+         shape_text(Dims(std::span(layout.sizes).first(layout.rank))), static_cast<int>(status));
   }
   return std::bit_cast<TensorMap>(map);
 }

@@ -84,4 +84,24 @@ inline Matrix as_matrix(const ConstTensor& tensor) {
           .column_stride = tensor.strides[-1]};
 }
 
+/// Matrices with two batch dimensions: layers that are each a `Matrix`.
+struct Stack {
+  Matrix first;
+  std::int64_t layers = 1;
+  std::int64_t layer_stride = 0;
+
+  [[nodiscard]] constexpr Matrix operator[](std::int64_t layer) const {
+    return first.placed_at(first.data + layer * layer_stride * size_of(first.dtype));
+  }
+  [[nodiscard]] constexpr bool empty() const { return layers == 0 || first.empty(); }
+};
+
+/// Views a tensor of one to four dimensions. It checks nothing.
+inline Stack as_stack(const ConstTensor& tensor) {
+  if (tensor.sizes.size() < 4) return {as_matrix(tensor)};
+  const auto rest = [](const Dims& dims) { return Dims{dims[1], dims[2], dims[3]}; };
+  return {as_matrix({tensor.data, tensor.dtype, tensor.device, rest(tensor.sizes), rest(tensor.strides)}),
+          tensor.sizes[0], tensor.strides[0]};
+}
+
 }  // namespace tileweft::detail

@@ -6,7 +6,7 @@
 namespace tileweft::detail {
 namespace {
 
-/// A matrix's bytes, with strides made positive and sorted upward. An axis of one element has stride 0.
+/// A stack's bytes, with strides made positive and sorted upward. An axis of one element has stride 0.
 struct Footprint {
   struct Axis {
     std::int64_t stride;
@@ -15,14 +15,15 @@ struct Footprint {
 
   std::int64_t start;
   int element;
-  std::array<Axis, 3> axes;
+  std::array<Axis, 4> axes;
 
-  explicit Footprint(const Matrix& matrix)
-      : start(reinterpret_cast<std::intptr_t>(matrix.data)),
-        element(size_of(matrix.dtype)),
-        axes{{{matrix.batch_stride, matrix.batches - 1},
-              {matrix.row_stride, matrix.rows - 1},
-              {matrix.column_stride, matrix.columns - 1}}} {
+  explicit Footprint(const Stack& stack)
+      : start(reinterpret_cast<std::intptr_t>(stack.first.data)),
+        element(size_of(stack.first.dtype)),
+        axes{{{stack.layer_stride, stack.layers - 1},
+              {stack.first.batch_stride, stack.first.batches - 1},
+              {stack.first.row_stride, stack.first.rows - 1},
+              {stack.first.column_stride, stack.first.columns - 1}}} {
     for (Axis& axis : axes) {
       axis.stride = axis.steps == 0 ? 0 : axis.stride * element;
       start += std::min<std::int64_t>(axis.stride, 0) * axis.steps;
@@ -41,9 +42,9 @@ struct Footprint {
 
 }  // namespace
 
-bool may_overlap_itself(const Matrix& matrix) {
-  if (matrix.empty()) return false;
-  const Footprint footprint(matrix);
+bool may_overlap_itself(const Stack& stack) {
+  if (stack.empty()) return false;
+  const Footprint footprint(stack);
   std::int64_t covered = footprint.element;
   for (const auto& [stride, steps] : footprint.axes) {
     if (steps > 0 && stride < covered) return true;
@@ -52,7 +53,7 @@ bool may_overlap_itself(const Matrix& matrix) {
   return false;
 }
 
-bool may_overlap(const Matrix& first, const Matrix& second) {
+bool may_overlap(const Stack& first, const Stack& second) {
   if (first.empty() || second.empty()) return false;
   const Footprint x(first);
   const Footprint y(second);

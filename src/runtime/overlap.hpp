@@ -7,10 +7,10 @@
 
 namespace tileweft::detail {
 
-/// Whether two elements of `matrix` may share memory.
-bool may_overlap_itself(const Matrix& matrix);
+/// Whether two elements of `stack` may share memory.
+bool may_overlap_itself(const Stack& stack);
 
 /// Whether an element of `first` may share memory with one of `second`.
-bool may_overlap(const Matrix& first, const Matrix& second);
+bool may_overlap(const Stack& first, const Stack& second);
 
 }  // namespace tileweft::detail

@@ -1,13 +1,7 @@
-// Runs the command, which is built beside this program, as a user does.
-
 #include <gmock/gmock.h>
-#include <nlohmann/json.hpp>
-#include <sys/wait.h>
 
-#include "io/safetensors.hpp"
+#include "tests/command/run.hpp"
 #include "tests/support/devices.hpp"
-#include "tests/support/scratch.hpp"
-#include "tests/support/trial.hpp"
 
 namespace tileweft::test {
 namespace {
@@ -15,32 +9,6 @@ namespace {
 using testing::HasSubstr;
 
 TILEWEFT_SUITE_ON_EACH_DEVICE(Command);
-
-struct Outcome {
-  int status;
-  std::string out;
-  std::string error;
-
-  [[nodiscard]] nlohmann::json json() const { return nlohmann::json::parse(out); }
-};
-
-/// In `directory`, after the shell commands in `prelude`.
-Outcome run(const Scratch& directory, const std::string& arguments, const std::string& prelude = "") {
-  const Scratch logs;
-  const auto program = std::filesystem::canonical("/proc/self/exe").parent_path() / "tileweft";
-  const std::string line = fmt::format("cd '{}' && {} '{}' {} >'{}' 2>'{}'", directory.path(""), prelude,
-                                       program.string(), arguments, logs.path("out"), logs.path("error"));
-  const int status = std::system(line.c_str());  // NOLINT(bugprone-command-processor,concurrency-mt-unsafe)
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, logs.read("out"), logs.read("error")};
-}
-
-std::string on(Device device) { return device.is_cuda() ? " --device cuda:0" : " --device cpu"; }
-
-void write(const Scratch& directory, const std::string& file, const std::map<std::string, Array>& arrays) {
-  std::map<std::string, ConstTensor> tensors;
-  for (const auto& [name, array] : arrays) tensors.emplace(name, array.view());
-  detail::write_safetensors(directory.path(file), tensors);
-}
 
 Array integers(DType dtype, const Dims& sizes) { return random_array(dtype, sizes, Values::integers, sizes[0]); }
 

@@ -46,6 +46,12 @@ bool is_memory_of(int gpu, const void* pointer) {
 
 Memory allocate(int gpu, std::size_t bytes) { return freed_when_idle(gpu, emulator::allocate_global(gpu, bytes)); }
 
+Memory allocate_zeroed(int gpu, std::size_t bytes) {
+  Memory memory = allocate(gpu, bytes);
+  std::memset(memory.get(), 0, bytes);
+  return memory;
+}
+
 Memory allocate_pinned(int gpu, std::size_t bytes) {
   return freed_when_idle(gpu, emulator::allocate_global(emulator::host, bytes));
 }
@@ -72,6 +78,11 @@ void fill(int gpu, void* to, std::byte value, std::size_t bytes, Stream stream) 
 
 std::shared_ptr<CUstream_st> create_stream(int /*gpu*/) { return std::make_shared<CUstream_st>(); }
 bool is_default_stream(Stream stream) { return stream == nullptr; }
+/// Graphs are replayed on the stream that captured them.
+std::pair<std::uint64_t, std::uint64_t> order_name(int /*gpu*/, Stream stream) {
+  return {0, std::bit_cast<std::uintptr_t>(stream)};
+}
+
 void synchronize(int gpu, Stream stream) { emulator::wait_for_stream(gpu, stream); }
 
 std::function<void()> capture(int gpu, Stream stream, const std::function<void()>& enqueue) {
@@ -82,7 +93,8 @@ std::function<void()> capture(int gpu, Stream stream, const std::function<void()
 
 TensorMap encode_tensor_map(int /*gpu*/, const TensorMapLayout& layout) {
   insist(std::bit_cast<std::uintptr_t>(layout.data) % 16 == 0, "a tensor map to start at a multiple of 16 bytes");
-  for (const std::int64_t size : layout.sizes) insist(size > 0 && size <= 1LL << 32, "sizes from 1 to 2^32");
+  for (const std::int64_t size : std::span(layout.sizes).first(layout.rank))
+    insist(size > 0 && size <= 1LL << 32, "sizes from 1 to 2^32");
   for (const std::int64_t stride : layout.stride_bytes) {
     insist(stride >= 0 && stride % 16 == 0 && stride < 1LL << 40, "strides that are multiples of 16 below 2^40");
   }

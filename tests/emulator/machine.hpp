@@ -73,7 +73,15 @@ struct TensorCore {
     int last_batch;
   };
 
+  /// Registers that it is reading.
+  struct Operand {
+    const detail::Fragment* registers;
+    detail::Fragment values;
+    int batch;
+  };
+
   std::list<Sums> sums;
+  std::vector<Operand> operands;
   Reads reads;
   bool fenced = false;
 };

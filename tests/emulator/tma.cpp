@@ -17,24 +17,32 @@ struct Piece {
   std::span<std::byte> data;  ///< As much of it as lies within the tensor.
 };
 
-std::vector<Piece> pieces_of(const emulator::Thread& thread, const TensorMap& map, Coordinates at, const void* box) {
+std::vector<Piece> pieces_of(const emulator::Thread& thread, const TensorMap& map, std::span<const int> at,
+                             std::uint32_t start) {
   driver::TensorMapLayout layout{};
-  std::memcpy(&layout, map.opaque.data(), sizeof layout);
-  const std::uint32_t start = thread.block.shared.offset_of(box);
-  const std::int64_t first_byte = std::int64_t{at.inner} * layout.element_bytes;
+  std::memcpy(static_cast<void*>(&layout), map.opaque.data(), sizeof layout);
+
+  const std::int64_t first_byte = std::int64_t{at[0]} * layout.element_bytes;
   require(layout.element_bytes > 0, "the tensor map has not been encoded");
   require(start % 128 == 0, "a TMA box at byte {} of shared memory is misaligned", start);
-  require(first_byte % 16 == 0, "a TMA box at element {} of a row is misaligned", at.inner);
+  require(first_byte % 16 == 0, "a TMA box at element {} of a row is misaligned", at[0]);
+  require(std::ssize(at) == layout.rank, "a map of {} dimensions is given {} coordinates", layout.rank, at.size());
+  bool box_exists = true;
+  std::int64_t box_place = first_byte;
+  for (int dim = 2; dim < layout.rank; ++dim) {
+    box_exists = box_exists && at[dim] >= 0 && at[dim] < layout.sizes.at(dim);
+    box_place += at[dim] * layout.stride_bytes.at(dim - 1);
+  }
 
   std::vector<Piece> pieces;
   for (int line = 0; line < layout.box[1]; ++line) {
-    const std::int64_t row = std::int64_t{at.outer} + line;
-    const bool row_exists = row >= 0 && row < layout.sizes[1] && at.batch >= 0 && at.batch < layout.sizes[2];
+    const std::int64_t row = std::int64_t{at[1]} + line;
+    const bool row_exists = row >= 0 && row < layout.sizes[1] && box_exists;
     for (int byte = 0; byte < layout.box[0] * layout.element_bytes; byte += SharedMemory::unit) {
       Piece& piece = pieces.emplace_back(Piece{SharedMemory::swizzled(start + line * 128 + byte), {}});
       const std::int64_t left = layout.sizes[0] * layout.element_bytes - first_byte - byte;
       if (!row_exists || first_byte + byte < 0 || left <= 0) continue;
-      const std::int64_t place = at.batch * layout.stride_bytes[1] + row * layout.stride_bytes[0] + first_byte + byte;
+      const std::int64_t place = box_place + row * layout.stride_bytes[0] + byte;
       piece.data = {static_cast<std::byte*>(layout.data) + place, std::min<std::size_t>(left, SharedMemory::unit)};
       thread.check_access(piece.data.data(), piece.data.size());
     }
@@ -42,13 +50,11 @@ std::vector<Piece> pieces_of(const emulator::Thread& thread, const TensorMap& ma
   return pieces;
 }
 
-}  // namespace
-
-void tma_load_multicast(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier, std::uint16_t blocks,
-                        Site site) {
+void load(void* to, const TensorMap& map, std::span<const int> at, Mbarrier& barrier, std::uint16_t blocks,
+          const Site& site) {
   const emulator::Thread& thread = emulator::at(site);
   require(thread.fenced_acquires == thread.warp.acquires, "a TMA load follows a signal with no proxy fence between");
-  const std::vector<Piece> pieces = pieces_of(thread, map, at, to);
+  const std::vector<Piece> pieces = pieces_of(thread, map, at, thread.block.shared.offset_of(to));
   for (int number = 0; blocks >> number != 0; ++number) {
     if ((blocks >> number & 1) == 0) continue;
     emulator::Block& target = thread.block.cluster.block(number);
@@ -62,19 +68,38 @@ void tma_load_multicast(void* to, const TensorMap& map, Coordinates at, Mbarrier
   emulator::yield();
 }
 
-void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site) {
+void store(const TensorMap& map, std::span<const int> at, const void* from, const Site& site) {
   emulator::Thread& thread = emulator::at(site);
-  require(at.inner >= 0 && at.outer >= 0 && at.batch >= 0, "a TMA store has a negative coordinate");
+  require(std::ranges::min(at) >= 0, "a TMA store has a negative coordinate");
   // The source can be copied now, since changing it before the wait is a fault. Whole pieces are written, as on an
   // H100.
   std::vector<std::pair<std::byte*, Vector>> writes;
-  for (const Piece& piece : pieces_of(thread, map, at, from)) {
+  for (const Piece& piece : pieces_of(thread, map, at, thread.block.shared.offset_of(from))) {
     const std::byte* source = thread.block.shared.begin_read(piece.offset, thread.stores, "a TMA store");
     if (!piece.data.empty()) writes.emplace_back(piece.data.data(), *reinterpret_cast<const Vector*>(source));
   }
   defer(thread.block.grid, [writes] {
     for (const auto& [to, vector] : writes) std::memcpy(to, &vector, sizeof vector);
   });
+}
+
+}  // namespace
+
+void tma_load_multicast(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier, std::uint16_t blocks,
+                        Site site) {
+  load(to, map, std::array{at.inner, at.outer, at.batch}, barrier, blocks, site);
+}
+
+void tma_load_5d(void* to, const TensorMap& map, const Coordinates5& at, Mbarrier& barrier, Site site) {
+  load(to, map, at, barrier, 1U << emulator::at(site).block.in_cluster(), site);
+}
+
+void tma_prefetch_5d(const TensorMap& map, const Coordinates5& at, Site site) {
+  static_cast<void>(pieces_of(emulator::at(site), map, at, 0));
+}
+
+void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site) {
+  store(map, std::array{at.inner, at.outer, at.batch}, from, site);
 }
 
 }  // namespace tileweft::detail::ptx

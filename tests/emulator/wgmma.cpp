@@ -55,6 +55,18 @@ void read_operand(std::vector<float>& values, std::uint64_t descriptor, Major ma
                                                                                  count * depth);
 }
 
+/// The same, from the lanes' registers.
+void read_fragments(std::vector<float>& values, TensorCore& core, const std::array<Wgmma*, warp_size>& lanes) {
+  values.resize(std::size_t{rows} * depth);
+  const auto widen = lanes[0]->type == detail::Half::f16 ? detail::cpu::widen_f16 : detail::cpu::widen_bf16;
+  for (int lane = 0; lane < warp_size; ++lane) {
+    const detail::Fragment& fragment = *lanes[lane]->fragment;
+    core.operands.push_back({&fragment, fragment, core.reads.open_group()});
+    for (int i = 0; i < 4; ++i)
+      widen(&fragment[i], &values[(lane / 4 + i % 2 * 8) * depth + i / 2 * 8 + lane % 4 * 2], 2);
+  }
+}
+
 TensorCore::Sums& take_over(TensorCore& core, const std::array<Wgmma*, warp_size>& lanes) {
   for (TensorCore::Sums& sums : core.sums) {
     if (sums.registers[0] != lanes[0]->sums) continue;
@@ -84,7 +96,11 @@ void issue(Wgmma operation, const Site& site) {
     static std::vector<float> a;
     static std::vector<float> b;
     const int warp = running()->index / warp_size % detail::warps_per_warpgroup;
-    read_operand(a, operation.a, operation.a_major, operation.type, warp * rows, rows);
+    if (operation.fragment != nullptr) {
+      read_fragments(a, core, lanes);
+    } else {
+      read_operand(a, operation.a, operation.a_major, operation.type, warp * rows, rows);
+    }
     read_operand(b, operation.b, operation.b_major, operation.type, 0, operation.columns);
     detail::cpu::multiply_add(b.data(), a.data(), sums.values.data(), operation.columns, rows, depth);
   });
@@ -92,6 +108,10 @@ void issue(Wgmma operation, const Site& site) {
 
 void retire(TensorCore& core, int pending) {
   core.reads.wait(pending);
+  std::erase_if(core.operands, [&](const TensorCore::Operand& operand) {
+    require(*operand.registers == operand.values, "a fragment was written while wgmma was reading it");
+    return operand.batch < core.reads.open_group() - pending;
+  });
   core.sums.remove_if([&](TensorCore::Sums& sums) {
     if (sums.last_batch >= core.reads.open_group() - pending) return false;
     for_each_sum(sums, [](float& held, float value) {

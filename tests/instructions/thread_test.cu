@@ -74,6 +74,17 @@ TEST_F(Instruction, Broadcast) {
   EXPECT_EQ(probe<Broadcast>(Words(64)), table(64, [](int i) { return i / 32 * 32 + 31 - i % 32 / 2; }));
 }
 
+struct ExchangeAndCount : Probe<64> {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    const int self = ptx::thread_index();
+    params.words[self] = ptx::exchange(self, 5) + 100 * ptx::count_lanes(self < 39);
+  }
+};
+
+TEST_F(Instruction, ExchangeAndCountLanes) {
+  EXPECT_EQ(probe<ExchangeAndCount>(Words(64)), table(64, [](int i) { return (i ^ 5) + (i < 32 ? 3200 : 700); }));
+}
+
 struct AllLanes : Probe<64> {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     params.words[ptx::thread_index()] = ptx::all_lanes(ptx::thread_index() != 40) ? 1 : 2;

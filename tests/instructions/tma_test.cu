@@ -83,6 +83,35 @@ TEST_F(Instruction, TmaLoadMulticast) {
   EXPECT_EQ(probe<Load<2>>(start, 2, box_at({8, 2, 1})), after_load({8, 2, 1}, 2));
 }
 
+/// Its map has rows twice over, the second time as the row to start from.
+struct LoadFromRow : Probe<32> {
+  using Shared = Boxes;
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    if (ptx::thread_index() == 0) {
+      ptx::init(shared.landed, 1);
+      ptx::fence_barrier_init();
+      ptx::arrive_expecting(shared.landed, sizeof shared.boxes[0]);
+      ptx::tma_prefetch_5d(params.map, {0, -12, 3, 0, 1});
+      ptx::tma_load_5d(shared.boxes.data(), params.map, {0, -12, 3, 0, 1}, shared.landed);
+    }
+    ptx::sync_warp();
+    ptx::wait(shared.landed, 0);
+    for (int i = ptx::thread_index(); i < box_words; i += warp_size)
+      params.words[tensor_words + i] = shared.boxes[0][i];
+  }
+};
+
+TEST_F(Instruction, TmaLoadAndPrefetch5d) {
+  Words expected = start;
+  for (int i = 0; i < box_words; ++i) expected[tensor_words + i] = i / 32 < 12 ? 0 : start[place_of(i, {0, -9, 1})];
+  const auto set_up = [](ProbeParams& params) {
+    constexpr std::int64_t row = std::int64_t{pitch} * 4;
+    params.map = driver::encode_tensor_map(
+        0, {params.words, 4, {columns, rows, rows, 1, 2}, {row, row, 16, rows * row}, {32, 16}, 5});
+  };
+  EXPECT_EQ(probe<LoadFromRow>(start, 1, set_up), expected);
+}
+
 /// Stores a box to each batch, and scribbles on each as soon as its wait allows.
 struct Store : Probe<32> {
   using Shared = Boxes;

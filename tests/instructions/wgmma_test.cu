@@ -25,7 +25,7 @@ TILEWEFT_DEVICE void fill(OperandTile<Rows, Order>& tile, int operand) {
 }
 
 /// Multiplies the lower half of A by B, in two batches, the first of which overwrites the sums.
-template <int Columns, Half Type, Major AMajor, Major BMajor>
+template <int Columns, Half Type, Major AMajor, Major BMajor, bool FromRegisters>
 struct Multiply : Probe<128> {
   struct Shared {
     OperandTile<128, AMajor> a;
@@ -37,12 +37,24 @@ struct Multiply : Probe<128> {
     fill<Type>(shared.b, 1);
     ptx::fence_shared_for_tma();
     ptx::sync_block();
+    std::array<Fragment, 4> fragments{};
+    const int row = 64 + ptx::thread_index() / warp_size * 16 + ptx::lane_index() / 4;
+    TILEWEFT_UNROLL
+    for (int i = 0; FromRegisters && i < 16; ++i) {
+      const int k = i / 2 * 8 + ptx::lane_index() % 4 * 2;
+      fragments[i / 4][i % 4] = ptx::pack<Type>(element(0, row + i % 2 * 8, k), element(0, row + i % 2 * 8, k + 1));
+      if (i % 4 == 3) ptx::pin(fragments[i / 4]);
+    }
     std::array<float, Columns / 2> sums{1000, 1000};
     TILEWEFT_UNROLL
     for (int slice = 0; slice < 4; ++slice) {
       if (slice % 2 == 0) ptx::wgmma_fence();
-      ptx::wgmma<Columns, Type, AMajor, BMajor>(sums, shared.a.descriptor(64, slice), shared.b.descriptor(0, slice),
-                                                slice > 0);
+      const std::uint64_t b = shared.b.descriptor(0, slice);
+      if constexpr (FromRegisters) {
+        ptx::wgmma<Columns, Type, BMajor>(sums, fragments[slice], b, slice > 0);
+      } else {
+        ptx::wgmma<Columns, Type, AMajor, BMajor>(sums, shared.a.descriptor(64, slice), b, slice > 0);
+      }
       if (slice % 2 == 1) ptx::wgmma_commit();
     }
     ptx::wgmma_wait<1>();
@@ -54,7 +66,7 @@ struct Multiply : Probe<128> {
   }
 };
 
-template <int Columns, Half Type, Major AMajor, Major BMajor>
+template <int Columns, Half Type, Major AMajor, Major BMajor, bool FromRegisters = false>
 void expect_product() {
   const Words expected = table(64 * Columns, [](int word) {
     const int i = word / 128;
@@ -65,7 +77,7 @@ void expect_product() {
     for (int k = 0; k < 64; ++k) sum += element(0, row, k) * element(1, column, k);
     return std::bit_cast<std::uint32_t>(static_cast<float>(sum));
   });
-  EXPECT_EQ((probe<Multiply<Columns, Type, AMajor, BMajor>>(Words(expected.size()))), expected)
+  EXPECT_EQ((probe<Multiply<Columns, Type, AMajor, BMajor, FromRegisters>>(Words(expected.size()))), expected)
       << Columns << " columns";
 }
 
@@ -74,6 +86,11 @@ TEST_F(Instruction, WgmmaInEveryLayout) {
   expect_product<256, Half::f16, Major::k, Major::mn>();
   expect_product<256, Half::f16, Major::mn, Major::k>();
   expect_product<256, Half::bf16, Major::mn, Major::mn>();
+}
+
+TEST_F(Instruction, WgmmaFromRegisters) {
+  expect_product<64, Half::f16, Major::k, Major::k, true>();
+  expect_product<256, Half::bf16, Major::k, Major::mn, true>();
 }
 
 TEST_F(Instruction, WgmmaAtEveryWidth) {

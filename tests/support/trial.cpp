@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "harness/verify.hpp"
+#include "runtime/counters.hpp"
 #include "runtime/text.hpp"
 
 namespace tileweft::test {
@@ -86,6 +87,12 @@ std::string bytes_of(const Array& array) {
 
 bool is_all_nan(const Array& array) {
   return std::ranges::all_of(values_of(array), [](float value) { return std::isnan(value); });
+}
+
+bool counters_are_zero(const detail::Queue& queue) {
+  std::array<int, detail::counter_count> counters{};
+  detail::copy_and_wait(queue.device, counters.data(), counters_of(queue), sizeof counters, queue.stream);
+  return counters == decltype(counters){};
 }
 
 }  // namespace tileweft::test

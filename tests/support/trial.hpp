@@ -60,5 +60,7 @@ std::vector<float> values_of(const Array& array);
 /// Their bytes.
 std::string bytes_of(const Array& array);
 bool is_all_nan(const Array& array);
+/// Once its work has ended.
+bool counters_are_zero(const detail::Queue& queue);
 
 }  // namespace tileweft::test

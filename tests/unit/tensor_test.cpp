@@ -68,17 +68,18 @@ TEST(Overlap, IsNeverMissed) {
     const Matrix x = any_matrix();
     const Matrix y = any_matrix();
     std::set both = addresses_of(x);
-    ASSERT_TRUE(std::ssize(both) == x.batches * x.rows * x.columns * size_of(x.dtype) || may_overlap_itself(x));
+    ASSERT_TRUE(std::ssize(both) == x.batches * x.rows * x.columns * size_of(x.dtype) ||
+                detail::may_overlap_itself({x}));
     std::set shared = addresses_of(y);
     both.merge(shared);
-    ASSERT_TRUE(shared.empty() || may_overlap(x, y));
+    ASSERT_TRUE(shared.empty() || detail::may_overlap({x}, {y}));
   }
 }
 
 TEST(Overlap, TellsColumnSlicesOfOneArrayApart) {
   std::array<float, 120> data{};
   const Tensor whole(data.data(), DType::f32, Device::cpu(), {2, 5, 12});
-  const auto columns = [&](Range range) { return detail::as_matrix(whole.slice(2, range)); };
+  const auto columns = [&](Range range) { return detail::as_stack(whole.slice(2, range)); };
   EXPECT_FALSE(may_overlap(columns({0, 4}), columns({4, 12})));
   EXPECT_TRUE(may_overlap(columns({0, 5}), columns({4, 12})));
 }

@@ -32,6 +32,12 @@ struct Coordinates {
   int batch;
 };
 
+/// The same in a map of five.
+using Coordinates5 = std::array<int, 5>;
+
+/// One lane's part of 16 x 16 elements of 16 bits, as the tensor cores take them.
+using Fragment = std::array<std::uint32_t, 4>;
+
 /// The 16-bit types that tensor cores multiply.
 enum class Half : std::uint8_t { f16, bf16 };
 

@@ -26,7 +26,9 @@ if find_spec("torch") is None:
 
 import torch  # noqa: E402
 
-from tileweft.bench import gemm  # noqa: E402
+from tileweft.bench import attention, gemm  # noqa: E402
+
+_FAMILIES = {family.COLUMNS: family for family in (gemm, attention)}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,7 +38,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="python -m tileweft.bench", description=__doc__)
-    parser.add_argument("suite", help=f"{', '.join(BUILT_IN)}, or a CSV file with the columns m, n, k and perhaps name")
+    parser.add_argument("suite", help=f"{', '.join(BUILT_IN)}, or a CSV file with the columns of one of those")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write the times here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart here: .png, .svg or .pdf")
     parser.add_argument("--pass", dest="which", choices=gemm.PASSES, default="forward", help="of a linear layer")
@@ -78,9 +80,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
     source = BUILT_IN.get(options.suite, Path(options.suite))
     try:
-        cases = read_suite(source, gemm.COLUMNS)
+        columns, cases = read_suite(source, list(_FAMILIES))
     except SuiteError as error:
         _stop(str(error))
+    family = _FAMILIES[columns]
+    if options.which not in family.PASSES:
+        _stop(f"--pass is {options.which}, but this suite has only {', '.join(family.PASSES)}")
     _check_outputs(options, source)
     device = _choose_device(options.device)
     dtype = torch.bfloat16 if options.dtype == "bf16" else torch.float16
@@ -95,7 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for number, case in enumerate(cases, start=1):
             _show_progress(f"{number} of {len(cases)}: {case.shape}")
             try:
-                results.append(gemm.run_case(case, options.which, dtype, device))
+                results.append(family.run_case(case, options.which, dtype, device))
             except (RuntimeError, ValueError) as error:
                 _show_progress("")
                 _stop(f"{case.shape}: {str(error).splitlines()[0]}", status=1)

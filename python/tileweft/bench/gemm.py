@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 import tileweft
-from tileweft.bench.report import Result
-from tileweft.bench.suite import Case
+from tileweft.bench.report import Result, WrongResultError
+from tileweft.bench.suite import Case, Columns
 from tileweft.bench.timing import copies_to_defeat_cache, time_rivals
 
-COLUMNS = ("m", "n", "k")
+COLUMNS = Columns(("m", "n", "k"))
 PASSES = ("forward", "input-grad", "weight-grad", "weight-grad-f32")
 """The products of a linear layer with m tokens, n outputs and k inputs. The last accumulates into float32."""
-
-
-class WrongResultError(RuntimeError):
-    """An output is outside its bound."""
 
 
 @dataclass

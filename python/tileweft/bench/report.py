@@ -13,7 +13,11 @@ from tileweft.bench.suite import Case
 _PEAK_FLOPS = 800e12
 _PEAK_BYTES = {"H100": 3150e9, "H200": 4700e9}
 
-HEADING = f"{'name':<24}{'shape':<20}{'ours us':>10}{'rival us':>10}{'ratio':>8}{'of floor':>10}"
+HEADING = f"{'name':<24}{'shape':<32}{'ours us':>10}{'rival us':>10}{'ratio':>8}{'of floor':>10}"
+
+
+class WrongResultError(RuntimeError):
+    """An output is outside its bound."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Result:
         floor = self.floor_us(device_name)
         share = "-" if floor is None else f"{floor / self.ours_us:.0%}"
         times = f"{self.ours_us:>10.1f}{self.peer_us:>10.1f}"
-        return f"{self.case.name:<23} {self.case.shape:<20}{times}{self.ratio:>8.3f}{share:>10}"
+        return f"{self.case.name:<23} {self.case.shape:<32}{times}{self.ratio:>8.3f}{share:>10}"
 
 
 def summary(results: Sequence[Result]) -> str:

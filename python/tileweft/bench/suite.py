@@ -10,11 +10,21 @@ from pathlib import Path
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("suites").glob("*.csv"))}
 _DELIMITERS = ",;\t|"
+_NO = ("0", "0.0", "0,0", "false", "no", "n")
+_YES = ("1", "1.0", "1,0", "true", "yes", "y")
 _LARGEST = 2**31 - 2**16
 
 
 class SuiteError(ValueError):
     """The file cannot be read as a suite. The message says where and why."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Those that describe one family's cases. A case's `sizes` are its values for them, with flags as 0 or 1."""
+
+    sizes: tuple[str, ...]
+    flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,35 +68,49 @@ def _size(cell: str, place: str) -> int:
     return int(whole[1])
 
 
-def _cases(rows: Iterator[tuple[int, list[str]]], header: list[str], columns: Sequence[str]) -> list[Case]:
-    for column in ("name", *columns):
+def _flag(cell: str, place: str) -> int:
+    if cell.lower() not in _NO + _YES:
+        raise SuiteError(f"{place} is {cell!r}, but must be 0 or 1, or true or false")
+    return int(cell.lower() in _YES)
+
+
+def _key(cell: str) -> str:
+    """A heading, in any case, with spaces or hyphens for underscores."""
+    return re.sub(r"[\s-]+", "_", cell.lower())
+
+
+def _cases(rows: Iterator[tuple[int, list[str]]], header: list[str], columns: Columns) -> list[Case]:
+    readers = dict.fromkeys(columns.sizes, _size) | dict.fromkeys(columns.flags, _flag)
+    for column in ("name", *readers):
         if header.count(column) > 1:
             raise SuiteError(f"it has two columns called {column}")
     cases = []
     for number, row in rows:
-        if [cell.lower() for cell in row] == header or row[0].lower() in ("total", "grand total"):
+        if [_key(cell) for cell in row] == header or row[0].lower() in ("total", "grand total"):
             continue
         if any(row[len(header) :]):
             raise SuiteError(f"row {number} has {len(row)} cells, but the header has {len(header)}")
         cells = dict(zip(header, row, strict=False))
-        sizes = tuple(_size(cells.get(column, ""), f"row {number}, column {column}") for column in columns)
+        sizes = tuple(read(cells.get(column, ""), f"row {number}, column {column}") for column, read in readers.items())
         cases.append(Case(" ".join(cells.get("name", "").split()), sizes))
     if not cases:
         raise SuiteError("it has a header but no shapes")
     return cases
 
 
-def read_suite(path: Path, columns: Sequence[str]) -> list[Case]:
-    """The header is the first row that names all of `columns`. `name` is optional, and others are ignored."""
+def read_suite(path: Path, families: Sequence[Columns]) -> tuple[Columns, list[Case]]:
+    """The header is the first row that names all of a family's columns. `name` is optional, and others are ignored."""
     try:
         text = _decode(path.read_bytes())
         for delimiter in _DELIMITERS:
             rows = _rows(text, delimiter)
             for _, row in rows:
-                header = [cell.lower() for cell in row]
-                if set(columns) <= set(header):
-                    return _cases(rows, header, columns)
-        raise SuiteError(f"no row names the columns {', '.join(columns)}")
+                header = [_key(cell) for cell in row]
+                for columns in families:
+                    if {*columns.sizes, *columns.flags} <= set(header):
+                        return columns, _cases(rows, header, columns)
+        lists = [", ".join(columns.sizes + columns.flags) for columns in families]
+        raise SuiteError(f"no row names the columns {'; or '.join(lists)}")
     except OSError as error:
         raise SuiteError(
             f"cannot read {path}: {error.strerror}; the built-in suites are {', '.join(BUILT_IN)}"

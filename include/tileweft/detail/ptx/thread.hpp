@@ -35,6 +35,15 @@ TILEWEFT_DEVICE const std::byte* in_block(const std::byte* shared, int block) {
 /// Warp-wide: the value that `lane` passes.
 TILEWEFT_DEVICE int broadcast(int value, int lane) { return __shfl_sync(~0U, value, lane); }
 
+/// Warp-wide: the value that the lane whose number differs in the bits of `mask` passes.
+template <class Word>
+TILEWEFT_DEVICE Word exchange(Word value, int mask) {
+  return __shfl_xor_sync(~0U, value, mask);
+}
+
+/// Warp-wide: how many lanes pass true.
+TILEWEFT_DEVICE int count_lanes(bool value) { return __popc(__ballot_sync(~0U, static_cast<int>(value))); }
+
 /// Warp-wide: whether every lane passes true.
 TILEWEFT_DEVICE bool all_lanes(bool value) { return __all_sync(~0U, static_cast<int>(value)) != 0; }
 

@@ -36,6 +36,21 @@ TILEWEFT_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Coordina
       : "memory");
 }
 
+/// As `tma_load`, from a map of five dimensions.
+TILEWEFT_DEVICE void tma_load_5d(void* to, const TensorMap& map, const Coordinates5& at, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+/// Starts bringing such a box into L2.
+TILEWEFT_DEVICE void tma_prefetch_5d(const TensorMap& map, const Coordinates5& at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]),
+               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
 /// Starts fetching the map itself, which its first use would wait for.
 TILEWEFT_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 

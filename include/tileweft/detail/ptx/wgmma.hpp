@@ -34,17 +34,34 @@
 #define TILEWEFT_SUMS_128(i) TILEWEFT_SUMS_64(i), TILEWEFT_SUMS_64((i) + 64)
 
 // The inputs are numbered after the `count` sums.
-#define TILEWEFT_WGMMA_OF(type, columns, count, a_, b_, accumulate_, a_major_, b_major_) \
-  asm volatile("{ .reg .pred accumulate; setp.ne.b32 accumulate, %" #accumulate_ ", 0;" \
-               "  wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
-               "  {" TILEWEFT_NAMES_##count "}, %" #a_ ", %" #b_ ", accumulate, 1, 1," \
-               "  %" #a_major_ ", %" #b_major_ "; }" \
+#define TILEWEFT_WGMMA_START(type, columns, count, accumulate_) \
+  "{ .reg .pred accumulate; setp.ne.b32 accumulate, %" #accumulate_ ", 0;" \
+  "  wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" TILEWEFT_NAMES_##count "}, "
+#define TILEWEFT_WGMMA_INPUTS "r"(static_cast<int>(accumulate)), "l"(b), "n"(static_cast<int>(BMajor == Major::mn))
+#define TILEWEFT_FROM_SHARED(type, columns, count, accumulate_, b_, b_major_, a_, a_major_, ...) \
+  asm volatile(TILEWEFT_WGMMA_START(type, columns, count, accumulate_) \
+               "%" #a_ ", %" #b_ ", accumulate, 1, 1, %" #a_major_ ", %" #b_major_ "; }" \
                : TILEWEFT_SUMS_##count(0) \
-               : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), \
-                 "n"(static_cast<int>(AMajor == Major::mn)), "n"(static_cast<int>(BMajor == Major::mn)))
-#define TILEWEFT_WGMMA(columns, count, ...) \
-  if constexpr (Columns == (columns) && Type == Half::f16) TILEWEFT_WGMMA_OF("f16", columns, count, __VA_ARGS__); \
-  if constexpr (Columns == (columns) && Type == Half::bf16) TILEWEFT_WGMMA_OF("bf16", columns, count, __VA_ARGS__)
+               : TILEWEFT_WGMMA_INPUTS, "l"(a), "n"(static_cast<int>(AMajor == Major::mn)))
+#define TILEWEFT_FROM_REGISTERS(type, columns, count, accumulate_, b_, b_major_, a0, a1, a2, a3) \
+  asm volatile(TILEWEFT_WGMMA_START(type, columns, count, accumulate_) \
+               "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_ ", accumulate, 1, 1, %" #b_major_ "; }" \
+               : TILEWEFT_SUMS_##count(0) \
+               : TILEWEFT_WGMMA_INPUTS, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+#define TILEWEFT_WGMMA_AT(form, columns, ...) \
+  if constexpr (Columns == (columns) && Type == Half::f16) form("f16", columns, __VA_ARGS__); \
+  if constexpr (Columns == (columns) && Type == Half::bf16) form("bf16", columns, __VA_ARGS__)
+#define TILEWEFT_WGMMA(form) \
+  static_assert(Columns == 16 || Columns == 32 || Columns == 64 || Columns == 80 || Columns == 128 || \
+                Columns == 160 || Columns == 192 || Columns == 256); \
+  TILEWEFT_WGMMA_AT(form, 16, 8, 8, 9, 10, 11, 12, 13, 14); \
+  TILEWEFT_WGMMA_AT(form, 32, 16, 16, 17, 18, 19, 20, 21, 22); \
+  TILEWEFT_WGMMA_AT(form, 64, 32, 32, 33, 34, 35, 36, 37, 38); \
+  TILEWEFT_WGMMA_AT(form, 80, 40, 40, 41, 42, 43, 44, 45, 46); \
+  TILEWEFT_WGMMA_AT(form, 128, 64, 64, 65, 66, 67, 68, 69, 70); \
+  TILEWEFT_WGMMA_AT(form, 160, 80, 80, 81, 82, 83, 84, 85, 86); \
+  TILEWEFT_WGMMA_AT(form, 192, 96, 96, 97, 98, 99, 100, 101, 102); \
+  TILEWEFT_WGMMA_AT(form, 256, 128, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 namespace tileweft::detail::ptx {
@@ -53,16 +70,14 @@ namespace tileweft::detail::ptx {
 /// descriptors. Lane l of warp w holds in sums[i] row 16w + l/4 + 8 * (i/2 % 2), column 8 * (i/4) + 2 * (l%4) + i%2.
 template <int Columns, Half Type, Major AMajor, Major BMajor>
 TILEWEFT_DEVICE void wgmma(std::array<float, Columns / 2>& sums, std::uint64_t a, std::uint64_t b, bool accumulate) {
-  static_assert(Columns == 16 || Columns == 32 || Columns == 64 || Columns == 80 || Columns == 128 || Columns == 160 ||
-                Columns == 192 || Columns == 256);
-  TILEWEFT_WGMMA(16, 8, 8, 9, 10, 11, 12);
-  TILEWEFT_WGMMA(32, 16, 16, 17, 18, 19, 20);
-  TILEWEFT_WGMMA(64, 32, 32, 33, 34, 35, 36);
-  TILEWEFT_WGMMA(80, 40, 40, 41, 42, 43, 44);
-  TILEWEFT_WGMMA(128, 64, 64, 65, 66, 67, 68);
-  TILEWEFT_WGMMA(160, 80, 80, 81, 82, 83, 84);
-  TILEWEFT_WGMMA(192, 96, 96, 97, 98, 99, 100);
-  TILEWEFT_WGMMA(256, 128, 128, 129, 130, 131, 132);
+  TILEWEFT_WGMMA(TILEWEFT_FROM_SHARED);
+}
+
+/// The same with `a` in registers, laid out as 16 columns of sums that have been packed in pairs. They too must stay
+/// untouched until the wait.
+template <int Columns, Half Type, Major BMajor>
+TILEWEFT_DEVICE void wgmma(std::array<float, Columns / 2>& sums, const Fragment& a, std::uint64_t b, bool accumulate) {
+  TILEWEFT_WGMMA(TILEWEFT_FROM_REGISTERS);
 }
 
 /// Must come before each batch of `wgmma`.
@@ -81,7 +96,13 @@ TILEWEFT_DEVICE void wgmma_wait() {
 template <std::size_t Count>
 TILEWEFT_DEVICE void pin(std::array<float, Count>& sums) {
   TILEWEFT_UNROLL
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < int{Count}; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+/// Stops it from moving a write to `fragment` below the `wgmma_fence` that follows, or above the wait before.
+TILEWEFT_DEVICE void pin(Fragment& fragment) {
+  TILEWEFT_UNROLL
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(fragment[i])::"memory");
 }
 
 }  // namespace tileweft::detail::ptx

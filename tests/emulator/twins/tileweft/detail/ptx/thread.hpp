@@ -27,13 +27,21 @@ inline int broadcast(int value, int lane, Site site = Site::current()) {
   return operand[2];
 }
 
-inline bool all_lanes(bool value, Site site = Site::current()) {
-  emulator::warp_wide(site, value, [](const auto& lanes) {
-    const bool all = std::ranges::all_of(lanes, [](const bool* each) { return *each; });
-    for (bool* each : lanes) *each = all;
-  });
-  return value;
+template <class Word>
+Word exchange(Word value, int mask, Site site = Site::current()) {
+  return std::bit_cast<Word>(broadcast(std::bit_cast<int>(value), lane_index() ^ mask, site));
 }
+
+inline int count_lanes(bool value, Site site = Site::current()) {
+  int count = value ? 1 : 0;
+  emulator::warp_wide(site, count, [](const auto& lanes) {
+    const auto total = std::ranges::count_if(lanes, [](const int* each) { return *each != 0; });
+    for (int* each : lanes) *each = static_cast<int>(total);
+  });
+  return count;
+}
+
+inline bool all_lanes(bool value, Site site = Site::current()) { return count_lanes(value, site) == warp_size; }
 
 inline void sync_warp(Site site = Site::current()) { emulator::meet_warp(site, nullptr, {}); }
 

@@ -15,6 +15,7 @@ struct Wgmma {
   std::uint64_t a;
   std::uint64_t b;
   bool accumulate;
+  const detail::Fragment* fragment = nullptr;  ///< Stands in for `a`.
 };
 
 void issue(Wgmma operation, const Site& site);
@@ -28,6 +29,12 @@ template <int Columns, Half Type, Major AMajor, Major BMajor>
 void wgmma(std::array<float, Columns / 2>& sums, std::uint64_t a, std::uint64_t b, bool accumulate,
            Site site = Site::current()) {
   emulator::issue({Columns, Type, AMajor, BMajor, sums.data(), a, b, accumulate}, site);
+}
+
+template <int Columns, Half Type, Major BMajor>
+void wgmma(std::array<float, Columns / 2>& sums, const Fragment& a, std::uint64_t b, bool accumulate,
+           Site site = Site::current()) {
+  emulator::issue({Columns, Type, Major::k, BMajor, sums.data(), 0, b, accumulate, &a}, site);
 }
 
 inline void wgmma_fence(Site site = Site::current()) {
@@ -48,5 +55,7 @@ void wgmma_wait(Site site = Site::current()) {
 
 template <std::size_t Count>
 void pin(std::array<float, Count>& /*sums*/) {}
+
+inline void pin(Fragment& /*fragment*/) {}
 
 }  // namespace tileweft::detail::ptx

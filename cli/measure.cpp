@@ -1,0 +1,56 @@
+#include "cli/measure.hpp"
+
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <vector>
+
+namespace tileweft::cli {
+
+std::optional<double> measure(const harness::Workload& workload, const MeasureHooks& hooks, const CommonFlags& flags,
+                              Progress& progress) {
+  if (flags.iterations == 0) {
+    workload.enqueue(0);
+    return std::nullopt;
+  }
+  const harness::Sampler sampler(workload);
+  for (int sample = 0; sample < flags.warmup_iterations; ++sample) static_cast<void>(sampler.sample());
+  hooks.poison();
+  std::vector<double> samples;
+  while (std::ssize(samples) < flags.iterations) {
+    if (workload.rank == 0) progress.show(fmt::format("timing: sample {} of {}", samples.size() + 1, flags.iterations));
+    samples.push_back(sampler.sample());
+    hooks.after_sample();
+  }
+  return harness::median(samples);
+}
+
+void add_speed(Report& report, double seconds, double flops, double bytes, std::optional<int> ranks) {
+  const double tflops = flops / seconds / 1e12;
+  const double gigabytes = bytes / seconds / 1e9;
+  const double per_rank = tflops / ranks.value_or(1);
+  const auto rate = [](double value) {
+    return value < 1 ? fmt::format("{:.1f} GFLOP/s", value * 1e3) : fmt::format("{:.1f} TFLOP/s", value);
+  };
+  report.add("time", fmt::format("{:.4f} ms", seconds * 1e3), {{"time_ms", seconds * 1e3}});
+  Report::Json facts{{"tflops", tflops}, {"gb_s", gigabytes}};
+  if (ranks) facts["tflops_per_rank"] = per_rank;
+  report.add(
+      "speed",
+      fmt::format("{}{}, {:.1f} GB/s", rate(tflops), ranks ? " in all, " + rate(per_rank) + " a rank" : "", gigabytes),
+      facts);
+}
+
+int conclude(Report& report, const harness::Verdict& verdict, bool as_json) {
+  report.add(verdict.passed() ? "verified" : "MISMATCH", verdict.text(),
+             {{"verified", verdict.passed()},
+              {"outputs", verdict.outputs},
+              {"checked", verdict.checked},
+              {"wrong", verdict.wrong}});
+  report.print(as_json);
+  if (verdict.passed()) return exit_verified;
+  fmt::print(stderr, "tileweft: the result is wrong: {}\n", verdict.first_wrong);
+  return exit_failed;
+}
+
+}  // namespace tileweft::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "cli/commands.hpp"
+#include "cli/report.hpp"
+#include "harness/timing.hpp"
+#include "harness/verdict.hpp"
+
+// What every command does once its operation is ready to run.
+
+namespace tileweft::cli {
+
+struct MeasureHooks {
+  /// Fills the first copy's outputs with NaN, so that what is verified is what was timed.
+  std::function<void()> poison;
+  std::function<void()> after_sample = [] {};
+};
+
+/// The median seconds for one call. With no iterations, it only enqueues one.
+std::optional<double> measure(const harness::Workload& workload, const MeasureHooks& hooks, const CommonFlags& flags,
+                              Progress& progress);
+
+/// `ranks` is unset outside a world.
+void add_speed(Report& report, double seconds, double flops, double bytes, std::optional<int> ranks = std::nullopt);
+
+/// Adds the verdict, prints the report, and returns the exit status.
+int conclude(Report& report, const harness::Verdict& verdict, bool as_json);
+
+}  // namespace tileweft::cli

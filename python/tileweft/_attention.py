@@ -1,0 +1,141 @@
+"""Attention for users."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from tileweft import _attention_ops
+from tileweft._eager import check_out, check_tensors, mark_written, may_skip_dispatcher
+
+# In the order of the library's enumerations.
+_ANCHORS = ("bottom_right", "top_left")
+_PACKINGS = ("tokens", "heads")
+_SCHEDULERS = ("auto", "individual", "persistent")
+
+
+def _choice(name: str, given: str, choices: tuple[str, ...]) -> int:
+    key = given.lower().replace("-", "_") if isinstance(given, str) else given
+    if key not in choices:
+        raise ValueError(f"attention: {name} is {given!r}, but must be one of {', '.join(choices)}")
+    return choices.index(key)
+
+
+def _sides(window: tuple[int | None, int | None] | None, causal: bool) -> tuple[int, int]:
+    sides = (None, None) if window is None else window
+    if not isinstance(sides, tuple | list) or len(sides) != 2:
+        raise TypeError(f"attention: window is {window!r}, but must be a pair, (left, right)")
+    left, right = (-1 if side is None else side for side in sides)
+    if not isinstance(left, int | torch.SymInt) or not isinstance(right, int | torch.SymInt):
+        raise TypeError(f"attention: window is {window!r}, but its sides must be whole numbers")
+    return left, 0 if causal and right >= -1 else right
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    anchor: str = "bottom_right",
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    packing: str = "tokens",
+    return_lse: Literal[False] = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    scheduler: str = "auto",
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    anchor: str = "bottom_right",
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    packing: str = "tokens",
+    return_lse: Literal[True],
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    scheduler: str = "auto",
+) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    anchor: str = "bottom_right",
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    packing: str = "tokens",
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    scheduler: str = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Returns `softmax(scale * q @ k.mT) @ v` for each sequence and head. It has no gradient.
+
+    Args:
+        q: [B, Sq, Hq, Dqk], float16 or bfloat16, with any strides. With `cu_seqlens_q`, it is [tokens, Hq, Dqk].
+        k: [B, Sk, Hkv, Dqk], where Hkv divides Hq.
+        v: [B, Sk, Hkv, Dv]. Head sizes are at most 256.
+        causal: Hides the keys after a query's own position.
+        scale: It defaults to 1 / sqrt(Dqk).
+        window: How many keys a query sees to the (left, right) of its own position. -1 or None is all of them.
+        anchor: "bottom_right" puts the last query at the last key, and "top_left" the first at the first.
+        softcap: If positive, each scaled score s becomes softcap * tanh(s / softcap).
+        sinks: [Hq]. For each head, one more logit, unscaled, whose value is zero.
+        cu_seqlens_q: [B + 1], int32: where each sequence starts, and the last ends.
+        cu_seqlens_k: The same for `k` and `v`. Give both or neither.
+        packing: "heads" if the memory of each such sequence holds [H, length, D], in the result too.
+        return_lse: Also returns each row's log-sum-exp in float32, as [B, Hq, Sq] or [Hq, tokens].
+        out: Receives the result, which is [B, Sq, Hq, Dv].
+        out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `q`.
+        scheduler: "auto", "individual" or "persistent". It changes no result.
+    """
+    given = {"sinks": sinks, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "out": out}
+    check_tensors(q=q, k=k, v=v, **{name: x for name, x in given.items() if x is not None})
+    if (cu_seqlens_q is None) != (cu_seqlens_k is None):
+        raise ValueError("attention: give both cu_seqlens_q and cu_seqlens_k, or neither")
+    if cu_seqlens_q is None and packing != "tokens":
+        raise ValueError(f"attention: packing is {packing!r}, but there is no cu_seqlens_q")
+    dims, shape = (
+        (4, "[batch, length, heads, head size]") if cu_seqlens_q is None else (3, "[tokens, heads, head size]")
+    )
+    if q.dim() != dims or v.dim() != dims:
+        raise ValueError(f"attention: q is {list(q.shape)} and v is {list(v.shape)}, but each must be {shape}")
+    choices = (
+        _choice("anchor", anchor, _ANCHORS),
+        _choice("packing", packing, _PACKINGS),
+        _choice("scheduler", scheduler, _SCHEDULERS),
+    )
+    inputs = (q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, scale, *_sides(window, causal), softcap, *choices)
+
+    plain = may_skip_dispatcher(q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, out)
+    if out is None:
+        run = _attention_ops.attention if plain else _attention_ops.attention_op
+        o, lse = run(out_dtype or q.dtype, return_lse, *inputs)
+        return (o, lse) if return_lse else o
+
+    check_out("attention", out, out_dtype, q, k, v, sinks)
+    lse = _attention_ops.new_lse(q, True) if return_lse else None
+    (_attention_ops.attention_out if plain else _attention_ops.attention_out_op)(out, lse, *inputs)
+    mark_written(out)
+    return out if lse is None else (out, lse)

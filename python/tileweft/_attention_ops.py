@@ -1,0 +1,73 @@
+"""Attention as PyTorch operators: `tileweft::attention`, and `tileweft::attention_out`, which fills given tensors."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tileweft import _core
+from tileweft._eager import HOOKS
+
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, float? scale, "
+    "SymInt left, SymInt right, float softcap, int anchor, int packing, int scheduler"
+)
+
+
+def new_lse(q: Tensor, wanted: bool) -> Tensor:
+    shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if wanted else (0,)
+    return q.new_empty(shape, dtype=torch.float32)
+
+
+def _new_outputs(
+    dtype: torch.dtype, with_lse: bool, q: Tensor, k: Tensor, v: Tensor, *_: object
+) -> tuple[Tensor, Tensor]:
+    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype), new_lse(q, with_lse)
+
+
+def attention_out(o: Tensor, lse: Tensor | None, *inputs: Any) -> None:  # noqa: ANN401
+    _core.attention(HOOKS, o, lse, *inputs)
+
+
+def attention(dtype: torch.dtype, with_lse: bool, *inputs: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401
+    """Without `with_lse`, the second result is empty."""
+    o, lse = _new_outputs(dtype, with_lse, *inputs)
+    attention_out(o, lse if with_lse else None, *inputs)
+    return o, lse
+
+
+def _refuse_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> NoReturn:
+    raise NotImplementedError("attention: Tileweft has only the forward pass, so there is no gradient")
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:  # noqa: ANN401
+    ctx.likes = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+
+
+def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401
+    """Refuses through an operator, since the compiler traces this even for a model that never runs it."""
+    refuse = torch.ops.tileweft.attention_gradient.default
+    return tuple(
+        refuse(gradient, *like) if needed else None
+        for like, needed in zip(ctx.likes, ctx.needs_input_grad, strict=True)
+    )
+
+
+_library = torch.library.Library("tileweft", "FRAGMENT")
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+_library.define(f"attention(ScalarType dtype, bool with_lse, {_INPUTS}) -> (Tensor, Tensor)", tags=_TAGS)
+_library.define(f"attention_out(Tensor(a!) o, Tensor(b!)? lse, {_INPUTS}) -> ()", tags=_TAGS)
+_library.define("attention_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor", tags=_TAGS)
+for _key in ("CPU", "CUDA"):
+    _library.impl("attention", attention, _key)
+    _library.impl("attention_out", attention_out, _key)
+    _library.impl("attention_gradient", _refuse_gradient, _key)
+torch.library.register_fake("tileweft::attention", _new_outputs, lib=_library)
+torch.library.register_fake("tileweft::attention_out", lambda *arguments: None, lib=_library)
+torch.library.register_fake(
+    "tileweft::attention_gradient", lambda like, shape, dtype: like.new_empty(shape, dtype=dtype), lib=_library
+)
+torch.library.register_autograd("tileweft::attention", _backward, setup_context=_save, lib=_library)
+
+attention_op = torch.ops.tileweft.attention.default
+attention_out_op = torch.ops.tileweft.attention_out.default

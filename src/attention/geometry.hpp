@@ -1,0 +1,79 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "runtime/matrix.hpp"
+
+// Where sequences lie, and which keys a query sees. The host and the kernels share these rules.
+
+namespace tileweft::detail {
+
+/// The tokens of one sequence, among those of its layer.
+struct Span {
+  int start;
+  int length;
+  bool is_valid = true;  ///< If not, it has been cut to fit.
+};
+
+/// Where a sequence's head starts, in a `Stack` whose batches are heads and whose rows are tokens.
+struct Place {
+  int layer;
+  int head;
+  int row;
+
+  /// Its `length` rows.
+  [[nodiscard]] constexpr Matrix in(const Stack& stack, int length) const {
+    const Matrix& first = stack.first;
+    return {
+        stack[layer].at(head, row, 0), first.dtype, 1, length, first.columns, 0, first.row_stride, first.column_stride};
+  }
+};
+
+/// How the queries, or the keys and values, divide into sequences and heads.
+struct Side {
+  int heads;
+  int tokens;  ///< In a layer.
+  /// Null if each sequence is a layer of its own. Otherwise there is one layer, and these are the sequences' starts.
+  const int* starts = nullptr;
+  std::int64_t start_stride = 0;
+  /// Whether the stack has a single batch, in which each sequence has its heads one after another.
+  bool packs_heads = false;
+
+  [[nodiscard]] constexpr Span span(int sequence) const {
+    if (starts == nullptr) return {0, tokens};
+    const int begin = starts[sequence * start_stride];
+    const int end = starts[(sequence + 1) * start_stride];
+    const int start = std::min(std::max(begin, 0), int{tokens});
+    const int stop = std::min(std::max(end, int{start}), int{tokens});
+    return {start, stop - start, start == begin && stop == end};
+  }
+
+  [[nodiscard]] constexpr Place place(int sequence, Span span, int head) const {
+    if (packs_heads) return {0, 0, span.start * heads + head * span.length};
+    return {starts == nullptr ? sequence : 0, head, span.start};
+  }
+};
+
+/// The mask: a band along the diagonal.
+struct Band {
+  static constexpr std::int64_t unbounded = std::int64_t{1} << 32;
+
+  std::int64_t left = unbounded;
+  std::int64_t right = unbounded;
+  bool top_left = false;
+
+  /// The keys that a query would see, if there were no first or last.
+  [[nodiscard]] constexpr Range reach(int query, int queries, int keys) const {
+    const std::int64_t own = std::int64_t{query} + (top_left ? 0 : keys - queries);
+    return {own - left, own + right + 1};
+  }
+
+  /// The keys that any query from `first` to `last` sees.
+  [[nodiscard]] constexpr Range visible(int first, int last, int queries, int keys) const {
+    const auto bounded = [&](std::int64_t key) { return std::min(std::max(key, std::int64_t{0}), std::int64_t{keys}); };
+    return {bounded(reach(first, queries, keys).begin), bounded(reach(last, queries, keys).end)};
+  }
+};
+
+}  // namespace tileweft::detail

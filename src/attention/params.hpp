@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "attention/setting.hpp"
+#include "tileweft/detail/hardware_types.hpp"
+
+// What the host and the attention kernels agree on.
+
+namespace tileweft::detail {
+
+/// What a kernel is compiled for, beside its type. Smaller heads are padded with zeros as they load.
+struct AttentionForm {
+  static constexpr int group_rows = 64;
+
+  int qk;
+  int vo;
+  int keys;    ///< In a block.
+  int groups;  ///< Warpgroups that compute, each on rows of its own.
+  int stages;  ///< Of keys, and of values.
+  int query_stages;
+
+  [[nodiscard]] constexpr int rows() const { return groups * group_rows; }
+};
+
+/// From the smallest heads up. The blocks are as large as registers allow, and the stages fill shared memory.
+inline constexpr std::array attention_forms{
+    AttentionForm{.qk = 64, .vo = 64, .keys = 128, .groups = 3, .stages = 4, .query_stages = 2},
+    AttentionForm{.qk = 64, .vo = 64, .keys = 128, .groups = 2, .stages = 4, .query_stages = 2},
+    AttentionForm{.qk = 128, .vo = 128, .keys = 128, .groups = 2, .stages = 3, .query_stages = 1},
+    AttentionForm{.qk = 192, .vo = 128, .keys = 128, .groups = 2, .stages = 2, .query_stages = 1},
+    AttentionForm{.qk = 256, .vo = 256, .keys = 80, .groups = 2, .stages = 2, .query_stages = 1}};
+
+/// Such as attention_sm90_128x128_bf16_d192_128.
+inline std::string kernel_name(const AttentionForm& form, Half type) {
+  return "attention_sm90_" + std::to_string(form.rows()) + "x" + std::to_string(form.keys) +
+         (type == Half::f16 ? "_f16_d" : "_bf16_d") + std::to_string(form.qk) + "_" + std::to_string(form.vo);
+}
+
+/// The maps have five dimensions: column, row, *first row*, head and layer. Both rows step by a token. The copy engine
+/// gives zeros for a negative row, so a box that starts before the first row loads nothing of another sequence.
+struct AttentionParams {
+  TensorMap q;
+  TensorMap k;
+  TensorMap v;
+
+  AttentionSetting setting;
+
+  bool o_is_aligned;  ///< Whether its rows are whole vectors.
+  int tile_bound;
+  int sorted_tiles;  ///< How many of the last tiles go longest first.
+  int* counters;     ///< Null if there is a block for each tile.
+};
+
+}  // namespace tileweft::detail

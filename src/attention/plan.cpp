@@ -1,0 +1,59 @@
+#include "attention/plan.hpp"
+
+#include <algorithm>
+#include <limits>
+
+namespace tileweft::detail {
+namespace {
+
+/// Of the forms for the smallest heads that will do, the one that spends least on a sequence of the mean length.
+AttentionForm choose_form(const AttentionProblem& problem) {
+  const AttentionForm smallest = *std::ranges::find_if(attention_forms, [&](const AttentionForm& form) {
+    return form.qk >= problem.q.first.columns && form.vo >= problem.v.first.columns;
+  });
+  const bool varies = problem.queries.starts != nullptr;
+  const int length = varies ? ceil_div(problem.queries.tokens, problem.sequences) : problem.queries.tokens;
+  return std::ranges::min(attention_forms, {}, [&](const AttentionForm& form) {
+    if (form.qk != smallest.qk) return std::numeric_limits<double>::infinity();
+    // A third warpgroup keeps the exponentials busier, and makes a row a sixth quicker.
+    return round_up(length, form.rows()) / (form.groups == 3 ? 1.17 : 1);
+  });
+}
+
+}  // namespace
+
+bool is_loadable(const Stack& stack) {
+  const Matrix& first = stack.first;
+  const auto steps = [&](std::int64_t size, std::int64_t stride) {
+    const std::int64_t bytes = stride * size_of(first.dtype);
+    return size == 1 || (bytes >= 0 && bytes % 16 == 0 && bytes < std::int64_t{1} << 40);
+  };
+  return first.has_aligned_rows() && steps(first.rows, first.row_stride) && steps(first.batches, first.batch_stride) &&
+         steps(stack.layers, stack.layer_stride);
+}
+
+Stack staged_layout(const Stack& input, std::byte* address) {
+  const Matrix layer = padded_matrix(input.first.dtype, input.first.batches, input.first.rows, input.first.columns);
+  return {layer.placed_at(address), input.layers, layer.batches * layer.rows * layer.row_stride};
+}
+
+AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms, int gpu_sms,
+                             WorkspaceLayout& workspace) {
+  const AttentionForm form = choose_form(problem);
+  const auto stage = [&](const Stack& input) -> std::optional<std::size_t> {
+    if (input.empty() || is_loadable(input)) return std::nullopt;
+    return workspace.reserve(input.layers * padded_bytes(staged_layout(input, nullptr).first));
+  };
+  const auto tiles = static_cast<int>(problem.tile_bound(form.rows()));
+  // Only a persistent grid can keep to a limit on SMs.
+  const bool is_persistent = tiles > sms && (scheduler != AttentionScheduler::individual || sms < gpu_sms);
+  return {.kernel = kernel_name(form, problem.q.first.dtype == DType::f16 ? Half::f16 : Half::bf16),
+          .form = form,
+          .is_persistent = is_persistent,
+          .blocks = is_persistent ? sms : tiles,
+          .tile_bound = tiles,
+          .sorted_tiles = problem.band.right < problem.keys.tokens ? 3 * sms : 0,
+          .staged_at = {stage(problem.q), stage(problem.k), stage(problem.v)}};
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "attention/params.hpp"
+#include "attention/problem.hpp"
+#include "runtime/memory.hpp"
+
+namespace tileweft::detail {
+
+struct AttentionPlan {
+  std::string kernel;
+  AttentionForm form{};
+  bool is_persistent = false;
+  int blocks = 0;
+  int tile_bound = 0;
+  int sorted_tiles = 0;
+  /// For q, k and v, if the copy engine cannot read one where it lies: the place of a padded copy in the workspace.
+  std::array<std::optional<std::size_t>, 3> staged_at{};
+};
+
+/// Whether the copy engine can reach every row of `stack`.
+bool is_loadable(const Stack& stack);
+
+/// The layout of an input's padded copy, at `address`.
+Stack staged_layout(const Stack& input, std::byte* address);
+
+/// A pure function, for a GPU of `gpu_sms`, of which the call may use `sms`. What the plan needs of workspace is added
+/// to `workspace`.
+AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms, int gpu_sms,
+                             WorkspaceLayout& workspace);
+
+/// The kernel that `attention` would choose.
+std::string attention_kernel_for(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
+                                 const AttentionOptions& options);
+
+}  // namespace tileweft::detail
