@@ -18,7 +18,7 @@ add_executable(tileweft_tests
   command/attention_command_test.cpp command/command_test.cpp
   operations/large_test.cpp
   unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
-  unit/verify_attention_test.cpp unit/verify_test.cpp)
+  unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp)
 target_link_libraries(tileweft_tests PRIVATE tileweft_operation_tests tileweft_host tileweft_back_end tileweft_json)
 add_dependencies(tileweft_tests tileweft_command)
 gtest_discover_tests(tileweft_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300 RESOURCE_LOCK devices)

@@ -28,6 +28,7 @@ enum class Packing : std::uint8_t {
 };
 
 /// Sequences of different lengths, end to end. Sequence i is the tokens from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`.
+/// Tokens outside every sequence are neither read nor written.
 struct Varlen {
   ConstTensor cu_seqlens_q;  ///< [B + 1], i32, on the device of `q`.
   ConstTensor cu_seqlens_k;

@@ -1,6 +1,7 @@
 import math
 from itertools import accumulate, pairwise
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -134,6 +135,19 @@ def test_stands_in_for_pytorchs_function(device, q_shape, k_shape, v_shape, gqa)
     torch.testing.assert_close(ours.float().cpu(), expected, rtol=0.02, atol=0.02)
 
 
+def test_lays_its_result_out_as_the_query_is(device):
+    x = normal(2, 4, 8, 16, device=device)
+    for query in (x, x.transpose(1, 2)):
+        assert tileweft.scaled_dot_product_attention(query, query, query).stride() == query.stride()
+
+
+def test_takes_numbers_as_configurations_hold_them(device):
+    q, k, v = qkv(device)
+    expected = tileweft.attention(q, k, v, window=(3, -1), scale=1.0)
+    assert torch.equal(tileweft.attention(q, k, v, window=[np.int64(3), 2**63], scale=1, softcap=None), expected)
+    assert torch.equal(flash_attn_func(q, k, v, softmax_scale=np.float32(1), window_size=(3, -2)), expected)
+
+
 def test_follows_autocast_as_pytorch_does(device):
     x = normal(1, 2, 9, 16, device=device, dtype=torch.float32)
     with torch.autocast(device, torch.bfloat16):
@@ -151,6 +165,7 @@ def test_stands_in_for_flash_attention(device):
     assert torch.equal(varlen.view_as(o), o)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_says_what_is_not_implemented(device):
     q, k, v = qkv(device, heads=2)
     starts = starts_of([40], device)
@@ -160,6 +175,8 @@ def test_says_what_is_not_implemented(device):
         "dropout_p is 0.2": lambda: flash_attn_func(q, k, v, 0.2),
         "ALiBi": lambda: flash_attn_func(q, k, v, alibi_slopes=q),
         "paged": lambda: flash_attn_varlen_func(q[0], k[0], v[0], starts, starts, 40, 40, block_table=starts),
+        "attention: forward-mode": lambda: torch.func.jvp(lambda x: tileweft.attention(x, k, v), (q,), (q,)),
+        "gemm: forward-mode": lambda: torch.func.jvp(lambda x: tileweft.linear(x, k[0, 0]), (q,), (q,)),
         "forward pass": lambda: flash_attn_func(q.clone().requires_grad_(), k, v).sum().backward(),
     }.items():
         with pytest.raises(NotImplementedError, match=words):
@@ -183,6 +200,7 @@ def test_names_bad_input(device):
             "enable_gqa",
             lambda: tileweft.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))),
         ),
+        (TypeError, "scale must be a number", lambda: attention(q, k, v, scale="1")),
         (TypeError, "a pair", lambda: attention(q, k, v, window=3)),
         (TypeError, "must be f16 or bf16", lambda: attention(q.float(), k.float(), v.float())),
         (

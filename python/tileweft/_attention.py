@@ -1,12 +1,13 @@
 """Attention for users."""
 
+from numbers import Integral, Real
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from tileweft import _attention_ops
-from tileweft._eager import check_out, check_tensors, mark_written, may_skip_dispatcher
+from tileweft._eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 
 # In the order of the library's enumerations.
 _ANCHORS = ("bottom_right", "top_left")
@@ -21,13 +22,24 @@ def _choice(name: str, given: str, choices: tuple[str, ...]) -> int:
     return choices.index(key)
 
 
+def _number(name: str, given: float | None) -> float | None:
+    if given is None or isinstance(given, (float, torch.SymFloat)):
+        return given
+    if isinstance(given, (int, Real)):
+        return float(given)
+    raise TypeError(f"attention: {name} must be a number, not {type(given).__name__}")
+
+
 def _sides(window: tuple[int | None, int | None] | None, causal: bool) -> tuple[int, int]:
     sides = (None, None) if window is None else window
     if not isinstance(sides, tuple | list) or len(sides) != 2:
         raise TypeError(f"attention: window is {window!r}, but must be a pair, (left, right)")
-    left, right = (-1 if side is None else side for side in sides)
-    if not isinstance(left, int | torch.SymInt) or not isinstance(right, int | torch.SymInt):
+    if not all(side is None or isinstance(side, (int, torch.SymInt, Integral)) for side in sides):
         raise TypeError(f"attention: window is {window!r}, but its sides must be whole numbers")
+    left, right = (
+        -1 if side is None else side if isinstance(side, torch.SymInt) else max(min(int(side), 2**62), -(2**62))
+        for side in sides
+    )
     return left, 0 if causal and right >= -1 else right
 
 
@@ -41,7 +53,7 @@ def attention(
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     anchor: str = "bottom_right",
-    softcap: float = 0.0,
+    softcap: float | None = None,
     sinks: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -61,7 +73,7 @@ def attention(
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     anchor: str = "bottom_right",
-    softcap: float = 0.0,
+    softcap: float | None = None,
     sinks: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -80,7 +92,7 @@ def attention(
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     anchor: str = "bottom_right",
-    softcap: float = 0.0,
+    softcap: float | None = None,
     sinks: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -100,9 +112,10 @@ def attention(
         scale: It defaults to 1 / sqrt(Dqk).
         window: How many keys a query sees to the (left, right) of its own position. -1 or None is all of them.
         anchor: "bottom_right" puts the last query at the last key, and "top_left" the first at the first.
-        softcap: If positive, each scaled score s becomes softcap * tanh(s / softcap).
+        softcap: If given and not 0, each scaled score s becomes softcap * tanh(s / softcap).
         sinks: [Hq]. For each head, one more logit, unscaled, whose value is zero.
-        cu_seqlens_q: [B + 1], int32: where each sequence starts, and the last ends.
+        cu_seqlens_q: [B + 1], int32: where each sequence starts, and the last ends. Results for other tokens are
+            left uninitialised.
         cu_seqlens_k: The same for `k` and `v`. Give both or neither.
         packing: "heads" if the memory of each such sequence holds [H, length, D], in the result too.
         return_lse: Also returns each row's log-sum-exp in float32, as [B, Hq, Sq] or [Hq, tokens].
@@ -126,8 +139,20 @@ def attention(
         _choice("packing", packing, _PACKINGS),
         _choice("scheduler", scheduler, _SCHEDULERS),
     )
-    inputs = (q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, scale, *_sides(window, causal), softcap, *choices)
+    inputs = (
+        q,
+        k,
+        v,
+        sinks,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        _number("scale", scale),
+        *_sides(window, causal),
+        _number("softcap", softcap) or 0.0,
+        *choices,
+    )
 
+    refuse_tangents("attention", q, k, v, sinks)
     plain = may_skip_dispatcher(q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, out)
     if out is None:
         run = _attention_ops.attention if plain else _attention_ops.attention_op

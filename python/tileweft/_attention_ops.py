@@ -22,7 +22,14 @@ def new_lse(q: Tensor, wanted: bool) -> Tensor:
 def _new_outputs(
     dtype: torch.dtype, with_lse: bool, q: Tensor, k: Tensor, v: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype), new_lse(q, with_lse)
+    """The result has its heads outside its tokens if `q` has, as PyTorch's does."""
+    tokens, heads = q.shape[-3:-1]
+    if q.dim() == 4 and q.stride(2) > q.stride(1) and heads > 1 and tokens > 1:
+        strides = (heads * tokens * v.shape[3], v.shape[3], tokens * v.shape[3], 1)
+        o = q.new_empty_strided((*q.shape[:-1], v.shape[-1]), strides, dtype=dtype)
+    else:
+        o = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
+    return o, new_lse(q, with_lse)
 
 
 def attention_out(o: Tensor, lse: Tensor | None, *inputs: Any) -> None:  # noqa: ANN401

@@ -35,6 +35,14 @@ def check_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
+def refuse_tangents(operation: str, *tensors: Tensor | None) -> None:
+    """PyTorch would drop them, and so report a derivative of zero."""
+    if forward_ad._current_level >= 0 and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise NotImplementedError(f"{operation}: forward-mode differentiation is not implemented")
+
+
 def check_out(operation: str, out: Tensor, out_dtype: torch.dtype | None, *inputs: Tensor | None) -> None:
     if out_dtype is not None and out_dtype != out.dtype:
         raise TypeError(f"{operation}: out_dtype is {out_dtype}, but out is {out.dtype}")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tileweft import _core, _gemm_ops
-from tileweft._eager import HOOKS, check_out, check_tensors, mark_written, may_skip_dispatcher
+from tileweft._eager import HOOKS, check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 
 _is_autocasting = torch._C._is_any_autocast_enabled
 
@@ -37,6 +37,7 @@ def gemm(
     plain = may_skip_dispatcher(a, b, c, bias, out)
     if not plain or b is None:
         check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})
+        refuse_tangents("gemm", a, b, c, bias)
     if out is None:
         run = _gemm_ops.gemm if plain else _gemm_ops.gemm_op
         return run(a, b, c, bias, alpha, beta, out_dtype or a.dtype)

@@ -28,7 +28,9 @@ def flash_attn_func(
 ) -> Any:  # noqa: ANN401
     """Attention over [batch, length, heads, head size]."""
     _refuse(dropout_p, alibi_slopes, None)
-    return _run(q, k, v, return_attn_probs, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap)
+    return _run(
+        q, k, v, return_attn_probs, scale=softmax_scale, causal=causal, window=_window(window_size), softcap=softcap
+    )
 
 
 def flash_attn_varlen_func(
@@ -51,8 +53,13 @@ def flash_attn_varlen_func(
 ) -> Any:  # noqa: ANN401
     """Attention over [tokens, heads, head size]. The kernel reads the lengths, so it does not need their maxima."""
     _refuse(dropout_p, alibi_slopes, block_table)
-    options = {"scale": softmax_scale, "causal": causal, "window": window_size, "softcap": softcap}
+    options = {"scale": softmax_scale, "causal": causal, "window": _window(window_size), "softcap": softcap}
     return _run(q, k, v, return_attn_probs, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options)
+
+
+def _window(sides: tuple[int, int]) -> tuple[int, int]:
+    left, right = sides
+    return max(left, -1), max(right, -1)
 
 
 def _refuse(dropout_p: float, alibi_slopes: Tensor | None, block_table: Tensor | None) -> None:

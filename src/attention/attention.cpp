@@ -66,11 +66,11 @@ struct AttentionCall {
   void run(std::byte* scratch) const {
     if (problem.empty()) return;
     if (!queue.device.is_cuda()) return attention_on_cpu(problem, queue.processors);
-    int* counters = counters_of(queue);
+
     const auto input_map = [&](int which, const Stack& input, int box_rows) {
       // An empty input loads as zeros, but needs some address. Those counters stay 0.
       if (input.empty())
-        return map_of(queue, {{reinterpret_cast<std::byte*>(counters + 4), DType::f16, 1, 1, 1}}, box_rows);
+        return map_of(queue, {{reinterpret_cast<std::byte*>(counters_of(queue) + 4), DType::f16, 1, 1, 1}}, box_rows);
       const std::optional<std::size_t> offset = plan.staged_at.at(which);
       if (!offset) return map_of(queue, input, box_rows);
       const Stack staged = staged_layout(input, scratch + *offset);
@@ -87,7 +87,7 @@ struct AttentionCall {
                                  .o_is_aligned = is_loadable(problem.o) && problem.o.first.is_whole_vectors(),
                                  .tile_bound = plan.tile_bound,
                                  .sorted_tiles = plan.sorted_tiles,
-                                 .counters = plan.is_persistent ? counters : nullptr};
+                                 .counters = plan.is_persistent ? counters_of(queue) : nullptr};
     queue.launch(plan.kernel, {.blocks = plan.blocks, .dependent = true}, params);
   }
 };

@@ -37,16 +37,34 @@ struct Side {
   /// Null if each sequence is a layer of its own. Otherwise there is one layer, and these are the sequences' starts.
   const int* starts = nullptr;
   std::int64_t start_stride = 0;
+  int start_count = 0;
   /// Whether the stack has a single batch, in which each sequence has its heads one after another.
   bool packs_heads = false;
 
+  /// An entry of `starts`, or the nearest that there is.
+  [[nodiscard]] constexpr int entry(int index) const {
+    return starts[std::min(std::max(index, 0), start_count - 1) * start_stride];
+  }
+  [[nodiscard]] constexpr bool holds(int start) const { return start >= 0 && start <= tokens; }
+
+  /// An entry that is out of range spoils the two sequences that it divides, and the first is given the tokens of both.
   [[nodiscard]] constexpr Span span(int sequence) const {
     if (starts == nullptr) return {0, tokens};
-    const int begin = starts[sequence * start_stride];
-    const int end = starts[(sequence + 1) * start_stride];
-    const int start = std::min(std::max(begin, 0), int{tokens});
-    const int stop = std::min(std::max(end, int{start}), int{tokens});
-    return {start, stop - start, start == begin && stop == end};
+    const int begin = entry(sequence);
+    const int end = entry(sequence + 1);
+    if (holds(begin) && holds(end)) return {begin, std::max(end - begin, 0), begin <= end};
+    if (sequence > 0 && !holds(begin)) return {0, 0, false};
+    const int start = holds(begin) ? begin : 0;
+    const int stop = holds(end) ? end : entry(sequence + 2);
+    return {start, std::max((holds(stop) ? stop : tokens) - start, 0), false};
+  }
+
+  /// Whether the entry before a sequence, or the one after it, lays claim to its tokens.
+  [[nodiscard]] constexpr bool is_contested(int sequence) const {
+    if (starts == nullptr) return false;
+    const int before = entry(sequence - 1);
+    const int after = entry(sequence + 2);
+    return (holds(before) && before > entry(sequence)) || (holds(after) && after < entry(sequence + 1));
   }
 
   [[nodiscard]] constexpr Place place(int sequence, Span span, int head) const {

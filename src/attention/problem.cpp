@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "runtime/text.hpp"
@@ -103,10 +104,11 @@ void check_scalars(const Arguments& arguments, const AttentionOptions& options) 
 ScoreParams score_params(float scale, float softcap) {
   using Prepare = ScoreParams::Prepare;
   constexpr float log2e = std::numbers::log2e_v<float>;
-  constexpr float vast = 1e30F;  // Beyond it, a factor could overflow, and a cap does nothing.
+  constexpr float vast = 1e30F;  // A cap beyond it does nothing.
   if (softcap > 0 && softcap < vast) return {Prepare::cap, std::clamp(scale / softcap, -vast, vast), softcap * log2e};
-  if (scale > 1 / vast && scale < vast) return {Prepare::nothing, 1, scale * log2e};
-  return {Prepare::scale, scale, log2e};
+  if (std::abs(scale) < 1 / vast) return {Prepare::scale, scale, log2e};
+  const float factor = std::min(std::abs(scale) * log2e, std::numeric_limits<float>::max());
+  return scale > 0 ? ScoreParams{Prepare::nothing, 1, factor} : ScoreParams{Prepare::scale, -1, factor};
 }
 
 void check_varlen(Arguments& arguments, const Varlen& varlen, AttentionSetting& setting) {
@@ -114,6 +116,7 @@ void check_varlen(Arguments& arguments, const Varlen& varlen, AttentionSetting& 
     const Matrix list = arguments.integers(name, starts);
     side.starts = reinterpret_cast<const int*>(list.data);
     side.start_stride = list.column_stride;
+    side.start_count = static_cast<int>(list.columns);
     return list.columns;
   };
   const std::int64_t q_count = take("cu_seqlens_q", varlen.cu_seqlens_q, setting.queries);
@@ -191,7 +194,7 @@ void require_valid_starts(const Arguments& arguments, const AttentionSetting& se
   const auto check = [&](std::string_view name, const Side& side) {
     int previous = 0;
     for (int i = 0; i <= setting.sequences; ++i) {
-      const int start = side.starts[i * side.start_stride];
+      const int start = side.entry(i);
       if (start < previous)
         arguments.reject("cu_seqlens_{}[{}] is {}, but must not decrease: the least is {}", name, i, start, previous);
       if (start > side.tokens)

@@ -106,7 +106,7 @@ class WorkFinder {
 
   [[nodiscard]] TILEWEFT_DEVICE Work describe(int sequence, Span queries, int head, int tile) const {
     const Span keys = setting_.keys.span(sequence);
-    const bool is_valid = queries.is_valid && keys.is_valid;
+    const bool is_valid = queries.is_valid && keys.is_valid && !setting_.queries.is_contested(sequence);
     const int row = queries.length - (tile + 1) * Form.rows();
     const Range seen =
         setting_.band.visible(std::max(row, 0), row + Form.rows() - 1, queries.length, is_valid ? keys.length : 0);

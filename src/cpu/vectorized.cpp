@@ -3,6 +3,8 @@
 
 #include "cpu/vectorized.hpp"
 
+// The order of the sums in its path for tiny products depends on their addresses.
+#define EIGEN_GEMM_TO_COEFFBASED_THRESHOLD 0  // NOLINT(modernize-macro-to-enum)
 #include <Eigen/Core>
 
 namespace tileweft::detail::cpu {
@@ -29,11 +31,20 @@ void combine_rows(const float* weights, const float* values, float* sums, int ro
 }
 
 float exponentiate(float* values, int count, float base, float factor) {
-  Eigen::Map<Eigen::ArrayXf> array(values, count);
-  array = (array - base) * factor;
-  // Eigen's exp never reaches 0, and what it gives instead is slow to multiply.
-  array = (array < -87.0F).select(0.0F, array.exp().eval());
-  return array.sum();
+  // Over a whole array, Eigen would round the elements before the first aligned one differently.
+  using Run = Eigen::Array<float, 16, 1>;
+  Run sums = Run::Zero();
+  for (int first = 0; first < count; first += Run::SizeAtCompileTime) {
+    Eigen::Map<Eigen::ArrayXf> own(values + first, Eigen::numext::mini<int>(Run::SizeAtCompileTime, count - first));
+    Run run = Run::Constant(-Eigen::NumTraits<float>::infinity());
+    run.head(own.size()) = own;
+    run = (run - base) * factor;
+    // Its exp never reaches 0, and what it gives instead is slow to multiply.
+    run = (run < -87.0F).select(0.0F, run.exp().eval());
+    own = run.head(own.size());
+    sums += run;
+  }
+  return sums.sum();
 }
 
 void widen_f16(const void* from, float* to, int count) { widen<Eigen::half>(from, to, count); }

@@ -174,7 +174,8 @@ TEST_P(AttentionEdges, ScalesOfZeroOrLessKeepTheMask) {
   EXPECT_THAT(with(0), is({2, 3}));
   EXPECT_THAT(with(-1), is({2, 4}));
   EXPECT_THAT(with(1e-42F), is({2, 3}));
-  EXPECT_THAT(with(1e29F), is({2, 2}));
+  EXPECT_THAT(with(3e38F), is({2, 2}));
+  EXPECT_THAT(with(-3e38F), is({2, 4}));
 }
 
 TEST_P(AttentionEdges, SoftCapComesBeforeTheMask) {
@@ -199,7 +200,9 @@ TEST_F(AttentionStarts, ThatAreInvalidSpoilOnlyTheirOwnSequence) {
   EXPECT_THAT(with({0, 1, 2, 3}, {0, 1, 0, 3}), is({5, nan, 6}));
   EXPECT_THAT(with({0, 1, 2, 3}, {-most, 1, 2, most}), is({nan, 6, nan}));
   EXPECT_THAT(with({-most, 1, 2, most}, {0, 1, 2, 3}), is({nan, 6, nan}));
-  EXPECT_THAT(with({0, 3, 0, 3, 0, 3}, {0, 3, 0, 3, 0, 3}), is({6, 6, 6}));
+  EXPECT_THAT(with({0, 1, most, 2, 3}, {0, 1, 1, 2, 3}), is({5, nan, 7}));
+  EXPECT_THAT(with({0, 1, -1, 2, 3}, {0, 1, 1, 2, 3}), is({5, nan, 7}));
+  EXPECT_THAT(with({0, 2, 1, 2, 3}, {0, 1, 1, 2, 3}), is({nan, nan, 7})) << "two sequences claim one row";
 }
 
 }  // namespace
