@@ -4,8 +4,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 PyObject* exception_for(ErrorKind kind) {
   if (kind == ErrorKind::invalid_argument) return PyExc_ValueError;
   return kind == ErrorKind::wrong_type ? PyExc_TypeError : PyExc_RuntimeError;

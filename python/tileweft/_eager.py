@@ -57,7 +57,7 @@ def check_out(operation: str, out: Tensor, out_dtype: torch.dtype | None, *input
 def mark_written(tensor: Tensor) -> None:
     """So that autograd notices if it had saved the old values."""
     if not _is_compiling():
-        torch.autograd.graph.increment_version(tensor)
+        torch._C._increment_version((tensor,))
 
 
 class Hooks(NamedTuple):

@@ -42,7 +42,8 @@ def gemm(
         run = _gemm_ops.gemm if plain else _gemm_ops.gemm_op
         return run(a, b, c, bias, alpha, beta, out_dtype or a.dtype)
 
-    check_out("gemm", out, out_dtype, a, b, c, bias)
+    if out_dtype is not None or not plain:
+        check_out("gemm", out, out_dtype, a, b, c, bias)
     (_gemm_ops.gemm_out if plain else _gemm_ops.gemm_out_op)(a, b, c, bias, alpha, beta, out)
     mark_written(out)
     return out

@@ -62,7 +62,7 @@ class AttentionConsumer {
 
  private:
   template <int Stages>
-  TILEWEFT_DEVICE static void release(Pipeline<Stages>& pipeline, typename Pipeline<Stages>::Cursor& cursor) {
+  TILEWEFT_DEVICE static void release(Pipeline<Stages>& pipeline, Pipeline<Stages>::Cursor& cursor) {
     if (ptx::elect_one()) ptx::arrive(pipeline.empty[cursor.stage]);
     ptx::sync_warp();
     cursor.advance();
@@ -166,8 +166,7 @@ class AttentionConsumer {
   int end_key_ = 0;
   Softmax softmax_;
 
-  // Each is written before it is read. Initialising them would put this whole object in memory.
-
+  // Each is written before it is read.
   std::array<float, Form.keys / 2> scores_;
   std::array<Fragment, Form.keys / 16> weights_;
   Slab<Form.vo> output_;

@@ -1,20 +1,9 @@
 #include "gemm/plan.hpp"
 
 #include <map>
-#include <utility>
+#include <tuple>
 
 namespace tileweft::detail {
-namespace {
-
-/// Choosing takes longer than a launch, and programs repeat their shapes.
-GemmChoice remembered_choice(const GemmShape& shape, int gpu) {
-  thread_local std::map<std::pair<GemmShape, int>, GemmChoice> known;
-  if (const auto found = known.find({shape, gpu}); found != known.end()) return found->second;
-  if (known.size() >= 4096) known.clear();
-  return known[{shape, gpu}] = choose_gemm(shape, model_of(gpu));
-}
-
-}  // namespace
 
 GemmShape shape_of(const GemmProblem& problem, int sms) {
   return {.batches = problem.d().batches,
@@ -42,8 +31,23 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayo
   if (problem.d().empty()) return {.kernel = "none"};
   if (!queue.device.is_cuda()) return {.kernel = "gemm_cpu", .transposed = problem.d().is_column_major()};
   const int gpu = queue.device.index;
-  return plan_gemm(problem, remembered_choice(shape_of(problem, queue.processors), gpu), model_of(gpu),
-                   queue.processors, workspace);
+  const GemmShape shape = shape_of(problem, queue.processors);
+
+  // Choosing takes longer than a launch, and programs repeat their shapes.
+  struct Known {
+    GemmChoice choice;
+    GemmPlan in_place;  ///< For operands that need no copy, once there have been such.
+  };
+  thread_local std::map<std::tuple<GemmShape, DType, int>, Known> plans;
+  if (plans.size() >= 4096) plans.clear();
+  const std::tuple key(shape, problem.a.dtype, gpu);
+  auto found = plans.find(key);
+  if (found == plans.end()) found = plans.emplace(key, Known{choose_gemm(shape, model_of(gpu)), {}}).first;
+  Known& known = found->second;
+  const auto plan = [&] { return plan_gemm(problem, known.choice, model_of(gpu), queue.processors, workspace); };
+  if (needs_staging(problem.a) || needs_staging(problem.b)) return plan();
+  if (known.in_place.kernel.empty()) known.in_place = plan();
+  return known.in_place;
 }
 
 }  // namespace tileweft::detail

@@ -8,7 +8,7 @@ namespace {
 
 OperandPlan plan_operand(const Matrix& operand, WorkspaceLayout& workspace) {
   const Major major = major_of(operand);
-  if (major == Major::mn || operand.empty() || is_loadable(operand)) return {.major = major, .staged_at = std::nullopt};
+  if (!needs_staging(operand)) return {.major = major, .staged_at = std::nullopt};
   return {.major = major, .staged_at = workspace.reserve(padded_bytes(staged_layout(operand)))};
 }
 
@@ -23,6 +23,10 @@ bool is_loadable(const Matrix& matrix) {
   return matrix.has_aligned_rows() &&
          (matrix.rows == 1 || (matrix.row_stride >= matrix.columns && matrix.row_stride < stride_limit)) &&
          matrix.batch_stride >= 0 && matrix.batch_stride < stride_limit;
+}
+
+bool needs_staging(const Matrix& operand) {
+  return !operand.empty() && !is_loadable(operand) && !is_loadable(operand.transposed());
 }
 
 Matrix staged_layout(const Matrix& operand) {

@@ -39,6 +39,9 @@ std::int64_t cell_count(std::int64_t batches, std::int64_t rows, std::int64_t co
 /// Whether the copy engine can read `matrix` along its rows.
 bool is_loadable(const Matrix& matrix);
 
+/// Whether it can read an operand neither way.
+bool needs_staging(const Matrix& operand);
+
 /// The layout of an operand's padded copy, not yet placed.
 Matrix staged_layout(const Matrix& operand);
 

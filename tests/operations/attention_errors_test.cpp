@@ -23,7 +23,7 @@ testing::AssertionResult refused(const AttentionTrial& trial, const std::functio
   const PlacedAttention& placed = trial.placed;
   Call call{placed.q.view(), placed.k.view(), placed.v.view(), placed.o.view(), placed.options({})};
   change(call);
-  testing::AssertionResult result =
+  const testing::AssertionResult result =
       refuses([&] { attention(call.q, call.k, call.v, call.o, call.options); }, words, kind);
   return is_all_nan(placed.o) && is_all_nan(placed.lse) ? result : testing::AssertionFailure() << "it wrote";
 }
