@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tileweft/tensor.hpp"
+
+// Weights of 4 bits on the host: W[n, k] = scale[n, g] * (q[n, k] - zero[n, g]), where g is the group of input k.
+
+namespace tileweft {
+
+namespace detail {
+struct WeightData;
+}
+
+/// The public layouts. Codes, and integer zeros, are i32 words of eight.
+///
+///                          qweight      scales           zeros
+///     gptq, gptq_v2        [K/8, N]     [groups, N]      [groups, N/8]     gptq stores each zero less one
+///     awq                  [K, N/8]     [groups, N]      [groups, N/8]
+///     compressed_tensors   [N, K/8]     [N, groups]      [N/8, groups]
+///     float_zero           [N, K/8]     [N, groups, 2]   none              each pair is a zero and a scale
+enum class QuantFormat : std::uint8_t { gptq, gptq_v2, awq, compressed_tensors, float_zero };
+
+/// How to read the zeros of `QuantFormat::gptq`, whose writers disagree on what 0 less one is.
+enum class GptqZeros : std::uint8_t {
+  automatic,  ///< As `borrow`, with a warning if the stored zeros leave room for doubt.
+  borrow,     ///< Add 0x11111111 to each word: right for GPTQModel and auto-round.
+  wrap,       ///< Add one to each zero, modulo 16.
+  add_one,    ///< Add one to each zero, so that 15 is 16.
+  as_stored,  ///< Add nothing: the checkpoint is really `gptq_v2`.
+};
+
+/// A weight in a public layout: host tensors with any strides. For a batch of weights, `qweight` has a leading
+/// dimension, and so have `scales` and `zeros` unless the batch shares them.
+struct QuantizedTensors {
+  QuantFormat format = QuantFormat::gptq_v2;
+  ConstTensor qweight = {};
+  ConstTensor scales = {};
+  /// Unset: every zero is 8.
+  std::optional<ConstTensor> zeros = std::nullopt;
+  /// [K], the group of each input. Unset: input k is in group k / `group_size`.
+  std::optional<ConstTensor> g_idx = std::nullopt;
+  /// -1 for the whole row. Unset: K over the number of groups, which must then divide it.
+  std::optional<std::int64_t> group_size = std::nullopt;
+  /// K, if it ends inside a word and there is no `g_idx`.
+  std::optional<std::int64_t> k = std::nullopt;
+  GptqZeros gptq_zeros = GptqZeros::automatic;
+  /// Keeps the tensors' memory alive when the library made them.
+  std::shared_ptr<const void> owner = nullptr;
+};
+
+/// A checked weight of N outputs and K inputs, or a batch of them. It never changes, and copies share its memory.
+class TILEWEFT_API QuantizedWeight {
+ public:
+  /// Copies the tensors.
+  explicit QuantizedWeight(const QuantizedTensors& tensors);
+  explicit QuantizedWeight(std::shared_ptr<const detail::WeightData> data) : data_(std::move(data)) {}
+
+  /// [N, K] or [L, N, K].
+  [[nodiscard]] Dims sizes() const;
+  [[nodiscard]] std::int64_t groups() const;
+  [[nodiscard]] DType scale_dtype() const;
+  /// What was doubtful about its tensors. A program should show these to its user.
+  [[nodiscard]] const std::vector<std::string>& warnings() const;
+
+  /// The part for a column-parallel layer: these outputs.
+  [[nodiscard]] QuantizedWeight shard_columns(Range outputs) const;
+  /// The part for a row-parallel layer: these inputs, wherever groups start.
+  [[nodiscard]] QuantizedWeight shard_rows(Range inputs) const;
+
+  /// Contiguous tensors from which this weight is made again exactly, always with a `g_idx`. They are `gptq_v2`, or
+  /// `float_zero` if a zero is not a whole number from 0 to 15.
+  [[nodiscard]] QuantizedTensors tensors() const;
+
+  [[nodiscard]] const detail::WeightData& data() const { return *data_; }
+
+ private:
+  std::shared_ptr<const detail::WeightData> data_;
+};
+
+struct QuantizeOptions {
+  /// -1 for the whole row.
+  std::int64_t group_size = 128;
+  /// Whether every zero is 8. Otherwise each group has its own.
+  bool symmetric = true;
+  /// f16 or bf16. Unset: bf16 for a weight of bf16, else f16.
+  std::optional<DType> scale_dtype = std::nullopt;
+};
+
+/// Rounds a host tensor, [N, K] or [L, N, K], to the nearest 4-bit weight.
+TILEWEFT_API QuantizedWeight quantize(const ConstTensor& weight, const QuantizeOptions& options = {});
+
+/// Writes the weight, rounded once, to a host tensor of its sizes.
+TILEWEFT_API void dequantize(const QuantizedWeight& weight, const Tensor& out);
+
+}  // namespace tileweft
