@@ -9,6 +9,8 @@ add_library(tileweft_host OBJECT
   parallel/all_gather_gemm.cpp parallel/gemm_reduce_scatter.cpp parallel/route.cpp
   runtime/arguments.cpp runtime/counters.cpp runtime/device.cpp runtime/kernel_table.cpp runtime/memory.cpp
   runtime/overlap.cpp runtime/text.cpp
+  w4a16/dequantize.cpp w4a16/export.cpp w4a16/formats.cpp w4a16/host.cpp w4a16/layout.cpp w4a16/quantize.cpp
+  w4a16/shard.cpp w4a16/weight.cpp
   world/barrier.cpp world/collectives.cpp world/exchange.cpp world/join.cpp world/roster.cpp world/run_ranks.cpp
   world/segment_memory.cpp world/state.cpp world/sum.cpp world/thread_group.cpp world/world.cpp)
 target_link_libraries(tileweft_host PUBLIC tileweft_flags tileweft_fmt PRIVATE tileweft_eigen tileweft_json)

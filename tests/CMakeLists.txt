@@ -17,6 +17,7 @@ add_executable(tileweft_tests
   support/main.cpp
   command/attention_command_test.cpp command/command_test.cpp
   operations/large_test.cpp
+  support/plain_weight.cpp unit/quantized_formats_test.cpp unit/quantized_test.cpp
   unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
   unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp)
 target_link_libraries(tileweft_tests PRIVATE tileweft_operation_tests tileweft_host tileweft_back_end tileweft_json)

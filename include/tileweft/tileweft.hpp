@@ -8,5 +8,6 @@
 #include "tileweft/gemm.hpp"
 #include "tileweft/launch.hpp"
 #include "tileweft/parallel_gemm.hpp"
+#include "tileweft/quantized.hpp"
 #include "tileweft/tensor.hpp"
 #include "tileweft/world.hpp"

@@ -1,0 +1,87 @@
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/numbers.hpp"
+#include "w4a16/host.hpp"
+#include "w4a16/nibbles.hpp"
+
+namespace tileweft {
+namespace {
+
+using namespace detail;
+
+struct Buffers {
+  std::vector<std::uint32_t> codes;
+  std::vector<std::byte> scales;
+  std::vector<std::uint32_t> zeros;
+  std::vector<std::int32_t> g_idx;
+};
+
+/// A contiguous view of `data`, with the weight's batch before `sizes`.
+ConstTensor view(const WeightData& weight, const void* data, DType dtype, std::vector<std::int64_t> sizes) {
+  if (weight.batched) sizes.insert(sizes.begin(), weight.batches);
+  return {data, dtype, Device::cpu(), Dims(sizes)};
+}
+
+QuantizedTensors as_gptq_v2(const WeightData& weight, Buffers& buffers) {
+  const std::int64_t words = weight.row_words();
+  const std::int64_t zero_words = ceil_div(weight.n, codes_per_word);
+  const int scale_bytes = size_of(weight.scale_dtype);
+  buffers.scales.resize(weight.scales.size() * scale_bytes);
+  buffers.zeros.resize(weight.batches * weight.groups * zero_words);
+  for_each_band(weight, [&](std::int64_t batch, Range outputs) {
+    // Sixteen rows at a time fill a cache line of the transpose.
+    for (std::int64_t first = outputs.begin; first < outputs.end; first += 16) {
+      const std::int64_t end = std::min(first + 16, outputs.end);
+      for (std::int64_t word = 0; word < words; ++word) {
+        std::uint32_t* line = buffers.codes.data() + (batch * words + word) * weight.n;
+        for (std::int64_t n = first; n < end; ++n) line[n] = weight.row_codes(batch * weight.n + n)[word];
+      }
+    }
+    for (std::int64_t group = 0; group < weight.groups; ++group) {
+      const std::int64_t line = batch * weight.groups + group;
+      for (std::int64_t n = outputs.begin; n < outputs.end; ++n) {
+        const std::int64_t row = batch * weight.n + n;
+        store_element(&buffers.scales[(line * weight.n + n) * scale_bytes], weight.scale_dtype,
+                      weight.scale(row, group));
+        buffers.zeros[line * zero_words + n / codes_per_word] |= static_cast<std::uint32_t>(weight.zero(row, group))
+                                                                 << n % codes_per_word * 4;
+      }
+    }
+  });
+  return {.format = QuantFormat::gptq_v2,
+          .qweight = view(weight, buffers.codes.data(), DType::i32, {words, weight.n}),
+          .scales = view(weight, buffers.scales.data(), weight.scale_dtype, {weight.groups, weight.n}),
+          .zeros = view(weight, buffers.zeros.data(), DType::i32, {weight.groups, zero_words})};
+}
+
+/// The scales' type holds the zeros exactly: each is a whole number up to 16, or came in a table of that type.
+QuantizedTensors as_float_zero(const WeightData& weight, Buffers& buffers) {
+  const std::size_t bytes = size_of(weight.scale_dtype);
+  std::ranges::transform(weight.codes, buffers.codes.begin(), interleaved);
+  buffers.scales.resize(2 * weight.scales.size() * bytes);
+  for (std::size_t pair = 0; pair < weight.scales.size(); ++pair) {
+    store_element(&buffers.scales[2 * pair * bytes], weight.scale_dtype, weight.zeros[pair]);
+    store_element(&buffers.scales[(2 * pair + 1) * bytes], weight.scale_dtype, weight.scales[pair]);
+  }
+  return {.format = QuantFormat::float_zero,
+          .qweight = view(weight, buffers.codes.data(), DType::i32, {weight.n, weight.row_words()}),
+          .scales = view(weight, buffers.scales.data(), weight.scale_dtype, {weight.n, weight.groups, 2})};
+}
+
+}  // namespace
+
+QuantizedTensors QuantizedWeight::tensors() const {
+  const WeightData& weight = *data_;
+  const auto buffers = std::make_shared<Buffers>();
+  buffers->codes.resize(weight.codes.size());
+  buffers->g_idx = weight.group_of;
+  const auto is_code = [](float zero) { return zero >= 0 && zero <= 15 && zero == std::floor(zero); };
+  QuantizedTensors result =
+      std::ranges::all_of(weight.zeros, is_code) ? as_gptq_v2(weight, *buffers) : as_float_zero(weight, *buffers);
+  result.g_idx = ConstTensor(buffers->g_idx.data(), DType::i32, Device::cpu(), {weight.k});
+  result.owner = buffers;
+  return result;
+}
+
+}  // namespace tileweft
