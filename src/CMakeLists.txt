@@ -5,10 +5,12 @@ add_library(tileweft_host OBJECT
   cpu/parallel_for.cpp cpu/tiles.cpp cpu/vectorized.cpp
   gemm/choice.cpp gemm/cost_model.cpp gemm/cpu.cpp gemm/gemm.cpp gemm/plan.cpp gemm/problem.cpp gemm/reference.cpp
   io/files.cpp io/safetensors.cpp
+  io/json.cpp io/pattern.cpp io/settings.cpp io/tensor_folder.cpp
   kernels/copy.cpp kernels/loop_plan.cpp kernels/loop_setup.cpp kernels/placement.cpp
   parallel/all_gather_gemm.cpp parallel/gemm_reduce_scatter.cpp parallel/route.cpp
   runtime/arguments.cpp runtime/counters.cpp runtime/device.cpp runtime/kernel_table.cpp runtime/memory.cpp
   runtime/overlap.cpp runtime/text.cpp
+  w4a16/checkpoint.cpp w4a16/checkpoint_config.cpp w4a16/checkpoint_layer.cpp
   w4a16/dequantize.cpp w4a16/export.cpp w4a16/formats.cpp w4a16/host.cpp w4a16/layout.cpp w4a16/quantize.cpp
   w4a16/shard.cpp w4a16/weight.cpp
   world/barrier.cpp world/collectives.cpp world/exchange.cpp world/join.cpp world/roster.cpp world/run_ranks.cpp

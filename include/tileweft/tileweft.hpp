@@ -3,6 +3,7 @@
 // The whole host API.
 
 #include "tileweft/attention.hpp"
+#include "tileweft/checkpoint.hpp"
 #include "tileweft/collectives.hpp"
 #include "tileweft/error.hpp"
 #include "tileweft/gemm.hpp"

@@ -1,7 +1,6 @@
 #include "io/safetensors.hpp"
 
 #include <fmt/ranges.h>
-#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <array>
@@ -11,13 +10,13 @@
 #include <optional>
 #include <string_view>
 
+#include "io/json.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/fail.hpp"
 
 namespace tileweft::detail {
 namespace {
 
-using Json = nlohmann::json;
 using Entry = SafetensorsFile::Entry;
 
 static_assert(std::endian::native == std::endian::little);
@@ -26,9 +25,6 @@ constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 constexpr std::uint64_t max_header_bytes = 100'000'000;
 /// In the order of `DType`.
 constexpr std::array<std::string_view, 4> dtype_names{"F16", "BF16", "F32", "I32"};
-
-/// Escaped, so that any name keeps a message on one line.
-std::string quote(const std::string& name) { return Json(name).dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 /// Nothing for a type that is narrower than a byte or newer than this list, whose size goes unchecked.
 std::optional<int> element_bytes(std::string_view dtype) {
@@ -101,9 +97,18 @@ void check_coverage(const std::map<std::string, Entry>& entries, std::uint64_t d
       damaged("tensor {} starts at byte {}, but those before it end at {}", quote(name), place.first, covered);
     }
     covered = place.second;
+    if (covered > data_bytes) {
+      damaged("it is truncated: tensor {} ends at byte {} of the data, which has {}", quote(name), covered, data_bytes);
+    }
   }
-  if (covered > data_bytes) damaged("it is truncated: its tensors take {} bytes, and it has {}", covered, data_bytes);
   if (covered < data_bytes) damaged("{} bytes follow its last tensor", data_bytes - covered);
+}
+
+template <class Integer>
+std::vector<std::int64_t> widened(std::span<const std::byte> bytes) {
+  std::vector<Integer> values(bytes.size() / sizeof(Integer));
+  std::ranges::copy(bytes, std::as_writable_bytes(std::span(values)).begin());
+  return {values.begin(), values.end()};
 }
 
 }  // namespace
@@ -111,8 +116,7 @@ void check_coverage(const std::map<std::string, Entry>& entries, std::uint64_t d
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path), file_(path) {
   try {
     const std::string_view text = header_text(file_.bytes());
-    const Json header = Json::parse(text, nullptr, false);
-    if (!header.is_object()) damaged("its header is not a JSON object");
+    const Json header = parse_object(text, "its header");
     for (const auto& item : header.items()) {
       if (item.key() != "__metadata__") entries_.emplace(item.key(), parse_entry(item.key(), item.value()));
     }
@@ -133,19 +137,37 @@ std::string SafetensorsFile::summary() const {
   return names.empty() ? "no tensors" : fmt::to_string(fmt::join(names, ", "));
 }
 
-ConstTensor SafetensorsFile::tensor(const std::string& name, Kind kind) const {
+const Entry& SafetensorsFile::entry(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) {
     fail(ErrorKind::file, "{} has no tensor {}; it has {}", path_.string(), quote(name), summary());
   }
-  const Entry& entry = found->second;
+  return found->second;
+}
+
+ConstTensor SafetensorsFile::tensor(const std::string& name, Kind kind) const {
+  const Entry& entry = this->entry(name);
   const auto index = static_cast<std::size_t>(std::ranges::find(dtype_names, entry.dtype) - dtype_names.begin());
   const bool is_integer = entry.dtype == "I32";
   if (index == dtype_names.size() || is_integer != (kind == Kind::integers)) {
     fail(ErrorKind::wrong_type, "tensor {} of {} is {}, but must be {}", quote(name), path_.string(),
          quote(entry.dtype), kind == Kind::integers ? "I32" : "F16, BF16 or F32");
   }
+  if (entry.shape.size() > Dims::capacity) {
+    fail(ErrorKind::file, "tensor {} of {} has {} dimensions, but may have at most {}", quote(name), path_.string(),
+         entry.shape.size(), Dims::capacity);
+  }
   return {data_.data() + entry.begin, static_cast<DType>(index), Device::cpu(), Dims(entry.shape)};
+}
+
+std::vector<std::int64_t> SafetensorsFile::integers(const std::string& name) const {
+  const Entry& entry = this->entry(name);
+  const std::span<const std::byte> bytes = data_.subspan(entry.begin, entry.end - entry.begin);
+  if (entry.dtype == "I8") return widened<std::int8_t>(bytes);
+  if (entry.dtype == "I32") return widened<std::int32_t>(bytes);
+  if (entry.dtype == "I64") return widened<std::int64_t>(bytes);
+  fail(ErrorKind::wrong_type, "tensor {} of {} is {}, but must be I8, I32 or I64", quote(name), path_.string(),
+       quote(entry.dtype));
 }
 
 void write_safetensors(const std::filesystem::path& path, const std::map<std::string, ConstTensor>& tensors) {

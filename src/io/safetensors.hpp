@@ -17,22 +17,28 @@ class SafetensorsFile {
  public:
   enum class Kind : std::uint8_t { floats, integers };
 
-  /// Throws unless the whole header is consistent, with itself and with the file's length.
-  explicit SafetensorsFile(const std::filesystem::path& path);
-
-  [[nodiscard]] bool contains(const std::string& name) const { return entries_.contains(name); }
-  /// The first few names, for a message.
-  [[nodiscard]] std::string summary() const;
-  /// A view that lives as long as this object, and may start at any address. Throws if there is no such tensor, or
-  /// if it is not of that kind.
-  [[nodiscard]] ConstTensor tensor(const std::string& name, Kind kind = Kind::floats) const;
-
   struct Entry {
     std::string dtype;
     std::vector<std::int64_t> shape;
     std::uint64_t begin;
     std::uint64_t end;
   };
+
+  /// Throws unless the whole header is consistent, with itself and with the file's length.
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
+  /// Throws if there is no such tensor.
+  [[nodiscard]] const Entry& entry(const std::string& name) const;
+  [[nodiscard]] bool contains(const std::string& name) const { return entries_.contains(name); }
+  /// The first few names, for a message.
+  [[nodiscard]] std::string summary() const;
+  /// A view that lives as long as this object, and may start at any address. Throws if there is no such tensor, or
+  /// if it is not of that kind.
+  [[nodiscard]] ConstTensor tensor(const std::string& name, Kind kind = Kind::floats) const;
+  /// A copy of the elements of a tensor of I8, I32 or I64.
+  [[nodiscard]] std::vector<std::int64_t> integers(const std::string& name) const;
 
  private:
   std::filesystem::path path_;

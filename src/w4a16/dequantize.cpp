@@ -36,9 +36,10 @@ void dequantize_band(const WeightData& weight, std::int64_t batch, Range outputs
     }
     const std::uint32_t* codes = weight.row_codes(row);
     Bits* line = reinterpret_cast<Bits*>(to.at(batch, n, 0));
+    std::uint32_t word = 0;
     for (std::int64_t input = 0; input < weight.k; ++input) {
-      const std::int64_t group = weight.group_of[input];
-      std::memcpy(line + input * to.column_stride, &values[group * 16 + code_at(codes, input)], sizeof(Bits));
+      word = input % codes_per_word == 0 ? codes[input / codes_per_word] : word >> 4U;
+      line[input * to.column_stride] = values[std::int64_t{weight.group_of[input]} * 16 + (word & 15U)];
     }
   }
 }

@@ -65,15 +65,20 @@ void read_awq_codes(const WeightLayout& layout, std::int64_t batch, Range output
   constexpr std::array<int, codes_per_word> nibble_of{0, 4, 1, 5, 2, 6, 3, 7};
   const Matrix from = layout.codes;
   const std::int64_t row_words = ceil_div(layout.k, codes_per_word);
+  std::vector<Squares> strip(ceil_div(outputs.size(), codes_per_word));
   for (std::int64_t word = 0; word < row_words; word += line_words) {
     const std::int64_t first_input = word * codes_per_word;
     const std::int64_t inputs = std::min(line_words * codes_per_word, layout.k - first_input);
-    for (std::int64_t first = outputs.begin; first < outputs.end; first += codes_per_word) {
-      Squares squares{};
-      for (std::int64_t input = 0; input < inputs; ++input) {
-        squares[input % codes_per_word][input / codes_per_word] =
-            load_word(from.at(batch, first / codes_per_word, first_input + input));
+    std::ranges::fill(strip, Squares{});
+    // Each input's words are taken together: rows that lie a large power of two apart evict each other from the cache.
+    for (std::int64_t input = 0; input < inputs; ++input) {
+      for (std::int64_t place = 0; place < std::ssize(strip); ++place) {
+        strip[place][input % codes_per_word][input / codes_per_word] =
+            load_word(from.at(batch, outputs.begin / codes_per_word + place, first_input + input));
       }
+    }
+    for (std::int64_t first = outputs.begin; first < outputs.end; first += codes_per_word) {
+      Squares& squares = strip[(first - outputs.begin) / codes_per_word];
       swap_blocks<4>(squares, 0x0000FFFFU);
       swap_blocks<2>(squares, 0x00FF00FFU);
       swap_blocks<1>(squares, 0x0F0F0F0FU);

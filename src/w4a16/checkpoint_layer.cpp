@@ -1,0 +1,188 @@
+#include "w4a16/checkpoint_layer.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <bit>
+#include <set>
+#include <utility>
+
+#include "io/json.hpp"
+#include "runtime/text.hpp"
+#include "w4a16/formats.hpp"
+#include "w4a16/host.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+using Kind = SafetensorsFile::Kind;
+
+/// What would be a bad argument from a caller is here a fault of the file.
+template <class Action>
+auto blaming_the_file(const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    throw Error(error.kind() == ErrorKind::invalid_argument || error.kind() == ErrorKind::wrong_type ? ErrorKind::file
+                                                                                                     : error.kind(),
+                error.what());
+  }
+}
+
+}  // namespace
+
+CheckpointLayer::CheckpointLayer(const std::string& name, const CheckpointConfig& config, const TensorFiles& files)
+    : config_(&config),
+      files_(&files),
+      suffixes_(suffixes_of(config.format)),
+      scheme_(config.scheme_of(name)),
+      info_{.name = name, .format = config.format} {
+  std::set<std::string> paths;
+  for (const std::string_view suffix : {suffixes_.qweight, suffixes_.scales, suffixes_.zeros, suffixes_.g_idx}) {
+    if (const SafetensorsFile* file = find(suffix)) paths.insert(file->path());
+  }
+  subject_ = fmt::format("layer {} in {}", quote(name), fmt::join(paths, " and "));
+  info_.has_bias = find(".bias") != nullptr;
+  if (!scheme_.quantized) reject(fmt::format("it is packed, but {} leaves it unquantised", config.file));
+  if (const std::optional<std::string> refusal = scheme_.refusal()) {
+    info_.refusal = fmt::format("{} {}", config.file, *refusal);
+  } else if (require(suffixes_.qweight).entry(full_name(suffixes_.qweight)).shape.size() == 3) {
+    info_.refusal = "it is a stack of weights in one tensor, which is not supported";
+  }
+  if (info_.refusal) return;
+
+  blaming_the_file([&] {
+    layout_ = layout_of(subject_, gather());
+    check_groups();
+    check_bias();
+  });
+  info_.n = layout_.n;
+  info_.k = layout_.k;
+}
+
+WeightData CheckpointLayer::read(GptqZeros gptq_zeros) const {
+  if (info_.refusal) reject(*info_.refusal);
+  WeightData weight = blaming_the_file([&] { return read_weight(subject_, layout_, gptq_zeros); });
+  if (scheme_.symmetric.value_or(false) && !weight.zeros.empty() && weight.warnings.empty()) {
+    weight.warnings.push_back(
+        fmt::format("{}: {} calls it symmetric, but its zeros were not all read as 8; the format may be mislabelled",
+                    subject_, config_->file));
+  }
+  weight.warnings.insert(weight.warnings.end(), config_->warnings.begin(), config_->warnings.end());
+  return weight;
+}
+
+const SafetensorsFile* CheckpointLayer::find(std::string_view suffix) const {
+  const auto found = files_->find(full_name(suffix));
+  return found == files_->end() ? nullptr : found->second.get();
+}
+
+const SafetensorsFile& CheckpointLayer::require(std::string_view suffix, std::string_view reason) const {
+  const SafetensorsFile* file = find(suffix);
+  if (file == nullptr) reject(fmt::format("its tensor {} is missing{}", suffix.substr(1), reason));
+  return *file;
+}
+
+void CheckpointLayer::reject(const std::string& why) const { fail(ErrorKind::file, "{}: {}", subject_, why); }
+
+QuantizedTensors CheckpointLayer::gather() {
+  QuantizedTensors tensors{.format = info_.format,
+                           .qweight = require(suffixes_.qweight).tensor(full_name(suffixes_.qweight), Kind::integers),
+                           .scales = require(suffixes_.scales).tensor(full_name(suffixes_.scales)),
+                           .group_size = scheme_.group_size};
+  // An empty tensor takes no room in a file, so its other sizes could ask for any amount of memory.
+  for (const ConstTensor& tensor : {tensors.qweight, tensors.scales}) {
+    if (std::ranges::count(tensor.sizes, 0) > 0)
+      reject(fmt::format("it has an empty tensor, {}", shape_text(tensor.sizes)));
+  }
+  // GPTQ stores its zeros even when they are all 8.
+  const bool is_gptq = info_.format == QuantFormat::gptq || info_.format == QuantFormat::gptq_v2;
+  if (is_gptq || !scheme_.symmetric.value_or(false) || find(suffixes_.zeros) != nullptr) tensors.zeros = zeros();
+  if (find(suffixes_.g_idx) != nullptr) tensors.g_idx = g_idx();
+  if (info_.format == QuantFormat::compressed_tensors) tensors.k = stated_k(tensors.scales);
+  return tensors;
+}
+
+ConstTensor CheckpointLayer::zeros() {
+  const std::string name = full_name(suffixes_.zeros);
+  const SafetensorsFile& file = require(suffixes_.zeros);
+  const SafetensorsFile::Entry& entry = file.entry(name);
+  if (info_.format != QuantFormat::compressed_tensors || entry.dtype != "I8" || entry.shape.size() != 2 ||
+      entry.begin == entry.end) {
+    return file.tensor(name, Kind::integers);
+  }
+  // Early releases left them unpacked and signed, as [N, groups].
+  const std::vector<std::int64_t>& scales = require(suffixes_.scales).entry(full_name(suffixes_.scales)).shape;
+  if (entry.shape != scales) {
+    reject(fmt::format("weight_zero_point is [{}], but weight_scale is [{}]", fmt::join(entry.shape, ", "),
+                       fmt::join(scales, ", ")));
+  }
+  const std::vector<std::int64_t> values = file.integers(name);
+  const Dims sizes{ceil_div(entry.shape[0], codes_per_word), entry.shape[1]};
+  packed_zeros_.resize(sizes[0] * sizes[1]);
+  for (std::int64_t index = 0; index < std::ssize(values); ++index) {
+    if (values[index] < -8 || values[index] > 7) {
+      reject(fmt::format("weight_zero_point holds {}, but must be from -8 to 7", values[index]));
+    }
+    const std::int64_t row = index / sizes[1];
+    packed_zeros_[row / codes_per_word * sizes[1] + index % sizes[1]] |= static_cast<std::uint32_t>(values[index] + 8)
+                                                                         << row % codes_per_word * 4;
+  }
+  return {packed_zeros_.data(), DType::i32, Device::cpu(), sizes};
+}
+
+ConstTensor CheckpointLayer::g_idx() {
+  const std::string name = full_name(suffixes_.g_idx);
+  const SafetensorsFile& file = require(suffixes_.g_idx);
+  if (file.entry(name).dtype != "I64" || file.entry(name).shape.size() != 1) return file.tensor(name, Kind::integers);
+  for (const std::int64_t group : file.integers(name)) {
+    if (!std::in_range<std::int32_t>(group)) reject(fmt::format("g_idx holds {}, which is not a group", group));
+    narrow_g_idx_.push_back(static_cast<std::int32_t>(group));
+  }
+  return {narrow_g_idx_.data(), DType::i32, Device::cpu(), {std::ssize(narrow_g_idx_)}};
+}
+
+std::int64_t CheckpointLayer::stated_k(const ConstTensor& scales) const {
+  const std::vector<std::int64_t> shape = require(".weight_shape").integers(full_name(".weight_shape"));
+  if (shape.size() != 2) reject(fmt::format("weight_shape holds {} numbers, but must hold N and K", shape.size()));
+  if (scales.sizes.size() != 2 || scales.sizes[0] != shape[0]) {
+    reject(
+        fmt::format("weight_scale is {}, but weight_shape is [{}]", shape_text(scales.sizes), fmt::join(shape, ", ")));
+  }
+  return shape[1];
+}
+
+void CheckpointLayer::check_groups() {
+  const std::int64_t groups = layout_.groups();
+  if (scheme_.needs_g_idx && groups > 1) {
+    std::ignore =
+        require(suffixes_.g_idx, fmt::format(", though {} says that its inputs were reordered", config_->file));
+  }
+  std::int64_t length = layout_.group_length;
+  if (!layout_.g_idx.empty()) {
+    std::vector<std::int64_t> counts(groups);
+    for (const std::int32_t group : layout_.g_idx) ++counts[group];
+    length = std::ranges::max(counts);
+  } else if (!scheme_.group_size && groups > 1 && !std::has_single_bit(static_cast<std::uint64_t>(length))) {
+    // Two groups of 96 look the same as one of 128 and a short one.
+    reject(fmt::format("{} gives no group_size, and {} inputs in {} groups leave it in doubt", config_->file, layout_.k,
+                       groups));
+  }
+  info_.group_size = scheme_.group_size.value_or(groups == 1 ? -1 : length);
+  const std::int64_t expected = ceil_div(layout_.k, group_length(info_.group_size, layout_.k));
+  if (scheme_.group_size && groups != expected) {
+    reject(fmt::format("scales has {} groups, but {} inputs with a group_size of {} make {}", groups, layout_.k,
+                       info_.group_size, expected));
+  }
+  info_.act_order = !std::ranges::is_sorted(layout_.g_idx);
+}
+
+void CheckpointLayer::check_bias() const {
+  if (!info_.has_bias) return;
+  const ConstTensor bias = require(".bias").tensor(full_name(".bias"));
+  if (bias.sizes != Dims{layout_.n}) {
+    reject(fmt::format("bias is {}, but must be [{}]", shape_text(bias.sizes), layout_.n));
+  }
+}
+
+}  // namespace tileweft::detail
