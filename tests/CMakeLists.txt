@@ -17,10 +17,13 @@ add_executable(tileweft_tests
   support/main.cpp
   command/attention_command_test.cpp command/command_test.cpp
   operations/large_test.cpp
+  support/checkpoint_files.cpp unit/checkpoint_config_test.cpp unit/checkpoint_fixtures_test.cpp
+  unit/checkpoint_fuzz_test.cpp unit/checkpoint_test.cpp unit/pattern_test.cpp
   support/plain_weight.cpp unit/quantized_formats_test.cpp unit/quantized_test.cpp
   unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
   unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp)
 target_link_libraries(tileweft_tests PRIVATE tileweft_operation_tests tileweft_host tileweft_back_end tileweft_json)
+target_compile_definitions(tileweft_tests PRIVATE TILEWEFT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 add_dependencies(tileweft_tests tileweft_command)
 gtest_discover_tests(tileweft_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300 RESOURCE_LOCK devices)
 

@@ -32,6 +32,8 @@ class CheckpointLayer {
  public:
   /// The config and the files must outlive this.
   CheckpointLayer(const std::string& name, const CheckpointConfig& config, const TensorFiles& files);
+  CheckpointLayer(const CheckpointLayer&) = delete;
+  CheckpointLayer& operator=(const CheckpointLayer&) = delete;
 
   [[nodiscard]] const LayerInfo& info() const { return info_; }
   [[nodiscard]] WeightData read(GptqZeros gptq_zeros) const;

@@ -1,6 +1,7 @@
 #include "io/safetensors.hpp"
 
 #include "runtime/numbers.hpp"
+#include "tests/support/checkpoint_files.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/scratch.hpp"
 #include "tests/support/trial.hpp"
@@ -9,11 +10,6 @@ namespace tileweft::test {
 namespace {
 
 using detail::SafetensorsFile;
-
-std::string file_of(const std::string& header, const std::string& data) {
-  const std::uint64_t length = header.size();
-  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header + data;
-}
 
 testing::AssertionResult is_refused(const std::string& bytes, const std::string& words) {
   const Scratch scratch;
@@ -66,6 +62,8 @@ TEST(Safetensors, NamesWhatIsInconsistent) {
   EXPECT_TRUE(is_refused(with(R"("dtype":"F16","shape":[1],"data_offsets":[2,4])"), "starts at byte 2"));
   EXPECT_TRUE(is_refused(with(R"("dtype":"F16","shape":[1],"data_offsets":[0,2])"), "2 bytes follow"));
   EXPECT_TRUE(is_refused(with(R"("shape":[2],"data_offsets":[0,4])"), "has no dtype"));
+  EXPECT_TRUE(is_refused(file_of(R"({"w":{},"w":{}})", ""), R"(the key "w" appears twice)"));
+  EXPECT_TRUE(is_refused(file_of("{\"w\":" + std::string(1'000'000, '['), ""), "nested more than 64 deep"));
   EXPECT_TRUE(is_refused(file_of("[1]", ""), "not a JSON object"));
   EXPECT_TRUE(is_refused("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"));
   EXPECT_TRUE(is_refused("PK\3\4 and the rest", "zip archive"));
