@@ -92,12 +92,11 @@ const Json::object_t& Settings::object(const char* name) const {
 std::vector<std::string> Settings::strings(const char* name) const {
   // Null iterates as nothing, and a lone string as itself.
   const Json& value = raw(name);
-  if (value.is_object() ||
-      !std::all_of(value.begin(), value.end(), [](const Json& item) { return item.is_string(); })) {
-    refuse(place(), name, value, "a list of strings");
-  }
   std::vector<std::string> result;
-  for (const Json& item : value) result.push_back(item.get<std::string>());
+  for (const Json& item : value) {
+    if (value.is_object() || !item.is_string()) refuse(place(), name, value, "a list of strings");
+    result.push_back(item.get<std::string>());
+  }
   return result;
 }
 

@@ -19,7 +19,7 @@ using Index = std::map<std::string, fs::path>;
 bool stays_inside(const std::string& name) {
   const fs::path path(name);
   return !name.empty() && path.is_relative() && std::ranges::none_of(name, [](unsigned char c) { return c < ' '; }) &&
-         std::find(path.begin(), path.end(), "..") == path.end();
+         std::ranges::none_of(path, [](const fs::path& part) { return part == ".."; });
 }
 
 bool is_there(const fs::path& path) {

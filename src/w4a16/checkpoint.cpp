@@ -68,7 +68,7 @@ std::vector<LayerInfo> Checkpoint::layers() const {
   std::vector<LayerInfo> layers;
   layers.reserve(state_->layers.size());
   for (const std::string& name : state_->layers) layers.push_back(open_layer(*state_, name).info());
-  std::ranges::stable_sort(
+  std::ranges::sort(
       layers, [](const LayerInfo& a, const LayerInfo& b) { return ::strverscmp(a.name.c_str(), b.name.c_str()) < 0; });
   return layers;
 }

@@ -34,7 +34,10 @@ ConstTensor lay_out(Blocks& blocks, DType dtype, const Index& sizes, Dice* dice,
     const std::uint32_t bits = bits_at(index);
     const std::int64_t place = std::inner_product(index.begin(), index.end(), strides.begin(), std::int64_t{0});
     std::memcpy(data + place * size_of(dtype), &bits, size_of(dtype));
-    for (std::size_t dim = sizes.size(); dim-- > 0 && ++index[dim] == sizes[dim];) index[dim] = 0;
+    for (auto dim = std::ssize(sizes) - 1; dim >= 0; --dim) {
+      index[dim] = (index[dim] + 1) % sizes[dim];
+      if (index[dim] != 0) break;
+    }
   }
   return {data, dtype, Device::cpu(), Dims(sizes), Dims(strides)};
 }
@@ -92,15 +95,15 @@ QuantizedTensors PlainWeight::as(QuantFormat format, Dice* dice) const {
   const bool awq = format == QuantFormat::awq;
   const bool pairs = format == QuantFormat::float_zero;
   const bool outputs_first = pairs || format == QuantFormat::compressed_tensors;
+  const int n_dim = outputs_first ? 0 : 1;
   const std::uint32_t padding = dice != nullptr ? dice->between(0, 15) : 0;
   // `bits_at` is given the batch, the place along N, the other place, and the half of a pair.
   const auto matrix = [&](DType dtype, bool is_table, std::int64_t along_n, std::int64_t other, const auto& bits_at) {
     Index sizes = outputs_first ? Index{along_n, other} : Index{other, along_n};
-    const int first = spec.batches && !(is_table && spec.shared) ? 1 : 0;
+    const int first = static_cast<int>(spec.batches && !(is_table && spec.shared));
     if (first == 1) sizes.insert(sizes.begin(), spec.batches.value_or(1));
     if (pairs && is_table) sizes.push_back(2);
     return lay_out(*blocks, dtype, sizes, dice, [&](const Index& at) {
-      const int n_dim = outputs_first ? 0 : 1;
       return bits_at(first * at[0], at[first + n_dim], at[first + 1 - n_dim], at.back());
     });
   };
