@@ -65,6 +65,8 @@ void read_awq_codes(const WeightLayout& layout, std::int64_t batch, Range output
   constexpr std::array<int, codes_per_word> nibble_of{0, 4, 1, 5, 2, 6, 3, 7};
   const Matrix from = layout.codes;
   const std::int64_t row_words = ceil_div(layout.k, codes_per_word);
+  const std::int64_t first_word = outputs.begin / codes_per_word;
+  const std::int64_t step = from.row_stride * size_of(from.dtype);
   std::vector<Squares> strip(ceil_div(outputs.size(), codes_per_word));
   for (std::int64_t word = 0; word < row_words; word += line_words) {
     const std::int64_t first_input = word * codes_per_word;
@@ -72,9 +74,13 @@ void read_awq_codes(const WeightLayout& layout, std::int64_t batch, Range output
     std::ranges::fill(strip, Squares{});
     // Each input's words are taken together: rows that lie a large power of two apart evict each other from the cache.
     for (std::int64_t input = 0; input < inputs; ++input) {
+      const std::byte* line = from.at(batch, first_word, first_input + input);
+      // The hardware does not foresee a jump to another page.
+      const std::byte* later = from.at(batch, first_word, std::min(first_input + input + 16, layout.k - 1));
+      for (std::int64_t place = 0; place < std::ssize(strip); place += line_words / 2)
+        __builtin_prefetch(later + place * step);
       for (std::int64_t place = 0; place < std::ssize(strip); ++place) {
-        strip[place][input % codes_per_word][input / codes_per_word] =
-            load_word(from.at(batch, outputs.begin / codes_per_word + place, first_input + input));
+        strip[place][input % codes_per_word][input / codes_per_word] = load_word(line + place * step);
       }
     }
     for (std::int64_t first = outputs.begin; first < outputs.end; first += codes_per_word) {
