@@ -1,2 +1,4 @@
-add_executable(gemm_choices gemm_choices.cpp)
-target_link_libraries(gemm_choices PRIVATE tileweft_harness tileweft_host tileweft_back_end)
+foreach(program IN ITEMS gemm_choices w4a16_choices)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE tileweft_harness tileweft_host tileweft_back_end)
+endforeach()

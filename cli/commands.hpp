@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "harness/placed_gemm.hpp"
+#include "harness/sharded_w4a16.hpp"
 #include "tileweft/attention.hpp"
 
 // The commands, and their flags as parsed. Each returns the program's exit status or throws.
@@ -56,6 +56,18 @@ struct AttentionFlags {
   CommonFlags common;
 };
 
+struct W4a16Flags {
+  GemmFlags gemm;
+  std::optional<std::int64_t> group_size;
+  std::optional<harness::Zeros> zeros;
+  bool act_order = false;
+  std::optional<std::string> checkpoint;
+  std::optional<std::string> layer;
+  GptqZeros gptq_zeros = GptqZeros::automatic;
+  int ranks = 1;
+  harness::WeightSplit split = harness::WeightSplit::columns;
+};
+
 struct RankFlags {
   std::optional<int> ranks;
   harness::Schedule schedule = harness::Schedule::all_gather_a;
@@ -79,6 +91,7 @@ inline std::map<std::string, AttentionScheduler> scheduler_names() {
 
 int run_info(bool json);
 int run_attention(const AttentionFlags& flags);
+int run_w4a16(const W4a16Flags& flags);
 /// `gemm`, or with `ranks`, `dist-gemm`.
 int run_gemm(const GemmFlags& flags, const std::optional<RankFlags>& ranks);
 

@@ -13,8 +13,6 @@
 namespace tileweft::cli {
 namespace {
 
-using detail::name_of;
-
 Placement place(const CommonFlags& flags, const std::optional<RankFlags>& ranks) {
   if (!ranks) return {.devices = choose_devices(flags.device, 1), .sharding = {}, .in_world = false};
   const std::vector<Device> devices = choose_devices(flags.device, ranks->ranks);
@@ -27,20 +25,7 @@ Placement place(const CommonFlags& flags, const std::optional<RankFlags>& ranks)
 }
 
 void add_problem(Report& report, const harness::GemmSpec& spec, const Placement& placement) {
-  const std::int64_t batches = spec.batches.value_or(1);
-  const char* command = placement.in_world ? "dist-gemm" : "gemm";
-  report.add(command,
-             fmt::format("M={} N={} K={} L={}, {} -> {}, alpha={} beta={}", spec.m, spec.n, spec.k, batches,
-                         name_of(spec.dtype), name_of(spec.out_dtype), spec.alpha, spec.beta),
-             {{"command", command},
-              {"m", spec.m},
-              {"n", spec.n},
-              {"k", spec.k},
-              {"l", batches},
-              {"dtype", name_of(spec.dtype)},
-              {"out_dtype", name_of(spec.out_dtype)},
-              {"alpha", spec.alpha},
-              {"beta", spec.beta}});
+  add_product(report, placement.in_world ? "dist-gemm" : "gemm", spec);
   std::vector<std::string> devices;
   for (const Device device : placement.devices) {
     if (devices.empty() || device.index > placement.devices[devices.size() - 1].index)

@@ -1,48 +1,53 @@
 #include "cli/gemm_inputs.hpp"
 
-#include "cli/size.hpp"
-
 namespace tileweft::cli {
 
 using detail::fail;
 
-harness::GemmSpec describe_gemm(const GemmFlags& flags, const Inputs& inputs, DeviceKind kind) {
-  Size m("m", flags.m);
-  Size n("n", flags.n);
-  Size k("k", flags.k);
-  Size l("l", flags.l);
-  bool batched = flags.l.has_value();
-  const auto learn = [&](const std::string& name, Size& rows, Size& columns) {
-    const std::optional<ConstTensor> tensor = inputs.find(name);
-    if (!tensor) return;
-    detail::require_matrix_sizes("--input", name, tensor->sizes);
-    rows.learn(name, tensor->sizes, -2);
-    columns.learn(name, tensor->sizes, -1);
-    batched = batched || tensor->sizes.size() == 3;
-    if (tensor->sizes.size() == 3 && tensor->sizes[0] != 1) l.learn(name, tensor->sizes, 0);
-  };
-  learn("a", m, k);
-  learn("b", n, k);
-  learn("c", m, n);
+ProductSizes::ProductSizes(const GemmFlags& flags, const Inputs& inputs, const std::string& left)
+    : flags_(flags),
+      m_("m", flags.m),
+      n_("n", flags.n),
+      k_("k", flags.k),
+      l_("l", flags.l),
+      batched_(flags.l),
+      has_c_(inputs.find("c")) {
+  if (const std::optional<ConstTensor> tensor = inputs.find(left)) learn(left, tensor->sizes, m_, k_);
+  if (const std::optional<ConstTensor> c = inputs.find("c")) learn("c", c->sizes, m_, n_);
   if (const std::optional<ConstTensor> bias = inputs.find("bias")) {
     if (bias->sizes.size() != 1) {
       fail(ErrorKind::invalid_argument, "bias is {}, but must have one dimension", detail::shape_text(bias->sizes));
     }
-    n.learn("bias", bias->sizes, 0);
+    n_.learn("bias", bias->sizes, 0);
   }
+}
 
-  const std::int64_t side = kind == DeviceKind::cuda ? 8192 : 1024;
-  const DType dtype = inputs.operand_type(flags.common.dtype, {"a", "b"});
-  return {.m = m.value().value_or(side),
-          .n = n.value().value_or(2 * side),
-          .k = k.value().value_or(side),
-          .batches = batched ? std::optional(l.value().value_or(1)) : std::nullopt,
+void ProductSizes::learn(const std::string& name, const Dims& sizes, Size& rows, Size& columns) {
+  detail::require_matrix_sizes("--input", name, sizes);
+  rows.learn(name, sizes, -2);
+  columns.learn(name, sizes, -1);
+  batched_ = batched_ || sizes.size() == 3;
+  if (sizes.size() == 3 && sizes[0] != 1) l_.learn(name, sizes, 0);
+}
+
+harness::GemmSpec ProductSizes::spec(DType dtype, std::int64_t m, std::int64_t n, std::int64_t k) const {
+  return {.m = m_.value().value_or(m),
+          .n = n_.value().value_or(n),
+          .k = k_.value().value_or(k),
+          .batches = batched_ ? std::optional(l_.value().value_or(1)) : std::nullopt,
           .dtype = dtype,
-          .out_dtype = flags.common.out_dtype.value_or(dtype),
-          .alpha = flags.alpha,
-          .beta = flags.beta.value_or(inputs.find("c") ? 1 : 0),
-          .values = flags.common.eps == 0.0 ? harness::Values::integers : harness::Values::normal,
-          .seed = static_cast<std::uint64_t>(flags.common.seed)};
+          .out_dtype = flags_.common.out_dtype.value_or(dtype),
+          .alpha = flags_.alpha,
+          .beta = flags_.beta.value_or(has_c_ ? 1 : 0),
+          .values = flags_.common.eps == 0.0 ? harness::Values::integers : harness::Values::normal,
+          .seed = static_cast<std::uint64_t>(flags_.common.seed)};
+}
+
+harness::GemmSpec describe_gemm(const GemmFlags& flags, const Inputs& inputs, DeviceKind kind) {
+  ProductSizes sizes(flags, inputs, "a");
+  if (const std::optional<ConstTensor> b = inputs.find("b")) sizes.learn_right("b", b->sizes);
+  const std::int64_t side = kind == DeviceKind::cuda ? 8192 : 1024;
+  return sizes.spec(inputs.operand_type(flags.common.dtype, {"a", "b"}), side, 2 * side, side);
 }
 
 harness::GemmData load_gemm(const harness::GemmSpec& spec, const Inputs& inputs) {

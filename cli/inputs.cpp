@@ -15,7 +15,9 @@ using detail::fail;
 using detail::name_of;
 using Kind = detail::SafetensorsFile::Kind;
 
-Kind kind_of(const std::string& name) { return name.starts_with("cu_") ? Kind::integers : Kind::floats; }
+Kind kind_of(const std::string& name) {
+  return name.starts_with("cu_") || name == "qweight" || name == "g_idx" ? Kind::integers : Kind::floats;
+}
 
 bool exists(const std::string& path) {
   std::error_code ignored;

@@ -35,6 +35,19 @@ const std::map<std::string, Anchor> anchors{{"bottom-right", Anchor::bottom_righ
 
 const std::map<std::string, bool> head_layouts{{"bshd", false}, {"bhsd", true}};
 
+const std::map<std::string, harness::Zeros> zeros{{"symmetric", harness::Zeros::symmetric},
+                                                  {"integer", harness::Zeros::integers},
+                                                  {"float", harness::Zeros::fractions}};
+
+const std::map<std::string, GptqZeros> gptq_zeros{{"auto", GptqZeros::automatic},
+                                                  {"borrow", GptqZeros::borrow},
+                                                  {"wrap", GptqZeros::wrap},
+                                                  {"add-one", GptqZeros::add_one},
+                                                  {"as-stored", GptqZeros::as_stored}};
+
+const std::map<std::string, harness::WeightSplit> splits{{"columns", harness::WeightSplit::columns},
+                                                         {"rows", harness::WeightSplit::rows}};
+
 void add_common_flags(CLI::App& command, CommonFlags& flags) {
   command.add_option("--device", flags.device, "auto, cpu, cuda or cuda:N")->capture_default_str();
   add_choice(command, "--dtype", flags.dtype, dtypes, "Of the operands: f16 or bf16 (default: the input's, or bf16)");
@@ -51,19 +64,41 @@ void add_common_flags(CLI::App& command, CommonFlags& flags) {
   command.add_option("--output", flags.output, "Write the result to this safetensors file");
 }
 
-void add_gemm_flags(CLI::App& command, GemmFlags& flags) {
+void add_product_flags(CLI::App& command, GemmFlags& flags) {
   constexpr std::int64_t zero = 0;
   constexpr float largest = std::numeric_limits<float>::max();
-  add_number(command, "--m", flags.m, zero, detail::max_extent, "Rows of a and d");
-  add_number(command, "--n", flags.n, zero, detail::max_extent, "Rows of b, and columns of d");
-  add_number(command, "--k", flags.k, zero, detail::max_extent, "Columns of a and b");
+  add_number(command, "--m", flags.m, zero, detail::max_extent, "Rows of the result");
+  add_number(command, "--n", flags.n, zero, detail::max_extent, "Columns of the result");
+  add_number(command, "--k", flags.k, zero, detail::max_extent, "Terms in each sum");
   add_number(command, "--l", flags.l, zero, detail::max_extent, "Batches");
   add_number(command, "--alpha", flags.alpha, -largest, largest, "Default 1");
   add_number(command, "--beta", flags.beta, -largest, largest, "Default 0, or 1 if c is an input");
+}
+
+void add_gemm_flags(CLI::App& command, GemmFlags& flags) {
+  add_product_flags(command, flags);
   add_choice(command, "--layout-a", flags.storage.a.layout, layouts, "row or column, of a as [M, K]");
   add_choice(command, "--layout-b", flags.storage.b.layout, layouts, "row or column, of b as [N, K]");
   add_choice(command, "--layout-d", flags.storage.d.layout, layouts, "row or column, of c and d");
   add_common_flags(command, flags.common);
+}
+
+void add_w4a16_flags(CLI::App& command, W4a16Flags& flags) {
+  add_product_flags(command, flags.gemm);
+  add_number(command, "--group-size", flags.group_size, std::int64_t{-1}, detail::max_extent,
+             "Default 128; -1 is the whole row");
+  add_choice(command, "--zeros", flags.zeros, zeros, "Of a random weight: symmetric (default), integer or float");
+  command.add_flag("--act-order", flags.act_order, "Shuffle a random weight's groups");
+  CLI::Option* checkpoint =
+      command.add_option("--checkpoint", flags.checkpoint, "A folder of GPTQ, AWQ or compressed-tensors weights");
+  command.add_option("--layer", flags.layer, "Its layer to run; without this they are listed")->needs(checkpoint);
+  add_choice(command, "--gptq-zeros", flags.gptq_zeros, gptq_zeros,
+             "For GPTQ v1: auto, borrow, wrap, add-one or as-stored");
+  add_number(command, "--ranks,--num-ranks", flags.ranks, 1, 256,
+             "Shards, which run in turn on one device (default 1)");
+  add_choice(command, "--split", flags.split, splits, "columns (N, the default) or rows (K)");
+  command.add_flag("--validate,--benchmark")->description("Accepted; both are done by default");
+  add_common_flags(command, flags.gemm.common);
 }
 
 SlidingWindow parse_window(const std::string& text) {
@@ -140,6 +175,9 @@ int dispatch(std::span<char*> given) {
   AttentionFlags attention_flags;
   CLI::App& attention = *app.add_subcommand("attention", "o = softmax(scale * q * k^T) * v");
   add_attention_flags(attention, attention_flags);
+  W4a16Flags w4a16_flags;
+  CLI::App& w4a16 = *app.add_subcommand("w4a16", "y = alpha * x * W^T + beta * c + bias, with W in 4 bits");
+  add_w4a16_flags(w4a16, w4a16_flags);
 
   try {
     app.parse(normalized(given));
@@ -150,7 +188,8 @@ int dispatch(std::span<char*> given) {
   if (gemm.parsed()) return run_gemm(gemm_flags, std::nullopt);
   if (dist_gemm.parsed()) return run_gemm(gemm_flags, rank_flags);
   if (attention.parsed()) return run_attention(attention_flags);
-  throw CLI::ValidationError("name a command: info, gemm, dist-gemm or attention (--help says more)");
+  if (w4a16.parsed()) return run_w4a16(w4a16_flags);
+  throw CLI::ValidationError("name a command: info, gemm, dist-gemm, attention or w4a16 (--help says more)");
 }
 
 int complain(std::string message, int status) {

@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <vector>
 
+#include "runtime/text.hpp"
+
 namespace tileweft::cli {
 
 std::optional<double> measure(const harness::Workload& workload, const MeasureHooks& hooks, const CommonFlags& flags,
@@ -23,6 +25,23 @@ std::optional<double> measure(const harness::Workload& workload, const MeasureHo
     hooks.after_sample();
   }
   return harness::median(samples);
+}
+
+void add_product(Report& report, const char* command, const harness::GemmSpec& spec) {
+  using detail::name_of;
+  const std::int64_t batches = spec.batches.value_or(1);
+  report.add(command,
+             fmt::format("M={} N={} K={} L={}, {} -> {}, alpha={} beta={}", spec.m, spec.n, spec.k, batches,
+                         name_of(spec.dtype), name_of(spec.out_dtype), spec.alpha, spec.beta),
+             {{"command", command},
+              {"m", spec.m},
+              {"n", spec.n},
+              {"k", spec.k},
+              {"l", batches},
+              {"dtype", name_of(spec.dtype)},
+              {"out_dtype", name_of(spec.out_dtype)},
+              {"alpha", spec.alpha},
+              {"beta", spec.beta}});
 }
 
 void add_speed(Report& report, double seconds, double flops, double bytes, std::optional<int> ranks) {

@@ -22,6 +22,9 @@ struct MeasureHooks {
 std::optional<double> measure(const harness::Workload& workload, const MeasureHooks& hooks, const CommonFlags& flags,
                               Progress& progress);
 
+/// The first line of a matrix product's report.
+void add_product(Report& report, const char* command, const harness::GemmSpec& spec);
+
 /// `ranks` is unset outside a world.
 void add_speed(Report& report, double seconds, double flops, double bytes, std::optional<int> ranks = std::nullopt);
 

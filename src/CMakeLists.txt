@@ -4,15 +4,15 @@ add_library(tileweft_host OBJECT
   attention/attention.cpp attention/cpu.cpp attention/plan.cpp attention/problem.cpp attention/reference.cpp
   cpu/parallel_for.cpp cpu/tiles.cpp cpu/vectorized.cpp
   gemm/choice.cpp gemm/cost_model.cpp gemm/cpu.cpp gemm/gemm.cpp gemm/plan.cpp gemm/problem.cpp gemm/reference.cpp
-  io/files.cpp io/safetensors.cpp
-  io/json.cpp io/pattern.cpp io/settings.cpp io/tensor_folder.cpp
+  io/files.cpp io/json.cpp io/pattern.cpp io/safetensors.cpp io/settings.cpp io/tensor_folder.cpp
   kernels/copy.cpp kernels/loop_plan.cpp kernels/loop_setup.cpp kernels/placement.cpp
   parallel/all_gather_gemm.cpp parallel/gemm_reduce_scatter.cpp parallel/route.cpp
-  runtime/arguments.cpp runtime/counters.cpp runtime/device.cpp runtime/kernel_table.cpp runtime/memory.cpp
-  runtime/overlap.cpp runtime/text.cpp
-  w4a16/checkpoint.cpp w4a16/checkpoint_config.cpp w4a16/checkpoint_layer.cpp
-  w4a16/dequantize.cpp w4a16/export.cpp w4a16/formats.cpp w4a16/host.cpp w4a16/layout.cpp w4a16/quantize.cpp
-  w4a16/shard.cpp w4a16/weight.cpp
+  runtime/addends.cpp runtime/arguments.cpp runtime/counters.cpp runtime/device.cpp runtime/kernel_table.cpp
+  runtime/memory.cpp runtime/overlap.cpp runtime/text.cpp
+  w4a16/arrangement.cpp w4a16/checkpoint.cpp w4a16/checkpoint_config.cpp w4a16/checkpoint_layer.cpp w4a16/choice.cpp
+  w4a16/cost_model.cpp w4a16/cpu.cpp w4a16/dequantize.cpp w4a16/export.cpp w4a16/formats.cpp w4a16/gather.cpp
+  w4a16/host.cpp w4a16/layout.cpp w4a16/packed_weight.cpp w4a16/packing.cpp w4a16/plan.cpp w4a16/problem.cpp
+  w4a16/quantize.cpp w4a16/reference.cpp w4a16/shard.cpp w4a16/w4a16.cpp w4a16/weight.cpp
   world/barrier.cpp world/collectives.cpp world/exchange.cpp world/join.cpp world/roster.cpp world/run_ranks.cpp
   world/segment_memory.cpp world/state.cpp world/sum.cpp world/thread_group.cpp world/world.cpp)
 target_link_libraries(tileweft_host PUBLIC tileweft_flags tileweft_fmt PRIVATE tileweft_eigen tileweft_json)
@@ -25,6 +25,7 @@ set(kernels
   gemm/gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/split_gemm_sm90.cu gemm/transposed_gemm_sm90.cu
   kernels/copy.cu
   parallel/all_gather_gemm_sm90.cu parallel/gemm_reduce_scatter_sm90.cu
+  w4a16/gather_columns.cu w4a16/w4a16_bf16_sm90.cu w4a16/w4a16_f16_sm90.cu
   world/collectives.cu)
 list(TRANSFORM kernels PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(TILEWEFT_KERNELS ${kernels} PARENT_SCOPE)

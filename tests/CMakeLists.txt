@@ -10,26 +10,28 @@ add_library(tileweft_operation_tests OBJECT
   support/devices.cpp support/trial.cpp
   operations/attention_edges_test.cpp operations/attention_errors_test.cpp operations/attention_test.cpp
   operations/collectives_test.cpp operations/gemm_errors_test.cpp operations/gemm_test.cpp
-  operations/parallel_gemm_test.cpp operations/sequence_test.cpp operations/world_test.cpp)
+  operations/parallel_gemm_test.cpp operations/sequence_test.cpp operations/w4a16_edges_test.cpp
+  operations/w4a16_errors_test.cpp operations/w4a16_test.cpp operations/world_test.cpp)
 target_link_libraries(tileweft_operation_tests PUBLIC tileweft_test_flags)
 
 add_executable(tileweft_tests
   support/main.cpp
-  command/attention_command_test.cpp command/command_test.cpp
+  command/attention_command_test.cpp command/command_test.cpp command/w4a16_command_test.cpp
   operations/large_test.cpp
   support/checkpoint_files.cpp unit/checkpoint_config_test.cpp unit/checkpoint_fixtures_test.cpp
   unit/checkpoint_fuzz_test.cpp unit/checkpoint_test.cpp unit/pattern_test.cpp
   support/plain_weight.cpp unit/quantized_formats_test.cpp unit/quantized_test.cpp
   unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
-  unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp)
+  unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp unit/w4a16_packing_test.cpp
+  unit/w4a16_plan_test.cpp)
 target_link_libraries(tileweft_tests PRIVATE tileweft_operation_tests tileweft_host tileweft_back_end tileweft_json)
 target_compile_definitions(tileweft_tests PRIVATE TILEWEFT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 add_dependencies(tileweft_tests tileweft_command)
 gtest_discover_tests(tileweft_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300 RESOURCE_LOCK devices)
 
 set(probes
-  instructions/math_test.cu instructions/memory_test.cu instructions/thread_test.cu instructions/tma_test.cu
-  instructions/wgmma_test.cu)
+  instructions/math_test.cu instructions/memory_test.cu instructions/pairs_test.cu instructions/thread_test.cu
+  instructions/tma_test.cu instructions/transfer_test.cu instructions/wgmma_test.cu)
 if(TILEWEFT_CUDA)
   target_sources(tileweft_tests PRIVATE ${probes})
 endif()

@@ -11,4 +11,5 @@
 #include "tileweft/parallel_gemm.hpp"
 #include "tileweft/quantized.hpp"
 #include "tileweft/tensor.hpp"
+#include "tileweft/w4a16.hpp"
 #include "tileweft/world.hpp"

@@ -6,6 +6,7 @@ namespace {
 
 PyObject* exception_for(ErrorKind kind) {
   if (kind == ErrorKind::invalid_argument) return PyExc_ValueError;
+  if (kind == ErrorKind::file) return PyExc_OSError;
   return kind == ErrorKind::wrong_type ? PyExc_TypeError : PyExc_RuntimeError;
 }
 
@@ -25,4 +26,6 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro.
   module.attr("version") = TILEWEFT_VERSION;
   tileweft::python::bind_attention(module);
   tileweft::python::bind_gemm(module);
+  tileweft::python::bind_weights(module);
+  tileweft::python::bind_w4a16(module);
 }

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tileweft
-from tileweft.bench import attention, gemm
+from tileweft.bench import attention, gemm, w4a16
 from tileweft.bench.__main__ import main
 from tileweft.bench.report import Result, WrongResultError
 from tileweft.bench.suite import BUILT_IN, Case, SuiteError, read_suite
@@ -53,6 +53,14 @@ def test_names_what_is_wrong(tmp_path, data, words):
 def test_has_the_built_in_suites():
     assert len(read_suite(BUILT_IN["gemm"], [gemm.COLUMNS])[1]) == 39
     assert len(read_suite(BUILT_IN["attention"], [attention.COLUMNS])[1]) == 23
+    assert len(read_suite(BUILT_IN["w4a16"], [w4a16.COLUMNS])[1]) == 42
+
+
+def test_a_suite_with_groups_is_of_four_bits(tmp_path, device):
+    (tmp_path / "shapes.csv").write_text("m,n,k,group\n3,64,256,128\n")
+    main([str(tmp_path / "shapes.csv"), "--device", device, "--csv", str(tmp_path / "out.csv")])
+    peers = [row["peer"] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())]
+    assert peers == (["cublas-16bit", "tinygemm"] if device == "cuda" else ["torch-16bit"])
 
 
 def test_knows_a_suite_of_attention_by_its_columns(tmp_path, capsys, device):

@@ -1,4 +1,4 @@
-"""GEMM and attention kernels for large models, on PyTorch tensors."""
+"""GEMM, 4-bit GEMM and attention kernels for large models, on PyTorch tensors."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -6,14 +6,30 @@ from typing import TYPE_CHECKING
 
 from tileweft._core import version as __version__
 
-__all__ = ["__version__", "attention", "cmake_prefix_path", "gemm", "linear", "scaled_dot_product_attention"]
+__all__ = [
+    "Checkpoint",
+    "LayerInfo",
+    "QuantLinear",
+    "QuantizedWeight",
+    "__version__",
+    "attention",
+    "cmake_prefix_path",
+    "dequantize",
+    "gemm",
+    "linear",
+    "quantize",
+    "scaled_dot_product_attention",
+]
 
 cmake_prefix_path = str(Path(__file__).parent)
 """Add it to CMAKE_PREFIX_PATH for `find_package(tileweft)` to find the C++ library in this package."""
 
 if TYPE_CHECKING or find_spec("torch") is not None:
     from tileweft._attention import attention
+    from tileweft._checkpoint import Checkpoint, LayerInfo
     from tileweft._gemm import gemm, linear
+    from tileweft._quant_linear import QuantLinear
+    from tileweft._quantized import QuantizedWeight, dequantize, quantize
     from tileweft._sdpa import scaled_dot_product_attention
 else:
 

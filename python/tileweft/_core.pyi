@@ -1,10 +1,14 @@
 """The C++ library. Tensors are objects of any type that speaks DLPack."""
 
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from os import PathLike
+from typing import TypeAlias, TypeVar
 
 from tileweft._eager import Hooks
 
 _T = TypeVar("_T")
+_Empty: TypeAlias = Callable[[list[int], int], _T]
+"""Makes a contiguous host tensor, given its sizes and the value of its `tileweft::DType`."""
 
 version: str
 
@@ -39,3 +43,57 @@ def attention(
     /,
 ) -> None:
     """`tileweft::attention`. The last three are the values of its enumerations."""
+
+class Weight:
+    """`tileweft::QuantizedWeight`. Here and below, enumerations are given as their values."""
+
+    def sizes(self) -> list[int]: ...
+    def groups(self) -> int: ...
+    def scale_type(self) -> int: ...
+    def warnings(self) -> list[str]: ...
+    def shard_columns(self, begin: int, end: int, /) -> Weight: ...
+    def shard_rows(self, begin: int, end: int, /) -> Weight: ...
+    def dequantize(self, out: object, /) -> None: ...
+    def tensors(self, empty: _Empty[_T], /) -> tuple[int, _T, _T, _T | None, _T]:
+        """The format, qweight, scales, zeros and g_idx."""
+
+def read_weight(
+    format: int,
+    qweight: _T,
+    scales: _T,
+    zeros: _T | None,
+    g_idx: _T | None,
+    group_size: int | None,
+    k: int | None,
+    gptq_zeros: int,
+    /,
+) -> Weight: ...
+def quantize(weight: object, group_size: int, symmetric: bool, /) -> Weight: ...
+
+class Checkpoint:
+    def layers(self) -> list[tuple[int, str, int, int, int, bool, bool, str | None]]:
+        """The format, and then the other fields of `tileweft::LayerInfo`."""
+    def weight(self, layer: str, /) -> Weight: ...
+    def contains(self, name: str, /) -> bool: ...
+    def bias(self, layer: str, empty: _Empty[_T], /) -> _T | None: ...
+    def tensor(self, name: str, empty: _Empty[_T], /) -> _T: ...
+
+def open_checkpoint(folder: str | PathLike[str], gptq_zeros: int, /) -> Checkpoint: ...
+def pack(weight: Weight, gpu: int, allocate: Callable[[int], _T], /) -> tuple[_T, list[int]]:
+    """Packs into `allocate(count)`, which gives int32 on that GPU (-1: the CPU). Returns it, and its description."""
+
+def unpack(packed: object, description: Sequence[int], /) -> Weight: ...
+def w4a16(
+    hooks: Hooks,
+    x: _T,
+    packed: _T,
+    description: Sequence[int],
+    c: _T | None,
+    bias: _T | None,
+    alpha: float,
+    beta: float,
+    dtype: object,
+    out: _T | None,
+    /,
+) -> _T:
+    """`tileweft::w4a16_gemm`, into `out` or else a new tensor of `dtype`."""

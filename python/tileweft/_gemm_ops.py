@@ -84,7 +84,7 @@ def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, shape: torc
     return product.sum_to_size(shape).to(other.dtype)
 
 
-def _addend_gradient(gradient: Tensor, scale: float, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def addend_gradient(gradient: Tensor, scale: float, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     if gradient.shape != shape:
         extra = gradient.dim() - len(shape)
         dims = [dim for dim in range(gradient.dim()) if dim < extra or shape[dim - extra] == 1]
@@ -98,8 +98,8 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
     return (
         _operand_gradient(gradient, b, ctx.alpha, likes[0][0]) if needed[0] else None,
         _operand_gradient(gradient.mT, a, ctx.alpha, likes[1][0]) if needed[1] else None,
-        _addend_gradient(gradient, ctx.beta, *likes[2]) if needed[2] else None,
-        _addend_gradient(gradient, 1, *likes[3]) if needed[3] else None,
+        addend_gradient(gradient, ctx.beta, *likes[2]) if needed[2] else None,
+        addend_gradient(gradient, 1, *likes[3]) if needed[3] else None,
         None,
         None,
         None,

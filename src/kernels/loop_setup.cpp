@@ -5,20 +5,6 @@
 namespace tileweft::detail {
 namespace {
 
-/// A map whose boxes are `box_lines` tall.
-TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int box_bytes = line_bytes) {
-  const int element = size_of(matrix.dtype);
-  // A dimension of size 1 still needs a valid stride.
-  const std::int64_t row_bytes = matrix.rows > 1 ? matrix.row_stride * element : round_up(matrix.columns * element, 16);
-  const bool batched = matrix.batch_stride != 0;
-  return driver::encode_tensor_map(queue.device.index,
-                                   {.data = matrix.data,
-                                    .element_bytes = element,
-                                    .sizes = {matrix.columns, matrix.rows, batched ? matrix.batches : 1},
-                                    .stride_bytes = {row_bytes, batched ? matrix.batch_stride * element : row_bytes},
-                                    .box = {box_bytes / element, box_lines}});
-}
-
 /// `sharers` blocks load each tile, of `tile_rows` rows, together.
 OperandParams set_up_operand(const Queue& queue, const OperandPlan& plan, Matrix operand, int tile_rows, int sharers,
                              std::byte* workspace) {
@@ -35,6 +21,19 @@ OperandParams set_up_operand(const Queue& queue, const OperandPlan& plan, Matrix
 }
 
 }  // namespace
+
+TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int box_bytes) {
+  const int element = size_of(matrix.dtype);
+  // A dimension of size 1 still needs a valid stride.
+  const std::int64_t row_bytes = matrix.rows > 1 ? matrix.row_stride * element : round_up(matrix.columns * element, 16);
+  const bool batched = matrix.batch_stride != 0;
+  return driver::encode_tensor_map(queue.device.index,
+                                   {.data = matrix.data,
+                                    .element_bytes = element,
+                                    .sizes = {matrix.columns, matrix.rows, batched ? matrix.batches : 1},
+                                    .stride_bytes = {row_bytes, batched ? matrix.batch_stride * element : row_bytes},
+                                    .box = {box_bytes / element, box_lines}});
+}
 
 LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a, const Matrix& b,
                        std::byte* workspace) {

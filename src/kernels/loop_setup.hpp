@@ -6,6 +6,9 @@
 
 namespace tileweft::detail {
 
+/// A map of a loadable matrix, whose boxes are `box_lines` tall.
+TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int box_bytes = line_bytes);
+
 /// Also enqueues the copies of staged operands into `workspace`.
 LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a, const Matrix& b,
                        std::byte* workspace);

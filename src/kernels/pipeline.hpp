@@ -14,8 +14,9 @@ struct Pipeline {
     int stage = 0;
     int parity = 0;
 
-    TILEWEFT_DEVICE void advance() {
-      if (++stage < Stages) return;
+    /// A ring may use only its first `stages`.
+    TILEWEFT_DEVICE void advance(int stages = Stages) {
+      if (++stage < stages) return;
       stage = 0;
       parity ^= 1;
     }

@@ -9,6 +9,14 @@
 #include "runtime/text.hpp"
 
 namespace tileweft::detail {
+namespace {
+
+Stack as_row(const void* data, std::size_t bytes) {
+  const auto halves = static_cast<std::int64_t>(std::min<std::size_t>(bytes / 2, max_elements));
+  return {as_matrix({data, DType::f16, {}, {halves}})};
+}
+
+}  // namespace
 
 void require_sizes(std::string_view operation, std::string_view name, const Dims& sizes) {
   const auto reject = [&](std::string_view rule) {
@@ -52,9 +60,7 @@ Matrix Arguments::integers(std::string_view name, const ConstTensor& tensor) {
 }
 
 Stack Arguments::add(std::string_view name, const ConstTensor& tensor, bool written) {
-  if (tensor.device != device_) {
-    reject("{} is on {}, but {} is on {}", name, name_of(tensor.device), device_owner_, name_of(device_));
-  }
+  require_device(name, tensor.device);
   if (count_ == 0) require_usable(operation_, device_);
   require_sizes(operation_, name, tensor.sizes);
   if (tensor.strides.size() != tensor.sizes.size()) {
@@ -80,12 +86,18 @@ Stack Arguments::add(std::string_view name, const ConstTensor& tensor, bool writ
   return stack;
 }
 
+void Arguments::bytes(std::string_view name, std::span<const std::byte> memory, Device device) {
+  require_device(name, device);
+  record({.name = name, .stack = as_row(memory.data(), memory.size())});
+}
+
 void Arguments::workspace(Workspace given) {
   if (given.data == nullptr && given.bytes == 0) return;
-  const auto halves = static_cast<std::int64_t>(std::min<std::size_t>(given.bytes / 2, max_elements));
-  record({.name = "the workspace",
-          .stack = {{.data = static_cast<std::byte*>(given.data), .dtype = DType::f16, .rows = 1, .columns = halves}},
-          .written = true});
+  record({.name = "the workspace", .stack = as_row(given.data, given.bytes), .written = true});
+}
+
+void Arguments::require_device(std::string_view name, Device device) const {
+  if (device != device_) reject("{} is on {}, but {} is on {}", name, name_of(device), device_owner_, name_of(device_));
 }
 
 void Arguments::record(const Entry& entry) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "runtime/fail.hpp"
@@ -37,6 +38,8 @@ class Arguments {
   Stack floats(std::string_view name, const ConstTensor& tensor, bool written = false);
   /// A list of integers that it reads.
   Matrix integers(std::string_view name, const ConstTensor& tensor);
+  /// Memory that it reads, in a layout of its own.
+  void bytes(std::string_view name, std::span<const std::byte> memory, Device device);
   /// Memory that it writes, if the caller gave any.
   void workspace(Workspace given);
 
@@ -59,6 +62,7 @@ class Arguments {
 
   Matrix add_matrix(std::string_view name, const ConstTensor& tensor, bool written);
   Stack add(std::string_view name, const ConstTensor& tensor, bool written);
+  void require_device(std::string_view name, Device device) const;
   void record(const Entry& entry);
 
   std::string_view operation_;

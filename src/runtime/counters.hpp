@@ -4,7 +4,7 @@
 
 namespace tileweft::detail {
 
-inline constexpr int counter_count = 1024;
+inline constexpr int counter_count = 2048;
 
 /// Counters on the queue's GPU, which no kernel that runs at the same time uses. They are zero, and a kernel must leave
 /// them so. That spares each launch a clear, which would cost microseconds and keep it from starting early.

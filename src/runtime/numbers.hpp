@@ -67,4 +67,14 @@ inline float rounded(float value, DType dtype) {
   return dtype == DType::f16 ? from_f16(to_f16(value)) : from_bf16(to_bf16(value));
 }
 
+/// a * b + c for values of a 16-bit type, rounded to it once.
+inline float fused(float a, float b, float c, DType dtype) {
+  const double exact = double{a} * b + c;
+  auto near = static_cast<float>(exact);
+  // An inexact float is made odd, so that it cannot pass for a tie.
+  if (near != exact && std::bit_cast<std::uint32_t>(near) % 2 == 0)
+    near = std::nextafter(near, exact < near ? -HUGE_VALF : HUGE_VALF);
+  return rounded(near, dtype);
+}
+
 }  // namespace tileweft::detail

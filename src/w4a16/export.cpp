@@ -57,16 +57,18 @@ QuantizedTensors as_gptq_v2(const WeightData& weight, Buffers& buffers) {
 
 /// The scales' type holds the zeros exactly: each is a whole number up to 16, or came in a table of that type.
 QuantizedTensors as_float_zero(const WeightData& weight, Buffers& buffers) {
-  const std::size_t bytes = size_of(weight.scale_dtype);
+  const auto fits = [&](float zero) { return rounded(zero, weight.scale_dtype) == zero; };
+  const DType dtype = std::ranges::all_of(weight.zeros, fits) ? weight.scale_dtype : DType::f32;
+  const std::size_t bytes = size_of(dtype);
   std::ranges::transform(weight.codes, buffers.codes.begin(), interleaved);
   buffers.scales.resize(2 * weight.scales.size() * bytes);
   for (std::size_t pair = 0; pair < weight.scales.size(); ++pair) {
-    store_element(&buffers.scales[2 * pair * bytes], weight.scale_dtype, weight.zeros[pair]);
-    store_element(&buffers.scales[(2 * pair + 1) * bytes], weight.scale_dtype, weight.scales[pair]);
+    store_element(&buffers.scales[2 * pair * bytes], dtype, weight.zeros[pair]);
+    store_element(&buffers.scales[(2 * pair + 1) * bytes], dtype, weight.scales[pair]);
   }
   return {.format = QuantFormat::float_zero,
           .qweight = view(weight, buffers.codes.data(), DType::i32, {weight.n, weight.row_words()}),
-          .scales = view(weight, buffers.scales.data(), weight.scale_dtype, {weight.n, weight.groups, 2})};
+          .scales = view(weight, buffers.scales.data(), dtype, {weight.n, weight.groups, 2})};
 }
 
 }  // namespace

@@ -105,6 +105,7 @@ struct Thread {
   std::vector<Shadow*> unfenced = {};  ///< What it has written to shared memory since its last proxy fence.
   int fenced_acquires = 0;
   bool has_waited_for_earlier_kernel = false;
+  bool has_let_next_kernel_start = false;
   Reads stores = {};
 
   /// Reports a fault unless it may touch these bytes of global memory.

@@ -52,7 +52,7 @@ void let_the_host_settle() {
 }
 
 /// Of one cluster, in quarters of an SM.
-int footprint(const Grid& grid) { return grid.shape.cluster_blocks * 4 / grid.kernel.blocks_per_sm; }
+int footprint(const Grid& grid) { return grid.shape.cluster_blocks * std::max(4 / grid.kernel.blocks_per_sm, 1); }
 
 bool has_room(const Queue& queue, const Grid& grid) {
   // Tests run single-rank operations on the default stream. Their blocks must not wait for one another.
@@ -101,7 +101,9 @@ void begin_afresh() {
   one_cluster_at_a_time = roll(2) == 0;
 }
 
-void take_turn() {
+/// An exception would leave the turn taken for ever, so it ends the program.
+// NOLINTNEXTLINE(bugprone-exception-escape)
+void take_turn() noexcept {
   queues.sort([](const Queue& first, const Queue& second) { return first.user < second.user; });
   if (resident_clusters().empty()) begin_afresh();
   bool moved = run_to_standstill();

@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "runtime/driver.hpp"
+#include "tests/emulator/global_memory.hpp"
+#include "tileweft/detail/ptx/constant.hpp"
 
 namespace tileweft::detail::ptx {
 namespace {
@@ -50,22 +52,32 @@ std::vector<Piece> pieces_of(const emulator::Thread& thread, const TensorMap& ma
   return pieces;
 }
 
+/// Starts loading into `target`, whose barrier at `barrier_offset` is credited once the pieces have landed.
+void deliver(emulator::Block& target, const std::vector<Piece>& pieces, std::uint32_t barrier_offset) {
+  emulator::Mbarrier& landed = target.mbarrier(barrier_offset);
+  for (const Piece& piece : pieces) target.shared.begin_load(piece.offset);
+  defer(target.grid, [&target, &landed, pieces] {
+    for (const Piece& piece : pieces) target.shared.end_load(piece.offset, piece.data);
+    landed.update(0, -static_cast<int>(pieces.size() * SharedMemory::unit));
+  });
+}
+
 void load(void* to, const TensorMap& map, std::span<const int> at, Mbarrier& barrier, std::uint16_t blocks,
           const Site& site) {
   const emulator::Thread& thread = emulator::at(site);
   require(thread.fenced_acquires == thread.warp.acquires, "a TMA load follows a signal with no proxy fence between");
   const std::vector<Piece> pieces = pieces_of(thread, map, at, thread.block.shared.offset_of(to));
   for (int number = 0; blocks >> number != 0; ++number) {
-    if ((blocks >> number & 1) == 0) continue;
-    emulator::Block& target = thread.block.cluster.block(number);
-    emulator::Mbarrier& landed = target.mbarrier(thread.block.shared.offset_of(&barrier));
-    for (const Piece& piece : pieces) target.shared.begin_load(piece.offset);
-    defer(target.grid, [&target, &landed, pieces] {
-      for (const Piece& piece : pieces) target.shared.end_load(piece.offset, piece.data);
-      landed.update(0, -static_cast<int>(pieces.size() * SharedMemory::unit));
-    });
+    if ((blocks >> number & 1) != 0)
+      deliver(thread.block.cluster.block(number), pieces, thread.block.shared.offset_of(&barrier));
   }
   emulator::yield();
+}
+
+void check_constant(const void* global, int bytes, const Site& site) {
+  require(bytes > 0 && (std::bit_cast<std::uintptr_t>(global) | bytes) % SharedMemory::unit == 0,
+          "{} bytes at {} are not whole vectors", bytes, global);
+  emulator::check_global(emulator::at(site).block.grid.gpu, global, bytes);
 }
 
 void store(const TensorMap& map, std::span<const int> at, const void* from, const Site& site) {
@@ -100,6 +112,23 @@ void tma_prefetch_5d(const TensorMap& map, const Coordinates5& at, Site site) {
 
 void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site) {
   store(map, std::array{at.inner, at.outer, at.batch}, from, site);
+}
+
+Vector load_constant(const Vector& global, Site site) {
+  check_constant(&global, sizeof global, site);
+  return global;
+}
+
+void copy_constant(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool /*once*/, Site site) {
+  check_constant(global, bytes, site);
+  emulator::Block& block = emulator::at(site).block;
+  const std::uint32_t start = block.shared.offset_of(to);
+  require(start % SharedMemory::unit == 0, "a copy to byte {} of shared memory is misaligned", start);
+  std::vector<Piece> pieces;
+  for (int byte = 0; byte < bytes; byte += SharedMemory::unit)
+    pieces.push_back({start + byte, {const_cast<std::byte*>(global) + byte, SharedMemory::unit}});
+  deliver(block, pieces, block.shared.offset_of(&barrier));
+  emulator::yield();
 }
 
 }  // namespace tileweft::detail::ptx

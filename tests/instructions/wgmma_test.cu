@@ -94,6 +94,7 @@ TEST_F(Instruction, WgmmaFromRegisters) {
 }
 
 TEST_F(Instruction, WgmmaAtEveryWidth) {
+  expect_product<8, Half::bf16, Major::k, Major::k, true>();
   expect_product<16, Half::f16, Major::k, Major::k>();
   expect_product<32, Half::bf16, Major::k, Major::k>();
   expect_product<64, Half::f16, Major::k, Major::k>();

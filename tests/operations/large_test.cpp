@@ -2,7 +2,7 @@
 
 #include "harness/verify.hpp"
 #include "tests/support/devices.hpp"
-#include "tests/support/trial.hpp"
+#include "tests/support/w4a16_trial.hpp"
 
 namespace tileweft::test {
 namespace {
@@ -25,6 +25,13 @@ TEST_F(Large, OutputOfMoreThanTwoBillionElements) {
   const Trial trial({.m = 66000, .n = 33000, .k = 16}, gpu);
   trial.ranks[0].run(nullptr);
   EXPECT_TRUE(sample_is_right(trial));
+}
+
+TEST_F(Large, FourBitOutputOfMoreThanTwoBillionElements) {
+  const W4Trial trial({.m = 66000, .n = 33000, .k = 16}, WeightSpec{}, gpu);
+  trial.placed.run();
+  trial.placed.y.copy_to(trial.data.d.view());
+  EXPECT_TRUE(verify(trial.data, {}, {.full_check_products = 0x1p28}).passed());
 }
 
 TEST_F(Large, GatheredOperandOfMoreThanFourGibibytes) {

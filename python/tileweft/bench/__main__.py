@@ -26,9 +26,10 @@ if find_spec("torch") is None:
 
 import torch  # noqa: E402
 
-from tileweft.bench import attention, gemm  # noqa: E402
+from tileweft.bench import attention, gemm, w4a16  # noqa: E402
 
-_FAMILIES = {family.COLUMNS: family for family in (gemm, attention)}
+# The first whose columns a file has is taken, and those of w4a16 include those of gemm.
+_FAMILIES = {family.COLUMNS: family for family in (w4a16, gemm, attention)}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -29,6 +29,8 @@ class Result:
     flops: int
     size: int
     """Bytes that must be read or written."""
+    other_peers: tuple[tuple[str, float], ...] = ()
+    """More rivals, with their microseconds."""
 
     @property
     def ratio(self) -> float:
@@ -43,7 +45,8 @@ class Result:
         floor = self.floor_us(device_name)
         share = "-" if floor is None else f"{floor / self.ours_us:.0%}"
         times = f"{self.ours_us:>10.1f}{self.peer_us:>10.1f}"
-        return f"{self.case.name:<23} {self.case.shape:<32}{times}{self.ratio:>8.3f}{share:>10}"
+        others = "".join(f"   {name} {us:.1f} us, {us / self.ours_us:.3f}" for name, us in self.other_peers)
+        return f"{self.case.name:<23} {self.case.shape:<32}{times}{self.ratio:>8.3f}{share:>10}{others}"
 
 
 def summary(results: Sequence[Result]) -> str:
@@ -57,7 +60,9 @@ def as_csv(suite: str, results: Sequence[Result]) -> bytes:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["suite", "name", "shape", "ours_us", "peer", "peer_us"])
     writer.writerows(
-        [suite, x.case.name, x.case.shape, f"{x.ours_us:.2f}", x.peer, f"{x.peer_us:.2f}"] for x in results
+        [suite, x.case.name, x.case.shape, f"{x.ours_us:.2f}", peer, f"{us:.2f}"]
+        for x in results
+        for peer, us in ((x.peer, x.peer_us), *x.other_peers)
     )
     return text.getvalue().encode()
 

@@ -6,13 +6,14 @@
 
 namespace tileweft::detail::ptx {
 
-/// Waits for that kernel, and its writes. Until then, a thread may only prefetch from global memory.
+/// Waits for that kernel, and its writes. Until then, a thread may only prefetch, or read constants.
 TILEWEFT_DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 /// Starts bringing a cache line into L2, where no later write can leave it stale.
 TILEWEFT_DEVICE void prefetch_line(const std::byte* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-/// Once one thread of every block has said this, a dependent of this kernel may start.
+/// Once one thread of every block has said this, a dependent of this kernel may start. Those threads must
+/// also wait for the earlier kernel, before or after.
 TILEWEFT_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 }  // namespace tileweft::detail::ptx

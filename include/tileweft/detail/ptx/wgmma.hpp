@@ -6,7 +6,8 @@
 // warpgroup-wide. Between `wgmma` and the `wgmma_wait` that retires it, nothing else may touch the sums.
 
 // clang-format off
-#define TILEWEFT_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TILEWEFT_NAMES_4 "%0, %1, %2, %3"
+#define TILEWEFT_NAMES_8 TILEWEFT_NAMES_4 ", %4, %5, %6, %7"
 #define TILEWEFT_NAMES_16 TILEWEFT_NAMES_8 \
   ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define TILEWEFT_NAMES_32 TILEWEFT_NAMES_16 \
@@ -52,8 +53,9 @@
   if constexpr (Columns == (columns) && Type == Half::f16) form("f16", columns, __VA_ARGS__); \
   if constexpr (Columns == (columns) && Type == Half::bf16) form("bf16", columns, __VA_ARGS__)
 #define TILEWEFT_WGMMA(form) \
-  static_assert(Columns == 16 || Columns == 32 || Columns == 64 || Columns == 80 || Columns == 128 || \
-                Columns == 160 || Columns == 192 || Columns == 256); \
+  static_assert(Columns == 8 || Columns == 16 || Columns == 32 || Columns == 64 || Columns == 80 || \
+                Columns == 128 || Columns == 160 || Columns == 192 || Columns == 256); \
+  TILEWEFT_WGMMA_AT(form, 8, 4, 4, 5, 6, 7, 8, 9, 10); \
   TILEWEFT_WGMMA_AT(form, 16, 8, 8, 9, 10, 11, 12, 13, 14); \
   TILEWEFT_WGMMA_AT(form, 32, 16, 16, 17, 18, 19, 20, 21, 22); \
   TILEWEFT_WGMMA_AT(form, 64, 32, 32, 33, 34, 35, 36, 37, 38); \

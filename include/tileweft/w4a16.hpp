@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "tileweft/gemm.hpp"
+#include "tileweft/quantized.hpp"
+
+namespace tileweft {
+
+namespace detail {
+struct PackedData;
+}
+
+/// A 4-bit weight on a device, in the one layout that serves every number of tokens and both types of activation.
+/// It never changes, and copies share its memory. The layout is private and differs between releases: to store a
+/// weight, `unpack` it.
+class TILEWEFT_API PackedWeight {
+ public:
+  /// Gives memory on the device, at a multiple of 16 bytes, that no work on any stream is still using. It must outlive
+  /// the weight and the calls that use it.
+  using Allocator = std::function<void*(std::size_t bytes)>;
+
+  /// Packs, and waits until the weight is on the device. Scales of f32 are rounded to f16, or to bf16 if that is
+  /// nearer.
+  PackedWeight(const QuantizedWeight& weight, Device device, const Allocator& allocate = nullptr);
+
+  /// For frameworks whose operators take only tensors and integers: the weight that lies in `memory`, given the
+  /// `description` that it had in this process. Nothing may be writing to that memory.
+  static PackedWeight view(std::span<const std::byte> memory, Device device, std::span<const std::int64_t> description);
+  [[nodiscard]] std::vector<std::int64_t> description() const;
+
+  /// [N, K] or [L, N, K].
+  [[nodiscard]] Dims sizes() const;
+  [[nodiscard]] Device device() const;
+  [[nodiscard]] std::size_t bytes() const;
+
+  /// Copies it back to the host.
+  [[nodiscard]] QuantizedWeight unpack() const;
+
+  [[nodiscard]] const detail::PackedData& data() const { return *data_; }
+
+ private:
+  PackedWeight() = default;
+
+  std::shared_ptr<const detail::PackedData> data_;
+};
+
+/// y = alpha * x * W^T + beta * c + bias. Each weight is rounded to the type of `x`, as is its scale before that; the
+/// products are summed in fp32 and rounded once.
+///
+/// `x` is [..., M, K], f16 or bf16, and `y` is [..., M, N]; it, `c` and `bias` are f16, bf16 or f32. Any strides work,
+/// so long as the dimensions before M can be viewed as one. With a batch of weights, `y` is [L, M, N], and an `x` of
+/// [M, K] serves them all.
+TILEWEFT_API void w4a16_gemm(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
+                             const GemmOptions& options = {}, const Launch& launch = {});
+
+/// The workspace that `w4a16_gemm` needs for these arguments, under any limit of SMs.
+TILEWEFT_API std::size_t w4a16_gemm_workspace_bytes(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
+                                                    const GemmOptions& options = {});
+
+}  // namespace tileweft

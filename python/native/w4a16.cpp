@@ -1,0 +1,74 @@
+#include "tileweft/w4a16.hpp"
+
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+
+#include "python/native/bindings.hpp"
+#include "python/native/framework.hpp"
+#include "python/native/views.hpp"
+
+namespace tileweft::python {
+namespace {
+
+namespace nb = nanobind;
+using Description = std::vector<std::int64_t>;
+
+PackedWeight weight_in(nb::handle packed, const Description& description) {
+  const Tensor words = integer_view(packed, "the packed weight");
+  if (words.sizes.size() != 1 || (words.sizes[0] > 1 && words.strides[0] != 1))
+    throw Error(ErrorKind::invalid_argument, "the packed weight must be contiguous, with one dimension");
+  return PackedWeight::view({static_cast<const std::byte*>(words.data), words.sizes[0] * sizeof(std::int32_t)},
+                            words.device, description);
+}
+
+nb::tuple pack(const QuantizedWeight& weight, int gpu, nb::handle allocate) {
+  nb::object words;
+  const auto allocator = [&](std::size_t bytes) {
+    const nb::gil_scoped_acquire acquired;
+    words = allocate(bytes / sizeof(std::int32_t));
+    return integer_view(words, "the packed weight").data;
+  };
+  const Description description = [&] {
+    const nb::gil_scoped_release released;
+    return PackedWeight(weight, gpu < 0 ? Device::cpu() : Device::cuda(gpu), allocator).description();
+  }();
+  return nb::make_tuple(words, description);
+}
+
+nb::object multiply(nb::handle hooks, nb::handle x, nb::handle packed, const Description& description, nb::handle c,
+                    nb::handle bias, float alpha, float beta, nb::handle dtype, nb::handle out) {
+  const Tensor x_view = view_of(x, "w4a16_gemm: x");
+  const PackedWeight weight = weight_in(packed, description);
+  const GemmOptions options{alpha, beta, optional_view(c, "w4a16_gemm: c"), optional_view(bias, "w4a16_gemm: bias")};
+  Framework framework(hooks, x, x_view.device);
+  nb::object y = nb::borrow(out);
+  if (y.is_none()) {
+    const Dims weight_sizes = weight.sizes();
+    Dims sizes = weight_sizes.size() == 3 ? Dims{weight_sizes[0], x_view.sizes[-2], 0} : x_view.sizes;
+    sizes[-1] = weight_sizes[-2];
+    y = framework.empty(sizes, dtype);
+  }
+  const Tensor y_view = view_of(y, "w4a16_gemm: y");
+  const Launch launch = framework.launch(w4a16_gemm_workspace_bytes(x_view, weight, y_view, options));
+  {
+    const nb::gil_scoped_release released;
+    w4a16_gemm(x_view, weight, y_view, options, launch);
+  }
+  return y;
+}
+
+}  // namespace
+
+void bind_w4a16(nb::module_& module) {
+  module.def("pack", pack);
+  module.def("unpack", [](nb::handle packed, const Description& description) {
+    const PackedWeight weight = weight_in(packed, description);
+    const nb::gil_scoped_release released;
+    return weight.unpack();
+  });
+  module.def("w4a16", multiply, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+             nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+}
+
+}  // namespace tileweft::python

@@ -1,0 +1,109 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "python/native/bindings.hpp"
+#include "python/native/views.hpp"
+#include "tileweft/checkpoint.hpp"
+
+namespace tileweft::python {
+namespace {
+
+namespace nb = nanobind;
+
+std::vector<std::int64_t> as_list(const Dims& sizes) { return {sizes.begin(), sizes.end()}; }
+
+/// A copy of a contiguous host tensor, in what `empty(sizes, type)` makes, or None.
+nb::object copy_of(const std::optional<ConstTensor>& from, nb::handle empty) {
+  if (!from) return nb::none();
+  nb::object copy = empty(as_list(from->sizes), static_cast<int>(from->dtype));
+  const Tensor to = from->dtype == DType::i32 ? integer_view(copy, "a copy") : view_of(copy, "a copy");
+  std::int64_t bytes = size_of(from->dtype);
+  for (const std::int64_t size : from->sizes) bytes *= size;
+  std::copy_n(static_cast<const std::byte*>(from->data), bytes, static_cast<std::byte*>(to.data));
+  return copy;
+}
+
+std::optional<ConstTensor> optional_integers(nb::handle object, const char* name) {
+  return object.is_none() ? std::nullopt : std::optional<ConstTensor>(integer_view(object, name));
+}
+
+QuantizedWeight read_weight(int format, nb::handle qweight, nb::handle scales, nb::handle zeros, nb::handle g_idx,
+                            std::optional<std::int64_t> group_size, std::optional<std::int64_t> k, int gptq_zeros) {
+  const QuantizedTensors tensors{static_cast<QuantFormat>(format),
+                                 integer_view(qweight, "qweight"),
+                                 view_of(scales, "scales"),
+                                 optional_integers(zeros, "qzeros"),
+                                 optional_integers(g_idx, "g_idx"),
+                                 group_size,
+                                 k,
+                                 static_cast<GptqZeros>(gptq_zeros)};
+  const nb::gil_scoped_release released;
+  return QuantizedWeight(tensors);
+}
+
+void bind_weight(nb::module_& module) {
+  nb::class_<QuantizedWeight>(module, "Weight")
+      .def("sizes", [](const QuantizedWeight& weight) { return as_list(weight.sizes()); })
+      .def("groups", &QuantizedWeight::groups)
+      .def("warnings", &QuantizedWeight::warnings)
+      .def("shard_columns", [](const QuantizedWeight& weight, std::int64_t begin,
+                               std::int64_t end) { return weight.shard_columns({begin, end}); })
+      .def("shard_rows", [](const QuantizedWeight& weight, std::int64_t begin,
+                            std::int64_t end) { return weight.shard_rows({begin, end}); })
+      .def("tensors",
+           [](const QuantizedWeight& weight, nb::handle empty) {
+             const QuantizedTensors tensors = weight.tensors();
+             return nb::make_tuple(static_cast<int>(tensors.format), copy_of(tensors.qweight, empty),
+                                   copy_of(tensors.scales, empty), copy_of(tensors.zeros, empty),
+                                   copy_of(tensors.g_idx, empty));
+           })
+      .def("scale_type", [](const QuantizedWeight& weight) { return static_cast<int>(weight.scale_dtype()); })
+      .def("dequantize", [](const QuantizedWeight& weight, nb::handle out) {
+        const Tensor view = view_of(out, "dequantize: the result");
+        const nb::gil_scoped_release released;
+        dequantize(weight, view);
+      });
+  module.def("read_weight", read_weight, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+             nb::arg().none(), nb::arg().none(), nb::arg());
+  module.def("quantize", [](nb::handle weight, std::int64_t group_size, bool symmetric) {
+    const Tensor view = view_of(weight, "quantize: weight");
+    const nb::gil_scoped_release released;
+    return quantize(view, {group_size, symmetric});
+  });
+}
+
+void bind_checkpoint(nb::module_& module) {
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def("layers",
+           [](const Checkpoint& checkpoint) {
+             nb::list layers;
+             for (const LayerInfo& layer : checkpoint.layers())
+               layers.append(nb::make_tuple(static_cast<int>(layer.format), layer.name, layer.n, layer.k,
+                                            layer.group_size, layer.act_order, layer.has_bias, layer.refusal));
+             return layers;
+           })
+      .def("weight", &Checkpoint::weight, nb::call_guard<nb::gil_scoped_release>())
+      .def("contains", &Checkpoint::contains)
+      .def("bias", [](const Checkpoint& checkpoint, const std::string& layer,
+                      nb::handle empty) { return copy_of(checkpoint.bias(layer), empty); })
+      .def("tensor", [](const Checkpoint& checkpoint, const std::string& name, nb::handle empty) {
+        return copy_of(checkpoint.tensor(name), empty);
+      });
+  module.def("open_checkpoint", [](const std::filesystem::path& folder, int gptq_zeros) {
+    return Checkpoint(folder, {static_cast<GptqZeros>(gptq_zeros)});
+  });
+}
+
+}  // namespace
+
+void bind_weights(nb::module_& module) {
+  bind_weight(module);
+  bind_checkpoint(module);
+}
+
+}  // namespace tileweft::python

@@ -1,0 +1,96 @@
+#pragma once
+
+#include "tileweft/detail/ptx/convert.hpp"
+#include "tileweft/detail/ptx/pairs.hpp"
+
+namespace tileweft::detail {
+
+/// What a 1 in a fragment stands for.
+template <Half Type>
+inline constexpr float weight_unit = Type == Half::f16 ? 1 : 0x1p22F;
+
+/// Turns a lane's words into fragments, for one group of its two outputs. Every member is a pair, with a half for each
+/// output. `reference_weights` says the same in plain numbers.
+///
+/// A masked word is read as floats where it lies. In f16, under the bits of 1024, the first output's code q is
+/// 1024 + q and the second's 1024 + 16 q. bf16 has no room for that, but its lowest 8 bits count evenly, in steps of
+/// 2^-133. Either way, one exact fma leaves q less the whole part of the zero. A second scales that, and takes off the
+/// zero's fraction: 13 instructions for 8 weights. With zeros of 8 in bf16, one fma does both, since 8 * scale is
+/// exact.
+template <Half Type, bool Zeros>
+class Dequantizer {
+ public:
+  Dequantizer() = default;
+
+  /// The scales are of the other 16-bit type if `converts`. The zeros are f16.
+  TILEWEFT_DEVICE Dequantizer(std::uint32_t scales, bool converts, std::uint32_t zeros) {
+    if (converts) scales = converted<is_f16 ? Half::bf16 : Half::f16>(scales);
+    if constexpr (is_f16) {
+      scale_ = scales;
+      offset_ = 0xD480'E408;  // -72 and -1032
+    } else if constexpr (Zeros) {
+      scale_ = times(scales, power(-16, -16));
+    } else {
+      scale_ = times(scales, power(111, 107));
+      offset_ = times(scales, power(-19, -19) | signs);
+    }
+    if constexpr (Zeros) take_zeros(zeros);
+  }
+
+  TILEWEFT_DEVICE Fragment operator()(std::uint32_t word) const {
+    return {weights<0>(word), weights<1>(word), weights<0>(word >> 8U), weights<1>(word >> 8U)};
+  }
+
+ private:
+  static constexpr bool is_f16 = Type == Half::f16;
+  static constexpr std::uint32_t signs = 0x8000'8000;
+
+  /// Two powers of two.
+  template <Half Of = Type>
+  static constexpr std::uint32_t power(int low, int high) {
+    return Of == Half::f16 ? (low + 15) << 10 | (high + 15) << 26 : (low + 127) << 7 | (high + 127) << 23;
+  }
+
+  TILEWEFT_DEVICE static std::uint32_t times(std::uint32_t a, std::uint32_t b) { return ptx::fma<Type>(a, b, 0); }
+
+  template <Half From>
+  TILEWEFT_DEVICE static std::uint32_t converted(std::uint32_t pair) {
+    return ptx::pack<Type>(ptx::widen<From>(static_cast<std::uint16_t>(pair)),
+                           ptx::widen<From>(static_cast<std::uint16_t>(pair >> 16U)));
+  }
+
+  TILEWEFT_DEVICE void take_zeros(std::uint32_t zeros) {
+    constexpr Half f16 = Half::f16;
+    constexpr std::uint32_t one = power<f16>(0, 0);
+    // Adding 1024 rounds to a whole number, here from 0 to 16.
+    const std::uint32_t biased =
+        ptx::fma<f16>(ptx::multiply_clamped(zeros, power<f16>(-4, -4)), power<f16>(4, 4), power<f16>(10, 10));
+    const std::uint32_t minus_fraction =
+        ptx::fma<f16>(zeros, one | signs, ptx::fma<f16>(biased, one, power<f16>(10, 10) | signs));
+    if constexpr (is_f16) {
+      offset_ = ptx::fma<f16>(biased, one | signs, 0x6380'0000);  // 960 and 0
+      remainder_ = times(minus_fraction, scale_);
+    } else {  // Differences from the zero are in 64ths.
+      offset_ = times(biased & 0x001F'001FU, power(127, 127) | signs);
+      remainder_ = times(times(converted<f16>(minus_fraction), power(-6, -6)), scale_);
+    }
+  }
+
+  template <int Output>
+  [[nodiscard]] TILEWEFT_DEVICE std::uint32_t weights(std::uint32_t word) const {
+    constexpr int exponent = (is_f16 ? 0 : 127) - 4 * Output;
+    const std::uint32_t codes =
+        ptx::mask_and_set(word, 0x000F'000FU << (4 * Output), is_f16 ? power<Half::f16>(10, 10) : 0);
+    const std::uint32_t scale = ptx::twice<Output>(scale_);
+    const std::uint32_t offset = ptx::twice<Output>(offset_);
+    if (!is_f16 && !Zeros) return ptx::fma<Type>(codes, scale, offset);
+    return ptx::fma<Type>(ptx::fma<Type>(codes, power(exponent, exponent), offset), scale,
+                          ptx::twice<Output>(remainder_));
+  }
+
+  std::uint32_t scale_ = 0;
+  std::uint32_t offset_ = 0;
+  std::uint32_t remainder_ = 0;
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "runtime/device.hpp"
+#include "runtime/matrix.hpp"
+
+namespace tileweft::detail {
+
+/// to[row, position] = from[row, columns[position]], or 0 where that is negative. The elements have 16 bits. The rows
+/// of `to` are contiguous and aligned, and `columns` is constant.
+void gather_columns(const Queue& queue, const Matrix& from, const std::int32_t* columns, const Matrix& to);
+
+/// A block takes some rows, and of those one window of positions.
+struct GatherColumnsParams {
+  static constexpr int threads = 512;
+  static constexpr int blocks_per_sm = 2;
+  /// A row that is longer, or is not whole vectors, is read where it lies.
+  static constexpr int buffer_vectors = 4096;
+
+  Matrix from;
+  Matrix to;
+  const Vector* columns;
+  bool buffered;
+  Divisor rows;
+  int row_blocks;  ///< For each window. Blocks beyond those only wait.
+  Divisor windows;
+  int window_fours;  ///< A thread takes four positions at a time.
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,207 @@
+#pragma once
+
+#include "kernels/describe.hpp"
+#include "kernels/pipeline.hpp"
+#include "kernels/tiles.hpp"
+#include "tileweft/detail/ptx/constant.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+#include "tileweft/detail/ptx/wgmma.hpp"
+#include "w4a16/combiner.hpp"
+#include "w4a16/slab_reader.hpp"
+
+namespace tileweft::detail {
+
+/// The 4-bit GEMM on Hopper. Only the first operand of `wgmma` can come from registers, so it computes y^T = W * x^T:
+/// the weights take the side of 64, and the tokens the side that can be narrow.
+///
+///     warps 0-7    consumers: a slab of each brick -> registers -> tensor cores -> sink
+///     warp 8       loads bricks, from the start, since they are constant
+///     warp 9       loads x, once the earlier kernel has ended
+///     warp 10      prepares for putting shared tiles together
+///
+/// Bricks differ in size from weight to weight, so the number of stages is a run-time value.
+template <int Tokens, Half Type>
+struct W4Kernel {
+  using Params = W4Params;
+
+  static constexpr W4Form form{Tokens};
+  static constexpr int consumers = Brick::slabs;
+  static constexpr int threads = (consumers + warps_per_warpgroup) * warp_size;
+  static constexpr int blocks_per_sm = form.blocks_per_sm();
+  static constexpr int x_bytes = form.x_bytes();
+  static_assert(form.stages(largest_brick) >= 2);
+
+  using Cursor = Pipeline<W4Form::most_stages>::Cursor;
+  /// A step of x is two of these.
+  using Lines = SwizzledLines<Tokens>;
+
+  struct Shared {
+    /// Every stage's x, and then every stage's brick.
+    alignas(Lines) std::array<std::byte, form.ring_bytes()> ring;
+    Pipeline<W4Form::most_stages> pipeline;
+    Shares shares;
+
+    TILEWEFT_DEVICE Lines* x(int stage) { return reinterpret_cast<Lines*>(&ring[stage * x_bytes]); }
+    TILEWEFT_DEVICE std::byte* brick(const Params& params, int stage) {
+      return &ring[params.stages * x_bytes + stage * params.weight.brick_bytes];
+    }
+  };
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
+    if (warp == consumers && ptx::elect_one()) {
+      shared.pipeline.init(2, consumers);
+      ptx::init(shared.shares.ready, 1);
+      ptx::fence_barrier_init();
+    }
+    ptx::sync_block();
+
+    if (warp < consumers) {
+      ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
+      consume(params, shared, warp);
+    } else {
+      ptx::shrink_registers<blocks_per_sm == 1 ? 40 : 32>();
+      if (warp == consumers && ptx::elect_one()) load_bricks(params, shared);
+      if (warp == consumers + 1 && ptx::elect_one()) load_x(params, shared);
+      if (warp == consumers + 2) Combiner<Tokens>::prepare(params, shared.shares);
+    }
+  }
+
+ private:
+  /// For one thread: calls `load(stage, barrier)` for each step of a piece, once that stage is empty.
+  template <class Load>
+  TILEWEFT_DEVICE static void fill_stages(const Params& params, Shared& shared, Cursor& cursor, const Piece& piece,
+                                          int bytes, const Load& load) {
+    TILEWEFT_NO_UNROLL
+    for (int step = piece.begin; step < piece.end; ++step, cursor.advance(params.stages)) {
+      shared.pipeline.wait_until_empty(cursor);
+      ptx::arrive_expecting(shared.pipeline.full[cursor.stage], bytes);
+      load(cursor.stage, shared.pipeline.full[cursor.stage]);
+    }
+  }
+
+  TILEWEFT_DEVICE static void load_bricks(const Params& params, Shared& shared) {
+    const BrickParams& weight = params.weight;
+    Cursor cursor;
+    for (const Piece piece : Pieces(params.work, ptx::block_index())) {
+      const Cell cell = params.work.order.cell(piece.tile);
+      const std::int64_t line = cell.batch * weight.batch_lines + cell.column;
+      const std::byte* from = weight.data + (line * params.work.steps + piece.begin) * weight.brick_bytes;
+      fill_stages(params, shared, cursor, piece, weight.brick_bytes, [&](int stage, Mbarrier& full) {
+        ptx::copy_constant(shared.brick(params, stage), from, weight.brick_bytes, full, weight.read_once);
+        from += weight.brick_bytes;
+      });
+    }
+  }
+
+  TILEWEFT_DEVICE static void load_x(const Params& params, Shared& shared) {
+    if (params.work.steps > 0) ptx::prefetch_map(params.x);
+    Cursor cursor;
+    for (const Piece piece : Pieces(params.work, ptx::block_index())) {
+      const Cell cell = params.work.order.cell(piece.tile);
+      Coordinates at{piece.begin * Brick::depth, cell.row * Tokens, cell.batch * params.x_batch_step};
+      ptx::wait_for_earlier_kernel();
+      ptx::let_next_kernel_start();
+      fill_stages(params, shared, cursor, piece, x_bytes, [&](int stage, Mbarrier& full) {
+        TILEWEFT_UNROLL
+        for (int i = 0; i < 2; ++i, at.inner += Brick::depth / 2)
+          ptx::tma_load(shared.x(stage) + i, params.x, at, full);
+      });
+    }
+  }
+
+  TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
+    const Combiner<Tokens> combiner(params, shared.shares, warp);
+    Cursor cursor;
+    ptx::wait_for_earlier_kernel();
+    for (const Piece piece : Pieces(params.work, ptx::block_index())) {
+      SlabSums<Tokens> sums{};
+      if (piece.begin < piece.end) {
+        with_layout(params.weight.brick, [&]<int Runs, bool Zeros>() {
+          multiply<Runs, Zeros>(sums, params, shared, cursor, piece.end - piece.begin, warp);
+        });
+      }
+      combiner.take(sums, piece.tile, [&](int tile) {
+        const Cell cell = params.work.order.cell(tile);
+        SlabStore<Tokens>(params.output, cell.batch, cell.row * Tokens,
+                          cell.column * Brick::outputs + warp * Brick::slab_outputs)
+            .write(sums, params.alpha * weight_unit<Type>);
+        ptx::sync_warp();
+      });
+    }
+  }
+
+  /// Calls `action.operator()<Runs, Zeros>()`, so that the branches stay outside its loop.
+  template <class Action>
+  TILEWEFT_DEVICE static void with_layout(const Brick& brick, const Action& action) {
+    const auto with_zeros = [&]<int Runs>() {
+      if (brick.has_zeros) return action.template operator()<Runs, true>();
+      action.template operator()<Runs, false>();
+    };
+    if (brick.runs == 1) return with_zeros.template operator()<1>();
+    if (brick.runs == 2) return with_zeros.template operator()<2>();
+    if (brick.runs == 3) return with_zeros.template operator()<3>();
+    with_zeros.template operator()<4>();
+  }
+
+  /// A wide tile makes half of a step's fragments while the other half is in the tensor cores. A narrow one is bound by
+  /// the time that a warp takes over a step, which is shortest with one batch. Nothing is in flight when the loop
+  /// turns, or ptxas would set registers aside for it through the whole kernel, once for every layout.
+  template <int Runs, bool Zeros>
+  TILEWEFT_DEVICE static void multiply(SlabSums<Tokens>& sums, const Params& params, Shared& shared, Cursor& cursor,
+                                       int steps, int warp) {
+    constexpr int batches = Tokens > 64 ? 2 : 1;
+    constexpr int batch_slices = Brick::slices / batches;
+    SlabReader<Type, Runs, Zeros> reader(params.weight.brick, warp);
+    std::array<Fragment, Brick::slices> fragments{};
+
+    const auto read_stage = [&] {
+      shared.pipeline.wait_until_full(cursor);
+      reader.read(shared.brick(params, cursor.stage));
+    };
+    const auto make = [&](int batch) {
+      TILEWEFT_UNROLL
+      for (int slice = batch * batch_slices; slice < (batch + 1) * batch_slices; ++slice) {
+        fragments[slice] = reader.fragment(slice);
+        ptx::pin(fragments[slice]);
+      }
+    };
+    const auto issue = [&](int batch, const Lines& x) {
+      ptx::wgmma_fence();
+      TILEWEFT_UNROLL
+      for (int slice = batch * batch_slices; slice < (batch + 1) * batch_slices; ++slice)
+        ptx::wgmma<Tokens, Type, Major::k>(sums, fragments[slice],
+                                           x.descriptor(0, slice / 4 * int{sizeof x} + slice % 4 * 32, 0), true);
+      ptx::wgmma_commit();
+    };
+
+    read_stage();
+    make(0);
+    ptx::pin(sums);
+    TILEWEFT_NO_UNROLL
+    for (int left = steps; left > 0; --left) {
+      const int stage = cursor.stage;
+      cursor.advance(params.stages);
+      issue(0, *shared.x(stage));
+      if constexpr (batches == 2) make(1);
+      if (left > 1) read_stage();
+      if constexpr (batches == 2) {
+        ptx::wgmma_wait<0>();
+        issue(1, *shared.x(stage));
+        make(0);
+      }
+      ptx::wgmma_wait<0>();
+      if (ptx::elect_one()) ptx::arrive(shared.pipeline.empty[stage]);
+      ptx::sync_warp();
+      if constexpr (batches == 1) make(0);
+    }
+    ptx::pin(sums);
+  }
+};
+
+template <Half Type, std::size_t... I>
+KernelTable w4_table(std::index_sequence<I...> /*indices*/) {
+  return {describe<W4Kernel<w4_forms[I].tokens, Type>>(w4_forms[I].kernel(Type))...};
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "runtime/output.hpp"
+#include "w4a16/brick.hpp"
+#include "w4a16/work.hpp"
+
+// What the host and the 4-bit kernels agree on.
+
+namespace tileweft::detail {
+
+/// What the kernel is compiled for, beside its type: a tile of one brick's outputs by this many tokens.
+struct W4Form {
+  static constexpr int most_stages = 12;
+
+  int tokens;
+
+  /// With 2, a launch takes both places on each SM, or leaves one to the next launch, which then fills its stages with
+  /// weights while this one ends.
+  [[nodiscard]] constexpr int blocks_per_sm() const { return tokens <= 64 ? 2 : 1; }
+  /// How shared tiles are put together: see `Combiner`. Polling gains half a microsecond here, and nothing on more.
+  [[nodiscard]] constexpr bool polls() const { return tokens <= 16; }
+
+  /// Of an SM's 228 KiB, each block gives one to the system and one to barriers.
+  [[nodiscard]] constexpr int ring_bytes() const { return (228 / blocks_per_sm() - 2) * 1024; }
+  [[nodiscard]] constexpr int x_bytes() const { return tokens * Brick::depth * 2; }
+  [[nodiscard]] constexpr int stages(const Brick& brick) const {
+    return std::min(ring_bytes() / (x_bytes() + brick.bytes()), int{most_stages});
+  }
+
+  /// Such as w4a16_sm90_128x16_bf16.
+  [[nodiscard]] std::string kernel(Half type) const {
+    return "w4a16_sm90_128x" + std::to_string(tokens) + (type == Half::f16 ? "_f16" : "_bf16");
+  }
+};
+
+inline constexpr std::array<W4Form, 6> w4_forms{{{8}, {16}, {32}, {64}, {128}, {256}}};
+
+/// The packed weight. A *line* of bricks is 128 outputs through all of K.
+struct BrickParams {
+  const std::byte* data;
+  Brick brick;
+  int brick_bytes;
+  int batch_lines;  ///< From one batch's weight to the next, or 0 if one serves them all.
+  bool read_once;   ///< Then it should not push all else out of L2, which gains 3%.
+};
+
+struct W4Params {
+  TensorMap x;
+  int x_batch_step;
+  BrickParams weight;
+  int stages;
+  Work work;
+  Vector* partials;  ///< A tile for each shared piece.
+  int* counters;     ///< Up to one for each slab of each shared tile.
+  float alpha;
+  Output output;
+};
+
+}  // namespace tileweft::detail

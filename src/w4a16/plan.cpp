@@ -1,0 +1,44 @@
+#include "w4a16/plan.hpp"
+
+#include <map>
+#include <utility>
+
+#include "kernels/loop_plan.hpp"
+
+namespace tileweft::detail {
+
+W4Shape shape_of(const W4Problem& problem, int sms) {
+  return {.batches = problem.y().batches,
+          .tokens = problem.y().rows,
+          .lines = problem.weight.lines(),
+          .steps = problem.weight.steps,
+          .brick_bytes = problem.weight.brick.bytes(),
+          .sms = std::max(sms, 2)};
+}
+
+Matrix staged_x(const W4Problem& problem) {
+  Matrix x = problem.x;
+  if (problem.weight.gathers) x.columns = problem.weight.positions();
+  return staged_layout(x);
+}
+
+W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, WorkspaceLayout& workspace) {
+  const Work work = work_of(choice, shape_of(problem, choice.places));
+  const bool stages = !problem.x.empty() && (problem.weight.gathers || !is_loadable(problem.x));
+  return {.form = choice.form,
+          .work = work,
+          .x_at = stages ? std::optional(workspace.reserve(padded_bytes(staged_x(problem)))) : std::nullopt,
+          .partials_at = workspace.reserve(partial_bytes(choice.form, work))};
+}
+
+W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace) {
+  // Choosing takes longer than a launch, and programs repeat their shapes.
+  thread_local std::map<std::pair<W4Shape, int>, W4Choice> choices;
+  if (choices.size() >= 4096) choices.clear();
+  const std::pair key(shape_of(problem, queue.processors), queue.device.index);
+  auto found = choices.find(key);
+  if (found == choices.end()) found = choices.emplace(key, choose_w4(key.first, model_of(key.second))).first;
+  return plan_w4a16(problem, found->second, workspace);
+}
+
+}  // namespace tileweft::detail

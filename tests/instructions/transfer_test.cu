@@ -1,0 +1,58 @@
+#include "tests/instructions/probe.hpp"
+#include "tileweft/detail/ptx/constant.hpp"
+#include "tileweft/detail/ptx/exchange.hpp"
+#include "tileweft/detail/ptx/mbarrier.hpp"
+
+namespace tileweft::test {
+namespace {
+
+/// Vectors 0 to 63 are constant. Vector 64 + i gets words of vectors i and 32 + i, which came in different ways.
+struct Constants : Probe<32> {
+  struct Shared {
+    std::array<Vector, 64> copy;
+    Mbarrier landed;
+  };
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    auto* vectors = reinterpret_cast<Vector*>(params.words);
+    const int lane = ptx::lane_index();
+    if (lane == 0) {
+      ptx::init(shared.landed, 1);
+      ptx::fence_barrier_init();
+      ptx::arrive_expecting(shared.landed, sizeof shared.copy);
+      for (const int first : {0, 32})
+        ptx::copy_constant(&shared.copy[first], reinterpret_cast<std::byte*>(vectors + first), 512, shared.landed,
+                           first == 0);
+    }
+    ptx::sync_warp();
+    ptx::wait(shared.landed, 0);
+    const Vector loaded = ptx::load_constant(vectors[lane]);
+    vectors[64 + lane] = {
+        {shared.copy[lane].words[0], loaded.words[1], loaded.words[2], shared.copy[32 + lane].words[3]}};
+  }
+};
+
+TEST_F(Instruction, ConstantsAreLoadedAndCopied) {
+  EXPECT_EQ(probe<Constants>(table(384, [](int i) { return i; })),
+            table(384, [](int i) { return i < 256 ? i : i - (i % 4 == 3 ? 128 : 256); }));
+}
+
+/// The second block of a cluster posts vectors, and the first waits for them.
+struct Exchange : Probe<32, 2> {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    Vector* own = reinterpret_cast<Vector*>(params.words) + ptx::lane_index();
+    const auto first = static_cast<std::uint32_t>(4 * ptx::lane_index());
+    if (ptx::block_in_cluster() == 1) return ptx::post(*own, {{first + 1, first + 2, first + 3, first + 4}});
+    Vector seen = ptx::peek(*own);
+    for (; seen.words[0] == 0 || seen.words[1] == 0 || seen.words[2] == 0 || seen.words[3] == 0; seen = ptx::peek(*own))
+      ptx::before_peeking_again();
+    own[warp_size] = seen;
+  }
+};
+
+TEST_F(Instruction, PostedWordsAreSeenByAnotherBlock) {
+  EXPECT_EQ(probe<Exchange>(Words(256)), table(256, [](int i) { return i % 128 + 1; }));
+}
+
+}  // namespace
+}  // namespace tileweft::test

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "harness/verify.hpp"
+#include "harness/w4a16_data.hpp"
+#include "runtime/text.hpp"
+#include "tests/support/trial.hpp"
+
+namespace tileweft::test {
+
+/// A 4-bit GEMM, placed and ready to run.
+struct W4Trial {
+  W4Trial(const GemmSpec& spec, const QuantizedWeight& weight, Device device, const GemmStorage& storage = {})
+      : data(defining_gemm(spec, weight)), placed(data, weight, device, storage) {}
+  W4Trial(const GemmSpec& spec, const WeightSpec& how, Device device, const GemmStorage& storage = {})
+      : W4Trial(spec, random_weight(spec, how), device, storage) {}
+
+  /// Whether every output is right (on integers, exact), and nothing around the outputs was written.
+  [[nodiscard]] testing::AssertionResult is_right() const {
+    placed.y.copy_to(data.d.view());
+    const Verdict verdict =
+        verify(data, {}, {.eps = data.spec.values == Values::integers ? std::optional(0.0) : std::nullopt});
+    if (verdict.passed() && placed.y.gaps_are_intact()) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << detail::shape_text(data.a.view().sizes) << " by "
+                                       << detail::shape_text(placed.weight.sizes()) << ", " << placed.kernel() << ": "
+                                       << (verdict.passed() ? "memory outside y was written" : verdict.text());
+  }
+
+  [[nodiscard]] testing::AssertionResult runs_right(const Launch& launch = {}) const {
+    placed.run(launch);
+    return is_right();
+  }
+
+  GemmData data;
+  PlacedW4a16 placed;
+};
+
+inline WeightSpec any_weight_spec(Dice& dice) {
+  return {.group_size = dice.pick({-1, 7, 16, 32, 64, 96, 128, 128, 256}),
+          .zeros = dice.pick({Zeros::symmetric, Zeros::integers, Zeros::fractions}),
+          .act_order = dice.between(0, 2) == 0,
+          .scale_dtype = dice.pick({DType::f16, DType::bf16, DType::f32}),
+          .batched = dice.flip()};
+}
+
+}  // namespace tileweft::test
