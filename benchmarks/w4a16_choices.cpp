@@ -30,7 +30,7 @@ void time_shape(const std::string& name, const Queue& queue) {
   std::vector<TimedChoice> choices;
   for (const W4Choice& choice : w4_choices(shape, model)) {
     WorkspaceLayout layout;
-    const W4Plan plan = plan_w4a16(problems[0], choice, layout);
+    const W4Plan plan = plan_w4a16(problems[0], choice, queue.processors, layout);
     workspace_bytes = std::max(workspace_bytes, layout.bytes());
     choices.push_back({choice.text(), estimate_microseconds(choice, shape, model),
                        [&, plan](int copy) { run_w4a16(queue, plan, problems[copy], workspace.get()); }});

@@ -328,6 +328,8 @@ void load_kernel(int gpu, const Kernel& kernel) {
   const std::string action = "load " + kernel.name;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel.entry), action);
+  // Two kernels may be the same code.
+  if (std::cmp_less_equal(kernel.shared_bytes, attributes.maxDynamicSharedSizeBytes)) return;
   check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(kernel.shared_bytes)),
         action);

@@ -78,12 +78,14 @@ class Allotment {
     return taken;
   }
 
-  /// The cheapest that hold them. Every step has as many slots of each run, so one grows dearer as it gets ahead.
+  /// The cheapest that hold them. A slot costs its codes, and as much as 8 more for its scale and zero. Every step has
+  /// as many of each run, so one grows dearer as it gets ahead.
   [[nodiscard]] Counts take_uneven(std::int64_t inputs) const {
     const auto price = [&](const Counts& taken) {
       double sum = 0;
       for (int run = 0; run < 3; ++run)
-        sum += static_cast<double>(size(run)) * std::exp(static_cast<double>(used_[run] + taken[run] - used_[0]) / 4);
+        sum +=
+            static_cast<double>(size(run) + 8) * std::exp(static_cast<double>(used_[run] + taken[run] - used_[0]) / 4);
       return sum;
     };
     constexpr std::int64_t most_tried = 4;

@@ -24,7 +24,7 @@ void load_weights(const W4Problem& problem, const cpu::Window& window, std::int6
   const PackedLayout& layout = problem.weight;
   const Brick brick = layout.brick;
   tile.resize(std::size_t{Brick::depth} * window.columns);
-  float* next = tile.data();
+  auto next = tile.begin();
   std::array<std::array<float, 16>, largest_brick.slots()> tables{};
   for (std::int64_t column = window.column; column < window.column + window.columns; ++column) {
     const std::byte* data = problem.packed + layout.brick_offset(layout.batched ? window.batch : 0, column, step);

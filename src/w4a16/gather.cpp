@@ -12,9 +12,7 @@ void gather_columns(const Queue& queue, const Matrix& from, const std::int32_t* 
   const auto row_blocks = static_cast<int>(std::min<std::int64_t>(to.batches * to.rows, places));
   // Each window reads its rows whole, so there are several only if SMs would be idle.
   const int windows = std::clamp(queue.processors / row_blocks, 1, ceil_div(fours, Params::threads));
-  // With a block on every SM, the product that follows is spread evenly too. Otherwise an SM that is free early takes
-  // two of its blocks, and it lasts a third longer.
-  queue.launch("gather_columns", {.blocks = std::max(row_blocks * windows, queue.processors), .dependent = true},
+  queue.launch("gather_columns", {.blocks = row_blocks * windows, .dependent = true},
                Params{.from = from,
                       .to = to,
                       .columns = reinterpret_cast<const Vector*>(columns),

@@ -21,7 +21,7 @@ struct GatherColumnsParams {
   const Vector* columns;
   bool buffered;
   Divisor rows;
-  int row_blocks;  ///< For each window. Blocks beyond those only wait.
+  int row_blocks;  ///< For each window.
   Divisor windows;
   int window_fours;  ///< A thread takes four positions at a time.
 };

@@ -32,7 +32,6 @@ struct GatherColumns {
     const auto columns_at = [&](int four) { return four < end ? ptx::load_constant(params.columns[four]) : Vector{}; };
     const Vector first_columns = columns_at(begin);
     ptx::wait_for_earlier_kernel();
-    if (first_row >= params.row_blocks) return;
 
     // Rows are counted through the batches.
     int batch = 0;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "kernels/describe.hpp"
 #include "kernels/pipeline.hpp"
 #include "kernels/tiles.hpp"
@@ -199,9 +201,16 @@ struct W4Kernel {
   }
 };
 
+template <int Tokens, Half Type>
+Kernel w4_kernel(bool alone) {
+  Kernel kernel = describe<W4Kernel<Tokens, Type>>(W4Form{Tokens}.kernel(Type, alone));
+  if (alone && std::exchange(kernel.blocks_per_sm, 1) > 1) kernel.shared_bytes += 2048;
+  return kernel;
+}
+
 template <Half Type, std::size_t... I>
 KernelTable w4_table(std::index_sequence<I...> /*indices*/) {
-  return {describe<W4Kernel<w4_forms[I].tokens, Type>>(w4_forms[I].kernel(Type))...};
+  return {w4_kernel<w4_forms[I].tokens, Type>(false)..., w4_kernel<w4_forms[I].tokens, Type>(true)...};
 }
 
 }  // namespace tileweft::detail

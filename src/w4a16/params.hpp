@@ -30,9 +30,10 @@ struct W4Form {
     return std::min(ring_bytes() / (x_bytes() + brick.bytes()), int{most_stages});
   }
 
-  /// Such as w4a16_sm90_128x16_bf16.
-  [[nodiscard]] std::string kernel(Half type) const {
-    return "w4a16_sm90_128x" + std::to_string(tokens) + (type == Half::f16 ? "_f16" : "_bf16");
+  /// Such as w4a16_sm90_128x16_bf16. One that is `alone` is the same code, with too much shared memory for two blocks.
+  [[nodiscard]] std::string kernel(Half type, bool alone = false) const {
+    return "w4a16_sm90_128x" + std::to_string(tokens) + (type == Half::f16 ? "_f16" : "_bf16") +
+           (alone && blocks_per_sm() > 1 ? "_alone" : "");
   }
 };
 

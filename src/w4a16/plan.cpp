@@ -22,10 +22,13 @@ Matrix staged_x(const W4Problem& problem) {
   return staged_layout(x);
 }
 
-W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, WorkspaceLayout& workspace) {
-  const Work work = work_of(choice, shape_of(problem, choice.places));
+W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, WorkspaceLayout& workspace) {
+  const Work work = work_of(choice, shape_of(problem, sms));
   const bool stages = !problem.x.empty() && (problem.weight.gathers || !is_loadable(problem.x));
-  return {.form = choice.form,
+  // After a gather, blocks are placed as SMs fall free. The first would take two, and the product last twice as long.
+  const bool alone = problem.weight.gathers && work.blocks <= sms;
+  return {.kernel = choice.form.kernel(problem.x.dtype == DType::f16 ? Half::f16 : Half::bf16, alone),
+          .form = choice.form,
           .work = work,
           .x_at = stages ? std::optional(workspace.reserve(padded_bytes(staged_x(problem)))) : std::nullopt,
           .partials_at = workspace.reserve(partial_bytes(choice.form, work))};
@@ -38,7 +41,7 @@ W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout&
   const std::pair key(shape_of(problem, queue.processors), queue.device.index);
   auto found = choices.find(key);
   if (found == choices.end()) found = choices.emplace(key, choose_w4(key.first, model_of(key.second))).first;
-  return plan_w4a16(problem, found->second, workspace);
+  return plan_w4a16(problem, found->second, queue.processors, workspace);
 }
 
 }  // namespace tileweft::detail

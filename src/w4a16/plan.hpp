@@ -9,15 +9,12 @@
 namespace tileweft::detail {
 
 struct W4Plan {
+  std::string kernel;
   W4Form form;
   Work work;
   /// Where x is gathered, or copied if the copy engine cannot read it where it lies.
   std::optional<std::size_t> x_at;
   std::size_t partials_at;
-
-  [[nodiscard]] std::string kernel(const W4Problem& problem) const {
-    return form.kernel(problem.x.dtype == DType::f16 ? Half::f16 : Half::bf16);
-  }
 };
 
 W4Shape shape_of(const W4Problem& problem, int sms);
@@ -26,7 +23,7 @@ W4Shape shape_of(const W4Problem& problem, int sms);
 Matrix staged_x(const W4Problem& problem);
 
 /// A pure function. What the plan needs of workspace is added to `workspace`.
-W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, WorkspaceLayout& workspace);
+W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, WorkspaceLayout& workspace);
 
 /// The best plan for the queue's GPU, and a result that is not empty.
 W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace);

@@ -58,14 +58,14 @@ void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem,
                         .counters = plan.work.sharers > 0 ? counters_of(queue) : nullptr,
                         .alpha = problem.alpha,
                         .output = problem.output};
-  queue.launch(plan.kernel(problem), {.blocks = plan.work.blocks, .dependent = true}, params);
+  queue.launch(plan.kernel, {.blocks = plan.work.blocks, .dependent = true}, params);
 }
 
 std::string w4a16_kernel_for(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
                              const GemmOptions& options) {
   const W4Call call(x, weight, y, options, {});
   if (call.problem.y().empty()) return "none";
-  return call.plan ? call.plan->kernel(call.problem) : "w4a16_cpu";
+  return call.plan ? call.plan->kernel : "w4a16_cpu";
 }
 
 }  // namespace detail

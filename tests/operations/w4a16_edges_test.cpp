@@ -108,7 +108,7 @@ TEST_P(W4a16Edges, ShardsMakeTheWhole) {
 TEST_P(W4a16Edges, AnActOrderShardMayLackAGroup) {
   const GemmSpec spec{.m = 4, .n = 64, .k = 256};
   WeightData data = random_weight(spec, {32, Zeros::integers, true}).data();
-  std::ranges::stable_partition(data.group_of, [](int group) { return group != 3; });
+  std::ranges::partition(data.group_of, [](int group) { return group != 3; });
   const QuantizedWeight weight(std::make_shared<const WeightData>(data));
   ASSERT_EQ(weight.shard_rows({0, 64}).groups(), 7);
   EXPECT_TRUE(shards_are_right(spec, weight, device(), 4, WeightSplit::rows));
@@ -210,9 +210,9 @@ TEST_F(W4a16Streams, ChainsOfCallsOnSeveralStreamsAreRight) {
   constexpr std::array tokens{1, 16, 40};
   std::array<std::string, tokens.size()> together;
   {
-    std::vector<std::jthread> threads;
+    std::array<std::jthread, tokens.size()> threads;
     for (std::size_t i = 0; i < tokens.size(); ++i)
-      threads.emplace_back(
+      threads.at(i) = std::jthread(
           [&, i] { chain(tokens.at(i), rounds, driver::create_stream(gpu.index).get(), together.at(i)); });
   }
   for (std::size_t i = 0; i < tokens.size(); ++i) {

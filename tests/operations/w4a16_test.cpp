@@ -26,12 +26,12 @@ testing::AssertionResult runs_right_as(const W4Trial& trial, const W4Form& form,
   const PlacedW4a16& placed = trial.placed;
   const W4Problem problem = check_w4a16(arguments, placed.x.view(), placed.weight, placed.y.view(), placed.options());
   WorkspaceLayout layout;
-  const W4Plan plan = plan_w4a16(problem, {form, places, sharers}, layout);
+  const W4Plan plan = plan_w4a16(problem, {form, places, sharers}, places, layout);
   const Queue queue{Device::cuda(), nullptr, processor_count(Device::cuda())};
   placed.y.poison();
   run_w4a16(queue, plan, problem, claim_workspace("test", layout, {}, queue).get());
   if (!counters_are_zero(queue)) return testing::AssertionFailure() << "it left a counter set";
-  return trial.is_right() << " as " << plan.kernel(problem);
+  return trial.is_right() << " as " << plan.kernel;
 }
 
 QuantizedWeight weight_with_runs(const GemmSpec& spec, int runs, Zeros zeros, DType scale_dtype) {
