@@ -148,7 +148,7 @@ class QuantLinear(torch.nn.Module):
                 packed, description = _pack(self.unpack(), target)
         kept = self._buffers.pop("_packed")
         try:
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
             kept, self._description = packed, description
         finally:
             self._buffers["_packed"] = kept
@@ -208,7 +208,7 @@ class QuantLinear(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """The weight goes as its tensors, with an empty one that marks the device, so that `map_location` moves it."""
-        state: dict[str, Any] = dict(super().__getstate__())
+        state: dict[str, Any] = dict(super().__getstate__())  # type: ignore[no-untyped-call]
         if self._packed.is_meta:
             return state
         del state["_description"]
@@ -217,7 +217,7 @@ class QuantLinear(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         tensors = state.pop("weight", None)
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if tensors is not None:
             self._packed, self._description = _pack(QuantizedWeight.from_state_dict(tensors), self._packed.device)
 

@@ -6,8 +6,7 @@
 namespace tileweft::detail {
 
 /// What a 1 in a fragment stands for.
-template <Half Type>
-inline constexpr float weight_unit = Type == Half::f16 ? 1 : 0x1p22F;
+constexpr float weight_unit(Half type) { return type == Half::f16 ? 1 : 0x1p22F; }
 
 /// Turns a lane's words into fragments, for one group of its two outputs. Every member is a pair, with a half for each
 /// output. `reference_weights` says the same in plain numbers.

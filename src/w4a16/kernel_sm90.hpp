@@ -127,7 +127,7 @@ struct W4Kernel {
         const Cell cell = params.work.order.cell(tile);
         SlabStore<Tokens>(params.output, cell.batch, cell.row * Tokens,
                           cell.column * Brick::outputs + warp * Brick::slab_outputs)
-            .write(sums, params.alpha * weight_unit<Type>);
+            .write(sums, params.alpha * weight_unit(Type));
         ptx::sync_warp();
       });
     }
