@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -8,6 +9,7 @@
 
 #include "harness/sharded_w4a16.hpp"
 #include "tileweft/attention.hpp"
+#include "tileweft/conv.hpp"
 
 // The commands, and their flags as parsed. Each returns the program's exit status or throws.
 
@@ -68,6 +70,20 @@ struct W4a16Flags {
   harness::WeightSplit split = harness::WeightSplit::columns;
 };
 
+struct WgradFlags {
+  /// N, H, W and C; then K, R and S.
+  std::array<std::optional<std::int64_t>, 7> sizes;
+  WgradOptions options;
+  std::optional<HeightWidth> padding;
+  std::optional<float> beta;
+  bool benchmark = false;
+  bool save_workspace = false;
+  std::string tag;
+  CommonFlags common;
+};
+
+inline constexpr std::array wgrad_size_names{"n", "h", "w", "c", "k", "r", "s"};
+
 struct RankFlags {
   std::optional<int> ranks;
   harness::Schedule schedule = harness::Schedule::all_gather_a;
@@ -92,6 +108,7 @@ inline std::map<std::string, AttentionScheduler> scheduler_names() {
 int run_info(bool json);
 int run_attention(const AttentionFlags& flags);
 int run_w4a16(const W4a16Flags& flags);
+int run_wgrad(const WgradFlags& flags);
 /// `gemm`, or with `ranks`, `dist-gemm`.
 int run_gemm(const GemmFlags& flags, const std::optional<RankFlags>& ranks);
 

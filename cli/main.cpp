@@ -139,6 +139,50 @@ void add_attention_flags(CLI::App& command, AttentionFlags& flags) {
   add_common_flags(command, flags.common);
 }
 
+/// Takes one number for both axes, or one for each.
+void add_pair(CLI::App& command, const std::string& name, std::int64_t least,
+              const std::function<void(HeightWidth)>& assign, const std::string& help) {
+  const auto parse = [=](const std::string& text) {
+    const std::size_t comma = text.find(',');
+    const auto number = [&](const std::string& part) {
+      return parse_number(name, CLI::detail::trim_copy(part), least, detail::max_extent);
+    };
+    assign({number(text.substr(0, comma)), number(text.substr(comma + 1))});
+  };
+  command.add_option_function<std::string>(name, parse, help)->type_name("H[,W]");
+}
+
+void add_wgrad_flags(CLI::App& command, WgradFlags& flags) {
+  constexpr float largest = std::numeric_limits<float>::max();
+  constexpr std::array helps{"Images",
+                             "Their height",
+                             "Their width",
+                             "Their channels",
+                             "Filters",
+                             "Their height (default 3)",
+                             "Their width (default 3)"};
+  WgradOptions& options = flags.options;
+  for (std::size_t i = 0; i < flags.sizes.size(); ++i)
+    add_number(command, std::string("--") + wgrad_size_names.at(i), flags.sizes.at(i), std::int64_t{i == 0 ? 0 : 1},
+               detail::max_extent, helps.at(i));
+  add_pair(command, "--stride", 1, [&](HeightWidth pair) { options.stride = pair; }, "Default 1");
+  add_pair(command, "--padding", 0, [&](HeightWidth pair) { flags.padding = pair; }, "Default: half the filter");
+  add_pair(
+      command, "--padding-after", 0, [&](HeightWidth pair) { options.padding_after = pair; }, "Default: as --padding");
+  add_pair(command, "--dilation", 1, [&](HeightWidth pair) { options.dilation = pair; }, "Default 1");
+  add_number(command, "--groups", options.groups, std::int64_t{1}, detail::max_extent, "Default 1");
+  add_number(command, "--alpha", options.alpha, -largest, largest, "Default 1");
+  add_number(command, "--beta", flags.beta, -largest, largest, "Default 0, or 1 if c is an input");
+  add_number(command, "--split-k-slices", options.split_k_slices, std::int64_t{0}, detail::max_extent,
+             "Default 0: the plan chooses");
+  command.add_flag("--benchmark", flags.benchmark,
+                   "Run ResNet-50's layers at batch 34 and 408 (or --n), and print CSV");
+  command.add_flag("--save-workspace", flags.save_workspace, "Write all the tensors to wgrad-SIZES.safetensors");
+  command.add_option("--tag", flags.tag, "A label for the report");
+  command.add_flag("--ref-check,--perf-check")->description("Accepted; both are done by default");
+  add_common_flags(command, flags.common);
+}
+
 void add_rank_flags(CLI::App& command, RankFlags& flags) {
   add_number(command, "--ranks,--num-ranks", flags.ranks, 1, 256, "Default: one for each GPU, and at least 2");
   add_choice(command, "--schedule", flags.schedule, schedule_names(),
@@ -178,6 +222,9 @@ int dispatch(std::span<char*> given) {
   W4a16Flags w4a16_flags;
   CLI::App& w4a16 = *app.add_subcommand("w4a16", "y = alpha * x * W^T + beta * c + bias, with W in 4 bits");
   add_w4a16_flags(w4a16, w4a16_flags);
+  WgradFlags wgrad_flags;
+  CLI::App& wgrad = *app.add_subcommand("wgrad", "The gradient of a convolution's weight");
+  add_wgrad_flags(wgrad, wgrad_flags);
 
   try {
     app.parse(normalized(given));
@@ -189,7 +236,8 @@ int dispatch(std::span<char*> given) {
   if (dist_gemm.parsed()) return run_gemm(gemm_flags, rank_flags);
   if (attention.parsed()) return run_attention(attention_flags);
   if (w4a16.parsed()) return run_w4a16(w4a16_flags);
-  throw CLI::ValidationError("name a command: info, gemm, dist-gemm, attention or w4a16 (--help says more)");
+  if (wgrad.parsed()) return run_wgrad(wgrad_flags);
+  throw CLI::ValidationError("name a command: info, gemm, dist-gemm, attention, w4a16 or wgrad (--help says more)");
 }
 
 int complain(std::string message, int status) {

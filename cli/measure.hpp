@@ -12,6 +12,20 @@
 
 namespace tileweft::cli {
 
+/// A stream and a workspace, for an operation on one device.
+struct Scratchpad {
+  Scratchpad(Device device, std::size_t bytes)
+      : stream(device.is_cuda() ? detail::driver::create_stream(device.index) : nullptr),
+        memory(detail::allocate(device, bytes)),
+        bytes(bytes) {}
+
+  [[nodiscard]] Launch launch() const { return {stream.get(), {memory.get(), bytes}}; }
+
+  std::shared_ptr<CUstream_st> stream;
+  detail::Memory memory;
+  std::size_t bytes;
+};
+
 struct MeasureHooks {
   /// Fills the first copy's outputs with NaN, so that what is verified is what was timed.
   std::function<void()> poison;

@@ -59,17 +59,16 @@ std::optional<double> run_and_time(const ShardedW4a16& first, const W4a16Inputs&
   while (std::ssize(copies) < count) copies.emplace_back(inputs.data, inputs.weight, device, flags.ranks, flags.split);
   std::size_t workspace_bytes = 0;
   for (const PlacedW4a16& shard : first.shards) workspace_bytes = std::max(workspace_bytes, shard.workspace_bytes());
-  const detail::Memory workspace = detail::allocate(device, workspace_bytes);
-  const auto stream = device.is_cuda() ? detail::driver::create_stream(device.index) : nullptr;
-  const Launch launch(stream.get(), {workspace.get(), workspace_bytes});
+  const Scratchpad scratch(device, workspace_bytes);
+  const Stream stream = scratch.stream.get();
 
   progress.show("running");
   const auto poison = [&] {
-    for (const PlacedW4a16& shard : first.shards) shard.y.poison(stream.get());
+    for (const PlacedW4a16& shard : first.shards) shard.y.poison(stream);
   };
-  const std::optional<double> seconds =
-      measure({device, stream.get(), count, [&](int copy) { copies[copy].run(launch); }}, {poison}, common, progress);
-  first.collect(inputs.data, stream.get());
+  const std::optional<double> seconds = measure(
+      {device, stream, count, [&](int copy) { copies[copy].run(scratch.launch()); }}, {poison}, common, progress);
+  first.collect(inputs.data, stream);
   return seconds;
 }
 

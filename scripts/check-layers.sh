@@ -11,7 +11,7 @@ set -euo pipefail
                   "src/runtime/;" \
                   "src/cpu/ src/io/;" \
                   "src/kernels/;" \
-                  "src/attention/ src/gemm/ src/w4a16/ src/world/;" \
+                  "src/attention/ src/conv/ src/gemm/ src/w4a16/ src/world/;" \
                   "src/parallel/;" \
                   "harness/;" \
                   "cli/ tests/ benchmarks/ examples/ python/", layers, ";")

@@ -2,6 +2,8 @@
 
 add_library(tileweft_host OBJECT
   attention/attention.cpp attention/cpu.cpp attention/plan.cpp attention/problem.cpp attention/reference.cpp
+  conv/choice.cpp conv/cost_model.cpp conv/cpu.cpp conv/operands.cpp conv/plan.cpp conv/problem.cpp conv/reference.cpp
+  conv/wgrad.cpp
   cpu/parallel_for.cpp cpu/tiles.cpp cpu/vectorized.cpp
   gemm/choice.cpp gemm/cost_model.cpp gemm/cpu.cpp gemm/gemm.cpp gemm/plan.cpp gemm/problem.cpp gemm/reference.cpp
   io/files.cpp io/json.cpp io/pattern.cpp io/safetensors.cpp io/settings.cpp io/tensor_folder.cpp
@@ -22,6 +24,7 @@ endif()
 
 set(kernels
   attention/attention_bf16_sm90.cu attention/attention_f16_sm90.cu
+  conv/sum_slices.cu conv/unfold.cu conv/wgrad_sm90.cu
   gemm/gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/split_gemm_sm90.cu gemm/transposed_gemm_sm90.cu
   kernels/copy.cu
   parallel/all_gather_gemm_sm90.cu parallel/gemm_reduce_scatter_sm90.cu

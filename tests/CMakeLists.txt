@@ -11,12 +11,13 @@ add_library(tileweft_operation_tests OBJECT
   operations/attention_edges_test.cpp operations/attention_errors_test.cpp operations/attention_test.cpp
   operations/collectives_test.cpp operations/gemm_errors_test.cpp operations/gemm_test.cpp
   operations/parallel_gemm_test.cpp operations/sequence_test.cpp operations/w4a16_edges_test.cpp
-  operations/w4a16_errors_test.cpp operations/w4a16_test.cpp operations/world_test.cpp)
+  operations/w4a16_errors_test.cpp operations/w4a16_test.cpp operations/wgrad_test.cpp operations/world_test.cpp)
 target_link_libraries(tileweft_operation_tests PUBLIC tileweft_test_flags)
 
 add_executable(tileweft_tests
   support/main.cpp
   command/attention_command_test.cpp command/command_test.cpp command/w4a16_command_test.cpp
+  command/wgrad_command_test.cpp
   operations/large_test.cpp
   support/checkpoint_files.cpp unit/checkpoint_config_test.cpp unit/checkpoint_fixtures_test.cpp
   unit/checkpoint_fuzz_test.cpp unit/checkpoint_test.cpp unit/pattern_test.cpp

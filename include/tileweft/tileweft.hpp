@@ -5,6 +5,7 @@
 #include "tileweft/attention.hpp"
 #include "tileweft/checkpoint.hpp"
 #include "tileweft/collectives.hpp"
+#include "tileweft/conv.hpp"
 #include "tileweft/error.hpp"
 #include "tileweft/gemm.hpp"
 #include "tileweft/launch.hpp"

@@ -7,6 +7,7 @@
 namespace tileweft::python {
 
 void bind_attention(nanobind::module_& module);
+void bind_conv(nanobind::module_& module);
 void bind_gemm(nanobind::module_& module);
 void bind_w4a16(nanobind::module_& module);
 void bind_weights(nanobind::module_& module);

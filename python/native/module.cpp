@@ -25,6 +25,7 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro.
   nanobind::register_exception_translator(tileweft::python::translate);
   module.attr("version") = TILEWEFT_VERSION;
   tileweft::python::bind_attention(module);
+  tileweft::python::bind_conv(module);
   tileweft::python::bind_gemm(module);
   tileweft::python::bind_weights(module);
   tileweft::python::bind_w4a16(module);

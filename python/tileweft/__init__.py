@@ -1,4 +1,4 @@
-"""GEMM, 4-bit GEMM and attention kernels for large models, on PyTorch tensors."""
+"""GEMM, 4-bit GEMM, attention and convolution kernels for large models, on PyTorch tensors."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,12 +8,14 @@ from tileweft._core import version as __version__
 
 __all__ = [
     "Checkpoint",
+    "Conv2d",
     "LayerInfo",
     "QuantLinear",
     "QuantizedWeight",
     "__version__",
     "attention",
     "cmake_prefix_path",
+    "conv2d_weight",
     "dequantize",
     "gemm",
     "linear",
@@ -27,6 +29,7 @@ cmake_prefix_path = str(Path(__file__).parent)
 if TYPE_CHECKING or find_spec("torch") is not None:
     from tileweft._attention import attention
     from tileweft._checkpoint import Checkpoint, LayerInfo
+    from tileweft._conv import Conv2d, conv2d_weight
     from tileweft._gemm import gemm, linear
     from tileweft._quant_linear import QuantLinear
     from tileweft._quantized import QuantizedWeight, dequantize, quantize

@@ -97,3 +97,19 @@ def w4a16(
     /,
 ) -> _T:
     """`tileweft::w4a16_gemm`, into `out` or else a new tensor of `dtype`."""
+
+def wgrad(
+    hooks: Hooks,
+    x: _T,
+    dy: _T,
+    dw: _T,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    alpha: float,
+    beta: float,
+    slices: int,
+    /,
+) -> None:
+    """`tileweft::conv2d_wgrad`, with `dw` as `c`."""

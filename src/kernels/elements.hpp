@@ -62,6 +62,25 @@ TILEWEFT_DEVICE void with_type(DType dtype, const Action& action) {
 /// Eight neighbours in a row, starting at a multiple of eight.
 using Octet = std::array<float, 8>;
 
+/// Adds the octets at `place(0)` to `place(count - 1)`, in that order, with `Depth` loads in flight.
+template <DType Type, int Depth, class Place>
+TILEWEFT_DEVICE void add_in_order(Octet& sums, int count, const Place& place) {
+  TILEWEFT_NO_UNROLL
+  for (int first = 0; first < count; first += Depth) {
+    std::array<Packed<Type, 8>, Depth> terms{};
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Depth; ++i) {
+      if (first + i < count) terms[i] = Packed<Type, 8>::load(place(first + i));
+    }
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Depth; ++i) {
+      if (first + i >= count) break;
+      TILEWEFT_UNROLL
+      for (int j = 0; j < 8; ++j) sums[j] += terms[i][j];
+    }
+  }
+}
+
 /// Adds the addends to `values`, then rounds and stores those that lie within the output's columns.
 TILEWEFT_DEVICE void store_octet(Octet values, const Output& output, int batch, int row, int column) {
   const int count = static_cast<int>(output.matrix.columns) - column;

@@ -32,6 +32,10 @@ struct LocalPattern {
     TILEWEFT_DEVICE static void close(const Params& /*params*/) {}
   };
 
+  /// Whether the operands are other than matrices. The first `params.loaders` warps, 1 or 4, then take steps in turn.
+  /// One thread of each calls `Source::load(tile, a, b, for_each_step)`, and `for_each_step(bytes, action)` calls
+  /// `action(stage, step, barrier)` as stages fall empty.
+  static constexpr bool source_loads = false;
   /// Whether the schedule may have halved cells, when tiles are 256 wide.
   static constexpr bool halves = true;
   /// Whether the kernel may be launched as a dependent, and lets its own start early.
@@ -77,6 +81,7 @@ struct GemmLoop {
   /// As many as fit. Of an SM's 228 KiB, one goes to the system, and one to barriers and alignment.
   static constexpr int stages = ((228 - 2) * 1024 - sizeof(typename Pattern::Shared) / 1024 * 1024) / sizeof(Stage);
   using Cursor = Pipeline<stages>::Cursor;
+  static_assert(!Pattern::source_loads || stages >= warps_per_warpgroup, "a loader could mistake one lap for another");
 
   struct Shared {
     std::array<Stage, stages> ring;
@@ -106,8 +111,8 @@ struct GemmLoop {
 
     if (warp < warps_per_warpgroup) {
       ptx::shrink_registers<Pattern::producer_registers>();
-      if (warp == 0) {
-        produce(params, shared);
+      if (warp < loaders_of(params)) {
+        produce(params, shared, {warp, loaders_of(params)});
       } else {
         Courier::run(params, shared.pattern, warp - 1);
       }
@@ -122,6 +127,20 @@ struct GemmLoop {
   }
 
  private:
+  /// A loader takes every `loaders`th step, starting `first` into a tile.
+  struct Turn {
+    int first;
+    int loaders;
+  };
+
+  TILEWEFT_DEVICE static int loaders_of(const Params& params) {
+    if constexpr (Pattern::source_loads) {
+      return params.loaders;
+    } else {
+      return 1;
+    }
+  }
+
   /// For the consumers. It keeps memory busy while the kernel before this one ends.
   TILEWEFT_DEVICE static void prefetch(const LoopParams& loop) {
     const Tile tile = *tiles_of(loop);
@@ -139,7 +158,7 @@ struct GemmLoop {
     share(loop.prefetch.b, tile.column, tile.columns, tile.row / Hopper::rows);
   }
 
-  TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared) {
+  TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, Turn turn) {
     const LoopParams& loop = params.loop;
     const Tiling& tiling = loop.schedule.tiling;
     const Sharing a = Sharing::of(tiling.across, seat_of(loop).across, tiling.down);
@@ -150,34 +169,60 @@ struct GemmLoop {
       if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
       source.wait_until_ready(tile);
       if (ptx::elect_one()) {
-        a.with_request(loop.a, [&]<Request A>() {
-          b.with_request(loop.b, [&]<Request B>() { load<A, B>(loop, shared, cursor, tile, a, b); });
-        });
+        if constexpr (Pattern::source_loads) {
+          source.template load<Columns>(tile, a, b, [&](int bytes, const auto& action) {
+            for_each_step(shared, cursor, tile, turn, bytes, action);
+          });
+        } else {
+          a.with_request(loop.a, [&]<Request A>() {
+            b.with_request(loop.b, [&]<Request B>() { load<A, B>(loop, shared, cursor, tile, a, b); });
+          });
+        }
       }
       ptx::sync_warp();
       cursor.skip(tile.k_end - tile.k_begin);
+      turn.first = (turn.first - (tile.k_end - tile.k_begin)) & (turn.loaders - 1);
     }
     if (Pattern::overlaps) ptx::let_next_kernel_start();
     // A block must not leave while another may still arrive on its barriers.
     TILEWEFT_NO_UNROLL
-    for (int i = 0; i < stages && tiling.cell_tiles() > 1; ++i, cursor.advance())
+    for (int i = 0; i < stages && tiling.cell_tiles() > 1 && (!Pattern::source_loads || turn.first == 0);
+         ++i, cursor.advance())
       shared.pipeline.wait_until_empty(cursor);
     source.finish();
+  }
+
+  /// By at most one lap, which is quicker than `skip`.
+  TILEWEFT_DEVICE static void advance(Cursor& cursor, int count) {
+    if (count == 0) return;
+    cursor.stage += count;
+    if (cursor.stage < stages) return;
+    cursor = {cursor.stage - stages, cursor.parity ^ 1};
+  }
+
+  template <class Action>
+  TILEWEFT_DEVICE static void for_each_step(Shared& shared, Cursor cursor, const Tile& tile, Turn turn, int bytes,
+                                            const Action& action) {
+    advance(cursor, turn.first);
+    TILEWEFT_NO_UNROLL
+    for (int step = tile.k_begin + turn.first; step < tile.k_end; step += turn.loaders, advance(cursor, turn.loaders)) {
+      Mbarrier& full = shared.pipeline.full[cursor.stage];
+      shared.pipeline.wait_until_empty(cursor);
+      ptx::arrive_expecting(full, bytes);
+      action(shared.ring[cursor.stage], step, full);
+    }
   }
 
   /// For one thread. With branches on the kinds of request, a step would take 385 cycles, longer than a narrow tile's.
   template <Request A, Request B>
   TILEWEFT_DEVICE static void load(const LoopParams& loop, Shared& shared, Cursor cursor, const Tile& tile,
                                    const Sharing& a, const Sharing& b) {
-    TILEWEFT_NO_UNROLL
-    for (int step = tile.k_begin; step < tile.k_end; ++step, cursor.advance()) {
-      Stage& stage = shared.ring[cursor.stage];
-      Mbarrier& full = shared.pipeline.full[cursor.stage];
-      shared.pipeline.wait_until_empty(cursor);
-      ptx::arrive_expecting(full, (Hopper::rows + tile.columns) * line_bytes);
-      stage.a.template load<A>(loop.a, a, tile.batch, tile.row, Hopper::rows, step * Hopper::depth, full);
-      stage.b.template load<B>(loop.b, b, tile.batch, tile.column, tile.columns, step * Hopper::depth, full);
-    }
+    for_each_step(shared, cursor, tile, {0, 1}, (Hopper::rows + tile.columns) * line_bytes,
+                  [&](Stage& stage, int step, Mbarrier& full) {
+                    stage.a.template load<A>(loop.a, a, tile.batch, tile.row, Hopper::rows, step * Hopper::depth, full);
+                    stage.b.template load<B>(loop.b, b, tile.batch, tile.column, tile.columns, step * Hopper::depth,
+                                             full);
+                  });
   }
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {

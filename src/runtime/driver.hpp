@@ -39,6 +39,18 @@ struct TensorMapLayout {
   int rank = 3;
 };
 
+/// Images of 16-bit elements, [N, H, W, C], that are copied in boxes of 64 pixels by 64 channels with the same swizzle.
+/// Every array lists its fastest dimension first. A box's pixels are the positions of a filter: they go by `steps`,
+/// from `lower` to `upper` beyond the last pixel.
+struct Im2colLayout {
+  void* data;
+  std::array<std::int64_t, 4> sizes;
+  std::array<std::int64_t, 3> stride_bytes;
+  std::array<int, 2> lower;
+  std::array<int, 2> upper;
+  std::array<int, 2> steps;
+};
+
 int gpu_count();
 /// When `gpu_count` is 0, the reason.
 std::string why_no_gpu();
@@ -72,6 +84,7 @@ void synchronize(int gpu, Stream stream);
 std::function<void()> capture(int gpu, Stream stream, const std::function<void()>& enqueue);
 
 TensorMap encode_tensor_map(int gpu, const TensorMapLayout& layout);
+TensorMap encode_im2col_map(int gpu, const Im2colLayout& layout);
 /// Makes a kernel ready to launch.
 void load_kernel(int gpu, const Kernel& kernel);
 /// How many clusters of a loaded kernel the GPU holds at once.

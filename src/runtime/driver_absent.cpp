@@ -30,6 +30,7 @@ std::pair<std::uint64_t, std::uint64_t> order_name(int, Stream) { absent(); }
 void synchronize(int, Stream) { absent(); }
 std::function<void()> capture(int, Stream, const std::function<void()>&) { absent(); }
 TensorMap encode_tensor_map(int, const TensorMapLayout&) { absent(); }
+TensorMap encode_im2col_map(int, const Im2colLayout&) { absent(); }
 void load_kernel(int, const Kernel&) { absent(); }
 int resident_clusters(int, const Kernel&, int) { absent(); }
 void launch(int, const Kernel&, const Grid&, const void*, Stream) { absent(); }

@@ -322,6 +322,23 @@ TensorMap encode_tensor_map(int gpu, const TensorMapLayout& layout) {
   return std::bit_cast<TensorMap>(map);
 }
 
+TensorMap encode_im2col_map(int gpu, const Im2colLayout& layout) {
+  static const auto encode = from_driver<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
+  const OnGpu on(gpu);
+  std::array<cuuint64_t, 4> sizes{};
+  std::array<cuuint64_t, 3> strides{};
+  std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  std::ranges::copy(layout.sizes, sizes.begin());
+  std::ranges::copy(layout.stride_bytes, strides.begin());
+  std::ranges::copy(layout.steps, steps.begin() + 1);
+  CUtensorMap map{};
+  check(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, layout.data, sizes.data(), strides.data(), layout.lower.data(),
+               layout.upper.data(), 64, 64, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe images to the copy engine");
+  return std::bit_cast<TensorMap>(map);
+}
+
 void load_kernel(int gpu, const Kernel& kernel) {
   const OnGpu on(gpu);
   const OutsideCapture outside;

@@ -6,25 +6,6 @@
 
 namespace tileweft::detail {
 
-/// Adds the octets at `place(0)` to `place(count - 1)`, in that order, with `Depth` loads in flight.
-template <DType Type, int Depth, class Place>
-TILEWEFT_DEVICE void add_in_order(Octet& sums, int count, const Place& place) {
-  TILEWEFT_NO_UNROLL
-  for (int first = 0; first < count; first += Depth) {
-    std::array<Packed<Type, 8>, Depth> terms{};
-    TILEWEFT_UNROLL
-    for (int i = 0; i < Depth; ++i) {
-      if (first + i < count) terms[i] = Packed<Type, 8>::load(place(first + i));
-    }
-    TILEWEFT_UNROLL
-    for (int i = 0; i < Depth; ++i) {
-      if (first + i >= count) break;
-      TILEWEFT_UNROLL
-      for (int j = 0; j < 8; ++j) sums[j] += terms[i][j];
-    }
-  }
-}
-
 /// Warp-wide: sums one patch over the ranks into the output, or stores NaN there unless `valid`.
 /// `on_rank(address, rank)` leads from an element of `params.own` to the same one of that rank's term.
 template <class OnRank>

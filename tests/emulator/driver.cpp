@@ -107,6 +107,20 @@ TensorMap encode_tensor_map(int /*gpu*/, const TensorMapLayout& layout) {
   return map;
 }
 
+TensorMap encode_im2col_map(int /*gpu*/, const Im2colLayout& layout) {
+  const std::array strides{layout.stride_bytes[0], layout.stride_bytes[1], layout.stride_bytes[2], std::int64_t{0}};
+  TensorMap map = encode_tensor_map(
+      0, {layout.data, 2, {layout.sizes[0], layout.sizes[1], layout.sizes[2], layout.sizes[3]}, strides, {64, 64}, 4});
+  for (int axis = 0; axis < 2; ++axis) {
+    for (const int corner : {layout.lower.at(axis), layout.upper.at(axis)})
+      insist(corner >= -128 && corner <= 127, "corners from -128 to 127");
+    insist(layout.steps.at(axis) >= 1 && layout.steps.at(axis) <= 8, "steps from 1 to 8");
+    insist(layout.lower.at(axis) < layout.sizes.at(axis + 1) + layout.upper.at(axis), "a filter that has a position");
+  }
+  std::memcpy(map.opaque.data(), &layout, sizeof layout);
+  return map;
+}
+
 void load_kernel(int /*gpu*/, const Kernel& kernel) {
   insist(kernel.shared_bytes <= 227 << 10, "at most 227 KiB of shared memory a block");
   insist(kernel.threads % warp_size == 0 && kernel.threads <= 1024, "at most 1024 threads a block, in whole warps");

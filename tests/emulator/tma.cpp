@@ -6,6 +6,7 @@
 #include "runtime/driver.hpp"
 #include "tests/emulator/global_memory.hpp"
 #include "tileweft/detail/ptx/constant.hpp"
+#include "tileweft/detail/ptx/im2col.hpp"
 
 namespace tileweft::detail::ptx {
 namespace {
@@ -62,16 +63,56 @@ void deliver(emulator::Block& target, const std::vector<Piece>& pieces, std::uin
   });
 }
 
-void load(void* to, const TensorMap& map, std::span<const int> at, Mbarrier& barrier, std::uint16_t blocks,
-          const Site& site) {
-  const emulator::Thread& thread = emulator::at(site);
+void deliver_to_all(const emulator::Thread& thread, const std::vector<Piece>& pieces, Mbarrier& barrier,
+                    std::uint16_t blocks) {
   require(thread.fenced_acquires == thread.warp.acquires, "a TMA load follows a signal with no proxy fence between");
-  const std::vector<Piece> pieces = pieces_of(thread, map, at, thread.block.shared.offset_of(to));
   for (int number = 0; blocks >> number != 0; ++number) {
     if ((blocks >> number & 1) != 0)
       deliver(thread.block.cluster.block(number), pieces, thread.block.shared.offset_of(&barrier));
   }
   emulator::yield();
+}
+
+void load(void* to, const TensorMap& map, std::span<const int> at, Mbarrier& barrier, std::uint16_t blocks,
+          const Site& site) {
+  const emulator::Thread& thread = emulator::at(site);
+  deliver_to_all(thread, pieces_of(thread, map, at, thread.block.shared.offset_of(to)), barrier, blocks);
+}
+
+std::vector<Piece> image_pieces(const emulator::Thread& thread, const TensorMap& map, ImageCoordinates at,
+                                std::uint32_t start) {
+  driver::Im2colLayout layout{};
+  std::memcpy(static_cast<void*>(&layout), map.opaque.data(), sizeof layout);
+  const auto [channels, width, height, images] = layout.sizes;
+  require(start % 1024 == 0 && at.channel % 8 == 0, "a box of images is misaligned");
+  require(at.tap_w < 256 && at.tap_h < 256, "a tap is more than 255 pixels away");
+  require(at.w >= layout.lower[0] && at.w < width + layout.upper[0] && at.h >= layout.lower[1] &&
+              at.h < height + layout.upper[1],
+          "a box of images starts where the filter has no position");
+  std::vector<Piece> pieces;
+  for (int line = 0; line < 64; ++line) {
+    const std::int64_t w = at.w + at.tap_w;
+    const std::int64_t h = at.h + at.tap_h;
+    const bool exists = w >= 0 && w < width && h >= 0 && h < height && at.image < images;
+    const std::int64_t place =
+        w * layout.stride_bytes[0] + h * layout.stride_bytes[1] + at.image * layout.stride_bytes[2];
+    for (int i = 0; i < 64; i += 8) {
+      Piece& piece = pieces.emplace_back(Piece{SharedMemory::swizzled(start + line * 128 + 2 * i), {}});
+      const std::int64_t channel = at.channel + i;
+      if (!exists || channel >= channels) continue;
+      piece.data = {static_cast<std::byte*>(layout.data) + place + 2 * channel,
+                    2 * std::min<std::size_t>(channels - channel, 8)};
+      thread.check_access(piece.data.data(), piece.data.size());
+    }
+    at.w += layout.steps[0];
+    if (at.w < width + layout.upper[0]) continue;
+    at.w = layout.lower[0];
+    at.h += layout.steps[1];
+    if (at.h < height + layout.upper[1]) continue;
+    at.h = layout.lower[1];
+    ++at.image;
+  }
+  return pieces;
 }
 
 void check_constant(const void* global, int bytes, const Site& site) {
@@ -104,6 +145,13 @@ void tma_load_multicast(void* to, const TensorMap& map, Coordinates at, Mbarrier
 
 void tma_load_5d(void* to, const TensorMap& map, const Coordinates5& at, Mbarrier& barrier, Site site) {
   load(to, map, at, barrier, 1U << emulator::at(site).block.in_cluster(), site);
+}
+
+void tma_load_im2col(void* to, const TensorMap& map, ImageCoordinates at, Mbarrier& barrier, std::uint16_t blocks,
+                     Site site) {
+  const emulator::Thread& thread = emulator::at(site);
+  deliver_to_all(thread, image_pieces(thread, map, at, thread.block.shared.offset_of(to)), barrier,
+                 blocks != 0 ? blocks : 1U << thread.block.in_cluster());
 }
 
 void tma_prefetch_5d(const TensorMap& map, const Coordinates5& at, Site site) {

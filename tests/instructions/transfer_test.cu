@@ -1,6 +1,7 @@
 #include "tests/instructions/probe.hpp"
 #include "tileweft/detail/ptx/constant.hpp"
 #include "tileweft/detail/ptx/exchange.hpp"
+#include "tileweft/detail/ptx/im2col.hpp"
 #include "tileweft/detail/ptx/mbarrier.hpp"
 
 namespace tileweft::test {
@@ -35,6 +36,45 @@ struct Constants : Probe<32> {
 TEST_F(Instruction, ConstantsAreLoadedAndCopied) {
   EXPECT_EQ(probe<Constants>(table(384, [](int i) { return i; })),
             table(384, [](int i) { return i < 256 ? i : i - (i % 4 == 3 ? 128 : 256); }));
+}
+
+/// The words hold 3 images of 7 x 9 x 8, and then room for the first vector of each line of a box.
+struct Im2col : Probe<64> {
+  static constexpr int image_words = 3 * 7 * 9 * 4;
+
+  struct Shared {
+    alignas(1024) std::array<Vector, 64L * 8> box;
+    Mbarrier landed;
+  };
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    const int line = ptx::thread_index();
+    if (line == 0) {
+      ptx::init(shared.landed, 1);
+      ptx::fence_barrier_init();
+      ptx::arrive_expecting(shared.landed, sizeof shared.box);
+      ptx::tma_load_im2col(&shared.box, params.map, {0, 1, -2, 0, 2, 1}, shared.landed, 0);
+    }
+    ptx::sync_block();
+    ptx::wait(shared.landed, 0);
+    reinterpret_cast<Vector*>(params.words + image_words)[line] = shared.box[8 * line + line % 8];
+  }
+};
+
+TEST_F(Instruction, Im2colWalksTheFiltersPositionsThroughRowsAndImages) {
+  const Words words =
+      probe<Im2col>(table(Im2col::image_words + 256, [](int i) { return i + 1; }), 1, [](ProbeParams& params) {
+        params.map =
+            driver::encode_im2col_map(0, {params.words, {8, 9, 7, 3}, {16, 144, 1008}, {-1, -2}, {-1, 0}, {2, 3}});
+      });
+  // The filter has 3 x 5 positions, and the box starts at the second.
+  const Words expected = table(256, [](int i) {
+    const int position = i / 4 + 1;
+    const int h = position / 5 % 3 * 3 - 2 + 1;
+    const int w = position % 5 * 2 - 1 + 2;
+    return position >= 45 || h < 0 || w >= 9 ? 0 : ((position / 15 * 7 + h) * 9 + w) * 4 + i % 4 + 1;
+  });
+  EXPECT_EQ(Words(words.begin() + Im2col::image_words, words.end()), expected);
 }
 
 /// The second block of a cluster posts vectors, and the first waits for them.

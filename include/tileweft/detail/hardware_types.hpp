@@ -35,6 +35,16 @@ struct Coordinates {
 /// The same in a map of five.
 using Coordinates5 = std::array<int, 5>;
 
+/// Where a box of images starts: a channel, and a position of the filter. Then which of its taps to read.
+struct ImageCoordinates {
+  int channel;
+  int w;
+  int h;
+  int image;
+  std::uint16_t tap_w;
+  std::uint16_t tap_h;
+};
+
 /// One lane's part of 16 x 16 elements of 16 bits, as the tensor cores take them.
 using Fragment = std::array<std::uint32_t, 4>;
 

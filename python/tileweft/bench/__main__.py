@@ -26,10 +26,10 @@ if find_spec("torch") is None:
 
 import torch  # noqa: E402
 
-from tileweft.bench import attention, gemm, w4a16  # noqa: E402
+from tileweft.bench import attention, gemm, w4a16, wgrad  # noqa: E402
 
-# The first whose columns a file has is taken, and those of w4a16 include those of gemm.
-_FAMILIES = {family.COLUMNS: family for family in (w4a16, gemm, attention)}
+# The first whose columns a file has is taken, so each stands before those whose columns it includes.
+_FAMILIES = {wgrad.GROUPED_COLUMNS: wgrad} | {family.COLUMNS: family for family in (wgrad, w4a16, gemm, attention)}
 
 
 class _Parser(argparse.ArgumentParser):

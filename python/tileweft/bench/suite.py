@@ -4,8 +4,9 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("suites").glob("*.csv"))}
@@ -25,6 +26,7 @@ class Columns:
 
     sizes: tuple[str, ...]
     flags: tuple[str, ...] = ()
+    may_be_zero: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,14 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             yield number, cells
 
 
-def _size(cell: str, place: str) -> int:
+def _size(cell: str, place: str, least: int = 1) -> int:
     """A whole number, perhaps with its thousands grouped or with a fraction of zeros."""
     grouped = re.fullmatch(r"[1-9]\d{0,2}([,' \xa0\u202f\u2019])\d{3}(?:\1\d{3})*(?:[.,]00?)?", cell)
     digits = cell.replace(grouped[1], "") if grouped else cell
     # 4.000 is four to some people and four thousand to others, so it is not taken.
     whole = re.fullmatch(r"\+?([0-9]{1,12})(?:[.,](?:0{1,2}|0{4,}))?", digits)
-    if whole is None or not 0 < int(whole[1]) <= _LARGEST:
-        raise SuiteError(f"{place} is {cell!r}, but must be a whole number from 1 to {_LARGEST}, such as 4096")
+    if whole is None or not least <= int(whole[1]) <= _LARGEST:
+        raise SuiteError(f"{place} is {cell!r}, but must be a whole number from {least} to {_LARGEST}, such as 4096")
     return int(whole[1])
 
 
@@ -80,7 +82,8 @@ def _key(cell: str) -> str:
 
 
 def _cases(rows: Iterator[tuple[int, list[str]]], header: list[str], columns: Columns) -> list[Case]:
-    readers = dict.fromkeys(columns.sizes, _size) | dict.fromkeys(columns.flags, _flag)
+    readers: dict[str, Callable[[str, str], int]] = dict.fromkeys(columns.sizes, _size)
+    readers |= dict.fromkeys(columns.flags, _flag) | dict.fromkeys(columns.may_be_zero, partial(_size, least=0))
     for column in ("name", *readers):
         if header.count(column) > 1:
             raise SuiteError(f"it has two columns called {column}")

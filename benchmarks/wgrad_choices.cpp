@@ -1,0 +1,54 @@
+// wgrad_choices NxHxWxCxKxRxSxSTRIDExPADDING ... > choices.csv
+
+#include "benchmarks/choices.hpp"
+#include "conv/plan.hpp"
+#include "harness/wgrad_data.hpp"
+
+namespace {
+
+using namespace tileweft;
+using namespace tileweft::detail;
+using namespace tileweft::harness;
+
+WgradSpec parse_layer(std::string text) {
+  std::ranges::replace(text, 'x', ' ');
+  std::istringstream words(text);
+  std::array<std::int64_t, 9> sizes{};
+  for (std::int64_t& size : sizes) words >> size;
+  if (!words || !words.eof()) fail(ErrorKind::invalid_argument, "a layer is such as 34x56x56x64x256x3x3x1x1");
+  const auto [n, h, w, c, k, r, s, stride, padding] = sizes;
+  return {{n, h, w, c}, {k, r, s, c}, {.stride = {stride, stride}, .padding = {padding, padding}}};
+}
+
+void time_shape(const std::string& name, const Queue& queue) {
+  const WgradData host(parse_layer(name));
+  std::vector<WgradData> copies;
+  std::vector<WgradProblem> problems;
+  while (std::ssize(copies) < copies_to_defeat_cache(gpu, host.bytes())) {
+    const WgradData& copy = copies.emplace_back(host, gpu);
+    Arguments arguments("conv2d_wgrad", gpu, "x");
+    problems.push_back(check_wgrad(arguments, copy.x.view(), copy.dy.view(), copy.dw.view(), {copy.options()}));
+  }
+
+  const GpuModel& model = model_of(gpu.index);
+  const WgradShape shape = shape_of(problems[0], queue.processors);
+  Memory workspace;
+  std::size_t workspace_bytes = 0;
+  std::vector<TimedChoice> choices;
+  for (const WgradChoice& choice : wgrad_choices(shape)) {
+    std::vector<WgradPlan> plans;
+    for (const WgradProblem& problem : problems) {
+      WorkspaceLayout layout;
+      plans.push_back(plan_wgrad(problem, choice, queue.processors, layout));
+      workspace_bytes = std::max(workspace_bytes, layout.bytes());
+    }
+    choices.push_back({choice.text(), estimate_microseconds(choice, shape, model),
+                       [&, plans](int copy) { run_wgrad(queue, plans[copy], problems[copy], workspace.get()); }});
+  }
+  workspace = allocate(gpu, workspace_bytes);
+  time_choices(name, choices, choose_wgrad(shape, model).text(), static_cast<int>(copies.size()), queue.stream);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) { return for_each_shape(std::span(argv, argc), time_shape); }

@@ -1,0 +1,107 @@
+#include "conv/choice.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "conv/params.hpp"
+#include "kernels/loop_plan.hpp"
+#include "runtime/fail.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+/// More slices are chosen only while their partial sums stay within this.
+constexpr std::size_t most_partial_bytes = (32U << 20U) - 4 * memory_alignment;
+
+std::pair<int, int> sides_of(const WgradChoice& choice, const WgradShape& shape) {
+  return choice.swapped ? std::pair(shape.weights, shape.filters) : std::pair(shape.filters, shape.weights);
+}
+
+std::int64_t cells_of_slice(const WgradChoice& choice, const WgradShape& shape) {
+  const auto [rows, columns] = sides_of(choice, shape);
+  return std::int64_t{shape.bundles} * ceil_div(rows, choice.tiling.cell_rows()) *
+         ceil_div(columns, choice.tiling.cell_columns());
+}
+
+int clusters_of(const Tiling& tiling, const WgradShape& shape) {
+  return std::max(shape.sms / tiling.cluster_blocks(), 1);
+}
+
+void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const WgradShape& shape) {
+  const std::int64_t cells = cells_of_slice(choice, shape);
+  const std::int64_t wave = clusters_of(choice.tiling, shape);
+  const std::set<std::int64_t> wanted =
+      shape.slices > 0 ? std::set{shape.slices}
+                       : std::set<std::int64_t>{1, wave / 2 / cells, wave / cells, 2 * wave / cells};
+  const std::int64_t steps = std::max(shape.steps, 1);
+  for (const std::int64_t slices : wanted) {
+    if (slices == 0) continue;
+    const int before =
+        std::exchange(choice.slices, static_cast<int>(ceil_div(steps, ceil_div(steps, std::min(slices, steps)))));
+    const bool is_small =
+        shape.slices > 0 || choice.slices == 1 || padded_bytes(partials_of(choice, shape)) <= most_partial_bytes;
+    if (choice.slices != before && is_small && cells <= max_cells / choice.slices) choices.push_back(choice);
+  }
+}
+
+WgradChoice quickest(const WgradShape& shape, const GpuModel& gpu, std::size_t most_bytes) {
+  std::vector<WgradChoice> choices = wgrad_choices(shape);
+  std::erase_if(choices,
+                [&](const WgradChoice& choice) { return padded_bytes(partials_of(choice, shape)) > most_bytes; });
+  if (choices.empty())
+    fail(ErrorKind::invalid_argument, "conv2d_wgrad: all slices together must have at most 2^30 tiles");
+  return std::ranges::min(choices, {},
+                          [&](const WgradChoice& choice) { return estimate_microseconds(choice, shape, gpu); });
+}
+
+}  // namespace
+
+std::string WgradChoice::text() const {
+  return fmt::format("128x{} in {}x{}{} by {}", tiling.columns, tiling.down, tiling.across, swapped ? " swapped" : "",
+                     slices);
+}
+
+Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape) {
+  const auto [rows, columns] = sides_of(choice, shape);
+  const auto clusters = static_cast<int>(
+      std::min<std::int64_t>(clusters_of(choice.tiling, shape), cells_of_slice(choice, shape) * choice.slices));
+  Schedule schedule =
+      plan_schedule(choice.tiling, std::int64_t{shape.bundles} * choice.slices, rows, columns,
+                    std::int64_t{box_side} * ceil_div(shape.steps, choice.slices), {.of_rows = true}, clusters);
+  schedule.halved_cells = 0;
+  return schedule;
+}
+
+Matrix partials_of(const WgradChoice& choice, const WgradShape& shape) {
+  if (choice.slices == 1 && shape.is_plain && !choice.swapped) return {};
+  const auto [rows, columns] = sides_of(choice, shape);
+  return padded_matrix(DType::f32, std::int64_t{shape.bundles} * choice.slices, rows, round_up(columns, 8));
+}
+
+std::vector<WgradChoice> wgrad_choices(const WgradShape& shape) {
+  std::vector<WgradChoice> choices;
+  for (const bool swapped : {false, true}) {
+    for (const TileForm& form : wgrad_forms) {
+      for (const Tiling tiling : {Tiling{form.columns}, Tiling{form.columns, 2, 1}, Tiling{form.columns, 1, 2}}) {
+        const WgradChoice choice{tiling, swapped, 0};
+        const auto [rows, columns] = sides_of(choice, shape);
+        const bool has_idle_part =
+            (tiling.down > 1 && rows <= Hopper::rows) || tiling.cell_columns() - box_side >= columns;
+        if (!has_idle_part) add_slicings(choices, choice, shape);
+      }
+    }
+  }
+  return choices;
+}
+
+WgradChoice choose_wgrad(const WgradShape& shape, const GpuModel& gpu) {
+  WgradShape whole = shape;
+  whole.sms = gpu.sms();
+  const WgradChoice best = quickest(whole, gpu, std::numeric_limits<std::size_t>::max());
+  return shape == whole ? best : quickest(shape, gpu, padded_bytes(partials_of(best, whole)));
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <compare>
+#include <string>
+#include <vector>
+
+#include "kernels/scheduler.hpp"
+#include "runtime/device.hpp"
+#include "runtime/matrix.hpp"
+
+// The ways to run a weight gradient on Hopper, and which is quickest. These are pure functions.
+
+namespace tileweft::detail {
+
+/// All that the choice depends on.
+struct WgradShape {
+  int bundles;
+  int filters;  ///< The sides of a bundle's product.
+  int weights;
+  int steps;
+  bool is_plain;  ///< Whether dw is such a matrix, with contiguous rows, so that one slice needs no workspace.
+  std::int64_t input_bytes;
+  std::int64_t slices;  ///< 0 to choose.
+  int sms;
+
+  friend auto operator<=>(const WgradShape&, const WgradShape&) = default;
+};
+
+struct WgradChoice {
+  Tiling tiling;
+  bool swapped;  ///< Whether the filters are a tile's columns.
+  int slices;
+
+  [[nodiscard]] std::string text() const;
+};
+
+Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape);
+/// The partial sums of all slices, not yet placed. It is empty if the sums go straight to dw.
+Matrix partials_of(const WgradChoice& choice, const WgradShape& shape);
+
+std::vector<WgradChoice> wgrad_choices(const WgradShape& shape);
+double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape, const GpuModel& gpu);
+
+/// On fewer SMs than the GPU has, it needs no more workspace than on all.
+WgradChoice choose_wgrad(const WgradShape& shape, const GpuModel& gpu);
+
+}  // namespace tileweft::detail

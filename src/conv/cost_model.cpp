@@ -1,0 +1,35 @@
+// Times are in microseconds. The constants are fitted to `wgrad_choices` on an H100, with the layers of ResNet-50.
+
+#include <algorithm>
+#include <cmath>
+
+#include "conv/choice.hpp"
+#include "conv/params.hpp"
+
+namespace tileweft::detail {
+
+double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape, const GpuModel& gpu) {
+  const Tiling& tiling = choice.tiling;
+  const Schedule schedule = schedule_of(choice, shape);
+  const int rows = choice.swapped ? shape.weights : shape.filters;
+  const int columns = choice.swapped ? shape.filters : shape.weights;
+  const auto boxes = [](int side) { return static_cast<double>(ceil_div(side, box_side)); };
+  const double cells_down = ceil_div(rows, tiling.cell_rows());
+  const double cells_across = ceil_div(columns, tiling.cell_columns());
+  const double a = boxes(std::min(rows, int{Hopper::rows}));
+  // A step is bound by the tensor cores, or by the boxes that a block receives.
+  const double step =
+      std::max(0.00262 + 0.00242 * tiling.columns, 0.0556 + 0.0504 * (a + boxes(std::min(columns, tiling.columns))));
+  const double compute =
+      ceil_div(schedule.items(), schedule.clusters) * (schedule.k_steps * step + 0.000284 * tiling.columns);
+  const double l2 = 0.000812 * shape.bundles * shape.steps * (boxes(rows) * cells_across + boxes(columns) * cells_down);
+  const double memory = 1.15e6 * static_cast<double>(shape.input_bytes) / gpu.memory_bytes_per_second;
+  const auto partial_bytes = static_cast<double>(padded_bytes(partials_of(choice, shape)));
+  const double sum =
+      partial_bytes > 0 ? 1 + (choice.swapped ? 36 : 0) * shape.filters * shape.weights / 1e6 + 0.548e-6 * partial_bytes
+                        : 0;
+  // The three overlap, but not fully.
+  return 3.41 + std::pow(std::pow(compute, 6) + std::pow(memory, 6) + std::pow(l2, 6), 1.0 / 6) + sum;
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "conv/problem.hpp"
+
+namespace tileweft::detail {
+
+void wgrad_on_cpu(const WgradProblem& problem, int threads);
+
+}  // namespace tileweft::detail

@@ -1,0 +1,168 @@
+#include "conv/operands.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "kernels/copy.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+/// As many as fill a box, and so that every bundle starts at a multiple of 16 bytes.
+int groups_of_bundle(const WgradProblem& problem) {
+  const int unit = 8 / std::gcd(8, std::gcd(problem.group_channels(), problem.group_filters()));
+  const int fitting = box_side / std::max(problem.group_channels(), problem.group_filters());
+  return std::min(std::max(fitting / unit, 1) * unit, problem.groups);
+}
+
+/// The limits of the copy engine.
+bool is_walkable(const ConvAxis& axis) {
+  const int upper = axis.after - axis.reach();
+  return axis.stride <= 8 && axis.before <= 128 && upper >= -128 && upper <= 127 && axis.reach() < 255;
+}
+
+bool folds(const ImageOperand& operand) {
+  return operand.window.taps > 1 || operand.folded_h != ConvAxis{operand.folded_h.size} ||
+         operand.folded_w != ConvAxis{operand.folded_w.size};
+}
+
+/// Of the width, the height and the images. A dimension of size 1 still needs a valid one.
+std::array<std::int64_t, 3> stride_bytes(const Stack& images) {
+  const Matrix& first = images.first;
+  const auto bytes = [](std::int64_t size, std::int64_t stride) { return size == 1 ? 16 : 2 * stride; };
+  return {bytes(first.rows, first.row_stride), bytes(first.batches, first.batch_stride),
+          bytes(images.layers, images.layer_stride)};
+}
+
+bool is_loadable(const Stack& images) {
+  const auto is_valid = [](std::int64_t bytes) {
+    return bytes > 0 && bytes % 16 == 0 && bytes < std::int64_t{1} << 40;
+  };
+  return images.first.has_aligned_rows() && std::ranges::all_of(stride_bytes(images), is_valid);
+}
+
+/// Not yet placed.
+Stack staged_layout(const ImageOperand& operand) {
+  const std::int64_t channels =
+      folds(operand) ? std::int64_t{operand.bundles} * operand.window_pitch() : operand.source.first.columns;
+  const std::int64_t pitch = round_up(channels, 8);
+  const std::int64_t width = operand.window.taps > 1 ? operand.window.size : operand.walked_w.size;
+  const std::int64_t height = operand.walked_h.size;
+  return {{nullptr, operand.source.first.dtype, height, width, channels, width * pitch, pitch, 1},
+          operand.source.layers,
+          height * width * pitch};
+}
+
+/// As [N, H * W, C], if the strides allow.
+std::optional<Matrix> as_pixels(const Stack& images) {
+  const Matrix& first = images.first;
+  if (first.batches > 1 && first.rows > 1 && first.batch_stride != first.rows * first.row_stride) return std::nullopt;
+  if (first.batches * first.rows > max_extent) return std::nullopt;
+  return Matrix{first.data,
+                first.dtype,
+                images.layers,
+                first.batches * first.rows,
+                first.columns,
+                images.layers > 1 ? images.layer_stride : 0,
+                first.rows > 1 ? first.row_stride : first.batch_stride,
+                first.column_stride};
+}
+
+void stage(const Queue& queue, const ImageOperand& operand, const Stack& to) {
+  const std::optional<Matrix> from_pixels = as_pixels(operand.source);
+  const std::optional<Matrix> to_pixels = as_pixels(to);
+  if (!folds(operand) && from_pixels && to_pixels) return copy_matrix(queue, *from_pixels, *to_pixels);
+  const std::int64_t pieces = ceil_div(to.layers * to.layer_stride / 8, StreamingKernel::threads);
+  const auto blocks =
+      static_cast<int>(std::min<std::int64_t>(pieces, std::int64_t{UnfoldParams::blocks_per_sm} * queue.processors));
+  queue.launch("unfold_images", {blocks},
+               UnfoldParams{.from = operand.source,
+                            .to = to,
+                            .h = operand.folded_h,
+                            .w = operand.folded_w,
+                            .pixel_vectors = static_cast<int>(to.first.row_stride / 8),
+                            .bundle_channels = operand.bundle_channels,
+                            .height = Divisor(operand.walked_h.size),
+                            .width = Divisor(static_cast<int>(to.first.rows))});
+}
+
+/// A stem's few channels would leave most of a box empty.
+std::optional<ImageOperand> as_windows(const WgradProblem& problem) {
+  const ConvAxis& h = problem.h;
+  const ConvAxis& w = problem.w;
+  const int rows = std::min(h.stride, h.taps);
+  const int walked = ceil_div(h.taps, h.stride);
+  const bool suits = problem.groups == 1 && problem.group_channels() < 16 && w.taps > w.stride;
+  if (!suits || h.dilation > 1 || w.dilation > 1 || walked > 128) return std::nullopt;
+  return ImageOperand{.source = problem.x,
+                      .bundles = 1,
+                      .bundle_channels = problem.group_channels(),
+                      .walked_h = {h.positions() + walked - 1, walked},
+                      .walked_w = {w.positions()},
+                      .folded_h = {h.size, rows, h.stride, 1, h.before},
+                      .folded_w = {w.size, 1, 1, 1, w.before},
+                      .window = {w.size + w.before + w.after, w.taps, w.stride}};
+}
+
+}  // namespace
+
+std::size_t ImageOperand::staged_bytes() const {
+  if (source.layers == 0 || (!folds(*this) && is_loadable(source))) return 0;
+  const Stack layout = staged_layout(*this);
+  if (layout.first.batch_stride > max_extent ||
+      static_cast<double>(layout.layers) * static_cast<double>(layout.layer_stride) > max_elements) {
+    fail(ErrorKind::invalid_argument,
+         "conv2d_wgrad: an input must be copied, but the copy would have over 2^31 elements in a row, or 2^48 in all");
+  }
+  return 2 * layout.layers * layout.layer_stride;
+}
+
+WgradOperands operands_of(const WgradProblem& problem) {
+  const int bundle_groups = groups_of_bundle(problem);
+  const int bundles = ceil_div(problem.groups, bundle_groups);
+  const int channels = bundle_groups * problem.group_channels();
+  const ConvAxis rows{problem.h.positions()};
+  const ConvAxis columns{problem.w.positions()};
+  // Folding the height alone would put the taps out of order.
+  const bool folds_h = !is_walkable(problem.h);
+  const bool folds_w = folds_h || !is_walkable(problem.w) || (problem.w.taps > 1 && channels < 16);
+  const ImageOperand x{problem.x,
+                       bundles,
+                       channels,
+                       folds_h ? rows : problem.h,
+                       folds_w ? columns : problem.w,
+                       folds_h ? problem.h : ConvAxis{problem.h.size},
+                       folds_w ? problem.w : ConvAxis{problem.w.size}};
+  return {.x = as_windows(problem).value_or(x),
+          .dy = {problem.dy, bundles, bundle_groups * problem.group_filters(), rows, columns, rows, columns}};
+}
+
+TensorMap set_up_images(const Queue& queue, const ImageOperand& operand, std::byte* staged) {
+  if (operand.source.layers == 0) return {};  // Then nothing is loaded.
+  Stack images = operand.source;
+  if (operand.staged_bytes() > 0) {
+    images = staged_layout(operand);
+    images.first.data = staged;
+    stage(queue, operand, images);
+  }
+  if (operand.window.taps > 1) {
+    images.first.columns = operand.line();
+    images.first.row_stride *= operand.window.stride;
+  }
+  const ConvAxis& h = operand.walked_h;
+  const ConvAxis& w = operand.walked_w;
+  return driver::encode_im2col_map(queue.device.index, {.data = images.first.data,
+                                                        .sizes = {images.first.columns, w.size, h.size, images.layers},
+                                                        .stride_bytes = stride_bytes(images),
+                                                        .lower = {-w.before, -h.before},
+                                                        .upper = {w.after - w.reach(), h.after - h.reach()},
+                                                        .steps = {w.stride, h.stride}});
+}
+
+ImageParams params_of(const ImageOperand& operand) {
+  return {
+      operand.boxes(),  operand.line(),  Divisor(ceil_div(operand.line(), box_side)), Divisor(operand.walked_w.taps),
+      operand.walked_h, operand.walked_w};
+}
+
+}  // namespace tileweft::detail

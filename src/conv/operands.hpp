@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "conv/params.hpp"
+#include "conv/problem.hpp"
+#include "runtime/memory.hpp"
+
+// How x and dy become operands that the copy engine can load.
+
+namespace tileweft::detail {
+
+struct ImageOperand {
+  Stack source;
+  int bundles;
+  int bundle_channels;  ///< In `source`.
+  /// The taps of an axis are walked by the copy engine, or *folded* into channels by a copy.
+  ConvAxis walked_h;
+  ConvAxis walked_w;
+  ConvAxis folded_h;
+  ConvAxis folded_w;
+  /// With more than one tap, the copy engine sees the copy as overlapping windows along the width, whose pixels are all
+  /// channels. The copy then folds only the rows of one stride, so it is hardly larger than the source.
+  ConvAxis window = {1};
+
+  [[nodiscard]] int folded_taps() const { return folded_h.taps * folded_w.taps; }
+  /// The channels of a bundle, as the copy engine sees them.
+  [[nodiscard]] int line() const { return window.taps * window_pitch(); }
+  [[nodiscard]] int window_pitch() const { return round_up(folded_taps() * bundle_channels, window.taps > 1 ? 8 : 1); }
+  [[nodiscard]] int boxes() const { return walked_h.taps * walked_w.taps * ceil_div(line(), box_side); }
+  /// Its rows in the GEMM, less the padding at their end.
+  [[nodiscard]] int extent() const { return boxes() * box_side - (round_up(line(), box_side) - line()); }
+  /// Whether no padding lies between its rows.
+  [[nodiscard]] bool is_dense() const { return window.taps == 1 && extent() == walked_h.taps * walked_w.taps * line(); }
+  /// The size of the copy that it needs, or 0.
+  [[nodiscard]] std::size_t staged_bytes() const;
+};
+
+struct WgradOperands {
+  ImageOperand x;
+  ImageOperand dy;
+};
+
+/// A pure function.
+WgradOperands operands_of(const WgradProblem& problem);
+
+/// Makes the copy in `staged`, if one is needed, and gives the map to load from.
+TensorMap set_up_images(const Queue& queue, const ImageOperand& operand, std::byte* staged);
+ImageParams params_of(const ImageOperand& operand);
+
+}  // namespace tileweft::detail

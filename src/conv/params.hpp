@@ -1,0 +1,89 @@
+#pragma once
+
+#include "conv/geometry.hpp"
+#include "kernels/gemm_params.hpp"
+
+// What the host and the kernels of a weight gradient agree on.
+
+namespace tileweft::detail {
+
+/// The copy engine loads *boxes* of this many pixels by this many channels.
+inline constexpr int box_side = 64;
+
+/// x or dy as an operand of the GEMM. Its rows are a box for each tap and each 64 channels of one *bundle*:
+/// neighbouring groups that are multiplied as one, of which only the diagonal is kept.
+struct ImageParams {
+  int boxes;
+  int bundle_channels;
+  Divisor boxes_of_tap;
+  Divisor taps_of_row;
+  ConvAxis h;
+  ConvAxis w;
+};
+
+/// The batches of the GEMM are [slices][bundles].
+struct WgradParams {
+  LoopParams loop;
+  StoreParams store;
+  ImageParams a;
+  ImageParams b;
+  Divisor bundles;
+  Divisor rows;  ///< The filter's positions.
+  Divisor columns;
+  int steps;  ///< Of all slices.
+  /// One warp takes longer over a step's coordinates than the narrowest tile over its product. Four gain up to a fifth
+  /// there, but start a microsecond slower.
+  int loaders;
+};
+
+inline constexpr std::string_view wgrad_name = "wgrad";
+inline constexpr std::array wgrad_forms{TileForm{64, Major::mn, Major::mn}, TileForm{128, Major::mn, Major::mn},
+                                        TileForm{192, Major::mn, Major::mn}, TileForm{256, Major::mn, Major::mn}};
+
+/// Copies images, making channels of the taps that the copy engine is not to walk. A pixel of `to` is
+/// [bundles][h.taps][w.taps][bundle_channels]. An axis that stays as it is has one tap.
+struct UnfoldParams {
+  static constexpr int blocks_per_sm = 3;
+
+  Stack from;
+  Stack to;
+  ConvAxis h;
+  ConvAxis w;
+  int pixel_vectors;
+  int bundle_channels;
+  Divisor height;  ///< Of `to`.
+  Divisor width;
+};
+
+/// Adds up the slices' partial sums, and finishes them in dw.
+struct SumSlicesParams {
+  /// That leaves registers for four loads of eight floats.
+  static constexpr int blocks_per_sm = 3;
+
+  /// Leads from a place in the partials to one in dw.
+  struct Scatter {
+    Stack dw;
+    Stack c;  ///< Without data if there is none.
+    float beta;
+    bool swapped;
+    int bundle_filters;
+    int line;  ///< The channels of a bundle, with their folded taps.
+    int folded_taps;
+    bool has_windows;
+    Divisor window_pitch;
+    Divisor tap_columns;
+    Divisor bundle_channels;
+    Divisor group_filters;
+    Divisor taps_of_row;
+  };
+
+  Matrix partials;  ///< Those of the first slice, by bundle.
+  int slices;
+  int ways_log2;  ///< Lanes that share the slices of eight sums.
+  float alpha;
+  bool scatters;  ///< Otherwise `output` is laid out as the partials are.
+  Output output;
+  Scatter scatter;
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,82 @@
+#include "conv/plan.hpp"
+
+#include <map>
+
+namespace tileweft::detail {
+namespace {
+
+/// As [groups, filters, weights], if the strides allow.
+std::optional<Matrix> as_filters(const Stack& weights, int groups) {
+  const Matrix& filter = weights.first;
+  std::int64_t size = 1;
+  std::int64_t stride = 1;
+  for (const auto& [count, step] : {std::pair(filter.columns, filter.column_stride),
+                                    {filter.rows, filter.row_stride},
+                                    {filter.batches, filter.batch_stride}}) {
+    if (count == 1) continue;
+    if (size == 1) stride = step;
+    if (step != size * stride) return std::nullopt;
+    size *= count;
+  }
+  const std::int64_t filters = weights.layers / groups;
+  return Matrix{
+      filter.data,          filter.dtype, groups, filters, size, groups > 1 ? filters * weights.layer_stride : 0,
+      weights.layer_stride, stride};
+}
+
+std::optional<Output> output_of(const WgradProblem& problem, const WgradOperands& operands) {
+  const std::optional<Matrix> dw = as_filters(problem.dw, problem.groups);
+  const std::optional<Matrix> c = problem.c ? as_filters(*problem.c, problem.groups) : std::nullopt;
+  if (operands.x.bundle_channels != problem.group_channels() || !operands.x.is_dense() || !dw || (problem.c && !c))
+    return std::nullopt;
+  Output output(*dw);
+  if (c) output.add(*c, problem.beta);
+  return output;
+}
+
+}  // namespace
+
+WgradShape shape_of(const WgradProblem& problem, int sms) {
+  const WgradOperands operands = operands_of(problem);
+  const std::optional<Output> output = output_of(problem, operands);
+  const auto touched = [](const ConvAxis& axis) {
+    return std::min<std::int64_t>(axis.size, std::int64_t{axis.positions()} * axis.taps);
+  };
+  const std::int64_t x_elements = problem.x.layers * touched(problem.h) * touched(problem.w) * problem.x.first.columns;
+  return {.bundles = operands.x.bundles,
+          .filters = operands.dy.extent(),
+          .weights = operands.x.extent(),
+          .steps = ceil_div(problem.pixels(), box_side),
+          .is_plain = output && output->matrix.column_stride == 1 && !output->matrix.is_column_major(),
+          .input_bytes = 2 * (x_elements + problem.pixels() * problem.dw.layers),
+          .slices = problem.slices,
+          .sms = sms};
+}
+
+WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int sms, WorkspaceLayout& workspace) {
+  const WgradShape shape = shape_of(problem, sms);
+  const WgradOperands operands = operands_of(problem);
+  const Matrix partials = partials_of(choice, shape);
+  const Half type = problem.x.first.dtype == DType::f16 ? Half::f16 : Half::bf16;
+  return {.kernel = kernel_name(wgrad_name, type, {choice.tiling.columns, Major::mn, Major::mn}),
+          .choice = choice,
+          .operands = operands,
+          .schedule = schedule_of(choice, shape),
+          .partials = partials,
+          .output = output_of(problem, operands),
+          .x_at = workspace.reserve(operands.x.staged_bytes()),
+          .dy_at = workspace.reserve(operands.dy.staged_bytes()),
+          .partials_at = workspace.reserve(padded_bytes(partials))};
+}
+
+WgradPlan plan_wgrad(const WgradProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {
+  // Choosing takes longer than a launch, and programs repeat their shapes.
+  thread_local std::map<std::pair<WgradShape, int>, WgradChoice> choices;
+  if (choices.size() >= 4096) choices.clear();
+  const std::pair key(shape_of(problem, queue.processors), queue.device.index);
+  auto found = choices.find(key);
+  if (found == choices.end()) found = choices.emplace(key, choose_wgrad(key.first, model_of(key.second))).first;
+  return plan_wgrad(problem, found->second, queue.processors, workspace);
+}
+
+}  // namespace tileweft::detail

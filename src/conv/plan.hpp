@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "conv/choice.hpp"
+#include "conv/operands.hpp"
+
+namespace tileweft::detail {
+
+struct WgradPlan {
+  std::string kernel;
+  WgradChoice choice;
+  WgradOperands operands;
+  Schedule schedule;
+  Matrix partials;
+  /// dw and c as the GEMM's result, [groups, filters, weights], if they can be viewed so.
+  std::optional<Output> output;
+  std::size_t x_at;
+  std::size_t dy_at;
+  std::size_t partials_at;
+};
+
+WgradShape shape_of(const WgradProblem& problem, int sms);
+
+/// A pure function. What the plan needs of workspace is added to `workspace`.
+WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int sms, WorkspaceLayout& workspace);
+
+/// The best plan for the queue's GPU.
+WgradPlan plan_wgrad(const WgradProblem& problem, const Queue& queue, WorkspaceLayout& workspace);
+
+/// Runs a plan. `workspace` is the start of the layout that it was made with.
+void run_wgrad(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace);
+
+/// The kernel that `conv2d_wgrad` would choose, and its slices.
+std::pair<std::string, int> wgrad_kernel_for(const ConstTensor& x, const ConstTensor& dy, const Tensor& dw,
+                                             const WgradOptions& options);
+
+}  // namespace tileweft::detail
