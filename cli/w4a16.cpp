@@ -60,7 +60,7 @@ std::optional<double> run_and_time(const ShardedW4a16& first, const W4a16Inputs&
   std::size_t workspace_bytes = 0;
   for (const PlacedW4a16& shard : first.shards) workspace_bytes = std::max(workspace_bytes, shard.workspace_bytes());
   const Scratchpad scratch(device, workspace_bytes);
-  const Stream stream = scratch.stream.get();
+  Stream stream = scratch.stream.get();
 
   progress.show("running");
   const auto poison = [&] {

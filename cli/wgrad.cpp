@@ -43,7 +43,7 @@ std::optional<double> run_and_time(const WgradData& host, const WgradData& first
   std::vector copies{first};
   while (std::ssize(copies) < count) copies.emplace_back(host, device);
   const Scratchpad scratch(device, first.workspace_bytes());
-  const Stream stream = scratch.stream.get();
+  Stream stream = scratch.stream.get();
   const std::optional<double> seconds =
       measure({device, stream, count, [&](int copy) { copies[copy].run(scratch.launch()); }},
               {[&] { first.dw.poison(stream); }}, flags, progress);

@@ -154,7 +154,8 @@ class Conv2d(torch.nn.Conv2d):
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (weight.requires_grad and torch.is_grad_enabled()):
-            return super()._conv_forward(input, weight, bias)
+            plain: Tensor = super()._conv_forward(input, weight, bias)
+            return plain
         if input.dim() == 3:
             return self._conv_forward(input[None], weight, bias)[0]
         if torch.is_autocast_enabled(input.device.type):

@@ -19,17 +19,20 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   const double a = boxes(std::min(rows, int{Hopper::rows}));
   // A step is bound by the tensor cores, or by the boxes that a block receives.
   const double step =
-      std::max(0.00262 + 0.00242 * tiling.columns, 0.0556 + 0.0504 * (a + boxes(std::min(columns, tiling.columns))));
-  const double compute =
-      ceil_div(schedule.items(), schedule.clusters) * (schedule.k_steps * step + 0.000284 * tiling.columns);
-  const double l2 = 0.000812 * shape.bundles * shape.steps * (boxes(rows) * cells_across + boxes(columns) * cells_down);
-  const double memory = 1.15e6 * static_cast<double>(shape.input_bytes) / gpu.memory_bytes_per_second;
+      std::max(0.00226 + 0.00238 * tiling.columns, 0.0522 + 0.0491 * (a + boxes(std::min(columns, tiling.columns))));
+  const double pair_cost = tiling.down > 1 ? 1.03 : 0.995;
+  const double compute = (tiling.cell_tiles() > 1 ? pair_cost : 1) * ceil_div(schedule.items(), schedule.clusters) *
+                         (schedule.k_steps * step + 0.00023 * tiling.columns);
+  const double l2 = 0.000823 * shape.bundles * shape.steps * (boxes(rows) * cells_across + boxes(columns) * cells_down);
+  // Fewer blocks keep fewer bytes in flight.
+  const double memory = 1.15e6 * (1 + 0.00184 * shape.sms / schedule.blocks()) *
+                        static_cast<double>(shape.input_bytes) / gpu.memory_bytes_per_second;
   const auto partial_bytes = static_cast<double>(padded_bytes(partials_of(choice, shape)));
-  const double sum =
-      partial_bytes > 0 ? 1 + (choice.swapped ? 36 : 0) * shape.filters * shape.weights / 1e6 + 0.548e-6 * partial_bytes
-                        : 0;
+  const double sum = partial_bytes > 0 ? 0.852 + (choice.swapped ? 35.6 : 0) * shape.filters * shape.weights / 1e6 +
+                                             0.555e-6 * partial_bytes
+                                       : 0;
   // The three overlap, but not fully.
-  return 3.41 + std::pow(std::pow(compute, 6) + std::pow(memory, 6) + std::pow(l2, 6), 1.0 / 6) + sum;
+  return 3.56 + std::pow(std::pow(compute, 6) + std::pow(memory, 6) + std::pow(l2, 6), 1.0 / 6) + sum;
 }
 
 }  // namespace tileweft::detail

@@ -65,7 +65,8 @@ TEST_P(Wgrad, IsRightForAnyGeometryAndLayout) {
   for (int seed = 0; seed < (gpu_is_emulated() || !device().is_cuda() ? 100 : 500); ++seed) {
     Dice dice(seed);
     const auto storage = [&] {
-      return dice.flip() ? Storage{} : dice.between(0, 3) == 0 ? Storage{Layout::heads_outside} : dice.storage();
+      const Storage any = dice.storage();
+      return dice.pick({Storage{}, Storage{}, Storage{Layout::heads_outside}, any, any});
     };
     const WgradSpec spec = any_spec(dice);
     const Storage inputs = storage();

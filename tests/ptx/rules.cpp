@@ -98,6 +98,8 @@ bool fences_global(const Instruction& it) {
 bool awaits_stores(const Instruction& it) { return it.text == "cp.async.bulk.wait_group 0"; }
 
 bool is_narrow_signal(const Instruction& it) {
+  // A signal is one word. These vectors are `post` and `peek`, which never leave their GPU.
+  if (it.has(".relaxed.gpu.global.v4.u32")) return false;
   const bool ordered = it.has(".acquire") || it.has(".release") || it.has(".relaxed") || it.has(".volatile");
   return (it.is("ld.") || it.is("st.")) && ordered && !it.has(".sys");
 }

@@ -47,13 +47,15 @@ TEST_F(Ptx, EveryKernelKeepsTheRules) {
 
 TEST_F(Ptx, ASpoiledKernelBreaksThem) {
   const auto kernels = compiled_kernels();
-  const auto gather =
-      std::ranges::find_if(kernels, [](const auto& each) { return each.first.find("Gather") != std::string::npos; });
+  const auto gather = std::ranges::find_if(kernels, [](const auto& each) {
+    return each.first.find("Gather") != std::string::npos && each.second.find("wgmma") != std::string::npos;
+  });
   ASSERT_NE(gather, kernels.end());
   const auto with = [&](const std::string& from, const std::string& to) {
     return broken_rules(replaced(gather->second, from, to));
   };
   EXPECT_THAT(with("st.release.sys", "st.release.gpu"), Contains(HasSubstr("system scope")));
+  EXPECT_THAT(with("ld.acquire.sys", "ld.relaxed.gpu"), Contains(HasSubstr("system scope")));
   EXPECT_THAT(with("st.release.sys", "st.relaxed.sys"), Contains(HasSubstr("never released")));
   EXPECT_THAT(with("ld.acquire.sys", "ld.relaxed.sys"), Contains(HasSubstr("without an acquire")));
   EXPECT_THAT(with("fence.proxy.async.global", "fence.proxy.async.shared::cta"), Contains(HasSubstr("no proxy fence")));
