@@ -212,8 +212,8 @@ TEST_F(W4a16Streams, ChainsOfCallsOnSeveralStreamsAreRight) {
   {
     std::array<std::jthread, tokens.size()> threads;
     for (std::size_t i = 0; i < tokens.size(); ++i)
-      threads.at(i) = std::jthread(
-          [&, i] { chain(tokens.at(i), rounds, driver::create_stream(gpu.index).get(), together.at(i)); });
+      threads.at(i) =
+          std::jthread([&, i] { chain(tokens.at(i), rounds, driver::create_stream(gpu.index).get(), together.at(i)); });
   }
   for (std::size_t i = 0; i < tokens.size(); ++i) {
     std::string alone;
