@@ -33,18 +33,41 @@ int clusters_of(const Tiling& tiling, const WgradShape& shape) {
 void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const WgradShape& shape) {
   const std::int64_t cells = cells_of_slice(choice, shape);
   const std::int64_t wave = clusters_of(choice.tiling, shape);
+  // Half of the SMs can draw all that memory gives, but only if no two of them load the same boxes.
+  const bool is_lone_tile = cells * choice.tiling.cell_tiles() == 1;
+  const bool can_slice = cells <= 1 << 16;  // Then 32 bits number the sums of a slice.
   const std::set<std::int64_t> wanted =
-      shape.slices > 0 ? std::set{shape.slices}
-                       : std::set<std::int64_t>{1, wave / 2 / cells, wave / cells, 2 * wave / cells};
+      shape.slices > 0
+          ? std::set{can_slice ? shape.slices : 1}
+          : std::set<std::int64_t>{1, is_lone_tile ? wave / 2 : 1, wave / cells, wave / cells + 1, 2 * wave / cells};
   const std::int64_t steps = std::max(shape.steps, 1);
   for (const std::int64_t slices : wanted) {
     if (slices == 0) continue;
     const int before =
         std::exchange(choice.slices, static_cast<int>(ceil_div(steps, ceil_div(steps, std::min(slices, steps)))));
-    const bool is_small =
-        shape.slices > 0 || choice.slices == 1 || padded_bytes(partials_of(choice, shape)) <= most_partial_bytes;
+    const bool is_small = shape.slices > 0 || padded_bytes(partials_of(choice, shape)) <= most_partial_bytes;
     if (choice.slices != before && is_small && cells <= max_cells / choice.slices) choices.push_back(choice);
   }
+}
+
+/// If only the last slice overflows a wave, the spare clusters take its cells in turn, and it is shortened so that all
+/// end together. With 4 cells, 2 slices and 6 clusters:
+///
+///     clusters 0-3   | one cell of slice 0            |
+///     clusters 4-5   | cell of slice 1 | and another  |
+void shorten_last_slice(Schedule& schedule, int cells, int slices, int steps) {
+  constexpr int store_steps = 4;  // What the end of a tile costs.
+  const int long_slices = slices - 1;
+  const int spare = schedule.clusters - long_slices * cells;
+  if (long_slices == 0 || spare <= 0 || spare >= cells) return;
+  const int turns = ceil_div(cells, spare);
+  const int wanted = (steps - long_slices * (turns - 1) * store_steps) / (long_slices * turns + 1);
+  const int long_steps = ceil_div(steps - std::max(wanted, 0), long_slices);
+  if (long_slices * long_steps >= steps) return;
+  schedule.long_items = long_slices * cells;
+  schedule.long_steps = long_steps;
+  schedule.k_steps = steps - long_slices * long_steps;
+  schedule.clusters = schedule.long_items + ceil_div(cells, turns);
 }
 
 WgradChoice quickest(const WgradShape& shape, const GpuModel& gpu, std::size_t most_bytes) {
@@ -72,11 +95,12 @@ Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape) {
       plan_schedule(choice.tiling, std::int64_t{shape.bundles} * choice.slices, rows, columns,
                     std::int64_t{box_side} * ceil_div(shape.steps, choice.slices), {.of_rows = true}, clusters);
   schedule.halved_cells = 0;
+  shorten_last_slice(schedule, static_cast<int>(cells_of_slice(choice, shape)), choice.slices, shape.steps);
   return schedule;
 }
 
 Matrix partials_of(const WgradChoice& choice, const WgradShape& shape) {
-  if (choice.slices == 1 && shape.is_plain && !choice.swapped) return {};
+  if (choice.slices == 1) return {};
   const auto [rows, columns] = sides_of(choice, shape);
   return padded_matrix(DType::f32, std::int64_t{shape.bundles} * choice.slices, rows, round_up(columns, 8));
 }

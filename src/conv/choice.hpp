@@ -18,7 +18,7 @@ struct WgradShape {
   int filters;  ///< The sides of a bundle's product.
   int weights;
   int steps;
-  bool is_plain;  ///< Whether dw is such a matrix, with contiguous rows, so that one slice needs no workspace.
+  bool is_plain;  ///< Whether dw is such a matrix, with contiguous rows.
   std::int64_t input_bytes;
   std::int64_t slices;  ///< 0 to choose.
   int sms;
@@ -35,7 +35,7 @@ struct WgradChoice {
 };
 
 Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape);
-/// The partial sums of all slices, not yet placed. It is empty if the sums go straight to dw.
+/// The partial sums of all slices, not yet placed. A single slice has none.
 Matrix partials_of(const WgradChoice& choice, const WgradShape& shape);
 
 std::vector<WgradChoice> wgrad_choices(const WgradShape& shape);

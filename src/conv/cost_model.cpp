@@ -1,4 +1,4 @@
-// Times are in microseconds. The constants are fitted to `wgrad_choices` on an H100, with the layers of ResNet-50.
+// Times are in microseconds. The constants are fitted to `wgrad_choices` on an H100, with 58 layers.
 
 #include <algorithm>
 #include <cmath>
@@ -19,20 +19,25 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   const double a = boxes(std::min(rows, int{Hopper::rows}));
   // A step is bound by the tensor cores, or by the boxes that a block receives.
   const double step =
-      std::max(0.00226 + 0.00238 * tiling.columns, 0.0522 + 0.0491 * (a + boxes(std::min(columns, tiling.columns))));
-  const double pair_cost = tiling.down > 1 ? 1.03 : 0.995;
-  const double compute = (tiling.cell_tiles() > 1 ? pair_cost : 1) * ceil_div(schedule.items(), schedule.clusters) *
-                         (schedule.k_steps * step + 0.00023 * tiling.columns);
-  const double l2 = 0.000823 * shape.bundles * shape.steps * (boxes(rows) * cells_across + boxes(columns) * cells_down);
+      std::max(0.00985 + 0.00217 * tiling.columns, 0.0474 + 0.0622 * (a + boxes(std::min(columns, tiling.columns))));
+  // A pair of blocks gains most by sharing the longer operand.
+  const bool shares_longer = tiling.down > 1 ? columns >= rows : rows >= columns;
+  const double pair_cost = shares_longer ? 1.02 : 1.08;
+  const bool scatters = choice.swapped || !shape.is_plain;
+  const double store = (scatters && choice.slices == 1 ? 0.218 : 0.00398) * tiling.columns;
+  const int turns = ceil_div(schedule.items() - schedule.long_items, schedule.clusters - schedule.long_items);
+  const double compute = (tiling.cell_tiles() > 1 ? pair_cost : 1) * (schedule.long_items > 0 ? 0.959 : 1) *
+                         std::max(turns * (schedule.k_steps * step + store), schedule.long_steps * step + store);
+  const double l2 = 0.000649 * shape.bundles * shape.steps * (boxes(rows) * cells_across + boxes(columns) * cells_down);
   // Fewer blocks keep fewer bytes in flight.
-  const double memory = 1.15e6 * (1 + 0.00184 * shape.sms / schedule.blocks()) *
+  const double memory = 1.15e6 * (1 + 0.00209 * shape.sms / schedule.blocks()) *
                         static_cast<double>(shape.input_bytes) / gpu.memory_bytes_per_second;
   const auto partial_bytes = static_cast<double>(padded_bytes(partials_of(choice, shape)));
-  const double sum = partial_bytes > 0 ? 0.852 + (choice.swapped ? 35.6 : 0) * shape.filters * shape.weights / 1e6 +
-                                             0.555e-6 * partial_bytes
-                                       : 0;
+  const double sum =
+      partial_bytes > 0 ? 0.252 + (scatters ? 43.8 : 0) * shape.filters * shape.weights / 1e6 + 0.695e-6 * partial_bytes
+                        : 0;
   // The three overlap, but not fully.
-  return 3.56 + std::pow(std::pow(compute, 6) + std::pow(memory, 6) + std::pow(l2, 6), 1.0 / 6) + sum;
+  return 3.04 + std::pow(std::pow(compute, 6) + std::pow(memory, 6) + std::pow(l2, 6), 1.0 / 6) + sum;
 }
 
 }  // namespace tileweft::detail

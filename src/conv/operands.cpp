@@ -104,6 +104,24 @@ std::optional<ImageOperand> as_windows(const WgradProblem& problem) {
                       .window = {w.size + w.before + w.after, w.taps, w.stride}};
 }
 
+/// One box of filters would leave half of a tile empty. But at a stride of 1, dy may move up instead of x down, so that
+/// the filter's rows go with the filters: a 3 x 3 layer of 64 channels is then a product of 3 boxes by 3, not 1 by 9.
+WgradOperands with_rows_on_dy(WgradOperands operands) {
+  auto& [x, dy] = operands;
+  const ConvAxis h = x.walked_h;
+  const ConvAxis mirrored{h.positions(), h.taps, 1, h.dilation, h.reach() - h.before, h.reach() - h.after};
+  const bool applies = h.stride == 1 && h.taps > 1 && x.window.taps == 1 && dy.boxes() == 1 &&
+                       std::min(mirrored.before, mirrored.after) >= 0 && is_walkable(mirrored);
+  // The sum then runs over the rows of x, which may be more.
+  const bool is_short = h.size <= h.positions() + h.positions() / 4 &&
+                        x.source.layers * h.size * operands.columns() <= std::int64_t{1} << 30;
+  if (applies && is_short) {
+    x.walked_h = {h.size};
+    dy.walked_h = mirrored;
+  }
+  return operands;
+}
+
 }  // namespace
 
 std::size_t ImageOperand::staged_bytes() const {
@@ -133,8 +151,9 @@ WgradOperands operands_of(const WgradProblem& problem) {
                        folds_w ? columns : problem.w,
                        folds_h ? problem.h : ConvAxis{problem.h.size},
                        folds_w ? problem.w : ConvAxis{problem.w.size}};
-  return {.x = as_windows(problem).value_or(x),
-          .dy = {problem.dy, bundles, bundle_groups * problem.group_filters(), rows, columns, rows, columns}};
+  return with_rows_on_dy(
+      {.x = as_windows(problem).value_or(x),
+       .dy = {problem.dy, bundles, bundle_groups * problem.group_filters(), rows, columns, rows, columns}});
 }
 
 TensorMap set_up_images(const Queue& queue, const ImageOperand& operand, std::byte* staged) {
@@ -163,6 +182,11 @@ ImageParams params_of(const ImageOperand& operand) {
   return {
       operand.boxes(),  operand.line(),  Divisor(ceil_div(operand.line(), box_side)), Divisor(operand.walked_w.taps),
       operand.walked_h, operand.walked_w};
+}
+
+ImagePrefetch prefetch_of(const ImageOperand& operand, std::int64_t pixels) {
+  const auto lines = static_cast<int>(ceil_div(operand.source.first.columns, box_side));
+  return {operand.source, Divisor(lines), operand.staged_bytes() > 0 ? 0 : static_cast<int>(pixels * lines)};
 }
 
 }  // namespace tileweft::detail

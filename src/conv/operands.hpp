@@ -38,7 +38,13 @@ struct ImageOperand {
 
 struct WgradOperands {
   ImageOperand x;
-  ImageOperand dy;
+  ImageOperand dy;  ///< It may walk the filter's rows in x's place.
+
+  [[nodiscard]] int rows() const { return dy.walked_h.positions(); }
+  [[nodiscard]] int columns() const { return dy.walked_w.positions(); }
+  [[nodiscard]] int steps() const {
+    return static_cast<int>(ceil_div(dy.source.layers * rows() * columns(), box_side));
+  }
 };
 
 /// A pure function.
@@ -47,5 +53,7 @@ WgradOperands operands_of(const WgradProblem& problem);
 /// Makes the copy in `staged`, if one is needed, and gives the map to load from.
 TensorMap set_up_images(const Queue& queue, const ImageOperand& operand, std::byte* staged);
 ImageParams params_of(const ImageOperand& operand);
+/// For that many pixels, over all slices.
+ImagePrefetch prefetch_of(const ImageOperand& operand, std::int64_t pixels);
 
 }  // namespace tileweft::detail

@@ -21,6 +21,32 @@ struct ImageParams {
   ConvAxis w;
 };
 
+/// The pixels of x or dy that are brought into L2 while the kernel before this one ends.
+struct ImagePrefetch {
+  Stack images;
+  Divisor pixel_lines;
+  int lines;  ///< In all. It may be 0.
+};
+
+/// Leads from a place in the GEMM's result to one in dw.
+struct Scatter {
+  Stack dw;
+  Stack c;  ///< Without data if there is none.
+  float beta;
+  bool swapped;
+  int bundle_filters;
+  int dy_taps;  ///< The rows of the filter that dy walks, last first.
+  int weights;  ///< The extent of x as an operand.
+  int line;     ///< The channels of a bundle, with their folded taps.
+  int folded_taps;
+  bool has_windows;
+  Divisor window_pitch;
+  Divisor tap_columns;
+  Divisor bundle_channels;
+  Divisor group_filters;
+  Divisor taps_of_row;
+};
+
 /// The batches of the GEMM are [slices][bundles].
 struct WgradParams {
   LoopParams loop;
@@ -30,10 +56,16 @@ struct WgradParams {
   Divisor bundles;
   Divisor rows;  ///< The filter's positions.
   Divisor columns;
-  int steps;  ///< Of all slices.
+  Divisor slices;
+  int slice_steps;  ///< From the start of one slice to that of the next.
+  int steps;        ///< Of all slices.
   /// One warp takes longer over a step's coordinates than the narrowest tile over its product. Four gain up to a fifth
-  /// there, but start a microsecond slower.
+  /// there, and lose 3% with wider tiles.
   int loaders;
+  bool scatters;  ///< Instead of storing.
+  ImagePrefetch a_prefetch;
+  ImagePrefetch b_prefetch;
+  Scatter scatter;
 };
 
 inline constexpr std::string_view wgrad_name = "wgrad";
@@ -57,30 +89,17 @@ struct UnfoldParams {
 
 /// Adds up the slices' partial sums, and finishes them in dw.
 struct SumSlicesParams {
-  /// That leaves registers for four loads of eight floats.
-  static constexpr int blocks_per_sm = 3;
+  static constexpr int depth = 8;  ///< Loads that a lane has in flight.
 
-  /// Leads from a place in the partials to one in dw.
-  struct Scatter {
-    Stack dw;
-    Stack c;  ///< Without data if there is none.
-    float beta;
-    bool swapped;
-    int bundle_filters;
-    int line;  ///< The channels of a bundle, with their folded taps.
-    int folded_taps;
-    bool has_windows;
-    Divisor window_pitch;
-    Divisor tap_columns;
-    Divisor bundle_channels;
-    Divisor group_filters;
-    Divisor taps_of_row;
-  };
-
-  Matrix partials;  ///< Those of the first slice, by bundle.
+  Matrix partials;  ///< Those of the first slice, with the bundles' rows one after another.
+  std::int64_t slice_bytes;
+  int quads;  ///< Of sums, in a slice.
+  Divisor row_quads;
+  Divisor rows;  ///< Of a bundle.
   int slices;
-  int ways_log2;  ///< Lanes that share the slices of eight sums.
+  int ways_log2;
   float alpha;
+  bool discards;  ///< Only if each cache line of the partials is read by one way.
   bool scatters;  ///< Otherwise `output` is laid out as the partials are.
   Output output;
   Scatter scatter;

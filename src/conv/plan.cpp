@@ -1,6 +1,6 @@
 #include "conv/plan.hpp"
 
-#include <map>
+#include "runtime/memo.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -27,7 +27,8 @@ std::optional<Matrix> as_filters(const Stack& weights, int groups) {
 std::optional<Output> output_of(const WgradProblem& problem, const WgradOperands& operands) {
   const std::optional<Matrix> dw = as_filters(problem.dw, problem.groups);
   const std::optional<Matrix> c = problem.c ? as_filters(*problem.c, problem.groups) : std::nullopt;
-  if (operands.x.bundle_channels != problem.group_channels() || !operands.x.is_dense() || !dw || (problem.c && !c))
+  if (operands.x.bundle_channels != problem.group_channels() || !operands.x.is_dense() ||
+      operands.dy.walked_h.taps > 1 || !dw || (problem.c && !c))
     return std::nullopt;
   Output output(*dw);
   if (c) output.add(*c, problem.beta);
@@ -46,7 +47,7 @@ WgradShape shape_of(const WgradProblem& problem, int sms) {
   return {.bundles = operands.x.bundles,
           .filters = operands.dy.extent(),
           .weights = operands.x.extent(),
-          .steps = ceil_div(problem.pixels(), box_side),
+          .steps = operands.steps(),
           .is_plain = output && output->matrix.column_stride == 1 && !output->matrix.is_column_major(),
           .input_bytes = 2 * (x_elements + problem.pixels() * problem.dw.layers),
           .slices = problem.slices,
@@ -64,19 +65,18 @@ WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int
           .schedule = schedule_of(choice, shape),
           .partials = partials,
           .output = output_of(problem, operands),
+          .stores_output = choice.slices == 1 && shape.is_plain && !choice.swapped,
           .x_at = workspace.reserve(operands.x.staged_bytes()),
           .dy_at = workspace.reserve(operands.dy.staged_bytes()),
           .partials_at = workspace.reserve(padded_bytes(partials))};
 }
 
 WgradPlan plan_wgrad(const WgradProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {
-  // Choosing takes longer than a launch, and programs repeat their shapes.
-  thread_local std::map<std::pair<WgradShape, int>, WgradChoice> choices;
-  if (choices.size() >= 4096) choices.clear();
-  const std::pair key(shape_of(problem, queue.processors), queue.device.index);
-  auto found = choices.find(key);
-  if (found == choices.end()) found = choices.emplace(key, choose_wgrad(key.first, model_of(key.second))).first;
-  return plan_wgrad(problem, found->second, queue.processors, workspace);
+  thread_local Memo<std::pair<WgradShape, int>, WgradChoice> choices;
+  const WgradShape shape = shape_of(problem, queue.processors);
+  const int gpu = queue.device.index;
+  const WgradChoice choice = choices.get({shape, gpu}, [&] { return choose_wgrad(shape, model_of(gpu)); });
+  return plan_wgrad(problem, choice, queue.processors, workspace);
 }
 
 }  // namespace tileweft::detail

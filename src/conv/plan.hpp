@@ -16,6 +16,7 @@ struct WgradPlan {
   Matrix partials;
   /// dw and c as the GEMM's result, [groups, filters, weights], if they can be viewed so.
   std::optional<Output> output;
+  bool stores_output;  ///< Whether the GEMM does, as any other would.
   std::size_t x_at;
   std::size_t dy_at;
   std::size_t partials_at;

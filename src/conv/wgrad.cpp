@@ -29,63 +29,100 @@ struct WgradCall {
   }
 };
 
+Scatter scatter_of(const WgradPlan& plan, const WgradProblem& problem) {
+  const auto& [x, dy] = plan.operands;
+  return {.dw = problem.dw,
+          .c = problem.c.value_or(Stack{}),
+          .beta = problem.beta,
+          .swapped = plan.choice.swapped,
+          .bundle_filters = dy.line(),
+          .dy_taps = dy.walked_h.taps,
+          .weights = x.extent(),
+          .line = x.line(),
+          .folded_taps = x.folded_taps(),
+          .has_windows = x.window.taps > 1,
+          .window_pitch = Divisor(x.window_pitch()),
+          .tap_columns = Divisor(round_up(x.line(), box_side)),
+          .bundle_channels = Divisor(x.bundle_channels),
+          .group_filters = Divisor(problem.group_filters()),
+          .taps_of_row = Divisor(problem.w.taps)};
+}
+
+StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, const Matrix& partials) {
+  const LoopPlan loop{.type = {}, .a = {}, .b = {}, .schedule = plan.schedule};
+  if (!partials.empty()) return set_up_store(queue, loop, Output(partials), 1);
+  if (plan.stores_output && plan.output) return set_up_store(queue, loop, *plan.output, problem.alpha);
+  return {.map = {}, .last_map = {}, .way = StoreParams::Way::lines, .alpha = problem.alpha, .output = Output()};
+}
+
+void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,
+                     const Matrix& partials) {
+  const auto& [x, dy] = plan.operands;
+  const TensorMap x_map = set_up_images(queue, x, workspace + plan.x_at);
+  const TensorMap dy_map = set_up_images(queue, dy, workspace + plan.dy_at);
+  const bool swapped = plan.choice.swapped;
+  const ImageOperand& a = swapped ? x : dy;
+  const ImageOperand& b = swapped ? dy : x;
+  const int slice_steps = std::max(plan.schedule.long_steps, plan.schedule.k_steps);
+  // About what memory delivers while the slices of an earlier call are added up.
+  const std::int64_t prefetch_bytes = partials.empty() ? 0 : 6 << 20;
+  const std::int64_t pixel_bytes = 2 * round_up(x.source.first.columns + dy.source.first.columns, box_side);
+  const std::int64_t pixels =
+      std::min(prefetch_bytes / pixel_bytes, std::int64_t{plan.choice.slices} * slice_steps * box_side);
+  queue.launch(plan.kernel, {plan.schedule.blocks(), plan.choice.tiling.cluster_blocks(), true},
+               WgradParams{.loop = {{swapped ? x_map : dy_map, 0}, {swapped ? dy_map : x_map, 0}, plan.schedule},
+                           .store = store_of(queue, plan, problem, partials),
+                           .a = params_of(a),
+                           .b = params_of(b),
+                           .bundles = Divisor(x.bundles),
+                           .rows = Divisor(plan.operands.rows()),
+                           .columns = Divisor(plan.operands.columns()),
+                           .slices = Divisor(plan.choice.slices),
+                           .slice_steps = slice_steps,
+                           .steps = plan.operands.steps(),
+                           .loaders = plan.choice.tiling.columns == box_side ? 4 : 1,
+                           .scatters = partials.empty() && !plan.stores_output,
+                           .a_prefetch = prefetch_of(a, pixels),
+                           .b_prefetch = prefetch_of(b, pixels),
+                           .scatter = scatter_of(plan, problem)});
+}
+
 void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, Matrix partials) {
-  const ImageOperand& x = plan.operands.x;
-  partials.batches = x.bundles;
-  const std::int64_t octets = partials.batches * partials.rows * partials.columns / 8;
+  const int rows = static_cast<int>(partials.rows);
+  partials.rows *= plan.operands.x.bundles;
+  partials.batches = 1;
+  const std::int64_t quads = partials.rows * partials.columns / 4;
   // Lanes share slices until there are enough threads to keep L2 busy.
   int ways_log2 = 0;
-  while (ways_log2 < 5 && (4 << ways_log2) < plan.choice.slices && octets << ways_log2 < 1 << 15) ++ways_log2;
+  while (ways_log2 < 4 && (SumSlicesParams::depth << ways_log2) < plan.choice.slices && quads << ways_log2 < 1 << 14)
+    ++ways_log2;
+  const bool has_whole_lines = partials.columns % 32 == 0 && ways_log2 <= 2;
   const Output output = plan.output.value_or(Output());
   const SumSlicesParams params{.partials = partials,
+                               .slice_bytes = static_cast<std::int64_t>(padded_bytes(partials)),
+                               .quads = static_cast<int>(quads),
+                               .row_quads = Divisor(static_cast<int>(partials.columns / 4)),
+                               .rows = Divisor(rows),
                                .slices = plan.choice.slices,
                                .ways_log2 = ways_log2,
                                .alpha = problem.alpha,
+                               .discards = has_whole_lines,
                                .scatters = !plan.output,
                                .output = plan.choice.swapped ? output.transposed() : output,
-                               .scatter = {.dw = problem.dw,
-                                           .c = problem.c.value_or(Stack{}),
-                                           .beta = problem.beta,
-                                           .swapped = plan.choice.swapped,
-                                           .bundle_filters = plan.operands.dy.line(),
-                                           .line = x.line(),
-                                           .folded_taps = x.folded_taps(),
-                                           .has_windows = x.window.taps > 1,
-                                           .window_pitch = Divisor(x.window_pitch()),
-                                           .tap_columns = Divisor(round_up(x.line(), box_side)),
-                                           .bundle_channels = Divisor(x.bundle_channels),
-                                           .group_filters = Divisor(problem.group_filters()),
-                                           .taps_of_row = Divisor(problem.w.taps)}};
-  const std::int64_t pieces = ceil_div(octets << ways_log2, StreamingKernel::threads);
-  const auto blocks =
-      static_cast<int>(std::min<std::int64_t>(pieces, std::int64_t{SumSlicesParams::blocks_per_sm} * queue.processors));
+                               .scatter = scatter_of(plan, problem)};
+  // One block fits beside the GEMM's on each SM. More start late, which pays only if there is much to add.
+  const std::int64_t pieces = ceil_div(quads << ways_log2, StreamingKernel::threads);
+  const int blocks_per_sm = pieces > std::int64_t{2} * queue.processors ? StreamingKernel::blocks_per_sm : 1;
+  const auto blocks = static_cast<int>(std::min<std::int64_t>(pieces, std::int64_t{blocks_per_sm} * queue.processors));
   queue.launch("sum_slices", {.blocks = blocks, .dependent = true}, params);
 }
 
 }  // namespace
 
 void run_wgrad(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace) {
-  const bool swapped = plan.choice.swapped;
-  const auto& [x, dy] = plan.operands;
-  const OperandParams x_map{set_up_images(queue, x, workspace + plan.x_at), 0};
-  const OperandParams dy_map{set_up_images(queue, dy, workspace + plan.dy_at), 0};
   const Matrix partials = plan.partials.placed_at(workspace + plan.partials_at);
-  const bool is_direct = partials.empty() && plan.output;
-  const LoopPlan loop{.type = {}, .a = {}, .b = {}, .schedule = plan.schedule};
-  Grid grid = loop.grid();
-  grid.dependent = true;
-  queue.launch(plan.kernel, grid,
-               WgradParams{.loop = {swapped ? x_map : dy_map, swapped ? dy_map : x_map, plan.schedule},
-                           .store = set_up_store(queue, loop, is_direct ? *plan.output : Output(partials),
-                                                 is_direct ? problem.alpha : 1),
-                           .a = params_of(swapped ? x : dy),
-                           .b = params_of(swapped ? dy : x),
-                           .bundles = Divisor(x.bundles),
-                           .rows = Divisor(problem.h.positions()),
-                           .columns = Divisor(problem.w.positions()),
-                           .steps = ceil_div(problem.pixels(), box_side),
-                           .loaders = plan.choice.tiling.columns == box_side && plan.schedule.k_steps >= 128 ? 4 : 1});
-  if (!is_direct) sum_slices(queue, plan, problem, partials);
+  multiply_slices(queue, plan, problem, workspace, partials);
+  if (!partials.empty()) sum_slices(queue, plan, problem, partials);
 }
 
 std::pair<std::string, int> wgrad_kernel_for(const ConstTensor& x, const ConstTensor& dy, const Tensor& dw,

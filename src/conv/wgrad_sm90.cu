@@ -1,10 +1,41 @@
-#include "conv/params.hpp"
+#include "conv/scatter.hpp"
 #include "kernels/gemm_loop_sm90.hpp"
 #include "kernels/store_sink.hpp"
 #include "tileweft/detail/ptx/im2col.hpp"
 
 namespace tileweft::detail {
 namespace {
+
+/// Of the filter.
+struct Position {
+  int image;
+  int p;
+  int q;
+
+  TILEWEFT_DEVICE Position(const WgradParams& params, int number) {
+    const int row = params.columns.divide(number);
+    image = params.rows.divide(row);
+    p = row - image * params.rows.value();
+    q = number - row * params.columns.value();
+  }
+};
+
+/// The consumers of all blocks share the first pixels of all slices, so that no line is asked for twice.
+TILEWEFT_DEVICE void prefetch_slices(const WgradParams& params, const ImageParams& walk, const ImagePrefetch& ahead,
+                                     int thread) {
+  constexpr int consumers = Hopper::consumer_warps * warp_size;
+  const Matrix& first = ahead.images.first;
+  TILEWEFT_NO_UNROLL
+  for (int i = ptx::block_index() * consumers + thread; i < ahead.lines; i += ptx::block_count() * consumers) {
+    const int pixel = ahead.pixel_lines.divide(i);
+    const int in_slice = params.slices.divide(pixel);
+    const Position at(params, (pixel - in_slice * params.slices.value()) * params.slice_steps * box_side + in_slice);
+    const int h = at.p * walk.h.stride;
+    const int w = at.q * walk.w.stride;
+    if (at.image < ahead.images.layers && h < first.batches && w < first.rows)
+      ptx::prefetch_line(ahead.images[at.image].at(h, w, 0) + (i - pixel * ahead.pixel_lines.value()) * line_bytes);
+  }
+}
 
 /// The boxes that make one operand's part of a tile. Those past its edge are not loaded, and feed only sums that are
 /// never stored. Blocks that share the part take its boxes in turn.
@@ -27,17 +58,14 @@ class Boxes {
 
   [[nodiscard]] TILEWEFT_DEVICE int bytes() const { return count_ * box_side * line_bytes; }
 
-  TILEWEFT_DEVICE void load(SwizzledLines<Rows>& to, const TensorMap& map, int image, int p, int q,
+  TILEWEFT_DEVICE void load(SwizzledLines<Rows>& to, const TensorMap& map, const Position& position,
                             Mbarrier& full) const {
     TILEWEFT_UNROLL
     for (int i = 0; i < Rows / box_side; ++i) {
       if (i >= count_ || (i & sharing_.halvings) != sharing_.own) continue;
-      const ImageCoordinates at{channels_[i],
-                                image_.w.pixel(q, 0),
-                                image_.h.pixel(p, 0),
-                                image,
-                                static_cast<std::uint16_t>(taps_[i]),
-                                static_cast<std::uint16_t>(taps_[i] >> 16U)};
+      const ImageCoordinates at{
+          channels_[i],   image_.w.pixel(position.q, 0),        image_.h.pixel(position.p, 0),
+          position.image, static_cast<std::uint16_t>(taps_[i]), static_cast<std::uint16_t>(taps_[i] >> 16U)};
       ptx::tma_load_im2col(&to.lines[i * box_side], map, at, full, sharing_.halvings > 0 ? sharing_.mask : 0);
     }
   }
@@ -59,6 +87,7 @@ struct Wgrad : LocalPattern {
   static constexpr bool overlaps = true;
   static constexpr int producer_registers = 56;
   static constexpr int consumer_registers = 224;
+  static constexpr bool leaves_room = true;
 
   struct Shared {
     Strips strips;
@@ -79,21 +108,46 @@ struct Wgrad : LocalPattern {
       const Boxes<Columns> b(params.b, bundle, tile.column, b_sharing);
       for_each_step(a.bytes() + b.bytes(), [&](auto& stage, int step, Mbarrier& full) {
         // The last slice may run past the last image, where all is zero.
-        const int pixel = std::min(slice * tile.k_end + step, params.steps) * box_side;
-        const int row = params.columns.divide(pixel);
-        const int image = params.rows.divide(row);
-        const int p = row - image * params.rows.value();
-        const int q = pixel - row * params.columns.value();
-        a.load(stage.a.storage, params.loop.a.map, image, p, q, full);
-        b.load(stage.b.storage, params.loop.b.map, image, p, q, full);
+        const Position at(params, std::min(slice * params.slice_steps + step, params.steps) * box_side);
+        a.load(stage.a.storage, params.loop.a.map, at, full);
+        b.load(stage.b.storage, params.loop.b.map, at, full);
       });
+    }
+
+    TILEWEFT_DEVICE static void prefetch(const Params& params, int thread) {
+      prefetch_slices(params, params.a, params.a_prefetch, thread);
+      prefetch_slices(params, params.b, params.b_prefetch, thread);
     }
   };
 
-  struct Sink : StoreSink {
+  class Sink : public StoreSink {
+   public:
     template <class LoopShared>
     TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int warp)
-        : StoreSink(params.store, shared.pattern.strips[warp]) {}
+        : StoreSink(params.store, shared.pattern.strips[warp]),
+          params_(params),
+          strip_(shared.pattern.strips[warp][0]) {}
+
+    template <int Columns>
+    TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
+      if (!params_.scatters) return StoreSink::write(slab, tile, row);
+      slab.emit(
+          DType::f32, Columns, [&]() -> Strip& { return strip_; },
+          [&](Strip& strip, int column, int /*width*/) {
+            const int lane = ptx::lane_index();
+            ptx::sync_warp();
+            TILEWEFT_NO_UNROLL
+            for (int i = 0; i < Hopper::warp_rows; ++i) {
+              scatter(params_.scatter, params_.store.alpha * strip.element<float>(i, lane), tile.batch, row + i,
+                      tile.column + column + lane);
+            }
+            ptx::sync_warp();
+          });
+    }
+
+   private:
+    const Params& params_;
+    Strip& strip_;
   };
 };
 

@@ -1,7 +1,8 @@
 #include "gemm/plan.hpp"
 
-#include <map>
 #include <tuple>
+
+#include "runtime/memo.hpp"
 
 namespace tileweft::detail {
 
@@ -33,17 +34,12 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayo
   const int gpu = queue.device.index;
   const GemmShape shape = shape_of(problem, queue.processors);
 
-  // Choosing takes longer than a launch, and programs repeat their shapes.
   struct Known {
     GemmChoice choice;
     GemmPlan in_place;  ///< For operands that need no copy, once there have been such.
   };
-  thread_local std::map<std::tuple<GemmShape, DType, int>, Known> plans;
-  if (plans.size() >= 4096) plans.clear();
-  const std::tuple key(shape, problem.a.dtype, gpu);
-  auto found = plans.find(key);
-  if (found == plans.end()) found = plans.emplace(key, Known{choose_gemm(shape, model_of(gpu)), {}}).first;
-  Known& known = found->second;
+  thread_local Memo<std::tuple<GemmShape, DType, int>, Known> plans;
+  Known& known = plans.get({shape, problem.a.dtype, gpu}, [&] { return Known{choose_gemm(shape, model_of(gpu)), {}}; });
   const auto plan = [&] { return plan_gemm(problem, known.choice, model_of(gpu), queue.processors, workspace); };
   if (needs_staging(problem.a) || needs_staging(problem.b)) return plan();
   if (known.in_place.kernel.empty()) known.in_place = plan();

@@ -62,50 +62,54 @@ TILEWEFT_DEVICE void with_type(DType dtype, const Action& action) {
 /// Eight neighbours in a row, starting at a multiple of eight.
 using Octet = std::array<float, 8>;
 
-/// Adds the octets at `place(0)` to `place(count - 1)`, in that order, with `Depth` loads in flight.
-template <DType Type, int Depth, class Place>
-TILEWEFT_DEVICE void add_in_order(Octet& sums, int count, const Place& place) {
+/// Adds the `Count` neighbours at `place(0)` to `place(count - 1)`, in that order, with `Depth` loads in flight.
+template <DType Type, int Depth, std::size_t Count, class Place>
+TILEWEFT_DEVICE void add_in_order(std::array<float, Count>& sums, int count, const Place& place) {
   TILEWEFT_NO_UNROLL
   for (int first = 0; first < count; first += Depth) {
-    std::array<Packed<Type, 8>, Depth> terms{};
+    std::array<Packed<Type, Count>, Depth> terms{};
     TILEWEFT_UNROLL
     for (int i = 0; i < Depth; ++i) {
-      if (first + i < count) terms[i] = Packed<Type, 8>::load(place(first + i));
+      if (first + i < count) terms[i] = Packed<Type, Count>::load(place(first + i));
     }
     TILEWEFT_UNROLL
     for (int i = 0; i < Depth; ++i) {
       if (first + i >= count) break;
       TILEWEFT_UNROLL
-      for (int j = 0; j < 8; ++j) sums[j] += terms[i][j];
+      for (std::size_t j = 0; j < Count; ++j) sums[j] += terms[i][j];
     }
   }
 }
 
-/// Adds the addends to `values`, then rounds and stores those that lie within the output's columns.
-TILEWEFT_DEVICE void store_octet(Octet values, const Output& output, int batch, int row, int column) {
+/// Adds the addends to `values`, then rounds and stores those that lie within the output's columns. `column` is
+/// a multiple of their number.
+template <std::size_t Count>
+TILEWEFT_DEVICE void store_neighbours(std::array<float, Count> values, const Output& output, int batch, int row,
+                                      int column) {
+  constexpr int all = Count;
   const int count = static_cast<int>(output.matrix.columns) - column;
   TILEWEFT_NO_UNROLL
   for (int term = 0; term < output.addend_count; ++term) {
     const Addend& addend = output.addends[term];
     const std::byte* from = addend.matrix.at(batch, row, column);
     with_type(addend.matrix.dtype, [&]<DType Type>() {
-      if (addend.aligned && count >= 8) {
-        const auto packed = Packed<Type, 8>::load(from);
+      if (addend.aligned && count >= all) {
+        const auto packed = Packed<Type, Count>::load(from);
         TILEWEFT_UNROLL
-        for (int i = 0; i < 8; ++i) values[i] += addend.scale * packed[i];
+        for (int i = 0; i < all; ++i) values[i] += addend.scale * packed[i];
         return;
       }
       TILEWEFT_UNROLL
-      for (int i = 0; i < 8; ++i, from += addend.matrix.column_stride * size_of(Type)) {
+      for (int i = 0; i < all; ++i, from += addend.matrix.column_stride * size_of(Type)) {
         if (i < count) values[i] += addend.scale * Packed<Type, 1>::load(from)[0];
       }
     });
   }
   std::byte* to = output.matrix.at(batch, row, column);
   with_type(output.matrix.dtype, [&]<DType Type>() {
-    if (output.aligned && count >= 8) return Packed<Type, 8>::store(to, values.data());
+    if (output.aligned && count >= all) return Packed<Type, Count>::store(to, values.data());
     TILEWEFT_UNROLL
-    for (int i = 0; i < 8; ++i, to += output.matrix.column_stride * size_of(Type)) {
+    for (int i = 0; i < all; ++i, to += output.matrix.column_stride * size_of(Type)) {
       if (i < count) Packed<Type, 1>::store(to, &values[i]);
     }
   });

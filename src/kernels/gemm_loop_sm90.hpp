@@ -34,7 +34,7 @@ struct LocalPattern {
 
   /// Whether the operands are other than matrices. The first `params.loaders` warps, 1 or 4, then take steps in turn.
   /// One thread of each calls `Source::load(tile, a, b, for_each_step)`, and `for_each_step(bytes, action)` calls
-  /// `action(stage, step, barrier)` as stages fall empty.
+  /// `action(stage, step, barrier)` as stages fall empty. The consumers first call `Source::prefetch(params, thread)`.
   static constexpr bool source_loads = false;
   /// Whether the schedule may have halved cells, when tiles are 256 wide.
   static constexpr bool halves = true;
@@ -45,6 +45,8 @@ struct LocalPattern {
   /// Registers a thread. The loader's warpgroup and the two consumers' must come to 504 or less.
   static constexpr int producer_registers = 40;
   static constexpr int consumer_registers = 232;
+  /// Whether to do with fewer where the tile allows, so that a small kernel can wait on the same SM.
+  static constexpr bool leaves_room = false;
 };
 
 TILEWEFT_DEVICE Seat seat_of(const LoopParams& loop) { return {loop.schedule.tiling, ptx::block_in_cluster()}; }
@@ -68,6 +70,10 @@ struct GemmLoop {
 
   static constexpr int threads = (warps_per_warpgroup + Hopper::consumer_warps) * warp_size;
   static constexpr int blocks_per_sm = 1;
+  static constexpr int register_limit = Pattern::leaves_room && Columns <= 192 ? 128 : 0;
+  static constexpr int consumer_registers = register_limit > 0
+                                                ? (3 * register_limit - Pattern::producer_registers) / 16 * 8
+                                                : Pattern::consumer_registers;
 
   /// That a consumer warp holds of one tile, 64 rows apart.
   static constexpr int slabs = Pattern::ping_pong ? 2 : 1;
@@ -117,8 +123,13 @@ struct GemmLoop {
         Courier::run(params, shared.pattern, warp - 1);
       }
     } else {
-      if (Pattern::overlaps) prefetch(params.loop);
-      ptx::grow_registers<Pattern::consumer_registers>();
+      const int thread = ptx::thread_index() - warps_per_warpgroup * warp_size;
+      if constexpr (Pattern::source_loads) {
+        Pattern::Source::prefetch(params, thread);
+      } else if (Pattern::overlaps) {
+        prefetch(params.loop, thread);
+      }
+      ptx::grow_registers<consumer_registers>();
       consume(params, shared, warp - warps_per_warpgroup);
       Courier::assist(params, shared.pattern);
     }
@@ -142,9 +153,8 @@ struct GemmLoop {
   }
 
   /// For the consumers. It keeps memory busy while the kernel before this one ends.
-  TILEWEFT_DEVICE static void prefetch(const LoopParams& loop) {
+  TILEWEFT_DEVICE static void prefetch(const LoopParams& loop, int thread) {
     const Tile tile = *tiles_of(loop);
-    const int thread = ptx::thread_index() - warps_per_warpgroup * warp_size;
     const int step = tile.k_begin + thread % 4;
     if (thread % 4 >= loop.prefetch.steps || step >= tile.k_end) return;
     const auto share = [&](const PrefetchParams::Operand& operand, int first_row, int rows, int own) {

@@ -111,6 +111,9 @@ struct Schedule {
   int halved_cells = 0;
   int clusters = 0;  ///< In the grid.
   Deal deal = {};
+  /// The first clusters may each take one item of `long_steps` steps, and leave all other items to the rest.
+  int long_items = 0;
+  int long_steps = 0;
 
   [[nodiscard]] constexpr int items() const { return order.count() + halved_cells; }
   [[nodiscard]] constexpr int blocks() const { return clusters * tiling.cluster_blocks(); }
@@ -139,7 +142,9 @@ class Scheduler {
   [[nodiscard]] constexpr Scheduler begin() const { return *this; }
   [[nodiscard]] static constexpr End end() { return {}; }
   constexpr bool operator!=(End /*end*/) const { return item_ < schedule_.items(); }
-  constexpr void operator++() { item_ += schedule_.clusters; }
+  constexpr void operator++() {
+    item_ = item_ < schedule_.long_items ? schedule_.items() : item_ + schedule_.clusters - schedule_.long_items;
+  }
   constexpr Tile operator*() const {
     const Tiling& tiling = schedule_.tiling;
     const int whole_cells = schedule_.order.count() - schedule_.halved_cells;
@@ -147,13 +152,14 @@ class Scheduler {
     const int number = half < 0 ? item_ : whole_cells + half / 2;
     const int columns = half < 0 ? tiling.columns : tiling.columns / 2;
     const Cell cell = schedule_.order.cell(number);
+    const int steps = item_ < schedule_.long_items ? schedule_.long_steps : schedule_.k_steps;
     return {.number = number,
             .batch = cell.batch,
             .row = cell.row * tiling.cell_rows() + seat_.down * Hopper::rows,
             .column = cell.column * tiling.cell_columns() + (seat_.across + (half < 0 ? 0 : half % 2)) * columns,
             .columns = columns,
-            .k_begin = schedule_.splits.divide(schedule_.k_steps * seat_.split),
-            .k_end = schedule_.splits.divide(schedule_.k_steps * (seat_.split + 1))};
+            .k_begin = schedule_.splits.divide(steps * seat_.split),
+            .k_end = schedule_.splits.divide(steps * (seat_.split + 1))};
   }
 
  private:

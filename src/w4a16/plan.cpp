@@ -1,9 +1,9 @@
 #include "w4a16/plan.hpp"
 
-#include <map>
 #include <utility>
 
 #include "kernels/loop_plan.hpp"
+#include "runtime/memo.hpp"
 
 namespace tileweft::detail {
 
@@ -35,13 +35,11 @@ W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, Wor
 }
 
 W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace) {
-  // Choosing takes longer than a launch, and programs repeat their shapes.
-  thread_local std::map<std::pair<W4Shape, int>, W4Choice> choices;
-  if (choices.size() >= 4096) choices.clear();
-  const std::pair key(shape_of(problem, queue.processors), queue.device.index);
-  auto found = choices.find(key);
-  if (found == choices.end()) found = choices.emplace(key, choose_w4(key.first, model_of(key.second))).first;
-  return plan_w4a16(problem, found->second, queue.processors, workspace);
+  thread_local Memo<std::pair<W4Shape, int>, W4Choice> choices;
+  const W4Shape shape = shape_of(problem, queue.processors);
+  const int gpu = queue.device.index;
+  const W4Choice choice = choices.get({shape, gpu}, [&] { return choose_w4(shape, model_of(gpu)); });
+  return plan_w4a16(problem, choice, queue.processors, workspace);
 }
 
 }  // namespace tileweft::detail

@@ -25,7 +25,7 @@ TILEWEFT_DEVICE void sum_patch(const SumParams& params, Patch patch, bool valid,
       add_in_order<Type, 64 / sizeof(Packed<Type, 8>)>(sums, valid ? params.world.size : 0,
                                                        [&](int rank) { return on_rank(address, rank); });
     });
-    store_octet(sums, params.output, patch.batch, row, column);
+    store_neighbours(sums, params.output, patch.batch, row, column);
   }
   ptx::sync_warp();
 }

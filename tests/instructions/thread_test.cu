@@ -55,6 +55,19 @@ struct CountSlowly : Probe<32> {
 
 TEST_F(Instruction, DependentLaunchAndPrefetchLine) { EXPECT_EQ(probe<CountSlowly>(Words(32)), Words(32, 5)); }
 
+/// Discards the second of three lines, and writes it anew.
+struct DiscardLine : Probe<32> {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    if (ptx::lane_index() == 0) ptx::discard_line(reinterpret_cast<std::byte*>(params.words + 32));
+    ptx::sync_warp();
+    params.words[32 + ptx::lane_index()] = 2;
+  }
+};
+
+TEST_F(Instruction, DiscardLineSparesItsNeighbours) {
+  EXPECT_EQ(probe<DiscardLine>(Words(96, 1)), table(96, [](int i) { return i / 32 == 1 ? 2 : 1; }));
+}
+
 struct SharedAddress : Probe<32, 2> {
   using Shared = std::array<int, 8>;
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {

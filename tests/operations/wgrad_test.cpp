@@ -84,6 +84,19 @@ TEST_P(Wgrad, TakesStemsPatchesAndWhatTheCopyEngineCannotWalk) {
   EXPECT_TRUE(runs_right({{1, 20, 20, 136}, {136, 2, 2, 1}, {.stride = {9, 9}, .groups = 136}}, device()));
 }
 
+TEST_P(Wgrad, IsRightWhenDyWalksTheRowsOfTheFilter) {
+  for (const int slices : {1, 3}) {
+    EXPECT_TRUE(runs_right({{2, 9, 8, 64}, {64, 3, 3, 64}, {.padding = {1, 1}, .split_k_slices = slices}}, device()));
+    const WgradOptions uneven{.stride = {1, 2},
+                              .padding = {6, 0},
+                              .padding_after = {{1, 1}},
+                              .dilation = {3, 1},
+                              .beta = 1,
+                              .split_k_slices = slices};
+    EXPECT_TRUE(runs_right({{2, 17, 7, 72}, {40, 4, 2, 72}, uneven}, device()));
+  }
+}
+
 std::vector<float> gradient_of(Device device, std::vector<float> x_values, const Dims& x_sizes, const Dims& x_strides,
                                std::int64_t side) {
   const auto placed = [&](std::vector<float> values) {
@@ -147,6 +160,23 @@ TEST_P(Wgrad, BadInputIsNamedAndNothingIsWritten) {
   EXPECT_TRUE(is_all_nan(data.dw));
 }
 
+WgradProblem problem_of(const WgradData& data) {
+  Arguments arguments("test", data.x.view().device, "x");
+  return check_wgrad(arguments, data.x.view(), data.dy.view(), data.dw.view(), data.options());
+}
+
+/// Returns the kernel's name.
+std::string run_choice(const WgradData& data, const WgradChoice& choice, int sms) {
+  const WgradProblem problem = problem_of(data);
+  const Device gpu = data.x.view().device;
+  const Queue queue{gpu, nullptr, processor_count(gpu)};
+  WorkspaceLayout layout;
+  const WgradPlan plan = plan_wgrad(problem, choice, sms, layout);
+  data.dw.poison();
+  run_wgrad(queue, plan, problem, claim_workspace("test", layout, {}, queue).get());
+  return plan.kernel;
+}
+
 TEST_F(WgradKernels, EveryChoiceIsRight) {
   std::set<std::string> kernels;
   for (const DType dtype : {DType::f16, DType::bf16}) {
@@ -157,20 +187,36 @@ TEST_F(WgradKernels, EveryChoiceIsRight) {
                           DType::f32,
                           Values::integers});
     const WgradData placed(host, gpu);
-    Arguments arguments("test", gpu, "x");
-    const WgradProblem problem =
-        check_wgrad(arguments, placed.x.view(), placed.dy.view(), placed.dw.view(), placed.options());
-    const Queue queue{gpu, nullptr, processor_count(gpu)};
-    for (const WgradChoice& choice : wgrad_choices(shape_of(problem, 4))) {
-      WorkspaceLayout layout;
-      const WgradPlan plan = plan_wgrad(problem, choice, 4, layout);
-      placed.dw.poison();
-      run_wgrad(queue, plan, problem, claim_workspace("test", layout, {}, queue).get());
+    for (const WgradChoice& choice : wgrad_choices(shape_of(problem_of(placed), 4))) {
+      kernels.insert(run_choice(placed, choice, 4));
       ASSERT_TRUE(is_right(host, placed)) << choice.text();
-      kernels.insert(plan.kernel);
     }
   }
   EXPECT_EQ(kernels.size(), 2 * wgrad_forms.size());
+}
+
+TEST_F(WgradKernels, SpareClustersShareAShortLastSlice) {
+  const WgradData host({{5, 20, 20, 192}, {128, 1, 1, 192}, {}, DType::bf16, DType::f32, Values::integers});
+  const WgradData placed(host, gpu);
+  const WgradProblem problem = problem_of(placed);
+  for (const auto& [slices, sms] : {std::pair(2, 4), {2, 5}, {3, 8}}) {
+    const WgradChoice choice{{64}, false, slices};
+    const auto schedule = schedule_of(choice, shape_of(problem, sms));
+    EXPECT_EQ(schedule.long_items, 3 * (slices - 1));
+    EXPECT_LT(schedule.k_steps, schedule.long_steps);
+    run_choice(placed, choice, sms);
+    EXPECT_TRUE(is_right(host, placed)) << sms;
+  }
+}
+
+TEST(WgradPlans, PartialSumsStayWithin32MiBWhateverTheShapeOfDw) {
+  const GpuModel h100{.clusters = {0, 132, 66}, .memory_bytes_per_second = 3352e9};
+  for (int seed = 0; seed < 300; ++seed) {
+    Dice dice(seed);
+    const auto size = [&](int most_log2) { return dice.between(1, 1 << dice.between(0, most_log2)); };
+    const WgradShape shape{size(6), size(14), size(17), size(20), seed % 2 == 0, 1 << 20, 0, dice.pick({132, 132, 7})};
+    ASSERT_LT(padded_bytes(partials_of(choose_wgrad(shape, h100), shape)), 32U << 20U) << "seed " << seed;
+  }
 }
 
 TEST(WgradVerification, RejectsZerosAndADroppedSliceOfALongSum) {

@@ -12,6 +12,11 @@ TILEWEFT_DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wa
 /// Starts bringing a cache line into L2, where no later write can leave it stale.
 TILEWEFT_DEVICE void prefetch_line(const std::byte* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
+/// Makes the 128 bytes of an aligned line undefined, so that L2 need not write them to memory.
+TILEWEFT_DEVICE void discard_line(std::byte* global) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
+}
+
 /// Once one thread of every block has said this, a dependent of this kernel may start. Those threads must
 /// also wait for the earlier kernel, before or after.
 TILEWEFT_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }

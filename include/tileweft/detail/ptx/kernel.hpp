@@ -13,10 +13,8 @@
 
 namespace tileweft::detail::ptx {
 
-/// A kernel is a struct with `Params`, `Shared`, `threads`, `blocks_per_sm` and `run(params, shared)`.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
-    enter(const __grid_constant__ typename Kernel::Params params) {
+TILEWEFT_DEVICE void run(const typename Kernel::Params& params) {
   // NOLINTNEXTLINE(modernize-avoid-c-arrays,bugprone-dynamic-static-initializers): CUDA has no other spelling.
   extern __shared__ __align__(1024) std::byte shared[];
   // The shuffle hides where the address comes from. Otherwise loops would read it anew, slowly, from a special
@@ -25,10 +23,28 @@ __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
   Kernel::run(params, *static_cast<Kernel::Shared*>(__cvta_shared_to_generic(address)));
 }
 
+/// A kernel is a struct with `Params`, `Shared`, `threads`, `blocks_per_sm` and `run(params, shared)`.
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
+    enter(const __grid_constant__ typename Kernel::Params params) {
+  run<Kernel>(params);
+}
+
+/// With a `register_limit` above 0, its threads start with that many, which leaves the rest to another kernel.
+template <class Kernel>
+__global__ void __maxnreg__(Kernel::register_limit)
+    enter_limited(const __grid_constant__ typename Kernel::Params params) {
+  run<Kernel>(params);
+}
+
 /// What the driver launches.
 template <class Kernel>
 const void* entry_point() {
-  return reinterpret_cast<const void*>(&enter<Kernel>);
+  if constexpr (requires { requires Kernel::register_limit > 0; }) {
+    return reinterpret_cast<const void*>(&enter_limited<Kernel>);
+  } else {
+    return reinterpret_cast<const void*>(&enter<Kernel>);
+  }
 }
 
 /// The address by which instructions name an object in this block's shared memory.

@@ -13,6 +13,12 @@ inline void prefetch_line(const std::byte* global, Site site = Site::current()) 
   emulator::check_global(emulator::at(site).block.grid.gpu, global, 1);
 }
 
+inline void discard_line(std::byte* global, Site site = Site::current()) {
+  emulator::check_global(emulator::at(site).block.grid.gpu, global, 128);
+  emulator::require(reinterpret_cast<std::uintptr_t>(global) % 128 == 0, "a discarded line is not aligned");
+  std::fill_n(global, 128, std::byte{0xFF});
+}
+
 inline void let_next_kernel_start(Site site = Site::current()) { emulator::at(site).has_let_next_kernel_start = true; }
 
 }  // namespace tileweft::detail::ptx
