@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -93,6 +94,22 @@ def test_layer_takes_the_options_of_pytorchs_and_compiles(device, options):
     for each in (layer, twin):
         assert torch.equal(each.weight.grad, reference.weight.grad.bfloat16())
         assert torch.equal(each.bias.grad, reference.bias.grad.bfloat16())
+
+
+@pytest.mark.parametrize("padding", [(2, 2), "same"])
+def test_layer_follows_settings_that_are_changed_later(padding):
+    layer = tileweft.Conv2d(8, 8, 3, stride=np.int64(1), padding=1, dtype=torch.bfloat16)
+    layer.dilation, layer.padding = (2, 2), padding
+    x = torch.ones(1, 8, 6, 6, dtype=torch.bfloat16)
+    y = layer(x)
+    y.sum().backward()
+    assert y.shape == x.shape
+    assert layer.weight.grad[0, 0].tolist() == [[16, 24, 16], [24, 36, 24], [16, 24, 16]]
+
+
+def test_layer_refuses_float64_under_autocast():
+    with torch.autocast("cpu"), pytest.raises(TypeError, match="float64"):
+        tileweft.Conv2d(4, 2, 3).double()(torch.ones(1, 4, 5, 5).double())
 
 
 def test_names_bad_arguments():

@@ -1,6 +1,7 @@
 """The gradient of a convolution's weight, as a function, an operator and a layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -41,11 +42,11 @@ torch.library.register_fake("tileweft::conv2d_weight_out", lambda *arguments: No
 _into_op = torch.ops.tileweft.conv2d_weight_out.default
 
 
-def _pair(name: str, value: int | Pair) -> Pair:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    if len(values) not in (1, 2) or not all(isinstance(each, int) for each in values):
+def _pair(name: str, value: int | Iterable[int]) -> Pair:
+    values = tuple(value) if isinstance(value, Iterable) else (value,)
+    if len(values) not in (1, 2) or not all(isinstance(each, Integral) for each in values):
         raise ValueError(f"conv2d_weight: {name} is {value!r}, but must be one whole number, or two")
-    return values[0], values[-1]
+    return int(values[0]), int(values[-1])
 
 
 def conv2d_weight(
@@ -152,18 +153,31 @@ class Conv2d(torch.nn.Conv2d):
     Under autocast, a float32 weight's gradient is never rounded to 16 bits.
     """
 
+    def _margins(self, weight: Tensor) -> list[int]:
+        """As PyTorch does, zero padding follows later changes to `padding` and `dilation`."""
+        if self.padding_mode != "zeros":
+            return list(self._reversed_padding_repeated_twice)
+        if not isinstance(self.padding, str):
+            height, width = _pair("padding", self.padding)
+            return [width, width, height, height]
+        margins: list[int] = []
+        for taps, dilation in zip(weight.shape[2:], _pair("dilation", self.dilation), strict=True):
+            reach = (taps - 1) * dilation if self.padding == "same" else 0
+            margins[:0] = reach // 2, reach - reach // 2
+        return margins
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (weight.requires_grad and torch.is_grad_enabled()):
             plain: Tensor = super()._conv_forward(input, weight, bias)
             return plain
         if input.dim() == 3:
             return self._conv_forward(input[None], weight, bias)[0]
-        if torch.is_autocast_enabled(input.device.type):
+        if torch.is_autocast_enabled(input.device.type) and torch.float64 not in (input.dtype, weight.dtype):
             input = input.to(torch.get_autocast_dtype(input.device.type))
         elif input.dtype != weight.dtype or input.dtype not in (torch.float16, torch.bfloat16):
             types = f"input is {input.dtype} and the weight {weight.dtype}"
             raise TypeError(f"Conv2d: {types}, but outside autocast both must be float16, or both bfloat16")
-        left, right, top, bottom = self._reversed_padding_repeated_twice
+        left, right, top, bottom = self._margins(weight)
         if self.padding_mode != "zeros" or left != right or top != bottom:
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             input, left, top = F.pad(input, (left, right, top, bottom), mode).to(input.dtype), 0, 0

@@ -33,13 +33,10 @@ int clusters_of(const Tiling& tiling, const WgradShape& shape) {
 void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const WgradShape& shape) {
   const std::int64_t cells = cells_of_slice(choice, shape);
   const std::int64_t wave = clusters_of(choice.tiling, shape);
-  // Half of the SMs can draw all that memory gives, but only if no two of them load the same boxes.
-  const bool is_lone_tile = cells * choice.tiling.cell_tiles() == 1;
   const bool can_slice = cells <= 1 << 16;  // Then 32 bits number the sums of a slice.
   const std::set<std::int64_t> wanted =
-      shape.slices > 0
-          ? std::set{can_slice ? shape.slices : 1}
-          : std::set<std::int64_t>{1, is_lone_tile ? wave / 2 : 1, wave / cells, wave / cells + 1, 2 * wave / cells};
+      shape.slices > 0 ? std::set{can_slice ? shape.slices : 1}
+                       : std::set<std::int64_t>{1, wave / 2 / cells, wave / cells, wave / cells + 1, 2 * wave / cells};
   const std::int64_t steps = std::max(shape.steps, 1);
   for (const std::int64_t slices : wanted) {
     if (slices == 0) continue;
@@ -70,6 +67,17 @@ void shorten_last_slice(Schedule& schedule, int cells, int slices, int steps) {
   schedule.clusters = schedule.long_items + ceil_div(cells, turns);
 }
 
+std::vector<Tiling> wgrad_tilings() {
+  std::vector<Tiling> tilings;
+  const auto add = [&](const TileForm& form) {
+    for (const auto& [down, across] : {std::pair(1, 1), {2, 1}, {1, 2}})
+      tilings.push_back({.columns = form.columns, .down = down, .across = across, .rows = form.rows});
+  };
+  std::ranges::for_each(wgrad_forms, add);
+  std::ranges::for_each(short_wgrad_forms, add);
+  return tilings;
+}
+
 WgradChoice quickest(const WgradShape& shape, const GpuModel& gpu, std::size_t most_bytes) {
   std::vector<WgradChoice> choices = wgrad_choices(shape);
   std::erase_if(choices,
@@ -83,17 +91,18 @@ WgradChoice quickest(const WgradShape& shape, const GpuModel& gpu, std::size_t m
 }  // namespace
 
 std::string WgradChoice::text() const {
-  return fmt::format("128x{} in {}x{}{} by {}", tiling.columns, tiling.down, tiling.across, swapped ? " swapped" : "",
-                     slices);
+  return fmt::format("{}x{} in {}x{}{} by {}", tiling.rows, tiling.columns, tiling.down, tiling.across,
+                     swapped ? " swapped" : "", slices);
 }
 
 Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape) {
   const auto [rows, columns] = sides_of(choice, shape);
   const auto clusters = static_cast<int>(
       std::min<std::int64_t>(clusters_of(choice.tiling, shape), cells_of_slice(choice, shape) * choice.slices));
-  Schedule schedule =
-      plan_schedule(choice.tiling, std::int64_t{shape.bundles} * choice.slices, rows, columns,
-                    std::int64_t{box_side} * ceil_div(shape.steps, choice.slices), {.of_rows = true}, clusters);
+  const Panels panels =
+      cells_of_slice(choice, shape) <= clusters ? single_wave_panels(choice.tiling) : Panels{.of_rows = true};
+  Schedule schedule = plan_schedule(choice.tiling, std::int64_t{shape.bundles} * choice.slices, rows, columns,
+                                    std::int64_t{box_side} * ceil_div(shape.steps, choice.slices), panels, clusters);
   schedule.halved_cells = 0;
   shorten_last_slice(schedule, static_cast<int>(cells_of_slice(choice, shape)), choice.slices, shape.steps);
   return schedule;
@@ -107,15 +116,14 @@ Matrix partials_of(const WgradChoice& choice, const WgradShape& shape) {
 
 std::vector<WgradChoice> wgrad_choices(const WgradShape& shape) {
   std::vector<WgradChoice> choices;
-  for (const bool swapped : {false, true}) {
-    for (const TileForm& form : wgrad_forms) {
-      for (const Tiling tiling : {Tiling{form.columns}, Tiling{form.columns, 2, 1}, Tiling{form.columns, 1, 2}}) {
-        const WgradChoice choice{tiling, swapped, 0};
-        const auto [rows, columns] = sides_of(choice, shape);
-        const bool has_idle_part =
-            (tiling.down > 1 && rows <= Hopper::rows) || tiling.cell_columns() - box_side >= columns;
-        if (!has_idle_part) add_slicings(choices, choice, shape);
-      }
+  for (const Tiling& tiling : wgrad_tilings()) {
+    for (const bool swapped : {false, true}) {
+      const WgradChoice choice{tiling, swapped, 0};
+      const auto [rows, columns] = sides_of(choice, shape);
+      const bool has_idle_part = (tiling.down > 1 && rows <= tiling.rows) ||
+
+                                 tiling.cell_columns() - box_side >= columns;
+      if (!has_idle_part) add_slicings(choices, choice, shape);
     }
   }
   return choices;

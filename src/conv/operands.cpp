@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/copy.hpp"
+#include "kernels/loop_plan.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -133,6 +134,17 @@ std::size_t ImageOperand::staged_bytes() const {
          "conv2d_wgrad: an input must be copied, but the copy would have over 2^31 elements in a row, or 2^48 in all");
   }
   return 2 * layout.layers * layout.layer_stride;
+}
+
+std::optional<Matrix> ImageOperand::as_matrix() const {
+  const bool is_pointwise = walked_h == ConvAxis{walked_h.size} && walked_w == ConvAxis{walked_w.size};
+  std::optional<Matrix> pixels = as_pixels(source);
+  if (!is_pointwise || folds(*this) || bundles > 1 || source.empty() || !pixels) return std::nullopt;
+  if (pixels->rows == 1) pixels->row_stride = pixels->batch_stride;
+  if (pixels->batches > 1 && pixels->batch_stride != pixels->rows * pixels->row_stride) return std::nullopt;
+  pixels->rows *= std::exchange(pixels->batches, 1);
+  pixels->batch_stride = 0;
+  return detail::is_loadable(*pixels) ? pixels : std::nullopt;
 }
 
 WgradOperands operands_of(const WgradProblem& problem) {

@@ -32,6 +32,8 @@ struct ImageOperand {
   [[nodiscard]] int extent() const { return boxes() * box_side - (round_up(line(), box_side) - line()); }
   /// Whether no padding lies between its rows.
   [[nodiscard]] bool is_dense() const { return window.taps == 1 && extent() == walked_h.taps * walked_w.taps * line(); }
+  /// As [pixels, channels], if that is all there is to it and the copy engine can load it in place.
+  [[nodiscard]] std::optional<Matrix> as_matrix() const;
   /// The size of the copy that it needs, or 0.
   [[nodiscard]] std::size_t staged_bytes() const;
 };

@@ -59,10 +59,11 @@ struct WgradParams {
   Divisor slices;
   int slice_steps;  ///< From the start of one slice to that of the next.
   int steps;        ///< Of all slices.
-  /// One warp takes longer over a step's coordinates than the narrowest tile over its product. Four gain up to a fifth
+  /// One warp takes longer over a step's coordinates than a small tile over its product. Four gain up to a fifth
   /// there, and lose 3% with wider tiles.
   int loaders;
-  bool scatters;  ///< Instead of storing.
+  bool is_pointwise;  ///< Then the maps are of matrices, [pixels, channels].
+  bool scatters;      ///< Instead of storing.
   ImagePrefetch a_prefetch;
   ImagePrefetch b_prefetch;
   Scatter scatter;
@@ -71,6 +72,10 @@ struct WgradParams {
 inline constexpr std::string_view wgrad_name = "wgrad";
 inline constexpr std::array wgrad_forms{TileForm{64, Major::mn, Major::mn}, TileForm{128, Major::mn, Major::mn},
                                         TileForm{192, Major::mn, Major::mn}, TileForm{256, Major::mn, Major::mn}};
+
+/// Tiles of 64 rows fill the GPU with fewer slices.
+inline constexpr std::array short_wgrad_forms{TileForm{64, Major::mn, Major::mn, 64},
+                                              TileForm{128, Major::mn, Major::mn, 64}};
 
 /// Copies images, making channels of the taps that the copy engine is not to walk. A pixel of `to` is
 /// [bundles][h.taps][w.taps][bundle_channels]. An axis that stays as it is has one tap.

@@ -24,6 +24,12 @@ std::optional<Matrix> as_filters(const Stack& weights, int groups) {
       weights.layer_stride, stride};
 }
 
+bool streams_past_cache(const WgradShape& shape) {
+  constexpr double flops_per_byte = 220;  // Where an H100's tensor cores and its memory take equally long.
+  const double flops = 2.0 * shape.bundles * shape.filters * shape.weights * shape.steps * box_side;
+  return shape.input_bytes > 30 << 20 && flops < flops_per_byte * static_cast<double>(shape.input_bytes);
+}
+
 std::optional<Output> output_of(const WgradProblem& problem, const WgradOperands& operands) {
   const std::optional<Matrix> dw = as_filters(problem.dw, problem.groups);
   const std::optional<Matrix> c = problem.c ? as_filters(*problem.c, problem.groups) : std::nullopt;
@@ -59,13 +65,14 @@ WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int
   const WgradOperands operands = operands_of(problem);
   const Matrix partials = partials_of(choice, shape);
   const Half type = problem.x.first.dtype == DType::f16 ? Half::f16 : Half::bf16;
-  return {.kernel = kernel_name(wgrad_name, type, {choice.tiling.columns, Major::mn, Major::mn}),
+  return {.kernel = kernel_name(wgrad_name, type, {choice.tiling.columns, Major::mn, Major::mn, choice.tiling.rows}),
           .choice = choice,
           .operands = operands,
           .schedule = schedule_of(choice, shape),
           .partials = partials,
           .output = output_of(problem, operands),
           .stores_output = choice.slices == 1 && shape.is_plain && !choice.swapped,
+          .streams_past_cache = streams_past_cache(shape),
           .x_at = workspace.reserve(operands.x.staged_bytes()),
           .dy_at = workspace.reserve(operands.dy.staged_bytes()),
           .partials_at = workspace.reserve(padded_bytes(partials))};

@@ -16,7 +16,8 @@ struct WgradPlan {
   Matrix partials;
   /// dw and c as the GEMM's result, [groups, filters, weights], if they can be viewed so.
   std::optional<Output> output;
-  bool stores_output;  ///< Whether the GEMM does, as any other would.
+  bool stores_output;       ///< Whether the GEMM does, as any other would.
+  bool streams_past_cache;  ///< Whether the inputs overflow L2, and memory sets the pace.
   std::size_t x_at;
   std::size_t dy_at;
   std::size_t partials_at;

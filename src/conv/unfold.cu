@@ -35,8 +35,8 @@ struct Unfold : StreamingKernel {
         const int images = params.height.divide(p + rows);
         q -= rows * params.width.value();
         p += rows - images * params.height.value();
+        if (images >= params.to.layers - image) break;
         image += images;
-        if (image >= params.to.layers) break;
         reinterpret_cast<Vector*>(params.to[image].at(p, q, 0))[vector] =
             gather(params, origins, image, params.h.pixel(p, 0), params.w.pixel(q, 0));
       }

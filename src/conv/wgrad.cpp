@@ -58,19 +58,30 @@ StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProbl
 void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,
                      const Matrix& partials) {
   const auto& [x, dy] = plan.operands;
-  const TensorMap x_map = set_up_images(queue, x, workspace + plan.x_at);
-  const TensorMap dy_map = set_up_images(queue, dy, workspace + plan.dy_at);
   const bool swapped = plan.choice.swapped;
+  const Tiling& tiling = plan.choice.tiling;
   const ImageOperand& a = swapped ? x : dy;
   const ImageOperand& b = swapped ? dy : x;
+  const std::optional<Matrix> a_matrix = a.as_matrix();
+  const std::optional<Matrix> b_matrix = b.as_matrix();
+  const bool is_pointwise = a_matrix && b_matrix;
+  LoopParams loop{.a = {}, .b = {}, .schedule = plan.schedule};
+  if (is_pointwise) {
+    loop.a = {map_of(queue, *a_matrix, box_side / tiling.across), 0, b.extent() <= tiling.columns};
+    loop.b = {map_of(queue, *b_matrix, box_side / tiling.down), 0, a.extent() <= tiling.rows};
+  } else {
+    loop.a.map = set_up_images(queue, a, workspace + (swapped ? plan.x_at : plan.dy_at));
+    loop.b.map = set_up_images(queue, b, workspace + (swapped ? plan.dy_at : plan.x_at));
+  }
   const int slice_steps = std::max(plan.schedule.long_steps, plan.schedule.k_steps);
-  // About what memory delivers while the slices of an earlier call are added up.
-  const std::int64_t prefetch_bytes = partials.empty() ? 0 : 6 << 20;
+  // About what memory delivers while the slices of an earlier call are added up. Where it does not set the pace, so
+  // much would only delay that sum.
+  const std::int64_t prefetch_bytes = plan.streams_past_cache ? 6 << 20 : 3 << 19;
   const std::int64_t pixel_bytes = 2 * round_up(x.source.first.columns + dy.source.first.columns, box_side);
   const std::int64_t pixels =
       std::min(prefetch_bytes / pixel_bytes, std::int64_t{plan.choice.slices} * slice_steps * box_side);
   queue.launch(plan.kernel, {plan.schedule.blocks(), plan.choice.tiling.cluster_blocks(), true},
-               WgradParams{.loop = {{swapped ? x_map : dy_map, 0}, {swapped ? dy_map : x_map, 0}, plan.schedule},
+               WgradParams{.loop = loop,
                            .store = store_of(queue, plan, problem, partials),
                            .a = params_of(a),
                            .b = params_of(b),
@@ -80,7 +91,8 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
                            .slices = Divisor(plan.choice.slices),
                            .slice_steps = slice_steps,
                            .steps = plan.operands.steps(),
-                           .loaders = plan.choice.tiling.columns == box_side ? 4 : 1,
+                           .loaders = !is_pointwise && tiling.rows * tiling.columns <= Hopper::rows * box_side ? 4 : 1,
+                           .is_pointwise = is_pointwise,
                            .scatters = partials.empty() && !plan.stores_output,
                            .a_prefetch = prefetch_of(a, pixels),
                            .b_prefetch = prefetch_of(b, pixels),
@@ -96,6 +108,7 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
   int ways_log2 = 0;
   while (ways_log2 < 4 && (SumSlicesParams::depth << ways_log2) < plan.choice.slices && quads << ways_log2 < 1 << 14)
     ++ways_log2;
+  // Partials that the next inputs push out of L2 would be written to memory, for nothing.
   const bool has_whole_lines = partials.columns % 32 == 0 && ways_log2 <= 2;
   const Output output = plan.output.value_or(Output());
   const SumSlicesParams params{.partials = partials,
@@ -106,14 +119,12 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
                                .slices = plan.choice.slices,
                                .ways_log2 = ways_log2,
                                .alpha = problem.alpha,
-                               .discards = has_whole_lines,
+                               .discards = has_whole_lines && plan.streams_past_cache,
                                .scatters = !plan.output,
                                .output = plan.choice.swapped ? output.transposed() : output,
                                .scatter = scatter_of(plan, problem)};
-  // One block fits beside the GEMM's on each SM. More start late, which pays only if there is much to add.
   const std::int64_t pieces = ceil_div(quads << ways_log2, StreamingKernel::threads);
-  const int blocks_per_sm = pieces > std::int64_t{2} * queue.processors ? StreamingKernel::blocks_per_sm : 1;
-  const auto blocks = static_cast<int>(std::min<std::int64_t>(pieces, std::int64_t{blocks_per_sm} * queue.processors));
+  const int blocks = StreamingKernel::grid_for(pieces, queue.processors).blocks;
   queue.launch("sum_slices", {.blocks = blocks, .dependent = true}, params);
 }
 

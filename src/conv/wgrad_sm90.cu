@@ -22,8 +22,7 @@ struct Position {
 
 /// The consumers of all blocks share the first pixels of all slices, so that no line is asked for twice.
 TILEWEFT_DEVICE void prefetch_slices(const WgradParams& params, const ImageParams& walk, const ImagePrefetch& ahead,
-                                     int thread) {
-  constexpr int consumers = Hopper::consumer_warps * warp_size;
+                                     int thread, int consumers) {
   const Matrix& first = ahead.images.first;
   TILEWEFT_NO_UNROLL
   for (int i = ptx::block_index() * consumers + thread; i < ahead.lines; i += ptx::block_count() * consumers) {
@@ -79,9 +78,12 @@ class Boxes {
 };
 
 /// dy^T times the patches of x, or the transpose of that, over one slice of the pixels.
+template <int Rows>
 struct Wgrad : LocalPattern {
   using Params = WgradParams;
   static constexpr std::string_view name = wgrad_name;
+  static constexpr int rows = Rows;
+  static constexpr int consumers = Rows / Hopper::warp_rows * warp_size;
   static constexpr bool source_loads = true;
   static constexpr bool halves = false;
   static constexpr bool overlaps = true;
@@ -90,7 +92,7 @@ struct Wgrad : LocalPattern {
   static constexpr bool leaves_room = true;
 
   struct Shared {
-    Strips strips;
+    std::array<StripPair, consumers / warp_size> strips;
   };
 
   struct Source : LocalPattern::Source {
@@ -104,7 +106,8 @@ struct Wgrad : LocalPattern {
                               const ForEachStep& for_each_step) const {
       const int slice = params.bundles.divide(tile.batch);
       const int bundle = tile.batch - slice * params.bundles.value();
-      const Boxes<Hopper::rows> a(params.a, bundle, tile.row, a_sharing);
+      if (params.is_pointwise) return load_matrices<Columns>(tile, a_sharing, b_sharing, for_each_step);
+      const Boxes<Rows> a(params.a, bundle, tile.row, a_sharing);
       const Boxes<Columns> b(params.b, bundle, tile.column, b_sharing);
       for_each_step(a.bytes() + b.bytes(), [&](auto& stage, int step, Mbarrier& full) {
         // The last slice may run past the last image, where all is zero.
@@ -114,9 +117,27 @@ struct Wgrad : LocalPattern {
       });
     }
 
+    /// There is one bundle.
+    template <int Columns, class ForEachStep>
+    TILEWEFT_DEVICE void load_matrices(const Tile& tile, const Sharing& a, const Sharing& b,
+                                       const ForEachStep& for_each_step) const {
+      const LoopParams& loop = params.loop;
+      const int height = std::clamp(params.a.boxes * box_side - tile.row, 0, int{Rows});
+      const int columns = std::clamp(params.b.boxes * box_side - tile.column, 0, int{Columns});
+      a.with_request(loop.a, [&]<Request A>() {
+        b.with_request(loop.b, [&]<Request B>() {
+          for_each_step((height + columns) * line_bytes, [&](auto& stage, int step, Mbarrier& full) {
+            const int pixel = std::min(tile.batch * params.slice_steps + step, params.steps) * box_side;
+            stage.a.template load<A>(loop.a, a, 0, tile.row, height, pixel, full);
+            stage.b.template load<B>(loop.b, b, 0, tile.column, columns, pixel, full);
+          });
+        });
+      });
+    }
+
     TILEWEFT_DEVICE static void prefetch(const Params& params, int thread) {
-      prefetch_slices(params, params.a, params.a_prefetch, thread);
-      prefetch_slices(params, params.b, params.b_prefetch, thread);
+      prefetch_slices(params, params.a, params.a_prefetch, thread, consumers);
+      prefetch_slices(params, params.b, params.b_prefetch, thread, consumers);
     }
   };
 
@@ -151,7 +172,8 @@ struct Wgrad : LocalPattern {
   };
 };
 
-const KernelTable table = gemm_table<Wgrad, wgrad_forms>();
+const KernelTable table = gemm_table<Wgrad<Hopper::rows>, wgrad_forms>();
+const KernelTable short_table = gemm_table<Wgrad<box_side>, short_wgrad_forms>();
 
 }  // namespace
 }  // namespace tileweft::detail

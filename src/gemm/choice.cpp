@@ -97,14 +97,7 @@ Schedule schedule_of(const GemmChoice& choice, const GemmShape& shape, const Gpu
   const GemmShape turned = choice.transposed ? shape.transposed() : shape;
   const Tiling& tiling = choice.tiling;
   const int resident = resident_clusters(tiling, shape, gpu);
-  // A group of SMs that asks for the same lines at once is served once, unless they are multicast. So in a single wave,
-  // where any order suits L2, its clusters should share the operand that is not. An early start tends to place
-  // consecutive clusters together, as a group falls idle.
-  Panels panels{.of_rows = true};
-  if (cells_of(tiling, turned) <= resident) {
-    panels = {.of_rows = tiling.across == tiling.down ? tiling.columns <= Hopper::rows : tiling.across < tiling.down,
-              .width = 1};
-  }
+  const Panels panels = cells_of(tiling, turned) <= resident ? single_wave_panels(tiling) : Panels{.of_rows = true};
   Schedule schedule = plan_schedule(tiling, shape.batches, turned.m, turned.n, shape.k, panels, resident);
   const bool persistent = choice.pattern != GemmPattern::split;
   if (!persistent) schedule.halved_cells = 0;

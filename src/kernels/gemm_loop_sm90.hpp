@@ -36,6 +36,8 @@ struct LocalPattern {
   /// One thread of each calls `Source::load(tile, a, b, for_each_step)`, and `for_each_step(bytes, action)` calls
   /// `action(stage, step, barrier)` as stages fall empty. The consumers first call `Source::prefetch(params, thread)`.
   static constexpr bool source_loads = false;
+  /// Of a tile. With 64, which needs `source_loads`, there is one warpgroup of consumers and room for more stages.
+  static constexpr int rows = Hopper::rows;
   /// Whether the schedule may have halved cells, when tiles are 256 wide.
   static constexpr bool halves = true;
   /// Whether the kernel may be launched as a dependent, and lets its own start early.
@@ -68,19 +70,20 @@ struct GemmLoop {
   using Params = Pattern::Params;
   using Courier = Pattern::Courier;
 
-  static constexpr int threads = (warps_per_warpgroup + Hopper::consumer_warps) * warp_size;
+  static constexpr int consumer_warps = Pattern::rows / Hopper::warp_rows;
+  static constexpr int threads = (warps_per_warpgroup + consumer_warps) * warp_size;
   static constexpr int blocks_per_sm = 1;
   static constexpr int register_limit = Pattern::leaves_room && Columns <= 192 ? 128 : 0;
-  static constexpr int consumer_registers = register_limit > 0
-                                                ? (3 * register_limit - Pattern::producer_registers) / 16 * 8
-                                                : Pattern::consumer_registers;
+  static constexpr int consumer_registers =
+      register_limit > 0 ? register_limit + (register_limit - Pattern::producer_registers) / (2 * consumer_warps) * 8
+                         : Pattern::consumer_registers;
 
   /// That a consumer warp holds of one tile, 64 rows apart.
   static constexpr int slabs = Pattern::ping_pong ? 2 : 1;
   static constexpr int group_rows = warps_per_warpgroup * Hopper::warp_rows;
 
   struct Stage {
-    OperandTile<Hopper::rows, AMajor> a;
+    OperandTile<Pattern::rows, AMajor> a;
     OperandTile<Columns, BMajor> b;
   };
 
@@ -105,7 +108,7 @@ struct GemmLoop {
     }
 
     if (warp == 1 && ptx::elect_one()) {
-      shared.pipeline.init(1, Hopper::consumer_warps / slabs * params.loop.schedule.tiling.cell_tiles());
+      shared.pipeline.init(1, consumer_warps / slabs * params.loop.schedule.tiling.cell_tiles());
       if constexpr (Pattern::ping_pong) {
         for (Mbarrier& turn : shared.turns) ptx::init(turn, warps_per_warpgroup);
       }
@@ -313,7 +316,7 @@ struct GemmLoop {
 template <class Pattern, Half Type, int Columns, Major AMajor, Major BMajor>
 Kernel gemm_kernel() {
   return describe<GemmLoop<Pattern, Columns, Type, AMajor, BMajor>>(
-      kernel_name(Pattern::name, Type, {Columns, AMajor, BMajor}));
+      kernel_name(Pattern::name, Type, {Columns, AMajor, BMajor, Pattern::rows}));
 }
 
 template <class Pattern, const auto& Forms, std::size_t... I>

@@ -20,13 +20,14 @@ struct TileForm {
   int columns;
   Major a = Major::k;
   Major b = Major::k;
+  int rows = Hopper::rows;
 };
 
 /// Such as gemm_sm90_128x256_bf16_k_mn.
 inline std::string kernel_name(std::string_view pattern, Half type, const TileForm& form) {
   const auto major = [](Major order) { return order == Major::k ? "_k" : "_mn"; };
-  return std::string(pattern) + "_sm90_128x" + std::to_string(form.columns) + (type == Half::f16 ? "_f16" : "_bf16") +
-         major(form.a) + major(form.b);
+  return std::string(pattern) + "_sm90_" + std::to_string(form.rows) + "x" + std::to_string(form.columns) +
+         (type == Half::f16 ? "_f16" : "_bf16") + major(form.a) + major(form.b);
 }
 
 struct OperandParams {

@@ -39,6 +39,11 @@ Major major_of(const Matrix& operand) {
 
 int wide_clusters(int sms) { return std::max(sms / wide_tiling.cluster_blocks(), 1); }
 
+Panels single_wave_panels(const Tiling& tiling) {
+  return {.of_rows = tiling.across == tiling.down ? tiling.columns <= tiling.rows : tiling.across < tiling.down,
+          .width = 1};
+}
+
 Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t rows, std::int64_t columns,
                        std::int64_t depth, Panels panels, int clusters) {
   const TileOrder::Axis down{.cells = static_cast<int>(ceil_div(rows, tiling.cell_rows()))};

@@ -57,6 +57,11 @@ struct Panels {
   std::optional<int> width = std::nullopt;  ///< Unset: the best for L2.
 };
 
+/// A group of SMs that asks for the same lines at once is served once, unless they are multicast. So in a single wave,
+/// where any order suits L2, its clusters should share the operand that is not. An early start tends to place
+/// consecutive clusters together, as a group falls idle.
+Panels single_wave_panels(const Tiling& tiling);
+
 /// The schedule of `batches` products of `rows` x `columns` x `depth` on a grid of `clusters`. Both axes start at 0.
 Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t rows, std::int64_t columns,
                        std::int64_t depth, Panels panels, int clusters);

@@ -155,7 +155,7 @@ class Scheduler {
     const int steps = item_ < schedule_.long_items ? schedule_.long_steps : schedule_.k_steps;
     return {.number = number,
             .batch = cell.batch,
-            .row = cell.row * tiling.cell_rows() + seat_.down * Hopper::rows,
+            .row = cell.row * tiling.cell_rows() + seat_.down * tiling.rows,
             .column = cell.column * tiling.cell_columns() + (seat_.across + (half < 0 ? 0 : half % 2)) * columns,
             .columns = columns,
             .k_begin = schedule_.splits.divide(steps * seat_.split),

@@ -13,7 +13,7 @@ struct Hopper {
   static constexpr int courier_warps = warps_per_warpgroup - 1;
 };
 
-/// How a product is cut up. A block computes a tile of 128 x `columns`, and a cluster a *cell* of `down` x `across`
+/// How a product is cut up. A block computes a tile of `rows` x `columns`, and a cluster a *cell* of `down` x `across`
 /// tiles, whose K it may also cut into `splits`. Blocks are numbered down first, then across, then by split. Those
 /// that need the same rows of an operand each load a part of them for all.
 struct Tiling {
@@ -21,8 +21,9 @@ struct Tiling {
   int down = 1;
   int across = 1;
   int splits = 1;
+  int rows = Hopper::rows;
 
-  [[nodiscard]] constexpr int cell_rows() const { return down * Hopper::rows; }
+  [[nodiscard]] constexpr int cell_rows() const { return down * rows; }
   [[nodiscard]] constexpr int cell_columns() const { return across * columns; }
   [[nodiscard]] constexpr int cell_tiles() const { return down * across; }
   [[nodiscard]] constexpr int cluster_blocks() const { return cell_tiles() * splits; }

@@ -84,6 +84,18 @@ TEST_P(Wgrad, TakesStemsPatchesAndWhatTheCopyEngineCannotWalk) {
   EXPECT_TRUE(runs_right({{1, 20, 20, 136}, {136, 2, 2, 1}, {.stride = {9, 9}, .groups = 136}}, device()));
 }
 
+TEST_P(Wgrad, PointwiseLayersAreRightInAnyLayout) {
+  for (int seed = 0; seed < 20; ++seed) {
+    Dice dice(seed);
+    const int channels = dice.pick({8, 64, 72, 200});
+    const WgradSpec spec{{dice.between(1, 40), dice.between(1, 3), dice.between(1, 3), channels},
+                         {dice.pick({8, 136}), 1, 1, channels},
+                         {.split_k_slices = dice.between(0, 5)}};
+    const Storage inputs = dice.pick({Storage{}, Storage{.line_padding = 8}, Storage{Layout::heads_outside}});
+    ASSERT_TRUE(runs_right(spec, device(), inputs, dice.storage())) << "seed " << seed;
+  }
+}
+
 TEST_P(Wgrad, IsRightWhenDyWalksTheRowsOfTheFilter) {
   for (const int slices : {1, 3}) {
     EXPECT_TRUE(runs_right({{2, 9, 8, 64}, {64, 3, 3, 64}, {.padding = {1, 1}, .split_k_slices = slices}}, device()));
@@ -179,10 +191,11 @@ std::string run_choice(const WgradData& data, const WgradChoice& choice, int sms
 
 TEST_F(WgradKernels, EveryChoiceIsRight) {
   std::set<std::string> kernels;
-  for (const DType dtype : {DType::f16, DType::bf16}) {
-    const WgradData host({{3, 9, 8, 64},
-                          {200, 2, 3, 64},
-                          {.padding = {1, 1}, .beta = 1, .split_k_slices = dtype == DType::f16 ? 1 : 2},
+  for (const auto& [dtype, is_pointwise] : {std::pair(DType::f16, false), {DType::bf16, false}, {DType::bf16, true}}) {
+    const int padding = is_pointwise ? 0 : 1;
+    const WgradData host({{3, 9, 8, is_pointwise ? 328 : 64},
+                          is_pointwise ? Dims{200, 1, 1, 328} : Dims{200, 2, 3, 64},
+                          {.padding = {padding, padding}, .beta = 1, .split_k_slices = dtype == DType::f16 ? 1 : 2},
                           dtype,
                           DType::f32,
                           Values::integers});
@@ -192,7 +205,7 @@ TEST_F(WgradKernels, EveryChoiceIsRight) {
       ASSERT_TRUE(is_right(host, placed)) << choice.text();
     }
   }
-  EXPECT_EQ(kernels.size(), 2 * wgrad_forms.size());
+  EXPECT_EQ(kernels.size(), 2 * (wgrad_forms.size() + short_wgrad_forms.size()));
 }
 
 TEST_F(WgradKernels, SpareClustersShareAShortLastSlice) {
