@@ -7,8 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "harness/remote.hpp"
 #include "harness/sharded_w4a16.hpp"
 #include "tileweft/attention.hpp"
+#include "tileweft/collectives.hpp"
 #include "tileweft/conv.hpp"
 
 // The commands, and their flags as parsed. Each returns the program's exit status or throws.
@@ -84,8 +86,25 @@ struct WgradFlags {
 
 inline constexpr std::array wgrad_size_names{"n", "h", "w", "c", "k", "r", "s"};
 
-struct RankFlags {
+struct TeamFlags {
   std::optional<int> ranks;
+  bool processes = false;
+  Link link = Link::direct;
+};
+
+struct RemoteFlags {
+  harness::RemotePattern pattern = {};
+  harness::Addend addend = harness::Addend::f16;
+  std::optional<std::int64_t> bytes;
+};
+
+struct CollectiveFlags {
+  detail::Operation operation = {};
+  AllReduceAlgorithm algorithm = AllReduceAlgorithm::automatic;
+  std::optional<std::int64_t> bytes;
+};
+
+struct RankFlags {
   harness::Schedule schedule = harness::Schedule::all_gather_a;
   Strategy strategy = Strategy::automatic;
   bool f32_partials = false;
@@ -99,6 +118,27 @@ inline std::map<std::string, harness::Schedule> schedule_names() {
           {"reduce-scatter-b", Schedule::reduce_scatter_b}};
 }
 
+inline std::map<std::string, harness::RemotePattern> pattern_names() {
+  using enum harness::RemotePattern;
+  return {{"load", load},           {"store", store},           {"all-load", all_load},
+          {"all-store", all_store}, {"atomic-add", atomic_add}, {"atomic-xchg", atomic_exchange},
+          {"message", message}};
+}
+
+inline std::map<std::string, detail::Operation> collective_names() {
+  using detail::Operation;
+  return {{"all-reduce", Operation::all_reduce},
+          {"all-gather", Operation::all_gather},
+          {"reduce-scatter", Operation::reduce_scatter},
+          {"broadcast", Operation::broadcast},
+          {"barrier", Operation::barrier}};
+}
+
+template <class Value>
+std::string name_in(const std::map<std::string, Value>& names, Value value) {
+  return std::ranges::find(names, value, [](const auto& entry) { return entry.second; })->first;
+}
+
 inline std::map<std::string, AttentionScheduler> scheduler_names() {
   return {{"auto", AttentionScheduler::automatic},
           {"individual", AttentionScheduler::individual},
@@ -109,7 +149,12 @@ int run_info(bool json);
 int run_attention(const AttentionFlags& flags);
 int run_w4a16(const W4a16Flags& flags);
 int run_wgrad(const WgradFlags& flags);
-/// `gemm`, or with `ranks`, `dist-gemm`.
-int run_gemm(const GemmFlags& flags, const std::optional<RankFlags>& ranks);
+int run_gemm(const GemmFlags& flags);
+
+class Team;
+int run_dist_gemm(const Team& team, const GemmFlags& flags, const RankFlags& ranks);
+int run_remote(const Team& team, const RemoteFlags& flags, const CommonFlags& common);
+int run_collective(const Team& team, const CollectiveFlags& flags, const CommonFlags& common);
+int run_selftest(const Team& team, const CommonFlags& common);
 
 }  // namespace tileweft::cli

@@ -36,8 +36,8 @@ void add_number(CLI::App& command, const std::string& name, Target& target, Numb
 
 /// Takes one of `choices`, in any letter case, with `_` for `-`.
 template <class Target, class Value>
-void add_choice(CLI::App& command, const std::string& name, Target& target, const std::map<std::string, Value>& choices,
-                const std::string& help) {
+CLI::Option* add_choice(CLI::App& command, const std::string& name, Target& target,
+                        const std::map<std::string, Value>& choices, const std::string& help) {
   const auto assign = [=, &target](const std::string& text) {
     std::string key;
     for (const char letter : text) key += letter == '_' ? '-' : std::tolower(letter, std::locale::classic());
@@ -49,7 +49,7 @@ void add_choice(CLI::App& command, const std::string& name, Target& target, cons
     }
     target = choices.at(key);
   };
-  command.add_option_function<std::string>(name, assign, help)->type_name("NAME");
+  return command.add_option_function<std::string>(name, assign, help)->type_name("NAME");
 }
 
 }  // namespace tileweft::cli

@@ -6,7 +6,6 @@
 
 #include "cli/devices.hpp"
 #include "cli/measure.hpp"
-#include "world/roster.hpp"
 
 namespace tileweft::cli {
 namespace {
@@ -34,7 +33,7 @@ void run_rank(RankData& own, World* world, harness::Workload workload, const Com
   const std::size_t workspace_bytes = first.workspace_bytes(world);
   own.workspace = detail::allocate(workload.device, workspace_bytes);
   own.run.kernel = first.kernel(world);
-  if (workload.group != nullptr) workload.group->all_gather(workload.rank);
+  if (world != nullptr) harness::meet_hosts(*world);
 
   const Launch launch(workload.stream, {own.workspace.get(), workspace_bytes});
   workload.copies = static_cast<int>(own.copies.size());
@@ -47,29 +46,23 @@ void run_rank(RankData& own, World* world, harness::Workload workload, const Com
   own.run.seconds = measure(workload, hooks, flags, progress);
 }
 
-void run_in_world(std::vector<RankData>& ranks, const Placement& placement, const WorldOptions& options,
-                  const CommonFlags& flags, Progress& progress) {
-  // A thread that fails says so at once, so this deadline need not be short.
-  detail::ThreadGroup group(placement.sharding.ranks, std::max(detail::timeout_seconds(options), 600.0));
-  const auto body = [&](World& world) {
-    try {
-      run_rank(ranks[world.rank()], &world,
-               {.device = world.device(), .stream = world.stream(), .group = &group, .rank = world.rank()}, flags,
-               progress);
-    } catch (...) {
-      // Peers are released from here, and what they throw in turn must not hide the cause.
-      if (group.leave(world.rank())) throw;
-    }
-  };
-  run_ranks(placement.devices, body, options);
+std::size_t heap_bytes(const harness::GemmSpec& spec, const Placement& placement) {
+  if (placement.team == nullptr) return 0;
+  const std::size_t to_multiply = placement.sharding.heap_bytes(spec);
+  if (!placement.team->is_launched()) return to_multiply;
+  const Dims d = placement.sharding.splits_d_by_rows() ? spec.sizes(spec.m, spec.n) : spec.sizes(spec.n, spec.m);
+  // Processes collect the result by an all-gather.
+  return std::max(to_multiply,
+                  placement.devices.front().is_cuda() ? std::size_t{16} << 20U : heap_bytes_for(d, spec.out_dtype, 1));
 }
 
 }  // namespace
 
 void require_room(const harness::GemmSpec& spec, const Placement& placement) {
   double host = bytes_of(spec, harness::Sharding().part(spec, 0));
+  if (placement.team != nullptr && placement.team->is_launched()) host *= placement.sharding.ranks;
   require_memory(Device::cpu(), host);
-  const double heap = placement.in_world ? static_cast<double>(placement.sharding.heap_bytes(spec)) : 0;
+  const auto heap = static_cast<double>(heap_bytes(spec, placement));
   std::map<int, double> gpus;
   for (int rank = 0; const Device device : placement.devices) {
     double& total = device.is_cuda() ? gpus[device.index] : host;
@@ -87,22 +80,30 @@ GemmRun run_and_time(const harness::GemmData& data, const Placement& placement, 
   const int copies = flags.common.iterations == 0 ? 1 : harness::copies_to_defeat_cache(device, bytes_on_device);
   harness::GemmStorage storage = flags.storage;
   storage.c = storage.d;
+  const Team* team = placement.team;
   std::vector<RankData> ranks(placement.devices.size());
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    for (int copy = 0; copy < copies; ++copy) {
+    for (int copy = 0; copy < copies && (team == nullptr || team->has(rank)); ++copy) {
       ranks[rank].copies.emplace_back(data, placement.devices[rank], storage, placement.sharding, rank);
     }
   }
 
   progress.show("running");
-  if (placement.in_world) {
-    run_in_world(ranks, placement, {.heap_bytes = placement.sharding.heap_bytes(data.spec)}, flags.common, progress);
+  if (team != nullptr) {
+    team->run(heap_bytes(data.spec, placement), [&](World& world) {
+      RankData& own = ranks[world.rank()];
+      run_rank(own, &world, {.device = world.device(), .stream = world.stream(), .world = &world}, flags.common,
+               progress);
+      if (team->is_launched()) own.copies.front().collect_all(world, data);
+    });
   } else {
     const auto stream = device.is_cuda() ? detail::driver::create_stream(device.index) : nullptr;
     run_rank(ranks.front(), nullptr, {.device = device, .stream = stream.get()}, flags.common, progress);
     if (stream) detail::driver::synchronize(device.index, stream.get());
   }
-  for (const RankData& rank : ranks) rank.copies.front().collect(data);
+  if (team == nullptr || !team->is_launched()) {
+    for (const RankData& rank : ranks) rank.copies.front().collect(data);
+  }
   return ranks.front().run;
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cli/commands.hpp"
-#include "cli/report.hpp"
+#include "cli/team.hpp"
 
 namespace tileweft::cli {
 
@@ -13,7 +13,7 @@ namespace tileweft::cli {
 struct Placement {
   std::vector<Device> devices;
   harness::Sharding sharding;
-  bool in_world;
+  const Team* team;  ///< Null without a world.
 };
 
 struct GemmRun {

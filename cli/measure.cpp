@@ -20,7 +20,8 @@ std::optional<double> measure(const harness::Workload& workload, const MeasureHo
   hooks.poison();
   std::vector<double> samples;
   while (std::ssize(samples) < flags.iterations) {
-    if (workload.rank == 0) progress.show(fmt::format("timing: sample {} of {}", samples.size() + 1, flags.iterations));
+    if (workload.world == nullptr || workload.world->rank() == 0)
+      progress.show(fmt::format("timing: sample {} of {}", samples.size() + 1, flags.iterations));
     samples.push_back(sampler.sample());
     hooks.after_sample();
   }

@@ -22,7 +22,7 @@ void Report::print(bool as_json) const {
 }
 
 void Progress::show(std::string_view text) {
-  if (::isatty(STDERR_FILENO) == 0 || (text.empty() && !shown_)) return;
+  if (!is_wanted_ || ::isatty(STDERR_FILENO) == 0 || (text.empty() && !shown_)) return;
   std::fprintf(stderr, "\r\033[K%.*s", static_cast<int>(text.size()), text.data());
   shown_ = !text.empty();
 }

@@ -24,7 +24,7 @@ class Report {
 /// One line on standard error that says what is going on, if that is a terminal. It is erased at the end.
 class Progress {
  public:
-  Progress() = default;
+  explicit Progress(bool is_wanted = true) : is_wanted_(is_wanted) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress() { show(""); }
@@ -32,6 +32,7 @@ class Progress {
   void show(std::string_view text);
 
  private:
+  bool is_wanted_;
   bool shown_ = false;
 };
 

@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 
 set(package_directory "${CMAKE_INSTALL_LIBDIR}/cmake/tileweft")
-install(TARGETS tileweft EXPORT tileweft)
+install(TARGETS tileweft tileweft_device EXPORT tileweft)
 if(SKBUILD)
   install(TARGETS tileweft_command DESTINATION "${SKBUILD_SCRIPTS_DIR}")
 else()

@@ -1,6 +1,15 @@
 add_library(tileweft_harness STATIC
-  array.cpp attention_data.cpp gemm_data.cpp placed_attention.cpp placed_gemm.cpp random.cpp sharded_w4a16.cpp
-  sharding.cpp timing.cpp verdict.cpp verify.cpp verify_attention.cpp verify_wgrad.cpp w4a16_data.cpp
-  wgrad_data.cpp)
+  array.cpp attention_data.cpp gemm_data.cpp payload.cpp placed_attention.cpp placed_gemm.cpp random.cpp remote.cpp
+  remote_step.cpp sharded_w4a16.cpp sharding.cpp shared_verdict.cpp stress.cpp timing.cpp verdict.cpp verify.cpp
+  verify_attention.cpp verify_wgrad.cpp w4a16_data.cpp wgrad_data.cpp)
 target_include_directories(tileweft_harness PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(tileweft_harness PUBLIC tileweft_flags tileweft_fmt)
+
+# Programs that run the patterns of remote access link this beside the back end.
+add_library(tileweft_harness_kernels INTERFACE)
+if(TILEWEFT_CUDA)
+  add_library(tileweft_remote_kernels OBJECT remote_step.cu)
+  target_link_libraries(tileweft_remote_kernels PRIVATE tileweft_harness)
+  target_compile_options(tileweft_remote_kernels PRIVATE --keep "--keep-dir=${PROJECT_BINARY_DIR}/ptx")
+  target_sources(tileweft_harness_kernels INTERFACE $<TARGET_OBJECTS:tileweft_remote_kernels>)
+endif()

@@ -1,7 +1,9 @@
 #include "harness/placed_gemm.hpp"
 
 #include "gemm/plan.hpp"
+#include "harness/timing.hpp"
 #include "parallel/route.hpp"
+#include "tileweft/collectives.hpp"
 
 namespace tileweft::harness {
 namespace {
@@ -37,6 +39,15 @@ void PlacedGemm::load(const GemmData& data, Stream stream) const {
 
 void PlacedGemm::collect(const GemmData& data, Stream stream) const {
   d.copy_to(block_of(data.d, part_.d_rows, part_.d_columns), stream);
+}
+
+void PlacedGemm::collect_all(World& world, const GemmData& data) const {
+  const Array whole(world.device(), d.view().dtype, data.d.view().sizes);
+  meet_hosts(world);
+  all_gather(world, d.view(), whole.view(), {.dim = sharding_.splits_d_by_rows() ? -2 : -1});
+  world.synchronize();
+  whole.copy_to(data.d.view(), world.stream());
+  meet_hosts(world);  // Freeing waits for the whole GPU.
 }
 
 void PlacedGemm::run(World* world, const Launch& launch) const {

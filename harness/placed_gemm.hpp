@@ -25,6 +25,9 @@ class PlacedGemm {
   /// Copies the output to its place in `data.d`.
   void collect(const GemmData& data, Stream stream = nullptr) const;
 
+  /// The same for every rank's, through an all-gather. Ranks in several processes have no other way.
+  void collect_all(World& world, const GemmData& data) const;
+
   /// Without a world, as a plain `gemm`.
   void run(World* world, const Launch& launch = {}) const;
   [[nodiscard]] std::size_t workspace_bytes(const World* world) const;

@@ -7,7 +7,7 @@ Sharding::Part Sharding::part(const GemmSpec& spec, int rank) const {
   const Range all_n{0, spec.n};
   const Range own_m = shard_range(spec.m, rank, ranks);
   const Range own_n = shard_range(spec.n, rank, ranks);
-  const bool d_by_rows = schedule == Schedule::all_gather_b || schedule == Schedule::reduce_scatter_a;
+  const bool d_by_rows = splits_d_by_rows();
   return {.a_rows = gathers() ? own_m : all_m,
           .b_rows = gathers() ? own_n : all_n,
           .k = gathers() ? Range{0, spec.k} : shard_range(spec.k, rank, ranks),

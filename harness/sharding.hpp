@@ -28,6 +28,9 @@ struct Sharding {
   };
 
   [[nodiscard]] bool gathers() const { return schedule <= Schedule::all_gather_b; }
+  [[nodiscard]] bool splits_d_by_rows() const {
+    return schedule == Schedule::all_gather_b || schedule == Schedule::reduce_scatter_a;
+  }
   [[nodiscard]] Operand operand() const {
     return schedule == Schedule::all_gather_a || schedule == Schedule::reduce_scatter_a ? Operand::a : Operand::b;
   }

@@ -8,6 +8,7 @@
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/driver.hpp"
+#include "world/host_meeting.hpp"
 
 namespace tileweft::harness {
 
@@ -24,34 +25,51 @@ Sampler::Sampler(Workload workload) : workload_(std::move(workload)) {
     };
   };
   // Across ranks, starting one also means waking threads.
-  const double burst_seconds = workload_.burst_seconds * (workload_.group == nullptr ? 1 : 7);
-  static_cast<void>(time(calls(1)));
-  const double round_seconds = std::max(time(calls(workload_.copies)), 1e-6 * workload_.copies);
+  const double burst_seconds = workload_.burst_seconds * (workload_.world == nullptr ? 1 : 7);
+  static_cast<void>(time(calls(1), 1));
+  const double round_seconds = std::max(time(calls(workload_.copies), 1).back(), 1e-6 * workload_.copies);
   calls_ = workload_.copies * static_cast<int>(std::ceil(burst_seconds / round_seconds));
   burst_ = calls(calls_);
   if (workload_.device.is_cuda()) burst_ = detail::driver::capture(workload_.device.index, workload_.stream, burst_);
 }
 
-double Sampler::time(const std::function<void()>& enqueue) const {
+std::vector<double> Sampler::time(const std::function<void()>& enqueue, int calls) const {
   using Clock = std::chrono::steady_clock;
   struct Interval {
     Clock::time_point start;
     Clock::time_point end;
   };
 
-  if (workload_.group != nullptr) workload_.group->all_gather(workload_.rank);
+  if (workload_.world != nullptr) meet_hosts(*workload_.world);
   Interval own{.start = Clock::now(), .end = {}};
   enqueue();
   if (workload_.device.is_cuda()) detail::driver::synchronize(workload_.device.index, workload_.stream);
   own.end = Clock::now();
 
-  std::vector<Interval> all(workload_.group == nullptr ? 1 : workload_.group->size(), own);
-  if (workload_.group != nullptr) {
-    workload_.group->all_gather(workload_.rank, std::as_bytes(std::span(&own, 1)),
-                                std::as_writable_bytes(std::span(all)));
+  std::vector all =
+      workload_.world == nullptr ? std::vector{own} : gather_on_host(detail::WorldState::of(*workload_.world), own);
+  all.push_back({std::ranges::min(all, {}, &Interval::start).start, std::ranges::max(all, {}, &Interval::end).end});
+  std::vector<double> seconds;
+  seconds.reserve(all.size());
+  for (const auto& [start, end] : all) seconds.push_back(std::chrono::duration<double>(end - start).count() / calls);
+  return seconds;
+}
+
+void meet_hosts(const World& world) { meet_on_host(detail::WorldState::of(world)); }
+
+std::vector<double> median_seconds(const Workload& workload, Repeats repeats) {
+  if (repeats.samples == 0) return {};
+  const Sampler sampler(workload);
+  for (int sample = 0; sample < repeats.warmups; ++sample) static_cast<void>(sampler.sample());
+  std::vector<std::vector<double>> samples;
+  for (int sample = 0; sample < repeats.samples; ++sample) {
+    const std::vector<double> each = sampler.sample_each();
+    samples.resize(each.size());
+    for (std::size_t i = 0; i < each.size(); ++i) samples[i].push_back(each[i]);
   }
-  const auto span = std::ranges::max(all, {}, &Interval::end).end - std::ranges::min(all, {}, &Interval::start).start;
-  return std::chrono::duration<double>(span).count();
+  std::vector<double> medians(samples.size());
+  std::ranges::transform(samples, medians.begin(), median);
+  return medians;
 }
 
 double median(std::vector<double> values) {

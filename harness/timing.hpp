@@ -5,7 +5,7 @@
 
 #include "tileweft/launch.hpp"
 #include "tileweft/tensor.hpp"
-#include "world/thread_group.hpp"
+#include "tileweft/world.hpp"
 
 namespace tileweft::harness {
 
@@ -19,8 +19,7 @@ struct Workload {
   Stream stream = nullptr;
   int copies = 1;
   std::function<void(int copy)> enqueue = nullptr;
-  detail::ThreadGroup* group = nullptr;  ///< Set across ranks, which must then take their samples together.
-  int rank = 0;
+  const World* world = nullptr;  ///< Set across ranks, which must then take their samples together.
   /// Long enough that starting a burst costs under 1%.
   double burst_seconds = 3e-3;
 };
@@ -32,15 +31,28 @@ class Sampler {
   explicit Sampler(Workload workload);
 
   /// Seconds for one call.
-  [[nodiscard]] double sample() const { return time(burst_) / calls_; }
+  [[nodiscard]] double sample() const { return sample_each().back(); }
+  /// The same for each rank by itself, and then for all.
+  [[nodiscard]] std::vector<double> sample_each() const { return time(burst_, calls_); }
 
  private:
-  [[nodiscard]] double time(const std::function<void()>& enqueue) const;
+  [[nodiscard]] std::vector<double> time(const std::function<void()>& enqueue, int calls) const;
 
   Workload workload_;
   int calls_ = 0;
   std::function<void()> burst_;
 };
+
+/// Waits until the host of every rank has come here.
+void meet_hosts(const World& world);
+
+struct Repeats {
+  int samples = 0;  ///< With none, nothing is timed.
+  int warmups = 0;
+};
+
+/// The medians of `Sampler::sample_each`, or nothing.
+std::vector<double> median_seconds(const Workload& workload, Repeats repeats);
 
 double median(std::vector<double> values);
 

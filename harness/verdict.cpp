@@ -8,9 +8,16 @@
 
 namespace tileweft::harness {
 
+void Verdict::add(const Verdict& other) {
+  if (passed()) first_wrong = other.first_wrong;
+  outputs += other.outputs;
+  checked += other.checked;
+  wrong += other.wrong;
+}
+
 std::string Verdict::text() const {
   if (!passed()) return fmt::format("{} outputs are wrong, with {} checked; {}", wrong, checked, first_wrong);
-  if (spacing == 1) return fmt::format("all {} outputs match the fp64 reference", outputs);
+  if (spacing == 1) return fmt::format("all {} outputs match the reference", outputs);
   return fmt::format("{} of {} outputs, some in every tile, match the fp64 reference; none is left unwritten", checked,
                      outputs);
 }

@@ -17,6 +17,8 @@ struct Verdict {
 
   [[nodiscard]] bool passed() const { return wrong == 0; }
   [[nodiscard]] std::string text() const;
+  /// Takes in that of other outputs.
+  void add(const Verdict& other);
 };
 
 struct VerifyOptions {

@@ -34,7 +34,7 @@ set -euo pipefail
     else if (to != from && height[to] >= height[from]) refuse(from " may not include " to)
     else if (from ~ /^(examples|python)/ && to != from && to !~ /^include\/tileweft\/(device\/)?$/) refuse(from " may use only the public API")
   }
-  /^#include <cu(da|blas)/ && FILENAME != "src/runtime/driver_cuda.cpp" {
+  /^#include <cu(da|blas)/ && FILENAME !~ /^(src\/runtime\/driver_cuda|examples\/)/ {
     refuse("only the driver may include CUDA")
   }
   /(^|[^a-z_])asm *(volatile)? *\(/ && FILENAME !~ /\/ptx\// { refuse("inline assembly belongs in ptx/") }

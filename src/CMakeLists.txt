@@ -15,8 +15,10 @@ add_library(tileweft_host OBJECT
   w4a16/cost_model.cpp w4a16/cpu.cpp w4a16/dequantize.cpp w4a16/export.cpp w4a16/formats.cpp w4a16/gather.cpp
   w4a16/host.cpp w4a16/layout.cpp w4a16/packed_weight.cpp w4a16/packing.cpp w4a16/plan.cpp w4a16/problem.cpp
   w4a16/quantize.cpp w4a16/reference.cpp w4a16/shard.cpp w4a16/w4a16.cpp w4a16/weight.cpp
-  world/barrier.cpp world/collectives.cpp world/exchange.cpp world/join.cpp world/roster.cpp world/run_ranks.cpp
-  world/segment_memory.cpp world/state.cpp world/sum.cpp world/thread_group.cpp world/world.cpp)
+  world/barrier.cpp world/collectives.cpp world/environment.cpp world/exchange.cpp world/heap.cpp
+  world/host_meeting.cpp world/join.cpp world/mesh.cpp world/roster.cpp world/run_collective.cpp world/run_ranks.cpp
+  world/segment_memory.cpp world/sockets.cpp world/state.cpp world/sum.cpp world/symmetric.cpp world/thread_group.cpp
+  world/watcher.cpp world/world.cpp)
 target_link_libraries(tileweft_host PUBLIC tileweft_flags tileweft_fmt PRIVATE tileweft_eigen tileweft_json)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/vectorized.cpp PROPERTIES COMPILE_OPTIONS -march=x86-64-v3)
@@ -29,12 +31,12 @@ set(kernels
   kernels/copy.cu
   parallel/all_gather_gemm_sm90.cu parallel/gemm_reduce_scatter_sm90.cu
   w4a16/gather_columns.cu w4a16/w4a16_bf16_sm90.cu w4a16/w4a16_f16_sm90.cu
-  world/collectives.cu)
+  world/one_shot.cu world/two_shot.cu world/unfused.cu)
 list(TRANSFORM kernels PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(TILEWEFT_KERNELS ${kernels} PARENT_SCOPE)
 
 if(TILEWEFT_CUDA)
-  add_library(tileweft_back_end OBJECT runtime/driver_cuda.cpp ${kernels})
+  add_library(tileweft_back_end OBJECT runtime/driver_cuda.cpp runtime/driver_cuda_sharing.cpp ${kernels})
   target_link_libraries(tileweft_back_end PUBLIC CUDA::cudart_static)
   # The tests read the PTX that is left here.
   file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/ptx")
@@ -54,3 +56,10 @@ target_include_directories(tileweft PUBLIC
 if(NOT SKBUILD)  # A wheel cannot hold the links that a version needs.
   set_target_properties(tileweft PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 endif()
+
+# For users' own kernels.
+add_library(tileweft_device INTERFACE)
+add_library(tileweft::device ALIAS tileweft_device)
+set_target_properties(tileweft_device PROPERTIES EXPORT_NAME device)
+target_link_libraries(tileweft_device INTERFACE tileweft)
+target_compile_options(tileweft_device INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")

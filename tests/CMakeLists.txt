@@ -10,32 +10,56 @@ add_library(tileweft_operation_tests OBJECT
   support/devices.cpp support/trial.cpp
   operations/attention_edges_test.cpp operations/attention_errors_test.cpp operations/attention_test.cpp
   operations/collectives_test.cpp operations/gemm_errors_test.cpp operations/gemm_test.cpp
-  operations/parallel_gemm_test.cpp operations/sequence_test.cpp operations/w4a16_edges_test.cpp
-  operations/w4a16_errors_test.cpp operations/w4a16_test.cpp operations/wgrad_test.cpp operations/world_test.cpp)
+  operations/parallel_gemm_test.cpp operations/sequence_test.cpp operations/symmetric_test.cpp
+  operations/w4a16_edges_test.cpp operations/w4a16_errors_test.cpp operations/w4a16_test.cpp operations/wgrad_test.cpp
+  operations/world_test.cpp)
 target_link_libraries(tileweft_operation_tests PUBLIC tileweft_test_flags)
 
 add_executable(tileweft_tests
   support/main.cpp
-  command/attention_command_test.cpp command/command_test.cpp command/w4a16_command_test.cpp
-  command/wgrad_command_test.cpp
+  command/attention_command_test.cpp command/command_test.cpp command/processes_test.cpp
+  command/w4a16_command_test.cpp command/wgrad_command_test.cpp
   operations/large_test.cpp
   support/checkpoint_files.cpp unit/checkpoint_config_test.cpp unit/checkpoint_fixtures_test.cpp
   unit/checkpoint_fuzz_test.cpp unit/checkpoint_test.cpp unit/pattern_test.cpp
   support/plain_weight.cpp unit/quantized_formats_test.cpp unit/quantized_test.cpp
   unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
   unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp unit/w4a16_packing_test.cpp
-  unit/w4a16_plan_test.cpp)
-target_link_libraries(tileweft_tests PRIVATE tileweft_operation_tests tileweft_host tileweft_back_end tileweft_json)
+  unit/environment_test.cpp unit/w4a16_plan_test.cpp)
+target_link_libraries(tileweft_tests PRIVATE
+  tileweft_operation_tests tileweft_harness_kernels tileweft_host tileweft_back_end tileweft_json)
 target_compile_definitions(tileweft_tests PRIVATE TILEWEFT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-add_dependencies(tileweft_tests tileweft_command)
+add_executable(tileweft_test_rank support/rank_main.cpp)
+target_link_libraries(tileweft_test_rank PRIVATE tileweft_harness tileweft_host tileweft_back_end)
+add_dependencies(tileweft_tests tileweft_command tileweft_test_rank)
 gtest_discover_tests(tileweft_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300 RESOURCE_LOCK devices)
 
 set(probes
-  instructions/math_test.cu instructions/memory_test.cu instructions/pairs_test.cu instructions/thread_test.cu
-  instructions/tma_test.cu instructions/transfer_test.cu instructions/wgmma_test.cu)
+  instructions/device_api_test.cu instructions/math_test.cu instructions/memory_test.cu instructions/pairs_test.cu
+  instructions/thread_test.cu instructions/tma_test.cu instructions/transfer_test.cu instructions/wgmma_test.cu)
 if(TILEWEFT_CUDA)
   target_sources(tileweft_tests PRIVATE ${probes})
 endif()
+
+# The host code that worlds use, compiled again under ThreadSanitizer. The tile product shares nothing, and is slow to
+# compile, so it is taken as it is.
+get_target_property(watched tileweft_host SOURCES)
+list(FILTER watched INCLUDE REGEX "^(cpu|gemm|kernels|parallel|runtime|world)/")
+list(REMOVE_ITEM watched cpu/vectorized.cpp)
+list(TRANSFORM watched PREPEND ../src/)
+foreach(name IN ITEMS array gemm_data payload placed_gemm random remote remote_step sharding shared_verdict stress timing
+                      verdict verify)
+  list(APPEND watched ../harness/${name}.cpp)
+endforeach()
+add_executable(tileweft_race_tests operations/races_test.cpp ${watched} ../src/runtime/driver_absent.cpp
+  "$<FILTER:$<TARGET_OBJECTS:tileweft_host>,INCLUDE,vectorized>")
+add_dependencies(tileweft_race_tests tileweft_host)
+target_include_directories(tileweft_race_tests PRIVATE "${PROJECT_SOURCE_DIR}")
+target_link_libraries(tileweft_race_tests PRIVATE tileweft_flags tileweft_fmt GTest::gtest_main)
+target_compile_options(tileweft_race_tests PRIVATE -O0 -fsanitize=thread)
+target_link_options(tileweft_race_tests PRIVATE -fsanitize=thread)
+# It cannot start where addresses are as random as recent kernels make them.
+add_test(NAME ThreadSanitizer.SeesNoRaceBetweenRanks COMMAND setarch --addr-no-randomize $<TARGET_FILE:tileweft_race_tests>)
 
 add_executable(tileweft_ptx_tests ptx/rules.cpp ptx/rules_test.cpp)
 target_link_libraries(tileweft_ptx_tests PRIVATE tileweft_flags GTest::gmock_main)
@@ -46,7 +70,8 @@ gtest_discover_tests(tileweft_ptx_tests)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_subdirectory(emulator)
-  tileweft_emulated_kernels(tileweft_emulated_kernels ${TILEWEFT_KERNELS} ${probes} instructions/faults_test.cpp)
+  tileweft_emulated_kernels(tileweft_emulated_kernels
+    ${TILEWEFT_KERNELS} ../harness/remote_step.cu ${probes} instructions/faults_test.cpp)
   add_executable(tileweft_emulated_tests support/main.cpp)
   target_link_libraries(tileweft_emulated_tests PRIVATE
     tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)

@@ -7,9 +7,13 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
+#include "tileweft/device/handle.hpp"
 #include "tileweft/launch.hpp"
+#include "tileweft/symmetric.hpp"
 #include "tileweft/tensor.hpp"
 
 namespace tileweft {
@@ -26,19 +30,39 @@ TILEWEFT_API Range shard_range(std::int64_t size, int rank, int ranks);
 /// split by rows: the whole of a gathered operand, or one rank's partial product.
 TILEWEFT_API std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks);
 
+/// Where the heaps of ranks on GPUs lie.
+enum class Link : std::uint8_t {
+  direct,  ///< Each in its own GPU's memory.
+  host,    ///< In pinned host memory: a slow link, with no atomics, that any machine has.
+};
+
 /// Must be the same on every rank.
 struct WorldOptions {
-  /// The memory of each rank through which data is exchanged.
+  /// The memory of each rank through which data is exchanged. Symmetric memory comes out of it too.
   std::size_t heap_bytes = std::size_t{1} << 30U;
   /// How long a rank waits for another. Unset: `TILEWEFT_TIMEOUT` seconds, or else ten minutes.
   std::optional<std::chrono::duration<double>> timeout = std::nullopt;
+  /// The most SMs (CPU: threads) that a rank's calls occupy, or 0 for its whole share.
+  int sm_limit = 0;
+  Link link = Link::direct;
+};
+
+/// This process's place in a job.
+struct Launcher {
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;  ///< Among those of its machine.
+  std::string job;     ///< Tells this job from the user's others.
+
+  /// What torchrun, mpirun or srun has put in the environment, or nothing if none has.
+  TILEWEFT_API static std::optional<Launcher> from_environment();
 };
 
 /// Fills `all` with every rank's `mine`, in rank order. Each rank's is called at the same points, with the
 /// same sizes. It should throw if a rank does not arrive.
 using AllGatherBytes = std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)>;
 
-/// One rank's handle on a group of ranks. For now they must be threads of one process.
+/// One rank's handle on a group of ranks. They are threads or processes of one machine.
 ///
 /// Every rank makes the same calls in the same order, and each call must be ordered after the last: on one
 /// stream, or by events. If a rank is late past the timeout, or makes a different call, the world fails on all
@@ -47,9 +71,15 @@ class TILEWEFT_API World {
  public:
   /// Returns once every rank has constructed its own. Ranks that name the same GPU share its SMs equally.
   World(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes, const WorldOptions& options = {});
+  /// Joins the ranks of this machine and user that give the same `name`. They need no launcher and no callback.
+  static World meet(std::string_view name, int rank, int size, Device device, const WorldOptions& options = {});
+  /// Joins the job that torchrun, mpirun or srun started. Without one, the world has a single rank. Unless `device` is
+  /// set, the local ranks take the visible GPUs in turn, or the CPU if there are none.
+  static World from_environment(std::optional<Device> device = std::nullopt, const WorldOptions& options = {});
+
   World(World&& other) noexcept;
   World& operator=(World&& other) noexcept;
-  /// Waits for the world's own stream. Calls on other streams must have finished.
+  /// Waits for the world's own stream, or for the whole GPU if the ranks are processes. Other calls must have finished.
   ~World();
 
   [[nodiscard]] int rank() const;
@@ -58,6 +88,18 @@ class TILEWEFT_API World {
   [[nodiscard]] std::size_t heap_bytes() const;
   /// Where calls run unless their `Launch` names a stream. It does not wait for CUDA's default stream.
   [[nodiscard]] Stream stream() const;
+
+  /// This rank's share of its GPU's SMs (CPU: threads). Kernels that wait for other ranks must fit in it.
+  [[nodiscard]] int sm_count() const;
+  /// For kernels that use <tileweft/device.hpp>.
+  [[nodiscard]] DeviceHandle device_handle() const;
+
+  /// Memory at the same place in every rank's heap, full of zeros. Every rank must ask for the same, or all throw. It
+  /// waits for the other ranks, and for `stream` (the world's own if unset).
+  [[nodiscard]] Symmetric allocate(DType dtype, const Dims& sizes, std::optional<Stream> stream = std::nullopt);
+  /// The same for any type. The ranks must also agree on `label`, which errors quote.
+  [[nodiscard]] Symmetric allocate_bytes(std::size_t bytes, std::string_view label = {},
+                                         std::optional<Stream> stream = std::nullopt);
 
   /// Throws if the world has failed. It does not wait.
   void check() const;

@@ -29,4 +29,6 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro.
   tileweft::python::bind_gemm(module);
   tileweft::python::bind_weights(module);
   tileweft::python::bind_w4a16(module);
+  tileweft::python::bind_world(module);
+  tileweft::python::bind_collectives(module);
 }

@@ -1,4 +1,4 @@
-"""GEMM, 4-bit GEMM, attention and convolution kernels for large models, on PyTorch tensors."""
+"""GEMM, 4-bit GEMM, attention, convolution and collective kernels for large models, on PyTorch tensors."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,15 +12,24 @@ __all__ = [
     "LayerInfo",
     "QuantLinear",
     "QuantizedWeight",
+    "World",
     "__version__",
+    "all_gather",
+    "all_gather_gemm",
+    "all_reduce",
     "attention",
+    "barrier",
+    "broadcast",
     "cmake_prefix_path",
     "conv2d_weight",
     "dequantize",
     "gemm",
+    "gemm_reduce_scatter",
     "linear",
     "quantize",
+    "reduce_scatter",
     "scaled_dot_product_attention",
+    "shard_range",
 ]
 
 cmake_prefix_path = str(Path(__file__).parent)
@@ -29,11 +38,14 @@ cmake_prefix_path = str(Path(__file__).parent)
 if TYPE_CHECKING or find_spec("torch") is not None:
     from tileweft._attention import attention
     from tileweft._checkpoint import Checkpoint, LayerInfo
+    from tileweft._collectives import all_gather, all_reduce, barrier, broadcast, reduce_scatter
     from tileweft._conv import Conv2d, conv2d_weight
     from tileweft._gemm import gemm, linear
+    from tileweft._parallel_gemm import all_gather_gemm, gemm_reduce_scatter
     from tileweft._quant_linear import QuantLinear
     from tileweft._quantized import QuantizedWeight, dequantize, quantize
     from tileweft._sdpa import scaled_dot_product_attention
+    from tileweft._world import World, shard_range
 else:
 
     def __getattr__(name: str) -> object:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import TypeAlias, TypeVar
 
+from torch import Tensor
+
 from tileweft._eager import Hooks
 
 _T = TypeVar("_T")
@@ -113,3 +115,67 @@ def wgrad(
     /,
 ) -> None:
     """`tileweft::conv2d_wgrad`, with `dw` as `c`."""
+
+class WorldOptions:
+    def __init__(self, heap_bytes: int, timeout: float | None, sm_limit: int, over_host: bool, /) -> None: ...
+
+class Symmetric:
+    def bytes_on(self, rank: int, /) -> Tensor:
+        """A view that keeps this object alive."""
+
+class World:
+    """`tileweft::World`. A stream is its address, or None on the CPU."""
+
+    rank: int
+    size: int
+    sm_count: int
+    def check(self) -> None: ...
+    def abandon(self) -> None: ...
+    def close(self) -> None: ...
+    def synchronize(self, stream: int | None, /) -> None: ...
+    def allocate(self, size: int, label: str, stream: int | None, /) -> Symmetric: ...
+
+def launcher() -> tuple[int, int, int, str] | None:
+    """The fields of `tileweft::Launcher`."""
+
+def join_world(rank: int, size: int, gpu: int, all_gather: Callable[[bytes], bytes], options: WorldOptions, /) -> World:
+    """A `gpu` of -1 is the CPU."""
+
+def meet_world(name: str, rank: int, size: int, gpu: int, options: WorldOptions, /) -> World: ...
+def all_reduce(hooks: Hooks, world: World, sm_limit: int, x: _T, out: _T, algorithm: int, /) -> None: ...
+def all_gather(hooks: Hooks, world: World, sm_limit: int, x: _T, out: _T, /) -> None: ...
+def reduce_scatter(hooks: Hooks, world: World, sm_limit: int, x: _T, out: _T, /) -> None: ...
+def broadcast(hooks: Hooks, world: World, sm_limit: int, x: _T, root: int, /) -> None: ...
+def barrier(hooks: Hooks, world: World, /) -> None: ...
+def all_gather_gemm(
+    hooks: Hooks,
+    world: World,
+    sm_limit: int,
+    a: _T,
+    b: _T,
+    c: _T | None,
+    bias: _T | None,
+    alpha: float,
+    beta: float,
+    operand: int,
+    strategy: int,
+    d: _T,
+    gathered: _T | None,
+    /,
+) -> None: ...
+def gemm_reduce_scatter(
+    hooks: Hooks,
+    world: World,
+    sm_limit: int,
+    a: _T,
+    b: _T,
+    c: _T | None,
+    bias: _T | None,
+    alpha: float,
+    beta: float,
+    operand: int,
+    strategy: int,
+    d: _T,
+    f32_partials: bool,
+    /,
+) -> None: ...

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <system_error>
 
+#include "runtime/descriptor.hpp"
 #include "runtime/fail.hpp"
 
 namespace tileweft::detail {
@@ -20,21 +21,6 @@ namespace fs = std::filesystem;
 [[noreturn]] void cannot(std::string_view action, const fs::path& path, int error = errno) {
   fail(ErrorKind::file, "cannot {} {}: {}", action, path.string(), std::generic_category().message(error));
 }
-
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (number_ >= 0) ::close(number_);
-  }
-
-  [[nodiscard]] int get() const { return number_; }
-
- private:
-  int number_;
-};
 
 /// Follows links, so that a file is replaced and not the link to it.
 fs::path resolved(const fs::path& path) {

@@ -2,7 +2,7 @@
 #include "kernels/store_sink.hpp"
 #include "parallel/call_courier.hpp"
 #include "parallel/gather_params.hpp"
-#include "tileweft/device/transfer.hpp"
+#include "parallel/warp_copy.hpp"
 
 namespace tileweft::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/gemm_loop_sm90.hpp"
-#include "tileweft/device/signals.hpp"
+#include "world/signals.hpp"
 
 namespace tileweft::detail {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "kernels/gemm_params.hpp"
-#include "tileweft/device/segment.hpp"
+#include "tileweft/detail/segment.hpp"
 #include "world/split.hpp"
 
 namespace tileweft::detail {

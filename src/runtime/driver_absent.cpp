@@ -1,6 +1,6 @@
 // The driver of a build without CUDA.
 
-#include "runtime/driver.hpp"
+#include "runtime/driver_sharing.hpp"
 #include "tileweft/error.hpp"
 
 namespace tileweft::detail::driver {
@@ -34,6 +34,12 @@ TensorMap encode_im2col_map(int, const Im2colLayout&) { absent(); }
 void load_kernel(int, const Kernel&) { absent(); }
 int resident_clusters(int, const Kernel&, int) { absent(); }
 void launch(int, const Kernel&, const Grid&, const void*, Stream) { absent(); }
+GpuName gpu_name(int) { absent(); }
+bool has_peer_atomics(int, int) { absent(); }
+void synchronize_gpu(int) { absent(); }
+Descriptor create_shareable(int, std::size_t) { absent(); }
+Memory map_shareable(int, const Descriptor&, std::size_t) { absent(); }
+Memory pin(int, const Memory&, std::size_t) { absent(); }
 // NOLINTEND(readability-named-parameter)
 
 }  // namespace tileweft::detail::driver

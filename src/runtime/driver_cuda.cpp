@@ -1,7 +1,6 @@
 // The driver, on the static CUDA runtime. That finds libcuda when first used, so we load without one.
 
-#include <cuda.h>
-#include <cuda_runtime_api.h>
+#include "runtime/driver_cuda.hpp"
 
 #include <bit>
 #include <limits>
@@ -9,40 +8,9 @@
 #include <mutex>
 
 #include "runtime/driver.hpp"
-#include "runtime/fail.hpp"
-#include "runtime/text.hpp"
 
 namespace tileweft::detail::driver {
 namespace {
-
-void check(cudaError_t status, std::string_view action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next check would report it again.
-  fail(status == cudaErrorMemoryAllocation ? ErrorKind::out_of_memory : ErrorKind::driver, "CUDA could not {}: {}",
-       action, cudaGetErrorString(status));
-}
-
-/// Makes a GPU current for a scope.
-class OnGpu {
- public:
-  explicit OnGpu(int gpu) {
-    // A new thread reports GPU 0 but has no context, which encoding a tensor map needs.
-    static thread_local bool has_context = false;
-    int current = 0;
-    check(cudaGetDevice(&current), "find the current GPU");
-    if (current != gpu) previous_ = current;
-    if (current != gpu || !has_context) check(cudaSetDevice(gpu), "select the GPU");
-    has_context = true;
-  }
-  OnGpu(const OnGpu&) = delete;
-  OnGpu& operator=(const OnGpu&) = delete;
-  ~OnGpu() {
-    if (previous_ >= 0) cudaSetDevice(previous_);
-  }
-
- private:
-  int previous_ = -1;
-};
 
 /// Allows one-time set-up for a scope, even if the first call comes while a graph is being captured.
 class OutsideCapture {
@@ -55,17 +23,6 @@ class OutsideCapture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
-
-void check_allocation(cudaError_t status, int gpu, std::size_t bytes) {
-  if (status != cudaErrorMemoryAllocation) return check(status, "allocate memory");
-  cudaGetLastError();
-  std::size_t free = 0;
-  std::size_t total = 0;
-  cudaMemGetInfo(&free, &total);
-  fail(ErrorKind::out_of_memory, "too little memory on cuda:{}: {} more is needed, and {} of {} is free", gpu,
-       bytes_text(static_cast<double>(bytes)), bytes_text(static_cast<double>(free)),
-       bytes_text(static_cast<double>(total)));
-}
 
 /// Our own pool, because the default one may make a stream wait for another's free. Between ranks that share a
 /// GPU, that is a deadlock.
@@ -87,21 +44,6 @@ cudaMemPool_t pool_of(int gpu) {
   std::uint64_t keep = std::numeric_limits<std::uint64_t>::max();
   check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep), "set up a memory pool");
   return pools[gpu] = pool;
-}
-
-/// A function of the driver, which we do not link to.
-template <class Function>
-Function* from_driver(const std::string& name) {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name.c_str(), &function, 12000, cudaEnableDefault), "find " + name);
-  return reinterpret_cast<Function*>(function);
-}
-
-void check(CUresult status, std::string_view action) {
-  if (status == CUDA_SUCCESS) return;
-  const char* reason = nullptr;
-  from_driver<decltype(cuGetErrorString)>("cuGetErrorString")(status, &reason);
-  fail(ErrorKind::driver, "CUDA could not {}: {}", action, reason == nullptr ? "unknown error" : reason);
 }
 
 /// A launch as the driver takes it, which is half a microsecond quicker than through the runtime. It points into

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "tileweft/device/segment.hpp"
+#include "tileweft/detail/segment.hpp"
 
 namespace tileweft::detail {
 
@@ -11,9 +11,13 @@ struct WorldState;
 
 /// An unfused call is two barriers, between which the ranks may read each other's heaps.
 struct Barrier {
-  enum class Kind : std::uint8_t { opening, closing };
+  enum class Kind : std::uint8_t {
+    opening,
+    closing,
+    alone,  ///< A whole call, which moves no data.
+  };
 
-  Call call;  ///< Of one step.
+  Call call;  ///< Of one step, or of none if `alone`.
   Kind kind;
 };
 
@@ -21,6 +25,6 @@ struct Barrier {
 struct Nothing {};
 
 /// On either back end. If a rank is late or disagrees, it fails the world and returns.
-void barrier(const WorldState& world, const Queue& queue, const Barrier& barrier);
+void pass_barrier(const WorldState& world, const Queue& queue, const Barrier& barrier);
 
 }  // namespace tileweft::detail

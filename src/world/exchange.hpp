@@ -22,18 +22,25 @@ class Exchange {
   /// `facts` is all that the ranks must agree on. Throws if the world has failed.
   Exchange(WorldState& world, Operation operation, const Queue& queue, std::initializer_list<std::int64_t> facts);
 
+  /// What a call may use at the start of the heap. If that is less than `needed`, all ranks first free what they can.
+  [[nodiscard]] std::size_t room(std::size_t needed) const;
   /// Places a padded layout at the start of this rank's heap. Throws if it does not fit.
   [[nodiscard]] Matrix in_heap(const Matrix& layout) const;
   /// What a kernel needs to make this call by itself.
   [[nodiscard]] Call call(int steps) const;
   /// A word on the device that is not 0 once the world has failed.
-  [[nodiscard]] const std::uint64_t* failure() const { return &world_.segment(world_.rank).control->failure; }
+  [[nodiscard]] const std::uint64_t* failure() const;
 
   /// Fills the rows of `whole` from every rank's `shard`. They pass through `staged`, which is `in_heap`, has the
   /// shape of `whole`, and may be it.
   void all_gather(const Matrix& shard, const Matrix& staged, const Matrix& whole) const;
   /// Sums this rank's rows of every rank's `staged`, which is `in_heap`, into `output`.
   void reduce_scatter(const Matrix& staged, const Output& output) const;
+
+  /// Fills `to` from the root's `staged`, which is `in_heap`.
+  void broadcast(const Matrix& staged, int root, const Matrix& to) const;
+  /// A call that moves nothing.
+  void barrier() const;
 
   /// The CPU has finished by now, so it reports a failure at once.
   void end() const;

@@ -1,7 +1,6 @@
-// A rank joins in two rounds: it introduces itself and its memory, then confirms that it can reach everyone's.
+// A rank joins in rounds: it introduces itself, checks its links, makes its memory, and maps everyone's.
 
 #include <array>
-#include <random>
 #include <type_traits>
 #include <vector>
 
@@ -11,14 +10,6 @@
 
 namespace tileweft::detail {
 namespace {
-
-std::uint64_t this_process() {
-  static const std::uint64_t token = [] {
-    std::random_device entropy;
-    return std::uniform_int_distribution<std::uint64_t>()(entropy);
-  }();
-  return token;
-}
 
 /// Runs `step` and gathers its result from every rank. If it throws on any, the first such error is thrown on all,
 /// so that no rank is left waiting for one that has given up.
@@ -47,59 +38,91 @@ std::vector<Result> all_ranks(int size, const AllGatherBytes& all_gather_bytes, 
   return results;
 }
 
-void connect(WorldState& state, std::span<const Member> members) {
+/// Writes the table of segments, which `state` has by now.
+void open_segments(WorldState& state) {
   std::vector<Segment> segments;
-  for (const Member& member : members) {
-    if (state.device.is_cuda() && member.device != state.device) {
-      driver::enable_peer_access(state.device.index, member.device.index);
-    }
-    state.memory.push_back(SegmentMemory::find(member.segment));
-    if (!state.memory.back()) fail(ErrorKind::world_failed, "World: rank {} has left", member.rank);
-    segments.push_back(state.memory.back()->segment());
-  }
+  segments.reserve(state.size);
+  for (int rank = 0; rank < state.size; ++rank) segments.push_back(state.segment(rank));
   if (state.device.is_cuda()) state.stream = driver::create_stream(state.device.index);
   state.use_stream(state.stream.get());
   state.memory[state.rank]->initialize(segments, state.stream.get());
 }
 
+void connect_threads(WorldState& state, const SegmentSpec& spec, std::span<const Member> members,
+                     const AllGatherBytes& all_gather_bytes) {
+  std::shared_ptr<SegmentMemory> own;
+  const std::vector<std::uint64_t> ids = all_ranks(state.size, all_gather_bytes, [&] {
+    own = SegmentMemory::create(spec);
+    return own->id();
+  });
+  all_ranks(state.size, all_gather_bytes, [&] {
+    for (const Member& member : members) {
+      if (member.device != state.device) driver::enable_peer_access(state.device.index, member.device.index);
+      state.memory.push_back(SegmentMemory::find(ids[member.rank]));
+      if (!state.memory.back()) fail(ErrorKind::world_failed, "World: rank {} has left", member.rank);
+    }
+    open_segments(state);
+    return true;
+  });
+}
+
+/// From here on, they meet over sockets of their own, which carry descriptors and tell of a rank's end.
+void connect_processes(WorldState& state, const SegmentSpec& spec, std::uint64_t token) {
+  Mesh mesh(std::to_string(token), state.rank, state.size, state.timeout_seconds);
+  const AllGatherBytes over_mesh = all_gather_over(mesh);
+  std::vector<Descriptor> own;
+  all_ranks(state.size, over_mesh, [&] {
+    own = SegmentMemory::create_shareable(spec);
+    return true;
+  });
+  const std::vector<Mesh::Message> messages = mesh.all_gather({}, own);
+  std::vector<HostWords*> words;
+  all_ranks(state.size, over_mesh, [&] {
+    for (const Mesh::Message& message : messages)
+      words.push_back(state.memory.emplace_back(SegmentMemory::map(spec, message.descriptors))->segment().host);
+    open_segments(state);
+    return true;
+  });
+  state.watcher = std::make_unique<Watcher>(std::move(mesh), state.rank, words, state.timeout_seconds);
+}
+
 }  // namespace
 
-std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes,
-                                       const WorldOptions& options) {
+void check_rank(int rank, int size) {
   if (size < 1 || size > max_ranks) {
     fail(ErrorKind::invalid_argument, "World: size is {}, but must be from 1 to {}", size, max_ranks);
   }
   if (rank < 0 || rank >= size) {
     fail(ErrorKind::invalid_argument, "World: rank is {}, but must be from 0 to {}", rank, size - 1);
   }
+}
+
+std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes,
+                                       const WorldOptions& options) {
+  check_rank(rank, size);
   if (!all_gather_bytes) fail(ErrorKind::invalid_argument, "World: the all-gather callback is empty");
+  if (!device.is_cuda()) device = Device::cpu();
+  const std::vector<Member> members =
+      all_ranks(size, all_gather_bytes, [&] { return introduce(rank, device, options); });
+  const Member& own = members[rank];
 
-  std::shared_ptr<SegmentMemory> own;
-  const std::vector<Member> members = all_ranks(size, all_gather_bytes, [&] {
-    require_usable("World", device);
-    const double timeout = timeout_seconds(options);
-    own = SegmentMemory::create(device, size, options.heap_bytes);
-    return Member{.rank = rank,
-                  .device = device,
-                  .processors = processor_count(device),
-                  .heap_bytes = options.heap_bytes,
-                  .timeout_seconds = timeout,
-                  .process = this_process(),
-                  .segment = own->id()};
-  });
-
-  auto state = std::make_unique<WorldState>();
+  auto state = std::make_unique<WorldState>(options.heap_bytes);
   state->rank = rank;
   state->size = size;
   state->device = device;
-  state->heap_bytes = options.heap_bytes;
-  state->timeout_seconds = members[rank].timeout_seconds;
-  state->processors = check_roster(members, this_machine());
-  state->shares_gpu = device.is_cuda() && ranks_on(members, device) > 1;
-  all_ranks(size, all_gather_bytes, [&] {
-    connect(*state, members);
-    return true;
-  });
+  state->timeout_seconds = own.timeout_seconds;
+  state->processors = check_roster(members);
+  state->shares_gpu = device.is_cuda() && ranks_beside(members, own) > 1;
+  state->shares_context = device.is_cuda() && ranks_beside(members, own, true) > 1;
+  const auto atomics = all_ranks(size, all_gather_bytes, [&] { return check_links(own, members, this_machine()); });
+  state->has_atomics = std::ranges::count(atomics, true) == size;
+
+  const SegmentSpec spec{device, size, options.heap_bytes, options.link};
+  if (std::ranges::count(members, own.process, &Member::process) == size) {
+    connect_threads(*state, spec, members, all_gather_bytes);
+  } else {
+    connect_processes(*state, spec, members.front().token);
+  }
   return state;
 }
 

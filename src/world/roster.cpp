@@ -1,26 +1,29 @@
 #include "world/roster.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <charconv>
-#include <cstdlib>
+#include <fstream>
 #include <limits>
 #include <optional>
-#include <set>
+#include <random>
 #include <string_view>
 
 #include "kernels/tiling.hpp"
-#include "runtime/driver.hpp"
+#include "runtime/device.hpp"
 #include "runtime/fail.hpp"
 #include "runtime/text.hpp"
-#include "tileweft/device/segment.hpp"
+#include "world/environment.hpp"
+#include "world/signature.hpp"
 
 namespace tileweft::detail {
 namespace {
 
 /// A positive number, or nothing if the variable is unset or empty.
 std::optional<double> positive_setting(const char* name) {
-  const char* setting = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never write the environment.
-  const std::string_view text = setting == nullptr ? "" : setting;
+  const std::string setting = from_this_process(name);
+  const std::string_view text = setting;
   if (text.empty()) return std::nullopt;
   double value = 0;
   const auto [end, status] = std::from_chars(text.begin(), text.end(), value);
@@ -28,12 +31,32 @@ std::optional<double> positive_setting(const char* name) {
   fail(ErrorKind::invalid_argument, "World: {} is '{}', but must be a positive number", name, text);
 }
 
+std::uint64_t random_number() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<std::uint64_t>()(entropy);
+}
+
+std::uint64_t machine_number() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return signature_of(boot);
+}
+
+/// Two containers may each have a process with this ID, and a forked one has its parent's random number.
+std::uint64_t process_number() {
+  static const std::uint64_t random = random_number();
+  return random + ::getpid();
+}
+
 void check_agreement(const Member& first, const Member& member, int place) {
   constexpr ErrorKind invalid = ErrorKind::invalid_argument;
   if (member.rank != place) fail(invalid, "World: rank {} was gathered in the place of rank {}", member.rank, place);
-  if (member.process != first.process) {
-    fail(ErrorKind::unsupported, "World: rank {} is in another process than rank 0, but ranks must be threads", place);
-  }
+  if (member.machine != first.machine)
+    fail(ErrorKind::unsupported, "World: rank {} is on another machine than rank 0, but the ranks must be on one",
+         place);
+  if (member.sm_limit != first.sm_limit)
+    fail(invalid, "World: sm_limit is {} on rank {}, but {} on rank 0", member.sm_limit, place, first.sm_limit);
+  if (member.link != first.link) fail(invalid, "World: rank {} asks for another link than rank 0", place);
   if (member.device.kind != first.device.kind) {
     fail(invalid, "World: rank {} is on {} and rank 0 on {}, but a world is all CPU or all GPU", place,
          name_of(member.device), name_of(first.device));
@@ -48,24 +71,41 @@ void check_agreement(const Member& first, const Member& member, int place) {
 }
 
 /// Ranks that share a GPU wait for each other, so their kernels must all be able to run at once.
-int share_of_gpu(const Member& member, int sharers, const Topology& topology) {
+int share_of_gpu(const Member& member, int sharers, int threads) {
   if (sharers * wide_tiling.cluster_blocks() > member.processors) {
     fail(ErrorKind::unsupported, "World: {} ranks share {}, but its {} SMs allow at most {}", sharers,
          name_of(member.device), member.processors, member.processors / wide_tiling.cluster_blocks());
   }
-  if (sharers > topology.hardware_queues) {
+  if (threads > member.hardware_queues) {
     fail(ErrorKind::unsupported,
          "World: {} ranks share {}, which runs only {} streams side by side (CUDA_DEVICE_MAX_CONNECTIONS, at most 32)",
-         sharers, name_of(member.device), topology.hardware_queues);
+         threads, name_of(member.device), member.hardware_queues);
   }
   return std::min(member.processors / sharers, max_workers / Hopper::courier_warps);
 }
 
 }  // namespace
 
-Topology this_machine() {
+Member introduce(int rank, Device device, const WorldOptions& options) {
+  require_usable("World", device);
+  if (options.sm_limit < 0)
+    fail(ErrorKind::invalid_argument, "World: sm_limit is {}, but must be positive, or 0 for no limit",
+         options.sm_limit);
+  if (options.link > Link::host)
+    fail(ErrorKind::invalid_argument, "World: the link is {}, which is unknown", static_cast<int>(options.link));
   const double queues = positive_setting("CUDA_DEVICE_MAX_CONNECTIONS").value_or(8);
-  return {.can_access_peer = driver::can_access_peer, .hardware_queues = static_cast<int>(std::min(queues, 32.0))};
+  return {.rank = rank,
+          .device = device,
+          .gpu = device.is_cuda() ? driver::gpu_name(device.index) : driver::GpuName{},
+          .processors = processor_count(device),
+          .hardware_queues = static_cast<int>(std::min(queues, 32.0)),
+          .heap_bytes = options.heap_bytes,
+          .timeout_seconds = timeout_seconds(options),
+          .sm_limit = options.sm_limit,
+          .link = options.link,
+          .machine = machine_number(),
+          .process = process_number(),
+          .token = random_number()};
 }
 
 double timeout_seconds(const WorldOptions& options) {
@@ -76,27 +116,43 @@ double timeout_seconds(const WorldOptions& options) {
   fail(ErrorKind::invalid_argument, "World: the timeout is {} s, but must be positive", seconds);
 }
 
-int ranks_on(std::span<const Member> members, Device device) {
-  return static_cast<int>(std::ranges::count(members, device, &Member::device));
+int ranks_beside(std::span<const Member> members, const Member& member, bool in_its_process) {
+  return static_cast<int>(std::ranges::count_if(members, [&](const Member& other) {
+    return other.gpu == member.gpu && (!in_its_process || other.process == member.process);
+  }));
 }
 
-int check_roster(std::span<const Member> members, const Topology& topology) {
-  int share = std::numeric_limits<int>::max();
-  std::set<int> gpus;
+int check_roster(std::span<const Member> members) {
+  int share = members.front().sm_limit > 0 ? members.front().sm_limit : std::numeric_limits<int>::max();
   for (int place = 0; const Member& member : members) {
     check_agreement(members.front(), member, place++);
-    const int sharers = ranks_on(members, member.device);
-    if (member.device.is_cuda()) gpus.insert(member.device.index);
-    share = std::min(share, member.device.is_cuda() ? share_of_gpu(member, sharers, topology)
+    const int sharers = ranks_beside(members, member);
+    share = std::min(share, member.device.is_cuda() ? share_of_gpu(member, sharers, ranks_beside(members, member, true))
                                                     : std::max(member.processors / sharers, 1));
   }
-  for (const int gpu : gpus) {
-    for (const int peer : gpus) {
-      if (gpu == peer || topology.can_access_peer(gpu, peer)) continue;
-      fail(ErrorKind::unsupported, "World: cuda:{} has no peer access to cuda:{}", gpu, peer);
-    }
-  }
   return share;
+}
+
+Topology this_machine() {
+  const auto find = [](const driver::GpuName& name) -> std::optional<int> {
+    for (int gpu = 0; gpu < driver::gpu_count(); ++gpu) {
+      if (driver::gpu_name(gpu) == name) return gpu;
+    }
+    return std::nullopt;
+  };
+  return {find, driver::can_access_peer, driver::has_peer_atomics};
+}
+
+bool check_links(const Member& own, std::span<const Member> members, const Topology& topology) {
+  bool has_atomics = !own.device.is_cuda() || own.link == Link::direct;
+  for (const Member& member : members) {
+    if (member.gpu == own.gpu) continue;
+    const std::optional<int> peer = topology.find(member.gpu);
+    if (peer && !topology.can_access_peer(own.device.index, *peer))
+      fail(ErrorKind::unsupported, "World: {} has no peer access to cuda:{}", name_of(own.device), *peer);
+    has_atomics = has_atomics && peer && topology.has_peer_atomics(own.device.index, *peer);
+  }
+  return has_atomics;
 }
 
 }  // namespace tileweft::detail

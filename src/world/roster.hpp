@@ -5,6 +5,7 @@
 #include <functional>
 #include <span>
 
+#include "runtime/driver_sharing.hpp"
 #include "tileweft/world.hpp"
 
 // Whether a set of ranks can form a world. Every rank judges the same roster, so all reach the same verdict.
@@ -14,29 +15,41 @@ namespace tileweft::detail {
 /// What a rank tells the others about itself.
 struct Member {
   int rank;
-  Device device;
-  int processors;  ///< Of the whole device.
+  Device device;  ///< As its own process numbers them.
+  driver::GpuName gpu;
+  int processors;       ///< Of the whole device.
+  int hardware_queues;  ///< Streams that its process runs on a GPU without one waiting behind another.
   std::size_t heap_bytes;
   double timeout_seconds;
-  std::uint64_t process;  ///< A random number that names its process.
-  std::uint64_t segment;  ///< Names its memory within that process.
+  int sm_limit;
+  Link link;
+  std::uint64_t machine;
+  std::uint64_t process;
+  std::uint64_t token;  ///< Random. Rank 0's names the world.
 };
 
-/// What the roster needs to know of the machine.
-struct Topology {
-  std::function<bool(int gpu, int peer)> can_access_peer;
-  int hardware_queues;  ///< Streams that a GPU runs without one waiting behind another.
-};
-
-Topology this_machine();
+/// Throws if `device` or `options` will not do.
+Member introduce(int rank, Device device, const WorldOptions& options);
 
 /// The deadline that `options` and the environment ask for.
 double timeout_seconds(const WorldOptions& options);
 
-/// How many of `members` are on `device`.
-int ranks_on(std::span<const Member> members, Device device);
+/// How many of `members` are on the device of `member`, itself included.
+int ranks_beside(std::span<const Member> members, const Member& member, bool in_its_process = false);
 
 /// Throws if they cannot form a world. Returns the SMs or threads that each may use, which is the same for all.
-int check_roster(std::span<const Member> members, const Topology& topology);
+int check_roster(std::span<const Member> members);
+
+/// What this process knows of the links between GPUs.
+struct Topology {
+  std::function<std::optional<int>(const driver::GpuName&)> find;  ///< Nothing for a GPU that it cannot see.
+  std::function<bool(int gpu, int peer)> can_access_peer;
+  std::function<bool(int gpu, int peer)> has_peer_atomics;
+};
+
+Topology this_machine();
+
+/// Throws if `own` is known not to reach every other GPU. Returns whether it is known to have atomics on all.
+bool check_links(const Member& own, std::span<const Member> members, const Topology& topology);
 
 }  // namespace tileweft::detail

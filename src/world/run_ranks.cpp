@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "runtime/fail.hpp"
-#include "tileweft/device/segment.hpp"
+#include "tileweft/detail/segment.hpp"
 #include "tileweft/world.hpp"
 #include "world/roster.hpp"
 #include "world/state.hpp"

@@ -11,29 +11,34 @@ namespace tileweft::detail {
 namespace {
 
 std::string describe(const Failure& failure, double timeout_seconds) {
-  if (failure.cause == Failure::Cause::abandoned) return fmt::format("World: rank {} has left", failure.culprit);
-  if (failure.cause == Failure::Cause::timeout) {
-    return fmt::format("{}: rank {} waited {:g} s for rank {} (call {})", name_of(failure.operation), failure.reporter,
-                       timeout_seconds, failure.culprit, failure.call);
+  const std::string_view operation = name_of(failure.operation);
+  const std::string call = failure.call == 0 ? "" : fmt::format(" (call {})", failure.call);
+  switch (failure.cause) {
+    case Failure::Cause::timeout:
+      return fmt::format("{}: rank {} waited {:g} s for rank {}{}", operation, failure.reporter, timeout_seconds,
+                         failure.culprit, call);
+    case Failure::Cause::mismatch:
+      return fmt::format("{}: rank {} differs from rank {} in operation, shape, type or options{}", operation,
+                         failure.culprit, failure.reporter, call);
+    case Failure::Cause::no_atomics:
+      return fmt::format("{}: rank {} used an atomic on rank {}, but this world's links have none", operation,
+                         failure.reporter, failure.culprit);
+    case Failure::Cause::too_many_blocks:
+      return fmt::format("{}: rank {} used a barrier between blocks in a grid of over {}", operation, failure.reporter,
+                         max_workers);
+    case Failure::Cause::abandoned:
+      break;
   }
-  return fmt::format("{}: rank {} differs from rank {} in operation, shape, type or options (call {})",
-                     name_of(failure.operation), failure.culprit, failure.reporter, failure.call);
+  return fmt::format("World: rank {} has left", failure.culprit);
 }
 
 }  // namespace
 
 std::string_view name_of(Operation operation) {
-  switch (operation) {
-    case Operation::all_gather:
-      return "all_gather";
-    case Operation::reduce_scatter:
-      return "reduce_scatter";
-    case Operation::all_gather_gemm:
-      return "all_gather_gemm";
-    case Operation::gemm_reduce_scatter:
-      return "gemm_reduce_scatter";
-  }
-  return "an unknown operation";
+  constexpr std::array<std::string_view, static_cast<int>(Operation::user_kernel) + 1> names{
+      "all_gather",      "reduce_scatter",      "all_reduce", "broadcast", "barrier",
+      "all_gather_gemm", "gemm_reduce_scatter", "allocate",   "World",     "a kernel"};
+  return names.at(static_cast<int>(operation));
 }
 
 WorldState& WorldState::of(const World& world) {
@@ -44,6 +49,7 @@ WorldState& WorldState::of(const World& world) {
 WorldHandle WorldState::handle() const {
   return {.rank = rank,
           .size = size,
+          .has_atomics = has_atomics,
           .timeout_nanoseconds = static_cast<std::uint64_t>(timeout_seconds * 1e9),
           .own = segment(rank),
           .segments = memory[rank]->table()};
@@ -53,7 +59,7 @@ Queue WorldState::queue(Operation operation, const Launch& launch) const {
   Queue queue = make_queue(name_of(operation), device, launch, processors);
   queue.stream = launch.stream.value_or(stream.get());
   queue.allows_dependents = !shares_gpu;
-  if (shares_gpu && driver::is_default_stream(queue.stream)) {
+  if (shares_context && driver::is_default_stream(queue.stream)) {
     fail(ErrorKind::invalid_argument,
          "{}: ranks that share a GPU would block each other on its default stream; give each its own, or none",
          name_of(operation));
@@ -62,7 +68,7 @@ Queue WorldState::queue(Operation operation, const Launch& launch) const {
 }
 
 void WorldState::use_stream(Stream next) {
-  if (!shares_gpu || std::exchange(last_stream, next) == next) return;
+  if (!shares_context || std::exchange(last_stream, next) == next) return;
   // When threads make the first launches on their streams at the same moment, the driver (580 at least) may put one
   // stream's work behind another's, which deadlocks ranks. First launches made one at a time never do.
   static std::mutex first_launch;
@@ -71,16 +77,18 @@ void WorldState::use_stream(Stream next) {
 }
 
 void WorldState::check() const {
-  const std::uint64_t word = std::atomic_ref(*segment(rank).host_failure).load();
+  const std::uint64_t word = std::atomic_ref(segment(rank).host->failure).load();
   if (word == 0) return;
-  fail(ErrorKind::world_failed, "{}; this world can no longer be used",
-       describe(Failure::unpack(word), timeout_seconds));
+  Failure failure = Failure::unpack(word);
+  // The rank that was waited for may itself have been waiting.
+  if (watcher && failure.cause == Failure::Cause::timeout) failure.culprit = watcher->stopped_rank_or(failure.culprit);
+  fail(ErrorKind::world_failed, "{}; this world can no longer be used", describe(failure, timeout_seconds));
 }
 
 void WorldState::poison(const Failure& failure) const {
   for (int distance = 1; distance <= size; ++distance) {
     std::uint64_t healthy = 0;
-    std::atomic_ref(*segment((rank + distance) % size).host_failure).compare_exchange_strong(healthy, failure.pack());
+    std::atomic_ref(segment((rank + distance) % size).host->failure).compare_exchange_strong(healthy, failure.pack());
   }
 }
 

@@ -8,7 +8,9 @@
 
 #include "runtime/device.hpp"
 #include "tileweft/world.hpp"
+#include "world/heap.hpp"
 #include "world/segment_memory.hpp"
+#include "world/watcher.hpp"
 
 namespace tileweft::detail {
 
@@ -16,14 +18,19 @@ std::string_view name_of(Operation operation);
 
 /// What a `World` holds.
 struct WorldState {
+  explicit WorldState(std::size_t heap_bytes) : heap(heap_bytes) {}
+
   int rank = 0;
   int size = 0;
   Device device;
-  std::size_t heap_bytes = 0;
   double timeout_seconds = 0;
   int processors = 0;  ///< This rank's share of its device.
   bool shares_gpu = false;
+  bool shares_context = false;  ///< Whether a rank that shares it is in this process.
+  bool has_atomics = false;
+  Heap heap;
   std::vector<std::shared_ptr<SegmentMemory>> memory;  ///< By rank.
+  std::unique_ptr<Watcher> watcher;                    ///< If the ranks are processes.
   std::shared_ptr<CUstream_st> stream;
   std::optional<Stream> last_stream;
   std::mutex calling;
@@ -44,6 +51,8 @@ struct WorldState {
   /// Fails the world from the host, on every rank where it has not failed yet.
   void poison(const Failure& failure) const;
 };
+
+void check_rank(int rank, int size);
 
 /// The steps of `World`'s constructor. Whatever goes wrong on one rank is thrown on all.
 std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes,

@@ -15,7 +15,7 @@ namespace {
 
 void sum_on_cpu(const SumParams& params, int threads) {
   const WorldHandle& world = params.world;
-  const bool failed = std::atomic_ref(world.own.control->failure).load() != 0;
+  const bool failed = std::atomic_ref(world.own.host->failure).load() != 0;
   cpu::for_each_window(params.own, threads, [&](const cpu::Window& window) {
     // Adding to -0 changes no value, not even a zero's sign.
     std::vector<float> sums(window.size(), failed ? std::numeric_limits<float>::quiet_NaN() : -0.0F);

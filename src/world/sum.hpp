@@ -2,7 +2,7 @@
 
 #include "runtime/device.hpp"
 #include "runtime/output.hpp"
-#include "tileweft/device/segment.hpp"
+#include "tileweft/detail/segment.hpp"
 
 namespace tileweft::detail {
 

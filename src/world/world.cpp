@@ -3,7 +3,10 @@
 #include <utility>
 
 #include "runtime/arguments.hpp"
+#include "runtime/driver_sharing.hpp"
+#include "world/environment.hpp"
 #include "world/exchange.hpp"
+#include "world/roster.hpp"
 #include "world/split.hpp"
 #include "world/state.hpp"
 
@@ -32,6 +35,24 @@ std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks) {
 World::World(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes, const WorldOptions& options)
     : state_(detail::join_world(rank, size, device, all_gather_bytes, options)) {}
 
+World World::meet(std::string_view name, int rank, int size, Device device, const WorldOptions& options) {
+  detail::check_rank(rank, size);
+  detail::Mesh mesh(name, rank, size, detail::timeout_seconds(options));
+  return {rank, size, device, all_gather_over(mesh), options};
+}
+
+std::optional<Launcher> Launcher::from_environment() { return detail::find_launcher(detail::from_this_process); }
+
+World World::from_environment(std::optional<Device> device, const WorldOptions& options) {
+  const Launcher launcher = Launcher::from_environment().value_or(Launcher{});
+  if (!device) {
+    const int gpus = detail::driver::gpu_count();
+    device = gpus == 0 ? Device::cpu() : Device::cuda(launcher.local_rank % gpus);
+  }
+  if (launcher.size > 1) return meet(launcher.job, launcher.rank, launcher.size, *device, options);
+  return {0, 1, *device, [](auto mine, auto all) { std::ranges::copy(mine, all.begin()); }, options};
+}
+
 World::World(World&& other) noexcept = default;
 
 World& World::operator=(World&& other) noexcept {
@@ -44,6 +65,8 @@ World::~World() {
   if (!state_ || !state_->stream) return;
   try {
     detail::driver::synchronize(state_->device.index, state_->stream.get());
+    // Once the others see that this rank has left, they no longer wait for its kernels.
+    if (state_->watcher && !state_->shares_context) detail::driver::synchronize_gpu(state_->device.index);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken context has nothing left to wait for.
   }
 }
@@ -51,7 +74,9 @@ World::~World() {
 int World::rank() const { return WorldState::of(*this).rank; }
 int World::size() const { return WorldState::of(*this).size; }
 Device World::device() const { return WorldState::of(*this).device; }
-std::size_t World::heap_bytes() const { return WorldState::of(*this).heap_bytes; }
+std::size_t World::heap_bytes() const { return WorldState::of(*this).heap.bytes(); }
+int World::sm_count() const { return WorldState::of(*this).processors; }
+DeviceHandle World::device_handle() const { return DeviceHandle(WorldState::of(*this).handle()); }
 Stream World::stream() const { return WorldState::of(*this).stream.get(); }
 
 void World::check() const { WorldState::of(*this).check(); }

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "runtime/arithmetic.hpp"
+#include "runtime/driver_sharing.hpp"
 #include "runtime/fail.hpp"
 #include "tests/emulator/global_memory.hpp"
 #include "tests/emulator/streams.hpp"
@@ -17,6 +18,8 @@ namespace {
 void insist(bool holds, const char* rule) {
   if (!holds) fail(ErrorKind::driver, "the emulated driver needs {}", rule);
 }
+
+[[noreturn]] void refuse_processes() { fail(ErrorKind::unsupported, "emulated GPUs belong to one process"); }
 
 Memory freed_when_idle(int gpu, const Memory& memory) {
   return {memory.get(), [gpu, memory](std::byte* /*data*/) { emulator::wait_for_gpu(gpu); }};
@@ -38,6 +41,14 @@ GpuInfo gpu_info(int /*gpu*/) {
 
 bool can_access_peer(int gpu, int peer) { return gpu != peer; }
 void enable_peer_access(int gpu, int peer) { emulator::allow_peer_access(gpu, peer); }
+
+GpuName gpu_name(int gpu) { return {static_cast<std::uint8_t>(gpu + 1)}; }
+bool has_peer_atomics(int /*gpu*/, int /*peer*/) { return true; }
+void synchronize_gpu(int gpu) { emulator::wait_for_gpu(gpu); }
+
+Descriptor create_shareable(int /*gpu*/, std::size_t /*bytes*/) { refuse_processes(); }
+Memory map_shareable(int /*gpu*/, const Descriptor& /*memory*/, std::size_t /*bytes*/) { refuse_processes(); }
+Memory pin(int /*gpu*/, const Memory& /*host*/, std::size_t /*bytes*/) { refuse_processes(); }
 
 bool is_memory_of(int gpu, const void* pointer) {
   const std::optional<int> owner = emulator::owner_of(pointer);

@@ -1,9 +1,12 @@
 #include "tileweft/collectives.hpp"
 
+#include "harness/payload.hpp"
+#include "harness/stress.hpp"
 #include "runtime/numbers.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/trial.hpp"
+#include "world/state.hpp"
 
 namespace tileweft::test {
 namespace {
@@ -83,6 +86,92 @@ TEST_P(Collectives, ReduceScatterSumsInRankOrderAndRoundsOnce) {
   }
 }
 
+TEST_P(Collectives, AllReduceAndBroadcastTakeOtherStridesOnEachRank) {
+  for (int seed = 0; seed < 12; ++seed) {
+    Dice dice(seed);
+    const Shape shape(dice);
+    const auto algorithm =
+        seed % 2 == 0 && shape.ranks < 5 ? AllReduceAlgorithm::one_shot : AllReduceAlgorithm::two_shot;
+    std::vector<float> sums(shape.sizes[0] * shape.sizes[1] * shape.sizes[2]);
+    std::vector<Array> terms;
+    std::vector<Array> results;
+    for (int rank = 0; rank < shape.ranks; ++rank) {
+      const Array term = random_array(shape.dtype, shape.sizes, Values::integers, seed * 10 + rank);
+      std::ranges::transform(sums, values_of(term), sums.begin(), std::plus());
+      terms.push_back(Array::copy_of(term.view(), device(), shape.dtype, dice.storage()));
+      results.emplace_back(device(), shape.dtype, shape.sizes, dice.storage()).poison();
+    }
+    const std::string sent = bytes_of(terms.back());
+    const auto body = [&](World& world) {
+      all_reduce(world, terms[world.rank()].view(), results[world.rank()].view(), {algorithm});
+      broadcast(world, terms[world.rank()].view(), {.root = shape.ranks - 1});
+    };
+    // On a GPU, a small heap only makes for more rounds.
+    run_ranks(std::vector(shape.ranks, device()), body, {.heap_bytes = device().is_cuda() ? 48U << 10U : 1U << 20U});
+    for (int rank = 0; rank < shape.ranks; ++rank) {
+      ASSERT_TRUE(values_of(results[rank]) == sums && results[rank].gaps_are_intact()) << "seed " << seed;
+      ASSERT_TRUE(bytes_of(terms[rank]) == sent && terms[rank].gaps_are_intact()) << "seed " << seed;
+    }
+  }
+}
+
+TEST_P(Collectives, AMixWithDelaysIsRightAcrossTheWrapOfTheEpoch) {
+  const bool is_quick = device().is_cuda() && !gpu_is_emulated();
+  const StressSpec spec{
+      .calls = is_quick ? 100'000 : 200, .largest_log2 = is_quick ? 19 : 14, .delays = !gpu_is_emulated()};
+  const auto body = [&](World& world) {
+    const Verdict verdict = stress_collectives(world, spec);
+    EXPECT_TRUE(verdict.passed()) << verdict.first_wrong;
+    EXPECT_GT(verdict.checked, spec.calls * 100);
+    detail::Control control{};
+    detail::copy_and_wait(device(), &control, detail::WorldState::of(world).handle().own.control, sizeof control,
+                          world.stream());
+    EXPECT_GE(control.calls, spec.calls);
+    EXPECT_LT(control.epoch, detail::first_epoch);
+  };
+  run_ranks(std::vector(is_quick ? 8 : 3, device()), body,
+            {.heap_bytes = device().is_cuda() ? 1U << 20U : stress_heap_bytes});
+}
+
+TEST(CollectiveVerification, RejectsAStaleResultAndAZeroOfTheWrongSign) {
+  run_ranks({Device::cpu()}, [](World& world) {
+    const Payload payload(world, DType::f32, 2000, 0);
+    const CollectiveCall call{.operation = detail::Operation::all_reduce, .columns = 1000};
+    std::vector<float> sums(1000);
+    const auto* result = reinterpret_cast<const std::byte*>(sums.data());
+    payload.enqueue(call, sums.data());
+    EXPECT_TRUE(payload.verify(call, result).passed());
+    EXPECT_FALSE(payload.verify({.operation = call.operation, .columns = 1000, .first = 8}, result).passed());
+    for (const int kind : {FP_ZERO, FP_SUBNORMAL, FP_INFINITE, FP_NAN})
+      EXPECT_TRUE(std::ranges::any_of(sums, [&](float sum) { return std::fpclassify(sum) == kind; }));
+    for (float& sum : sums) sum += 0;
+    EXPECT_FALSE(payload.verify(call, result).passed());
+  });
+}
+
+TEST_P(Collectives, ThatDifferOrLackARankFailWithNaN) {
+  using Call = std::function<void(World&, const Tensor&)>;
+  const Call small = [](World& world, const Tensor& x) { all_reduce(world, x, x); };
+  const Call large = [](World& world, const Tensor& x) { all_reduce(world, x, x, {AllReduceAlgorithm::two_shot}); };
+  const Call shorter = [&](World& world, const Tensor& x) { small(world, x.slice(0, {0, 3})); };
+  const Call other = [](World& world, const Tensor& /*x*/) { barrier(world); };
+  const Call none = [](World& /*world*/, const Tensor& /*x*/) {};
+  for (const Call* usual : {&small, &large}) {
+    for (const Call* odd : {&shorter, &other, &none}) {
+      const Array start = random_array(DType::f16, {4, 100}, Values::integers, 1);
+      const std::array arrays{Array::copy_of(start.view(), device(), DType::f16),
+                              Array::copy_of(start.view(), device(), DType::f16)};
+      const auto body = [&](World& world) {
+        (*(world.rank() == 0 ? usual : odd))(world, arrays.at(world.rank()).view());
+      };
+      const WorldOptions options{1U << 20U, std::chrono::milliseconds(odd == &none ? 100 : 30'000)};
+      EXPECT_TRUE(refuses([&] { run_ranks({device(), device()}, body, options); },
+                          odd == &none ? "for rank 1" : "differs from rank", ErrorKind::world_failed));
+      EXPECT_TRUE(is_all_nan(arrays[0]));
+    }
+  }
+}
+
 TEST_P(Collectives, WorkInPlace) {
   const Array start = random_array(DType::f32, {7, 12}, Values::integers, 1);
   const std::array arrays{Array::copy_of(start.view(), device(), DType::f32),
@@ -112,6 +201,12 @@ TEST_P(Collectives, NameBadArguments) {
         EXPECT_TRUE(refuses([&] { all_gather(world, whole.view(), whole.view(), {.dim = 2}); }, "dim is 2"));
         EXPECT_TRUE(refuses([&] { reduce_scatter(world, other.view(), whole.view().slice(0, {0, 3})); },
                             "shard is [3, 8], but rank 0's part of [4, 8] is [4, 8]"));
+        const Tensor left = whole.view().slice(1, {0, 4});
+        EXPECT_TRUE(refuses([&] { all_reduce(world, left, whole.view().slice(1, {2, 6})); }, "term overlaps sum"));
+        EXPECT_TRUE(refuses([&] { all_gather(world, left.transposed(), left); }, "overlaps"));
+        EXPECT_TRUE(refuses([&] { all_reduce(world, left.slice(0, {0, 2}), whole.view().slice(1, {4, 8})); },
+                            "must have term's shape"));
+        EXPECT_TRUE(refuses([&] { broadcast(world, left, {.root = 1}); }, "root is 1"));
       },
       small_heap);
 }

@@ -79,11 +79,12 @@ TEST_P(Worlds, ReleaseTheOthersWhenARankThrows) {
 }
 
 TEST_P(Worlds, ShareOneRanksSetUpErrorWithAll) {
-  const auto expect_on_both = [](const WorldOptions& second, const std::string& words, ErrorKind kind) {
+  const auto expect_on_both = [](const WorldOptions& second, const std::string& words, ErrorKind kind,
+                                 const WorldOptions& first = patient) {
     detail::ThreadGroup group(2, 1000);
     const auto join = [&](int rank) {
       const auto meet = [&](auto mine, auto all) { group.all_gather(rank, mine, all); };
-      return refuses([&] { const World world(rank, 2, device(), meet, rank == 0 ? patient : second); }, words, kind);
+      return refuses([&] { const World world(rank, 2, device(), meet, rank == 0 ? first : second); }, words, kind);
     };
     auto other = std::async(std::launch::async, join, 1);
     EXPECT_TRUE(join(0));
@@ -91,7 +92,8 @@ TEST_P(Worlds, ShareOneRanksSetUpErrorWithAll) {
   };
   expect_on_both({.heap_bytes = 4096, .timeout = 1000s}, "heap_bytes is 4096 on rank 1", ErrorKind::invalid_argument);
   expect_on_both({.timeout = -1s}, "must be positive (on rank 1)", ErrorKind::invalid_argument);
-  expect_on_both({.heap_bytes = std::size_t{1} << 47U}, "too little", ErrorKind::out_of_memory);
+  const WorldOptions vast{.heap_bytes = std::size_t{1} << 47U};
+  expect_on_both(vast, "too little", ErrorKind::out_of_memory, vast);
 }
 
 TEST_P(Worlds, CanBeMoved) {

@@ -89,6 +89,8 @@ class ControlFlow {
 
 bool acquires(const Instruction& it) { return it.is("ld.acquire.sys"); }
 bool releases(const Instruction& it) { return it.is("st.release.sys"); }
+/// A packet vouches for itself, and orders nothing else.
+bool polls(const Instruction& it) { return acquires(it) || it.is("ld.relaxed.sys.global.v2.u64"); }
 bool pauses(const Instruction& it) { return it.is("nanosleep"); }
 bool loads_by_tma(const Instruction& it) { return it.is("cp.async.bulk") && it.has(".shared::cluster.global"); }
 bool stores_by_tma(const Instruction& it) { return it.is("cp.async.bulk") && it.has(".global.shared::cta"); }
@@ -121,7 +123,7 @@ std::vector<std::string> broken_rules(const std::string& kernel) {
   const ControlFlow flow(kernel);
   std::vector<std::string> broken;
   if (flow.any(is_narrow_signal)) broken.emplace_back("a signal is not at system scope");
-  if (flow.has_path(pauses, pauses, acquires)) broken.emplace_back("a loop polls without an acquire");
+  if (flow.has_path(pauses, pauses, polls)) broken.emplace_back("a loop polls without an acquire");
   if (flow.any(acquires) && !flow.any(releases)) broken.emplace_back("signals are acquired but never released");
   if (flow.has_path(acquires, loads_by_tma, fences_global))
     broken.emplace_back("a TMA load follows a signal with no proxy fence");

@@ -9,7 +9,12 @@ cp -r "$(dirname "$0")/../../examples" "$scratch/source"
 cmake -S "$scratch/source" -B "$scratch/build" -G Ninja -DCMAKE_PREFIX_PATH="$scratch/prefix"
 cmake --build "$scratch/build"
 "$scratch/build/tensor_parallel_mlp"
-"$scratch/prefix/bin/tileweft" info
+"$scratch/prefix/bin/tileweft" info | tee "$scratch/info"
+if grep -q '^cuda:0' "$scratch/info"; then
+  for example in message_passing all_reduce_rms_norm; do
+    mpirun --allow-run-as-root --oversubscribe -n 2 "$scratch/build/$example"
+  done
+fi
 
 if nm --dynamic --defined-only --demangle "$1/libtileweft.so" | grep -vE ' (typeinfo (name )?for )?tileweft::'; then
   echo "the library exports the symbols above, which are not its own"

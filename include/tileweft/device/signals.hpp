@@ -1,117 +1,104 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
-#include "tileweft/detail/ptx/atomic.hpp"
-#include "tileweft/detail/ptx/clock.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
-#include "tileweft/device/segment.hpp"
+#include "tileweft/detail/waiter.hpp"
+#include "tileweft/device/transfer.hpp"
+
+// A signal publishes the writes that its thread has made or synchronised with, to the thread that waits for it.
+// A wait ends at the world's deadline, which fails the world. It returns false if the world has failed before the
+// signal came: the data is then not to be trusted, and `World::check` says why. Nothing here needs atomics on a link.
+
+namespace tileweft::device {
+
+/// It asks the host too, which takes a few microseconds.
+TILEWEFT_DEVICE bool has_failed(const DeviceHandle& world) {
+  const detail::WorldHandle& internals = detail::internals(world);
+  return detail::has_failed(internals) || detail::ptx::load_relaxed(internals.own.host->failure) != 0;
+}
+
+/// Polls until `has_come()`, which must do its own acquiring, as an atomic does. `rank` is the one to blame.
+template <class HasCome>
+TILEWEFT_DEVICE bool wait_until(const DeviceHandle& world, int rank, const HasCome& has_come) {
+  return detail::Waiter{detail::internals(world)}.until(rank, has_come, [&] { return rank; });
+}
+
+/// Sends `rank` one more signal on a channel. One thread at a time may send on a channel to a rank.
+TILEWEFT_DEVICE void signal(const DeviceHandle& world, Signal* channel, int rank) {
+  if (detail::has_failed(detail::internals(world))) return;  // Or it might vouch for data that never came.
+  detail::ptx::store_release(on_rank(world, channel + world.rank, rank)->arrived, ++channel[rank].sent);
+}
+
+/// Takes the next signal from `rank`. One thread at a time may wait on a channel for a rank.
+TILEWEFT_DEVICE bool wait(const DeviceHandle& world, Signal* channel, int rank) {
+  return detail::Waiter{detail::internals(world)}.until_reached(rank, channel[rank].arrived, ++channel[rank].taken);
+}
+
+/// Sets a word on `rank`. Give each word one writer, and values that only rise.
+TILEWEFT_DEVICE void signal(const DeviceHandle& world, std::uint64_t* word, std::uint64_t value, int rank) {
+  if (!detail::has_failed(detail::internals(world))) detail::ptx::store_release(*on_rank(world, word, rank), value);
+}
+
+/// Waits until this rank's word has reached `value`, or wrapped past it. `writer` is the rank to blame if it does not.
+TILEWEFT_DEVICE bool wait(const DeviceHandle& world, const std::uint64_t* word, std::uint64_t value, int writer) {
+  return detail::Waiter{detail::internals(world)}.until_reached(writer, *word, value);
+}
+
+}  // namespace tileweft::device
 
 namespace tileweft::detail {
 
-TILEWEFT_DEVICE bool has_failed(const WorldHandle& world) { return ptx::load_relaxed(world.own.control->failure) != 0; }
-
-/// A thread's access to the signals of one call. In every call, one warp of the grid `announce`s, at least one
-/// `meet`s, and each block ends with `finish`. Every wait ends at the world's deadline or at its failure. A
-/// warp whose `meet` fails must neither write to a peer nor report, so that a report always vouches for its data.
-class Signals {
- public:
-  TILEWEFT_DEVICE explicit Signals(const Call& call)
-      : call_(call), number_(call.world.own.control->calls + 1), epoch_(call.world.own.control->epoch) {}
-
-  /// Warp-wide: tells every rank that this one has begun.
-  TILEWEFT_DEVICE void announce() const {
-    if (has_failed(world())) return;
-    for (int peer = ptx::lane_index(); peer < world().size; peer += warp_size) {
-      Arrival& arrival = world().segments[peer].arrivals[world().arrival_slot(number_, world().rank)];
-      ptx::store_relaxed(arrival.signature, call_.signature);
-      ptx::store_release(arrival.call, number_);
-    }
+/// Block-wide. The word that a rank writes to itself counts the barriers that it has reached. `is_to_signal()` is
+/// block-wide too, and comes once the count has been read.
+template <class IsToSignal>
+TILEWEFT_DEVICE bool meet_blocks(const WorldHandle& world, int block, const IsToSignal& is_to_signal) {
+  const int own_slot = barrier_slot(world.rank, block);
+  const std::uint64_t count = ptx::load_relaxed(world.own.barriers[own_slot]) + 1;
+  bool passed = ptx::all_in_block(!has_failed(world));
+  if (passed && is_to_signal()) {
+    for (int peer = ptx::flat_thread_index(); peer < world.size; peer += ptx::block_threads())
+      ptx::store_release(world.segments[peer].barriers[own_slot], count);
   }
-
-  /// Warp-wide: waits until every rank has begun this same call; their heaps may then be written. Returns false
-  /// if the world has failed.
-  [[nodiscard]] TILEWEFT_DEVICE bool meet() const {
-    for (int peer = ptx::lane_index(); peer < world().size; peer += warp_size) {
-      const Arrival& arrival = arrival_of(peer);
-      if (wait(arrival.call, number_, peer) && ptx::load_relaxed(arrival.signature) != call_.signature) {
-        fail(Failure::Cause::mismatch, peer);
-      }
-    }
-    ptx::sync_warp();
-    return ptx::all_lanes(!has_failed(world()));
-  }
-
-  /// Tells `peer` that `worker` has done `step` and its earlier steps, and publishes the writes that this thread
-  /// has made or synchronised with.
-  TILEWEFT_DEVICE void report(int peer, int worker, int step) const {
-    ptx::store_release(world().segments[peer].progress[progress_slot(world().rank, worker)], epoch_ + step + 1);
-  }
-
-  /// Waits for that report from `peer`. Returns false if the world fails first.
-  [[nodiscard]] TILEWEFT_DEVICE bool await(int peer, int worker, int step) const {
-    return wait(world().own.progress[progress_slot(peer, worker)], epoch_ + step + 1, peer);
-  }
-
-  /// For one thread of each block, once the whole block is done. The last block opens the next call.
-  TILEWEFT_DEVICE static void finish(const Call& call) {
-    Control& control = *call.world.own.control;
-    if (ptx::increment_global(control.finished_blocks) + 1 < ptx::block_count()) return;
-    control.finished_blocks = 0;
-    control.calls += 1;
-    control.epoch += call.steps;
-  }
-
- private:
-  [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return call_.world; }
-
-  [[nodiscard]] TILEWEFT_DEVICE const Arrival& arrival_of(int peer) const {
-    return world().own.arrivals[world().arrival_slot(number_, peer)];
-  }
-
-  TILEWEFT_DEVICE bool wait(const std::uint64_t& word, std::uint64_t target, int peer) const {
-    // Reading the host's word crosses PCIe, so only a wait of about a millisecond does it.
-    constexpr std::uint32_t polls_per_check = 1024;
-    const std::uint64_t start = ptx::nanoseconds();
-    for (std::uint32_t polls = 1; !reached(ptx::load_acquire(word), target); ++polls) {
-      if (has_failed(world())) return false;
-      if (polls % polls_per_check == 0) {
-        if (const std::uint64_t failure = ptx::load_relaxed(*world().own.host_failure); failure != 0) {
-          ptx::store_relaxed(world().own.control->failure, failure);
-        } else if (ptx::nanoseconds() - start > world().timeout_nanoseconds) {
-          fail(Failure::Cause::timeout, absent_rank_or(peer));
-        }
-      }
-      ptx::pause(std::min(polls, 64U) * 8);
-    }
-    return true;
-  }
-
-  /// A peer may be silent only because it is itself waiting for a rank that never came.
-  [[nodiscard]] TILEWEFT_DEVICE int absent_rank_or(int peer) const {
-    TILEWEFT_NO_UNROLL
-    for (int rank = 0; rank < world().size; ++rank) {
-      if (!reached(ptx::load_relaxed(arrival_of(rank).call), number_)) return rank;
-    }
-    return peer;
-  }
-
-  /// This rank is told last: whatever it does on learning of the failure, its peers already know.
-  TILEWEFT_DEVICE void fail(Failure::Cause cause, int culprit) const {
-    if (has_failed(world())) return;
-    const Failure failure{cause, call_.operation, world().rank, culprit, static_cast<std::uint32_t>(number_)};
-    TILEWEFT_NO_UNROLL
-    for (int distance = 1; distance <= world().size; ++distance) {
-      const Segment& segment = world().segments[(world().rank + distance) % world().size];
-      ptx::store_relaxed(*segment.host_failure, failure.pack());
-      ptx::store_release(segment.control->failure, failure.pack());
-    }
-  }
-
-  const Call& call_;
-  std::uint64_t number_;
-  std::uint64_t epoch_;
-};
+  for (int peer = ptx::flat_thread_index(); passed && peer < world.size; peer += ptx::block_threads())
+    passed = Waiter{world}.until_reached(peer, world.own.barriers[barrier_slot(peer, block)], count);
+  return ptx::all_in_block(passed);
+}
 
 }  // namespace tileweft::detail
+
+// Every thread of a block calls a barrier, and all get the same answer. Kernels that use barriers must run one at a
+// time on a world, with the same grid on every rank, and all of its blocks on the GPU at once.
+
+namespace tileweft::device::block {
+
+inline constexpr int most_barrier_blocks = detail::max_workers;
+
+/// Meets the block of the same number on every rank, and publishes each one's writes to the others. It says nothing of
+/// any other block's.
+TILEWEFT_DEVICE bool barrier(const DeviceHandle& world) {
+  const detail::WorldHandle& internals = detail::internals(world);
+  if (detail::ptx::grid_blocks() <= most_barrier_blocks)
+    return detail::meet_blocks(internals, static_cast<int>(detail::ptx::flat_block_index()), [] { return true; });
+  if (detail::ptx::flat_thread_index() == 0)
+    detail::Waiter{internals}.fail(detail::Failure::Cause::too_many_blocks, world.rank);
+  return false;
+}
+
+}  // namespace tileweft::device::block
+
+namespace tileweft::device::grid {
+
+/// Meets every block of every rank.
+TILEWEFT_DEVICE bool barrier(const DeviceHandle& world) {
+  namespace ptx = detail::ptx;
+  const detail::WorldHandle& internals = detail::internals(world);
+  return detail::meet_blocks(internals, detail::max_workers, [&] {
+    int& waiting = internals.own.control->waiting_blocks;
+    const bool is_last = ptx::flat_thread_index() == 0 && ptx::increment_global(waiting) + 1 == ptx::grid_blocks();
+    if (is_last) waiting = 0;
+    return !ptx::all_in_block(!is_last);
+  });
+}
+
+}  // namespace tileweft::device::grid

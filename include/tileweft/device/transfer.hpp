@@ -1,28 +1,127 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
 
-#include "tileweft/detail/ptx/thread.hpp"
+#include "tileweft/detail/ptx/shape.hpp"
+#include "tileweft/device/handle.hpp"
 
-namespace tileweft::detail::warp {
+// A pointer that goes with a rank points into this rank's own symmetric memory, and means the same place in that
+// rank's. Other pointers may be to any memory. These are ordinary accesses: only a signal, a barrier or an atomic
+// orders them between ranks. Ranges must not overlap, and counts are of elements.
 
-/// Loads that a lane keeps in flight: with few warps, latency sets the rate.
-inline constexpr int copy_depth = 8;
+namespace tileweft::detail {
 
-/// Copies `count` vectors with ordinary loads and stores, which work over any link. The lanes have met on return,
-/// so any one of them may signal for all.
-TILEWEFT_DEVICE void copy(Vector* to, const Vector* from, int count) {
-  int next = ptx::lane_index();
-  for (; next + (copy_depth - 1) * warp_size < count; next += copy_depth * warp_size) {
-    std::array<Vector, copy_depth> held;
+template <class T>
+concept Plain = std::is_trivially_copyable_v<T>;
+
+/// Each thread keeps several loads in flight, since latency sets a link's rate.
+template <class Word>
+TILEWEFT_DEVICE void copy_words(std::byte* to_bytes, const std::byte* from_bytes, std::size_t count) {
+  constexpr int depth = sizeof(Word) == sizeof(Vector) ? 8 : 4;
+  auto* to = reinterpret_cast<Word*>(to_bytes);
+  const auto* from = reinterpret_cast<const Word*>(from_bytes);
+  const std::size_t threads = ptx::block_threads();
+  std::size_t next = ptx::flat_thread_index();
+  TILEWEFT_NO_UNROLL
+  for (; next + (depth - 1) * threads < count; next += depth * threads) {
+    std::array<Word, depth> held;
     TILEWEFT_UNROLL
-    for (int i = 0; i < copy_depth; ++i) held[i] = from[next + i * warp_size];
+    for (int i = 0; i < depth; ++i) held[i] = from[next + i * threads];
     TILEWEFT_UNROLL
-    for (int i = 0; i < copy_depth; ++i) to[next + i * warp_size] = held[i];
+    for (int i = 0; i < depth; ++i) to[next + i * threads] = held[i];
   }
   TILEWEFT_NO_UNROLL
-  for (; next < count; next += warp_size) to[next] = from[next];
-  ptx::sync_warp();
+  for (; next < count; next += threads) to[next] = from[next];
 }
 
-}  // namespace tileweft::detail::warp
+/// Block-wide. Both addresses must lie equally far past a multiple of the word's size.
+template <class Word>
+TILEWEFT_DEVICE void copy_in_words(std::byte* to, const std::byte* from, std::size_t bytes) {
+  const std::size_t to_boundary = -reinterpret_cast<std::uintptr_t>(to) % sizeof(Word);
+  const std::size_t head = to_boundary < bytes ? to_boundary : bytes;
+  const std::size_t words = (bytes - head) / sizeof(Word);
+  const std::size_t body = words * sizeof(Word);
+  copy_words<Word>(to + head, from + head, words);
+  TILEWEFT_NO_UNROLL
+  for (std::size_t i = ptx::flat_thread_index(); i < bytes - body; i += ptx::block_threads()) {
+    const std::size_t at = i < head ? i : i + body;
+    to[at] = from[at];
+  }
+}
+
+/// Block-wide, in the widest words that the two addresses allow.
+TILEWEFT_DEVICE void copy_bytes(void* to, const void* from, std::size_t bytes) {
+  auto* target = static_cast<std::byte*>(to);
+  const auto* source = static_cast<const std::byte*>(from);
+  const std::uintptr_t skew = reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from);
+  if (skew % sizeof(Vector) == 0) return copy_in_words<Vector>(target, source, bytes);
+  if (skew % sizeof(std::uint32_t) == 0) return copy_in_words<std::uint32_t>(target, source, bytes);
+  copy_words<std::byte>(target, source, bytes);
+}
+
+}  // namespace tileweft::detail
+
+namespace tileweft::device {
+
+/// An ordinary pointer to that place in `rank`'s memory.
+template <class T>
+TILEWEFT_DEVICE T* on_rank(const DeviceHandle& world, T* symmetric, int rank) {
+  return reinterpret_cast<T*>(detail::internals(world).on_rank(reinterpret_cast<const std::byte*>(symmetric), rank));
+}
+
+template <detail::Plain T>
+TILEWEFT_DEVICE T load(const DeviceHandle& world, const T* from, int rank) {
+  return *on_rank(world, from, rank);
+}
+
+template <detail::Plain T>
+TILEWEFT_DEVICE void store(const DeviceHandle& world, T* to, const std::type_identity_t<T>& value, int rank) {
+  *on_rank(world, to, rank) = value;
+}
+
+/// From `rank`'s memory to local memory, by this thread.
+template <detail::Plain T>
+TILEWEFT_DEVICE void get(const DeviceHandle& world, T* to, const T* from, std::size_t count, int rank) {
+  const T* remote = on_rank(world, from, rank);
+  for (std::size_t i = 0; i < count; ++i) to[i] = remote[i];
+}
+
+/// From local memory to `rank`'s, by this thread.
+template <detail::Plain T>
+TILEWEFT_DEVICE void put(const DeviceHandle& world, T* to, const T* from, std::size_t count, int rank) {
+  T* remote = on_rank(world, to, rank);
+  for (std::size_t i = 0; i < count; ++i) remote[i] = from[i];
+}
+
+/// Between any two ranks, by this thread.
+template <detail::Plain T>
+TILEWEFT_DEVICE void copy(const DeviceHandle& world, T* to, int to_rank, const T* from, int from_rank,
+                          std::size_t count) {
+  get(world, on_rank(world, to, to_rank), from, count, from_rank);
+}
+
+/// The same by a whole block, 16 bytes at a time where the addresses allow. Every thread calls with the same arguments.
+/// They do not wait for each other: synchronise the block before one thread reads what another wrote, or signals.
+namespace block {
+
+template <detail::Plain T>
+TILEWEFT_DEVICE void get(const DeviceHandle& world, T* to, const T* from, std::size_t count, int rank) {
+  detail::copy_bytes(to, on_rank(world, from, rank), count * sizeof(T));
+}
+
+template <detail::Plain T>
+TILEWEFT_DEVICE void put(const DeviceHandle& world, T* to, const T* from, std::size_t count, int rank) {
+  detail::copy_bytes(on_rank(world, to, rank), from, count * sizeof(T));
+}
+
+template <detail::Plain T>
+TILEWEFT_DEVICE void copy(const DeviceHandle& world, T* to, int to_rank, const T* from, int from_rank,
+                          std::size_t count) {
+  detail::copy_bytes(on_rank(world, to, to_rank), on_rank(world, from, from_rank), count * sizeof(T));
+}
+
+}  // namespace block
+}  // namespace tileweft::device

@@ -1,7 +1,7 @@
 #include "kernels/describe.hpp"
 #include "kernels/streaming.hpp"
-#include "tileweft/device/signals.hpp"
 #include "world/barrier.hpp"
+#include "world/signals.hpp"
 #include "world/sum_patch.hpp"
 
 namespace tileweft::detail {
@@ -14,9 +14,10 @@ struct BarrierKernel : StreamingKernel {
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     const Signals signals(params.call);
-    if (params.kind == Barrier::Kind::opening) {
+    if (params.kind != Barrier::Kind::closing) {
       signals.announce();
       static_cast<void>(signals.meet());  // The kernels that follow look for themselves.
+      if (params.kind == Barrier::Kind::alone && ptx::lane_index() == 0) Signals::finish(params.call);
       return;
     }
     const WorldHandle& world = params.call.world;

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+// The memory that ranks share, as the host and kernels both see it. Each rank owns one segment, in three parts:
+//
+//     signals   Control | arrivals[2][ranks] | progress[ranks][max_workers] | barriers[ranks][max_workers + 1]
+//     data      inbox | heap: staging, from the start ... symmetric memory, from the end
+//     host      HostWords
+//
+// Others write into it, and its owner polls it, so that waiting never crosses a link. Each signal is an aligned
+// word with one writer and a value that only rises: no link needs atomics.
+
+namespace tileweft::detail {
+
+inline constexpr int max_ranks = 4096;
+/// The most warps or blocks of one rank that can report progress.
+inline constexpr int max_workers = 1024;
+/// Where rising counts start. They soon wrap, so that any test would meet a fault in that.
+inline constexpr std::uint64_t first_epoch = ~std::uint64_t{0} - 20;
+
+enum class Operation : std::uint8_t {
+  all_gather,
+  reduce_scatter,
+  all_reduce,
+  broadcast,
+  barrier,
+  all_gather_gemm,
+  gemm_reduce_scatter,
+  allocate,
+  host_meeting,
+  user_kernel,
+};
+
+/// Why a world failed. It packs into one word, so that one store publishes all of it; 0 is a healthy world.
+struct Failure {
+  enum class Cause : std::uint8_t { timeout = 1, mismatch, abandoned, no_atomics, too_many_blocks };
+
+  Cause cause;
+  Operation operation;
+  int reporter;
+  int culprit;
+  std::uint32_t call;  ///< 0 outside one.
+
+  [[nodiscard]] constexpr std::uint64_t pack() const {
+    return static_cast<std::uint64_t>(cause) << 61U | static_cast<std::uint64_t>(operation) << 56U |
+           static_cast<std::uint64_t>(reporter) << 44U | static_cast<std::uint64_t>(culprit) << 32U | call;
+  }
+
+  static constexpr Failure unpack(std::uint64_t word) {
+    return {.cause = static_cast<Cause>(word >> 61U),
+            .operation = static_cast<Operation>(word >> 56U & 31U),
+            .reporter = static_cast<int>((word >> 44U) % max_ranks),
+            .culprit = static_cast<int>((word >> 32U) % max_ranks),
+            .call = static_cast<std::uint32_t>(word)};
+  }
+};
+
+/// Kernels advance the two counts themselves, so that a replayed graph is a new call.
+struct alignas(128) Control {
+  std::uint64_t failure;  ///< Unused on the CPU.
+  std::uint64_t calls;    ///< Calls that this rank has finished.
+  std::uint64_t epoch;    ///< Steps in those calls. No progress word of theirs is above it.
+  int finished_blocks;
+  int waiting_blocks;  ///< At a barrier of the whole grid.
+};
+
+/// What the hosts of all ranks read and write without synchronising with a GPU.
+struct HostWords {
+  std::uint64_t failure;
+  std::uint64_t is_gone;    ///< 1 once the rank's process has left the world.
+  std::uint64_t heartbeat;  ///< Rises while that process runs.
+  std::uint64_t meetings;   ///< Mailboxes that the rank has filled.
+  std::array<std::array<std::byte, 2032>, 2> mailboxes;
+};
+
+/// A rank's word that it has begun a call, and so has finished with its heap's earlier contents. A rank cannot
+/// end a call before all have begun it, so none is ever two calls ahead: two slots are enough, and so is one byte of
+/// the call's number.
+constexpr std::uint64_t arrival_word(std::uint64_t call, std::uint64_t signature) {
+  return signature << 8U | call % 256;
+}
+constexpr bool is_arrival_for(std::uint64_t word, std::uint64_t call) { return word % 256 == call % 256; }
+
+/// Whether a rising count has reached `target`, even across its wrap.
+constexpr bool reached(std::uint64_t count, std::uint64_t target) {
+  return static_cast<std::int64_t>(count - target) >= 0;
+}
+
+/// Where, in any segment, a worker of `sender` reports its progress.
+constexpr int progress_slot(int sender, int worker) { return sender * max_workers + worker; }
+/// Where a block of `sender` counts its barriers. Block `max_workers` stands for the whole grid.
+constexpr int barrier_slot(int sender, int block) { return sender * (max_workers + 1) + block; }
+
+/// Eight bytes of a message, each half beside a flag that is not 0, so that no fence is needed to trust them.
+struct alignas(16) Packet {
+  std::array<std::uint64_t, 2> words;
+};
+/// An inbox is [2][ranks][packets]. A packet is cleared once it has been read.
+inline constexpr int inbox_packets = 1 << 17;
+
+/// One rank's segment, at the addresses by which this rank reaches it.
+struct Segment {
+  Control* control;
+  std::uint64_t* arrivals;
+  std::uint64_t* progress;
+  std::uint64_t* barriers;
+  Packet* inbox;
+  std::byte* heap;
+  HostWords* host;
+};
+
+/// All that a kernel knows of its world.
+struct WorldHandle {
+  int rank;
+  int size;
+  bool has_atomics;
+  std::uint64_t timeout_nanoseconds;
+  Segment own;
+  const Segment* segments;  ///< By rank.
+
+  /// Where, in any segment, `sender` announces call number `call`.
+  [[nodiscard]] constexpr int arrival_slot(std::uint64_t call, int sender) const {
+    return static_cast<int>(call % 2) * size + sender;
+  }
+
+  /// The place in `peer`'s heap that `address` has in this rank's.
+  [[nodiscard]] constexpr std::byte* on_rank(const std::byte* address, int peer) const {
+    return segments[peer].heap + (address - own.heap);
+  }
+};
+
+/// One call on a world. Every field but `world` must be the same on all ranks.
+struct Call {
+  WorldHandle world;
+  Operation operation;
+  std::uint64_t signature;  ///< A hash of the operation and of everything that the ranks must agree on.
+  int steps;                ///< Progress is reported for steps numbered below this.
+};
+
+}  // namespace tileweft::detail

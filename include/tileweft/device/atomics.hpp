@@ -1,0 +1,136 @@
+#pragma once
+
+#include <bit>
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+#include "tileweft/detail/ptx/modify.hpp"
+#include "tileweft/detail/waiter.hpp"
+#include "tileweft/device/transfer.hpp"
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's names, without its headers.
+struct __half;
+struct __nv_bfloat16;
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+
+// Each atomic changes one element of `rank`'s symmetric memory, and returns its old value. Unless
+// `DeviceHandle::has_atomics`, it changes nothing, returns 0 and fails the world.
+
+namespace tileweft::device {
+
+enum class Order : std::uint8_t { relaxed, acquire, release, acq_rel };
+
+/// The threads that an atomic is atomic with: `block`, `gpu` or `system`. Only the last includes another GPU's.
+using Scope = detail::Scope;
+
+/// The bits of an f16 and of a bf16, for code that does not use `__half` and `__nv_bfloat16`.
+struct F16 {
+  std::uint16_t bits;
+};
+struct BF16 {
+  std::uint16_t bits;
+};
+
+}  // namespace tileweft::device
+
+namespace tileweft::detail {
+
+template <class T>
+concept AtomicWord = Plain<T> && (sizeof(T) == 4 || sizeof(T) == 8) && alignof(T) == sizeof(T);
+template <class T>
+concept AtomicInteger = std::integral<T> && AtomicWord<T>;
+template <class T>
+concept AtomicF16 = std::same_as<T, device::F16> || std::same_as<T, __half>;
+template <class T>
+concept AtomicBf16 = std::same_as<T, device::BF16> || std::same_as<T, __nv_bfloat16>;
+template <class T>
+concept AtomicNumber = AtomicInteger<T> || AtomicF16<T> || AtomicBf16<T> || std::same_as<T, float>;
+
+template <class T>
+using BitsOf =
+    std::conditional_t<sizeof(T) == 2, std::uint16_t, std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+
+template <class T>
+constexpr Change addition() {
+  if (AtomicInteger<T>) return Change::add;
+  if (AtomicF16<T>) return Change::add_f16;
+  return AtomicBf16<T> ? Change::add_bf16 : Change::add_f32;
+}
+
+template <Change Kind, device::Order O, Scope S, class T>
+TILEWEFT_DEVICE T change(const DeviceHandle& world, T* at, T value, int rank, T expected = {}) {
+  using Bits = BitsOf<T>;
+  using enum device::Order;
+  if (!world.has_atomics) {
+    Waiter{internals(world)}.fail(Failure::Cause::no_atomics, rank);
+    return std::bit_cast<T>(Bits{});
+  }
+  if constexpr (O == release || O == acq_rel) ptx::fence<S>();
+  const Bits old = ptx::modify<Kind, S>(*reinterpret_cast<Bits*>(device::on_rank(world, at, rank)),
+                                        std::bit_cast<Bits>(value), std::bit_cast<Bits>(expected));
+  if constexpr (O == acquire || O == acq_rel) ptx::fence<S>();
+  return std::bit_cast<T>(old);
+}
+
+}  // namespace tileweft::detail
+
+namespace tileweft::device {
+
+/// For f16, bf16, float, and integers of 32 and 64 bits. With float, the GPU takes subnormals for zero.
+template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicNumber T>
+TILEWEFT_DEVICE T atomic_add(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
+  return detail::change<detail::addition<T>(), O, S>(world, at, value, rank);
+}
+
+template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicNumber T>
+TILEWEFT_DEVICE T atomic_sub(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
+  using Bits = detail::BitsOf<T>;
+  const auto bits = std::bit_cast<Bits>(value);
+  const auto negated = static_cast<Bits>(std::integral<T> ? ~bits + 1 : bits ^ Bits{1} << (8 * sizeof(T) - 1));
+  return atomic_add<O, S>(world, at, std::bit_cast<T>(negated), rank);
+}
+
+/// For any plain type of 4 or 8 bytes.
+template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicWord T>
+TILEWEFT_DEVICE T atomic_exchange(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
+  return detail::change<detail::Change::exchange, O, S>(world, at, value, rank);
+}
+
+/// Stores `value` if the element has the bits of `expected`.
+template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicWord T>
+TILEWEFT_DEVICE T atomic_compare_and_swap(const DeviceHandle& world, T* at, std::type_identity_t<T> expected,
+                                          std::type_identity_t<T> value, int rank) {
+  return detail::change<detail::Change::compare_and_swap, O, S>(world, at, value, rank, expected);
+}
+
+// The rest are for integers of 32 and 64 bits.
+
+template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicInteger T>
+TILEWEFT_DEVICE T atomic_and(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
+  return detail::change<detail::Change::bit_and, O, S>(world, at, value, rank);
+}
+
+template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicInteger T>
+TILEWEFT_DEVICE T atomic_or(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
+  return detail::change<detail::Change::bit_or, O, S>(world, at, value, rank);
+}
+
+template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicInteger T>
+TILEWEFT_DEVICE T atomic_xor(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
+  return detail::change<detail::Change::bit_xor, O, S>(world, at, value, rank);
+}
+
+template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicInteger T>
+TILEWEFT_DEVICE T atomic_min(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
+  using detail::Change;
+  return detail::change<std::is_signed_v<T> ? Change::signed_min : Change::min, O, S>(world, at, value, rank);
+}
+
+template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicInteger T>
+TILEWEFT_DEVICE T atomic_max(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
+  using detail::Change;
+  return detail::change<std::is_signed_v<T> ? Change::signed_max : Change::max, O, S>(world, at, value, rank);
+}
+
+}  // namespace tileweft::device

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "tileweft/detail/segment.hpp"
+
+// The types of the device API that host code names too.
+
+namespace tileweft {
+
+class DeviceHandle;
+
+namespace detail {
+constexpr const WorldHandle& internals(const DeviceHandle& handle);
+}
+
+/// All that a kernel needs to reach the other ranks. Get it from `World::device_handle()`, and pass it by value. It is
+/// good for as long as the world lives.
+class DeviceHandle : private detail::WorldHandle {
+ public:
+  constexpr explicit DeviceHandle(const detail::WorldHandle& world) : WorldHandle(world) {}
+
+  /// Whether the links between all ranks have native atomics. Without them, any atomic fails the world.
+  using WorldHandle::has_atomics;
+  using WorldHandle::rank;
+  using WorldHandle::size;
+
+ private:
+  friend constexpr const detail::WorldHandle& detail::internals(const DeviceHandle& handle);
+};
+
+constexpr const detail::WorldHandle& detail::internals(const DeviceHandle& handle) { return handle; }
+
+/// Counts the signals that pass between this rank and one peer. A *channel* is one for each rank, in symmetric memory
+/// as `World::allocate` leaves it. It never needs resetting.
+struct Signal {
+  std::uint64_t arrived;
+  std::uint64_t sent;
+  std::uint64_t taken;
+};
+
+}  // namespace tileweft

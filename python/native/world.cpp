@@ -1,0 +1,110 @@
+#include "python/native/world.hpp"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+
+#include <bit>
+
+#include "python/native/bindings.hpp"
+
+namespace tileweft::python {
+namespace {
+
+namespace nb = nanobind;
+
+/// -1 is the CPU.
+Device device_of(int gpu) { return gpu < 0 ? Device::cpu() : Device::cuda(gpu); }
+
+std::optional<Stream> stream_of(std::optional<std::uintptr_t> address) {
+  return address ? std::optional(std::bit_cast<Stream>(*address)) : std::nullopt;
+}
+
+/// Making a world and ending one both wait, perhaps for another thread of Python.
+template <class Make>
+WorldHolder hold(const Make& make) {
+  const nb::gil_scoped_release released;
+  return {{new World(make()), [](World* world) {
+             std::optional<nb::gil_scoped_release> while_ending;
+             if (PyGILState_Check() != 0) while_ending.emplace();
+             delete world;
+           }}};
+}
+
+AllGatherBytes through(nb::handle callback) {
+  return [callback](std::span<const std::byte> mine, std::span<std::byte> all) {
+    const nb::gil_scoped_acquire acquired;
+    const auto gathered = nb::cast<nb::bytes>(callback(nb::bytes(mine.data(), mine.size())));
+    if (gathered.size() != all.size()) {
+      throw Error(ErrorKind::invalid_argument, "World: the all-gather gave " + std::to_string(gathered.size()) +
+                                                   " bytes in all, but must give " + std::to_string(all.size()));
+    }
+    std::copy_n(static_cast<const std::byte*>(gathered.data()), all.size(), all.begin());
+  };
+}
+
+void bind_joining(nb::module_& module) {
+  nb::class_<WorldOptions>(module, "WorldOptions")
+      .def(
+          "__init__",
+          [](WorldOptions* options, std::size_t heap_bytes, std::optional<double> timeout, int sm_limit,
+             bool over_host) {
+            new (options) WorldOptions{
+                .heap_bytes = heap_bytes, .sm_limit = sm_limit, .link = over_host ? Link::host : Link::direct};
+            if (timeout) options->timeout = std::chrono::duration<double>(*timeout);
+          },
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  module.def("launcher", []() -> std::optional<std::tuple<int, int, int, std::string>> {
+    const std::optional<Launcher> launcher = Launcher::from_environment();
+    if (!launcher) return std::nullopt;
+    return std::tuple(launcher->rank, launcher->size, launcher->local_rank, launcher->job);
+  });
+  module.def("join_world", [](int rank, int size, int gpu, nb::handle callback, const WorldOptions& options) {
+    const AllGatherBytes all_gather_bytes = through(callback);
+    return hold([&] { return World(rank, size, device_of(gpu), all_gather_bytes, options); });
+  });
+  module.def("meet_world", [](const std::string& name, int rank, int size, int gpu, const WorldOptions& options) {
+    return hold([&] { return World::meet(name, rank, size, device_of(gpu), options); });
+  });
+}
+
+}  // namespace
+
+void bind_world(nb::module_& module) {
+  nb::class_<Symmetric>(module, "Symmetric", nb::is_weak_referenceable())
+      .def("bytes_on", [](nb::pointer_and_handle<Symmetric> self, int rank) {
+        const Tensor view = self.p->on_rank(rank);
+        const auto bytes = static_cast<std::size_t>(view.sizes[0] * size_of(view.dtype));
+        return nb::ndarray<nb::pytorch, std::uint8_t>(
+            view.data, {bytes}, self.h, {}, nb::dtype<std::uint8_t>(),
+            view.device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value, view.device.index);
+      });
+  nb::class_<WorldHolder>(module, "World", nb::is_weak_referenceable())
+      .def_prop_ro("rank", [](const WorldHolder& self) { return self.open()->rank(); })
+      .def_prop_ro("size", [](const WorldHolder& self) { return self.open()->size(); })
+      .def_prop_ro("sm_count", [](const WorldHolder& self) { return self.open()->sm_count(); })
+      .def("check", [](const WorldHolder& self) { self.open()->check(); })
+      .def("abandon", [](const WorldHolder& self) { self.open()->abandon(); })
+      .def("close", [](WorldHolder& self) { self.world.reset(); })
+      .def(
+          "synchronize",
+          [](const WorldHolder& self, std::optional<std::uintptr_t> stream) {
+            const std::shared_ptr<World> world = self.open();
+            const nb::gil_scoped_release released;
+            world->synchronize(stream_of(stream));
+          },
+          nb::arg().none())
+      .def(
+          "allocate",
+          [](const WorldHolder& self, std::size_t bytes, const std::string& label,
+             std::optional<std::uintptr_t> stream) {
+            const std::shared_ptr<World> world = self.open();
+            const nb::gil_scoped_release released;
+            return world->allocate_bytes(bytes, label, stream_of(stream));
+          },
+          nb::arg(), nb::arg(), nb::arg().none());
+  bind_joining(module);
+}
+
+}  // namespace tileweft::python

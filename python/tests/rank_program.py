@@ -1,0 +1,106 @@
+"""One rank of a job that test_world.py launches. It checks every operation, and prints its rank if all is right."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+import tileweft
+
+
+def integers(seed, *shape, device, dtype=torch.bfloat16):
+    return torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
+
+
+def shard(world, tensor, dim):
+    return tensor.tensor_split(world.size, dim)[world.rank]
+
+
+def check_collectives(world, seed):
+    for shape in ((3, 5, 7), (301, 1000)):
+        terms = [integers(seed + rank, *shape, device=world.device) for rank in range(world.size)]
+        own, total = terms[world.rank], sum(terms)
+        assert torch.equal(tileweft.all_reduce(world, own), total)
+        assert torch.equal(tileweft.reduce_scatter(world, own, 1), shard(world, total, 1))
+        assert torch.equal(tileweft.all_gather(world, shard(world, total, 0), size=shape[0]), total)
+        assert torch.equal(tileweft.broadcast(world, own.long(), world.size - 1), terms[-1].long())
+        tileweft.barrier(world)
+
+
+def check_schedules(world, seed):
+    a, b = integers(seed, 301, 200, device=world.device), integers(seed + 1, 277, 200, device=world.device)
+    d = a.float() @ b.float().T
+    for operand, dim in (("a", 0), ("b", 1)):
+        options = {"out_dtype": torch.float32}
+        gathered = tileweft.all_gather_gemm(
+            world, shard(world, a, 0), shard(world, b, 0), gather=operand, size=d.shape[dim], **options
+        )
+        assert torch.equal(gathered, shard(world, d, 1 - dim))
+        scattered = tileweft.gemm_reduce_scatter(
+            world, shard(world, a, 1), shard(world, b, 1), scatter=operand, **options
+        )
+        assert torch.equal(scattered, shard(world, d, dim))
+
+
+def check_symmetric(world):
+    own = world.zeros((4, 6), torch.int64)
+    world.on_rank(own[1:], (world.rank + 1) % world.size).fill_(world.rank + 1)
+    tileweft.barrier(world)
+    assert own[0].eq(0).all()
+    assert own[1:].eq((world.rank - 1) % world.size + 1).all()
+
+
+def check_compiled_and_captured(world):
+    def layer(x, weight):
+        tileweft.barrier(world)
+        hidden = tileweft.all_gather_gemm(world, x, weight)
+        return tileweft.all_reduce(world, tileweft.gemm_reduce_scatter(world, hidden, weight.T))
+
+    x, weight = integers(world.rank, 8, 16, device=world.device), integers(9, 24, 16, device=world.device)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x, weight), layer(x, weight))
+    if world.device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = layer(x, weight)
+        for seed in range(3):
+            x.copy_(integers(10 * seed + world.rank, 8, 16, device=world.device))
+            graph.replay()
+            assert torch.equal(y, layer(x, weight))
+
+
+def run_alone(device):
+    with tileweft.World.from_environment(device=device, heap_bytes=8 << 20) as world:
+        check_collectives(world, int(os.environ["SEED"]))
+        check_schedules(world, 0)
+        check_symmetric(world)
+        world.synchronize()
+        return world.rank
+
+
+def run_in_groups(device):
+    """Pairs of neighbours are worlds, while the ranks two apart have an all-reduce of PyTorch's in flight."""
+    rank = int(os.environ["RANK"])
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if torch.cuda.device_count() < 4:  # NCCL lets ranks share a GPU only if they seem to be on different hosts.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+    across = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
+    with tileweft.World(pair, device=device, heap_bytes=8 << 20, sm_limit=16) as world:
+        for seed, check in enumerate((check_collectives, check_schedules) * 2):
+            gradient = torch.full((1 << 22,), float(rank), device=device)
+            in_flight = dist.all_reduce(gradient, group=across, async_op=True)
+            check(world, 10 * seed + rank // 2)
+            in_flight.wait()
+            assert gradient.eq(2 * (rank % 2) + 2).all()
+        check_compiled_and_captured(world)
+        world.synchronize()
+    dist.destroy_process_group()
+    return rank
+
+
+if __name__ == "__main__":
+    finished = {"alone": run_alone, "groups": run_in_groups}[sys.argv[1]](sys.argv[2])
+    sys.stdout.write(f"rank {finished} is right\n")

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+
+#include "tileweft/detail/ptx/thread.hpp"
+#include "tileweft/detail/waiter.hpp"
+
+namespace tileweft::detail {
+
+/// A thread's access to the signals of one call. In every call, one warp of the grid `announce`s, at least one
+/// `meet`s, and each block ends with `finish`. Every wait ends at the world's deadline or at its failure. A
+/// warp whose `meet` fails must neither write to a peer nor report, so that a report always vouches for its data.
+class Signals {
+ public:
+  TILEWEFT_DEVICE explicit Signals(const Call& call)
+      : call_(call), number_(call.world.own.control->calls + 1), epoch_(call.world.own.control->epoch) {}
+
+  [[nodiscard]] TILEWEFT_DEVICE std::uint64_t number() const { return number_; }
+
+  /// Warp-wide: tells every rank that this one has begun. If it `Publishes`, they may then touch its heap.
+  template <bool Publishes = true>
+  TILEWEFT_DEVICE void announce() const {
+    if (has_failed(world())) return;
+    for (int peer = ptx::lane_index(); peer < world().size; peer += warp_size) {
+      std::uint64_t& word = world().segments[peer].arrivals[world().arrival_slot(number_, world().rank)];
+      Publishes ? ptx::store_release(word, arrival()) : ptx::store_relaxed(word, arrival());
+    }
+  }
+
+  /// Warp-wide: waits until every rank has begun this same call; their heaps may then be written. Returns false
+  /// if the world has failed.
+  [[nodiscard]] TILEWEFT_DEVICE bool meet() const {
+    for (int peer = ptx::lane_index(); peer < world().size; peer += warp_size) {
+      std::uint64_t seen = 0;
+      const auto has_come = [&] { return is_arrival_for(seen = ptx::load_acquire(arrival_of(peer)), number_); };
+      if (until(peer, has_come) && seen != arrival()) disagree_with(peer);
+    }
+    ptx::sync_warp();
+    return ptx::all_lanes(!has_failed(world()));
+  }
+
+  /// Tells `peer` that `worker` has done `step` and its earlier steps, and publishes the writes that this thread
+  /// has made or synchronised with.
+  TILEWEFT_DEVICE void report(int peer, int worker, int step) const {
+    ptx::store_release(world().segments[peer].progress[progress_slot(world().rank, worker)], epoch_ + step + 1);
+  }
+
+  /// Waits for that report from `peer`. Returns false if the world fails first.
+  [[nodiscard]] TILEWEFT_DEVICE bool await(int peer, int worker, int step) const {
+    const std::uint64_t& word = world().own.progress[progress_slot(peer, worker)];
+    return until(peer, [&] { return reached(ptx::load_acquire(word), epoch_ + step + 1); });
+  }
+
+  /// Waits for anything else from `peer`.
+  template <class HasCome>
+  [[nodiscard]] TILEWEFT_DEVICE bool until(int peer, const HasCome& has_come) const {
+    return waiter().until(peer, has_come, [&] { return absent_rank_or(peer); });
+  }
+
+  TILEWEFT_DEVICE void disagree_with(int peer) const { waiter().fail(Failure::Cause::mismatch, peer); }
+
+  /// For one thread of each block, once the whole block is done. The last block opens the next call.
+  TILEWEFT_DEVICE static void finish(const Call& call) {
+    Control& control = *call.world.own.control;
+    if (ptx::increment_global(control.finished_blocks) + 1 < ptx::block_count()) return;
+    control.finished_blocks = 0;
+    control.calls += 1;
+    control.epoch += call.steps;
+  }
+
+ private:
+  [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return call_.world; }
+
+  [[nodiscard]] TILEWEFT_DEVICE Waiter waiter() const { return {world(), call_.operation, number_}; }
+  [[nodiscard]] TILEWEFT_DEVICE std::uint64_t arrival() const { return arrival_word(number_, call_.signature); }
+
+  [[nodiscard]] TILEWEFT_DEVICE const std::uint64_t& arrival_of(int peer) const {
+    return world().own.arrivals[world().arrival_slot(number_, peer)];
+  }
+
+  /// A peer may be silent only because it is itself waiting for a rank that never came.
+  [[nodiscard]] TILEWEFT_DEVICE int absent_rank_or(int peer) const {
+    TILEWEFT_NO_UNROLL
+    for (int rank = 0; rank < world().size; ++rank) {
+      if (!is_arrival_for(ptx::load_relaxed(arrival_of(rank)), number_)) return rank;
+    }
+    return peer;
+  }
+
+  const Call& call_;
+  std::uint64_t number_;
+  std::uint64_t epoch_;
+};
+
+}  // namespace tileweft::detail

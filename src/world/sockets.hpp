@@ -1,0 +1,37 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/descriptor.hpp"
+
+// Unix sockets that keep the bounds of messages and can carry descriptors. No call blocks.
+
+namespace tileweft::detail::sockets {
+
+/// Not open if the name is taken.
+Descriptor listen(const std::string& name);
+/// Not open if nobody is calling. Another user's call is dropped.
+Descriptor accept(const Descriptor& listener);
+/// Not open if nobody listens. Throws if another user does.
+Descriptor connect(const std::string& name);
+
+struct Received {
+  char kind = 0;  ///< 0 if the other end has closed.
+  std::vector<std::byte> bytes;
+  std::vector<Descriptor> descriptors;
+};
+
+/// If the other end has closed, that shows when receiving.
+void send(const Descriptor& socket, char kind, std::span<const std::byte> bytes,
+          std::span<const Descriptor> descriptors = {});
+/// Nothing if no message has come yet.
+std::optional<Received> receive(const Descriptor& socket);
+
+/// Waits up to `moment` for any of the open ones to have one of poll's `events`, or to close. Returns their places.
+std::vector<int> poll(std::span<const Descriptor> sockets, short events, std::chrono::milliseconds moment);
+
+}  // namespace tileweft::detail::sockets
