@@ -31,8 +31,8 @@ std::vector<Timing> sizes_for(const Team& team, const CollectiveFlags& flags) {
 /// Returns the verdict on all ranks.
 harness::Verdict time_size(World& world, const CollectiveFlags& flags, const CommonFlags& common, Timing& timing) {
   const DType dtype = common.dtype.value_or(DType::bf16);
-  const std::int64_t elements = detail::ceil_div<std::int64_t>(timing.bytes, size_of(dtype));
-  const std::int64_t pitch = detail::round_up<std::int64_t>(elements, 128);
+  const auto elements = detail::ceil_div<std::int64_t>(timing.bytes, size_of(dtype));
+  const auto pitch = detail::round_up<std::int64_t>(elements, 128);
   const int copies = common.iterations == 0
                          ? 1
                          : harness::copies_to_defeat_cache(world.device(), 2.0 * static_cast<double>(timing.bytes));

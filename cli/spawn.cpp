@@ -29,7 +29,7 @@ pid_t spawn(std::span<char*> arguments, std::vector<std::string> settings) {
   std::vector<char*> environment;
   environment.reserve(settings.size());
   for (std::string& setting : settings) environment.push_back(setting.data());
-  for (char** inherited = environ; *inherited != nullptr; ++inherited) environment.push_back(*inherited);
+  for (char* const* inherited = environ; *inherited != nullptr; ++inherited) environment.push_back(*inherited);
   environment.push_back(nullptr);
 
   const pid_t parent = ::getpid();

@@ -47,11 +47,11 @@ Payload::Payload(World& world, DType dtype, std::int64_t elements, std::uint64_t
       periods_(ranks_ + 1, std::vector<std::byte>(period * size_of(dtype))),
       own_(world.device(), dtype, {elements}) {
   for (std::int64_t i = 0; i < period; ++i) {
-    const std::uint64_t kind = random_bits(seed, i);
+    const std::uint64_t element_seed = random_bits(seed, i);
     float sum = -0.0F;
     for (int rank = 0; rank < ranks_; ++rank) {
       std::byte* element = &periods_[rank][i * size_of(dtype)];
-      detail::store_element(element, dtype, value_of(dtype, kind, random_bits(kind, rank)));
+      detail::store_element(element, dtype, value_of(dtype, element_seed, random_bits(element_seed, rank)));
       sum += detail::load_element(element, dtype);
     }
     detail::store_element(&periods_.back()[i * size_of(dtype)], dtype, sum);

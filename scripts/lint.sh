@@ -26,6 +26,6 @@ if [[ -n $nvcc ]]; then
   # Two checks cannot see into inline PTX.
   tidy --checks=-misc-const-correctness,-bugprone-branch-clone -- "${flags[@]}" -x cuda --cuda-device-only \
     --cuda-gpu-arch=sm_90a -nocudalib --cuda-path="$(dirname "$(dirname "$(realpath "$nvcc")")")" \
-    -Wno-unknown-cuda-version < <(scripts/sources.sh | grep '\.cu$')
+    -Wno-unknown-cuda-version -Xclang -target-sdk-version=12.9 < <(scripts/sources.sh | grep '\.cu$')
 fi
 exit $status

@@ -122,8 +122,8 @@ struct Wgrad : LocalPattern {
     TILEWEFT_DEVICE void load_matrices(const Tile& tile, const Sharing& a, const Sharing& b,
                                        const ForEachStep& for_each_step) const {
       const LoopParams& loop = params.loop;
-      const int height = std::clamp(params.a.boxes * box_side - tile.row, 0, int{Rows});
-      const int columns = std::clamp(params.b.boxes * box_side - tile.column, 0, int{Columns});
+      const int height = std::clamp(params.a.boxes * box_side - tile.row, 0, Rows);
+      const int columns = std::clamp(params.b.boxes * box_side - tile.column, 0, Columns);
       a.with_request(loop.a, [&]<Request A>() {
         b.with_request(loop.b, [&]<Request B>() {
           for_each_step((height + columns) * line_bytes, [&](auto& stage, int step, Mbarrier& full) {

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <set>
@@ -49,27 +50,29 @@ Mesh::Mesh(std::string_view name, int rank, int size, double timeout_seconds)
       callers.push_back(std::move(caller));
     for (const int place : sockets::poll(callers, POLLIN, 0ms)) answer(std::move(callers[place]));
 
-    std::vector<int> missing;
-    std::vector<int> suspects;
-    for (int peer = 0; peer < size; ++peer) {
-      if (peer < rank && !sockets_[peer].is_open()) call(name, peer);
-      if (peer == rank || sockets_[peer].is_open()) continue;
-      missing.push_back(peer);
-      if (!excused.contains(peer)) suspects.push_back(peer);
-    }
+    std::vector<int> missing = call_missing(name);
     if (missing.empty()) return;
-    if (Clock::now() > end) give_up_on(suspects.empty() ? missing : suspects);
-
+    if (Clock::now() > end) {
+      const auto is_excused = [&](int peer) { return excused.contains(peer); };
+      if (!std::ranges::all_of(missing, is_excused)) std::erase_if(missing, is_excused);
+      give_up_on(missing);
+    }
     for (const int peer : sockets::poll(sockets_, POLLRDHUP, 2ms)) {
       if (has_said_farewell(std::exchange(sockets_[peer], Descriptor()))) excused.insert(peer);
     }
   }
 }
 
-void Mesh::call(std::string_view name, int peer) {
-  sockets_[peer] = sockets::connect(socket_name(name, peer));
+std::vector<int> Mesh::call_missing(std::string_view name) {
   const std::array own{rank_, static_cast<int>(sockets_.size())};
-  if (sockets_[peer].is_open()) sockets::send(sockets_[peer], greeting, std::as_bytes(std::span(own)));
+  std::vector<int> missing;
+  for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
+    Descriptor& socket = sockets_[peer];
+    if (peer == rank_ || socket.is_open()) continue;
+    if (peer < rank_) socket = sockets::connect(socket_name(name, peer));
+    socket.is_open() ? sockets::send(socket, greeting, std::as_bytes(std::span(own))) : missing.push_back(peer);
+  }
+  return missing;
 }
 
 void Mesh::answer(Descriptor socket) {

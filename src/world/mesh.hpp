@@ -34,7 +34,8 @@ class Mesh {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void call(std::string_view name, int peer);
+  /// Returns the ranks that are missing still.
+  std::vector<int> call_missing(std::string_view name);
   void answer(Descriptor socket);
   [[nodiscard]] Clock::time_point deadline() const;
   [[noreturn]] void give_up_on(const std::vector<int>& ranks) const;

@@ -80,6 +80,7 @@ void reclaim_symmetric(WorldState& world, Stream stream) { reclaim_after(world, 
 
 }  // namespace detail
 
+// NOLINTBEGIN(readability-make-member-function-const): they change the world.
 Symmetric World::allocate(DType dtype, const Dims& sizes, std::optional<Stream> stream) {
   detail::require_sizes("allocate", "the tensor", sizes);
   if (dtype > DType::i32)
@@ -97,6 +98,7 @@ Symmetric World::allocate_bytes(std::size_t bytes, std::string_view label, std::
   return detail::allocate_symmetric(detail::WorldState::of(*this), {nullptr, DType::i32, device(), {words}}, 4 * words,
                                     fmt::format("{} bytes{}{}", bytes, label.empty() ? "" : " of ", label), stream);
 }
+// NOLINTEND(readability-make-member-function-const)
 
 const Tensor& Symmetric::view() const { return detail::block_of(block_).view; }
 

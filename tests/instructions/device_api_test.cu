@@ -60,7 +60,7 @@ struct Atomics : UserKernel {
     using namespace device;
     const DeviceHandle& world = params.world;
     const auto word = [&](int index) { return reinterpret_cast<T*>(params.memory + index); };
-    const auto own = static_cast<T>(world.rank * threads + ptx::thread_index());
+    const auto own = static_cast<T>(world.rank) * threads + ptx::thread_index();
     atomic_add(world, word(1), atomic_add<Order::relaxed>(world, word(0), 1, 1), 1);
     atomic_sub<Order::release>(world, word(2), own, 1);
     atomic_min<Order::acquire, Scope::gpu>(world, word(3), own - 5, 1);
