@@ -23,6 +23,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 NB_MODULE(_core, module) {  // NOLINT: nanobind's macro.
   nanobind::register_exception_translator(tileweft::python::translate);
+  nanobind::set_leak_warnings(false);  // A symmetric tensor that lives until the exit is never let go of.
   module.attr("version") = TILEWEFT_VERSION;
   tileweft::python::bind_attention(module);
   tileweft::python::bind_conv(module);
