@@ -1,7 +1,6 @@
 #include "world/thread_group.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "runtime/fail.hpp"
 
@@ -28,11 +27,10 @@ void ThreadGroup::all_gather(int rank, std::span<const std::byte> mine, std::spa
   std::copy_n(gathered_.begin(), std::min(gathered_.size(), all.size()), all.begin());
 }
 
-bool ThreadGroup::leave(int rank) {
+void ThreadGroup::leave(int rank) {
   const std::scoped_lock lock(mutex_);
   if (failure_.empty()) failure_ = fmt::format("rank {} has left", rank);
   changed_.notify_all();
-  return !std::exchange(anyone_left_, true);
 }
 
 }  // namespace tileweft::detail

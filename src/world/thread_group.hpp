@@ -20,8 +20,8 @@ class ThreadGroup {
 
   /// An `AllGatherBytes`. With nothing to gather, it is a barrier.
   void all_gather(int rank, std::span<const std::byte> mine = {}, std::span<std::byte> all = {});
-  /// Makes every meeting throw, from now on. Returns whether this rank is the first to leave.
-  bool leave(int rank);
+  /// Makes every meeting throw, from now on.
+  void leave(int rank);
 
  private:
   std::chrono::duration<double> timeout_;
@@ -32,7 +32,6 @@ class ThreadGroup {
   std::vector<std::byte> gathered_;  ///< Of the last meeting. The next cannot end before all have read it.
   std::uint64_t meetings_ = 0;
   std::string failure_;
-  bool anyone_left_ = false;
 };
 
 }  // namespace tileweft::detail
