@@ -2,6 +2,7 @@
 
 #include "attention/problem.hpp"
 #include "cli/flags.hpp"
+#include "parallel/route.hpp"
 
 namespace tileweft::cli {
 namespace {
@@ -16,8 +17,14 @@ const std::map<std::string, harness::Layout> layouts{
     {"col", harness::Layout::column_major},       {"column", harness::Layout::column_major},
     {"col-major", harness::Layout::column_major}, {"column-major", harness::Layout::column_major}};
 
-const std::map<std::string, Strategy> strategies{
-    {"auto", Strategy::automatic}, {"fused", Strategy::fused}, {"unfused", Strategy::unfused}};
+/// Those, and an integer type if it is given.
+std::map<std::string, DType> dtypes_and(std::optional<DType> integer) {
+  std::map<std::string, DType> all = dtypes;
+  if (integer)
+    all.insert(
+        {{std::string(detail::name_of(*integer)), *integer}, {fmt::format("int{}", 8 * size_of(*integer)), *integer}});
+  return all;
+}
 
 const std::map<std::string, Anchor> anchors{{"bottom-right", Anchor::bottom_right}, {"top-left", Anchor::top_left}};
 
@@ -50,10 +57,15 @@ void add_seed(CLI::App& command, CommonFlags& flags) {
              "Of the random data");
 }
 
-void add_common_flags(CLI::App& command, CommonFlags& flags) {
+void add_common_flags(CLI::App& command, CommonFlags& flags, bool is_dense_gemm = false) {
   add_run_flags(command, flags);
-  add_choice(command, "--dtype", flags.dtype, dtypes, "Of the operands: f16 or bf16 (default: the input's, or bf16)");
-  add_choice(command, "--out-dtype", flags.out_dtype, dtypes, "f16, bf16 or f32 (default: as --dtype)");
+  const auto if_dense = [&](DType integer) { return is_dense_gemm ? std::optional(integer) : std::nullopt; };
+  add_choice(command, "--dtype", flags.dtype, dtypes_and(if_dense(DType::i8)),
+             fmt::format("Of the operands: {} (default: the input's, or bf16)",
+                         is_dense_gemm ? "f16, bf16, f32 or i8" : "f16 or bf16"));
+  add_choice(
+      command, "--out-dtype", flags.out_dtype, dtypes_and(if_dense(DType::i32)),
+      fmt::format("f16, bf16 or f32 (default: as --dtype){}", is_dense_gemm ? ", or i32 (the default for i8)" : ""));
   add_seed(command, flags);
   add_number(command, "--eps", flags.eps, 0.0, 1.0,
              "A relative bound in place of ours; 0 demands equality, on integers");
@@ -120,7 +132,8 @@ void add_gemm_flags(CLI::App& command, GemmFlags& flags) {
   add_choice(command, "--layout-a", flags.storage.a.layout, layouts, "row or column, of a as [M, K]");
   add_choice(command, "--layout-b", flags.storage.b.layout, layouts, "row or column, of b as [N, K]");
   add_choice(command, "--layout-d", flags.storage.d.layout, layouts, "row or column, of c and d");
-  add_common_flags(command, flags.common);
+  command.add_flag("--allow-tf32", flags.allow_tf32, "Let a GPU round f32 operands to TF32");
+  add_common_flags(command, flags.common, true);
 }
 
 void add_w4a16_flags(CLI::App& command, W4a16Flags& flags) {
@@ -211,9 +224,17 @@ void add_team_flags(CLI::App& command, TeamFlags& flags) {
 
 void add_rank_flags(CLI::App& command, RankFlags& flags) {
   add_choice(command, "--schedule", flags.schedule, schedule_names(),
-             "all-gather-a (default), all-gather-b, reduce-scatter-a or reduce-scatter-b");
-  add_choice(command, "--strategy", flags.strategy, strategies, "auto, fused or unfused");
-  command.add_flag("--f32-partials", flags.f32_partials, "Send a reduce-scatter's partial products in fp32");
+             "all-gather-a (default), all-gather-b, all-gather-k, reduce-scatter-a, reduce-scatter-b, all-reduce or "
+             "all-scatter");
+  std::map<std::string, Strategy> strategies;
+  for (int number = 0; number <= static_cast<int>(Strategy::push); ++number)
+    strategies.emplace(detail::name_of(static_cast<Strategy>(number)), static_cast<Strategy>(number));
+  add_choice(
+      command, "--strategy", flags.strategy, strategies,
+      "auto or unfused; fused; for all-gather-k, pull or push; for all-reduce, atomic, one-shot or two-shot; for "
+      "all-scatter, also specialized, producer-consumer or bulk-synchronous");
+  command.add_flag("--f32-partials", flags.f32_partials, "Send the terms of a sum in fp32");
+  command.add_option("--trace", flags.trace, "Write a timeline of one call to this file, for Perfetto");
 }
 
 void add_remote_flags(CLI::App& command, RemoteFlags& flags, CommonFlags& common) {

@@ -42,6 +42,7 @@ struct GemmFlags {
   float alpha = 1;
   std::optional<float> beta;
   harness::GemmStorage storage;
+  bool allow_tf32 = false;
   CommonFlags common;
 };
 
@@ -108,6 +109,7 @@ struct RankFlags {
   harness::Schedule schedule = harness::Schedule::all_gather_a;
   Strategy strategy = Strategy::automatic;
   bool f32_partials = false;
+  std::optional<std::string> trace;
 };
 
 inline std::map<std::string, harness::Schedule> schedule_names() {
@@ -115,7 +117,10 @@ inline std::map<std::string, harness::Schedule> schedule_names() {
   return {{"all-gather-a", Schedule::all_gather_a},
           {"all-gather-b", Schedule::all_gather_b},
           {"reduce-scatter-a", Schedule::reduce_scatter_a},
-          {"reduce-scatter-b", Schedule::reduce_scatter_b}};
+          {"reduce-scatter-b", Schedule::reduce_scatter_b},
+          {"all-gather-k", Schedule::all_gather_k},
+          {"all-reduce", Schedule::all_reduce},
+          {"all-scatter", Schedule::all_scatter}};
 }
 
 inline std::map<std::string, harness::RemotePattern> pattern_names() {

@@ -36,7 +36,7 @@ harness::GemmSpec ProductSizes::spec(DType dtype, std::int64_t m, std::int64_t n
           .k = k_.value().value_or(k),
           .batches = batched_ ? std::optional(l_.value().value_or(1)) : std::nullopt,
           .dtype = dtype,
-          .out_dtype = flags_.common.out_dtype.value_or(dtype),
+          .out_dtype = flags_.common.out_dtype.value_or(dtype == DType::i8 ? DType::i32 : dtype),
           .alpha = flags_.alpha,
           .beta = flags_.beta.value_or(has_c_ ? 1 : 0),
           .values = flags_.common.eps == 0.0 ? harness::Values::integers : harness::Values::normal,
@@ -47,7 +47,12 @@ harness::GemmSpec describe_gemm(const GemmFlags& flags, const Inputs& inputs, De
   ProductSizes sizes(flags, inputs, "a");
   if (const std::optional<ConstTensor> b = inputs.find("b")) sizes.learn_right("b", b->sizes);
   const std::int64_t side = kind == DeviceKind::cuda ? 8192 : 1024;
-  return sizes.spec(inputs.operand_type(flags.common.dtype, {"a", "b"}), side, 2 * side, side);
+  harness::GemmSpec spec = sizes.spec(inputs.operand_type(flags.common.dtype, {"a", "b"}, true), side, 2 * side, side);
+  spec.is_tf32 = spec.dtype == DType::f32 && kind == DeviceKind::cuda;
+  if (spec.is_tf32 && !flags.allow_tf32)
+    fail(ErrorKind::wrong_type,
+         "the operands are f32, which a GPU rounds to TF32; give --allow-tf32, or --dtype bf16 or f16");
+  return spec;
 }
 
 harness::GemmData load_gemm(const harness::GemmSpec& spec, const Inputs& inputs) {

@@ -16,6 +16,7 @@ using detail::name_of;
 using Kind = detail::SafetensorsFile::Kind;
 
 Kind kind_of(const std::string& name) {
+  if (name == "a" || name == "b") return Kind::operands;
   return name.starts_with("cu_") || name == "qweight" || name == "g_idx" ? Kind::integers : Kind::floats;
 }
 
@@ -81,23 +82,28 @@ std::optional<harness::Array> Inputs::load(const std::string& name, std::optiona
   return !dtype || dtype == tensor->dtype ? array : harness::Array::copy_of(array.view(), Device::cpu(), *dtype);
 }
 
-DType Inputs::operand_type(std::optional<DType> flag, const std::vector<std::string>& names) const {
-  if (flag == DType::f32) fail(ErrorKind::wrong_type, "--dtype is f32, but must be f16 or bf16");
-  if (flag) return *flag;
+DType Inputs::operand_type(std::optional<DType> flag, const std::vector<std::string>& names, bool takes_any) const {
+  if (flag && size_of(*flag) != 2 && !takes_any)
+    fail(ErrorKind::wrong_type, "--dtype is {}, but must be f16 or bf16", name_of(*flag));
+  if (flag == DType::i32) fail(ErrorKind::wrong_type, "--dtype is i32, but must be f16, bf16, f32 or i8");
   std::string first;
   DType dtype = DType::bf16;
   for (const std::string& name : names) {
     const std::optional<ConstTensor> tensor = find(name);
     if (!tensor) continue;
-    if (!first.empty() && tensor->dtype != dtype) {
+    if (flag == DType::i8 && tensor->dtype != DType::i8)
+      fail(ErrorKind::wrong_type, "--dtype is i8, but {} is {}, and nothing here quantises it", name,
+           name_of(tensor->dtype));
+    if (!flag && !first.empty() && tensor->dtype != dtype) {
       fail(ErrorKind::wrong_type, "{} is {} and {} is {}; give --dtype to round both to one type", first,
            name_of(dtype), name, name_of(tensor->dtype));
     }
     if (first.empty()) first = name;
     dtype = tensor->dtype;
   }
-  if (dtype == DType::f32) fail(ErrorKind::wrong_type, "{} is f32; give --dtype bf16 or f16 to round it", first);
-  return dtype;
+  if (!flag && dtype == DType::f32 && !takes_any)
+    fail(ErrorKind::wrong_type, "{} is f32; give --dtype bf16 or f16 to round it", first);
+  return flag.value_or(dtype);
 }
 
 }  // namespace tileweft::cli

@@ -22,8 +22,10 @@ class Inputs {
   /// An aligned copy, rounded to `dtype` if that is given.
   [[nodiscard]] std::optional<harness::Array> load(const std::string& name,
                                                    std::optional<DType> dtype = std::nullopt) const;
-  /// The 16-bit type of the operands with these names. They are rounded only if `flag` asks for it.
-  [[nodiscard]] DType operand_type(std::optional<DType> flag, const std::vector<std::string>& names) const;
+  /// The type of the operands with these names, of 16 bits unless the operation `takes_any`.
+  /// They are rounded only if `flag` asks for it.
+  [[nodiscard]] DType operand_type(std::optional<DType> flag, const std::vector<std::string>& names,
+                                   bool takes_any = false) const;
 
  private:
   std::list<detail::SafetensorsFile> files_;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <vector>
 
@@ -11,21 +12,31 @@ namespace tileweft::cli {
 
 std::optional<double> measure(const harness::Workload& workload, const MeasureHooks& hooks, const CommonFlags& flags,
                               Progress& progress) {
+  const std::vector<double> seconds = measure_in_turn({&workload, 1}, hooks, flags, progress);
+  return seconds.empty() ? std::nullopt : std::optional(seconds.front());
+}
+
+std::vector<double> measure_in_turn(std::span<const harness::Workload> workloads, const MeasureHooks& hooks,
+                                    const CommonFlags& flags, Progress& progress) {
+  const harness::Workload& first = workloads.front();
   if (flags.iterations == 0) {
-    workload.enqueue(0);
-    return std::nullopt;
+    first.enqueue(0);
+    return {};
   }
-  const harness::Sampler sampler(workload);
-  for (int sample = 0; sample < flags.warmup_iterations; ++sample) static_cast<void>(sampler.sample());
-  hooks.poison();
-  std::vector<double> samples;
-  while (std::ssize(samples) < flags.iterations) {
-    if (workload.world == nullptr || workload.world->rank() == 0)
-      progress.show(fmt::format("timing: sample {} of {}", samples.size() + 1, flags.iterations));
-    samples.push_back(sampler.sample());
-    hooks.after_sample();
+  const std::vector<harness::Sampler> samplers(workloads.begin(), workloads.end());
+  std::vector<std::vector<double>> samples(samplers.size());
+  for (int round = -flags.warmup_iterations; round < flags.iterations; ++round) {
+    if (round >= 0 && (first.world == nullptr || first.world->rank() == 0))
+      progress.show(fmt::format("timing: sample {} of {}", round + 1, flags.iterations));
+    for (std::size_t i = samplers.size(); i-- > 0;) {
+      if (i == 0 && round + 1 == flags.iterations) hooks.poison();
+      if (const double seconds = samplers[i].sample(); round >= 0) samples[i].push_back(seconds);
+      hooks.after_sample();
+    }
   }
-  return harness::median(samples);
+  std::vector<double> medians(samples.size());
+  std::ranges::transform(samples, medians.begin(), harness::median);
+  return medians;
 }
 
 void add_product(Report& report, const char* command, const harness::GemmSpec& spec) {

@@ -2,6 +2,8 @@
 
 #include <functional>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "cli/commands.hpp"
 #include "cli/report.hpp"
@@ -35,6 +37,10 @@ struct MeasureHooks {
 /// The median seconds for one call. With no iterations, it only enqueues one.
 std::optional<double> measure(const harness::Workload& workload, const MeasureHooks& hooks, const CommonFlags& flags,
                               Progress& progress);
+
+/// The same for several, whose samples alternate. The first is run last, and alone if there are no iterations.
+std::vector<double> measure_in_turn(std::span<const harness::Workload> workloads, const MeasureHooks& hooks,
+                                    const CommonFlags& flags, Progress& progress);
 
 /// The first line of a matrix product's report.
 void add_product(Report& report, const char* command, const harness::GemmSpec& spec);

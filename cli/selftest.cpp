@@ -24,6 +24,7 @@ struct Part {
 
 harness::Verdict stress_remote(World& world, std::uint64_t seed) {
   harness::Verdict verdict;
+
   for (const auto& [name, pattern] : pattern_names()) {
     if (needs_atomics(pattern) && !world.device_handle().has_atomics) continue;
     verdict.add(harness::run_remote(world, {pattern, 1 << 20, static_cast<harness::Addend>(seed % 5)}).verdict);
@@ -56,12 +57,13 @@ int run_selftest(const Team& team, const CommonFlags& common) {
   std::vector<Part> parts{
       {"collective", "calls", 12s, calls,
        [&](World& world, std::uint64_t seed) { return harness::stress_collectives(world, {calls, seed}); }},
-      {"schedules", "products", 8s, 8,
+      {"schedules", "rounds of the strategies", 8s, 1,
        [&](World& world, std::uint64_t seed) { return harness::stress_schedules(world, size, seed); }},
       {"remote", "rounds of the patterns", 5s, 1, stress_remote}};
   Progress progress;
   team.run(2 * harness::stress_heap_bytes, [&](World& world) {
     for (Part& part : parts) {
+      if (part.name == "remote" && world.transport() == Transport::nccl) continue;
       if (world.rank() == 0) progress.show("stressing: " + part.name);
       run_part(world, part, common);
     }

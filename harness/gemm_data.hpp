@@ -21,6 +21,7 @@ struct GemmSpec {
   bool bias = false;
   Values values = Values::normal;
   std::uint64_t seed = 0;
+  bool is_tf32 = false;  ///< Whether f32 operands are to be rounded, as on a GPU.
 
   /// [rows, columns], after the batches if there are any.
   [[nodiscard]] Dims sizes(std::int64_t rows, std::int64_t columns) const {

@@ -18,7 +18,10 @@ struct GemmStorage {
 class PlacedGemm {
  public:
   PlacedGemm(const GemmData& data, Device device, const GemmStorage& storage = {}, const Sharding& sharding = {},
-             int rank = 0);
+             int rank = 0)
+      : PlacedGemm(data, device, storage, sharding, sharding.part(data.spec, rank)) {}
+  PlacedGemm(const GemmData& data, Device device, const GemmStorage& storage, const Sharding& sharding,
+             const Sharding::Part& part);
 
   /// Replaces the inputs with those of a GEMM of the same shapes, and the output with NaN.
   void load(const GemmData& data, Stream stream = nullptr) const;
@@ -33,6 +36,11 @@ class PlacedGemm {
   [[nodiscard]] std::size_t workspace_bytes(const World* world) const;
   [[nodiscard]] std::string kernel(const World* world) const;
 
+  /// These two share its arrays.
+  [[nodiscard]] PlacedGemm with_strategy(Strategy strategy) const;
+  /// It moves the same bytes, but has no K to sum over, or no other operand for the gathered one.
+  [[nodiscard]] PlacedGemm without_arithmetic() const;
+
   Array a;
   Array b;
   std::optional<Array> c;
@@ -42,14 +50,16 @@ class PlacedGemm {
   std::optional<Array> gathered;
 
  private:
-  [[nodiscard]] GemmOptions local_options() const { return {alpha_, beta_, view_of(c), view_of(bias)}; }
-  [[nodiscard]] AllGatherGemmOptions gather_options() const;
-  [[nodiscard]] GemmReduceScatterOptions scatter_options() const;
+  /// Calls `action(operation, a, b, d, options)`, with a null operation if there is no world.
+  template <class Action>
+  auto with_call(const World* world, const Action& action) const;
 
   Sharding sharding_;
   Sharding::Part part_;
   float alpha_;
   float beta_;
+  bool allow_tf32_;
+  bool multiplies_ = true;
 };
 
 }  // namespace tileweft::harness

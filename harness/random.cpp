@@ -1,6 +1,7 @@
 #include "harness/random.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <numbers>
@@ -24,7 +25,8 @@ std::vector<std::byte> make_table(DType dtype, Values values) {
   std::vector<std::byte> table(table_size * size_of(dtype));
   for (std::size_t i = 0; i < table_size / 2; ++i) {
     const double normal = std::sqrt(-2 * std::log(uniform(1, i))) * std::cos(2 * std::numbers::pi * uniform(2, i));
-    const float value = values == Values::normal ? static_cast<float>(normal) : static_cast<float>(i % 5) - 2;
+    const float value = values == Values::normal ? static_cast<float>(normal) * (dtype == DType::i8 ? 64.0F : 1.0F)
+                                                 : static_cast<float>(i % 5) - 2;
     detail::store_element(&table[i * size_of(dtype)], dtype, value);
     detail::store_element(&table[(i + table_size / 2) * size_of(dtype)], dtype, 0 - value);
   }
@@ -54,8 +56,9 @@ Array random_array(DType dtype, const Dims& sizes, Values values, std::uint64_t 
   const auto count = static_cast<std::int64_t>(array.bytes() / size_of(dtype));
   constexpr std::int64_t run = 1 << 20;
   detail::cpu::parallel_for(detail::ceil_div(count, run), host_threads(), [&](std::int64_t index) {
-    (size_of(dtype) == 2 ? draw<2> : draw<4>)(static_cast<std::byte*>(array.view().data),
-                                              {index * run, std::min(count, (index + 1) * run)}, table.data(), seed);
+    std::array{draw<1>, draw<2>, draw<4>}.at(size_of(dtype) / 2)(static_cast<std::byte*>(array.view().data),
+                                                                 {index * run, std::min(count, (index + 1) * run)},
+                                                                 table.data(), seed);
   });
   return array;
 }

@@ -7,7 +7,7 @@
 namespace tileweft::harness {
 
 enum class Values : std::uint8_t {
-  normal,    ///< Mean 0, deviation 1.
+  normal,    ///< Mean 0, deviation 1. For i8 that is 64, and the tails are cut.
   integers,  ///< From -2 to 2, so that fp32 sums are exact.
 };
 

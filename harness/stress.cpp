@@ -8,7 +8,7 @@
 #include "harness/placed_gemm.hpp"
 #include "harness/shared_verdict.hpp"
 #include "harness/timing.hpp"
-#include "harness/verify.hpp"
+#include "harness/verify_ranks.hpp"
 #include "world/run_collective.hpp"
 
 namespace tileweft::harness {
@@ -84,14 +84,14 @@ Verdict stress_schedules(World& world, int most_size, std::uint64_t seed) {
     PlacedGemm placed;
   };
   std::vector<Trial> trials;
-  for (int choice = 0; choice < 8; ++choice) {
+  for (const Sharding& sharding : every_strategy(world.size(), true)) {
+    if (sharding.strategy == Strategy::atomic && !detail::WorldState::of(world).has_atomics) continue;
+    const std::uint64_t own_seed = random_bits(seed, trials.size());
     const auto size = [&](int which) {
-      return 1 + static_cast<std::int64_t>(random_bits(seed, 3 * choice + which) % most_size);
+      return 1 + static_cast<std::int64_t>(random_bits(own_seed, which) % most_size);
     };
-    const Sharding sharding{static_cast<Schedule>(choice % 4), world.size(),
-                            choice < 4 ? Strategy::fused : Strategy::unfused, true};
     const GemmData data(
-        {.m = size(0), .n = size(1), .k = size(2), .beta = 1, .values = Values::integers, .seed = 8 * seed + choice});
+        {.m = size(0), .n = size(1), .k = size(2), .beta = 1, .values = Values::integers, .seed = own_seed});
     trials.push_back({sharding, data, PlacedGemm(data, world.device(), {}, sharding, world.rank())});
   }
   meet_hosts(world);
@@ -99,9 +99,8 @@ Verdict stress_schedules(World& world, int most_size, std::uint64_t seed) {
   world.synchronize();
 
   Verdict verdict;
-  for (const Trial& trial : trials) trial.placed.collect_all(world, trial.data);
-  for (int choice = world.rank(); choice < std::ssize(trials); choice += world.size())
-    verdict.add(verify(trials[choice].data, trials[choice].sharding, {.eps = 0.0}));
+  for (int turn = 0; const auto& [sharding, data, placed] : trials)
+    verdict.add(verify_in_world(world, data, sharding, placed, {.eps = 0.0}, turn++ % world.size()));
   return share_verdict(world, verdict);
 }
 

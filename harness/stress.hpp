@@ -22,7 +22,7 @@ inline constexpr std::size_t stress_heap_bytes = 16U << 20U;
 /// Collectives of every kind, type and shape, each on new data, with nothing but themselves to keep the ranks in step.
 Verdict stress_collectives(World& world, const StressSpec& spec);
 
-/// Each schedule, fused and unfused, back to back, on integers and a ragged shape of up to `most_size` a side.
+/// Each strategy that the world can run, back to back, on integers and a ragged shape of up to `most_size` a side.
 Verdict stress_schedules(World& world, int most_size, std::uint64_t seed);
 
 }  // namespace tileweft::harness

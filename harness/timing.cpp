@@ -8,6 +8,7 @@
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/driver.hpp"
+#include "tileweft/collectives.hpp"
 #include "world/host_meeting.hpp"
 
 namespace tileweft::harness {
@@ -40,11 +41,19 @@ std::vector<double> Sampler::time(const std::function<void()>& enqueue, int call
     Clock::time_point end;
   };
 
-  if (workload_.world != nullptr) meet_hosts(*workload_.world);
+  const bool is_over_nccl = workload_.world != nullptr && workload_.world->transport() == Transport::nccl;
+  if (is_over_nccl) {
+    // Its hosts leave a meeting milliseconds apart.
+    barrier(*workload_.world, {}, workload_.stream);
+    workload_.world->synchronize(workload_.stream);
+  } else if (workload_.world != nullptr) {
+    meet_hosts(*workload_.world);
+  }
   Interval own{.start = Clock::now(), .end = {}};
   enqueue();
   if (workload_.device.is_cuda()) detail::driver::synchronize(workload_.device.index, workload_.stream);
   own.end = Clock::now();
+  if (is_over_nccl) own = {{}, Clock::time_point(own.end - own.start)};  // Machines share no clock.
 
   std::vector all =
       workload_.world == nullptr ? std::vector{own} : gather_on_host(detail::WorldState::of(*workload_.world), own);

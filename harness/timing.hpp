@@ -19,7 +19,7 @@ struct Workload {
   Stream stream = nullptr;
   int copies = 1;
   std::function<void(int copy)> enqueue = nullptr;
-  const World* world = nullptr;  ///< Set across ranks, which must then take their samples together.
+  World* world = nullptr;  ///< Set across ranks, which must then take their samples together.
   /// Long enough that starting a burst costs under 1%.
   double burst_seconds = 3e-3;
 };

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "runtime/numbers.hpp"
@@ -13,6 +14,7 @@ void Verdict::add(const Verdict& other) {
   outputs += other.outputs;
   checked += other.checked;
   wrong += other.wrong;
+  spacing = std::max(spacing, other.spacing);
 }
 
 std::string Verdict::text() const {

@@ -8,7 +8,8 @@ add_library(tileweft_host OBJECT
   gemm/choice.cpp gemm/cost_model.cpp gemm/cpu.cpp gemm/gemm.cpp gemm/plan.cpp gemm/problem.cpp gemm/reference.cpp
   io/files.cpp io/json.cpp io/pattern.cpp io/safetensors.cpp io/settings.cpp io/tensor_folder.cpp
   kernels/copy.cpp kernels/loop_plan.cpp kernels/loop_setup.cpp kernels/placement.cpp
-  parallel/all_gather_gemm.cpp parallel/gemm_reduce_scatter.cpp parallel/route.cpp
+  parallel/delivery.cpp parallel/gather_gemm.cpp parallel/route.cpp parallel/scatter_gemm.cpp
+  parallel/w4a16_all_reduce.cpp
   runtime/addends.cpp runtime/arguments.cpp runtime/counters.cpp runtime/device.cpp runtime/kernel_table.cpp
   runtime/memory.cpp runtime/overlap.cpp runtime/text.cpp
   w4a16/arrangement.cpp w4a16/checkpoint.cpp w4a16/checkpoint_config.cpp w4a16/checkpoint_layer.cpp w4a16/choice.cpp
@@ -18,7 +19,7 @@ add_library(tileweft_host OBJECT
   world/barrier.cpp world/collectives.cpp world/environment.cpp world/exchange.cpp world/heap.cpp
   world/host_meeting.cpp world/join.cpp world/mesh.cpp world/roster.cpp world/run_collective.cpp world/run_ranks.cpp
   world/segment_memory.cpp world/sockets.cpp world/state.cpp world/sum.cpp world/symmetric.cpp world/thread_group.cpp
-  world/watcher.cpp world/world.cpp)
+  world/hub.cpp world/nccl_transport.cpp world/network.cpp world/tcp.cpp world/watcher.cpp world/world.cpp)
 target_link_libraries(tileweft_host PUBLIC tileweft_flags tileweft_fmt PRIVATE tileweft_eigen tileweft_json)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/vectorized.cpp PROPERTIES COMPILE_OPTIONS -march=x86-64-v3)
@@ -27,17 +28,20 @@ endif()
 set(kernels
   attention/attention_bf16_sm90.cu attention/attention_f16_sm90.cu
   conv/sum_slices.cu conv/unfold.cu conv/wgrad_sm90.cu
-  gemm/gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/split_gemm_sm90.cu gemm/transposed_gemm_sm90.cu
+  gemm/gemm_sm90.cu gemm/other_types_gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/split_gemm_sm90.cu
+  gemm/transposed_gemm_sm90.cu
   kernels/copy.cu
-  parallel/all_gather_gemm_sm90.cu parallel/gemm_reduce_scatter_sm90.cu
+  parallel/couriers.cu parallel/gather_gemm_sm90.cu parallel/other_scatter_gemm_sm90.cu parallel/scatter_gemm_sm90.cu
+  parallel/transposed_gather_gemm_sm90.cu parallel/transposed_scatter_gemm_sm90.cu
   w4a16/gather_columns.cu w4a16/w4a16_bf16_sm90.cu w4a16/w4a16_f16_sm90.cu
   world/one_shot.cu world/two_shot.cu world/unfused.cu)
 list(TRANSFORM kernels PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(TILEWEFT_KERNELS ${kernels} PARENT_SCOPE)
 
 if(TILEWEFT_CUDA)
-  add_library(tileweft_back_end OBJECT runtime/driver_cuda.cpp runtime/driver_cuda_sharing.cpp ${kernels})
-  target_link_libraries(tileweft_back_end PUBLIC CUDA::cudart_static)
+  add_library(tileweft_back_end OBJECT runtime/driver_cuda.cpp runtime/driver_cuda_nccl.cpp runtime/driver_cuda_sharing.cpp
+    ${kernels})
+  target_link_libraries(tileweft_back_end PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
   # The tests read the PTX that is left here.
   file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/ptx")
   target_compile_options(tileweft_back_end PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--keep;--keep-dir=${PROJECT_BINARY_DIR}/ptx>")

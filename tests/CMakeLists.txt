@@ -11,13 +11,15 @@ add_library(tileweft_operation_tests OBJECT
   operations/attention_edges_test.cpp operations/attention_errors_test.cpp operations/attention_test.cpp
   operations/collectives_test.cpp operations/gemm_errors_test.cpp operations/gemm_test.cpp
   operations/parallel_gemm_test.cpp operations/sequence_test.cpp operations/symmetric_test.cpp
+  operations/trace_test.cpp operations/w4a16_all_reduce_test.cpp
   operations/w4a16_edges_test.cpp operations/w4a16_errors_test.cpp operations/w4a16_test.cpp operations/wgrad_test.cpp
   operations/world_test.cpp)
 target_link_libraries(tileweft_operation_tests PUBLIC tileweft_test_flags)
 
 add_executable(tileweft_tests
   support/main.cpp
-  command/attention_command_test.cpp command/command_test.cpp command/processes_test.cpp
+  command/attention_command_test.cpp command/command_test.cpp command/hosts_test.cpp
+  command/processes_test.cpp
   command/w4a16_command_test.cpp command/wgrad_command_test.cpp
   operations/large_test.cpp
   support/checkpoint_files.cpp unit/checkpoint_config_test.cpp unit/checkpoint_fixtures_test.cpp
@@ -25,7 +27,7 @@ add_executable(tileweft_tests
   support/plain_weight.cpp unit/quantized_formats_test.cpp unit/quantized_test.cpp
   unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
   unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp unit/w4a16_packing_test.cpp
-  unit/environment_test.cpp unit/w4a16_plan_test.cpp)
+  unit/environment_test.cpp unit/hub_test.cpp unit/w4a16_plan_test.cpp)
 target_link_libraries(tileweft_tests PRIVATE
   tileweft_operation_tests tileweft_harness_kernels tileweft_host tileweft_back_end tileweft_json)
 target_compile_definitions(tileweft_tests PRIVATE TILEWEFT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
@@ -45,10 +47,10 @@ endif()
 # compile, so it is taken as it is.
 get_target_property(watched tileweft_host SOURCES)
 list(FILTER watched INCLUDE REGEX "^(cpu|gemm|kernels|parallel|runtime|world)/")
-list(REMOVE_ITEM watched cpu/vectorized.cpp)
+list(REMOVE_ITEM watched cpu/vectorized.cpp parallel/w4a16_all_reduce.cpp)
 list(TRANSFORM watched PREPEND ../src/)
 foreach(name IN ITEMS array gemm_data payload placed_gemm random remote remote_step sharding shared_verdict stress timing
-                      verdict verify)
+                      verdict verify verify_ranks)
   list(APPEND watched ../harness/${name}.cpp)
 endforeach()
 add_executable(tileweft_race_tests operations/races_test.cpp ${watched} ../src/runtime/driver_absent.cpp
@@ -72,7 +74,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_subdirectory(emulator)
   tileweft_emulated_kernels(tileweft_emulated_kernels
     ${TILEWEFT_KERNELS} ../harness/remote_step.cu ${probes} instructions/faults_test.cpp)
-  add_executable(tileweft_emulated_tests support/main.cpp)
+  add_executable(tileweft_emulated_tests support/main.cpp operations/nccl_test.cpp)
   target_link_libraries(tileweft_emulated_tests PRIVATE
     tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)
   gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated. TEST_FILTER -*/cpu NO_PRETTY_VALUES

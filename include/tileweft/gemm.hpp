@@ -15,17 +15,21 @@ struct GemmOptions {
   std::optional<ConstTensor> c = std::nullopt;
   /// One value for each column of `d`.
   std::optional<ConstTensor> bias = std::nullopt;
+  /// A GPU takes f32 operands only if this is set. It rounds them to TF32, which has the precision of f16.
+  bool allow_tf32 = false;
 };
 
 /// d = alpha * a * b^T + beta * c + bias, summed in fp32 and rounded once.
 ///
-/// `a` is [M, K] and `b` is [N, K], both f16 or both bf16. `d` is [M, N]; it, `c` and `bias` are f16, bf16 or
-/// f32. Any strides work. `d` may have a leading batch dimension; an input without one serves every batch.
+/// `a` is [M, K] and `b` is [N, K], of one type: f16, bf16, f32 or i8. `d` is [M, N]; it, `c` and `bias` are f16, bf16
+/// or f32. Any strides work. `d` may have a leading batch dimension; an input without one serves every batch.
+///
+/// Products of i8 are summed exactly, so K is at most 131,071. `d` may then be i32, with no `alpha`, `c` or `bias`.
 TILEWEFT_API void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options = {},
                        const Launch& launch = {});
 
-/// The workspace that `gemm` needs for these arguments. It is 0 when the rows (or columns) of `a` and `b` are
-/// contiguous and start at multiples of 16 bytes.
+/// The workspace that `gemm` needs for these arguments. It is 0 when the rows of `a` and `b` (in f16 or bf16, their
+/// rows or columns) are contiguous and start at multiples of 16 bytes.
 TILEWEFT_API std::size_t gemm_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                               const GemmOptions& options = {});
 

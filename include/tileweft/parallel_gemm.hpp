@@ -6,20 +6,38 @@
 
 #include "tileweft/launch.hpp"
 #include "tileweft/tensor.hpp"
+#include "tileweft/w4a16.hpp"
 #include "tileweft/world.hpp"
 
-// GEMM across ranks. Each rank passes its own shards; types, strides, batches, `alpha`, `beta`, `c` and `bias`
-// are as for `gemm`, with `c` and `bias` matching this rank's `d`. Below, M/P is this rank's `shard_range` of M.
+// GEMM across ranks. Each rank passes its own shards. Types, strides, batches and the options that `gemm` has are as
+// for that, with `c` and `bias` matching this rank's `d`. Below, M/P is this rank's `shard_range` of M.
 
 namespace tileweft {
 
 enum class Operand : std::uint8_t { a, b };
 
-/// How computation and communication are arranged. The CPU back end always runs unfused.
+/// How computation and communication are arranged. It must be the same on every rank. On the CPU and over NCCL, every
+/// one runs unfused. `atomic` is refused where the link has no atomics.
 enum class Strategy : std::uint8_t {
   automatic,
-  fused,    ///< One kernel computes and communicates, tile by tile.
-  unfused,  ///< A local GEMM and a collective, one after the other.
+  /// For `all_gather_gemm`, `gemm_reduce_scatter` and `gemm_all_scatter`: one kernel, all of whose blocks compute and
+  /// communicate, tile by tile.
+  fused,
+  unfused,  ///< For all: a local GEMM and a collective, one after the other.
+
+  // For `gemm_all_scatter`.
+  specialized,        ///< Some blocks compute while others send.
+  producer_consumer,  ///< One kernel computes while another sends.
+  bulk_synchronous,   ///< One kernel computes, and then another moves the data.
+
+  // For `gemm_all_reduce`.
+  atomic,    ///< Each rank adds its tiles to every rank's sum, in fp32. The last bits vary between calls and ranks.
+  one_shot,  ///< Every rank sums all of each tile.
+  two_shot,  ///< Each rank sums a part of each tile, and the others copy that.
+
+  // For `all_gather_k_gemm`.
+  pull,  ///< Each rank fetches the others' shards, once.
+  push,  ///< Each rank sends its shard to the others.
 };
 
 struct AllGatherGemmOptions {
@@ -32,6 +50,18 @@ struct AllGatherGemmOptions {
   /// If set, receives the whole of that operand.
   std::optional<Tensor> gathered = std::nullopt;
   Strategy strategy = Strategy::automatic;
+  bool allow_tf32 = false;
+};
+
+struct AllGatherKGemmOptions {
+  float alpha = 1.0F;
+  float beta = 0.0F;
+  std::optional<ConstTensor> c = std::nullopt;
+  std::optional<ConstTensor> bias = std::nullopt;
+  /// If set, receives the whole of `a`.
+  std::optional<Tensor> gathered = std::nullopt;
+  Strategy strategy = Strategy::automatic;
+  bool allow_tf32 = false;
 };
 
 struct GemmReduceScatterOptions {
@@ -44,6 +74,29 @@ struct GemmReduceScatterOptions {
   /// Partial products travel in the type of `d`, or in fp32 if this is set: twice the traffic, one rounding.
   bool f32_partials = false;
   Strategy strategy = Strategy::automatic;
+  bool allow_tf32 = false;
+};
+
+struct GemmAllReduceOptions {
+  float alpha = 1.0F;
+  float beta = 0.0F;
+  /// These two are added once, and must hold the same values on every rank.
+  std::optional<ConstTensor> c = std::nullopt;
+  std::optional<ConstTensor> bias = std::nullopt;
+  /// As for `gemm_reduce_scatter`.
+  bool f32_partials = false;
+  Strategy strategy = Strategy::automatic;
+  bool allow_tf32 = false;
+};
+
+struct GemmAllScatterOptions {
+  float alpha = 1.0F;
+  float beta = 0.0F;
+  /// These two match this rank's own columns of `d`: [M, N/P] and [N/P].
+  std::optional<ConstTensor> c = std::nullopt;
+  std::optional<ConstTensor> bias = std::nullopt;
+  Strategy strategy = Strategy::automatic;
+  bool allow_tf32 = false;
 };
 
 /// All-gathers one operand and multiplies it by this rank's other operand.
@@ -54,8 +107,12 @@ struct GemmReduceScatterOptions {
 TILEWEFT_API void all_gather_gemm(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                   const AllGatherGemmOptions& options = {}, const Launch& launch = {});
 
+/// The same for an `a` that is split along K: it is [M, K/P], `b` is [n, K], and `d` is [M, n].
+TILEWEFT_API void all_gather_k_gemm(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                                    const AllGatherKGemmOptions& options = {}, const Launch& launch = {});
+
 /// Sums `alpha * a * b^T` over the ranks, in fp32 and in rank order, and leaves each rank its shard of the sum.
-/// `beta * c` and `bias` are added once, by the shard's owner.
+/// `beta * c` and `bias` are added once, by the shard's owner. Sums of i32 are exact, so k is then at most 131,071 / P.
 ///
 ///     scatter  a          b          d
 ///     a        [M, k]     [N, k]     [M/P, N]    k may differ between ranks
@@ -63,11 +120,37 @@ TILEWEFT_API void all_gather_gemm(World& world, const ConstTensor& a, const Cons
 TILEWEFT_API void gemm_reduce_scatter(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                       const GemmReduceScatterOptions& options = {}, const Launch& launch = {});
 
-/// The workspace that this rank needs for these arguments. Neither function communicates.
+/// The same, but every rank gets all of the sum: `d` is [M, N].
+TILEWEFT_API void gemm_all_reduce(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                                  const GemmAllReduceOptions& options = {}, const Launch& launch = {});
+
+/// The same for `w4a16_gemm`, as in a row-parallel layer. Each rank has its own inputs of the weight, and those columns
+/// of `x`. It has no `atomic` strategy.
+TILEWEFT_API void w4a16_gemm_all_reduce(World& world, const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
+                                        const GemmAllReduceOptions& options = {}, const Launch& launch = {});
+
+/// Each rank computes its own columns of `d`, and every rank gets all of them. `a` is [M, k], `b` is [N/P, k], and `d`
+/// is [M, N].
+TILEWEFT_API void gemm_all_scatter(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                                   const GemmAllScatterOptions& options = {}, const Launch& launch = {});
+
+// The workspace that this rank needs for these arguments, under any limit of SMs. None of these communicates.
+
 TILEWEFT_API std::size_t all_gather_gemm_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
                                                          const Tensor& d, const AllGatherGemmOptions& options = {});
+TILEWEFT_API std::size_t all_gather_k_gemm_workspace_bytes(const World& world, const ConstTensor& a,
+                                                           const ConstTensor& b, const Tensor& d,
+                                                           const AllGatherKGemmOptions& options = {});
 TILEWEFT_API std::size_t gemm_reduce_scatter_workspace_bytes(const World& world, const ConstTensor& a,
                                                              const ConstTensor& b, const Tensor& d,
                                                              const GemmReduceScatterOptions& options = {});
+TILEWEFT_API std::size_t gemm_all_reduce_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
+                                                         const Tensor& d, const GemmAllReduceOptions& options = {});
+TILEWEFT_API std::size_t w4a16_gemm_all_reduce_workspace_bytes(const World& world, const ConstTensor& x,
+                                                               const PackedWeight& weight, const Tensor& y,
+                                                               const GemmAllReduceOptions& options = {});
+TILEWEFT_API std::size_t gemm_all_scatter_workspace_bytes(const World& world, const ConstTensor& a,
+                                                          const ConstTensor& b, const Tensor& d,
+                                                          const GemmAllScatterOptions& options = {});
 
 }  // namespace tileweft

@@ -14,11 +14,16 @@
 
 namespace tileweft {
 
-/// Operations compute on the first three. `i32` is for lengths and indices.
-enum class DType : std::uint8_t { f16, bf16, f32, i32 };
+/// Operations compute on the first three. `i32` is for lengths and indices, and for the products of `i8` matrices.
+enum class DType : std::uint8_t { f16, bf16, f32, i32, i8 };
 
 /// Bytes in one element.
-constexpr int size_of(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16 ? 2 : 4; }
+constexpr int size_of(DType dtype) {
+  if (dtype == DType::i8) return 1;
+  return dtype <= DType::bf16 ? 2 : 4;
+}
+
+constexpr bool is_integer(DType dtype) { return dtype == DType::i32 || dtype == DType::i8; }
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 

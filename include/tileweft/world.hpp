@@ -26,14 +26,21 @@ struct WorldState;
 /// them hold one item more, as with `torch.tensor_split`.
 TILEWEFT_API Range shard_range(std::int64_t size, int rank, int ranks);
 
-/// A heap size that is enough to exchange a tensor of these sizes, [rows, columns] or [batch, rows, columns],
-/// split by rows: the whole of a gathered operand, or one rank's partial product.
+/// A heap size that is enough to exchange a tensor of these sizes, [rows, columns] or [batch, rows, columns], however
+/// it is split: the whole of a gathered operand or result, or one rank's partial product. Over NCCL, sums need twice
+/// this.
 TILEWEFT_API std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks);
 
 /// Where the heaps of ranks on GPUs lie.
 enum class Link : std::uint8_t {
   direct,  ///< Each in its own GPU's memory.
   host,    ///< In pinned host memory: a slow link, with no atomics, that any machine has.
+};
+
+/// What moves data between ranks.
+enum class Transport : std::uint8_t {
+  memory,  ///< Kernels reach the other ranks' heaps themselves.
+  nccl,    ///< NCCL does, between kernels. No rank can reach another's heap.
 };
 
 /// Must be the same on every rank.
@@ -45,6 +52,8 @@ struct WorldOptions {
   /// The most SMs (CPU: threads) that a rank's calls occupy, or 0 for its whole share.
   int sm_limit = 0;
   Link link = Link::direct;
+  /// Unset: `TILEWEFT_TRANSPORT` (memory or nccl), or else memory if every rank can reach every other's.
+  std::optional<Transport> transport = std::nullopt;
 };
 
 /// This process's place in a job.
@@ -53,6 +62,8 @@ struct Launcher {
   int size = 1;
   int local_rank = 0;  ///< Among those of its machine.
   std::string job;     ///< Tells this job from the user's others.
+  bool spans_machines = false;
+  std::string root = {};  ///< If it does, the HOST:PORT at which rank 0 awaits the others. Empty if that is unknown.
 
   /// What torchrun, mpirun or srun has put in the environment, or nothing if none has.
   TILEWEFT_API static std::optional<Launcher> from_environment();
@@ -62,7 +73,7 @@ struct Launcher {
 /// same sizes. It should throw if a rank does not arrive.
 using AllGatherBytes = std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)>;
 
-/// One rank's handle on a group of ranks. They are threads or processes of one machine.
+/// One rank's handle on a group of ranks. They are threads or processes, on one machine or on several.
 ///
 /// Every rank makes the same calls in the same order, and each call must be ordered after the last: on one
 /// stream, or by events. If a rank is late past the timeout, or makes a different call, the world fails on all
@@ -86,12 +97,13 @@ class TILEWEFT_API World {
   [[nodiscard]] int size() const;
   [[nodiscard]] Device device() const;
   [[nodiscard]] std::size_t heap_bytes() const;
+  [[nodiscard]] Transport transport() const;
   /// Where calls run unless their `Launch` names a stream. It does not wait for CUDA's default stream.
   [[nodiscard]] Stream stream() const;
 
   /// This rank's share of its GPU's SMs (CPU: threads). Kernels that wait for other ranks must fit in it.
   [[nodiscard]] int sm_count() const;
-  /// For kernels that use <tileweft/device.hpp>.
+  /// For kernels that use <tileweft/device.hpp>. It throws if the transport is NCCL.
   [[nodiscard]] DeviceHandle device_handle() const;
 
   /// Memory at the same place in every rank's heap, full of zeros. Every rank must ask for the same, or all throw. It

@@ -64,7 +64,7 @@ WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int
   const WgradShape shape = shape_of(problem, sms);
   const WgradOperands operands = operands_of(problem);
   const Matrix partials = partials_of(choice, shape);
-  const Half type = problem.x.first.dtype == DType::f16 ? Half::f16 : Half::bf16;
+  const DType type = problem.x.first.dtype;
   return {.kernel = kernel_name(wgrad_name, type, {choice.tiling.columns, Major::mn, Major::mn, choice.tiling.rows}),
           .choice = choice,
           .operands = operands,

@@ -46,7 +46,7 @@ void load_tile(const Matrix& from, const Window& window, std::vector<float>& til
   tile.resize(window.size());
   float* next = tile.data();
   for (std::int64_t row = window.row; row < window.row + window.rows; ++row, next += window.columns) {
-    if (from.column_stride == 1 && from.dtype != DType::f32) {
+    if (from.column_stride == 1 && size_of(from.dtype) == 2) {
       const auto widen = from.dtype == DType::f16 ? widen_f16 : widen_bf16;
       widen(from.at(window.batch, row, window.column), next, window.columns);
       continue;
@@ -80,6 +80,8 @@ void copy(const Matrix& from, const Matrix& to, int threads) {
       std::vector<float> tile;
       load_tile(source, window, tile);
       store_tile(tile, window, Output(target));
+    } else if (size_of(target.dtype) == 1) {
+      copy_window<1>(source, target, window);
     } else if (size_of(target.dtype) == 2) {
       copy_window<2>(source, target, window);
     } else {

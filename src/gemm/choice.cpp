@@ -33,7 +33,10 @@ void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, cons
   const std::int64_t count = cells_of(tiling, turned);
   // Only a persistent grid can keep to a limit on SMs over several waves.
   const bool keeps_limit = !is_split || shape.sms >= gpu.sms() || count <= resident;
-  const bool fits = resident > 0 && keeps_limit && count <= max_cells / (is_split ? max_cluster_blocks : 1);
+  // Whoever has the other SMs may leave ours scattered in pairs, where a larger cluster would never start.
+  const bool finds_room = shape.sms >= gpu.sms() || tiling.cluster_blocks() <= 2;
+  const bool fits =
+      resident > 0 && keeps_limit && finds_room && count <= max_cells / (is_split ? max_cluster_blocks : 1);
   const bool always = choice.pattern == GemmPattern::dense && tiling == wide_tiling;
   if (!always && (!fits || !suits(tiling, turned))) return;
   choices.push_back(choice);
@@ -84,6 +87,10 @@ std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu
         add_tilings(choices, {pattern, transposed, {form.columns}}, shape, gpu);
     }
   };
+  if (!shape.is_16_bit) {
+    add(GemmPattern::dense, other_type_forms, shape.d_is_column_major);
+    return choices;
+  }
   // The copy engine stores along rows, so these have no choice of side.
   add(GemmPattern::dense, dense_forms, shape.d_is_column_major);
   add(GemmPattern::dense, transposed_forms, shape.d_is_column_major);

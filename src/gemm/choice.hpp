@@ -16,14 +16,15 @@ struct GemmShape {
   std::int64_t batches;
   std::int64_t m;
   std::int64_t n;
-  std::int64_t k;
+  std::int64_t k;  ///< In 16-bit elements.
   Major a;
   Major b;
   bool d_is_column_major;
   int sms;  ///< That it may use.
+  bool is_16_bit = true;
 
   /// The same sums, as d^T = b * a^T.
-  [[nodiscard]] GemmShape transposed() const { return {batches, n, m, k, b, a, !d_is_column_major, sms}; }
+  [[nodiscard]] GemmShape transposed() const { return {batches, n, m, k, b, a, !d_is_column_major, sms, is_16_bit}; }
   friend auto operator<=>(const GemmShape&, const GemmShape&) = default;
 };
 

@@ -25,7 +25,8 @@ class Estimate {
         cells_across_(std::ceil(columns_ / tiling_.cell_columns())),
         cells_(schedule_.order.count()),
         waves_(std::ceil(cells_ / resident_clusters(tiling_, shape, gpu))),
-        blocks_(cells_ * tiling_.cluster_blocks() / waves_) {}
+        share_(std::min(static_cast<double>(shape.sms) / gpu.sms(), 1.0)),
+        blocks_(cells_ * tiling_.cluster_blocks() / waves_ / share_) {}
 
   [[nodiscard]] double total() const {
     // Streams that nearly tie hold each other up. Traffic to L2 also costs power, and so clock.
@@ -63,7 +64,7 @@ class Estimate {
   [[nodiscard]] double in_l2() const {
     const double lines = rows_ / cells_down_ * line_cost(tiling_.across, cells_across_) +
                          columns_ / cells_across_ * line_cost(tiling_.down, cells_down_);
-    return cells_ * schedule_.k_steps * lines * line_bytes / 11.9e6;
+    return cells_ * schedule_.k_steps * lines * line_bytes / (11.9e6 * share_);
   }
 
   /// Of a line that `sharers` blocks of a cluster load together, and `readers` clusters need. Requests for one line
@@ -72,7 +73,8 @@ class Estimate {
     // Over several waves, a panel bounds those that need it at once.
     if (sharers > 1) return 1 + 0.229 * std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
     if (readers == 1) return 1;
-    if (waves_ > 1) return 0.9;
+    // Under a limit, our SMs are few of each other's neighbours, and blocks that drift apart then miss in L2.
+    if (waves_ > 1) return share_ < 1 ? 1.5 : 0.9;
     return choice_.in_step ? 0.4 : 0.863;
   }
 
@@ -80,7 +82,7 @@ class Estimate {
     const double bytes = 2 * batches_ * ((rows_ + columns_) * depth_ + 0.377 * rows_ * columns_);
     // SMs do not get equal shares of the bandwidth, which many short blocks even out.
     const double blocks = choice_.pattern == GemmPattern::split ? blocks_ * waves_ : blocks_;
-    return bytes / (1e-6 * gpu_.memory_bytes_per_second) * (1 + 6.83 / blocks);
+    return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1 + 6.83 / blocks);
   }
 
   /// Adding up the splits, and storing sideways.
@@ -108,7 +110,9 @@ class Estimate {
   double cells_across_;
   double cells_;
   double waves_;
-  double blocks_;  ///< At work, on average.
+  /// Of the GPU. Under a limit, the other SMs are taken to be as busy as ours, and to use their part of each stream.
+  double share_;
+  double blocks_;  ///< At work on the GPU, on average.
 };
 
 }  // namespace

@@ -34,7 +34,7 @@ void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& probl
   if (problem.d().empty()) return;
   const GemmProblem turned = plan.transposed ? problem.transposed() : problem;
   if (!queue.device.is_cuda()) return gemm_on_cpu(turned, queue.processors);
-  LoopParams loop = set_up_loop(queue, plan.loop, turned.a, turned.b, workspace);
+  LoopParams loop = set_up_loop(queue, plan.loop, turned.a, turned.b, turned.d().dtype, workspace);
   if (plan.dependent) loop.prefetch = plan_prefetch(turned.a, turned.b, plan.loop.schedule.tiling);
   Grid grid = plan.loop.grid();
   grid.dependent = plan.dependent;

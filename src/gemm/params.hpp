@@ -19,6 +19,9 @@ inline constexpr std::array dense_forms{TileForm{64},  TileForm{80},  TileForm{1
 inline constexpr std::array transposed_forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Major::mn, Major::k},
                                              TileForm{256, Major::mn, Major::mn}};
 
+/// Those for i8 and TF32.
+inline constexpr std::array other_type_forms{TileForm{64}, TileForm{256}};
+
 /// The same, with the warpgroups taking turns at whole tiles.
 inline constexpr std::string_view ping_pong_name = "ping_pong_gemm";
 inline constexpr std::array ping_pong_forms{TileForm{128}};

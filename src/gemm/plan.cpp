@@ -10,11 +10,12 @@ GemmShape shape_of(const GemmProblem& problem, int sms) {
   return {.batches = problem.d().batches,
           .m = problem.a.rows,
           .n = problem.b.rows,
-          .k = problem.a.columns,
+          .k = depth_of(problem.a),
           .a = major_of(problem.a),
           .b = major_of(problem.b),
           .d_is_column_major = problem.d().is_column_major(),
-          .sms = sms};
+          .sms = sms,
+          .is_16_bit = size_of(problem.a.dtype) == 2};
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, const GemmChoice& choice, const GpuModel& gpu, int sms,

@@ -21,10 +21,11 @@ struct Expected {
 struct KSplit {
   std::vector<Range> shards;
   DType partial_dtype = DType::f32;
+  bool is_in_order = true;  ///< Whether those are summed in rank order.
 };
 
-/// One row of an operand.
-std::vector<float> reference_row(const Matrix& operand, std::int64_t batch, std::int64_t row);
+/// One row of an operand, as it is or rounded to TF32.
+std::vector<float> reference_row(const Matrix& operand, std::int64_t batch, std::int64_t row, bool as_tf32 = false);
 
 /// The output at (`batch`, `row`, `column`), given the rows of a and b that it is made from.
 Expected reference_output(const GemmProblem& problem, const KSplit& split, std::int64_t batch, std::int64_t row,

@@ -24,7 +24,7 @@ constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 /// The format's own limit.
 constexpr std::uint64_t max_header_bytes = 100'000'000;
 /// In the order of `DType`.
-constexpr std::array<std::string_view, 4> dtype_names{"F16", "BF16", "F32", "I32"};
+constexpr std::array<std::string_view, 5> dtype_names{"F16", "BF16", "F32", "I32", "I8"};
 
 /// Nothing for a type that is narrower than a byte or newer than this list, whose size goes unchecked.
 std::optional<int> element_bytes(std::string_view dtype) {
@@ -148,10 +148,12 @@ const Entry& SafetensorsFile::entry(const std::string& name) const {
 ConstTensor SafetensorsFile::tensor(const std::string& name, Kind kind) const {
   const Entry& entry = this->entry(name);
   const auto index = static_cast<std::size_t>(std::ranges::find(dtype_names, entry.dtype) - dtype_names.begin());
-  const bool is_integer = entry.dtype == "I32";
-  if (index == dtype_names.size() || is_integer != (kind == Kind::integers)) {
+  const bool is_allowed =
+      entry.dtype == "I8" ? kind == Kind::operands : (entry.dtype == "I32") == (kind == Kind::integers);
+  if (index == dtype_names.size() || !is_allowed) {
+    constexpr std::array allowed{"F16, BF16 or F32", "I32", "F16, BF16, F32 or I8"};
     fail(ErrorKind::wrong_type, "tensor {} of {} is {}, but must be {}", quote(name), path_.string(),
-         quote(entry.dtype), kind == Kind::integers ? "I32" : "F16, BF16 or F32");
+         quote(entry.dtype), allowed.at(static_cast<std::size_t>(kind)));
   }
   if (entry.shape.size() > Dims::capacity) {
     fail(ErrorKind::file, "tensor {} of {} has {} dimensions, but may have at most {}", quote(name), path_.string(),

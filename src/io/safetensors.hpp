@@ -15,7 +15,11 @@ namespace tileweft::detail {
 
 class SafetensorsFile {
  public:
-  enum class Kind : std::uint8_t { floats, integers };
+  enum class Kind : std::uint8_t {
+    floats,
+    integers,
+    operands,  ///< Floats or I8.
+  };
 
   struct Entry {
     std::string dtype;

@@ -12,7 +12,7 @@ namespace tileweft::detail {
 namespace {
 
 void copy_on_cpu(const Matrix& from, const Matrix& to, const std::uint64_t* failure, int threads) {
-  cpu::copy(from, to, threads);
+  if (from != to) cpu::copy(from, to, threads);
   if (failure == nullptr || std::atomic_ref(*const_cast<std::uint64_t*>(failure)).load() == 0) return;
   cpu::for_each_window(to, threads, [&](const cpu::Window& window) {
     std::vector<float> tile(window.size(), std::numeric_limits<float>::quiet_NaN());
@@ -35,7 +35,11 @@ void copy_matrix(const Queue& queue, const Matrix& from, const Matrix& to, const
               : target.batches * ceil_div(target.rows, CopyParams::side) * ceil_div(target.columns, CopyParams::side);
   queue.launch(vectors ? "copy_vectors" : fmt::format("copy_squares_{}bit", 8 * size_of(target.dtype)),
                StreamingKernel::grid_for(pieces, queue.processors),
-               CopyParams{.from = source, .to = target, .read_down = source.is_column_major(), .failure = failure});
+               CopyParams{.from = source,
+                          .to = target,
+                          .read_down = source.is_column_major(),
+                          .failure = failure,
+                          .is_in_place = from == to});
 }
 
 }  // namespace tileweft::detail

@@ -19,6 +19,7 @@ struct CopyVectors : StreamingKernel {
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     const std::uint32_t spoil = spoil_mask(params);
+    if (params.is_in_place && spoil == 0) return;
     const int per_vector = 16 / size_of(params.to.dtype);
     const std::int64_t row_vectors = params.to.columns / per_vector;
     const std::int64_t count = params.to.batches * params.to.rows * row_vectors;
@@ -94,6 +95,7 @@ struct CopySquares : StreamingKernel {
 
 const KernelTable table{
     describe<CopyVectors>("copy_vectors"),
+    describe<CopySquares<std::uint8_t>>("copy_squares_8bit"),
     describe<CopySquares<std::uint16_t>>("copy_squares_16bit"),
     describe<CopySquares<std::uint32_t>>("copy_squares_32bit"),
 };

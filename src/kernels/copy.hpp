@@ -9,7 +9,7 @@
 namespace tileweft::detail {
 
 /// Copies between two matrices of one shape and type, whatever their strides, on either back end. If `failure`
-/// points to a word that is not 0 by then, `to` is filled with NaN instead.
+/// points to a word that is not 0 by then, `to` is filled with NaN instead. For that alone, the two may be one.
 void copy_matrix(const Queue& queue, const Matrix& from, const Matrix& to, const std::uint64_t* failure = nullptr);
 
 struct CopyParams {
@@ -21,6 +21,7 @@ struct CopyParams {
   Matrix to;
   bool read_down;  ///< Whether `from` is read down its columns. `to` is always written along its rows.
   const std::uint64_t* failure;
+  bool is_in_place;
 };
 
 }  // namespace tileweft::detail

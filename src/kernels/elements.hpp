@@ -47,7 +47,8 @@ struct alignas(std::min(Count* size_of(Type), 16)) Packed {
   }
 };
 
-/// Calls `action.operator()<Type>()` with the type as a constant, so that the branch stays outside its loops.
+/// Calls `action.operator()<Type>()` with the type as a constant, so that the branch stays outside its loops. An i32
+/// passes for an f32.
 template <class Action>
 TILEWEFT_DEVICE void with_type(DType dtype, const Action& action) {
   if (dtype == DType::bf16) {
@@ -81,11 +82,10 @@ TILEWEFT_DEVICE void add_in_order(std::array<float, Count>& sums, int count, con
   }
 }
 
-/// Adds the addends to `values`, then rounds and stores those that lie within the output's columns. `column` is
-/// a multiple of their number.
+/// Adds the output's addends to neighbours whose `column` is a multiple of their number.
 template <std::size_t Count>
-TILEWEFT_DEVICE void store_neighbours(std::array<float, Count> values, const Output& output, int batch, int row,
-                                      int column) {
+TILEWEFT_DEVICE void add_addends(std::array<float, Count>& values, const Output& output, int batch, int row,
+                                 int column) {
   constexpr int all = Count;
   const int count = static_cast<int>(output.matrix.columns) - column;
   TILEWEFT_NO_UNROLL
@@ -105,14 +105,29 @@ TILEWEFT_DEVICE void store_neighbours(std::array<float, Count> values, const Out
       }
     });
   }
-  std::byte* to = output.matrix.at(batch, row, column);
-  with_type(output.matrix.dtype, [&]<DType Type>() {
-    if (output.aligned && count >= all) return Packed<Type, Count>::store(to, values.data());
+}
+
+/// Rounds the first `count` of `values`, and stores them from `to` on in a row of `matrix`.
+template <std::size_t Count>
+TILEWEFT_DEVICE void store_in_row(const std::array<float, Count>& values, int count, const Matrix& matrix,
+                                  std::byte* to, bool is_aligned) {
+  constexpr int all = Count;
+  with_type(matrix.dtype, [&]<DType Type>() {
+    if (is_aligned && count >= all) return Packed<Type, Count>::store(to, values.data());
     TILEWEFT_UNROLL
-    for (int i = 0; i < all; ++i, to += output.matrix.column_stride * size_of(Type)) {
+    for (int i = 0; i < all; ++i, to += matrix.column_stride * size_of(Type)) {
       if (i < count) Packed<Type, 1>::store(to, &values[i]);
     }
   });
+}
+
+/// Both, for those that lie within the output's columns.
+template <std::size_t Count>
+TILEWEFT_DEVICE void store_neighbours(std::array<float, Count> values, const Output& output, int batch, int row,
+                                      int column) {
+  add_addends(values, output, batch, row, column);
+  store_in_row(values, static_cast<int>(output.matrix.columns) - column, output.matrix,
+               output.matrix.at(batch, row, column), output.aligned);
 }
 
 }  // namespace tileweft::detail

@@ -49,13 +49,17 @@ struct LocalPattern {
   static constexpr int consumer_registers = 232;
   /// Whether to do with fewer where the tile allows, so that a small kernel can wait on the same SM.
   static constexpr bool leaves_room = false;
+  /// Whether the grid may have more clusters than the schedule. Those have no tiles, so they only `assist`.
+  static constexpr bool idle_clusters = false;
 };
 
 TILEWEFT_DEVICE Seat seat_of(const LoopParams& loop) { return {loop.schedule.tiling, ptx::block_in_cluster()}; }
 
 /// This block's tiles.
+template <bool MayBeIdle = false>
 TILEWEFT_DEVICE Scheduler tiles_of(const LoopParams& loop) {
-  return {loop.schedule, ptx::cluster_index(), seat_of(loop)};
+  const Scheduler tiles(loop.schedule, ptx::cluster_index(), seat_of(loop));
+  return MayBeIdle && ptx::cluster_index() >= loop.schedule.clusters ? tiles.idle() : tiles;
 }
 
 /// The one GEMM loop on Hopper, with warps in fixed roles.
@@ -64,8 +68,9 @@ TILEWEFT_DEVICE Scheduler tiles_of(const LoopParams& loop) {
 ///     warps 1-3     couriers    the pattern's traffic between ranks
 ///     warps 4-11    consumers   stages -> tensor cores -> sink, 16 rows each
 ///
-/// The blocks of a cell load for each other, so a stage is empty only when the consumers of all have left it.
-template <class Pattern, int Columns, Half Type, Major AMajor, Major BMajor>
+/// The blocks of a cell load for each other, so a stage is empty only when the consumers of all have left it. A
+/// `Type` of f32 is multiplied as TF32.
+template <class Pattern, int Columns, DType Type, Major AMajor, Major BMajor>
 struct GemmLoop {
   using Params = Pattern::Params;
   using Courier = Pattern::Courier;
@@ -77,6 +82,11 @@ struct GemmLoop {
   static constexpr int consumer_registers =
       register_limit > 0 ? register_limit + (register_limit - Pattern::producer_registers) / (2 * consumer_warps) * 8
                          : Pattern::consumer_registers;
+
+  /// Elements of K in a step.
+  static constexpr int depth = line_bytes / size_of(Type);
+  static_assert(size_of(Type) == 2 || (AMajor == Major::k && BMajor == Major::k),
+                "tensor cores turn only 16-bit types");
 
   /// That a consumer warp holds of one tile, 64 rows apart.
   static constexpr int slabs = Pattern::ping_pong ? 2 : 1;
@@ -165,7 +175,7 @@ struct GemmLoop {
       if (own >= rows) return;
       TILEWEFT_NO_UNROLL
       for (int row = first_row + own + thread / 4 * operand.sharers; row < end_row; row += 64 * operand.sharers)
-        ptx::prefetch_line(operand.matrix.at(tile.batch, row, step * Hopper::depth));
+        ptx::prefetch_line(operand.matrix.at(tile.batch, row, step * depth));
     };
     share(loop.prefetch.a, tile.row, Hopper::rows, tile.column / Columns);
     share(loop.prefetch.b, tile.column, tile.columns, tile.row / Hopper::rows);
@@ -178,7 +188,7 @@ struct GemmLoop {
     const Sharing b = Sharing::of(tiling.down, seat_of(loop).down, 1);
     typename Pattern::Source source(params, shared.pattern);
     Cursor cursor;
-    for (const Tile tile : tiles_of(loop)) {
+    for (const Tile tile : tiles_of<Pattern::idle_clusters>(loop)) {
       if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
       source.wait_until_ready(tile);
       if (ptx::elect_one()) {
@@ -232,9 +242,8 @@ struct GemmLoop {
                                    const Sharing& a, const Sharing& b) {
     for_each_step(shared, cursor, tile, {0, 1}, (Hopper::rows + tile.columns) * line_bytes,
                   [&](Stage& stage, int step, Mbarrier& full) {
-                    stage.a.template load<A>(loop.a, a, tile.batch, tile.row, Hopper::rows, step * Hopper::depth, full);
-                    stage.b.template load<B>(loop.b, b, tile.batch, tile.column, tile.columns, step * Hopper::depth,
-                                             full);
+                    stage.a.template load<A>(loop.a, a, tile.batch, tile.row, Hopper::rows, step * depth, full);
+                    stage.b.template load<B>(loop.b, b, tile.batch, tile.column, tile.columns, step * depth, full);
                   });
   }
 
@@ -247,9 +256,16 @@ struct GemmLoop {
     const auto compute = [&]<int Width>(const Tile& tile) {
       std::array<Slab<Width>, slabs> sums{};
       if (Pattern::ping_pong) ptx::wait(shared.turns[group], (count / 2 + 1 - group) % 2);
-      multiply(sums, params.loop, shared, cursor, tile, first_row, [&] {
+      const auto issued = [&] {
         if (Pattern::ping_pong && ptx::elect_one()) ptx::arrive(shared.turns[1 - group]);
-      });
+      };
+      if constexpr (Type == DType::i8) {
+        std::array<IntegerSlab<Width>, 1> exact{};
+        multiply<Width>(exact, params.loop, shared, cursor, tile, first_row, issued);
+        sums[0] = exact[0].as_slab(params.loop.keeps_integers);
+      } else {
+        multiply<Width>(sums, params.loop, shared, cursor, tile, first_row, issued);
+      }
       if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
       TILEWEFT_UNROLL
       for (int i = 0; i < slabs; ++i) {
@@ -257,7 +273,7 @@ struct GemmLoop {
                    tile.row + first_row + i * group_rows + warp % warps_per_warpgroup * Hopper::warp_rows);
       }
     };
-    for (const Tile tile : tiles_of(params.loop)) {
+    for (const Tile tile : tiles_of<Pattern::idle_clusters>(params.loop)) {
       constexpr int narrowest = Pattern::halves && Columns == wide_tiling.columns ? Columns / 2 : Columns;
       if (Pattern::ping_pong && count % 2 != group) {
         cursor.skip(tile.k_end - tile.k_begin);
@@ -271,10 +287,22 @@ struct GemmLoop {
     sink.finish();
   }
 
+  /// Adds the product of 32 bytes of K.
+  template <int Width, class Sums>
+  TILEWEFT_DEVICE static void multiply_slice(Sums& slab, std::uint64_t a, std::uint64_t b) {
+    if constexpr (Type == DType::i8) {
+      ptx::wgmma_i8<Width>(slab.sums, a, b);
+    } else if constexpr (Type == DType::f32) {
+      ptx::wgmma_tf32<Width>(slab.sums, a, b);
+    } else {
+      ptx::wgmma<Width, Packed<Type, 1>::half, AMajor, BMajor>(slab.sums, a, b, true);
+    }
+  }
+
   /// Keeps one step in flight: a stage is released only once the next has been issued, so the tensor cores never
   /// wait for a barrier. It calls `issued` when the last step has been.
-  template <int Width, class Issued>
-  TILEWEFT_DEVICE static void multiply(std::array<Slab<Width>, slabs>& sums, const LoopParams& loop, Shared& shared,
+  template <int Width, class Sums, class Issued>
+  TILEWEFT_DEVICE static void multiply(std::array<Sums, slabs>& sums, const LoopParams& loop, Shared& shared,
                                        Cursor& cursor, const Tile& tile, int first_row, const Issued& issued) {
     // A lane for each block of the cell tells it that this warp has left a stage.
     const int cell_tiles = loop.schedule.tiling.cell_tiles();
@@ -284,7 +312,7 @@ struct GemmLoop {
     };
     const auto pin = [&] {
       TILEWEFT_UNROLL
-      for (Slab<Width>& slab : sums) ptx::pin(slab.sums);
+      for (Sums& slab : sums) ptx::pin(slab.sums);
     };
     int previous = 0;
     pin();
@@ -297,8 +325,8 @@ struct GemmLoop {
       for (int slice = 0; slice < Hopper::depth / 16; ++slice) {
         TILEWEFT_UNROLL
         for (int i = 0; i < slabs; ++i) {
-          ptx::wgmma<Width, Type, AMajor, BMajor>(sums[i].sums, stage.a.descriptor(first_row + i * group_rows, slice),
-                                                  stage.b.descriptor(0, slice), true);
+          multiply_slice<Width>(sums[i], stage.a.descriptor(first_row + i * group_rows, slice),
+                                stage.b.descriptor(0, slice));
         }
       }
       ptx::wgmma_commit();
@@ -313,22 +341,19 @@ struct GemmLoop {
   }
 };
 
-template <class Pattern, Half Type, int Columns, Major AMajor, Major BMajor>
+template <class Pattern, DType Type, int Columns, Major AMajor, Major BMajor>
 Kernel gemm_kernel() {
   return describe<GemmLoop<Pattern, Columns, Type, AMajor, BMajor>>(
       kernel_name(Pattern::name, Type, {Columns, AMajor, BMajor, Pattern::rows}));
 }
 
-template <class Pattern, const auto& Forms, std::size_t... I>
-KernelTable gemm_table(std::index_sequence<I...> /*indices*/) {
-  return {gemm_kernel<Pattern, Half::f16, Forms[I].columns, Forms[I].a, Forms[I].b>()...,
-          gemm_kernel<Pattern, Half::bf16, Forms[I].columns, Forms[I].a, Forms[I].b>()...};
-}
-
-/// A pattern's kernels, for both types and each of these forms.
-template <class Pattern, const auto& Forms>
+/// A pattern's kernels, for each of these forms and two types.
+template <class Pattern, const auto& Forms, DType First = DType::f16, DType Second = DType::bf16>
 KernelTable gemm_table() {
-  return gemm_table<Pattern, Forms>(std::make_index_sequence<Forms.size()>());
+  return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {
+    return KernelTable{gemm_kernel<Pattern, First, Forms[I].columns, Forms[I].a, Forms[I].b>()...,
+                       gemm_kernel<Pattern, Second, Forms[I].columns, Forms[I].a, Forms[I].b>()...};
+  }(std::make_index_sequence<Forms.size()>());
 }
 
 }  // namespace tileweft::detail

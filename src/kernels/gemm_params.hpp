@@ -5,6 +5,7 @@
 
 #include "kernels/scheduler.hpp"
 #include "runtime/output.hpp"
+#include "runtime/text.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
 // What the host and the GEMM loop agree on.
@@ -24,10 +25,10 @@ struct TileForm {
 };
 
 /// Such as gemm_sm90_128x256_bf16_k_mn.
-inline std::string kernel_name(std::string_view pattern, Half type, const TileForm& form) {
+inline std::string kernel_name(std::string_view pattern, DType type, const TileForm& form) {
   const auto major = [](Major order) { return order == Major::k ? "_k" : "_mn"; };
-  return std::string(pattern) + "_sm90_" + std::to_string(form.rows) + "x" + std::to_string(form.columns) +
-         (type == Half::f16 ? "_f16" : "_bf16") + major(form.a) + major(form.b);
+  return std::string(pattern) + "_sm90_" + std::to_string(form.rows) + "x" + std::to_string(form.columns) + "_" +
+         std::string(type == DType::f32 ? "tf32" : name_of(type)) + major(form.a) + major(form.b);
 }
 
 struct OperandParams {
@@ -54,6 +55,8 @@ struct LoopParams {
   OperandParams b;
   Schedule schedule;
   PrefetchParams prefetch = {};
+  /// For i8: whether the sink is given the bits of the i32 sums, rather than the floats nearest to them.
+  bool keeps_integers = false;
 };
 
 struct StoreParams {

@@ -6,10 +6,15 @@
 namespace tileweft::detail {
 namespace {
 
-OperandPlan plan_operand(const Matrix& operand, WorkspaceLayout& workspace) {
+OperandPlan plan_operand(const Matrix& operand, WorkspaceLayout& workspace, bool only_k_major) {
   const Major major = major_of(operand);
-  if (!needs_staging(operand)) return {.major = major, .staged_at = std::nullopt};
-  return {.major = major, .staged_at = workspace.reserve(padded_bytes(staged_layout(operand)))};
+  if (!needs_staging(operand) && (major == Major::k || !only_k_major))
+    return {.major = major, .staged_at = std::nullopt};
+  return {.major = Major::k, .staged_at = workspace.reserve(padded_bytes(staged_layout(operand)))};
+}
+
+bool is_loadable_turned(const Matrix& operand) {
+  return size_of(operand.dtype) == 2 && is_loadable(operand.transposed());
 }
 
 }  // namespace
@@ -26,7 +31,7 @@ bool is_loadable(const Matrix& matrix) {
 }
 
 bool needs_staging(const Matrix& operand) {
-  return !operand.empty() && !is_loadable(operand) && !is_loadable(operand.transposed());
+  return !operand.empty() && !is_loadable(operand) && !is_loadable_turned(operand);
 }
 
 Matrix staged_layout(const Matrix& operand) {
@@ -34,7 +39,7 @@ Matrix staged_layout(const Matrix& operand) {
 }
 
 Major major_of(const Matrix& operand) {
-  return operand.empty() || is_loadable(operand) || !is_loadable(operand.transposed()) ? Major::k : Major::mn;
+  return operand.empty() || is_loadable(operand) || !is_loadable_turned(operand) ? Major::k : Major::mn;
 }
 
 int wide_clusters(int sms) { return std::max(sms / wide_tiling.cluster_blocks(), 1); }
@@ -77,10 +82,11 @@ PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Tiling& til
           .steps = tiling.columns <= 80 ? 4 : 2};
 }
 
-LoopPlan plan_loop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace) {
-  return {.type = a.dtype == DType::f16 ? Half::f16 : Half::bf16,
-          .a = plan_operand(a, workspace),
-          .b = plan_operand(b, workspace),
+LoopPlan plan_loop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,
+                   bool only_k_major) {
+  return {.type = a.dtype,
+          .a = plan_operand(a, workspace, only_k_major),
+          .b = plan_operand(b, workspace, only_k_major),
           .schedule = schedule};
 }
 

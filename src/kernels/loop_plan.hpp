@@ -19,7 +19,7 @@ struct OperandPlan {
 };
 
 struct LoopPlan {
-  Half type;
+  DType type;
   OperandPlan a;
   OperandPlan b;
   Schedule schedule;
@@ -39,7 +39,7 @@ std::int64_t cell_count(std::int64_t batches, std::int64_t rows, std::int64_t co
 /// Whether the copy engine can read `matrix` along its rows.
 bool is_loadable(const Matrix& matrix);
 
-/// Whether it can read an operand neither way.
+/// Whether the loop can take an operand neither way. It takes only 16-bit types MN-major.
 bool needs_staging(const Matrix& operand);
 
 /// The layout of an operand's padded copy, not yet placed.
@@ -47,6 +47,9 @@ Matrix staged_layout(const Matrix& operand);
 
 /// How the loader will read an operand: K-major unless it can read it in place the other way.
 Major major_of(const Matrix& operand);
+
+/// K in 16-bit elements, which is how schedules and costs count it.
+constexpr std::int64_t depth_of(const Matrix& operand) { return ceil_div(operand.columns * size_of(operand.dtype), 2); }
 
 /// The clusters of `wide_tiling` that fill `sms`.
 int wide_clusters(int sms);
@@ -68,7 +71,8 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t 
 
 PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Tiling& tiling);
 
-/// Plans a * b^T. Staged operands are added to `workspace`.
-LoopPlan plan_loop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace);
+/// Plans a * b^T. Staged operands are added to `workspace`. With `only_k_major`, any other is staged too.
+LoopPlan plan_loop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,
+                   bool only_k_major = false);
 
 }  // namespace tileweft::detail

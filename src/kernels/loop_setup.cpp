@@ -15,14 +15,15 @@ OperandParams set_up_operand(const Queue& queue, const OperandPlan& plan, Matrix
     copy_matrix(queue, operand, staged);
     operand = staged;
   }
-  return {.map = plan.major == Major::k ? map_of(queue, operand, tile_rows / sharers)
-                                        : map_of(queue, operand.transposed(), Hopper::depth / sharers),
+  return {.map = plan.major == Major::k
+                     ? map_of(queue, operand, tile_rows / sharers, line_bytes, operand.dtype == DType::f32)
+                     : map_of(queue, operand.transposed(), Hopper::depth / sharers),
           .batch_step = operand.batch_stride == 0 ? 0 : 1};
 }
 
 }  // namespace
 
-TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int box_bytes) {
+TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int box_bytes, bool rounds_to_tf32) {
   const int element = size_of(matrix.dtype);
   // A dimension of size 1 still needs a valid stride.
   const std::int64_t row_bytes = matrix.rows > 1 ? matrix.row_stride * element : round_up(matrix.columns * element, 16);
@@ -32,15 +33,17 @@ TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int bo
                                     .element_bytes = element,
                                     .sizes = {matrix.columns, matrix.rows, batched ? matrix.batches : 1},
                                     .stride_bytes = {row_bytes, batched ? matrix.batch_stride * element : row_bytes},
-                                    .box = {box_bytes / element, box_lines}});
+                                    .box = {box_bytes / element, box_lines},
+                                    .rounds_to_tf32 = rounds_to_tf32});
 }
 
-LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a, const Matrix& b,
+LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a, const Matrix& b, DType result,
                        std::byte* workspace) {
   const Tiling& tiling = plan.schedule.tiling;
   LoopParams params{.a = set_up_operand(queue, plan.a, a, Hopper::rows, tiling.across, workspace),
                     .b = set_up_operand(queue, plan.b, b, tiling.columns, tiling.down, workspace),
-                    .schedule = plan.schedule};
+                    .schedule = plan.schedule,
+                    .keeps_integers = result == DType::i32};
   // Weights that stream past a few tokens should not push all else out of L2. That gains 3%.
   const bool unbatched = plan.schedule.order.batches == 1;
   params.a.read_once = unbatched && a.rows > b.rows && b.rows <= tiling.columns && tiling.across == 1;

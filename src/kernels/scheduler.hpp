@@ -109,7 +109,7 @@ struct Schedule {
   /// Cells at the end of the order that are each run as a left and a right half, so that a last wave which would
   /// leave most clusters idle takes half as long.
   int halved_cells = 0;
-  int clusters = 0;  ///< In the grid.
+  int clusters = 0;  ///< In the grid, unless the pattern has `idle_clusters`.
   Deal deal = {};
   /// The first clusters may each take one item of `long_steps` steps, and leave all other items to the rest.
   int long_items = 0;
@@ -137,6 +137,13 @@ class Scheduler {
  public:
   constexpr Scheduler(const Schedule& schedule, int cluster, Seat seat)
       : schedule_(schedule), item_(schedule.deal.number_of(cluster)), seat_(seat) {}
+
+  /// One that gives no tiles.
+  [[nodiscard]] constexpr Scheduler idle() const {
+    Scheduler ended = *this;
+    ended.item_ = schedule_.items();
+    return ended;
+  }
 
   struct End {};
   [[nodiscard]] constexpr Scheduler begin() const { return *this; }

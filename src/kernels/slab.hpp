@@ -146,6 +146,20 @@ struct Slab {
   }
 };
 
+/// The same for the sums of i8.
+template <int Columns>
+struct IntegerSlab {
+  std::array<std::int32_t, Columns / 2> sums;
+
+  [[nodiscard]] TILEWEFT_DEVICE Slab<Columns> as_slab(bool keeps_bits) const {
+    Slab<Columns> slab;
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Columns / 2; ++i)
+      slab.sums[i] = keeps_bits ? std::bit_cast<float>(sums[i]) : static_cast<float>(sums[i]);
+    return slab;
+  }
+};
+
 /// A warp's two strips: it fills one while the other leaves.
 using StripPair = std::array<Strip, 2>;
 /// Those of all consumers.

@@ -7,7 +7,7 @@ namespace tileweft::detail {
 /// The sizes that every form of Hopper's GEMM loop has.
 struct Hopper {
   static constexpr int rows = 128;
-  static constexpr int depth = 64;  ///< Elements of K in a step: one swizzled line.
+  static constexpr int depth = 64;  ///< Of a step along K, in 16-bit elements: one swizzled line.
   static constexpr int warp_rows = 16;
   static constexpr int consumer_warps = rows / warp_rows;
   static constexpr int courier_warps = warps_per_warpgroup - 1;

@@ -1,27 +1,82 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "tileweft/detail/ptx/thread.hpp"
 
 namespace tileweft::detail::warp {
 
+/// Rows of bytes in two places. Both pitches, and the distance between the places, are multiples of 16.
+struct Rows {
+  std::byte* to;
+  std::int64_t to_pitch;
+  const std::byte* from;
+  std::int64_t from_pitch;
+  int count;
+  std::int64_t bytes;
+};
+
 /// Loads that a lane keeps in flight: with few warps, latency sets the rate.
 inline constexpr int copy_depth = 8;
 
-/// Copies `count` vectors with ordinary loads and stores, which work over any link. The lanes have met on return,
-/// so any one of them may signal for all.
-TILEWEFT_DEVICE void copy(Vector* to, const Vector* from, int count) {
-  int next = ptx::lane_index();
-  for (; next + (copy_depth - 1) * warp_size < count; next += copy_depth * warp_size) {
-    std::array<Vector, copy_depth> held;
-    TILEWEFT_UNROLL
-    for (int i = 0; i < copy_depth; ++i) held[i] = from[next + i * warp_size];
-    TILEWEFT_UNROLL
-    for (int i = 0; i < copy_depth; ++i) to[next + i * warp_size] = held[i];
-  }
+/// For one lane: copies `count` vectors that lie at regular steps.
+TILEWEFT_DEVICE void copy_run(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
+                              int count, std::uint32_t spoil) {
   TILEWEFT_NO_UNROLL
-  for (; next < count; next += warp_size) to[next] = from[next];
+  for (; count > 0; count -= copy_depth) {
+    std::array<Vector, copy_depth> held{};
+    TILEWEFT_UNROLL
+    for (int i = 0; i < copy_depth; ++i, from += from_step) {
+      if (i < count) held[i] = *reinterpret_cast<const Vector*>(from);
+    }
+    TILEWEFT_UNROLL
+    for (int i = 0; i < copy_depth; ++i, to += to_step) {
+      const auto [x, y, z, w] = held[i].words;
+      if (i < count) *reinterpret_cast<Vector*>(to) = {{x | spoil, y | spoil, z | spoil, w | spoil}};
+    }
+  }
+}
+
+/// For rows of whole vectors. A lone warp is slow at arithmetic, so each lane goes in straight runs: along the rows if
+/// they are long, and otherwise down them.
+TILEWEFT_DEVICE void copy_vectors(const Rows& rows, std::uint32_t spoil) {
+  constexpr int sweep = warp_size * sizeof(Vector);
+  const auto vectors = static_cast<int>(rows.bytes / sizeof(Vector));
+  const int sweeps = (vectors + warp_size - 1) / warp_size;
+  const bool along = sweeps >= std::min(int{rows.count}, int{copy_depth});
+  // Short rows are taken four at a time.
+  const int down = !along && vectors <= warp_size / 4 ? 2 : 0;
+  const int lane_row = ptx::lane_index() >> (5 - down);
+  const int lane_vector = ptx::lane_index() & ((warp_size >> down) - 1);
+  TILEWEFT_NO_UNROLL
+  for (int run = 0; run < (along ? rows.count : sweeps); ++run) {
+    const int row = along ? run : lane_row;
+    const int vector = along ? lane_vector : run * warp_size + lane_vector;
+    const int count =
+        along ? (vectors - vector + warp_size - 1) / warp_size : (rows.count - row + (1 << down) - 1) >> down;
+    copy_run(rows.to + row * rows.to_pitch + vector * sizeof(Vector), along ? sweep : rows.to_pitch * (1 << down),
+             rows.from + row * rows.from_pitch + vector * sizeof(Vector), along ? sweep : rows.from_pitch * (1 << down),
+             vector < vectors ? count : 0, spoil);
+  }
+}
+
+/// Copies with ordinary loads and stores, which work over any link, or unless `is_valid` writes NaN. The lanes have met
+/// on return, so any one of them may signal for all.
+TILEWEFT_DEVICE void copy(const Rows& rows, bool is_valid = true) {
+  constexpr int vector = sizeof(Vector);
+  const std::uint32_t spoil = is_valid ? 0U : ~0U;
+  const auto to_boundary = static_cast<int>(-reinterpret_cast<std::uintptr_t>(rows.from) % vector);
+  const int head = rows.bytes < to_boundary ? static_cast<int>(rows.bytes) : to_boundary;
+  const auto tail = static_cast<int>((rows.bytes - head) % vector);
+  if (const int lane = ptx::lane_index(); lane < head + tail) {
+    const std::int64_t byte = lane < head ? lane : rows.bytes - (lane - head) - 1;
+    TILEWEFT_NO_UNROLL
+    for (int row = 0; row < rows.count; ++row)
+      rows.to[row * rows.to_pitch + byte] = rows.from[row * rows.from_pitch + byte] | static_cast<std::byte>(spoil);
+  }
+  copy_vectors({rows.to + head, rows.to_pitch, rows.from + head, rows.from_pitch, rows.count, rows.bytes - head - tail},
+               spoil);
   ptx::sync_warp();
 }
 

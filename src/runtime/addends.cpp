@@ -38,7 +38,13 @@ void require_batch(const Arguments& arguments, std::string_view name, const Dims
 
 Output check_output(Arguments& arguments, std::string_view result_name, const Tensor& result,
                     const GemmOptions& options) {
-  Output output(arguments.output(result_name, result));
+  arguments.output(result_name, result);
+  return check_addends(arguments, result_name, result, options);
+}
+
+Output check_addends(Arguments& arguments, std::string_view result_name, const Tensor& result,
+                     const GemmOptions& options) {
+  Output output(as_matrix(result));
   if (options.c) {
     const Matrix c = check_c(arguments, *options.c, result_name, result);
     if (options.beta != 0) output.add(c, options.beta);

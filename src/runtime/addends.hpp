@@ -18,4 +18,8 @@ void require_batch(const Arguments& arguments, std::string_view name, const Dims
 Output check_output(Arguments& arguments, std::string_view result_name, const Tensor& result,
                     const GemmOptions& options);
 
+/// The same for a result that has been checked.
+Output check_addends(Arguments& arguments, std::string_view result_name, const Tensor& result,
+                     const GemmOptions& options);
+
 }  // namespace tileweft::detail

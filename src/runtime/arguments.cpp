@@ -46,15 +46,20 @@ Matrix Arguments::add_matrix(std::string_view name, const ConstTensor& tensor, b
   return floats(name, tensor, written).first;
 }
 
+Matrix Arguments::any_matrix(std::string_view name, const ConstTensor& tensor, bool written) {
+  require_matrix_sizes(operation_, name, tensor.sizes);
+  return add(name, tensor, written).first;
+}
+
 Stack Arguments::floats(std::string_view name, const ConstTensor& tensor, bool written) {
-  if (tensor.dtype == DType::i32)
-    reject(ErrorKind::wrong_type, "{} is i32, but must hold floating-point numbers", name);
+  if (is_integer(tensor.dtype))
+    reject(ErrorKind::wrong_type, "{} is {}, but must hold floating-point numbers", name, name_of(tensor.dtype));
   return add(name, tensor, written);
 }
 
 Matrix Arguments::integers(std::string_view name, const ConstTensor& tensor) {
   if (tensor.sizes.size() != 1) reject("{} is {}, but must have 1 dimension", name, shape_text(tensor.sizes));
-  if (tensor.dtype < DType::i32)
+  if (tensor.dtype != DType::i32 && tensor.dtype <= DType::i8)
     reject(ErrorKind::wrong_type, "{} is {}, but must be i32", name, name_of(tensor.dtype));
   return add(name, tensor, false).first;
 }
@@ -66,7 +71,7 @@ Stack Arguments::add(std::string_view name, const ConstTensor& tensor, bool writ
   if (tensor.strides.size() != tensor.sizes.size()) {
     reject("{} has {} sizes but {} strides", name, tensor.sizes.size(), tensor.strides.size());
   }
-  if (tensor.dtype > DType::i32) {
+  if (tensor.dtype > DType::i8) {
     reject(ErrorKind::wrong_type, "{} has the unknown type {}", name, static_cast<int>(tensor.dtype));
   }
   for (int dim = 0; dim < tensor.sizes.size(); ++dim) {

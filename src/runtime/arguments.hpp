@@ -34,6 +34,8 @@ class Arguments {
   Matrix input(std::string_view name, const ConstTensor& tensor) { return add_matrix(name, tensor, false); }
   /// One that it writes, which may overlap neither itself nor another argument.
   Matrix output(std::string_view name, const Tensor& tensor) { return add_matrix(name, tensor, true); }
+  /// As those two, but of any type, which is left to the caller to check.
+  Matrix any_matrix(std::string_view name, const ConstTensor& tensor, bool written = false);
   /// Floats that it reads or writes, in up to four dimensions whose number the caller has checked.
   Stack floats(std::string_view name, const ConstTensor& tensor, bool written = false);
   /// A list of integers that it reads.

@@ -17,6 +17,11 @@ constexpr Integer round_up(Integer value, std::type_identity_t<Integer> multiple
   return ceil_div(value, multiple) * multiple;
 }
 
+/// Sums of i32 travel as the bits of floats, so that only what adds them need know. They wrap.
+constexpr float add_as_integers(float first, float second) {
+  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(first) + std::bit_cast<std::uint32_t>(second));
+}
+
 /// Divides numbers from 0 to 2^31 - 1 by a multiplication. A GPU takes over a hundred cycles for a true division.
 class Divisor {
  public:

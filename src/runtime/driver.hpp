@@ -37,6 +37,7 @@ struct TensorMapLayout {
   std::array<std::int64_t, 4> stride_bytes;  ///< Of all but the first.
   std::array<int, 2> box;
   int rank = 3;
+  bool rounds_to_tf32 = false;  ///< Whether floats are, to the nearest, as they are loaded.
 };
 
 /// Images of 16-bit elements, [N, H, W, C], that are copied in boxes of 64 pixels by 64 channels with the same swizzle.

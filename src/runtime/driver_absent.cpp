@@ -1,5 +1,6 @@
 // The driver of a build without CUDA.
 
+#include "runtime/driver_nccl.hpp"
 #include "runtime/driver_sharing.hpp"
 #include "tileweft/error.hpp"
 
@@ -40,6 +41,9 @@ void synchronize_gpu(int) { absent(); }
 Descriptor create_shareable(int, std::size_t) { absent(); }
 Memory map_shareable(int, const Descriptor&, std::size_t) { absent(); }
 Memory pin(int, const Memory&, std::size_t) { absent(); }
+void require_nccl() { absent(); }
+NcclId make_nccl_id() { absent(); }
+std::unique_ptr<Communicator> open_communicator(int, const NcclId&, int, int) { absent(); }
 // NOLINTEND(readability-named-parameter)
 
 }  // namespace tileweft::detail::driver

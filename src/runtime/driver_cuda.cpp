@@ -89,6 +89,12 @@ class LaunchConfig {
   CUfunction function_ = nullptr;
 };
 
+CUtensorMapDataType element_type(const TensorMapLayout& layout) {
+  if (layout.rounds_to_tf32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  if (layout.element_bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  return layout.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+}
+
 }  // namespace
 
 int gpu_count() {
@@ -253,10 +259,9 @@ TensorMap encode_tensor_map(int gpu, const TensorMapLayout& layout) {
   std::ranges::copy(layout.stride_bytes, strides.begin());
   std::ranges::copy(layout.box, box.begin());
   CUtensorMap map{};
-  const CUresult status = encode(
-      &map, layout.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, layout.rank,
-      layout.data, sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, element_type(layout), layout.rank, layout.data, sizes.data(), strides.data(),
+                                 box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail(ErrorKind::driver, "CUDA refused a tensor map of sizes {} (error {})",
          shape_text(Dims(std::span(layout.sizes).first(layout.rank))), static_cast<int>(status));

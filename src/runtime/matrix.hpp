@@ -35,6 +35,8 @@ struct Matrix {
     return {at(0, range.begin, 0), dtype, batches, range.size(), columns, batch_stride, row_stride, column_stride};
   }
 
+  [[nodiscard]] constexpr Matrix column_slice(Range range) const { return transposed().row_slice(range).transposed(); }
+
   /// The same layout at another address.
   [[nodiscard]] constexpr Matrix placed_at(std::byte* address) const {
     return {address, dtype, batches, rows, columns, batch_stride, row_stride, column_stride};
@@ -58,10 +60,10 @@ struct Matrix {
   friend bool operator==(const Matrix&, const Matrix&) = default;
 };
 
-/// The layout of our own scratch matrices, not yet placed. Rows hold whole groups of 8 elements, and long ones
-/// whole cache lines, so that a tile's row never straddles two.
+/// The layout of our own scratch matrices, not yet placed. Rows hold whole vectors and whole groups of 8
+/// elements, and long ones whole cache lines, so that a tile's row never straddles two.
 constexpr Matrix padded_matrix(DType dtype, std::int64_t batches, std::int64_t rows, std::int64_t columns) {
-  const std::int64_t pitch = round_up(columns, columns >= 512 ? 64 : 8);
+  const std::int64_t pitch = round_up(columns, std::int64_t{columns >= 512 ? 64 : 8} * (dtype == DType::i8 ? 2 : 1));
   return {nullptr, dtype, batches, rows, columns, batches == 1 ? 0 : rows * pitch, pitch, 1};
 }
 

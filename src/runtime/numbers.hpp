@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstddef>
@@ -8,7 +9,8 @@
 
 #include "tileweft/tensor.hpp"
 
-// Single elements on the host. Rounding is to nearest even, as on the GPU.
+// Single elements on the host. Rounding is to nearest even, as on the GPU. An i32 is loaded and stored as the
+// bits of a float.
 
 namespace tileweft::detail {
 
@@ -41,8 +43,14 @@ inline std::uint16_t to_f16(float value) {
   return static_cast<std::uint16_t>(sign | (bits + 0xFFFU + (bits >> 13U & 1U)) >> 13U);
 }
 
+inline float to_tf32(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  return std::bit_cast<float>((std::isnan(value) ? bits | 0x400000U : bits + 0xFFFU + (bits >> 13U & 1U)) & ~0x1FFFU);
+}
+
 inline float load_element(const std::byte* from, DType dtype) {
-  if (dtype == DType::f32) {
+  if (dtype == DType::i8) return static_cast<std::int8_t>(*from);
+  if (size_of(dtype) == 4) {
     float value = 0;
     std::memcpy(&value, from, sizeof value);
     return value;
@@ -53,7 +61,11 @@ inline float load_element(const std::byte* from, DType dtype) {
 }
 
 inline void store_element(std::byte* to, DType dtype, float value) {
-  if (dtype == DType::f32) {
+  if (dtype == DType::i8) {
+    *to = static_cast<std::byte>(std::isnan(value) ? -1 : std::lrint(std::clamp(value, -128.0F, 127.0F)));
+    return;
+  }
+  if (size_of(dtype) == 4) {
     std::memcpy(to, &value, sizeof value);
     return;
   }

@@ -32,6 +32,12 @@ struct Output {
     for (int i = 0; i < addend_count; ++i) result.add(addends[i].matrix.transposed(), addends[i].scale);
     return result;
   }
+
+  [[nodiscard]] Output row_slice(Range range) const {
+    Output result(matrix.row_slice(range));
+    for (int i = 0; i < addend_count; ++i) result.add(addends[i].matrix.row_slice(range), addends[i].scale);
+    return result;
+  }
 };
 
 }  // namespace tileweft::detail

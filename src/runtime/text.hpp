@@ -12,6 +12,7 @@ namespace tileweft::detail {
 constexpr std::string_view name_of(DType dtype) {
   if (dtype == DType::f16) return "f16";
   if (dtype == DType::i32) return "i32";
+  if (dtype == DType::i8) return "i8";
   return dtype == DType::bf16 ? "bf16" : "f32";
 }
 

@@ -34,7 +34,7 @@ struct Cut {
   [[nodiscard]] constexpr Run piece(Matrix whole, int rank) const {
     const Range range = split.range(rank);
     if (kind == Kind::rows) return Run::all_of(whole.row_slice(range));
-    if (kind == Kind::columns) return Run::all_of(whole.transposed().row_slice(range).transposed());
+    if (kind == Kind::columns) return Run::all_of(whole.column_slice(range));
     const std::int64_t count = Run::all_of(whole).count;
     const std::int64_t first = std::min(8 * range.begin, count);
     return {whole, first, std::min(8 * range.end, count) - first};

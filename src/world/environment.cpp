@@ -24,7 +24,7 @@ struct Convention {
 /// Innermost first, since srun may start mpirun, and either may start torchrun.
 std::vector<Convention> conventions() {
   return {
-      {"TILEWEFT_RANK", "TILEWEFT_WORLD_SIZE", "", "", "", {"TILEWEFT_JOB"}},
+      {"TILEWEFT_RANK", "TILEWEFT_WORLD_SIZE", "TILEWEFT_LOCAL_RANK", "TILEWEFT_LOCAL_SIZE", "", {"TILEWEFT_JOB"}},
       {"RANK",
        "WORLD_SIZE",
        "LOCAL_RANK",
@@ -37,7 +37,7 @@ std::vector<Convention> conventions() {
        "OMPI_COMM_WORLD_LOCAL_SIZE",
        "",
        {"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"}},
-      {"MPI_LOCALRANKID", "PMI_SIZE", "", "MPI_LOCALNRANKS", "", {}},  // MPICH's mpirun.
+      {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "", {}},  // MPICH's mpirun.
       {"SLURM_PROCID",
        "SLURM_STEP_NUM_TASKS",
        "SLURM_LOCALID",
@@ -45,6 +45,17 @@ std::vector<Convention> conventions() {
        "SLURM_STEP_NUM_NODES",
        {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
   };
+}
+
+std::string job_of(const Convention& names, const Environment& environment, bool spans_machines) {
+  std::string job;
+  for (const std::string& name : names.job) {
+    // Each machine counts its own restarts, and may have its own name for the first.
+    const bool may_differ = spans_machines && (name.ends_with("RESTART_COUNT") || name == "MASTER_ADDR");
+    if (const std::string value = environment(name); !value.empty() && !may_differ)
+      job += fmt::format("{}{}={}", job.empty() ? "" : " ", name, value);
+  }
+  return job.empty() && !spans_machines ? fmt::format("children of {}", ::getppid()) : job;
 }
 
 }  // namespace
@@ -64,21 +75,24 @@ std::optional<Launcher> find_launcher(const Environment& environment) {
     fail(ErrorKind::invalid_argument, "World: {} is '{}', but must be a whole number from {} to {}", name, text, least,
          most);
   };
+  const auto root_of = [&](int rank) {
+    const std::string host = environment("MASTER_ADDR");
+    if (std::string given = environment("TILEWEFT_ROOT"); !given.empty() || host.empty()) return given;
+    // PyTorch's own store has MASTER_PORT, and on every interface.
+    return fmt::format("{}:{}", rank == 0 ? "[::]" : host, number("MASTER_PORT", 29500, 1, 65534) + 1);
+  };
   for (const Convention& names : conventions()) {
-    if (environment(names.rank).empty() || environment(names.size).empty()) continue;
+    // srun sets MPICH's too, but none that tells of machines.
+    const bool is_srun_as_mpich = names.rank == "PMI_RANK" && environment(names.local_rank).empty();
+    if (environment(names.rank).empty() || environment(names.size).empty() || is_srun_as_mpich) continue;
     Launcher launcher;
     launcher.size = number(names.size, 1, 1, max_ranks);
     launcher.rank = number(names.rank, 0, 0, launcher.size - 1);
     launcher.local_rank = number(names.local_rank, launcher.rank, 0, launcher.size - 1);
-    if (number(names.local_size, launcher.size, 1, launcher.size) < launcher.size ||
-        number(names.machines, 1, 1, max_ranks) > 1)
-      fail(ErrorKind::unsupported, "World: this job spans several machines, but the ranks must be on one");
-    for (const std::string& name : names.job) {
-      if (const std::string value = environment(name); !value.empty())
-        launcher.job += fmt::format("{}={} ", name, value);
-    }
-    if (launcher.job.empty()) launcher.job = fmt::format("children of {} ", ::getppid());
-    launcher.job.pop_back();
+    launcher.spans_machines = number(names.local_size, launcher.size, 1, launcher.size) < launcher.size ||
+                              number(names.machines, 1, 1, max_ranks) > 1;
+    launcher.job = job_of(names, environment, launcher.spans_machines);
+    if (launcher.spans_machines) launcher.root = root_of(launcher.rank);
     return launcher;
   }
   return std::nullopt;

@@ -13,7 +13,7 @@ using Environment = std::function<std::string(const std::string& name)>;
 
 std::string from_this_process(const std::string& name);
 
-/// Throws if the variables make no sense, or tell of more than one machine.
+/// Throws if the variables make no sense.
 std::optional<Launcher> find_launcher(const Environment& environment);
 
 }  // namespace tileweft::detail

@@ -38,14 +38,33 @@ std::vector<Result> all_ranks(int size, const AllGatherBytes& all_gather_bytes, 
   return results;
 }
 
-/// Writes the table of segments, which `state` has by now.
+/// Writes the table of segments, whose memory `state` has by now.
 void open_segments(WorldState& state) {
-  std::vector<Segment> segments;
-  segments.reserve(state.size);
-  for (int rank = 0; rank < state.size; ++rank) segments.push_back(state.segment(rank));
+  for (const auto& memory : state.memory)
+    state.segments.push_back((memory ? memory : state.memory[state.rank])->segment());
   if (state.device.is_cuda()) state.stream = driver::create_stream(state.device.index);
   state.use_stream(state.stream.get());
-  state.memory[state.rank]->initialize(segments, state.stream.get());
+  state.memory[state.rank]->initialize(state.segments, state.stream.get());
+}
+
+void connect_over_nccl(WorldState& state, const SegmentSpec& spec, std::span<const Member> members,
+                       const AllGatherBytes& all_gather_bytes) {
+  const bool spans_machines = std::ranges::count(members, members.front().machine, &Member::machine) < state.size;
+  Descriptor listener;
+  const auto invitations = all_ranks(state.size, all_gather_bytes, [&] {
+    driver::require_nccl();
+    state.memory.resize(state.size);
+    state.memory[state.rank] = SegmentMemory::create(spec);
+    open_segments(state);
+    return state.rank == 0 ? NcclTransport::invite(listener, members.front().token, spans_machines)
+                           : NcclTransport::Invitation{};
+  });
+  all_ranks(state.size, all_gather_bytes, [&] {
+    state.nccl = std::make_unique<NcclTransport>(invitations.front(), listener, state.handle(), state.device.index,
+                                                 state.timeout_seconds);
+    for (int rank = 0; rank < state.size; ++rank) state.segments[rank].host = &state.nccl->words_of(rank);
+    return true;
+  });
 }
 
 void connect_threads(WorldState& state, const SegmentSpec& spec, std::span<const Member> members,
@@ -114,11 +133,16 @@ std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const 
   state->processors = check_roster(members);
   state->shares_gpu = device.is_cuda() && ranks_beside(members, own) > 1;
   state->shares_context = device.is_cuda() && ranks_beside(members, own, true) > 1;
-  const auto atomics = all_ranks(size, all_gather_bytes, [&] { return check_links(own, members, this_machine()); });
-  state->has_atomics = std::ranges::count(atomics, true) == size;
+  state->link = options.link;
+  const std::vector<Reach> reaches =
+      all_ranks(size, all_gather_bytes, [&] { return find_reach(own, members, this_machine()); });
+  const Transport transport = choose_transport(members, reaches);
+  state->has_atomics = transport == Transport::memory && std::ranges::all_of(reaches, &Reach::has_atomics);
 
   const SegmentSpec spec{device, size, options.heap_bytes, options.link};
-  if (std::ranges::count(members, own.process, &Member::process) == size) {
+  if (transport == Transport::nccl) {
+    connect_over_nccl(*state, spec, members, all_gather_bytes);
+  } else if (std::ranges::count(members, own.process, &Member::process) == size) {
     connect_threads(*state, spec, members, all_gather_bytes);
   } else {
     connect_processes(*state, spec, members.front().token);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <filesystem>
 #include <fstream>
 #include <limits>
 #include <optional>
@@ -36,10 +37,24 @@ std::uint64_t random_number() {
   return std::uniform_int_distribution<std::uint64_t>()(entropy);
 }
 
+/// Ranks that share memory find each other by sockets of one network namespace. And what NCCL is told are two hosts
+/// are two to us.
 std::uint64_t machine_number() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return signature_of(boot);
+  std::error_code ignored;
+  return signature_of(boot + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string() +
+                      from_this_process("NCCL_HOSTID"));
+}
+
+std::optional<Transport> transport_of(const WorldOptions& options) {
+  if (options.transport > Transport::nccl)
+    fail(ErrorKind::invalid_argument, "World: the transport is {}, which is unknown",
+         static_cast<int>(options.transport.value_or(Transport{})));
+  const std::string setting = from_this_process("TILEWEFT_TRANSPORT");
+  if (options.transport || setting.empty()) return options.transport;
+  if (setting == "memory" || setting == "nccl") return setting == "nccl" ? Transport::nccl : Transport::memory;
+  fail(ErrorKind::invalid_argument, "World: TILEWEFT_TRANSPORT is '{}', but must be memory or nccl", setting);
 }
 
 /// Two containers may each have a process with this ID, and a forked one has its parent's random number.
@@ -51,9 +66,8 @@ std::uint64_t process_number() {
 void check_agreement(const Member& first, const Member& member, int place) {
   constexpr ErrorKind invalid = ErrorKind::invalid_argument;
   if (member.rank != place) fail(invalid, "World: rank {} was gathered in the place of rank {}", member.rank, place);
-  if (member.machine != first.machine)
-    fail(ErrorKind::unsupported, "World: rank {} is on another machine than rank 0, but the ranks must be on one",
-         place);
+  if (member.transport != first.transport)
+    fail(invalid, "World: rank {} asks for another transport than rank 0", place);
   if (member.sm_limit != first.sm_limit)
     fail(invalid, "World: sm_limit is {} on rank {}, but {} on rank 0", member.sm_limit, place, first.sm_limit);
   if (member.link != first.link) fail(invalid, "World: rank {} asks for another link than rank 0", place);
@@ -81,7 +95,7 @@ int share_of_gpu(const Member& member, int sharers, int threads) {
          "World: {} ranks share {}, which runs only {} streams side by side (CUDA_DEVICE_MAX_CONNECTIONS, at most 32)",
          threads, name_of(member.device), member.hardware_queues);
   }
-  return std::min(member.processors / sharers, max_workers / Hopper::courier_warps);
+  return std::min(member.processors / sharers, max_workers);
 }
 
 }  // namespace
@@ -103,6 +117,7 @@ Member introduce(int rank, Device device, const WorldOptions& options) {
           .timeout_seconds = timeout_seconds(options),
           .sm_limit = options.sm_limit,
           .link = options.link,
+          .transport = transport_of(options),
           .machine = machine_number(),
           .process = process_number(),
           .token = random_number()};
@@ -143,16 +158,33 @@ Topology this_machine() {
   return {find, driver::can_access_peer, driver::has_peer_atomics};
 }
 
-bool check_links(const Member& own, std::span<const Member> members, const Topology& topology) {
+Reach find_reach(const Member& own, std::span<const Member> members, const Topology& topology) {
   bool has_atomics = !own.device.is_cuda() || own.link == Link::direct;
   for (const Member& member : members) {
+    if (member.machine != own.machine) return {member.rank, false};
     if (member.gpu == own.gpu) continue;
     const std::optional<int> peer = topology.find(member.gpu);
-    if (peer && !topology.can_access_peer(own.device.index, *peer))
-      fail(ErrorKind::unsupported, "World: {} has no peer access to cuda:{}", name_of(own.device), *peer);
+    if (peer && !topology.can_access_peer(own.device.index, *peer)) return {member.rank, false};
     has_atomics = has_atomics && peer && topology.has_peer_atomics(own.device.index, *peer);
   }
-  return has_atomics;
+  return {std::nullopt, has_atomics};
+}
+
+Transport choose_transport(std::span<const Member> members, std::span<const Reach> reaches) {
+  const Member& first = members.front();
+  std::string why = first.transport == Transport::nccl ? "the transport is NCCL" : "";
+  for (int rank = 0; rank < std::ssize(members) && why.empty(); ++rank) {
+    const std::optional<int> stranger = reaches[rank].stranger;
+    if (!stranger) continue;
+    const bool is_near = members[*stranger].machine == members[rank].machine;
+    why = fmt::format("rank {} {} rank {}", rank, is_near ? "has no peer access to" : "is on another machine than",
+                      *stranger);
+  }
+  if (why.empty()) return Transport::memory;
+  if (first.transport == Transport::memory) fail(ErrorKind::unsupported, "World: {}, but the transport is memory", why);
+  if (!first.device.is_cuda()) fail(ErrorKind::unsupported, "World: {}, but NCCL cannot join ranks on the CPU", why);
+  if (first.link == Link::host) fail(ErrorKind::unsupported, "World: {}, so the link cannot be host memory", why);
+  return Transport::nccl;
 }
 
 }  // namespace tileweft::detail

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 
 #include "runtime/driver_sharing.hpp"
@@ -23,6 +24,7 @@ struct Member {
   double timeout_seconds;
   int sm_limit;
   Link link;
+  std::optional<Transport> transport;
   std::uint64_t machine;
   std::uint64_t process;
   std::uint64_t token;  ///< Random. Rank 0's names the world.
@@ -49,7 +51,15 @@ struct Topology {
 
 Topology this_machine();
 
-/// Throws if `own` is known not to reach every other GPU. Returns whether it is known to have atomics on all.
-bool check_links(const Member& own, std::span<const Member> members, const Topology& topology);
+/// How a rank stands to the others.
+struct Reach {
+  std::optional<int> stranger;  ///< The first rank whose memory it is known not to reach.
+  bool has_atomics;             ///< Whether it is known to have them on all.
+};
+
+Reach find_reach(const Member& own, std::span<const Member> members, const Topology& topology);
+
+/// Throws if the transport that they ask for, or need, will not do for them. `reaches` are every rank's.
+Transport choose_transport(std::span<const Member> members, std::span<const Reach> reaches);
 
 }  // namespace tileweft::detail

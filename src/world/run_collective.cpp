@@ -61,8 +61,9 @@ Matrix dense_like(const Matrix& matrix, std::byte* data) {
 /// For a tensor that each rank may have viewed as a matrix of another shape.
 void run_flat(const Collective& collective, const Exchange& exchange, const Queue& queue, int rank, int ranks) {
   constexpr std::int64_t line = 256;
-  const Matrix staged = exchange.in_heap(
-      padded_matrix(collective.from.dtype, 1, ceil_div(Run::all_of(collective.from).count, line), line));
+  const Matrix lines =
+      padded_matrix(collective.from.dtype, 1, ceil_div(Run::all_of(collective.from).count, line), line);
+  const Matrix staged = collective.root < 0 ? exchange.as_term(lines) : exchange.in_heap(lines);
   if (collective.root < 0 || collective.root == rank)
     copy_matrix(queue, collective.from, dense_like(collective.from, staged.data));
   const Matrix result = dense_like(collective.to, staged.data);
@@ -92,8 +93,10 @@ void run_unfused(const Collective& collective, const Exchange& exchange, const Q
     return collective.cut == Cut::Kind::columns ? matrix.transposed() : matrix;
   };
   const Matrix whole = turned(collective.whole());
-  const Matrix staged = exchange.in_heap(padded_matrix(whole.dtype, whole.batches, whole.rows, whole.columns));
-  if (collective.operation == Operation::all_gather) return exchange.all_gather(turned(collective.from), staged, whole);
+  const Matrix layout = padded_matrix(whole.dtype, whole.batches, whole.rows, whole.columns);
+  if (collective.operation == Operation::all_gather)
+    return exchange.all_gather(turned(collective.from), exchange.in_heap(layout), whole);
+  const Matrix staged = exchange.as_term(layout);
   copy_matrix(queue, whole, staged);
   exchange.reduce_scatter(staged, Output(turned(collective.to)));
 }

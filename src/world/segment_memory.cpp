@@ -31,7 +31,7 @@ struct SignalsLayout {
       : table(all.reserve(sizeof(Segment) * ranks)),
         control(all.reserve(sizeof(Control))),
         arrivals(all.reserve(sizeof(std::uint64_t) * 2 * ranks)),
-        progress(all.reserve(sizeof(std::uint64_t) * max_workers * ranks)),
+        progress(all.reserve(sizeof(std::uint64_t) * max_channels * ranks)),
         barriers(all.reserve(sizeof(std::uint64_t) * (max_workers + 1) * ranks)) {}
 
   WorkspaceLayout all;

@@ -39,16 +39,25 @@ class Signals {
     return ptx::all_lanes(!has_failed(world()));
   }
 
-  /// Tells `peer` that `worker` has done `step` and its earlier steps, and publishes the writes that this thread
+  /// Tells `peer` that `step` of a channel and its earlier steps are done, and publishes the writes that this thread
   /// has made or synchronised with.
-  TILEWEFT_DEVICE void report(int peer, int worker, int step) const {
-    ptx::store_release(world().segments[peer].progress[progress_slot(world().rank, worker)], epoch_ + step + 1);
+  TILEWEFT_DEVICE void report(int peer, int channel, int step) const {
+    ptx::store_release(world().segments[peer].progress[progress_slot(world().rank, channel)], epoch_ + step + 1);
   }
 
   /// Waits for that report from `peer`. Returns false if the world fails first.
-  [[nodiscard]] TILEWEFT_DEVICE bool await(int peer, int worker, int step) const {
-    const std::uint64_t& word = world().own.progress[progress_slot(peer, worker)];
+  [[nodiscard]] TILEWEFT_DEVICE bool await(int peer, int channel, int step) const {
+    const std::uint64_t& word = world().own.progress[progress_slot(peer, channel)];
     return until(peer, [&] { return reached(ptx::load_acquire(word), epoch_ + step + 1); });
+  }
+
+  /// Warp-wide: a barrier of all ranks, on a channel that the call uses for nothing else.
+  TILEWEFT_DEVICE void part(int channel) const {
+    if (ptx::all_lanes(!has_failed(world()))) {
+      for (int peer = ptx::lane_index(); peer < world().size; peer += warp_size) report(peer, channel, 0);
+      for (int peer = ptx::lane_index(); peer < world().size && await(peer, channel, 0);) peer += warp_size;
+    }
+    ptx::sync_warp();
   }
 
   /// Waits for anything else from `peer`.
@@ -61,8 +70,15 @@ class Signals {
 
   /// For one thread of each block, once the whole block is done. The last block opens the next call.
   TILEWEFT_DEVICE static void finish(const Call& call) {
+    if (is_last_block(call, ptx::block_count())) open_next(call);
+  }
+
+  /// The two halves of that.
+  TILEWEFT_DEVICE static bool is_last_block(const Call& call, int blocks) {
+    return ptx::increment_global(call.world.own.control->finished_blocks) + 1 == blocks;
+  }
+  TILEWEFT_DEVICE static void open_next(const Call& call) {
     Control& control = *call.world.own.control;
-    if (ptx::increment_global(control.finished_blocks) + 1 < ptx::block_count()) return;
     control.finished_blocks = 0;
     control.calls += 1;
     control.epoch += call.steps;

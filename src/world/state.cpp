@@ -26,6 +26,9 @@ std::string describe(const Failure& failure, double timeout_seconds) {
     case Failure::Cause::too_many_blocks:
       return fmt::format("{}: rank {} used a barrier between blocks in a grid of over {}", operation, failure.reporter,
                          max_workers);
+    case Failure::Cause::transport:
+      return fmt::format("{}: NCCL failed on rank {}{}; NCCL_DEBUG=WARN makes it say why", operation, failure.reporter,
+                         call);
     case Failure::Cause::abandoned:
       break;
   }
@@ -35,9 +38,20 @@ std::string describe(const Failure& failure, double timeout_seconds) {
 }  // namespace
 
 std::string_view name_of(Operation operation) {
-  constexpr std::array<std::string_view, static_cast<int>(Operation::user_kernel) + 1> names{
-      "all_gather",      "reduce_scatter",      "all_reduce", "broadcast", "barrier",
-      "all_gather_gemm", "gemm_reduce_scatter", "allocate",   "World",     "a kernel"};
+  constexpr std::array<std::string_view, static_cast<int>(Operation::user_kernel) + 1> names{"all_gather",
+                                                                                             "reduce_scatter",
+                                                                                             "all_reduce",
+                                                                                             "broadcast",
+                                                                                             "barrier",
+                                                                                             "all_gather_gemm",
+                                                                                             "gemm_reduce_scatter",
+                                                                                             "all_gather_k_gemm",
+                                                                                             "gemm_all_scatter",
+                                                                                             "gemm_all_reduce",
+                                                                                             "w4a16_gemm_all_reduce",
+                                                                                             "allocate",
+                                                                                             "World",
+                                                                                             "a kernel"};
   return names.at(static_cast<int>(operation));
 }
 
@@ -58,7 +72,7 @@ WorldHandle WorldState::handle() const {
 Queue WorldState::queue(Operation operation, const Launch& launch) const {
   Queue queue = make_queue(name_of(operation), device, launch, processors);
   queue.stream = launch.stream.value_or(stream.get());
-  queue.allows_dependents = !shares_gpu;
+  queue.allows_dependents = !shares_gpu && !nccl;
   if (shares_context && driver::is_default_stream(queue.stream)) {
     fail(ErrorKind::invalid_argument,
          "{}: ranks that share a GPU would block each other on its default stream; give each its own, or none",

@@ -9,7 +9,9 @@
 #include "runtime/device.hpp"
 #include "tileweft/world.hpp"
 #include "world/heap.hpp"
+#include "world/nccl_transport.hpp"
 #include "world/segment_memory.hpp"
+#include "world/trace.hpp"
 #include "world/watcher.hpp"
 
 namespace tileweft::detail {
@@ -28,9 +30,14 @@ struct WorldState {
   bool shares_gpu = false;
   bool shares_context = false;  ///< Whether a rank that shares it is in this process.
   bool has_atomics = false;
+  Link link = Link::direct;
   Heap heap;
-  std::vector<std::shared_ptr<SegmentMemory>> memory;  ///< By rank.
-  std::unique_ptr<Watcher> watcher;                    ///< If the ranks are processes.
+  std::vector<std::shared_ptr<SegmentMemory>> memory;  ///< By rank. Over NCCL, the others' are null.
+  /// By rank. Over NCCL, each is this rank's own, but with a copy of that rank's `HostWords`.
+  std::vector<Segment> segments;
+  std::unique_ptr<Watcher> watcher;  ///< If the ranks are processes that share memory.
+  std::unique_ptr<NcclTransport> nccl;
+  Trace trace;  ///< Where the GEMMs across ranks record their work, if anywhere.
   std::shared_ptr<CUstream_st> stream;
   std::optional<Stream> last_stream;
   std::mutex calling;
@@ -39,7 +46,9 @@ struct WorldState {
   static bool exists(const World& world) { return world.state_ != nullptr; }
   static WorldState& of(const World& world);
 
-  [[nodiscard]] const Segment& segment(int of_rank) const { return memory[of_rank]->segment(); }
+  [[nodiscard]] const Segment& segment(int of_rank) const { return segments[of_rank]; }
+  /// Whether one kernel can both compute and communicate.
+  [[nodiscard]] bool can_fuse() const { return device.is_cuda() && !nccl; }
   [[nodiscard]] WorldHandle handle() const;
   [[nodiscard]] Queue queue(Operation operation, const Launch& launch) const;
 

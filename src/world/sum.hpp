@@ -6,24 +6,35 @@
 
 namespace tileweft::detail {
 
-/// The rectangle that one warp sums at a time.
-struct Patch {
-  static constexpr int rows = 16;
-  static constexpr int columns = 64;
-
+/// A part of one matrix of a batch.
+struct Rectangle {
   int batch;
-  int row;  ///< In the output. The patch may hang over any of its edges.
+  int row;
   int column;
+  int rows;
+  int columns;
 };
 
 struct SumParams {
+  /// Of the rectangle that one warp sums at a time.
+  static constexpr int rows = 16;
+  static constexpr int columns = 256;
+  static constexpr int blocks_per_sm = 2;
+
   WorldHandle world;
-  Matrix own;  ///< This rank's term, padded, in its heap. The others lie at the same offset in theirs.
+  Matrix own;  ///< A padded matrix in this rank's heap.
+  /// If this is 0, `own` is this rank's term, and the others lie at the same offset in their heaps. Otherwise it is
+  /// rank 0's, and the others follow at this distance.
+  std::int64_t slot_bytes;
   Output output;
   bool lanes_go_down;  ///< Whether the output is column-major.
+
+  [[nodiscard]] constexpr std::byte* term_of(int rank) const {
+    return slot_bytes == 0 ? world.on_rank(own.data, rank) : own.data + rank * slot_bytes;
+  }
 };
 
-/// Sums the ranks' terms in fp32 and in rank order, on either back end. A failed world's sum is NaN.
+/// Sums the ranks' terms in fp32 (or i32) and in rank order, on either back end. A failed world's sum is NaN.
 void sum_heaps(const Queue& queue, const SumParams& params);
 
 }  // namespace tileweft::detail

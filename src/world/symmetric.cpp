@@ -83,7 +83,7 @@ void reclaim_symmetric(WorldState& world, Stream stream) { reclaim_after(world, 
 // NOLINTBEGIN(readability-make-member-function-const): they change the world.
 Symmetric World::allocate(DType dtype, const Dims& sizes, std::optional<Stream> stream) {
   detail::require_sizes("allocate", "the tensor", sizes);
-  if (dtype > DType::i32)
+  if (dtype > DType::i8)
     detail::fail(ErrorKind::wrong_type, "allocate: the type {} is unknown", static_cast<int>(dtype));
   std::size_t bytes = size_of(dtype);
   for (const std::int64_t size : sizes) bytes *= size;
@@ -107,6 +107,9 @@ Tensor Symmetric::on_rank(int rank) const {
   if (rank < 0 || rank >= std::ssize(block.memory))
     detail::fail(ErrorKind::invalid_argument, "on_rank: rank is {}, but must be from 0 to {}", rank,
                  block.memory.size() - 1);
+  if (!block.memory[rank])
+    detail::fail(ErrorKind::unsupported,
+                 "on_rank: rank {} is joined to this one by NCCL, so its memory is out of reach", rank);
   Tensor view = block.view;
   view.data = block.memory[rank]->segment().heap + block.offset;
   return view;

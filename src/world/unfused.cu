@@ -1,8 +1,9 @@
 #include "kernels/describe.hpp"
 #include "kernels/streaming.hpp"
 #include "world/barrier.hpp"
+#include "world/phase.hpp"
 #include "world/signals.hpp"
-#include "world/sum_patch.hpp"
+#include "world/sum_rectangle.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -20,13 +21,36 @@ struct BarrierKernel : StreamingKernel {
       if (params.kind == Barrier::Kind::alone && ptx::lane_index() == 0) Signals::finish(params.call);
       return;
     }
-    const WorldHandle& world = params.call.world;
-    if (!has_failed(world)) {
-      for (int peer = ptx::lane_index(); peer < world.size; peer += warp_size) signals.report(peer, 0, 0);
-      for (int peer = ptx::lane_index(); peer < world.size && signals.await(peer, 0, 0);) peer += warp_size;
-    }
-    ptx::sync_warp();
+    signals.part(0);
     if (ptx::lane_index() == 0) Signals::finish(params.call);
+  }
+};
+
+struct BracketKernel : StreamingKernel {
+  using Params = Bracket;
+  struct Shared {};
+  static constexpr int threads = warp_size;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    const Call& call = params.call;
+    const Segment& own = call.world.own;
+    if (ptx::lane_index() != 0) return;
+    if (const std::uint64_t failure = ptx::load_relaxed(own.host->failure); failure != 0)
+      own.control->failure = failure;
+    const std::uint64_t number = own.control->calls + 1;
+    if (params.kind == Bracket::Kind::opening) {
+      own.arrivals[call.world.rank] = arrival_word(number, call.signature);
+      ptx::store_relaxed(own.host->phase, Phase{2 * number - 1, call.operation}.pack());
+    } else if (params.kind == Bracket::Kind::checking) {
+      TILEWEFT_NO_UNROLL
+      for (int peer = 0; peer < call.world.size; ++peer) {
+        if (own.arrivals[peer] != own.arrivals[call.world.rank])
+          Waiter{call.world, call.operation, number}.fail(Failure::Cause::mismatch, peer);
+      }
+    } else {
+      own.control->calls = number;
+      ptx::store_relaxed(own.host->phase, Phase{2 * number, call.operation}.pack());
+    }
   }
 };
 
@@ -41,24 +65,30 @@ struct NothingKernel : StreamingKernel {
 struct SumHeaps : StreamingKernel {
   using Params = SumParams;
   struct Shared {};
+  static constexpr int blocks_per_sm = Params::blocks_per_sm;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     constexpr std::int64_t warps = threads / warp_size;
-    const bool valid = !has_failed(params.world);
-    const std::int64_t down = ceil_div(params.own.rows, Patch::rows);
-    const std::int64_t across = ceil_div(params.own.columns, Patch::columns);
+    const Matrix& own = params.own;
+    const int terms = has_failed(params.world) ? 0 : params.world.size;
+    const std::int64_t down = ceil_div(own.rows, Params::rows);
+    const std::int64_t across = ceil_div(own.columns, Params::columns);
     for (std::int64_t index = ptx::block_index() * warps + ptx::thread_index() / warp_size;
-         index < params.own.batches * down * across; index += ptx::block_count() * warps) {
-      const Patch patch{.batch = static_cast<int>(index / across / down),
-                        .row = static_cast<int>(index / across % down) * Patch::rows,
-                        .column = static_cast<int>(index % across) * Patch::columns};
-      sum_patch(params, patch, valid, [&](const std::byte* own, int rank) { return params.world.on_rank(own, rank); });
+         index < own.batches * down * across; index += ptx::block_count() * warps) {
+      const auto batch = static_cast<int>(index / across / down);
+      const int top = static_cast<int>(index / across % down) * Params::rows;
+      const int left = static_cast<int>(index % across) * Params::columns;
+      const Rectangle area{batch, top, left, std::min(int{Params::rows}, static_cast<int>(own.rows) - top),
+                           std::min(int{Params::columns}, static_cast<int>(own.columns) - left)};
+      sum_rectangle(
+          own, area, params.lanes_go_down, terms, [&](int rank) { return params.term_of(rank); },
+          [&](const Octet& sums, int row, int column) { store_neighbours(sums, params.output, batch, row, column); });
     }
   }
 };
 
-const KernelTable table{describe<BarrierKernel>("barrier"), describe<NothingKernel>("nothing"),
-                        describe<SumHeaps>("sum_heaps")};
+const KernelTable table{describe<BarrierKernel>("barrier"), describe<BracketKernel>("bracket"),
+                        describe<NothingKernel>("nothing"), describe<SumHeaps>("sum_heaps")};
 
 }  // namespace
 }  // namespace tileweft::detail

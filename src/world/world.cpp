@@ -29,7 +29,9 @@ std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks) {
                  detail::max_ranks);
   }
   const std::int64_t batches = sizes.size() == 3 ? sizes[0] : 1;
-  return padded_bytes(detail::inbox_layout(dtype, batches, sizes[-2], sizes[-1], ranks));
+  const detail::Matrix whole = detail::padded_matrix(dtype, batches, sizes[-2], sizes[-1]);
+  return ranks * std::max({padded_bytes(row_slot(whole, ranks)), padded_bytes(row_slot(whole.transposed(), ranks)),
+                           padded_bytes(column_slot(whole, ranks))});
 }
 
 World::World(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes, const WorldOptions& options)
@@ -49,6 +51,10 @@ World World::from_environment(std::optional<Device> device, const WorldOptions& 
     const int gpus = detail::driver::gpu_count();
     device = gpus == 0 ? Device::cpu() : Device::cuda(launcher.local_rank % gpus);
   }
+  if (launcher.spans_machines) {
+    detail::Hub hub = detail::Hub::at(launcher, detail::timeout_seconds(options));
+    return {launcher.rank, launcher.size, *device, [&](auto mine, auto all) { hub.all_gather(mine, all); }, options};
+  }
   if (launcher.size > 1) return meet(launcher.job, launcher.rank, launcher.size, *device, options);
   return {0, 1, *device, [](auto mine, auto all) { std::ranges::copy(mine, all.begin()); }, options};
 }
@@ -66,7 +72,8 @@ World::~World() {
   try {
     detail::driver::synchronize(state_->device.index, state_->stream.get());
     // Once the others see that this rank has left, they no longer wait for its kernels.
-    if (state_->watcher && !state_->shares_context) detail::driver::synchronize_gpu(state_->device.index);
+    if ((state_->watcher || state_->nccl) && !state_->shares_context)
+      detail::driver::synchronize_gpu(state_->device.index);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken context has nothing left to wait for.
   }
 }
@@ -76,8 +83,15 @@ int World::size() const { return WorldState::of(*this).size; }
 Device World::device() const { return WorldState::of(*this).device; }
 std::size_t World::heap_bytes() const { return WorldState::of(*this).heap.bytes(); }
 int World::sm_count() const { return WorldState::of(*this).processors; }
-DeviceHandle World::device_handle() const { return DeviceHandle(WorldState::of(*this).handle()); }
+Transport World::transport() const { return WorldState::of(*this).nccl ? Transport::nccl : Transport::memory; }
 Stream World::stream() const { return WorldState::of(*this).stream.get(); }
+
+DeviceHandle World::device_handle() const {
+  if (transport() == Transport::nccl)
+    detail::fail(ErrorKind::unsupported,
+                 "device_handle: this world's ranks are joined by NCCL, so no kernel can reach another's memory");
+  return DeviceHandle(WorldState::of(*this).handle());
+}
 
 void World::check() const { WorldState::of(*this).check(); }
 

@@ -96,7 +96,7 @@ TEST(CommandLine, RefusesBadInputInOneLine) {
       {"--m 99999999999999999999", "--m is"},
       {"--alpha nan", "--alpha is 'nan'"},
       {"--ranks 0", "--ranks is '0'"},
-      {"--dtype f32", "must be f16 or bf16"},
+      {"--dtype i32", "--dtype is 'i32', but must be one of"},
       {"--device tpu", "--device is 'tpu'"},
       {"--device cuda:99", "cuda:99"},
       {"--m 2000000000 --n 2000000000", "too little memory"},

@@ -17,21 +17,24 @@ using testing::HasSubstr;
 
 TILEWEFT_SUITE_ON_EACH_DEVICE(Processes);
 TILEWEFT_SUITE_ON_EACH_DEVICE(RankCommands);
+using ProcessesOverNccl = OnGpu;
 
 std::string unique_name() {
   return fmt::format("test {} {}", ::getpid(), std::chrono::steady_clock::now().time_since_epoch().count());
 }
 
 /// Returns what the survivors print.
-std::vector<std::string> survive(Device device, int victim, int signal, const std::string& moment) {
+std::vector<std::string> survive(Device device, int victim, int signal, const std::string& moment,
+                                 bool as_hosts = false) {
   const Scratch scratch;
   const auto program = std::filesystem::canonical("/proc/self/exe").parent_path() / "tileweft_test_rank";
   const std::string line = fmt::format(
-      "cd '{}'; for rank in 0 1 2; do '{}' '{}' $rank 3 {} {} {} {} >$rank & if [ $rank = {} ]; then victim=$!; else "
+      "cd '{}'; for rank in 0 1 2; do {} '{}' '{}' $rank 3 {} {} {} {} >$rank & if [ $rank = {} ]; then victim=$!; "
+      "else "
       "others=\"$others $!\"; fi; "
       "done; wait $others; kill -9 $victim 2>/dev/null",
-      scratch.path(""), program.string(), unique_name(), device.is_cuda() ? "cuda" : "cpu", victim, signal, moment,
-      victim);
+      scratch.path(""), as_hosts ? "NCCL_HOSTID=host$rank NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1" : "",
+      program.string(), unique_name(), device.is_cuda() ? "cuda" : "cpu", victim, signal, moment, victim);
   static_cast<void>(std::system(line.c_str()) == 0);  // NOLINT(bugprone-command-processor,concurrency-mt-unsafe)
   return {scratch.read(std::to_string((victim + 1) % 3)), scratch.read(std::to_string((victim + 2) % 3))};
 }
@@ -52,6 +55,16 @@ TEST_P(Processes, SurvivorsNameALostRankAndMakeANewWorld) {
       fmt::print("rank {}, signal {} while {}: {}", victim, signal, moment, output.substr(0, output.find('\n') + 1));
       EXPECT_THAT(output,
                   ContainsRegex(fmt::format("(2 s for rank {0}( to join| \\(call|;)|rank {0} has left)", victim)));
+      EXPECT_THAT(output, HasSubstr("the new world is right"));
+    }
+  }
+}
+
+TEST_F(ProcessesOverNccl, SurvivorsNameALostRankAndMakeANewWorld) {
+  for (const auto& [victim, signal] : {std::pair(1, SIGKILL), {0, SIGSTOP}}) {
+    for (const std::string& output : survive(gpu, victim, signal, "calling", true)) {
+      fmt::print("rank {}, signal {}: {}", victim, signal, output);
+      EXPECT_THAT(output, ContainsRegex(fmt::format("(2 s for rank {0}( \\(call|;)|rank {0} has left)", victim)));
       EXPECT_THAT(output, HasSubstr("the new world is right"));
     }
   }
@@ -109,7 +122,7 @@ TEST_P(Processes, PassTheSelfTest) {
 
 TEST_P(Processes, GiveTheSameProductAsThreads) {
   const Scratch scratch;
-  for (const char* schedule : {"all-gather-a", "reduce-scatter-a"}) {
+  for (const char* schedule : {"all-gather-a", "reduce-scatter-a", "all-reduce"}) {
     const std::string flags = fmt::format(
         "dist-gemm --ranks 3 --m 70 --n 53 --k 99 --l 2 --iterations 0 --schedule {}{}", schedule, on(device()));
     ASSERT_EQ(run(scratch, flags + " --output threads").status, 0);
@@ -135,9 +148,30 @@ TEST_P(RankCommands, PrintTheirTables) {
   EXPECT_GT(rows_of("collective barrier").at(0)["time_us"], 0);
 }
 
+TEST_P(RankCommands, ShowTheOverlap) {
+  const Scratch scratch;
+  const std::string flags =
+      "dist-gemm --schedule all-scatter --m 600 --n 520 --k 64 --iterations 1 --json" + on(device());
+  const Outcome outcome = run(scratch, flags);
+  ASSERT_EQ(outcome.status, 0) << outcome.error;
+  for (const char* key : {"compute_ms", "communication_ms", "unfused_ms"}) EXPECT_GT(outcome.json()[key], 0) << key;
+  EXPECT_EQ(outcome.json()[device().is_cuda() ? "fused_ms" : "unfused_ms"], outcome.json()["time_ms"]);
+
+  const Outcome traced = run(scratch, flags + " --strategy specialized --trace trace.json");
+  if (!device().is_cuda()) {
+    EXPECT_THAT(traced.error, HasSubstr("an unfused call has none"));
+    return;
+  }
+  const nlohmann::json events = nlohmann::json::parse(scratch.read("trace.json"))["traceEvents"];
+  EXPECT_EQ(std::ranges::count(events, "X", [](const auto& event) { return event["ph"]; }),
+            traced.json()["trace_events"]);
+}
+
 TEST(RankCommandErrors, NameTheCause) {
   for (const auto& [flags, words] :
        {std::pair("remote", "pattern is required"),
+        {"dist-gemm --schedule all-reduce --strategy pull --device cpu --m 8", "the strategy is pull, but must be"},
+        {"dist-gemm --dtype i8 --m 1 --n 1 --k 131072 --device cpu", "could overflow i32"},
         {"remote peek", "pattern is 'peek'"},
         {"remote load --bytes 1X", "--bytes is '1X'"},
         {"remote load --bytes 8", "from 4096"},

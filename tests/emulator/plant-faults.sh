@@ -28,13 +28,13 @@ plant() {
 
 loop=src/kernels/gemm_loop_sm90.hpp
 sink=src/kernels/store_sink.hpp
-gather=src/parallel/all_gather_gemm_sm90.cu
+gather=src/parallel/gather_pattern.hpp
 plant "no full-barrier wait" $loop '/pipeline.wait_until_full(/d'
 plant "stage released early" $loop '/wgmma_wait<1>/d'
 plant "wrong swizzle" src/kernels/tiles.hpp 's/index ^ (line % 8)/index ^ (line % 4)/'
 plant "no wgmma wait" $loop '/wgmma_wait<0>/d'
 plant "no proxy fence after stmatrix" $sink '/fence_shared_for_tma/d'
 plant "no store wait before exit" $sink '/tma_wait_until_read<0>/d'
-plant "no signal wait" $gather 's/signals_.await([^;]*);/sender >= 0;/'
-plant "no buffer-reuse acknowledgement" $gather '/if (!signals.meet()) return;/d'
+plant "no signal wait" $gather 's/relay_.await_parcel([^;]*);/distance >= 0;/'
+plant "no buffer-reuse acknowledgement" src/parallel/relay.hpp '/Signals(params.call).part(/d'
 exit $missed

@@ -63,28 +63,34 @@ bool has_room(const Queue& queue, const Grid& grid) {
   return taken <= 4 * sm_count;
 }
 
-/// Starts what can start. Returns whether the stream's first piece of work is done.
-bool advance(Queue& queue, int place) {
+/// Starts what can start of the stream's first piece of work.
+Headway advance(Queue& queue, int place) {
+  if (const Attempt* attempt = std::get_if<Attempt>(&queue.work.front())) return attempt->run();
   Grid* grid = std::get_if<Grid>(&queue.work.front());
   if (grid == nullptr) {
     std::get<1>(queue.work.front())();
-    return true;
+    return Headway::done;
   }
   const int streams = static_cast<int>(queues.size());
   if (grid->started_blocks == 0 && roll(4 * streams) == 0) change_tactics(streams);
   if (grid->started_blocks == 0) grid->stream = place;
   while (grid->started_blocks < grid->shape.blocks && has_room(queue, *grid)) start_cluster(*grid);
-  return grid->started_blocks == grid->shape.blocks && grid->unfinished == 0;
+  return grid->started_blocks == grid->shape.blocks && grid->unfinished == 0 ? Headway::done : Headway::none;
 }
 
 /// Returns whether any cluster ended.
 bool run_to_standstill() {
   for (bool moved = false;; moved = true) {
+    bool may_unblock = false;
     for (int place = 0; Queue& queue : queues) {
-      while (!queue.work.empty() && advance(queue, place)) queue.work.pop_front();
+      for (Headway headway = Headway::done; headway == Headway::done && !queue.work.empty();) {
+        headway = advance(queue, place);
+        may_unblock = may_unblock || (headway != Headway::none && std::holds_alternative<Attempt>(queue.work.front()));
+        if (headway == Headway::done) queue.work.pop_front();
+      }
       ++place;
     }
-    if (!run_threads()) return moved;
+    if (!run_threads() && !may_unblock) return moved;
   }
 }
 
@@ -120,6 +126,8 @@ void take_turn() noexcept {
     }
   }
   if (moved) stalled_for = {};
+  // What is left may be an attempt, which only the host can end.
+  if (!moved && resident_clusters().empty()) std::this_thread::sleep_for(100us);
   std::erase_if(queues, [](const Queue& queue) { return queue.work.empty(); });
 }
 

@@ -14,7 +14,14 @@ namespace tileweft::emulator {
 
 inline constexpr int sm_count = 16;
 
-using Work = std::variant<Grid, std::function<void()>>;
+enum class Headway : std::uint8_t { none, some, done };
+
+/// Work that depends on another stream's, and is tried again until it is done.
+struct Attempt {
+  std::function<Headway()> run;
+};
+
+using Work = std::variant<Grid, std::function<void()>, Attempt>;
 
 void enqueue(int gpu, Stream stream, Work work);
 void wait_for_stream(int gpu, Stream stream);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "runtime/driver.hpp"
+#include "runtime/numbers.hpp"
 #include "tests/emulator/global_memory.hpp"
 #include "tileweft/detail/ptx/constant.hpp"
 #include "tileweft/detail/ptx/im2col.hpp"
@@ -18,6 +19,7 @@ using emulator::SharedMemory;
 struct Piece {
   std::uint32_t offset;       ///< In shared memory.
   std::span<std::byte> data;  ///< As much of it as lies within the tensor.
+  bool rounds_to_tf32 = false;
 };
 
 std::vector<Piece> pieces_of(const emulator::Thread& thread, const TensorMap& map, std::span<const int> at,
@@ -47,10 +49,20 @@ std::vector<Piece> pieces_of(const emulator::Thread& thread, const TensorMap& ma
       if (!row_exists || first_byte + byte < 0 || left <= 0) continue;
       const std::int64_t place = box_place + row * layout.stride_bytes[0] + byte;
       piece.data = {static_cast<std::byte*>(layout.data) + place, std::min<std::size_t>(left, SharedMemory::unit)};
+      piece.rounds_to_tf32 = layout.rounds_to_tf32;
       thread.check_access(piece.data.data(), piece.data.size());
     }
   }
   return pieces;
+}
+
+void land(emulator::Block& target, const Piece& piece) {
+  if (!piece.rounds_to_tf32) return target.shared.end_load(piece.offset, piece.data);
+  std::array<float, 4> values{};
+  const std::span bytes = std::as_writable_bytes(std::span(values)).first(piece.data.size());
+  std::ranges::copy(piece.data, bytes.begin());
+  std::ranges::transform(values, values.begin(), to_tf32);
+  target.shared.end_load(piece.offset, bytes);
 }
 
 /// Starts loading into `target`, whose barrier at `barrier_offset` is credited once the pieces have landed.
@@ -58,7 +70,7 @@ void deliver(emulator::Block& target, const std::vector<Piece>& pieces, std::uin
   emulator::Mbarrier& landed = target.mbarrier(barrier_offset);
   for (const Piece& piece : pieces) target.shared.begin_load(piece.offset);
   defer(target.grid, [&target, &landed, pieces] {
-    for (const Piece& piece : pieces) target.shared.end_load(piece.offset, piece.data);
+    for (const Piece& piece : pieces) land(target, piece);
     landed.update(0, -static_cast<int>(pieces.size() * SharedMemory::unit));
   });
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "cpu/vectorized.hpp"
+#include "runtime/arithmetic.hpp"
+#include "runtime/numbers.hpp"
 
 namespace tileweft::emulator {
 namespace {
@@ -26,9 +28,8 @@ void for_each_sum(TensorCore::Sums& sums, const Action& action) {
   }
 }
 
-/// Rows `first` to `first + count` of the operand that `descriptor` names, as [count][depth].
-void read_operand(std::vector<float>& values, std::uint64_t descriptor, Major major, detail::Half type, int first,
-                  int count) {
+/// Rows `first` to `first + count` of the operand that `descriptor` names, each of 32 bytes.
+void read_operand(std::vector<float>& values, std::uint64_t descriptor, Major major, DType type, int first, int count) {
   const auto field = [&](unsigned bit) { return static_cast<std::uint32_t>(descriptor >> bit & 0x3FFFU) * 16; };
   require((descriptor & 0xFFFFC000C000C000U) == std::uint64_t{1} << 62U,
           "descriptor {:#x} has stray bits, or lacks the 128-byte swizzle", descriptor);
@@ -50,15 +51,31 @@ void read_operand(std::vector<float>& values, std::uint64_t descriptor, Major ma
       for (int i = 0; i < 8; ++i) to[along_k ? i : i * depth] = eight[i];
     }
   }
-  values.resize(bits.size());
-  (type == detail::Half::f16 ? detail::cpu::widen_f16 : detail::cpu::widen_bf16)(bits.data(), values.data(),
-                                                                                 count * depth);
+  values.resize(bits.size() * 2 / size_of(type));
+  if (size_of(type) == 2) {
+    return (type == DType::f16 ? detail::cpu::widen_f16 : detail::cpu::widen_bf16)(bits.data(), values.data(),
+                                                                                   count * depth);
+  }
+  for (const auto* next = reinterpret_cast<const std::byte*>(bits.data()); float& value : values) {
+    // Of a float, only the first 19 bits count. A byte has no more.
+    value = std::bit_cast<float>(std::bit_cast<std::uint32_t>(detail::load_element(next, type)) & ~0x1FFFU);
+    next += size_of(type);
+  }
+}
+
+/// The sums of bytes are integers, kept here as the bits of floats. Those of one instruction fit a float.
+void multiply_bytes(const std::vector<float>& a, const std::vector<float>& b, std::vector<float>& sums) {
+  std::vector<float> terms(sums.size());
+  detail::cpu::multiply_add(b.data(), a.data(), terms.data(), static_cast<int>(sums.size()) / rows, rows, 2 * depth);
+  std::ranges::transform(sums, terms, sums.begin(), [](float sum, float term) {
+    return detail::add_as_integers(sum, std::bit_cast<float>(static_cast<std::int32_t>(term)));
+  });
 }
 
 /// The same, from the lanes' registers.
 void read_fragments(std::vector<float>& values, TensorCore& core, const std::array<Wgmma*, warp_size>& lanes) {
   values.resize(std::size_t{rows} * depth);
-  const auto widen = lanes[0]->type == detail::Half::f16 ? detail::cpu::widen_f16 : detail::cpu::widen_bf16;
+  const auto widen = lanes[0]->type == DType::f16 ? detail::cpu::widen_f16 : detail::cpu::widen_bf16;
   for (int lane = 0; lane < warp_size; ++lane) {
     const detail::Fragment& fragment = *lanes[lane]->fragment;
     core.operands.push_back({&fragment, fragment, core.reads.open_group()});
@@ -74,7 +91,8 @@ TensorCore::Sums& take_over(TensorCore& core, const std::array<Wgmma*, warp_size
     return sums;
   }
   TensorCore::Sums& sums = core.sums.emplace_back();
-  std::ranges::transform(lanes, sums.registers.begin(), &Wgmma::sums);
+  std::ranges::transform(lanes, sums.registers.begin(),
+                         [](const Wgmma* lane) { return static_cast<float*>(lane->sums); });
   sums.values.resize(static_cast<std::size_t>(rows) * lanes[0]->columns);
   for_each_sum(sums, [](float& held, float& value) { value = std::exchange(held, std::bit_cast<float>(in_flight)); });
   return sums;
@@ -102,7 +120,9 @@ void issue(Wgmma operation, const Site& site) {
       read_operand(a, operation.a, operation.a_major, operation.type, warp * rows, rows);
     }
     read_operand(b, operation.b, operation.b_major, operation.type, 0, operation.columns);
-    detail::cpu::multiply_add(b.data(), a.data(), sums.values.data(), operation.columns, rows, depth);
+    if (operation.type == DType::i8) return multiply_bytes(a, b, sums.values);
+    detail::cpu::multiply_add(b.data(), a.data(), sums.values.data(), operation.columns, rows,
+                              2 * depth / size_of(operation.type));
   });
 }
 

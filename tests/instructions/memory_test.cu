@@ -4,6 +4,7 @@
 #include "tileweft/detail/ptx/convert.hpp"
 #include "tileweft/detail/ptx/matrix.hpp"
 #include "tileweft/detail/ptx/mbarrier.hpp"
+#include "tileweft/detail/ptx/reduce.hpp"
 
 namespace tileweft::test {
 namespace {
@@ -28,26 +29,32 @@ TEST_F(Instruction, StoreReleaseAndLoadAcquire) { EXPECT_EQ(probe<Signal<true>>(
 TEST_F(Instruction, StoreAndLoadRelaxed) { EXPECT_EQ(probe<Signal<false>>(Words(4)), (Words{5, 7, 42, 1})); }
 
 /// Every thread draws a ticket, and marks it.
-struct GlobalTickets : Probe<64> {
+template <bool Ordered>
+struct Tickets : Probe<64> {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
-    params.words[1 + ptx::increment_global(*reinterpret_cast<int*>(params.words))] += 1;
+    int& counter = *reinterpret_cast<int*>(params.words);
+    params.words[1 + (Ordered ? ptx::increment_global(counter) : ptx::increment_relaxed(counter))] += 1;
   }
 };
 
-TEST_F(Instruction, IncrementGlobal) {
-  EXPECT_EQ(probe<GlobalTickets>(Words(193), 3), table(193, [](int i) { return i == 0 ? 192 : 1; }));
+TEST_F(Instruction, IncrementGlobalAndRelaxed) {
+  const Words drawn = table(193, [](int i) { return i == 0 ? 192 : 1; });
+  EXPECT_EQ(probe<Tickets<true>>(Words(193), 3), drawn);
+  EXPECT_EQ(probe<Tickets<false>>(Words(193), 3), drawn);
 }
 
-struct SharedTickets : Probe<64> {
-  using Shared = int;
-  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
-    if (ptx::thread_index() == 0) shared = 0;
-    ptx::sync_block();
-    params.words[ptx::increment_shared(shared)] += 1;
+/// Every thread adds to one vector of floats, and to one of integers.
+struct AddVectors : Probe<64> {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    auto* vectors = reinterpret_cast<Vector*>(params.words);
+    ptx::add_floats(vectors[0], {{0x3F800000, 0xC0000000, 0x3F000000, 0}});
+    ptx::add_integers(vectors[1], {{1, ~0U, 1U << 26U, 3}});
   }
 };
 
-TEST_F(Instruction, IncrementShared) { EXPECT_EQ(probe<SharedTickets>(Words(64)), Words(64, 1)); }
+TEST_F(Instruction, AddFloatsAndIntegers) {
+  EXPECT_EQ(probe<AddVectors>(Words(8), 2), (Words{0x43000000, 0xC3800000, 0x42800000, 0, 128, ~127U, 0, 384}));
+}
 
 template <Half Type>
 struct Pack : Probe<32> {

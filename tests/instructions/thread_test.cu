@@ -1,6 +1,7 @@
 #include "tests/instructions/probe.hpp"
 #include "tileweft/detail/ptx/clock.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
 
 namespace tileweft::test {
 namespace {
@@ -161,11 +162,13 @@ struct Sleep : Probe<32> {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     const std::uint64_t start = ptx::nanoseconds();
     while (ptx::nanoseconds() - start < 20'000'000) ptx::pause(1000);
-    params.words[0] = 1;
+    const std::uint64_t awake = ptx::nanoseconds();
+    for (int i = 0; i < 10; ++i) ptx::rest(ptx::opaque(50'000));
+    params.words[0] = ptx::nanoseconds() - awake > 100'000 ? 1 : 0;
   }
 };
 
-TEST_F(Instruction, NanosecondsAndPause) {
+TEST_F(Instruction, NanosecondsPauseAndRest) {
   const auto start = std::chrono::steady_clock::now();
   EXPECT_EQ(probe<Sleep>({0}), Words{1});
   EXPECT_GT(std::chrono::steady_clock::now() - start, std::chrono::milliseconds(19));

@@ -126,7 +126,7 @@ struct Store : Probe<32> {
     }
     ptx::tma_wait_until_read<1>();
     for (std::uint32_t& word : shared.boxes[0]) word = 0;
-    ptx::tma_wait_until_read<0>();
+    ptx::tma_wait_until_stored();
     for (std::uint32_t& word : shared.boxes[1]) word = 0;
   }
 };

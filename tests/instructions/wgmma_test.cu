@@ -66,19 +66,62 @@ struct Multiply : Probe<128> {
   }
 };
 
-template <int Columns, Half Type, Major AMajor, Major BMajor, bool FromRegisters = false>
-void expect_product() {
-  const Words expected = table(64 * Columns, [](int word) {
+/// The same for a line of i8 or TF32.
+template <class Element, class Sum>
+struct MultiplyOther : Probe<128> {
+  static constexpr int depth = line_bytes / sizeof(Element);
+  using Shared = std::array<OperandTile<256, Major::k>, 2>;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    for (int i = ptx::thread_index(); i < 512 * depth; i += 128) {
+      const int row = i / depth;
+      shared[row / 256].storage.template element<Element>(row % 256, i % depth) =
+          static_cast<Element>(element(row / 256, row % 256, i % depth));
+    }
+    ptx::fence_shared_for_tma();
+    ptx::sync_block();
+    std::array<Sum, 128> sums{};
+    ptx::pin(sums);
+    ptx::wgmma_fence();
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < 4; ++slice) {
+      if constexpr (std::is_integral_v<Sum>) {
+        ptx::wgmma_i8<256>(sums, shared[0].descriptor(64, slice), shared[1].descriptor(0, slice));
+      } else {
+        ptx::wgmma_tf32<256>(sums, shared[0].descriptor(64, slice), shared[1].descriptor(0, slice));
+      }
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+    TILEWEFT_UNROLL
+    for (int i = 0; i < 128; ++i)
+      reinterpret_cast<float*>(params.words)[i * threads + ptx::thread_index()] = static_cast<float>(sums[i]);
+  }
+};
+
+template <class Definition>
+void expect_sums(int columns, int depth) {
+  const Words expected = table(64 * columns, [&](int word) {
     const int i = word / 128;
     const int lane = word % 32;
     const int row = 64 + word % 128 / 32 * 16 + lane / 4 + i / 2 % 2 * 8;
     const int column = i / 4 * 8 + lane % 4 * 2 + i % 2;
     int sum = 0;
-    for (int k = 0; k < 64; ++k) sum += element(0, row, k) * element(1, column, k);
+    for (int k = 0; k < depth; ++k) sum += element(0, row, k) * element(1, column, k);
     return std::bit_cast<std::uint32_t>(static_cast<float>(sum));
   });
-  EXPECT_EQ((probe<Multiply<Columns, Type, AMajor, BMajor, FromRegisters>>(Words(expected.size()))), expected)
-      << Columns << " columns";
+  EXPECT_EQ(probe<Definition>(Words(expected.size())), expected) << columns << " columns";
+}
+
+template <int Columns, Half Type, Major AMajor, Major BMajor, bool FromRegisters = false>
+void expect_product() {
+  expect_sums<Multiply<Columns, Type, AMajor, BMajor, FromRegisters>>(Columns, 64);
+}
+
+TEST_F(Instruction, WgmmaOfI8AndTf32) {
+  expect_sums<MultiplyOther<std::int8_t, std::int32_t>>(256, 128);
+  expect_sums<MultiplyOther<float, float>>(256, 32);
 }
 
 TEST_F(Instruction, WgmmaInEveryLayout) {

@@ -48,7 +48,26 @@ TEST_P(GemmErrors, NameMismatchedShapes) {
 TEST_P(GemmErrors, NameMismatchedTypes) {
   expect(
       "b is f16, but must have a's type, bf16", [](Call& call) { call.b.dtype = DType::f16; }, ErrorKind::wrong_type);
-  expect("a is f32", [](Call& call) { call.a = {call.a.data, DType::f32, device(), {1, 17}}; }, ErrorKind::wrong_type);
+  const auto as = [](DType operands, DType result) {
+    return [=](Call& call) {
+      call = {{call.a.data, operands, device(), {2, 4}},
+              {call.b.data, operands, device(), {2, 4}},
+              {call.d.data, result, device(), {2, 2}}};
+    };
+  };
+  expect("a is i32", as(DType::i32, DType::i32), ErrorKind::wrong_type);
+  expect("d is i32, but must hold floating-point numbers", as(DType::f16, DType::i32), ErrorKind::wrong_type);
+  expect("d is i8", as(DType::i8, DType::i8), ErrorKind::wrong_type);
+  if (device().is_cuda()) expect("set allow_tf32", as(DType::f32, DType::f32), ErrorKind::wrong_type);
+  expect("takes no alpha", [&](Call& call) {
+    as(DType::i8, DType::i32)(call);
+    call.options.alpha = 2;
+  });
+  expect("K is 131072, but must be at most 131071", [&](Call& call) {
+    as(DType::i8, DType::i32)(call);
+    call.a.sizes = call.b.sizes = {2, 131072};
+    call.a.strides = call.b.strides = {0, 0};
+  });
 }
 
 TEST_P(GemmErrors, NameBadPointersAndDevices) {

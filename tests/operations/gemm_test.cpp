@@ -45,6 +45,38 @@ TEST_P(Gemm, TakesEveryTypeAndLayoutWithoutWorkspace) {
   }
 }
 
+TEST_P(Gemm, TakesI8AndF32InRandomShapesAndStrides) {
+  for (int seed = 0; seed < 40; ++seed) {
+    Dice dice(seed);
+    const GemmSpec spec = dice.other_type_spec(400, 300);
+    ASSERT_TRUE(computes(Trial(spec, device(), dice.gemm_storage()), dice.pick({0, 2, 6}))) << "seed " << seed;
+  }
+}
+
+TEST_P(Gemm, ReachesTheLargestSumsOfI8) {
+  constexpr int k = 131071;
+  std::vector<float> rows(std::size_t{2} * k, -128);
+  std::fill_n(rows.begin(), k, 127);
+  const Array a = Array::copy_of({rows.data(), DType::f32, Device::cpu(), {2, k}}, device(), DType::i8);
+  const Array d(device(), DType::i32, {2, 2});
+  gemm(a.view(), a.view(), d.view());
+  std::array<int, 4> sums{};
+  d.copy_to({sums.data(), DType::i32, Device::cpu(), {2, 2}});
+  EXPECT_EQ(sums, (std::array{127 * 127 * k, -127 * 128 * k, -127 * 128 * k, 128 * 128 * k}));
+}
+
+TEST_P(Gemm, RoundsToTheNearestTf32OnAGpuAlone) {
+  constexpr float unit = 0x1p-10F;
+  const std::vector values{1 + unit / 4, 1 + 3 * unit / 4, 1 + unit / 2, 1 + 3 * unit / 2, -1 - unit / 2, 1 + unit};
+  const float one = 1;
+  const Array a = Array::copy_of({values.data(), DType::f32, Device::cpu(), {6, 1}}, device(), DType::f32);
+  const Array b = Array::copy_of({&one, DType::f32, Device::cpu(), {1, 1}}, device(), DType::f32);
+  const Array d(device(), DType::f32, {6, 1});
+  gemm(a.view(), b.view(), d.view(), {.allow_tf32 = true});
+  EXPECT_EQ(values_of(d),
+            device().is_cuda() ? (std::vector<float>{1, 1 + unit, 1, 1 + 2 * unit, -1, 1 + unit}) : values);
+}
+
 TEST_F(GemmChoices, AreAllRightAndReachEveryKernel) {
   const detail::GpuModel& model = detail::model_of(gpu.index);
   // Few SMs give a persistent grid several waves.
@@ -84,8 +116,10 @@ TEST_F(GemmChoices, AreAllRightAndReachEveryKernel) {
     }
   }
   for (const auto& [name, kernel] : detail::all_kernels()) {
-    EXPECT_TRUE(kernels.contains(name) || name.find("gemm_sm90") == std::string::npos || name.starts_with("all_gather"))
-        << name;
+    const bool is_local = !name.starts_with("gather_") && !name.starts_with("scatter_");
+    const bool is_ours =
+        is_local && name.find("gemm_sm90") != std::string::npos && name.find("f16") != std::string::npos;
+    EXPECT_EQ(kernels.contains(name), is_ours) << name;
   }
 }
 

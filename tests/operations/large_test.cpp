@@ -1,6 +1,7 @@
 // Sizes that only a GPU gets through quickly.
 
 #include "harness/verify.hpp"
+#include "harness/verify_ranks.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/w4a16_trial.hpp"
 
@@ -11,8 +12,7 @@ using Large = OnGpu;
 
 /// Skips the scan of the gaps, which would need two more copies of the output.
 testing::AssertionResult sample_is_right(const Trial& trial) {
-  for (const PlacedGemm& rank : trial.ranks) rank.collect(trial.data);
-  const Verdict verdict = verify(trial.data, trial.sharding, {.full_check_products = 0x1p28});
+  const Verdict verdict = verify_ranks(trial.data, trial.sharding, trial.ranks, {.full_check_products = 0x1p28});
   return verdict.passed() ? testing::AssertionSuccess() : testing::AssertionFailure() << verdict.text();
 }
 
@@ -47,8 +47,8 @@ TEST_F(Large, InboxOfMoreThanFourGibibytes) {
 }
 
 TEST_F(Large, ManyWavesOnEverySchedule) {
-  for (const Schedule schedule : all_schedules) {
-    const Trial trial({.m = 5003, .n = 4099, .k = 520, .batches = 2, .beta = 1, .bias = true}, gpu, {}, {schedule, 2});
+  for (const Sharding& sharding : every_strategy(2)) {
+    const Trial trial({.m = 5003, .n = 4099, .k = 520, .batches = 2, .beta = 1, .bias = true}, gpu, {}, sharding);
     run_on_two_ranks(trial);
     EXPECT_TRUE(sample_is_right(trial));
   }

@@ -1,5 +1,7 @@
+#include <map>
 #include <set>
 
+#include "parallel/route.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/trial.hpp"
@@ -9,45 +11,88 @@ namespace {
 
 TILEWEFT_SUITE_ON_EACH_DEVICE(ParallelGemm);
 using TwoGpus = OnGpu;
+using HostLink = OnGpu;
 
-/// Runs in a world whose heap is no larger than `heap_bytes_for` says.
-testing::AssertionResult computes(const Trial& trial, int sm_limit = 0) {
-  run_ranks(std::vector(trial.ranks.size(), trial.ranks[0].d.view().device),
-            [&](World& world) { trial.run(world, {world.stream(), {}, sm_limit}); },
-            {.heap_bytes = trial.sharding.heap_bytes(trial.data.spec)});
-  return trial.is_right();
+/// Each schedule under each of its strategies, `automatic` too.
+std::vector<Sharding> every_way(int ranks, bool f32_partials = false) {
+  std::vector<Sharding> ways = every_strategy(ranks, f32_partials);
+  for (const Schedule schedule : all_schedules) ways.push_back({schedule, ranks, Strategy::automatic, f32_partials});
+  return ways;
 }
 
-TEST_P(ParallelGemm, RunsEveryScheduleOnRaggedSizes) {
+/// Enough for a cluster to be set aside, and few enough for a small product to take several waves.
+constexpr int few_sms = 4;
+
+void run_ragged(Device device, int ranks, int n) {
+  const GemmSpec spec{.m = 523, .n = n, .k = 75, .beta = 2, .bias = true, .values = Values::integers};
+  for (const Sharding& sharding : every_strategy(ranks, true))
+    EXPECT_TRUE(computes_in_world(Trial(spec, device, {}, sharding), few_sms));
+}
+
+TEST_P(ParallelGemm, RunsEveryStrategyOnRaggedSizesAndFewRanks) {
+  for (const int ranks : {1, 2, 3}) run_ragged(device(), ranks, 601);
+}
+
+TEST_P(ParallelGemm, RunsEveryStrategyOnRaggedSizesAndManyRanks) {
+  for (const int ranks : {4, 8}) run_ragged(device(), ranks, 301);
+}
+
+TEST_P(ParallelGemm, RunsEveryStrategyOnOneRow) {
   for (const int ranks : {1, 2, 3, 4, 8}) {
-    for (const Schedule schedule : all_schedules) {
-      const GemmSpec spec{.m = 523, .n = 301, .k = 139, .beta = 2, .bias = true, .values = Values::integers};
-      EXPECT_TRUE(computes(Trial(spec, device(), {}, {schedule, ranks, Strategy::fused, true}), 4));
-    }
+    for (const Sharding& sharding : every_way(ranks))
+      EXPECT_TRUE(
+          computes_in_world(Trial({.m = 1, .n = 603, .k = 139, .bias = true}, device(), {}, sharding), few_sms));
   }
 }
 
-TEST_F(TwoGpus, RunEverySchedule) {
+TEST_F(TwoGpus, RunEveryStrategy) {
   if (detail::driver::gpu_count() < 2) GTEST_SKIP() << "there is one GPU";
-  const std::vector devices{Device::cuda(0), Device::cuda(1), Device::cuda(1)};
-  for (int choice = 0; choice < 8; ++choice) {
-    const Sharding sharding{all_schedules.at(choice % 4), 3, choice < 4 ? Strategy::fused : Strategy::unfused};
+  for (const Sharding& sharding : every_strategy(3)) {
     Trial trial({.m = 140, .n = 270, .k = 99}, gpu, {}, sharding);
-    for (const int rank : {1, 2}) trial.ranks[rank] = PlacedGemm(trial.data, devices[rank], {}, sharding, rank);
-    run_ranks(devices, [&](World& world) { trial.run(world); }, {.heap_bytes = 1U << 20U});
-    EXPECT_TRUE(trial.is_right());
+    for (const int rank : {1, 2}) trial.ranks[rank] = PlacedGemm(trial.data, Device::cuda(1), {}, sharding, rank);
+    EXPECT_TRUE(computes_in_world(trial));
+  }
+}
+
+TEST_F(HostLink, CarriesEveryStrategyButAtomic) {
+  for (const Sharding& sharding : every_way(3)) {
+    const Trial trial({.m = 523, .n = 601, .k = 75, .beta = 2, .bias = true}, gpu, {}, sharding);
+    const auto run = [&] { return computes_in_world(trial, few_sms, {.link = Link::host}); };
+    EXPECT_TRUE(sharding.strategy == Strategy::atomic
+                    ? refuses(run, "host memory has no atomics", ErrorKind::unsupported)
+                    : run());
+  }
+}
+
+TEST_F(HostLink, TakesRandomShapesStridesAndOptions) {
+  for (int seed = 0; seed < 50; ++seed) {
+    Dice dice(seed + 1000);
+    const GemmSpec spec = dice.gemm_spec(600, 100);
+    const Sharding sharding = dice.sharding(dice.pick({1, 2, 3, 4}), false);
+    const Trial trial(spec, gpu, dice.gemm_storage(), sharding);
+    ASSERT_TRUE(computes_in_world(trial, dice.pick({0, 2, 4}), {.link = Link::host})) << "seed " << seed;
+  }
+}
+
+// A channel then carries several parcels, one after another.
+TEST_F(HostLink, CarriesMoreParcelsThanChannels) {
+  for (const Sharding& sharding :
+       {Sharding{Schedule::all_gather_a, 2}, {Schedule::all_reduce, 2, Strategy::two_shot}}) {
+    const Trial trial({.m = 3, .n = 8, .k = 8, .batches = 1100}, gpu, {}, sharding);
+    EXPECT_TRUE(computes_in_world(trial, 2, {.link = Link::host}));
   }
 }
 
 TEST_P(ParallelGemm, RunsEveryKernelOnOneRank) {
   std::set<std::string> kernels;
-  for (int choice = 0; choice < 32; ++choice) {
+  for (int choice = 0; choice < 128; ++choice) {
     const auto layout = [&](int bit) {
       return Storage{.layout = static_cast<Layout>(choice >> bit & 1), .margin = 64};
     };
-    const DType dtype = choice / 4 % 2 == 0 ? DType::f16 : DType::bf16;
-    const Trial trial({.m = 136, .n = 144, .k = 72, .dtype = dtype}, device(), {.a = layout(0), .b = layout(1)},
-                      {all_schedules.at(choice / 8), 1, Strategy::fused});
+    const DType dtype = std::array{DType::f16, DType::bf16, DType::f32, DType::i8}.at(choice / 4 % 4);
+    const int side = choice < 64 ? 208 : 144;  // Narrower tiles suit the second.
+    const Trial trial({.m = side, .n = side, .k = 48, .dtype = dtype}, device(), {.a = layout(0), .b = layout(1)},
+                      {all_schedules.at(choice / 16 % 4), 1, Strategy::fused});
     run_ranks({device()},
               [&](World& world) {
                 trial.run(world, {world.stream(), {}, 2});
@@ -56,46 +101,78 @@ TEST_P(ParallelGemm, RunsEveryKernelOnOneRank) {
               {.heap_bytes = 1U << 20U});
     EXPECT_TRUE(trial.is_right());
   }
-  EXPECT_EQ(kernels.size(), device().is_cuda() ? 14 : 1);
+  EXPECT_EQ(kernels.size(), device().is_cuda() ? 20 : 1);
 }
 
 TEST_P(ParallelGemm, TakesRandomShapesStridesAndOptions) {
-  for (int seed = 0; seed < 80; ++seed) {
+  for (int seed = 0; seed < 120; ++seed) {
     Dice dice(seed);
-    const GemmSpec spec = dice.gemm_spec(600, 150);
+    const GemmSpec spec = seed % 4 == 0 ? dice.other_type_spec(600, 150) : dice.gemm_spec(600, 150);
     const Sharding sharding = dice.sharding(dice.pick({2, 2, 3, 4, 5, 8}));
     const Trial trial(spec, device(), dice.gemm_storage(), sharding);
-    ASSERT_TRUE(computes(trial, dice.pick({0, 2, 6}))) << "seed " << seed;
+    ASSERT_TRUE(computes_in_world(trial, dice.pick({0, 2, 6}))) << "seed " << seed;
   }
 }
 
 TEST_P(ParallelGemm, TakesEmptySizesAndShards) {
-  for (const Schedule schedule : all_schedules) {
+  for (const Sharding& sharding : every_way(3)) {
     for (int empty = 0; empty < 5; ++empty) {
       const auto size = [&](int which) { return which == empty ? 0 : 2; };
       const GemmSpec spec{.m = size(0), .n = size(1), .k = size(2), .batches = size(3), .beta = 1};
-      EXPECT_TRUE(computes(Trial(spec, device(), {}, {schedule, 3}), 2));
+      EXPECT_TRUE(computes_in_world(Trial(spec, device(), {}, sharding), few_sms));
     }
   }
 }
 
-TEST_P(ParallelGemm, GivesTheSameBitsFusedAndUnfused) {
+TEST_P(ParallelGemm, GivesTheSameBitsUnderEveryStrategyButAtomic) {
+  std::map<Schedule, std::string> first;
+  for (const Sharding& sharding : every_strategy(3)) {
+    if (sharding.strategy == Strategy::atomic) continue;
+    const Trial trial({.m = 270, .n = 200, .k = 400, .alpha = 0.3F, .beta = 0.7F, .bias = true}, device(), {},
+                      sharding);
+    ASSERT_TRUE(computes_in_world(trial, 2));
+    const std::string bits = bytes_of(trial.data.d);
+    EXPECT_TRUE(first.emplace(sharding.schedule, bits).first->second == bits) << detail::name_of(sharding.strategy);
+  }
+}
+
+// No float can hold these sums, or their terms.
+TEST_P(ParallelGemm, SumsOfI8AreExact) {
+  for (const Sharding& sharding : every_strategy(2)) {
+    const GemmSpec spec{.m = 9, .n = 10, .k = 4099, .dtype = DType::i8, .out_dtype = DType::i32};
+    Trial trial(spec, device(), {}, sharding);
+    for (const Array& operand : {trial.data.a, trial.data.b}) {
+      for (std::int8_t& value : std::span(static_cast<std::int8_t*>(operand.view().data), operand.bytes()))
+        value = static_cast<std::int8_t>(127 - (value & 7));
+    }
+    for (const PlacedGemm& rank : trial.ranks) rank.load(trial.data);
+    EXPECT_TRUE(computes_in_world(trial, 2));
+    EXPECT_GT(*static_cast<const int*>(trial.data.d.view().data), 1 << 25);
+  }
+}
+
+TEST_P(ParallelGemm, NeedsNoMoreWorkspaceUnderALimitOfSms) {
   for (const Schedule schedule : all_schedules) {
-    const GemmSpec spec{.m = 270, .n = 200, .k = 400, .alpha = 0.3F, .beta = 0.7F, .bias = true};
-    const Trial fused(spec, device(), {}, {schedule, 3, Strategy::fused});
-    const Trial unfused(spec, device(), {}, {schedule, 3, Strategy::unfused});
-    ASSERT_TRUE(computes(fused, 2));
-    ASSERT_TRUE(computes(unfused, 2));
-    EXPECT_TRUE(bytes_of(fused.data.d) == bytes_of(unfused.data.d));
+    const Storage turned{.layout = Layout::column_major};
+    const Trial trial({.m = 264, .n = 384, .k = 16}, device(), {.a = turned, .b = turned}, {schedule, 2});
+    const std::array memory{detail::allocate(device(), 1U << 20U), detail::allocate(device(), 1U << 20U)};
+    run_ranks({device(), device()},
+              [&](World& world) {
+                const Workspace workspace{memory.at(world.rank()).get(),
+                                          trial.ranks[world.rank()].workspace_bytes(&world)};
+                for (const int sm_limit : {0, 2, 4}) trial.run(world, {world.stream(), workspace, sm_limit});
+              },
+              {.heap_bytes = 1U << 20U});
+    EXPECT_TRUE(trial.is_right());
   }
 }
 
 TEST_P(ParallelGemm, ReturnsTheGatheredOperand) {
-  for (int seed = 0; seed < 12; ++seed) {
+  for (int seed = 0; seed < 24; ++seed) {
     Dice dice(seed);
     const GemmSpec spec = dice.gemm_spec(200, 100);
     Sharding sharding = dice.sharding(1 + seed % 3);
-    sharding.schedule = all_schedules.at(seed % 2);
+    while (!sharding.gathers()) sharding = dice.sharding(sharding.ranks);
     Trial trial(spec, device(), dice.gemm_storage(), sharding);
     const Array& whole = sharding.operand() == Operand::a ? trial.data.a : trial.data.b;
     std::vector<Array> gathered;
@@ -103,7 +180,7 @@ TEST_P(ParallelGemm, ReturnsTheGatheredOperand) {
       gathered.emplace_back(device(), spec.dtype, whole.view().sizes, dice.storage()).poison();
       rank.gathered = gathered.back();
     }
-    ASSERT_TRUE(computes(trial, 2));
+    ASSERT_TRUE(computes_in_world(trial, 2));
     for (const Array& copy : gathered) EXPECT_TRUE(bytes_of(copy) == bytes_of(whole) && copy.gaps_are_intact());
   }
 }
@@ -114,7 +191,7 @@ TEST_P(ParallelGemm, SharesAnOperandBetweenBatches) {
     Trial trial(spec, device(), {}, {schedule, 2});
     trial.data = GemmData(spec, {.b = random_array(spec.dtype, {40, 48}, Values::normal, 1)});
     for (int rank = 0; rank < 2; ++rank) trial.ranks[rank] = PlacedGemm(trial.data, device(), {}, trial.sharding, rank);
-    EXPECT_TRUE(computes(trial, 2));
+    EXPECT_TRUE(computes_in_world(trial, 2));
   }
 }
 
@@ -122,12 +199,15 @@ TEST_P(ParallelGemm, NamesTheHeapThatItNeedsAndStaysUsable) {
   for (const Schedule schedule : all_schedules) {
     const Trial large({.m = 64, .n = 64, .k = 64}, device(), {}, {schedule, 2});
     const Trial small({.m = 16, .n = 16, .k = 16}, device(), {}, {schedule, 2});
+    // Columns that are pulled take room only in their maker's heap.
+    const bool needs_half = schedule == Schedule::all_scatter && device().is_cuda();
+    const std::string message = needs_half ? "needs heap_bytes = 4096" : "needs heap_bytes = 8192";
     run_ranks({device(), device()},
               [&](World& world) {
-                EXPECT_TRUE(refuses([&] { large.run(world); }, "needs heap_bytes = 8192", ErrorKind::out_of_memory));
+                EXPECT_TRUE(refuses([&] { large.run(world); }, message, ErrorKind::out_of_memory));
                 small.run(world);
               },
-              {.heap_bytes = 8191});
+              {.heap_bytes = 4095});
     EXPECT_TRUE(is_all_nan(large.ranks[0].d));
     EXPECT_TRUE(small.is_right());
   }
@@ -139,22 +219,35 @@ TEST_P(ParallelGemm, NamesBadArguments) {
   const Tensor a = trial.ranks[0].a.view();
   const Tensor b = trial.ranks[0].b.view();
   const Tensor d = trial.ranks[0].d.view();
-  run_ranks({device(), device()},
-            [&](World& world) {
-              const std::string rank = "rank " + std::to_string(world.rank());
-              EXPECT_TRUE(refuses([&] { all_gather_gemm(world, a, b, d); },
-                                  "a has 6 rows, but " + rank + "'s shard of d's 6 rows is 3"));
-              EXPECT_TRUE(refuses([&] { gemm_reduce_scatter(world, a, b, d, {.scatter = Operand::b}); },
-                                  "d has 10 columns, but " + rank + "'s shard of b's 10 rows is 5"));
-              EXPECT_TRUE(refuses([&] { all_gather_gemm(world, a.slice(0, {0, 3}), b, d, {.gathered = wrong.view()}); },
-                                  "gathered is bf16 [5, 16], but must be bf16 [6, 16]"));
-              EXPECT_TRUE(refuses([&] { all_gather_gemm(world, {a.data, a.dtype, Device::cuda(5), a.sizes}, b, d); },
-                                  "a is on cuda:5, but the world is on"));
-              if (device().is_cuda()) {
-                EXPECT_TRUE(refuses([&] { all_gather_gemm(world, a, b, d, {}, Stream{}); }, "default stream"));
-              }
-            },
-            {.heap_bytes = 4096});
+  run_ranks(
+      {device(), device()},
+      [&](World& world) {
+        const std::string rank = "rank " + std::to_string(world.rank());
+        EXPECT_TRUE(refuses([&] { all_gather_gemm(world, a, b, d); },
+                            "a has 6 rows, but " + rank + "'s shard of d's 6 rows is 3"));
+        EXPECT_TRUE(refuses([&] { gemm_reduce_scatter(world, a, b, d, {.scatter = Operand::b}); },
+                            "d has 10 columns, but " + rank + "'s shard of b's 10 rows is 5"));
+        EXPECT_TRUE(refuses([&] { all_gather_gemm(world, a.slice(0, {0, 3}), b, d, {.gathered = wrong.view()}); },
+                            "gathered is bf16 [5, 16], but must be bf16 [6, 16]"));
+        EXPECT_TRUE(refuses([&] { all_gather_gemm(world, {a.data, a.dtype, Device::cuda(5), a.sizes}, b, d); },
+                            "a is on cuda:5, but the world is on"));
+        EXPECT_TRUE(refuses([&] { all_gather_k_gemm(world, a, b, d); },
+                            "a has 16 columns, but " + rank + "'s shard of b's 16 is 8"));
+        EXPECT_TRUE(refuses([&] { gemm_all_scatter(world, a, b, d); },
+                            "b has 10 rows, but " + rank + "'s shard of d's 10 columns is 5"));
+        EXPECT_TRUE(refuses([&] { gemm_all_reduce(world, a, b, d, {.strategy = Strategy::push}); },
+                            "the strategy is push, but must be one of auto, atomic, one-shot, two-shot, unfused"));
+        const auto long_k = [&](const Tensor& like) {
+          return ConstTensor(like.data, DType::i8, device(), {1, 65536}, {0, 0});
+        };
+        EXPECT_TRUE(
+            refuses([&] { gemm_all_reduce(world, long_k(a), long_k(b), {d.data, DType::i32, device(), {1, 1}}); },
+                    "K is 65536, but must be at most 65535 on each of 2 ranks"));
+        if (device().is_cuda()) {
+          EXPECT_TRUE(refuses([&] { all_gather_gemm(world, a, b, d, {}, Stream{}); }, "default stream"));
+        }
+      },
+      {.heap_bytes = 4096});
   EXPECT_TRUE(is_all_nan(trial.ranks[0].d));
 }
 

@@ -20,37 +20,42 @@ using ColdProcessDeathTest = OnGpu;
 
 constexpr WorldOptions roomy{.heap_bytes = 16U << 20U};
 
-TEST_P(Sequence, ChangingCallsAreRightOnEveryRank) {
-  constexpr int ranks = 4;
-  Dice dice(7);
+void make_changing_calls(Device device, int ranks, int calls) {
+  Dice dice(7 + ranks);
   std::vector<Trial> trials;
   const bool emulated = gpu_is_emulated();  // Then the scheduler does the delaying, and can repeat it.
-  while (std::ssize(trials) < (emulated ? 60 : 1000)) {
-    const GemmSpec spec = device().is_cuda() ? dice.gemm_spec(emulated ? 300 : 600, 200) : dice.gemm_spec(60, 40);
+  while (std::ssize(trials) < calls) {
+    const GemmSpec spec = device.is_cuda() ? dice.gemm_spec(emulated ? 300 : 600, 200) : dice.gemm_spec(60, 40);
     const Sharding sharding = dice.sharding(ranks);
-    trials.emplace_back(spec, device(), dice.gemm_storage(), sharding);
+    trials.emplace_back(spec, device, dice.gemm_storage(), sharding);
   }
   run_ranks(
-      std::vector(ranks, device()),
+      std::vector(ranks, device),
       [&](World& world) {
         Dice delays(world.rank());
         for (const Trial& trial : trials) {
           if (!emulated && delays.between(0, 7) == 0) std::this_thread::sleep_for(delays.between(0, 2000) * 1us);
-          trial.run(world);
+          // Under a limit, these sizes are large enough to be fused by default.
+          trial.run(world, {world.stream(), {}, trial.data.spec.seed % 2 == 0 ? 4 : 0});
         }
       },
       roomy);
   for (const Trial& trial : trials) ASSERT_TRUE(trial.is_right()) << "call " << &trial - trials.data();
 }
 
-TEST_F(Graph, ReplaysWithNewInputsBetweenDirectCalls) {
-  constexpr int ranks = 3;
-  constexpr int rounds = 4;
-  for (int choice = 0; choice < 8; ++choice) {
-    const Sharding sharding{all_schedules.at(choice % 4), ranks, choice < 4 ? Strategy::fused : Strategy::unfused};
-    GemmSpec spec{.m = 270, .n = 141, .k = 75, .beta = 1};
+TEST_P(Sequence, ChangingCallsAreRightOnEveryRank) {
+  if (gpu_is_emulated()) return make_changing_calls(device(), 4, 70);
+  for (const int ranks : {1, 2, 3, 4, 8}) make_changing_calls(device(), ranks, 250);
+}
+
+void replay_every_strategy(int ranks) {
+  constexpr Device gpu = Device::cuda();
+  constexpr int rounds = 3;
+  for (int choice = 0; const Sharding& sharding : every_strategy(ranks)) {
+    GemmSpec spec{.m = 270, .n = 261, .k = 45, .beta = 1};
     Trial replayed(spec, gpu, {}, sharding);
-    const Trial direct({.m = 40, .n = 50, .k = 60}, gpu, {}, {all_schedules.at(3 - choice % 4), ranks});
+    const Trial direct({.m = 40, .n = 50, .k = 60}, gpu, {},
+                       {all_schedules.at(++choice % all_schedules.size()), ranks});
     int verified = 0;
     std::barrier end_of_round(ranks);
     run_ranks(
@@ -77,6 +82,10 @@ TEST_F(Graph, ReplaysWithNewInputsBetweenDirectCalls) {
     EXPECT_EQ(verified, rounds) << "choice " << choice;
     EXPECT_TRUE(direct.is_right());
   }
+}
+
+TEST_F(Graph, ReplaysWithNewInputsBetweenDirectCalls) {
+  for (const int ranks : gpu_is_emulated() ? std::vector{3} : std::vector{1, 2, 3, 4, 8}) replay_every_strategy(ranks);
 }
 
 TEST_F(NewStreams, RunSideBySideThoughAllStartAtOnce) {
@@ -114,6 +123,8 @@ TEST_F(ColdProcessDeathTest, FirstCallIsRightWithOneRankLate) {
   EXPECT_EXIT(make_first_call(Schedule::all_gather_a, Strategy::fused), testing::ExitedWithCode(0), "");
   EXPECT_EXIT(make_first_call(Schedule::reduce_scatter_b, Strategy::fused), testing::ExitedWithCode(0), "");
   EXPECT_EXIT(make_first_call(Schedule::reduce_scatter_a, Strategy::unfused), testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(make_first_call(Schedule::all_reduce, Strategy::atomic), testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(make_first_call(Schedule::all_scatter, Strategy::producer_consumer), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

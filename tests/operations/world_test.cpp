@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "parallel/route.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/trial.hpp"
@@ -18,23 +19,17 @@ TILEWEFT_SUITE_ON_EACH_DEVICE(Worlds);
 constexpr ErrorKind failed = ErrorKind::world_failed;
 constexpr WorldOptions patient{.heap_bytes = 1U << 20U, .timeout = 1000s};
 
-/// Zeros, so that a NaN afterwards was written by the call.
-void clear_outputs(const Trial& trial) {
-  for (const PlacedGemm& rank : trial.ranks) {
-    const float zero = 0;
-    rank.d.assign({&zero, DType::f32, Device::cpu(), rank.d.view().sizes, {0, 0}});
-  }
-}
-
 void run_and_wait(const Trial& trial, World& world) {
-  trial.run(world, {world.stream(), {}, 2});
+  trial.run(world, {world.stream(), {}, 4});
   world.synchronize();
 }
 
 TEST_P(Worlds, NameARankThatNeverArrives) {
-  for (int choice = 0; choice < 4; ++choice) {
-    const Sharding sharding{all_schedules.at(choice % 2 * 2), 3, choice < 2 ? Strategy::fused : Strategy::unfused};
-    const Trial trial({.m = 30, .n = 30, .k = 30}, device(), {}, sharding);
+  for (const Sharding& sharding : every_strategy(3)) {
+    // An i8 operand has no NaN of its own to pass on.
+    const DType dtype =
+        sharding.strategy == Strategy::unfused || sharding.strategy == Strategy::pull ? DType::i8 : DType::bf16;
+    const Trial trial({.m = 30, .n = 30, .k = 30, .dtype = dtype}, device(), {}, sharding);
     clear_outputs(trial);
     const auto body = [&](World& world) {
       if (world.rank() == 1) return;
@@ -44,7 +39,8 @@ TEST_P(Worlds, NameARankThatNeverArrives) {
     EXPECT_TRUE(refuses([&] { run_ranks(std::vector(3, device()), body, {1U << 20U, 100ms}); }, "for rank 1", failed));
     for (const int rank : {0, 2}) {
       const std::vector<float> d = values_of(trial.ranks[rank].d);
-      EXPECT_TRUE(std::isnan(d[d.size() / 2])) << "this output needs rank 1's data";
+      const std::size_t middle = d.size() / 2 + trial.ranks[rank].d.view().sizes[-1] / 2;
+      EXPECT_TRUE(std::isnan(d[middle])) << "this output needs rank 1's data; " << detail::name_of(sharding.strategy);
     }
   }
   const Trial afterwards({.m = 30, .n = 30, .k = 30}, device(), {}, {Schedule::all_gather_a, 2});
@@ -58,7 +54,7 @@ TEST_P(Worlds, FailAtOnceWhenRanksMakeDifferentCalls) {
   };
   const Trial usual = trial_of(32, Schedule::reduce_scatter_a);
   for (const Trial& odd : {trial_of(34, Schedule::reduce_scatter_a), trial_of(32, Schedule::reduce_scatter_b),
-                           trial_of(32, Schedule::all_gather_a)}) {
+                           trial_of(32, Schedule::all_gather_a), trial_of(32, Schedule::all_reduce)}) {
     clear_outputs(usual);
     const auto body = [&](World& world) { run_and_wait(world.rank() == 0 ? usual : odd, world); };
     EXPECT_TRUE(refuses([&] { run_ranks({device(), device()}, body, patient); }, "differs from rank", failed));

@@ -91,7 +91,7 @@ bool acquires(const Instruction& it) { return it.is("ld.acquire.sys"); }
 bool releases(const Instruction& it) { return it.is("st.release.sys"); }
 /// A packet vouches for itself, and orders nothing else.
 bool polls(const Instruction& it) { return acquires(it) || it.is("ld.relaxed.sys.global.v2.u64"); }
-bool pauses(const Instruction& it) { return it.is("nanosleep"); }
+bool pauses(const Instruction& it) { return it.is("nanosleep") && !it.has("rest"); }
 bool loads_by_tma(const Instruction& it) { return it.is("cp.async.bulk") && it.has(".shared::cluster.global"); }
 bool stores_by_tma(const Instruction& it) { return it.is("cp.async.bulk") && it.has(".global.shared::cta"); }
 bool fences_global(const Instruction& it) {

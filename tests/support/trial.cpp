@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "harness/verify.hpp"
+#include "harness/verify_ranks.hpp"
+#include "parallel/route.hpp"
 #include "runtime/counters.hpp"
 #include "runtime/text.hpp"
 
@@ -44,15 +45,28 @@ GemmSpec Dice::gemm_spec(int most_rows, int most_depth) {
           .seed = static_cast<std::uint64_t>(between(0, 1 << 30))};
 }
 
-Sharding Dice::sharding(int ranks) {
-  return {.schedule = all_schedules.at(between(0, 3)),
-          .ranks = ranks,
-          .strategy = pick({Strategy::automatic, Strategy::fused, Strategy::unfused}),
-          .f32_partials = flip()};
+GemmSpec Dice::other_type_spec(int most_rows, int most_depth) {
+  GemmSpec spec = gemm_spec(most_rows, most_depth);
+  spec.dtype = pick({DType::i8, DType::i8, DType::f32});
+  if (spec.dtype == DType::f32) return spec;
+  if (flip()) return {spec.m, spec.n, spec.k, spec.batches, DType::i8, DType::i32};
+  // Or the sums would pass the largest f16.
+  if (spec.values == Values::normal) spec.alpha /= 4096;
+  return spec;
+}
+
+Sharding Dice::sharding(int ranks, bool has_atomics) {
+  Sharding sharding{
+      .schedule = all_schedules.at(between(0, all_schedules.size() - 1)), .ranks = ranks, .f32_partials = flip()};
+  const std::span strategies = detail::strategies_of(sharding.operation());
+  sharding.strategy = strategies[between(0, static_cast<int>(strategies.size()) - 1)];
+  if (sharding.strategy == Strategy::atomic && !has_atomics) sharding.strategy = Strategy::automatic;
+  return sharding;
 }
 
 Trial::Trial(const GemmSpec& spec, Device device, const GemmStorage& storage, const Sharding& sharding)
     : data(spec), sharding(sharding) {
+  data.spec.is_tf32 = device.is_cuda() && spec.dtype == DType::f32;
   for (int rank = 0; rank < sharding.ranks; ++rank) ranks.emplace_back(data, device, storage, sharding, rank);
 }
 
@@ -62,15 +76,30 @@ testing::AssertionResult Trial::is_right() const {
     return testing::AssertionFailure() << fmt::format(
                "{} x {} x {} x {}, {} -> {}, schedule {}, strategy {}, {} ranks: ", spec.batches.value_or(1), spec.m,
                spec.n, spec.k, detail::name_of(spec.dtype), detail::name_of(spec.out_dtype),
-               static_cast<int>(sharding.schedule), static_cast<int>(sharding.strategy), sharding.ranks);
+               static_cast<int>(sharding.schedule), detail::name_of(sharding.strategy), sharding.ranks);
   };
   for (const PlacedGemm& rank : ranks) {
-    rank.collect(data);
     if (!rank.d.gaps_are_intact()) return failure() << "memory outside d was written";
   }
   const bool exact = spec.values == Values::integers && sharding.k_split(spec).partial_dtype == DType::f32;
-  const Verdict verdict = verify(data, sharding, {.eps = exact ? std::optional(0.0) : std::nullopt});
+  const Verdict verdict = verify_ranks(data, sharding, ranks, {.eps = exact ? std::optional(0.0) : std::nullopt});
   return verdict.passed() ? testing::AssertionSuccess() : failure() << verdict.text();
+}
+
+testing::AssertionResult computes_in_world(const Trial& trial, int sm_limit, WorldOptions options) {
+  options.heap_bytes = trial.sharding.heap_bytes(trial.data.spec) * (options.transport == Transport::nccl ? 2 : 1);
+  std::vector<Device> devices;
+  devices.reserve(trial.ranks.size());
+  for (const PlacedGemm& rank : trial.ranks) devices.push_back(rank.d.view().device);
+  run_ranks(devices, [&](World& world) { trial.run(world, {world.stream(), {}, sm_limit}); }, options);
+  return trial.is_right();
+}
+
+void clear_outputs(const Trial& trial) {
+  for (const PlacedGemm& rank : trial.ranks) {
+    const float zero = 0;
+    rank.d.assign({&zero, DType::f32, Device::cpu(), rank.d.view().sizes, {0, 0}});
+  }
 }
 
 std::vector<float> values_of(const Array& array) {

@@ -13,8 +13,9 @@ namespace tileweft::test {
 
 using namespace harness;
 
-inline constexpr std::array all_schedules{Schedule::all_gather_a, Schedule::all_gather_b, Schedule::reduce_scatter_a,
-                                          Schedule::reduce_scatter_b};
+inline constexpr std::array all_schedules{
+    Schedule::all_gather_a, Schedule::all_gather_b, Schedule::reduce_scatter_a, Schedule::reduce_scatter_b,
+    Schedule::all_gather_k, Schedule::all_reduce,   Schedule::all_scatter};
 
 /// A seeded source of choices that are the same with every standard library.
 class Dice {
@@ -35,7 +36,9 @@ class Dice {
   Storage storage();
   GemmStorage gemm_storage() { return {storage(), storage(), storage(), storage()}; }
   GemmSpec gemm_spec(int most_rows, int most_depth);
-  Sharding sharding(int ranks);
+  /// Of i8 or f32.
+  GemmSpec other_type_spec(int most_rows, int most_depth);
+  Sharding sharding(int ranks, bool has_atomics = true);
 
  private:
   std::uint64_t seed_;
@@ -54,6 +57,11 @@ struct Trial {
   Sharding sharding;
   std::vector<PlacedGemm> ranks;
 };
+
+/// Runs it in a world whose heap is no larger than `heap_bytes_for` says, and checks it.
+testing::AssertionResult computes_in_world(const Trial& trial, int sm_limit = 0, WorldOptions options = {});
+/// Sets them to zero, so that a NaN afterwards was written by a call.
+void clear_outputs(const Trial& trial);
 
 /// The elements in row-major order.
 std::vector<float> values_of(const Array& array);

@@ -31,17 +31,36 @@ TEST(Launchers, TheInnermostCounts) {
   const Launcher inner =
       launcher_of({{"RANK", "5"}, {"WORLD_SIZE", "8"}, {"MASTER_PORT", "29500"}}, srun()).value_or(Launcher{});
   EXPECT_EQ(std::tuple(inner.rank, inner.size, inner.job), std::tuple(5, 8, "MASTER_PORT=29500"));
-  EXPECT_EQ(launcher_of({{"MPI_LOCALRANKID", "1"}, {"PMI_SIZE", "3"}}, srun()).value_or(Launcher{}).size, 3);
+  EXPECT_EQ(
+      launcher_of({{"PMI_RANK", "1"}, {"MPI_LOCALRANKID", "1"}, {"PMI_SIZE", "3"}}, srun()).value_or(Launcher{}).size,
+      3);
+  EXPECT_EQ(launcher_of({{"PMI_RANK", "2"}, {"PMI_SIZE", "4"}}, srun()).value_or(Launcher{}).job,
+            "SLURM_JOB_ID=77 SLURM_STEP_ID=0");
 }
 
-TEST(Launchers, NonsenseAndSeveralMachinesAreRefused) {
+TEST(Launchers, NonsenseIsRefused) {
   EXPECT_TRUE(refuses([] { launcher_of({{"RANK", "2"}, {"WORLD_SIZE", "2"}}); },
                       "RANK is '2', but must be a whole number from 0 to 1"));
   EXPECT_TRUE(refuses([] { launcher_of({{"RANK", "0"}, {"WORLD_SIZE", "2x"}}); }, "WORLD_SIZE is '2x'"));
-  EXPECT_TRUE(refuses([] { launcher_of({{"SLURM_STEP_NUM_NODES", "2"}}, srun()); }, "several machines",
-                      ErrorKind::unsupported));
-  EXPECT_TRUE(refuses([] { launcher_of({{"RANK", "0"}, {"WORLD_SIZE", "4"}, {"LOCAL_WORLD_SIZE", "2"}}); },
-                      "several machines", ErrorKind::unsupported));
+}
+
+TEST(Launchers, TellOfSeveralMachinesAndWhereTheyMeet) {
+  const auto meeting = [](const Variables& variables, const Variables& others) {
+    const Launcher launcher = launcher_of(variables, others).value_or(Launcher{});
+    return std::tuple(launcher.spans_machines, launcher.root, launcher.job);
+  };
+  const Variables torchrun{{"RANK", "3"},
+                           {"WORLD_SIZE", "4"},
+                           {"LOCAL_WORLD_SIZE", "2"},
+                           {"MASTER_ADDR", "first"},
+                           {"MASTER_PORT", "500"},
+                           {"TORCHELASTIC_RESTART_COUNT", "1"}};
+  EXPECT_EQ(meeting({}, torchrun), std::tuple(true, "first:501", "MASTER_PORT=500"));
+  EXPECT_EQ(meeting({{"RANK", "0"}, {"MASTER_ADDR", "127.0.0.1"}}, torchrun),
+            std::tuple(true, "[::]:501", "MASTER_PORT=500"));
+  EXPECT_EQ(std::get<1>(meeting({{"TILEWEFT_ROOT", "other:7"}}, torchrun)), "other:7");
+  EXPECT_FALSE(std::get<0>(meeting({{"LOCAL_WORLD_SIZE", "4"}}, torchrun)));
+  EXPECT_EQ(meeting({{"SLURM_STEP_NUM_NODES", "2"}}, srun()), std::tuple(true, "", "SLURM_JOB_ID=77 SLURM_STEP_ID=0"));
 }
 
 }  // namespace

@@ -58,8 +58,9 @@ TEST(Plan, KeepsToALimitOnSms) {
     const int k = dice.size(9000);
     const int sms = dice.between(1, 131);
     WorkspaceLayout workspace;
-    const int blocks = plan(dense(m, k), dense(n, k), dense(m, n), workspace, sms).loop.grid().blocks;
-    ASSERT_TRUE(blocks > 0 && blocks <= std::max(sms, 2)) << "seed " << seed;
+    const Grid grid = plan(dense(m, k), dense(n, k), dense(m, n), workspace, sms).loop.grid();
+    ASSERT_TRUE(grid.blocks > 0 && grid.blocks <= std::max(sms, 2)) << "seed " << seed;
+    ASSERT_LE(grid.cluster_blocks, 2) << "seed " << seed;
   }
 }
 
@@ -102,27 +103,34 @@ TEST(Plan, CoversEveryTileOnce) {
   }
 }
 
-TEST(Plan, WaitsForExactlyTheParcelsThatATileNeeds) {
+TEST(Plan, ParcelsHoldEachOfTheOtherShardsOnce) {
   for (int seed = 0; seed < 300; ++seed) {
     Dice dice(seed);
     const int ranks = dice.between(2, 8);
-    const int rows = dice.size(700);
-    const GatherPlan plan =
-        plan_gather(padded_matrix(DType::f16, 2, rows, dice.size(3000)), ranks, 6).value_or(GatherPlan{});
     const int rank = dice.between(0, ranks - 1);
-    const int batch = dice.between(0, 1);
-    const int begin = dice.between(0, rows / 128 + 1) * 128;
+    const bool splits_k = dice.flip();
+    const Matrix whole = padded_matrix(DType::f16, 2, dice.size(60), dice.size(30));
+    Gathering route{.whole = whole,
+                    .split = {static_cast<int>(splits_k ? whole.columns : whole.rows), ranks},
+                    .splits_k = splits_k,
+                    .pulls = true,
+                    .chunk_rows = dice.between(1, 9)};
+    route.relay.call.world.size = ranks;
+    route.chunks = ceil_div(splits_k ? static_cast<int>(whole.rows) : route.split.longest(), route.chunk_rows);
 
-    int needed = 0;
-    for (int number = 0; number < plan.parcels(); ++number) {
-      const GatherPlan::Parcel parcel = plan.parcel(number);
-      const Range shard = plan.rows.range((rank + parcel.distance) % ranks);
-      const std::int64_t first = shard.begin * plan.row_bytes + parcel.chunk * plan.chunk_bytes;
-      const std::int64_t last = std::min(first + plan.chunk_bytes, shard.end * plan.row_bytes);
-      const bool in_tile = std::max(first, begin * plan.row_bytes) < std::min(last, (begin + 128) * plan.row_bytes);
-      if (parcel.batch == batch && in_tile) needed = number + 1;
+    std::vector<int> visits(2 * whole.rows * whole.columns);
+    for (int number = 0; number < 2 * route.chunks * (ranks - 1); ++number) {
+      const Gathering::Parcel parcel = route.parcel(Leg::receive, number);
+      ASSERT_EQ(route.number(Leg::receive, parcel), number);
+      const Rectangle area = route.contents(parcel, (rank + parcel.distance) % ranks);
+      for (int i = 0; i < area.rows * area.columns; ++i)
+        ++visits.at((area.batch * whole.rows + area.row + i / area.columns) * whole.columns + area.column +
+                    i % area.columns);
     }
-    ASSERT_EQ(plan.parcels_until(rank, batch, begin, begin + 128), needed) << "seed " << seed;
+    for (int i = 0; i < std::ssize(visits); ++i) {
+      const auto index = static_cast<int>(splits_k ? i % whole.columns : i / whole.columns % whole.rows);
+      ASSERT_EQ(visits[i], route.split.owner(index) == rank ? 0 : 1) << "seed " << seed;
+    }
   }
 }
 

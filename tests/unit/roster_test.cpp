@@ -34,12 +34,32 @@ TEST(Roster, JudgesEachLink) {
       .has_peer_atomics = [](int /*gpu*/, int peer) { return peer == 1; }};
   const auto has_atomics = [&](int peer) {
     const std::vector<Member> members = on_gpus({0, peer});
-    return check_links(members[0], members, topology);
+    return find_reach(members[0], members, topology).has_atomics;
   };
   EXPECT_TRUE(has_atomics(0) && has_atomics(1));
   EXPECT_FALSE(has_atomics(2));
   EXPECT_FALSE(has_atomics(4)) << "nothing is known of a GPU that cannot be seen";
-  EXPECT_TRUE(refuses([&] { has_atomics(3); }, "cuda:0 has no peer access to cuda:3", ErrorKind::unsupported));
+  const std::vector<Member> members = on_gpus({0, 4, 3});
+  EXPECT_EQ(find_reach(members[0], members, topology).stranger, 2);
+}
+
+TEST(Roster, TurnsToNcclWhenItMustOrIsAsked) {
+  const auto transport = [](const std::function<void(Member&)>& change, std::optional<int> stranger = std::nullopt) {
+    std::vector<Member> members = on_gpus({0, 1});
+    std::ranges::for_each(members, change);
+    const Topology nothing_seen{[](const driver::GpuName&) { return std::nullopt; }, nullptr, nullptr};
+    return choose_transport(members, std::array{find_reach(members[0], members, nothing_seen), Reach{stranger, false}});
+  };
+  const auto apart = [](Member& member) { member.machine = member.rank; };
+  constexpr ErrorKind unsupported = ErrorKind::unsupported;
+  EXPECT_EQ(transport([](Member&) {}), Transport::memory);
+  EXPECT_EQ(transport([](Member&) {}, 0), Transport::nccl);
+  EXPECT_EQ(transport(apart), Transport::nccl);
+  EXPECT_EQ(transport([](Member& member) { member.transport = Transport::nccl; }), Transport::nccl);
+  EXPECT_TRUE(refuses([&] { transport([](Member& member) { member.transport = Transport::memory; }, 0); },
+                      "rank 1 has no peer access to rank 0, but the transport is memory", unsupported));
+  EXPECT_TRUE(refuses([&] { transport([](Member& member) { member.link = Link::host; }, 0); }, "cannot be host memory",
+                      unsupported));
 }
 
 TEST(Roster, RefusesMoreRanksThanAGpuCanRunAtOnce) {
@@ -61,7 +81,7 @@ TEST(Roster, RefusesRanksThatDisagree) {
   EXPECT_TRUE(refuses_with([](Member& member) { member.timeout_seconds = 2; }, "timeout is 2 s on rank 1", invalid));
   EXPECT_TRUE(refuses_with([](Member& member) { member.sm_limit = 2; }, "sm_limit is 2 on rank 1", invalid));
   EXPECT_TRUE(refuses_with([](Member& member) { member.link = Link::host; }, "another link", invalid));
-  EXPECT_TRUE(refuses_with([](Member& member) { ++member.machine; }, "another machine", ErrorKind::unsupported));
+  EXPECT_TRUE(refuses_with([](Member& member) { member.transport = Transport::nccl; }, "another transport", invalid));
 }
 
 TEST(Devices, OnlyHopperIsSupported) {

@@ -6,7 +6,7 @@
 
 // The memory that ranks share, as the host and kernels both see it. Each rank owns one segment, in three parts:
 //
-//     signals   Control | arrivals[2][ranks] | progress[ranks][max_workers] | barriers[ranks][max_workers + 1]
+//     signals   Control | arrivals[2][ranks] | progress[ranks][max_channels] | barriers[ranks][max_workers + 1]
 //     data      inbox | heap: staging, from the start ... symmetric memory, from the end
 //     host      HostWords
 //
@@ -16,8 +16,10 @@
 namespace tileweft::detail {
 
 inline constexpr int max_ranks = 4096;
-/// The most warps or blocks of one rank that can report progress.
+/// The most blocks of one rank that can take part in a call.
 inline constexpr int max_workers = 1024;
+/// The words in which one rank reports its progress to another.
+inline constexpr int max_channels = 4 * max_workers;
 /// Where rising counts start. They soon wrap, so that any test would meet a fault in that.
 inline constexpr std::uint64_t first_epoch = ~std::uint64_t{0} - 20;
 
@@ -29,6 +31,10 @@ enum class Operation : std::uint8_t {
   barrier,
   all_gather_gemm,
   gemm_reduce_scatter,
+  all_gather_k_gemm,
+  gemm_all_scatter,
+  gemm_all_reduce,
+  w4a16_gemm_all_reduce,
   allocate,
   host_meeting,
   user_kernel,
@@ -36,7 +42,7 @@ enum class Operation : std::uint8_t {
 
 /// Why a world failed. It packs into one word, so that one store publishes all of it; 0 is a healthy world.
 struct Failure {
-  enum class Cause : std::uint8_t { timeout = 1, mismatch, abandoned, no_atomics, too_many_blocks };
+  enum class Cause : std::uint8_t { timeout = 1, mismatch, abandoned, no_atomics, too_many_blocks, transport };
 
   Cause cause;
   Operation operation;
@@ -65,6 +71,8 @@ struct alignas(128) Control {
   std::uint64_t epoch;    ///< Steps in those calls. No progress word of theirs is above it.
   int finished_blocks;
   int waiting_blocks;  ///< At a barrier of the whole grid.
+  /// How much of each kind of work a call has handed out. They lie apart from `failure`, which every wait reads.
+  alignas(128) std::array<int, 3> claims = {};
 };
 
 /// What the hosts of all ranks read and write without synchronising with a GPU.
@@ -72,6 +80,7 @@ struct HostWords {
   std::uint64_t failure;
   std::uint64_t is_gone;    ///< 1 once the rank's process has left the world.
   std::uint64_t heartbeat;  ///< Rises while that process runs.
+  std::uint64_t phase;      ///< Over NCCL: how far the rank's GPU has come, as a `Phase`.
   std::uint64_t meetings;   ///< Mailboxes that the rank has filled.
   std::array<std::array<std::byte, 2032>, 2> mailboxes;
 };
@@ -89,8 +98,8 @@ constexpr bool reached(std::uint64_t count, std::uint64_t target) {
   return static_cast<std::int64_t>(count - target) >= 0;
 }
 
-/// Where, in any segment, a worker of `sender` reports its progress.
-constexpr int progress_slot(int sender, int worker) { return sender * max_workers + worker; }
+/// Where, in any segment, `sender` reports its progress on a channel.
+constexpr int progress_slot(int sender, int channel) { return sender * max_channels + channel; }
 /// Where a block of `sender` counts its barriers. Block `max_workers` stands for the whole grid.
 constexpr int barrier_slot(int sender, int block) { return sender * (max_workers + 1) + block; }
 

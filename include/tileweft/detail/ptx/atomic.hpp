@@ -3,7 +3,7 @@
 #include "tileweft/detail/ptx/kernel.hpp"
 
 // Loads and stores are at system scope, because their words are shared with other GPUs and the host.
-// The two counters are local.
+// The counters are local.
 
 namespace tileweft::detail::ptx {
 
@@ -34,10 +34,10 @@ TILEWEFT_DEVICE int increment_global(int& counter) {
   return old;
 }
 
-/// Adds one to a counter in this block's shared memory, and orders nothing. Returns the old value.
-TILEWEFT_DEVICE int increment_shared(int& counter) {
+/// The same, but it orders nothing.
+TILEWEFT_DEVICE int increment_relaxed(int& counter) {
   int old = 0;
-  asm volatile("atom.relaxed.cta.shared.add.s32 %0, [%1], 1;" : "=r"(old) : "r"(shared_address(&counter)) : "memory");
+  asm volatile("atom.relaxed.gpu.global.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(&counter) : "memory");
   return old;
 }
 

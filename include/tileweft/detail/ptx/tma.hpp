@@ -71,6 +71,9 @@ TILEWEFT_DEVICE void tma_wait_until_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
+/// Waits until all of this thread's groups have reached global memory.
+TILEWEFT_DEVICE void tma_wait_until_stored() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 /// Orders ordinary accesses to shared memory before the copy engine's.
 TILEWEFT_DEVICE void fence_shared_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -24,15 +24,15 @@
 #define TILEWEFT_NAMES_128 TILEWEFT_NAMES_96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define TILEWEFT_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define TILEWEFT_SUMS_8(i) TILEWEFT_SUMS_4(i), TILEWEFT_SUMS_4((i) + 4)
-#define TILEWEFT_SUMS_16(i) TILEWEFT_SUMS_8(i), TILEWEFT_SUMS_8((i) + 8)
-#define TILEWEFT_SUMS_32(i) TILEWEFT_SUMS_16(i), TILEWEFT_SUMS_16((i) + 16)
-#define TILEWEFT_SUMS_40(i) TILEWEFT_SUMS_32(i), TILEWEFT_SUMS_8((i) + 32)
-#define TILEWEFT_SUMS_64(i) TILEWEFT_SUMS_32(i), TILEWEFT_SUMS_32((i) + 32)
-#define TILEWEFT_SUMS_80(i) TILEWEFT_SUMS_64(i), TILEWEFT_SUMS_16((i) + 64)
-#define TILEWEFT_SUMS_96(i) TILEWEFT_SUMS_64(i), TILEWEFT_SUMS_32((i) + 64)
-#define TILEWEFT_SUMS_128(i) TILEWEFT_SUMS_64(i), TILEWEFT_SUMS_64((i) + 64)
+#define TILEWEFT_SUMS_4(as, i) as(sums[i]), as(sums[(i) + 1]), as(sums[(i) + 2]), as(sums[(i) + 3])
+#define TILEWEFT_SUMS_8(as, i) TILEWEFT_SUMS_4(as, i), TILEWEFT_SUMS_4(as, (i) + 4)
+#define TILEWEFT_SUMS_16(as, i) TILEWEFT_SUMS_8(as, i), TILEWEFT_SUMS_8(as, (i) + 8)
+#define TILEWEFT_SUMS_32(as, i) TILEWEFT_SUMS_16(as, i), TILEWEFT_SUMS_16(as, (i) + 16)
+#define TILEWEFT_SUMS_40(as, i) TILEWEFT_SUMS_32(as, i), TILEWEFT_SUMS_8(as, (i) + 32)
+#define TILEWEFT_SUMS_64(as, i) TILEWEFT_SUMS_32(as, i), TILEWEFT_SUMS_32(as, (i) + 32)
+#define TILEWEFT_SUMS_80(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_16(as, (i) + 64)
+#define TILEWEFT_SUMS_96(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_32(as, (i) + 64)
+#define TILEWEFT_SUMS_128(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_64(as, (i) + 64)
 
 // The inputs are numbered after the `count` sums.
 #define TILEWEFT_WGMMA_START(type, columns, count, accumulate_) \
@@ -42,12 +42,12 @@
 #define TILEWEFT_FROM_SHARED(type, columns, count, accumulate_, b_, b_major_, a_, a_major_, ...) \
   asm volatile(TILEWEFT_WGMMA_START(type, columns, count, accumulate_) \
                "%" #a_ ", %" #b_ ", accumulate, 1, 1, %" #a_major_ ", %" #b_major_ "; }" \
-               : TILEWEFT_SUMS_##count(0) \
+               : TILEWEFT_SUMS_##count("+f", 0) \
                : TILEWEFT_WGMMA_INPUTS, "l"(a), "n"(static_cast<int>(AMajor == Major::mn)))
 #define TILEWEFT_FROM_REGISTERS(type, columns, count, accumulate_, b_, b_major_, a0, a1, a2, a3) \
   asm volatile(TILEWEFT_WGMMA_START(type, columns, count, accumulate_) \
                "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_ ", accumulate, 1, 1, %" #b_major_ "; }" \
-               : TILEWEFT_SUMS_##count(0) \
+               : TILEWEFT_SUMS_##count("+f", 0) \
                : TILEWEFT_WGMMA_INPUTS, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 #define TILEWEFT_WGMMA_AT(form, columns, ...) \
   if constexpr (Columns == (columns) && Type == Half::f16) form("f16", columns, __VA_ARGS__); \
@@ -64,6 +64,16 @@
   TILEWEFT_WGMMA_AT(form, 160, 80, 80, 81, 82, 83, 84, 85, 86); \
   TILEWEFT_WGMMA_AT(form, 192, 96, 96, 97, 98, 99, 100, 101, 102); \
   TILEWEFT_WGMMA_AT(form, 256, 128, 128, 129, 130, 131, 132, 133, 134)
+#define TILEWEFT_OF_BYTES(kind, as, scales, columns, count, a_, b_) \
+  if constexpr (Columns == (columns)) \
+    asm volatile("{ .reg .pred accumulate; setp.ne.b32 accumulate, 1, 0;" \
+                 "  wgmma.mma_async.sync.aligned.m64n" #columns kind " {" TILEWEFT_NAMES_##count "}, " \
+                 "%" #a_ ", %" #b_ ", accumulate" scales "; }" : TILEWEFT_SUMS_##count(as, 0) : "l"(a), "l"(b))
+#define TILEWEFT_WGMMA_OF_BYTES(kind, as, scales) \
+  static_assert(Columns == 64 || Columns == 128 || Columns == 256); \
+  TILEWEFT_OF_BYTES(kind, as, scales, 64, 32, 32, 33); \
+  TILEWEFT_OF_BYTES(kind, as, scales, 128, 64, 64, 65); \
+  TILEWEFT_OF_BYTES(kind, as, scales, 256, 128, 128, 129)
 // clang-format on
 
 namespace tileweft::detail::ptx {
@@ -80,6 +90,18 @@ TILEWEFT_DEVICE void wgmma(std::array<float, Columns / 2>& sums, std::uint64_t a
 template <int Columns, Half Type, Major BMajor>
 TILEWEFT_DEVICE void wgmma(std::array<float, Columns / 2>& sums, const Fragment& a, std::uint64_t b, bool accumulate) {
   TILEWEFT_WGMMA(TILEWEFT_FROM_REGISTERS);
+}
+
+/// Adds the product of K-major operands that are 8 floats deep. It ignores the last 13 bits of each.
+template <int Columns>
+TILEWEFT_DEVICE void wgmma_tf32(std::array<float, Columns / 2>& sums, std::uint64_t a, std::uint64_t b) {
+  TILEWEFT_WGMMA_OF_BYTES("k8.f32.tf32.tf32", "+f", ", 1, 1");
+}
+
+/// Adds the product of K-major operands that are 32 signed bytes deep.
+template <int Columns>
+TILEWEFT_DEVICE void wgmma_i8(std::array<std::int32_t, Columns / 2>& sums, std::uint64_t a, std::uint64_t b) {
+  TILEWEFT_WGMMA_OF_BYTES("k32.s32.s8.s8", "+r", "");
 }
 
 /// Must come before each batch of `wgmma`.
@@ -99,6 +121,12 @@ template <std::size_t Count>
 TILEWEFT_DEVICE void pin(std::array<float, Count>& sums) {
   TILEWEFT_UNROLL
   for (int i = 0; i < int{Count}; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <std::size_t Count>
+TILEWEFT_DEVICE void pin(std::array<std::int32_t, Count>& sums) {
+  TILEWEFT_UNROLL
+  for (int i = 0; i < int{Count}; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }
 
 /// Stops it from moving a write to `fragment` below the `wgmma_fence` that follows, or above the wait before.

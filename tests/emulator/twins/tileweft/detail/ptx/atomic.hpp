@@ -34,9 +34,6 @@ inline int increment_global(int& counter, Site site = Site::current()) {
   return counter++;
 }
 
-inline int increment_shared(int& counter, Site site = Site::current()) {
-  static_cast<void>(shared_address(&counter));
-  return increment_global(counter, site);
-}
+inline int increment_relaxed(int& counter, Site site = Site::current()) { return increment_global(counter, site); }
 
 }  // namespace tileweft::detail::ptx

@@ -11,4 +11,6 @@ inline void pause(std::uint32_t /*nanoseconds*/, Site site = Site::current()) {
   emulator::pollers().wait("a signal");
 }
 
+inline void rest(std::uint32_t nanoseconds) { emulator::clock_nanoseconds() += nanoseconds; }
+
 }  // namespace tileweft::detail::ptx

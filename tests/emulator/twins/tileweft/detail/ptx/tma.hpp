@@ -30,6 +30,8 @@ void tma_wait_until_read(Site site = Site::current()) {
   emulator::at(site).stores.wait(Pending);
 }
 
+inline void tma_wait_until_stored(Site site = Site::current()) { tma_wait_until_read<0>(site); }
+
 inline void fence_shared_for_tma(Site site = Site::current()) {
   emulator::Thread& thread = emulator::at(site);
   for (emulator::Shadow* shadow : thread.unfenced) --shadow->unfenced;

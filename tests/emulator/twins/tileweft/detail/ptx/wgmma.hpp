@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tileweft/detail/ptx/kernel.hpp"
+#include "tileweft/tensor.hpp"
 
 // Each warp of a warpgroup is modelled on its own, as it completes on its own.
 
@@ -8,15 +9,17 @@ namespace tileweft::emulator {
 
 struct Wgmma {
   int columns;
-  detail::Half type;
+  DType type;
   detail::Major a_major;
   detail::Major b_major;
-  float* sums;
+  void* sums;
   std::uint64_t a;
   std::uint64_t b;
   bool accumulate;
   const detail::Fragment* fragment = nullptr;  ///< Stands in for `a`.
 };
+
+constexpr DType type_of(detail::Half type) { return type == detail::Half::f16 ? DType::f16 : DType::bf16; }
 
 void issue(Wgmma operation, const Site& site);
 void retire(TensorCore& core, int pending);
@@ -28,13 +31,24 @@ namespace tileweft::detail::ptx {
 template <int Columns, Half Type, Major AMajor, Major BMajor>
 void wgmma(std::array<float, Columns / 2>& sums, std::uint64_t a, std::uint64_t b, bool accumulate,
            Site site = Site::current()) {
-  emulator::issue({Columns, Type, AMajor, BMajor, sums.data(), a, b, accumulate}, site);
+  emulator::issue({Columns, emulator::type_of(Type), AMajor, BMajor, sums.data(), a, b, accumulate}, site);
 }
 
 template <int Columns, Half Type, Major BMajor>
 void wgmma(std::array<float, Columns / 2>& sums, const Fragment& a, std::uint64_t b, bool accumulate,
            Site site = Site::current()) {
-  emulator::issue({Columns, Type, Major::k, BMajor, sums.data(), 0, b, accumulate, &a}, site);
+  emulator::issue({Columns, emulator::type_of(Type), Major::k, BMajor, sums.data(), 0, b, accumulate, &a}, site);
+}
+
+template <int Columns>
+void wgmma_tf32(std::array<float, Columns / 2>& sums, std::uint64_t a, std::uint64_t b, Site site = Site::current()) {
+  emulator::issue({Columns, DType::f32, Major::k, Major::k, sums.data(), a, b, true}, site);
+}
+
+template <int Columns>
+void wgmma_i8(std::array<std::int32_t, Columns / 2>& sums, std::uint64_t a, std::uint64_t b,
+              Site site = Site::current()) {
+  emulator::issue({Columns, DType::i8, Major::k, Major::k, sums.data(), a, b, true}, site);
 }
 
 inline void wgmma_fence(Site site = Site::current()) {
@@ -53,9 +67,7 @@ void wgmma_wait(Site site = Site::current()) {
   emulator::meet_warp(site, nullptr, [](emulator::Warp& warp) { retire(warp.tensor_core, Pending); });
 }
 
-template <std::size_t Count>
-void pin(std::array<float, Count>& /*sums*/) {}
-
-inline void pin(Fragment& /*fragment*/) {}
+template <class Word, std::size_t Count>
+void pin(std::array<Word, Count>& /*registers*/) {}
 
 }  // namespace tileweft::detail::ptx

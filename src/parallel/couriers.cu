@@ -1,0 +1,41 @@
+#include "kernels/describe.hpp"
+#include "parallel/gather_courier.hpp"
+#include "parallel/scatter_courier.hpp"
+#include "tileweft/detail/ptx/companion.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+/// Carries all the parcels of a call: before its GEMM, after it, or beside it.
+template <class Courier, class Route>
+struct Couriers {
+  using Params = Route;
+  /// It only keeps two blocks from sharing an SM.
+  struct Shared {
+    std::array<std::byte, 116 << 10> unused;
+  };
+  static constexpr int threads = CourierKernel::warps * warp_size;
+  static constexpr int blocks_per_sm = 1;
+
+  TILEWEFT_DEVICE static void run(const Params& route, Shared& /*shared*/) {
+    const RelayParams& relay = route.relay;
+    const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
+    if (relay.runs_beside) {
+      ptx::run_beside_earlier_kernel();
+    } else {
+      ptx::wait_for_earlier_kernel();
+      if (ptx::block_index() == 0 && warp == 0) Signals(relay.call).announce();
+    }
+    carry_parcels<Courier>(route, relay.leg_in_turn(warp), relay.blocks - ptx::block_count());
+    Relay::close(relay);
+    // What follows in the stream waits for this kernel alone.
+    ptx::wait_for_earlier_kernel();
+  }
+};
+
+const KernelTable table{describe<Couriers<GatherCourier, Gathering>>(std::string(Gathering::kernel)),
+                        describe<Couriers<ScatterCourier, Delivery>>(std::string(Delivery::kernel))};
+
+}  // namespace
+}  // namespace tileweft::detail

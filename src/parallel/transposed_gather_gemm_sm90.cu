@@ -1,0 +1,11 @@
+#include "parallel/gather_pattern.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+// The gathered operand is always K-major.
+constexpr std::array forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Major::mn, Major::k}};
+const KernelTable table = gemm_table<Gather, forms>();
+
+}  // namespace
+}  // namespace tileweft::detail

@@ -1,0 +1,178 @@
+#include "world/tcp.hpp"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <charconv>
+#include <cstdint>
+#include <memory>
+#include <system_error>
+
+#include "runtime/fail.hpp"
+
+namespace tileweft::detail::tcp {
+namespace {
+
+constexpr int flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+
+using Addresses = std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>;
+
+struct HostAndPort {
+  std::string host;
+  std::string port;
+};
+
+HostAndPort parse(const std::string& address) {
+  const std::size_t colon = address.rfind(':');
+  HostAndPort parts{address.substr(0, colon), address.substr(colon + 1)};
+  std::uint16_t port = 0;
+  const char* const last = parts.port.data() + parts.port.size();
+  const auto [end, status] = std::from_chars(parts.port.data(), last, port);
+  if (colon == std::string::npos || colon == 0 || status != std::errc() || end != last)
+    fail(ErrorKind::invalid_argument, "World: the root is '{}', but must be HOST:PORT, with a port below 65536",
+         address);
+  if (parts.host.starts_with('[') && parts.host.ends_with(']'))
+    parts.host = parts.host.substr(1, parts.host.size() - 2);
+  return parts;
+}
+
+/// Null if the name is not known, which it may not be until its machine is up.
+Addresses resolve(const std::string& host, const std::string& port) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  return {::getaddrinfo(host.c_str(), port.c_str(), &hints, &found) == 0 ? found : nullptr, ::freeaddrinfo};
+}
+
+void set_option(const Descriptor& socket, int level, int name, int value) {
+  ::setsockopt(socket.get(), level, name, &value, sizeof value);
+}
+
+/// The host, or else the port.
+std::string number_in(const sockaddr* address, bool of_host) {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  ::getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6), host.data(),
+                host.size(), port.data(), port.size(), NI_NUMERICHOST | NI_NUMERICSERV);
+  return of_host ? host.data() : port.data();
+}
+
+bool is_picked(std::string_view name, std::string_view wanted) {
+  const bool avoids = wanted.starts_with('^');
+  wanted.remove_prefix(avoids ? 1 : 0);
+  const bool is_exact = wanted.starts_with('=');
+  wanted.remove_prefix(is_exact ? 1 : 0);
+  while (!wanted.empty()) {
+    const std::string_view one = wanted.substr(0, wanted.find(','));
+    if (is_exact ? name == one : !one.empty() && name.starts_with(one)) return !avoids;
+    wanted.remove_prefix(std::min(one.size() + 1, wanted.size()));
+  }
+  return avoids;
+}
+
+/// IPv4 comes first. Empty if there is none.
+std::string first_host(const ifaddrs* interfaces, std::string_view wanted) {
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* each = interfaces; each != nullptr; each = each->ifa_next) {
+      if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != family || (each->ifa_flags & IFF_UP) == 0) continue;
+      const std::string host = number_in(each->ifa_addr, true);
+      if (is_picked(each->ifa_name, wanted) && !host.starts_with("fe80:")) return host;
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+Descriptor listen(const std::string& address) {
+  const auto [host, port] = parse(address);
+  const bool is_loopback = host.starts_with("127.") || host == "::1";
+  int error = 0;
+  for (const std::string& own : is_loopback ? std::vector{host} : std::vector<std::string>{"::", "0.0.0.0"}) {
+    const Addresses found = resolve(own, port);
+    if (!found) continue;
+    Descriptor socket(::socket(found->ai_family, SOCK_STREAM | flags, 0));
+    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (found->ai_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (::bind(socket.get(), found->ai_addr, found->ai_addrlen) == 0 && ::listen(socket.get(), SOMAXCONN) == 0)
+      return socket;
+    error = errno;
+  }
+  fail(ErrorKind::world_failed, "World: rank 0 cannot listen at {}: {}; TILEWEFT_ROOT may name another port", address,
+       std::generic_category().message(error));
+}
+
+int port_of(const Descriptor& listener) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof address;
+  ::getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  return std::stoi(number_in(reinterpret_cast<const sockaddr*>(&address), false));
+}
+
+Descriptor accept(const Descriptor& listener) {
+  Descriptor socket(::accept4(listener.get(), nullptr, nullptr, flags));
+  if (socket.is_open()) set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  return socket;
+}
+
+Descriptor connect(const std::string& address, std::chrono::milliseconds moment) {
+  const auto [host, port] = parse(address);
+  const Addresses found = resolve(host, port);
+  for (const addrinfo* each = found.get(); each != nullptr; each = each->ai_next) {
+    Descriptor socket(::socket(each->ai_family, SOCK_STREAM | flags, 0));
+    if (::connect(socket.get(), each->ai_addr, each->ai_addrlen) != 0 && errno != EINPROGRESS) continue;
+    pollfd polled{socket.get(), POLLOUT, 0};
+    if (::poll(&polled, 1, static_cast<int>(moment.count())) != 1 || polled.revents != POLLOUT) continue;
+    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    return socket;
+  }
+  return Descriptor();
+}
+
+std::string own_host(std::string_view wanted) {
+  ifaddrs* interfaces = nullptr;
+  const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(::getifaddrs(&interfaces) == 0 ? interfaces : nullptr,
+                                                                 ::freeifaddrs);
+  for (const std::string_view rule : {"^docker,lo,virbr", "^lo", "lo"}) {
+    if (std::string host = first_host(owner.get(), wanted.empty() ? rule : wanted); !host.empty()) return host;
+  }
+  fail(ErrorKind::invalid_argument, "World: no network interface has an address and fits NCCL_SOCKET_IFNAME='{}'",
+       wanted);
+}
+
+void Connection::send(std::span<const std::byte> bytes) {
+  if (is_open()) unsent_.insert(unsent_.end(), bytes.begin(), bytes.end());
+}
+
+void Connection::pump() {
+  constexpr std::size_t most_held = std::size_t{64} << 20U;
+  if (has_unsent()) {
+    const ssize_t sent = ::send(socket_.get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
+    if (sent > 0) unsent_.erase(unsent_.begin(), unsent_.begin() + sent);
+  }
+  std::array<std::byte, 16384> piece;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  while (is_open()) {
+    const ssize_t size = ::recv(socket_.get(), piece.data(), piece.size(), 0);
+    if (size > 0) received.insert(received.end(), piece.begin(), piece.begin() + size);
+    const bool is_quiet = size < 0 && (errno == EAGAIN || errno == EINTR);
+    if ((size <= 0 && !is_quiet) || std::max(unsent_.size(), received.size()) > most_held) close();
+    if (is_quiet) return;
+  }
+}
+
+void Connection::end_sending() const { ::shutdown(socket_.get(), SHUT_WR); }
+
+void wait_for_any(std::span<const Connection> connections, std::chrono::milliseconds moment) {
+  std::vector<pollfd> polled;
+  for (const Connection& each : connections)
+    polled.push_back({each.socket().get(), static_cast<short>(each.has_unsent() ? POLLIN | POLLOUT : POLLIN), 0});
+  ::poll(polled.data(), polled.size(), static_cast<int>(moment.count()));
+}
+
+}  // namespace tileweft::detail::tcp

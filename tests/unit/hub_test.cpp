@@ -1,0 +1,90 @@
+#include "world/hub.hpp"
+
+#include <fmt/format.h>
+
+#include <future>
+#include <utility>
+
+#include "tests/support/errors.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+class Hubs : public testing::Test {
+ protected:
+  /// Gives the error, if there is one.
+  std::future<std::string> join(int rank, int size, double timeout = 60, int rounds = 20, std::uint64_t token = 7) {
+    return std::async(std::launch::async, [=, this]() -> std::string {
+      try {
+        Hub hub({address, token, rank, size}, listener, timeout);
+        for (int round = 0; round < rounds; ++round) {
+          const std::vector mine(1 + round * 300, rank + round);
+          std::vector<int> all(mine.size() * size);
+          hub.all_gather(std::as_bytes(std::span(mine)), std::as_writable_bytes(std::span(all)));
+          for (std::size_t i = 0; i < all.size(); ++i) {
+            if (std::cmp_not_equal(all[i], i / mine.size() + round)) return "a wrong value";
+          }
+        }
+        return "";
+      } catch (const Error& error) {
+        return error.what();
+      }
+    });
+  }
+
+  Descriptor listener = tcp::listen("127.0.0.1:0");
+  std::string address = fmt::format("127.0.0.1:{}", tcp::port_of(listener));
+};
+
+TEST_F(Hubs, GatherThoughStrangersCall) {
+  tcp::Connection babbler(tcp::connect(address, 1s));
+  babbler.send(std::as_bytes(std::span("GET / HTTP/1.0\r\n\r\n")));
+  babbler.pump();
+  const tcp::Connection silent(tcp::connect(address, 1s));
+  std::future other_job = join(1, 4, 0.1, 1, 8);
+  std::array ranks{join(3, 4), join(1, 4), join(0, 4), join(2, 4)};
+  for (std::future<std::string>& rank : ranks) EXPECT_EQ(rank.get(), "");
+  listener = Descriptor();
+  EXPECT_THAT(other_job.get(), HasSubstr("rank 1 waited 0.1 s for rank 0 to answer at 127.0.0.1:"));
+}
+
+TEST_F(Hubs, TellEveryRankWhoIsMissing) {
+  std::array ranks{join(0, 3, 1), join(1, 3, 1)};
+  for (std::future<std::string>& rank : ranks) EXPECT_THAT(rank.get(), HasSubstr("waited 1 s for rank 2 to join"));
+}
+
+TEST_F(Hubs, NameARankThatLeaves) {
+  for (const int leaver : {0, 2}) {
+    const auto rounds = [&](int rank) { return rank == leaver ? 1 : 2; };
+    std::array ranks{join(0, 3, 60, rounds(0)), join(1, 3, 60, rounds(1)), join(2, 3, 60, rounds(2))};
+    for (int rank = 0; rank < 3; ++rank)
+      EXPECT_THAT(ranks.at(rank).get(), HasSubstr(rank == leaver ? "" : fmt::format("rank {} has left", leaver)));
+  }
+}
+
+TEST_F(Hubs, RefuseAnotherSizeAndASecondOfOneRank) {
+  std::array sizes{join(0, 3), join(1, 2)};
+  for (std::future<std::string>& rank : sizes)
+    EXPECT_THAT(rank.get(), HasSubstr("the size is 2 on rank 1, but 3 on rank 0"));
+  std::array twins{join(0, 3), join(1, 3), join(1, 3)};
+  for (std::future<std::string>& rank : twins) EXPECT_THAT(rank.get(), HasSubstr("two processes are rank 1"));
+}
+
+TEST_F(Hubs, NameABadAddress) {
+  for (const char* bad : {"29500", "127.0.0.1", ":1", "127.0.0.1:", "127.0.0.1:65536", "127.0.0.1:1x"})
+    EXPECT_TRUE(test::refuses([&] { tcp::listen(bad); }, "must be HOST:PORT")) << bad;
+  EXPECT_TRUE(test::refuses([&] { tcp::listen(address); }, "cannot listen", ErrorKind::world_failed));
+  EXPECT_TRUE(test::refuses([] { Hub::at({.job = "", .spans_machines = true}, 1); }, "TILEWEFT_ROOT must be"));
+}
+
+TEST(Interfaces, ArePickedAsNcclPicksThem) {
+  for (const char* rule : {"lo", "l", "=lo", "nothing,lo"}) EXPECT_EQ(tcp::own_host(rule), "127.0.0.1") << rule;
+  EXPECT_TRUE(test::refuses([] { tcp::own_host("=l"); }, "NCCL_SOCKET_IFNAME='=l'"));
+  EXPECT_NE(tcp::own_host(""), "");
+}
+
+}  // namespace
+}  // namespace tileweft::detail
