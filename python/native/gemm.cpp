@@ -16,7 +16,7 @@ namespace nb = nanobind;
 /// Rows that are contiguous and start at multiples of 16 bytes never need workspace, and asking takes a microsecond.
 bool is_plain(const Tensor& operand) {
   return operand.sizes.size() == 2 && operand.strides[1] == 1 && operand.strides[0] == operand.sizes[1] &&
-         operand.sizes[1] % 8 == 0 && std::bit_cast<std::uintptr_t>(operand.data) % 16 == 0;
+         operand.sizes[1] * size_of(operand.dtype) % 16 == 0 && std::bit_cast<std::uintptr_t>(operand.data) % 16 == 0;
 }
 
 /// Views leading dimensions as more rows, if the strides allow.
@@ -56,12 +56,13 @@ struct Call {
   }
 };
 
-Call call_of(nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta) {
-  const Tensor a_view = view_of(a, "gemm: a");
+Call call_of(nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta,
+             bool allow_tf32) {
+  const Tensor a_view = gemm_view(a, "gemm: a");
   return {Framework(hooks, a, a_view.device),
           a_view,
-          view_of(b, "gemm: b"),
-          {alpha, beta, optional_view(c, "gemm: c"), optional_view(bias, "gemm: bias")}};
+          gemm_view(b, "gemm: b"),
+          {alpha, beta, optional_view(c, "gemm: c"), optional_view(bias, "gemm: bias"), allow_tf32}};
 }
 
 }  // namespace
@@ -69,29 +70,30 @@ Call call_of(nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::han
 void bind_gemm(nb::module_& module) {
   const auto define = [&](const char* name, const auto& function) {
     module.def(name, function, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
-               nb::arg(), nb::arg());
+               nb::arg(), nb::arg(), nb::arg());
   };
-  define("gemm",
-         [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta,
-            nb::handle d) { call_of(hooks, a, b, c, bias, alpha, beta).run(view_of(d, "gemm: d")); });
+  define("gemm", [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha,
+                    float beta, bool allow_tf32, nb::handle d) {
+    call_of(hooks, a, b, c, bias, alpha, beta, allow_tf32).run(gemm_view(d, "gemm: d"));
+  });
   define("tall_gemm", [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha,
-                         float beta, nb::handle d) {
-    Call call = call_of(hooks, a, b, c, bias, alpha, beta);
-    Tensor d_view = view_of(d, "gemm: d");
+                         float beta, bool allow_tf32, nb::handle d) {
+    Call call = call_of(hooks, a, b, c, bias, alpha, beta, allow_tf32);
+    Tensor d_view = gemm_view(d, "gemm: d");
     if (!call.fold_inputs(d_view.sizes) || !fold_into_rows(d_view)) return false;
     call.run(d_view);
     return true;
   });
   define("new_tall_gemm",
          [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta,
-            nb::handle dtype) -> nb::object {
-           Call call = call_of(hooks, a, b, c, bias, alpha, beta);
+            bool allow_tf32, nb::handle dtype) -> nb::object {
+           Call call = call_of(hooks, a, b, c, bias, alpha, beta, allow_tf32);
            if (call.a.sizes.size() < 2 || call.b.sizes.size() != 2) return nb::none();
            Dims sizes = call.a.sizes;
            sizes[-1] = call.b.sizes[0];
            if (!call.fold_inputs(sizes)) return nb::none();
            nb::object d = call.framework.empty(sizes, dtype);
-           Tensor d_view = view_of(d, "gemm: d");
+           Tensor d_view = gemm_view(d, "gemm: d");
            fold_into_rows(d_view);
            call.run(d_view);
            return d;

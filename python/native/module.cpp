@@ -32,4 +32,5 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro.
   tileweft::python::bind_w4a16(module);
   tileweft::python::bind_world(module);
   tileweft::python::bind_collectives(module);
+  tileweft::python::bind_parallel_gemm(module);
 }

@@ -39,12 +39,25 @@ DType integer_type(nb::dlpack::dtype dtype, const char* name) {
   throw Error(ErrorKind::wrong_type, std::string(name) + " must be int32");
 }
 
-DType float_type(nb::dlpack::dtype dtype, const char* name) {
+std::optional<DType> as_float_type(nb::dlpack::dtype dtype) {
   const auto code = static_cast<nb::dlpack::dtype_code>(dtype.code);
   if (dtype.lanes == 1 && code == nb::dlpack::dtype_code::Bfloat && dtype.bits == 16) return DType::bf16;
   if (dtype.lanes == 1 && code == nb::dlpack::dtype_code::Float && dtype.bits == 16) return DType::f16;
   if (dtype.lanes == 1 && code == nb::dlpack::dtype_code::Float && dtype.bits == 32) return DType::f32;
+  return std::nullopt;
+}
+
+DType float_type(nb::dlpack::dtype dtype, const char* name) {
+  if (const std::optional type = as_float_type(dtype)) return *type;
   throw Error(ErrorKind::wrong_type, std::string(name) + " must be float16, bfloat16 or float32");
+}
+
+DType any_type(nb::dlpack::dtype dtype, const char* name) {
+  if (dtype == nb::dtype<std::int8_t>()) return DType::i8;
+  if (dtype == nb::dtype<std::int32_t>()) return DType::i32;
+  if (const std::optional type = as_float_type(dtype)) return *type;
+  throw Error(ErrorKind::wrong_type,
+              std::string(name) + " must be float16, bfloat16 or float32, or int8 with a result of int32");
 }
 
 Device device_of(nb::dlpack::device device, const char* name) {
@@ -83,7 +96,16 @@ Tensor view_of(nb::handle object, const char* name, TypeOf dtype_of) {
 }  // namespace
 
 Tensor view_of(nb::handle object, const char* name) { return view_of(object, name, float_type); }
+Tensor gemm_view(nb::handle object, const char* name) { return view_of(object, name, any_type); }
 Tensor integer_view(nb::handle object, const char* name) { return view_of(object, name, integer_type); }
+
+PackedWeight weight_in(nb::handle packed, const std::vector<std::int64_t>& description) {
+  const Tensor words = integer_view(packed, "the packed weight");
+  if (words.sizes.size() != 1 || (words.sizes[0] > 1 && words.strides[0] != 1))
+    throw Error(ErrorKind::invalid_argument, "the packed weight must be contiguous, with one dimension");
+  return PackedWeight::view({static_cast<const std::byte*>(words.data), words.sizes[0] * sizeof(std::int32_t)},
+                            words.device, description);
+}
 
 std::optional<ConstTensor> optional_view(nb::handle object, const char* name) {
   return object.is_none() ? std::nullopt : std::optional<ConstTensor>(view_of(object, name));

@@ -14,14 +14,6 @@ namespace {
 namespace nb = nanobind;
 using Description = std::vector<std::int64_t>;
 
-PackedWeight weight_in(nb::handle packed, const Description& description) {
-  const Tensor words = integer_view(packed, "the packed weight");
-  if (words.sizes.size() != 1 || (words.sizes[0] > 1 && words.strides[0] != 1))
-    throw Error(ErrorKind::invalid_argument, "the packed weight must be contiguous, with one dimension");
-  return PackedWeight::view({static_cast<const std::byte*>(words.data), words.sizes[0] * sizeof(std::int32_t)},
-                            words.device, description);
-}
-
 nb::tuple pack(const QuantizedWeight& weight, int gpu, nb::handle allocate) {
   nb::object words;
   const auto allocator = [&](std::size_t bytes) {

@@ -3,7 +3,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 
 #include <bit>
 
@@ -48,17 +47,17 @@ void bind_joining(nb::module_& module) {
   nb::class_<WorldOptions>(module, "WorldOptions")
       .def(
           "__init__",
-          [](WorldOptions* options, std::size_t heap_bytes, std::optional<double> timeout, int sm_limit,
-             bool over_host) {
+          [](WorldOptions* options, std::size_t heap_bytes, std::optional<double> timeout, int sm_limit, bool over_host,
+             std::optional<bool> over_nccl) {
             new (options) WorldOptions{
                 .heap_bytes = heap_bytes, .sm_limit = sm_limit, .link = over_host ? Link::host : Link::direct};
             if (timeout) options->timeout = std::chrono::duration<double>(*timeout);
+            if (over_nccl) options->transport = *over_nccl ? Transport::nccl : Transport::memory;
           },
-          nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
-  module.def("launcher", []() -> std::optional<std::tuple<int, int, int, std::string>> {
-    const std::optional<Launcher> launcher = Launcher::from_environment();
-    if (!launcher) return std::nullopt;
-    return std::tuple(launcher->rank, launcher->size, launcher->local_rank, launcher->job);
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("local_rank", [] { return Launcher::from_environment().value_or(Launcher{}).local_rank; });
+  module.def("launched_world", [](int gpu, const WorldOptions& options) {
+    return hold([&] { return World::from_environment(device_of(gpu), options); });
   });
   module.def("join_world", [](int rank, int size, int gpu, nb::handle callback, const WorldOptions& options) {
     const AllGatherBytes all_gather_bytes = through(callback);
@@ -84,6 +83,7 @@ void bind_world(nb::module_& module) {
       .def_prop_ro("rank", [](const WorldHolder& self) { return self.open()->rank(); })
       .def_prop_ro("size", [](const WorldHolder& self) { return self.open()->size(); })
       .def_prop_ro("sm_count", [](const WorldHolder& self) { return self.open()->sm_count(); })
+      .def_prop_ro("is_over_nccl", [](const WorldHolder& self) { return self.open()->transport() == Transport::nccl; })
       .def("check", [](const WorldHolder& self) { self.open()->check(); })
       .def("abandon", [](const WorldHolder& self) { self.open()->abandon(); })
       .def("close", [](WorldHolder& self) { self.world.reset(); })

@@ -41,6 +41,28 @@ def check_schedules(world, seed):
             world, shard(world, a, 1), shard(world, b, 1), scatter=operand, **options
         )
         assert torch.equal(scattered, shard(world, d, dim))
+    rows, left, right = shard(world, b, 0), shard(world, a, 1), shard(world, b, 1)
+    product, whole = tileweft.all_gather_k_gemm(world, left, rows, return_gathered=True, **options)
+    assert torch.equal(product, shard(world, d, 1))
+    assert torch.equal(whole, a)
+    assert torch.equal(tileweft.gemm_all_reduce(world, left, right, strategy="two-shot", c=d, **options), 2 * d)
+    assert torch.equal(tileweft.gemm_all_scatter(world, a, rows, size=277, strategy="specialized", **options), d)
+    assert torch.equal(tileweft.gemm_all_reduce(world, 60 * left.char(), 50 * right.char()), 3000 * d.int())
+    assert torch.equal(tileweft.gemm_all_scatter(world, a.float(), rows.float(), size=277, allow_tf32=True), d)
+
+
+def check_row_parallel_layer(world, seed):
+    weight = tileweft.quantize(integers(seed, 72, 512, device="cpu") * 3.5, group_size=128)
+    x, bias = integers(seed + 1, 2, 3, 512, device=world.device), integers(seed + 2, 72, device=world.device)
+    own = weight.shard_rows(*tileweft.shard_range(512, world.rank, world.size))
+    layer = tileweft.QuantLinear(own, bias, device=world.device)
+    whole = tileweft.QuantLinear(weight, bias, device=world.device)(x, out_dtype=torch.float32)
+
+    def forward(x):
+        return tileweft.w4a16_gemm_all_reduce(world, x, layer, out_dtype=torch.float32)
+
+    for run in (forward, torch.compile(forward, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(run(shard(world, x, -1)), whole, rtol=0, atol=1e-3)
 
 
 def check_symmetric(world):
@@ -55,7 +77,8 @@ def check_compiled_and_captured(world):
     def layer(x, weight):
         tileweft.barrier(world)
         hidden = tileweft.all_gather_gemm(world, x, weight)
-        return tileweft.all_reduce(world, tileweft.gemm_reduce_scatter(world, hidden, weight.T))
+        hidden = tileweft.gemm_all_reduce(world, hidden, weight.T)
+        return tileweft.all_reduce(world, tileweft.gemm_reduce_scatter(world, hidden, weight))
 
     x, weight = integers(world.rank, 8, 16, device=world.device), integers(9, 24, 16, device=world.device)
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x, weight), layer(x, weight))
@@ -73,7 +96,25 @@ def run_alone(device):
     with tileweft.World.from_environment(device=device, heap_bytes=8 << 20) as world:
         check_collectives(world, int(os.environ["SEED"]))
         check_schedules(world, 0)
+        check_row_parallel_layer(world, 0)
         check_symmetric(world)
+        world.synchronize()
+        return world.rank
+
+
+def pose_as_a_host(rank):
+    """NCCL lets ranks share a GPU only if they seem to be on different hosts."""
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def run_on_hosts(device):
+    pose_as_a_host(os.environ["RANK"])
+    os.environ.update(LOCAL_WORLD_SIZE="1", TILEWEFT_ROOT=os.environ["ROOT"])
+    with tileweft.World.from_environment(device=device, heap_bytes=8 << 20) as world:
+        assert world.transport == "nccl"
+        for check in (check_collectives, check_schedules, check_row_parallel_layer):
+            check(world, 0)
+        check_compiled_and_captured(world)
         world.synchronize()
         return world.rank
 
@@ -83,11 +124,13 @@ def run_in_groups(device):
     rank = int(os.environ["RANK"])
     if device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
-        if torch.cuda.device_count() < 4:  # NCCL lets ranks share a GPU only if they seem to be on different hosts.
-            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        if torch.cuda.device_count() < 4:
+            pose_as_a_host(rank)
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
     across = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
+    dist.all_reduce(torch.zeros(1, device=device), group=across)  # NCCL has now read its name for this host.
+    os.environ.pop("NCCL_HOSTID", None)
     with tileweft.World(pair, device=device, heap_bytes=8 << 20, sm_limit=16) as world:
         for seed, check in enumerate((check_collectives, check_schedules) * 2):
             gradient = torch.full((1 << 22,), float(rank), device=device)
@@ -102,5 +145,5 @@ def run_in_groups(device):
 
 
 if __name__ == "__main__":
-    finished = {"alone": run_alone, "groups": run_in_groups}[sys.argv[1]](sys.argv[2])
+    finished = {"alone": run_alone, "groups": run_in_groups, "hosts": run_on_hosts}[sys.argv[1]](sys.argv[2])
     sys.stdout.write(f"rank {finished} is right\n")

@@ -201,3 +201,26 @@ def test_a_launch_waits_for_the_kernel_that_writes_either_operand(gpu, m, n):
             tileweft.gemm(shift, y, out=x.T)
     graph.replay()
     assert torch.equal(x, start.roll(50, 1))
+
+
+def test_int8_is_exact(device):
+    a = torch.randint(-128, 128, (2, 37, 3001), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
+    a[0, 0] = -128
+    expected = a.long() @ a[0].long().T
+    assert expected.max() > 1 << 25
+    a = a.to(device)
+    assert torch.equal(tileweft.gemm(a, a[0]).cpu(), expected.int())
+    assert torch.equal(tileweft.linear(a, a[0]).cpu(), expected.int())
+    assert torch.equal(tileweft.gemm(a, a[0], alpha=0.5, out_dtype=torch.float32).cpu(), expected.float() / 2)
+    with pytest.raises(ValueError, match="at most 131071"):
+        tileweft.gemm(*[a.new_zeros(1, 131072)] * 2)
+
+
+def test_float32_has_gradients_and_is_rounded_only_on_request(device):
+    a, b = (integers(rows, 40, device=device, dtype=torch.float32, grad=True) for rows in (9, 11))
+    product = tileweft.gemm(a, b, allow_tf32=True)
+    assert torch.equal(product, a @ b.T)
+    assert torch.equal(torch.autograd.grad(product.sum(), a)[0], b.sum(0).expand_as(a))
+    if device == "cuda":
+        with pytest.raises(TypeError, match="allow_tf32"):
+            tileweft.gemm(a, b)

@@ -1,5 +1,6 @@
 import copy
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -52,6 +53,26 @@ def test_two_jobs_run_at_once(launcher, device):
 
 def test_pairs_run_beside_an_all_reduce_of_pytorchs(device):
     assert_right(launch("torchrun", 4, "groups", device, CUDA_DEVICE_MAX_CONNECTIONS="1"), 4)
+
+
+def test_two_hosts_are_joined_by_nccl(gpu):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        root = f"127.0.0.1:{probe.getsockname()[1]}"
+    assert_right(launch("torchrun", 2, "hosts", gpu, ROOT=root), 2)
+
+
+def test_the_parallel_suite_runs_under_torchrun(tmp_path):
+    suite, table = tmp_path / "shapes.csv", tmp_path / "times.csv"
+    suite.write_text("whole_m,whole_n,whole_k\n33,48,64\n")
+    bench = ["-m", "tileweft.bench", suite, "--device", "cpu", "--csv", table]
+    alone = subprocess.run([sys.executable, *bench], capture_output=True, text=True, check=False)
+    assert alone.returncode == 2
+    assert "runs under torchrun" in alone.stderr
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    output = subprocess.run([*torchrun, *bench], stdout=subprocess.PIPE, text=True, check=True, timeout=200).stdout
+    assert output.count("2 ranks joined by memory") == 1
+    assert table.read_text().count("34x48x64") == 5
 
 
 def on_threads(size, body, **options):
@@ -179,6 +200,14 @@ def test_names_bad_arguments():
         (ValueError, "dim is 2", lambda: tileweft.all_gather(world, x, 2)),
         (ValueError, "shard of 5 is 5", lambda: tileweft.all_gather(world, x, size=5)),
         (ValueError, "out is", lambda: tileweft.gemm_reduce_scatter(world, x, x, out=x)),
+        (ValueError, "transport is 'mail'", lambda: tileweft.World.from_environment(transport="mail")),
+        (
+            ValueError,
+            "push, but must be one of auto, atomic",
+            lambda: tileweft.gemm_all_reduce(world, x, x, strategy="push"),
+        ),
+        (TypeError, "keyword argument 'gather'", lambda: tileweft.gemm_all_scatter(world, x, x, gather="a")),
+        (TypeError, "must be a tileweft.QuantLinear", lambda: tileweft.w4a16_gemm_all_reduce(world, x, x)),
         (RuntimeError, "no gradient", lambda: tileweft.all_gather_gemm(world, x.clone().requires_grad_(), x)),
         (ValueError, "not in this world", lambda: world.on_rank(x, 0)),
         (ValueError, "closed", lambda: (world.close(), tileweft.barrier(world))),

@@ -16,6 +16,7 @@ __all__ = [
     "__version__",
     "all_gather",
     "all_gather_gemm",
+    "all_gather_k_gemm",
     "all_reduce",
     "attention",
     "barrier",
@@ -24,12 +25,15 @@ __all__ = [
     "conv2d_weight",
     "dequantize",
     "gemm",
+    "gemm_all_reduce",
+    "gemm_all_scatter",
     "gemm_reduce_scatter",
     "linear",
     "quantize",
     "reduce_scatter",
     "scaled_dot_product_attention",
     "shard_range",
+    "w4a16_gemm_all_reduce",
 ]
 
 cmake_prefix_path = str(Path(__file__).parent)
@@ -41,7 +45,14 @@ if TYPE_CHECKING or find_spec("torch") is not None:
     from tileweft._collectives import all_gather, all_reduce, barrier, broadcast, reduce_scatter
     from tileweft._conv import Conv2d, conv2d_weight
     from tileweft._gemm import gemm, linear
-    from tileweft._parallel_gemm import all_gather_gemm, gemm_reduce_scatter
+    from tileweft._parallel_gemm import (
+        all_gather_gemm,
+        all_gather_k_gemm,
+        gemm_all_reduce,
+        gemm_all_scatter,
+        gemm_reduce_scatter,
+        w4a16_gemm_all_reduce,
+    )
     from tileweft._quant_linear import QuantLinear
     from tileweft._quantized import QuantizedWeight, dequantize, quantize
     from tileweft._sdpa import scaled_dot_product_attention

@@ -14,14 +14,18 @@ _Empty: TypeAlias = Callable[[list[int], int], _T]
 
 version: str
 
-def gemm(hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, d: _T, /) -> None:
+def gemm(
+    hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, tf32: bool, d: _T, /
+) -> None:
     """`tileweft::gemm`."""
 
-def tall_gemm(hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, d: _T, /) -> bool:
+def tall_gemm(
+    hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, tf32: bool, d: _T, /
+) -> bool:
     """The same, with leading dimensions as more rows. If they cannot be, it does nothing and returns False."""
 
 def new_tall_gemm(
-    hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, dtype: object, /
+    hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, tf32: bool, dtype: object, /
 ) -> _T | None:
     """The same, into a new tensor."""
 
@@ -117,7 +121,9 @@ def wgrad(
     """`tileweft::conv2d_wgrad`, with `dw` as `c`."""
 
 class WorldOptions:
-    def __init__(self, heap_bytes: int, timeout: float | None, sm_limit: int, over_host: bool, /) -> None: ...
+    def __init__(
+        self, heap_bytes: int, timeout: float | None, sm_limit: int, over_host: bool, over_nccl: bool | None, /
+    ) -> None: ...
 
 class Symmetric:
     def bytes_on(self, rank: int, /) -> Tensor:
@@ -129,15 +135,15 @@ class World:
     rank: int
     size: int
     sm_count: int
+    is_over_nccl: bool
     def check(self) -> None: ...
     def abandon(self) -> None: ...
     def close(self) -> None: ...
     def synchronize(self, stream: int | None, /) -> None: ...
     def allocate(self, size: int, label: str, stream: int | None, /) -> Symmetric: ...
 
-def launcher() -> tuple[int, int, int, str] | None:
-    """The fields of `tileweft::Launcher`."""
-
+def local_rank() -> int: ...
+def launched_world(gpu: int, options: WorldOptions, /) -> World: ...
 def join_world(rank: int, size: int, gpu: int, all_gather: Callable[[bytes], bytes], options: WorldOptions, /) -> World:
     """A `gpu` of -1 is the CPU."""
 
@@ -147,10 +153,11 @@ def all_gather(hooks: Hooks, world: World, sm_limit: int, x: _T, out: _T, /) -> 
 def reduce_scatter(hooks: Hooks, world: World, sm_limit: int, x: _T, out: _T, /) -> None: ...
 def broadcast(hooks: Hooks, world: World, sm_limit: int, x: _T, root: int, /) -> None: ...
 def barrier(hooks: Hooks, world: World, /) -> None: ...
-def all_gather_gemm(
+def parallel_gemm(
     hooks: Hooks,
     world: World,
     sm_limit: int,
+    operation: str,
     a: _T,
     b: _T,
     c: _T | None,
@@ -159,23 +166,27 @@ def all_gather_gemm(
     beta: float,
     operand: int,
     strategy: int,
+    tf32: bool,
+    f32_partials: bool,
     d: _T,
     gathered: _T | None,
     /,
-) -> None: ...
-def gemm_reduce_scatter(
+) -> None:
+    """The dense GEMM across ranks that has this name. It ignores the options that it lacks."""
+
+def w4a16_all_reduce(
     hooks: Hooks,
     world: World,
     sm_limit: int,
-    a: _T,
-    b: _T,
+    x: _T,
+    packed: _T,
+    description: Sequence[int],
     c: _T | None,
     bias: _T | None,
     alpha: float,
     beta: float,
-    operand: int,
     strategy: int,
-    d: _T,
     f32_partials: bool,
+    y: _T,
     /,
 ) -> None: ...

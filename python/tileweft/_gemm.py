@@ -19,18 +19,21 @@ def gemm(
     beta: float | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    allow_tf32: bool = False,
 ) -> Tensor:
     """Returns `alpha * a @ b.mT + beta * c + bias`, summed in float32 and rounded once.
 
     Args:
-        a: [..., M, K], float16 or bfloat16, with any strides.
+        a: [..., M, K], float16, bfloat16, float32 or int8, with any strides.
         b: [..., N, K], of the same type. Leading dimensions broadcast.
         c: [..., M, N]. It may be `out`.
         bias: [N].
         alpha: Scales the product.
         beta: Scales `c`. It defaults to 1 if there is a `c`.
         out: Receives the result. As in PyTorch, such a call has no gradient.
-        out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `a`.
+        out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `a`. For int8 it
+            defaults to int32, which is exact, and takes no `alpha`, `c` or `bias`.
+        allow_tf32: A GPU takes float32 only with this, and rounds it to 11 bits.
     """
     if beta is None:
         beta = 0.0 if c is None else 1.0
@@ -40,19 +43,23 @@ def gemm(
         refuse_tangents("gemm", a, b, c, bias)
     if out is None:
         run = _gemm_ops.gemm if plain else _gemm_ops.gemm_op
-        return run(a, b, c, bias, alpha, beta, out_dtype or a.dtype)
+        return run(a, b, c, bias, alpha, beta, allow_tf32, out_dtype or _gemm_ops.result_type(a))
 
     if out_dtype is not None or not plain:
         check_out("gemm", out, out_dtype, a, b, c, bias)
-    (_gemm_ops.gemm_out if plain else _gemm_ops.gemm_out_op)(a, b, c, bias, alpha, beta, out)
+    (_gemm_ops.gemm_out if plain else _gemm_ops.gemm_out_op)(a, b, c, bias, alpha, beta, allow_tf32, out)
     mark_written(out)
     return out
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear` for a `weight` of [N, K], in float16 or bfloat16, or under autocast."""
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None, allow_tf32: bool = False
+) -> Tensor:
+    """`torch.nn.functional.linear` for a `weight` of [N, K], in the types of `gemm`, or under autocast."""
     if out is None and may_skip_dispatcher(input, weight, bias) and weight is not None and not _is_autocasting():
-        result = _core.new_tall_gemm(HOOKS, input, weight, None, bias, 1.0, 0.0, input.dtype)
+        result = _core.new_tall_gemm(
+            HOOKS, input, weight, None, bias, 1.0, 0.0, allow_tf32, _gemm_ops.result_type(input)
+        )
         if result is not None:
             return result
     check_tensors(input=input, weight=weight)
@@ -62,6 +69,6 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Te
         dtype = torch.get_autocast_dtype(input.device.type)
         input, weight = input.to(dtype), weight.to(dtype)
     if input.dim() == 1:
-        row = gemm(input[None], weight, bias=bias, out=None if out is None else out[None])
+        row = gemm(input[None], weight, bias=bias, out=None if out is None else out[None], allow_tf32=allow_tf32)
         return row[0] if out is None else out
-    return gemm(input, weight, bias=bias, out=out)
+    return gemm(input, weight, bias=bias, out=out, allow_tf32=allow_tf32)

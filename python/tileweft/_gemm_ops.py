@@ -24,12 +24,16 @@ def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
         raise ValueError(f"gemm: a is {list(a_shape)} and b is {list(b_shape)}, but their batches must match") from None
 
 
+def result_type(a: Tensor) -> torch.dtype:
+    return torch.int32 if a.dtype == torch.int8 else a.dtype
+
+
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2)
 
 
 def _run_batched(
-    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, d: Tensor
+    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, tf32: bool, d: Tensor
 ) -> None:
     if d.shape != result_shape(a, b):
         raise ValueError(f"gemm: out is {list(d.shape)}, but must be {list(result_shape(a, b))}")
@@ -39,28 +43,42 @@ def _run_batched(
         raise ValueError(f"gemm: c is {list(c.shape)}, but must have the result's shape, {list(d.shape)}")
     for d_part, a_part, b_part, c_part in batched(d, a, b, c):
         assert d_part is not None and a_part is not None and b_part is not None  # noqa: PT018
-        _core.gemm(HOOKS, a_part, b_part, c_part, bias, alpha, beta, d_part)
+        _core.gemm(HOOKS, a_part, b_part, c_part, bias, alpha, beta, tf32, d_part)
 
 
 def gemm_out(
-    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, out: Tensor
+    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, tf32: bool, out: Tensor
 ) -> None:
-    if not _core.tall_gemm(HOOKS, a, b, c, bias, alpha, beta, out):
-        _run_batched(a, b, c, bias, alpha, beta, out)
+    if not _core.tall_gemm(HOOKS, a, b, c, bias, alpha, beta, tf32, out):
+        _run_batched(a, b, c, bias, alpha, beta, tf32, out)
 
 
 def gemm(
-    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, dtype: torch.dtype
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    tf32: bool,
+    dtype: torch.dtype,
 ) -> Tensor:
-    out = _core.new_tall_gemm(HOOKS, a, b, c, bias, alpha, beta, dtype)
+    out = _core.new_tall_gemm(HOOKS, a, b, c, bias, alpha, beta, tf32, dtype)
     if out is None:
         out = a.new_empty(result_shape(a, b), dtype=dtype)
-        _run_batched(a, b, c, bias, alpha, beta, out)
+        _run_batched(a, b, c, bias, alpha, beta, tf32, out)
     return out
 
 
 def _fake_gemm(
-    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, dtype: torch.dtype
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    tf32: bool,
+    dtype: torch.dtype,
 ) -> Tensor:
     shape = result_shape(a, b)
     torch._check_value(a.shape[-1] == b.shape[-1], lambda: "gemm: the last dimensions (K) of a and b must match")
@@ -68,19 +86,19 @@ def _fake_gemm(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ANN401
-    a, b, c, bias, ctx.alpha, ctx.beta, _ = inputs
+    a, b, c, bias, ctx.alpha, ctx.beta, ctx.tf32, _ = inputs
     ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
     ctx.likes = [None if x is None else (x.shape, x.dtype) for x in (a, b, c, bias)]
 
 
-def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, shape: torch.Size) -> Tensor:
+def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, tf32: bool, shape: torch.Size) -> Tensor:
     """`alpha * gradient @ other`, summed over the batches that shared an operand of this shape."""
     if len(shape) == 2 and gradient.dim() > 2:
         # The batches join the sum over K, so that it is rounded once.
         gradient, other = _as_rows(gradient.mT).mT, _as_rows(other)
     shared = gradient.shape[:-2] != shape[:-2]
     dtype = torch.float32 if shared else other.dtype
-    product: Tensor = gemm_op(gradient.to(other.dtype), other.mT, None, None, alpha, 0.0, dtype)
+    product: Tensor = gemm_op(gradient.to(other.dtype), other.mT, None, None, alpha, 0.0, tf32, dtype)
     return product.sum_to_size(shape).to(other.dtype)
 
 
@@ -96,10 +114,11 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
     a, b = ctx.saved_tensors
     needed, likes = ctx.needs_input_grad, ctx.likes
     return (
-        _operand_gradient(gradient, b, ctx.alpha, likes[0][0]) if needed[0] else None,
-        _operand_gradient(gradient.mT, a, ctx.alpha, likes[1][0]) if needed[1] else None,
+        _operand_gradient(gradient, b, ctx.alpha, ctx.tf32, likes[0][0]) if needed[0] else None,
+        _operand_gradient(gradient.mT, a, ctx.alpha, ctx.tf32, likes[1][0]) if needed[1] else None,
         addend_gradient(gradient, ctx.beta, *likes[2]) if needed[2] else None,
         addend_gradient(gradient, 1, *likes[3]) if needed[3] else None,
+        None,
         None,
         None,
         None,
@@ -108,7 +127,7 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
 
 # `Library` costs a fifth of what `custom_op` does on each call.
 _library = torch.library.Library("tileweft", "FRAGMENT")
-_OPERANDS = "Tensor a, Tensor b, Tensor? c, Tensor? bias, float alpha, float beta"
+_OPERANDS = "Tensor a, Tensor b, Tensor? c, Tensor? bias, float alpha, float beta, bool tf32"
 _library.define(f"gemm({_OPERANDS}, ScalarType dtype) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 _library.define(f"gemm_out({_OPERANDS}, Tensor(a!) d) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
 for _key in ("CPU", "CUDA"):

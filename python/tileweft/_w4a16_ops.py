@@ -59,7 +59,7 @@ def _input_gradient(ctx: Any, gradient: Tensor, shape: torch.Size, dtype: torch.
     for rows in inputs.split(_ROWS_AT_ONCE):
         picks = (rows[:, None] == inputs).to(dtype)
         part = w4a16_op(picks, *ctx.saved_tensors, ctx.description, ctx.shape, None, None, 1.0, 0.0, dtype)
-        parts.append(gemm_op(gradient.to(dtype), part, None, None, ctx.alpha, 0.0, torch.float32))
+        parts.append(gemm_op(gradient.to(dtype), part, None, None, ctx.alpha, 0.0, False, torch.float32))
     return torch.cat(parts, -1).sum_to_size(shape).to(dtype)
 
 

@@ -32,6 +32,8 @@ class WorldOptions(TypedDict, total=False):
     """The most SMs that a call occupies, to leave room for other kernels."""
     link: Literal["direct", "host"]
     """With "host", the heaps lie in pinned host memory."""
+    transport: Literal["memory", "nccl"] | None
+    """The default is `TILEWEFT_TRANSPORT`, or else "memory" if every rank can reach every other's."""
 
 
 def shard_range(size: int, rank: int, ranks: int) -> tuple[int, int]:
@@ -50,13 +52,21 @@ def native_world(name: str) -> _core.World:
 
 
 def _native_options(
-    heap_bytes: int = 1 << 30, timeout: float | None = None, sm_limit: int = 0, link: str = "direct"
+    heap_bytes: int = 1 << 30,
+    timeout: float | None = None,
+    sm_limit: int = 0,
+    link: str = "direct",
+    transport: str | None = None,
 ) -> _core.WorldOptions:
     if link not in ("direct", "host"):
         raise ValueError(f"World: link is {link!r}, but must be 'direct' or 'host'")
+    if transport not in (None, "memory", "nccl"):
+        raise ValueError(f"World: transport is {transport!r}, but must be 'memory' or 'nccl'")
     if not isinstance(heap_bytes, int) or not 0 <= heap_bytes < 1 << 63:
         raise ValueError(f"World: heap_bytes is {heap_bytes!r}, but must be a whole number of bytes")
-    return _core.WorldOptions(heap_bytes, timeout, sm_limit, link == "host")
+    return _core.WorldOptions(
+        heap_bytes, timeout, sm_limit, link == "host", None if transport is None else transport == "nccl"
+    )
 
 
 def _resolve(device: Device) -> torch.device:
@@ -80,7 +90,7 @@ def _seconds(timeout: float | None) -> float:
 
 
 class World:
-    """One rank's handle on a group of ranks on one machine.
+    """One rank's handle on a group of ranks, on one machine or several.
 
     Every rank makes the same calls in the same order. They run on the current stream; if that changes, order the new
     stream after the old. If a rank is late, dies or makes a different call, the outputs that needed it hold NaN, and
@@ -115,12 +125,11 @@ class World:
 
         Unless `device` is given, the local ranks take the visible GPUs in turn.
         """
-        rank, size, local_rank, job = _core.launcher() or (0, 1, 0, "")
         if device is None and torch.cuda.is_available():
-            device = local_rank % torch.cuda.device_count()
-        if size == 1:
-            return cls.from_callback(0, 1, lambda mine: [mine], device=device, **options)
-        return cls.meet(job, rank, size, device=device, **options)
+            device = _core.local_rank() % torch.cuda.device_count()
+        world = cls.__new__(cls)
+        world._open(lambda gpu: _core.launched_world(gpu, _native_options(**options)), device)
+        return world
 
     @classmethod
     def meet(cls, name: str, rank: int, size: int, *, device: Device = None, **options: Unpack[WorldOptions]) -> Self:
@@ -172,6 +181,11 @@ class World:
     def sm_count(self) -> int:
         """This rank's share of its GPU's SMs, or of the CPU's threads."""
         return self._native.sm_count
+
+    @property
+    def transport(self) -> Literal["memory", "nccl"]:
+        """Over NCCL, every operation runs unfused, and `on_rank` reaches no other rank."""
+        return "nccl" if self._native.is_over_nccl else "memory"
 
     def zeros(self, shape: Sequence[int] | int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A symmetric tensor: it lies at the same place in every rank's heap.

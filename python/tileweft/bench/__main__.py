@@ -5,13 +5,15 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
+from tileweft import _core
 from tileweft.bench import report
-from tileweft.bench.suite import BUILT_IN, SuiteError, read_suite
+from tileweft.bench.suite import BUILT_IN, Case, SuiteError, read_suite
 
 _CHART_KINDS = (".png", ".svg", ".pdf")
 
@@ -26,10 +28,12 @@ if find_spec("torch") is None:
 
 import torch  # noqa: E402
 
-from tileweft.bench import attention, gemm, w4a16, wgrad  # noqa: E402
+from tileweft.bench import attention, gemm, parallel, w4a16, wgrad  # noqa: E402
 
 # The first whose columns a file has is taken, so each stands before those whose columns it includes.
-_FAMILIES = {wgrad.GROUPED_COLUMNS: wgrad} | {family.COLUMNS: family for family in (wgrad, w4a16, gemm, attention)}
+_FAMILIES = {wgrad.GROUPED_COLUMNS: wgrad} | {
+    family.COLUMNS: family for family in (parallel, wgrad, w4a16, gemm, attention)
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,7 +70,8 @@ def _check_outputs(options: argparse.Namespace, source: Path) -> None:
 
 def _choose_device(name: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    chosen = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
+    own = gpus[_core.local_rank() % len(gpus)] if gpus else None
+    chosen = {"auto": own or "cpu", "cuda": own or "cuda:0"}.get(name, name)
     if chosen not in ("cpu", *gpus):
         _stop(f"--device is {name!r}, but this machine has only {', '.join(['cpu', *gpus])}")
     return torch.device(chosen)
@@ -75,6 +80,26 @@ def _choose_device(name: str) -> torch.device:
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
         print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def _run_all(
+    runs: Sequence[tuple[Case, Callable[[], report.Result]]],
+    device: torch.device,
+    show: Callable[[report.Result], object],
+) -> list[report.Result]:
+    torch.manual_seed(0)
+    results = []
+    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+        for number, (case, run) in enumerate(runs, start=1):
+            _show_progress(f"{number} of {len(runs)}: {case.shape}")
+            try:
+                results.append(run())
+            except (RuntimeError, ValueError) as error:
+                _show_progress("")
+                _stop(f"{case.shape}: {str(error).splitlines()[0]}", status=1)
+            _show_progress("")
+            show(results[-1])
+    return results
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -93,20 +118,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu = device.type == "cuda"
     device_name = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
     title = f"{source.stem}, {options.which}, {options.dtype}, on {device_name}"
-    print(title, report.HEADING, sep="\n")
-
-    torch.manual_seed(0)
-    results = []
-    with torch.cuda.stream(torch.cuda.Stream(device)) if on_gpu else contextlib.nullcontext():
-        for number, case in enumerate(cases, start=1):
-            _show_progress(f"{number} of {len(cases)}: {case.shape}")
+    with contextlib.ExitStack() as stack:
+        reports = True
+        runs: list[tuple[Case, Callable[[], report.Result]]]
+        if family is parallel:
             try:
-                results.append(family.run_case(case, options.which, dtype, device))
+                world, runs = stack.enter_context(parallel.joined(cases, dtype, device))
             except (RuntimeError, ValueError) as error:
-                _show_progress("")
-                _stop(f"{case.shape}: {str(error).splitlines()[0]}", status=1)
-            _show_progress("")
-            print(results[-1].line(device_name), flush=True)
+                _stop(str(error).splitlines()[0])
+            title += f", {world.size} ranks joined by {world.transport}"
+            reports = world.rank == 0
+        else:
+            runs = [(case, partial(family.run_case, case, options.which, dtype, device)) for case in cases]
+        if not reports:
+            _run_all(runs, device, lambda result: None)
+            return
+        print(title, report.HEADING, sep="\n")
+        results = _run_all(runs, device, lambda result: print(result.line(device_name), flush=True))
     print(report.summary(results))
 
     try:

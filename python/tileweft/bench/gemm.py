@@ -47,13 +47,18 @@ def _sample(size: int, device: torch.device) -> Tensor:
     return (starts + torch.randint_like(starts, 16)).clamp(max=size - 1)
 
 
-def verify(a: Tensor, b: Tensor, d: Tensor, start: float = 0) -> None:
-    """Compares a sample that touches every tile with `start + a @ b.T` in float64, and looks for unwritten outputs."""
+def verify(a: Tensor, b: Tensor, d: Tensor, start: float = 0, terms: int = 1) -> None:
+    """Compares a sample that touches every tile with `start + a @ b.T` in float64, and looks for unwritten outputs.
+
+    K is cut into `terms` parts, whose products were each rounded if there are several.
+    """
     rows, columns = _sample(len(a), a.device), _sample(len(b), a.device)
     left, right = a[rows].double(), b[columns].double()
     expected = start + left @ right.T
     drift = math.sqrt(a.shape[1]) * 2**-24 * (2 * left.abs() @ right.abs().T + 64 * expected.abs())
     limits = torch.finfo(d.dtype)
+    for x, y in zip(left.tensor_split(terms, 1), right.tensor_split(terms, 1), strict=True) if terms > 1 else ():
+        drift += limits.eps / 2 * ((x @ y.T).abs() + drift).clamp(min=limits.tiny)
     bound = drift + limits.eps / 2 * (expected.abs() + drift).clamp(min=limits.tiny)
     wrong = int((~((d[rows][:, columns] - expected).abs() <= bound)).sum()) + int(d.isnan().sum())
     if wrong:

@@ -51,13 +51,20 @@ def _burst(call: Call, copies: int, calls: int, device: torch.device) -> Callabl
 
 
 def time_rivals(
-    calls: Sequence[Call], copies: int, device: torch.device, before_timing: Callable[[], object]
+    calls: Sequence[Call],
+    copies: int,
+    device: torch.device,
+    before_timing: Callable[[], object],
+    slowest: Callable[[float], float] = float,
 ) -> list[float]:
-    """The median seconds for one call of each. On a GPU, the current stream must not be the default one."""
+    """The median seconds for one call of each. On a GPU, the current stream must not be the default one.
+
+    Across ranks, `slowest` gives the longest of their times, once all have come to it.
+    """
     for call in calls:
         call(0)
     trial = _burst(calls[-1], copies, copies, device)
-    count = copies * math.ceil(_BURST_SECONDS / max(min(_elapsed(trial, device) for _ in range(2)), 1e-6))
+    count = copies * math.ceil(_BURST_SECONDS / max(min(slowest(_elapsed(trial, device)) for _ in range(2)), 1e-6))
     bursts = [_burst(call, copies, count, device) for call in calls]
     for burst in bursts:
         burst()
@@ -66,5 +73,5 @@ def time_rivals(
     for turn in range(_ROUNDS if device.type == "cuda" else 3):
         # The clock falls as the GPU warms, so each goes first in turn.
         for index in range(len(calls))[:: 1 if turn % 2 == 0 else -1]:
-            samples[index].append(_elapsed(bursts[index], device) / count)
+            samples[index].append(slowest(_elapsed(bursts[index], device)) / count)
     return [statistics.median(each) for each in samples]
