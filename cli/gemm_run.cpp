@@ -70,6 +70,7 @@ void run_rank(RankData& own, const harness::Workload& where, const Placement& pl
 
   const Launch launch(where.stream, {own.workspace.get(), workspace_bytes}, world != nullptr ? world->sm_count() : 0);
   std::vector<harness::Workload> workloads;
+  workloads.reserve(variants.size());
   for (const Variant& variant : variants) {
     workloads.push_back({where.device, where.stream, static_cast<int>(variant.copies.size()),
                          [&](int copy) { variant.copies[copy].run(variant.world, launch); }, world});

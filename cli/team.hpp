@@ -22,7 +22,9 @@ class Team {
   [[nodiscard]] bool has(int rank) const { return !launcher_ || launcher_->rank == rank; }
 
   /// Whether it is known to be.
-  [[nodiscard]] bool is_on_this_machine(int rank) const { return has(rank) || !launcher_->spans_machines; }
+  [[nodiscard]] bool is_on_this_machine(int rank) const {
+    return !launcher_ || launcher_->rank == rank || !launcher_->spans_machines;
+  }
   /// False if the ranks are sure to reach each other's memory.
   [[nodiscard]] bool may_need_nccl() const;
 

@@ -96,9 +96,9 @@ def test_gradients_are_exact(device, a_batch, b_batch, out_dtype):
 
 def test_operators_pass_opcheck(device):
     a, b, c, bias = (integers(*shape, device=device, grad=True) for shape in [(2, 5, 8), (7, 8), (2, 5, 7), (7,)])
-    torch.library.opcheck(torch.ops.tileweft.gemm.default, (a, b, c, bias, 2.0, 1.0, BF16))
+    torch.library.opcheck(torch.ops.tileweft.gemm.default, (a, b, c, bias, 2.0, 1.0, False, BF16))
     torch.library.opcheck(
-        torch.ops.tileweft.gemm_out.default, (a.detach(), b.detach(), None, None, 1.0, 0.0, c.detach())
+        torch.ops.tileweft.gemm_out.default, (a.detach(), b.detach(), None, None, 1.0, 0.0, False, c.detach())
     )
 
 

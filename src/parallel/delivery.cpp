@@ -8,8 +8,9 @@ namespace {
 
 /// One shot has each rank read P - 1 whole terms, and two shots under 2. That pays while it is less than what a link
 /// carries during the second shot's signal.
-bool one_shot_is_quicker(const Matrix& product, int ranks) {
-  return ranks <= 2 || padded_bytes(product) <= (std::size_t{1} << 20U) / (ranks - 2);
+Strategy quicker_sum(const Matrix& product, int ranks) {
+  const bool is_short = ranks <= 2 || padded_bytes(product) <= (std::size_t{1} << 20U) / (ranks - 2);
+  return is_short ? Strategy::one_shot : Strategy::two_shot;
 }
 
 }  // namespace
@@ -36,19 +37,19 @@ DeliveryPlan::DeliveryPlan(const Arguments& arguments, WorldState& world, const 
 void DeliveryPlan::choose_task() {
   using enum Strategy;
   // A store to host memory holds up the warp that makes it, so there the couriers make them, and not the epilogue.
-  const bool is_near = world_.link == Link::direct;
+  const bool may_push = world_.link == Link::direct && route_ == Route::fused;
   const bool chooses = strategy_ == automatic && route_ >= Route::apart;
   if (problem_.operation == Operation::gemm_reduce_scatter) {
     task_ = Task::sum_shard;
-    if (chooses && is_near && route_ == Route::fused) strategy_ = fused;
+    if (chooses && may_push) strategy_ = fused;
     pushes_ = strategy_ == fused;
   } else if (problem_.operation == Operation::gemm_all_scatter) {
     task_ = Task::join;
     if (chooses && route_ == Route::apart) strategy_ = bulk_synchronous;
-    if (chooses && is_near && route_ == Route::fused) strategy_ = fused;
-    pushes_ = strategy_ == fused || (is_near && route_ == Route::fused);
+    if (chooses && may_push) strategy_ = fused;
+    pushes_ = strategy_ == fused || may_push;
   } else {
-    if (chooses) strategy_ = one_shot_is_quicker(problem_.product, world_.size) ? one_shot : two_shot;
+    if (chooses) strategy_ = quicker_sum(problem_.product, world_.size);
     if (strategy_ != one_shot) task_ = strategy_ == atomic ? Task::copy_total : Task::sum_part;
   }
   pushes_ = pushes_ && route_ == Route::fused;

@@ -76,12 +76,12 @@ class Relay : public Signals {
   /// GEMM's loads too, by half or more. A report lands behind them, so its time past that on a calm link measures the
   /// queue.
   [[nodiscard]] TILEWEFT_DEVICE int report_and_pace(int channel, int step, bool to_self) const {
-    constexpr std::int64_t calm = 4500;
+    const int calm = params_.calm_nanoseconds;
     constexpr std::int64_t most_late = 10000;
     constexpr int gain = 8;
-    const std::uint64_t start = params_.is_paced ? ptx::nanoseconds() : 0;
+    const std::uint64_t start = calm > 0 ? ptx::nanoseconds() : 0;
     report_to_all(channel, step, to_self);
-    if (!params_.is_paced) return 0;
+    if (calm == 0) return 0;
     return gain * static_cast<int>(
                       std::min(static_cast<std::int64_t>(ptx::nanoseconds() - start) - calm, std::int64_t{most_late}));
   }

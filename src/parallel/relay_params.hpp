@@ -28,20 +28,23 @@ struct RelayParams {
   int assisted_leg = leg_count;
   /// Whether the couriers are a kernel that runs beside the GEMM's.
   bool runs_beside = false;
-  bool is_paced = false;  ///< Whether senders rest when the link is full.
+  /// If it is not 0, senders rest when a report takes longer than this, since the link is then full.
+  int calm_nanoseconds = 0;
   Trace trace = {};
   /// A copy of the first ranks' pointers. Polling keeps emptying L1, so each use of the world's would wait for L2.
-  std::array<std::byte*, 8> heaps = {};
+  static constexpr int copied_heaps = 8;
+  std::array<std::byte*, copied_heaps> heaps = {};
 
   [[nodiscard]] constexpr std::byte* heap_of(int rank) const {
-    return rank < static_cast<int>(heaps.size()) ? heaps[rank] : call.world.segments[rank].heap;
+    return rank < copied_heaps ? heaps[rank] : call.world.segments[rank].heap;
   }
 
   [[nodiscard]] constexpr int first_leg() const { return parcels[0] > 0 ? 0 : 1; }
 
   /// The leg at which a warp starts, if all that there are take the legs in turn.
   [[nodiscard]] constexpr int leg_in_turn(int warp) const {
-    const int last = parcels[2] > 0 ? 2 : parcels[1] > 0 ? 1 : 0;
+    int last = parcels[1] > 0 ? 1 : 0;
+    if (parcels[2] > 0) last = 2;
     return last > first_leg() ? first_leg() + warp % (last - first_leg() + 1) : first_leg();
   }
 

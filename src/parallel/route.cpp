@@ -66,7 +66,7 @@ Route choose_route(const Arguments& arguments, const WorldState& world, Operatio
 void open_relay(RelayParams& relay, const WorldState& world, const Exchange& exchange, int waves) {
   relay.call = exchange.call(std::max({ceil_div(std::ranges::max(relay.parcels), max_workers), waves, 1}));
   relay.trace = world.trace;
-  for (int rank = 0; rank < std::min<int>(world.size, relay.heaps.size()); ++rank)
+  for (int rank = 0; rank < std::min(world.size, RelayParams::copied_heaps); ++rank)
     relay.heaps.at(rank) = world.segment(rank).heap;
 }
 
@@ -83,9 +83,9 @@ void employ_spare_warps(RelayParams& relay, const WorldState& world, int spare, 
   const int collectors = share(Leg::collect, 2 * few, 2 * spare / 5);
   const int rest = spare - senders - collectors;
   relay.spare_warps = {senders, receiving == Receiving::copies ? share(Leg::receive, 2 * few, rest) : rest, collectors};
+  // Consumers that waited for parcels would crowd the host link with their polls.
   if (!is_far) relay.assisted_leg = relay.first_leg();
-  if (is_far && receiving == Receiving::sums_shard) relay.assisted_leg = static_cast<int>(Leg::receive);
-  relay.is_paced = is_far;
+  if (is_far) relay.calm_nanoseconds = 6000;
 }
 
 std::optional<int> even_panel_width(int clusters, int leeway) {

@@ -71,7 +71,7 @@ struct Delivery {
   [[nodiscard]] constexpr Rectangle share_of(int rank, int parcel, Rectangle area) const {
     if (task == Task::sum_shard) {
       const int end = area.row + area.rows;
-      const int first = std::min(std::max(int{area.row}, split.begin(rank)), int{end});
+      const int first = std::min(std::max(area.row, split.begin(rank)), int{end});
       area.rows = std::max(std::min(int{end}, split.end(rank)) - first, 0);
       area.row = first;
     } else if (task == Task::sum_part) {
@@ -81,7 +81,7 @@ struct Delivery {
       area.row += static_cast<int>(part.begin);
       area.rows = static_cast<int>(part.size());
     } else if (task == Task::join) {
-      area.columns = std::min(int{area.columns}, split.end(rank) - split.begin(rank) - area.column);
+      area.columns = std::min(area.columns, split.end(rank) - split.begin(rank) - area.column);
     }
     return area;
   }

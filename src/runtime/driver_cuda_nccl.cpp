@@ -105,13 +105,14 @@ class NcclCommunicator final : public Communicator {
     Handle handle = handle_.exchange(nullptr);
     if (handle == nullptr) return;
     // NCCL stops its kernels at once, but then waits for any graph that has one to be destroyed.
-    std::packaged_task<int(Handle)> task(nccl().abort);
+    std::packaged_task<int(Handle)> task(abort_);
     const std::future<int> ended = task.get_future();
     std::thread(std::move(task), handle).detach();
     ended.wait_for(3s);
   }
 
  private:
+  int (*abort_)(Handle) = nccl().abort;
   int gpu_;
   std::atomic<Handle> handle_;
   std::timed_mutex in_use_;

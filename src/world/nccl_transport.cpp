@@ -1,7 +1,6 @@
 #include "world/nccl_transport.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <future>
 #include <thread>
 
@@ -73,10 +72,7 @@ void NcclTransport::exchange(const Queue& queue, const Call& call, std::span<con
     communicator_->exchange(transfers, queue.stream);
   } catch (const Error&) {
     // The call is half made, so the ranks are out of step for good.
-    std::uint64_t healthy = 0;
-    const int rank = call.world.rank;
-    std::atomic_ref(call.world.own.host->failure)
-        .compare_exchange_strong(healthy, Failure{Failure::Cause::transport, call.operation, rank, rank, 0}.pack());
+    network_->give_up(call.operation);
   }
   bracket(Bracket::Kind::closing);
 }

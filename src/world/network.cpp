@@ -10,6 +10,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto beat = 50ms;
+/// For news to catch up with what a rank has seen for itself.
+constexpr auto grace = 1s;
 
 /// What a rank posts. If `meetings` has risen, that mailbox follows.
 struct News {
@@ -36,6 +38,14 @@ Network::Network(Hub hub, int rank, int size, HostWords& own, double timeout_sec
       copies_(size),
       heard_(size, Clock::now()),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
+
+void Network::give_up(Operation operation) {
+  const Clock::time_point end = Clock::now() + grace;
+  while (blame_break(operation, 0).cause == Failure::Cause::transport && std::atomic_ref(own_.failure) == 0 &&
+         Clock::now() < end)
+    std::this_thread::sleep_for(2ms);
+  fail_once(own_, blame_break(operation, 0).pack());
+}
 
 void Network::watch(const std::stop_token& stop) {
   while (!stop.stop_requested()) take_turn();
@@ -108,16 +118,25 @@ std::optional<Failure> Network::judge(Phase phase) {
     trouble_seen_.reset();
   }
   if (!phase.is_in_call()) return std::nullopt;
+  const auto call = static_cast<std::uint32_t>(phase.call());
   const auto failure = [&](Failure::Cause cause, int culprit) {
-    return Failure{cause, phase.operation, rank_, culprit, static_cast<std::uint32_t>(phase.call())};
+    return Failure{cause, phase.operation, rank_, culprit, call};
   };
   // A rank that left without a word may have done its part since it last spoke, so the call has a moment to end.
   const std::optional gone = rank_behind(phase.edges + 1, true);
   if (!trouble_seen_ && (gone || carrier_.has_failed())) trouble_seen_ = now;
-  if (trouble_seen_ && (now - *trouble_seen_ > 1s || now - edge_seen_ > timeout_))
-    return failure(gone ? Failure::Cause::abandoned : Failure::Cause::transport, gone.value_or(rank_));
+  if (trouble_seen_ && (now - *trouble_seen_ > grace || now - edge_seen_ > timeout_))
+    return gone ? failure(Failure::Cause::abandoned, *gone) : blame_break(phase.operation, call);
   if (now - edge_seen_ > timeout_) return failure(Failure::Cause::timeout, late_rank(phase));
   return std::nullopt;
+}
+
+Failure Network::blame_break(Operation operation, std::uint32_t call) {
+  for (int rank = 0; rank < std::ssize(copies_); ++rank) {
+    if (rank != rank_ && std::atomic_ref(copies_[rank].is_gone) != 0)
+      return {Failure::Cause::abandoned, operation, rank_, rank, call};
+  }
+  return {Failure::Cause::transport, operation, rank_, rank_, call};
 }
 
 int Network::late_rank(Phase phase) {

@@ -26,6 +26,9 @@ class Network {
 
   [[nodiscard]] HostWords& words_of(int rank) { return rank == rank_ ? own_ : copies_[rank]; }
 
+  /// Fails the world, for a carrier that has refused a call. It first waits a moment to hear of a rank that has left.
+  void give_up(Operation operation);
+
  private:
   using Clock = std::chrono::steady_clock;
 
@@ -36,6 +39,8 @@ class Network {
   void hear(const Hub::Message& message);
   /// Why the call that this rank's GPU is in cannot end, if that is known by now.
   [[nodiscard]] std::optional<Failure> judge(Phase phase);
+  /// A carrier usually breaks because a rank has left, even one that had done its part.
+  [[nodiscard]] Failure blame_break(Operation operation, std::uint32_t call);
   [[nodiscard]] int late_rank(Phase phase);
   /// The first rank with fewer edges that has left, or that has not.
   [[nodiscard]] std::optional<int> rank_behind(std::uint64_t edges, bool is_gone);

@@ -78,7 +78,7 @@ bool is_picked(std::string_view name, std::string_view wanted) {
 
 /// IPv4 comes first. Empty if there is none.
 std::string first_host(const ifaddrs* interfaces, std::string_view wanted) {
-  for (const int family : {AF_INET, AF_INET6}) {
+  for (const sa_family_t family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* each = interfaces; each != nullptr; each = each->ifa_next) {
       if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != family || (each->ifa_flags & IFF_UP) == 0) continue;
       const std::string host = number_in(each->ifa_addr, true);

@@ -140,7 +140,7 @@ TEST_P(ParallelGemm, GivesTheSameBitsUnderEveryStrategyButAtomic) {
 TEST_P(ParallelGemm, SumsOfI8AreExact) {
   for (const Sharding& sharding : every_strategy(2)) {
     const GemmSpec spec{.m = 9, .n = 10, .k = 4099, .dtype = DType::i8, .out_dtype = DType::i32};
-    Trial trial(spec, device(), {}, sharding);
+    const Trial trial(spec, device(), {}, sharding);
     for (const Array& operand : {trial.data.a, trial.data.b}) {
       for (std::int8_t& value : std::span(static_cast<std::int8_t*>(operand.view().data), operand.bytes()))
         value = static_cast<std::int8_t>(127 - (value & 7));

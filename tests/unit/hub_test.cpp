@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "tests/support/errors.hpp"
+#include "world/network.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -54,6 +55,24 @@ TEST_F(Hubs, GatherThoughStrangersCall) {
 TEST_F(Hubs, TellEveryRankWhoIsMissing) {
   std::array ranks{join(0, 3, 1), join(1, 3, 1)};
   for (std::future<std::string>& rank : ranks) EXPECT_THAT(rank.get(), HasSubstr("waited 1 s for rank 2 to join"));
+}
+
+TEST_F(Hubs, LetANetworkBlameABrokenCarrierOnARankThatLeavesSoonAfter) {
+  for (const bool leaves : {true, false}) {
+    std::future other =
+        std::async(std::launch::async, [&] { return std::optional(Hub({address, 7, 1, 2}, listener, 60)); });
+    HostWords words{};
+    Network network(Hub({address, 7, 0, 2}, listener, 60), 0, 2, words, 60, {[] { return false; }, [] {}});
+    std::optional<Hub> hub = other.get();
+    const std::jthread leaver([&] {
+      std::this_thread::sleep_for(20ms);
+      if (leaves) hub.reset();
+    });
+    network.give_up(Operation::all_reduce);
+    const Failure failure = Failure::unpack(words.failure);
+    EXPECT_EQ(failure.cause, leaves ? Failure::Cause::abandoned : Failure::Cause::transport);
+    EXPECT_EQ(failure.culprit, leaves ? 1 : 0);
+  }
 }
 
 TEST_F(Hubs, NameARankThatLeaves) {
