@@ -12,8 +12,12 @@ namespace tileweft::detail {
 namespace {
 
 void copy_on_cpu(const Matrix& from, const Matrix& to, const std::uint64_t* failure, int threads) {
-  if (from != to) cpu::copy(from, to, threads);
-  if (failure == nullptr || std::atomic_ref(*const_cast<std::uint64_t*>(failure)).load() == 0) return;
+  const auto is_healthy = [&] {
+    return failure == nullptr || std::atomic_ref(*const_cast<std::uint64_t*>(failure)).load() == 0;
+  };
+  // Once a world has failed, a peer may be writing to `from`.
+  if (from != to && is_healthy()) cpu::copy(from, to, threads);
+  if (is_healthy()) return;
   cpu::for_each_window(to, threads, [&](const cpu::Window& window) {
     std::vector<float> tile(window.size(), std::numeric_limits<float>::quiet_NaN());
     cpu::store_tile(tile, window, Output(to));

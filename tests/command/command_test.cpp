@@ -104,7 +104,7 @@ TEST(CommandLine, RefusesBadInputInOneLine) {
       {"--input types", "a is f16 and b is bf16"},
       {"--input types --dtype f16 --m 5", "--m is 5 and a is [4, 8]"},
       {"--input model", R"(model has none of a, b, c, bias, but "w")"},
-      {"--input b=model:w", "b is f32; give --dtype"},
+      {"--input b=model:w --dtype i8", "b is f32, and nothing here quantises it"},
       {"--input b=model:v", R"(no tensor "v")"},
       {"--input x=model:w", "'x' is not one of"},
       {"--input b=short:w", "truncated"},
