@@ -23,19 +23,6 @@ std::vector<int> read_starts(const Inputs& inputs, const std::string& name) {
   return starts;
 }
 
-/// From half of `mean` to one and a half times it.
-std::vector<int> random_starts(std::int64_t batch, std::int64_t mean, std::uint64_t seed) {
-  if (batch * (mean + mean / 2) > detail::max_extent) {
-    fail(ErrorKind::invalid_argument, "--varlen: {} sequences of about {} tokens could pass the limit of {}", batch,
-         mean, detail::max_extent);
-  }
-  require_memory(Device::cpu(), 4.0 * sizeof(int) * static_cast<double>(batch));
-  std::vector<int> lengths(batch);
-  for (std::int64_t i = 0; i < batch; ++i)
-    lengths[i] = static_cast<int>(mean / 2 + harness::random_bits(seed, i) % (mean + 1));
-  return harness::varlen_side(0, lengths).starts;
-}
-
 /// What the flags and the tensors say of the sizes.
 struct Sizes {
   Size batch;
@@ -103,6 +90,18 @@ void vary_lengths(harness::AttentionSpec& spec, const AttentionFlags& flags, con
 }
 
 }  // namespace
+
+std::vector<int> random_starts(std::int64_t batch, std::int64_t mean, std::uint64_t seed) {
+  if (batch * (mean + mean / 2) > detail::max_extent) {
+    fail(ErrorKind::invalid_argument, "--varlen: {} sequences of about {} tokens could pass the limit of {}", batch,
+         mean, detail::max_extent);
+  }
+  require_memory(Device::cpu(), 4.0 * sizeof(int) * static_cast<double>(batch));
+  std::vector<int> lengths(batch);
+  for (std::int64_t i = 0; i < batch; ++i)
+    lengths[i] = static_cast<int>(mean / 2 + harness::random_bits(seed, i) % (mean + 1));
+  return harness::varlen_side(0, lengths).starts;
+}
 
 harness::AttentionSpec describe_attention(const AttentionFlags& flags, const Inputs& inputs, DeviceKind kind) {
   if (flags.common.eps == 0.0) fail(ErrorKind::invalid_argument, "--eps is 0, but attention is never exact");

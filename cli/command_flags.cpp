@@ -125,6 +125,37 @@ void add_bytes(CLI::App& command, std::optional<std::int64_t>& bytes, std::int64
   command.add_option_function<std::string>("--bytes", parse, help)->type_name("INT[K|M|G]");
 }
 
+/// Those that attention and decode share. The texts give their defaults.
+void add_head_flags(CLI::App& command, AttentionFlags& flags, const std::array<std::string, 4>& defaults) {
+  constexpr std::int64_t zero = 0;
+  constexpr std::int64_t widest = detail::max_head_size;
+  constexpr float largest = std::numeric_limits<float>::max();
+  AttentionOptions& options = flags.options;
+  add_number(command, "--batch", flags.batch, zero, detail::max_extent, "Sequences");
+  add_number(command, "--num-heads-q", flags.heads_q, zero, detail::max_extent,
+             "Heads of q and o (default " + defaults[0] + ")");
+  add_number(command, "--num-heads-kv", flags.heads_kv, zero, detail::max_extent,
+             "Heads of k and v (default " + defaults[1] + ")");
+  add_number(command, "--seq-len-qo", flags.length_q, zero, detail::max_extent,
+             "Queries in a sequence (default " + defaults[2] + ")");
+  add_number(command, "--seq-len-kv", flags.length_kv, zero, detail::max_extent,
+             "Keys in one (default " + defaults[3] + ")");
+  add_number(command, "--head-size-vo", flags.size_vo, zero, widest, "Of v and o (default 128)");
+  add_number(command, "--head-size-qk", flags.size_qk, zero, widest, "Of q and k (default: as v)");
+  command.add_flag("--is-causal", options.causal, "Hide the keys after a query's own position");
+  command.add_flag("--varlen", flags.varlen, "Draw each length from a half to one and a half times the given one");
+  command.add_flag("--sinks", flags.sinks, "Give each head a random sink");
+  add_number(command, "--scale", options.scale, -largest, largest, "Default: 1 / sqrt(the head size of q)");
+  add_number(command, "--softcap", options.softcap, 0.0F, largest, "Default 0: none");
+  command
+      .add_option_function<std::string>(
+          "--window", [&options](const std::string& text) { options.window = parse_window(text); },
+          "Keys seen on each side of a query's own position; -1 is all")
+      ->type_name("LEFT,RIGHT");
+  add_choice(command, "--layout", flags.heads_outside, head_layouts, "bshd (default) or bhsd, in memory");
+  add_common_flags(command, flags.common);
+}
+
 }  // namespace
 
 void add_gemm_flags(CLI::App& command, GemmFlags& flags) {
@@ -155,31 +186,15 @@ void add_w4a16_flags(CLI::App& command, W4a16Flags& flags) {
 }
 
 void add_attention_flags(CLI::App& command, AttentionFlags& flags) {
-  constexpr std::int64_t zero = 0;
-  constexpr std::int64_t widest = detail::max_head_size;
-  constexpr float largest = std::numeric_limits<float>::max();
-  AttentionOptions& options = flags.options;
-  add_number(command, "--batch", flags.batch, zero, detail::max_extent, "Sequences");
-  add_number(command, "--num-heads-q", flags.heads_q, zero, detail::max_extent, "Heads of q and o (default 16)");
-  add_number(command, "--num-heads-kv", flags.heads_kv, zero, detail::max_extent, "Heads of k and v (default: as q)");
-  add_number(command, "--seq-len-qo", flags.length_q, zero, detail::max_extent, "Queries in a sequence (default 512)");
-  add_number(command, "--seq-len-kv", flags.length_kv, zero, detail::max_extent, "Keys in one (default: as queries)");
-  add_number(command, "--head-size-vo", flags.size_vo, zero, widest, "Of v and o (default 128)");
-  add_number(command, "--head-size-qk", flags.size_qk, zero, widest, "Of q and k (default: as v)");
-  command.add_flag("--is-causal", options.causal, "Hide the keys after a query's own position");
-  command.add_flag("--varlen", flags.varlen, "Draw each length from a half to one and a half times the given one");
-  command.add_flag("--sinks", flags.sinks, "Give each head a random sink");
-  add_choice(command, "--scheduler", options.scheduler, scheduler_names(), "auto, individual or persistent");
-  add_number(command, "--scale", options.scale, -largest, largest, "Default: 1 / sqrt(the head size of q)");
-  add_number(command, "--softcap", options.softcap, 0.0F, largest, "Default 0: none");
-  command
-      .add_option_function<std::string>(
-          "--window", [&options](const std::string& text) { options.window = parse_window(text); },
-          "Keys seen on each side of a query's own position; -1 is all")
-      ->type_name("LEFT,RIGHT");
-  add_choice(command, "--anchor", options.anchor, anchors, "bottom-right (default) or top-left");
-  add_choice(command, "--layout", flags.heads_outside, head_layouts, "bshd (default) or bhsd, in memory");
-  add_common_flags(command, flags.common);
+  add_head_flags(command, flags, {"16", "as q", "512", "as queries"});
+  add_choice(command, "--scheduler", flags.options.scheduler, scheduler_names(), "auto, individual or persistent");
+  add_choice(command, "--anchor", flags.options.anchor, anchors, "bottom-right (default) or top-left");
+}
+
+void add_decode_flags(CLI::App& command, DecodeFlags& flags) {
+  add_head_flags(command, flags.attention, {"4 for each of k", "8, or as --num-heads-q", "1", "4096, over all ranks"});
+  add_number(command, "--page-size", flags.page_size, std::int64_t{1}, detail::max_extent,
+             "Keys in each of the shuffled pages (default: a contiguous cache)");
 }
 
 void add_wgrad_flags(CLI::App& command, WgradFlags& flags) {
@@ -215,7 +230,7 @@ void add_wgrad_flags(CLI::App& command, WgradFlags& flags) {
 
 void add_team_flags(CLI::App& command, TeamFlags& flags) {
   add_number(command, "--ranks,--num-ranks", flags.ranks, 1, 256,
-             "Default: the launcher's, or one for each GPU and at least 2");
+             "Default: the launcher's; or for decode 1, and otherwise one for each GPU and at least 2");
   command.add_flag("--processes", flags.processes, "Start a process for each rank, not a thread");
   add_choice(command, "--link", flags.link, std::map<std::string, Link>{{"direct", Link::direct}, {"host", Link::host}},
              "direct, or host: the heaps are in pinned host memory");

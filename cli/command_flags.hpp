@@ -11,6 +11,7 @@ namespace tileweft::cli {
 void add_gemm_flags(CLI::App& command, GemmFlags& flags);
 void add_w4a16_flags(CLI::App& command, W4a16Flags& flags);
 void add_attention_flags(CLI::App& command, AttentionFlags& flags);
+void add_decode_flags(CLI::App& command, DecodeFlags& flags);
 void add_wgrad_flags(CLI::App& command, WgradFlags& flags);
 
 void add_team_flags(CLI::App& command, TeamFlags& flags);

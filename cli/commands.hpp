@@ -61,6 +61,11 @@ struct AttentionFlags {
   CommonFlags common;
 };
 
+struct DecodeFlags {
+  AttentionFlags attention;
+  std::optional<std::int64_t> page_size;
+};
+
 struct W4a16Flags {
   GemmFlags gemm;
   std::optional<std::int64_t> group_size;
@@ -158,6 +163,7 @@ int run_gemm(const GemmFlags& flags);
 
 class Team;
 int run_dist_gemm(const Team& team, const GemmFlags& flags, const RankFlags& ranks);
+int run_decode(const Team& team, const DecodeFlags& flags);
 int run_remote(const Team& team, const RemoteFlags& flags, const CommonFlags& common);
 int run_collective(const Team& team, const CollectiveFlags& flags, const CommonFlags& common);
 int run_selftest(const Team& team, const CommonFlags& common);

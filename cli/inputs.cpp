@@ -17,7 +17,8 @@ using Kind = detail::SafetensorsFile::Kind;
 
 Kind kind_of(const std::string& name) {
   if (name == "a" || name == "b") return Kind::operands;
-  return name.starts_with("cu_") || name == "qweight" || name == "g_idx" ? Kind::integers : Kind::floats;
+  constexpr std::array lists{"cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "block_table", "qweight", "g_idx"};
+  return std::ranges::count(lists, name) > 0 ? Kind::integers : Kind::floats;
 }
 
 bool exists(const std::string& path) {

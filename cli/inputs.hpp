@@ -15,7 +15,7 @@ namespace tileweft::cli {
 class Inputs {
  public:
   /// A flag is FILE, for all of its tensors that have one of `names`, or NAME=FILE:TENSOR, which takes precedence.
-  /// `qweight`, `g_idx` and names that start with `cu_` are of integers.
+  /// Lengths, tables, `qweight` and `g_idx` are of integers.
   Inputs(const std::vector<std::string>& flags, const std::vector<std::string>& names);
 
   [[nodiscard]] std::optional<ConstTensor> find(const std::string& name) const;

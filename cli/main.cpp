@@ -44,6 +44,9 @@ int dispatch(std::span<char*> command_line) {
   AttentionFlags attention_flags;
   CLI::App& attention = *app.add_subcommand("attention", "o = softmax(scale * q * k^T) * v");
   add_attention_flags(attention, attention_flags);
+  DecodeFlags decode_flags;
+  CLI::App& decode = *app.add_subcommand("decode", "The same over a cache, which may be paged and split among ranks");
+  add_decode_flags(decode, decode_flags);
   W4a16Flags w4a16_flags;
   CLI::App& w4a16 = *app.add_subcommand("w4a16", "y = alpha * x * W^T + beta * c + bias, with W in 4 bits");
   add_w4a16_flags(w4a16, w4a16_flags);
@@ -62,7 +65,7 @@ int dispatch(std::span<char*> command_line) {
       *app.add_subcommand("selftest", "Stress the collectives and schedules on this machine, in under a minute");
   add_selftest_flags(selftest, common);
   TeamFlags team_flags;
-  for (CLI::App* across_ranks : {&dist_gemm, &remote, &collective, &selftest})
+  for (CLI::App* across_ranks : {&dist_gemm, &decode, &remote, &collective, &selftest})
     add_team_flags(*across_ranks, team_flags);
 
   try {
@@ -77,13 +80,15 @@ int dispatch(std::span<char*> command_line) {
   if (wgrad.parsed()) return run_wgrad(wgrad_flags);
   if (app.get_subcommands().empty()) {
     throw CLI::ValidationError(
-        "name a command: info, gemm, dist-gemm, attention, w4a16, wgrad, remote, collective or selftest (--help says "
-        "more)");
+        "name a command: info, gemm, dist-gemm, attention, decode, w4a16, wgrad, remote, collective or selftest "
+        "(--help says more)");
   }
 
-  const Team team(common.device, team_flags);
+  if (decode.parsed() && !team_flags.ranks && !Launcher::from_environment()) team_flags.ranks = 1;
+  const Team team((decode.parsed() ? decode_flags.attention.common : common).device, team_flags);
   if (team_flags.processes && !team.is_launched() && team.size() > 1) return spawn_ranks(team.size(), command_line);
   if (dist_gemm.parsed()) return run_dist_gemm(team, gemm_flags, rank_flags);
+  if (decode.parsed()) return run_decode(team, decode_flags);
   if (remote.parsed()) return run_remote(team, remote_flags, common);
   return collective.parsed() ? run_collective(team, collective_flags, common) : run_selftest(team, common);
 }

@@ -31,6 +31,12 @@ AttentionSpec::Side varlen_side(std::int64_t heads, const std::vector<int>& leng
   return {heads, starts.back(), starts};
 }
 
+std::vector<int> lengths_of(const AttentionSpec::Side& side) {
+  std::vector<int> lengths;
+  for (std::size_t i = 1; i < side.starts.size(); ++i) lengths.push_back(side.starts[i] - side.starts[i - 1]);
+  return lengths;
+}
+
 AttentionOptions AttentionArrays::options(AttentionOptions plain, Packing packing) const {
   if (sinks) plain.sinks = sinks->view();
   if (cu_seqlens_q && cu_seqlens_k) plain.varlen = Varlen{cu_seqlens_q->view(), cu_seqlens_k->view(), packing};
@@ -67,7 +73,7 @@ double AttentionData::flops() const {
   double pairs = 0;
   for (int sequence = 0; sequence < checked.sequences; ++sequence) {
     const int queries = checked.queries.span(sequence).length;
-    const int keys = checked.keys.span(sequence).length;
+    const detail::Span keys = checked.keys.span(sequence);
     for (int query = 0; query < queries; ++query)
       pairs += static_cast<double>(checked.band.visible(query, query, queries, keys).size());
   }
@@ -83,7 +89,7 @@ double AttentionData::bytes() const {
   for (int sequence = 0; sequence < checked.sequences; ++sequence) {
     const int queries = checked.queries.span(sequence).length;
     if (queries == 0) continue;
-    const Range seen = checked.band.visible(0, queries - 1, queries, checked.keys.span(sequence).length);
+    const Range seen = checked.band.visible(0, queries - 1, queries, checked.keys.span(sequence));
     total += queries * spec.queries.heads * query_bytes + seen.size() * spec.keys.heads * key_bytes;
   }
   return static_cast<double>(total);

@@ -36,6 +36,7 @@ struct AttentionSpec {
 
 /// Sequences of these lengths, end to end.
 AttentionSpec::Side varlen_side(std::int64_t heads, const std::vector<int>& lengths);
+std::vector<int> lengths_of(const AttentionSpec::Side& side);
 
 /// The tensors of one call, all on one device.
 struct AttentionArrays {

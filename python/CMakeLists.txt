@@ -4,8 +4,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
-  native/attention.cpp native/collectives.cpp native/conv.cpp native/framework.cpp native/gemm.cpp native/module.cpp
-  native/parallel_gemm.cpp native/views.cpp native/w4a16.cpp native/weights.cpp native/world.cpp)
+  native/attention.cpp native/collectives.cpp native/conv.cpp native/decode.cpp native/framework.cpp native/gemm.cpp
+  native/module.cpp native/parallel_gemm.cpp native/views.cpp native/w4a16.cpp native/weights.cpp native/world.cpp)
 target_link_libraries(_core PRIVATE tileweft tileweft_flags)
 target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}")
 target_compile_definitions(_core PRIVATE TILEWEFT_VERSION="${PROJECT_VERSION}")

@@ -1,15 +1,16 @@
 # The library is its host code and one back end: the driver that is linked, with its kernels.
 
 add_library(tileweft_host OBJECT
-  attention/attention.cpp attention/cpu.cpp attention/plan.cpp attention/problem.cpp attention/reference.cpp
+  attention/append.cpp attention/attention.cpp attention/cache_problem.cpp attention/cpu.cpp attention/decode.cpp
+  attention/decode_plan.cpp attention/merge.cpp attention/plan.cpp attention/problem.cpp attention/reference.cpp
   conv/choice.cpp conv/cost_model.cpp conv/cpu.cpp conv/operands.cpp conv/plan.cpp conv/problem.cpp conv/reference.cpp
   conv/wgrad.cpp
   cpu/parallel_for.cpp cpu/tiles.cpp cpu/vectorized.cpp
   gemm/choice.cpp gemm/cost_model.cpp gemm/cpu.cpp gemm/gemm.cpp gemm/plan.cpp gemm/problem.cpp gemm/reference.cpp
   io/files.cpp io/json.cpp io/pattern.cpp io/safetensors.cpp io/settings.cpp io/tensor_folder.cpp
   kernels/copy.cpp kernels/loop_plan.cpp kernels/loop_setup.cpp kernels/placement.cpp
-  parallel/delivery.cpp parallel/gather_gemm.cpp parallel/route.cpp parallel/scatter_gemm.cpp
-  parallel/w4a16_all_reduce.cpp
+  parallel/delivery.cpp parallel/gather_gemm.cpp parallel/ranks_decode.cpp parallel/route.cpp
+  parallel/scatter_gemm.cpp parallel/w4a16_all_reduce.cpp
   runtime/addends.cpp runtime/arguments.cpp runtime/counters.cpp runtime/device.cpp runtime/kernel_table.cpp
   runtime/memory.cpp runtime/overlap.cpp runtime/text.cpp
   w4a16/arrangement.cpp w4a16/checkpoint.cpp w4a16/checkpoint_config.cpp w4a16/checkpoint_layer.cpp w4a16/choice.cpp
@@ -26,13 +27,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 set(kernels
-  attention/attention_bf16_sm90.cu attention/attention_f16_sm90.cu
+  attention/append.cu attention/attention_bf16_sm90.cu attention/attention_f16_sm90.cu attention/cache_attention_sm90.cu
+  attention/decode_sm90.cu attention/merge.cu
   conv/sum_slices.cu conv/unfold.cu conv/wgrad_sm90.cu
   gemm/gemm_sm90.cu gemm/other_types_gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/split_gemm_sm90.cu
   gemm/transposed_gemm_sm90.cu
   kernels/copy.cu
-  parallel/couriers.cu parallel/gather_gemm_sm90.cu parallel/other_scatter_gemm_sm90.cu parallel/scatter_gemm_sm90.cu
-  parallel/transposed_gather_gemm_sm90.cu parallel/transposed_scatter_gemm_sm90.cu
+  parallel/couriers.cu parallel/gather_gemm_sm90.cu parallel/other_scatter_gemm_sm90.cu parallel/ranks_decode_sm90.cu
+  parallel/scatter_gemm_sm90.cu parallel/transposed_gather_gemm_sm90.cu parallel/transposed_scatter_gemm_sm90.cu
   w4a16/gather_columns.cu w4a16/w4a16_bf16_sm90.cu w4a16/w4a16_f16_sm90.cu
   world/one_shot.cu world/two_shot.cu world/unfused.cu)
 list(TRANSFORM kernels PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")

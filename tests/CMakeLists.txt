@@ -9,17 +9,18 @@ target_compile_options(tileweft_test_flags INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-
 add_library(tileweft_operation_tests OBJECT
   support/devices.cpp support/trial.cpp
   operations/attention_edges_test.cpp operations/attention_errors_test.cpp operations/attention_test.cpp
-  operations/collectives_test.cpp operations/gemm_errors_test.cpp operations/gemm_test.cpp
-  operations/parallel_gemm_test.cpp operations/sequence_test.cpp operations/symmetric_test.cpp
-  operations/trace_test.cpp operations/w4a16_all_reduce_test.cpp
+  operations/collectives_test.cpp operations/decode_edges_test.cpp operations/decode_test.cpp
+  operations/gemm_errors_test.cpp operations/gemm_test.cpp
+  operations/parallel_gemm_test.cpp operations/ranks_decode_test.cpp operations/sequence_test.cpp
+  operations/symmetric_test.cpp operations/trace_test.cpp operations/w4a16_all_reduce_test.cpp
   operations/w4a16_edges_test.cpp operations/w4a16_errors_test.cpp operations/w4a16_test.cpp operations/wgrad_test.cpp
   operations/world_test.cpp)
 target_link_libraries(tileweft_operation_tests PUBLIC tileweft_test_flags)
 
 add_executable(tileweft_tests
   support/main.cpp
-  command/attention_command_test.cpp command/command_test.cpp command/hosts_test.cpp
-  command/processes_test.cpp
+  command/attention_command_test.cpp command/command_test.cpp command/decode_command_test.cpp
+  command/hosts_test.cpp command/processes_test.cpp
   command/w4a16_command_test.cpp command/wgrad_command_test.cpp
   operations/large_test.cpp
   support/checkpoint_files.cpp unit/checkpoint_config_test.cpp unit/checkpoint_fixtures_test.cpp
@@ -38,7 +39,8 @@ gtest_discover_tests(tileweft_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPER
 
 set(probes
   instructions/device_api_test.cu instructions/math_test.cu instructions/memory_test.cu instructions/pairs_test.cu
-  instructions/thread_test.cu instructions/tma_test.cu instructions/transfer_test.cu instructions/wgmma_test.cu)
+  instructions/thread_test.cu instructions/tma_test.cu instructions/transfer_test.cu instructions/warp_product_test.cu
+  instructions/wgmma_test.cu)
 if(TILEWEFT_CUDA)
   target_sources(tileweft_tests PRIVATE ${probes})
 endif()
@@ -47,7 +49,7 @@ endif()
 # compile, so it is taken as it is.
 get_target_property(watched tileweft_host SOURCES)
 list(FILTER watched INCLUDE REGEX "^(cpu|gemm|kernels|parallel|runtime|world)/")
-list(REMOVE_ITEM watched cpu/vectorized.cpp parallel/w4a16_all_reduce.cpp)
+list(REMOVE_ITEM watched cpu/vectorized.cpp parallel/ranks_decode.cpp parallel/w4a16_all_reduce.cpp)
 list(TRANSFORM watched PREPEND ../src/)
 foreach(name IN ITEMS array gemm_data payload placed_gemm random remote remote_step sharding shared_verdict stress timing
                       verdict verify verify_ranks)
@@ -79,6 +81,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)
   gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated. TEST_FILTER -*/cpu NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 300)
+  # So many blocks merge their results in two rounds.
+  add_test(NAME Emulated.Decode.SharesOutAmongManySms
+    COMMAND tileweft_emulated_tests --gtest_filter=Decode.SharesOutLongAndShortSequences/gpu)
+  set_tests_properties(Emulated.Decode.SharesOutAmongManySms PROPERTIES ENVIRONMENT TILEWEFT_EMULATED_SMS=40)
 else()
   message(NOTICE "Tileweft: the emulator needs g++, so its tests are left out")
 endif()

@@ -6,6 +6,7 @@
 #include "tileweft/checkpoint.hpp"
 #include "tileweft/collectives.hpp"
 #include "tileweft/conv.hpp"
+#include "tileweft/decode.hpp"
 #include "tileweft/error.hpp"
 #include "tileweft/gemm.hpp"
 #include "tileweft/launch.hpp"

@@ -9,6 +9,7 @@ namespace tileweft::python {
 void bind_attention(nanobind::module_& module);
 void bind_collectives(nanobind::module_& module);
 void bind_conv(nanobind::module_& module);
+void bind_decode(nanobind::module_& module);
 void bind_gemm(nanobind::module_& module);
 void bind_parallel_gemm(nanobind::module_& module);
 void bind_w4a16(nanobind::module_& module);

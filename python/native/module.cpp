@@ -33,4 +33,5 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro.
   tileweft::python::bind_world(module);
   tileweft::python::bind_collectives(module);
   tileweft::python::bind_parallel_gemm(module);
+  tileweft::python::bind_decode(module);
 }

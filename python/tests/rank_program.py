@@ -65,6 +65,22 @@ def check_row_parallel_layer(world, seed):
         torch.testing.assert_close(run(shard(world, x, -1)), whole, rtol=0, atol=1e-3)
 
 
+def check_decode(world, seed):
+    q, k, v = (integers(seed + i, 2, length, 2, 32, device=world.device) for i, length in enumerate((3, 90, 90)))
+    options = {"causal": True, "window": (60, 0), "out_dtype": torch.float32}
+    lengths = [[part.shape[1]] * 2 for part in k.tensor_split(world.size, 1)]
+    lengths[-1] = [length - 3 for length in lengths[-1]]
+    lengths = torch.tensor(lengths, dtype=torch.int32, device=world.device)
+
+    def step(keys, values):
+        return tileweft.decode(q, keys, values, lengths, new_k=k[:, -3:], new_v=v[:, -3:], world=world, **options)
+
+    for run in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
+        keys, values = (shard(world, x.index_fill(1, torch.arange(87, 90).to(x.device), 9), 1).clone() for x in (k, v))
+        torch.testing.assert_close(run(keys, values), tileweft.attention(q, k, v, **options), rtol=0, atol=0.01)
+        assert torch.equal(values, shard(world, v, 1))
+
+
 def check_symmetric(world):
     own = world.zeros((4, 6), torch.int64)
     world.on_rank(own[1:], (world.rank + 1) % world.size).fill_(world.rank + 1)
@@ -97,6 +113,7 @@ def run_alone(device):
         check_collectives(world, int(os.environ["SEED"]))
         check_schedules(world, 0)
         check_row_parallel_layer(world, 0)
+        check_decode(world, 0)
         check_symmetric(world)
         world.synchronize()
         return world.rank
@@ -112,7 +129,7 @@ def run_on_hosts(device):
     os.environ.update(LOCAL_WORLD_SIZE="1", TILEWEFT_ROOT=os.environ["ROOT"])
     with tileweft.World.from_environment(device=device, heap_bytes=8 << 20) as world:
         assert world.transport == "nccl"
-        for check in (check_collectives, check_schedules, check_row_parallel_layer):
+        for check in (check_collectives, check_schedules, check_row_parallel_layer, check_decode):
             check(world, 0)
         check_compiled_and_captured(world)
         world.synchronize()

@@ -168,13 +168,11 @@ def test_stands_in_for_flash_attention(device):
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_says_what_is_not_implemented(device):
     q, k, v = qkv(device, heads=2)
-    starts = starts_of([40], device)
     for words, call in {
         "attn_mask": lambda: tileweft.scaled_dot_product_attention(q, q, q, attn_mask=q),
         "dropout_p is 0.1": lambda: tileweft.scaled_dot_product_attention(q, q, q, dropout_p=0.1),
         "dropout_p is 0.2": lambda: flash_attn_func(q, k, v, 0.2),
         "ALiBi": lambda: flash_attn_func(q, k, v, alibi_slopes=q),
-        "paged": lambda: flash_attn_varlen_func(q[0], k[0], v[0], starts, starts, 40, 40, block_table=starts),
         "attention: forward-mode": lambda: torch.func.jvp(lambda x: tileweft.attention(x, k, v), (q,), (q,)),
         "gemm: forward-mode": lambda: torch.func.jvp(lambda x: tileweft.linear(x, k[0, 0]), (q,), (q,)),
         "forward pass": lambda: flash_attn_func(q.clone().requires_grad_(), k, v).sum().backward(),

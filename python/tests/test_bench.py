@@ -73,6 +73,12 @@ def test_knows_a_suite_of_attention_by_its_columns(tmp_path, capsys, device):
     assert "geometric mean" in capsys.readouterr().out
 
 
+def test_knows_a_suite_of_decode_by_its_columns(tmp_path, capsys, device):
+    (tmp_path / "shapes.csv").write_text("batch,heads_q,heads_kv,seq_kv,dim\n2,4,2,300,64")
+    main([str(tmp_path / "shapes.csv"), "--device", device])
+    assert "2x4x2x300x64" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("which", gemm.PASSES)
 def test_runs_a_suite_and_writes_its_files(tmp_path, capsys, device, which):
     (tmp_path / "mine.csv").write_text("name,m,n,k\nsmall,40,72,56\n,33,17,9\n")
@@ -89,7 +95,7 @@ def test_runs_a_suite_and_writes_its_files(tmp_path, capsys, device, which):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["nothing"], "the built-in suites are attention, gemm"),
+        (["nothing"], "the built-in suites are attention, decode, gemm"),
         (["gemm", "--device", "cuda:99"], "this machine has only"),
         (["gemm", "--csv", "nowhere/x.csv"], "cannot write"),
         (["gemm", "--csv", str(BUILT_IN["gemm"])], "already uses"),

@@ -18,17 +18,20 @@ __all__ = [
     "all_gather_gemm",
     "all_gather_k_gemm",
     "all_reduce",
+    "append_to_cache",
     "attention",
     "barrier",
     "broadcast",
     "cmake_prefix_path",
     "conv2d_weight",
+    "decode",
     "dequantize",
     "gemm",
     "gemm_all_reduce",
     "gemm_all_scatter",
     "gemm_reduce_scatter",
     "linear",
+    "merge_attention",
     "quantize",
     "reduce_scatter",
     "scaled_dot_product_attention",
@@ -44,6 +47,7 @@ if TYPE_CHECKING or find_spec("torch") is not None:
     from tileweft._checkpoint import Checkpoint, LayerInfo
     from tileweft._collectives import all_gather, all_reduce, barrier, broadcast, reduce_scatter
     from tileweft._conv import Conv2d, conv2d_weight
+    from tileweft._decode import append_to_cache, decode, merge_attention
     from tileweft._gemm import gemm, linear
     from tileweft._parallel_gemm import (
         all_gather_gemm,

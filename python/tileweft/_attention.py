@@ -1,12 +1,12 @@
 """Attention for users."""
 
-from numbers import Integral, Real
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from tileweft import _attention_ops
+from tileweft._attention_options import as_number, window_sides
 from tileweft._eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 
 # In the order of the library's enumerations.
@@ -20,27 +20,6 @@ def _choice(name: str, given: str, choices: tuple[str, ...]) -> int:
     if key not in choices:
         raise ValueError(f"attention: {name} is {given!r}, but must be one of {', '.join(choices)}")
     return choices.index(key)
-
-
-def _number(name: str, given: float | None) -> float | None:
-    if given is None or isinstance(given, (float, torch.SymFloat)):
-        return given
-    if isinstance(given, (int, Real)):
-        return float(given)
-    raise TypeError(f"attention: {name} must be a number, not {type(given).__name__}")
-
-
-def _sides(window: tuple[int | None, int | None] | None, causal: bool) -> tuple[int, int]:
-    sides = (None, None) if window is None else window
-    if not isinstance(sides, tuple | list) or len(sides) != 2:
-        raise TypeError(f"attention: window is {window!r}, but must be a pair, (left, right)")
-    if not all(side is None or isinstance(side, (int, torch.SymInt, Integral)) for side in sides):
-        raise TypeError(f"attention: window is {window!r}, but its sides must be whole numbers")
-    left, right = (
-        -1 if side is None else side if isinstance(side, torch.SymInt) else max(min(int(side), 2**62), -(2**62))
-        for side in sides
-    )
-    return left, 0 if causal and right >= -1 else right
 
 
 @overload
@@ -146,9 +125,9 @@ def attention(
         sinks,
         cu_seqlens_q,
         cu_seqlens_k,
-        _number("scale", scale),
-        *_sides(window, causal),
-        _number("softcap", softcap) or 0.0,
+        as_number("attention", "scale", scale),
+        *window_sides("attention", window, causal),
+        as_number("attention", "softcap", softcap) or 0.0,
         *choices,
     )
 

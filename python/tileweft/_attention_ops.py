@@ -19,7 +19,7 @@ def new_lse(q: Tensor, wanted: bool) -> Tensor:
     return q.new_empty(shape, dtype=torch.float32)
 
 
-def _new_outputs(
+def new_outputs(
     dtype: torch.dtype, with_lse: bool, q: Tensor, k: Tensor, v: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
     """The result has its heads outside its tokens if `q` has, as PyTorch's does."""
@@ -38,7 +38,7 @@ def attention_out(o: Tensor, lse: Tensor | None, *inputs: Any) -> None:  # noqa:
 
 def attention(dtype: torch.dtype, with_lse: bool, *inputs: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401
     """Without `with_lse`, the second result is empty."""
-    o, lse = _new_outputs(dtype, with_lse, *inputs)
+    o, lse = new_outputs(dtype, with_lse, *inputs)
     attention_out(o, lse if with_lse else None, *inputs)
     return o, lse
 
@@ -60,6 +60,11 @@ def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...
     )
 
 
+def refuse_gradients(name: str, library: torch.library.Library) -> None:
+    """Makes a backward pass raise when it reaches that operator, which has two results."""
+    torch.library.register_autograd(f"tileweft::{name}", _backward, setup_context=_save, lib=library)
+
+
 _library = torch.library.Library("tileweft", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 _library.define(f"attention(ScalarType dtype, bool with_lse, {_INPUTS}) -> (Tensor, Tensor)", tags=_TAGS)
@@ -69,12 +74,12 @@ for _key in ("CPU", "CUDA"):
     _library.impl("attention", attention, _key)
     _library.impl("attention_out", attention_out, _key)
     _library.impl("attention_gradient", _refuse_gradient, _key)
-torch.library.register_fake("tileweft::attention", _new_outputs, lib=_library)
+torch.library.register_fake("tileweft::attention", new_outputs, lib=_library)
 torch.library.register_fake("tileweft::attention_out", lambda *arguments: None, lib=_library)
 torch.library.register_fake(
     "tileweft::attention_gradient", lambda like, shape, dtype: like.new_empty(shape, dtype=dtype), lib=_library
 )
-torch.library.register_autograd("tileweft::attention", _backward, setup_context=_save, lib=_library)
+refuse_gradients("attention", _library)
 
 attention_op = torch.ops.tileweft.attention.default
 attention_out_op = torch.ops.tileweft.attention_out.default

@@ -50,6 +50,35 @@ def attention(
 ) -> None:
     """`tileweft::attention`. The last three are the values of its enumerations."""
 
+def decode(
+    hooks: Hooks,
+    world: World | None,
+    sm_limit: int,
+    only_checks: bool,
+    o: _T,
+    lse: _T | None,
+    q: _T,
+    k: _T,
+    v: _T,
+    cache_seqlens: _T | None,
+    block_table: _T | None,
+    sinks: _T | None,
+    cu_seqlens_q: _T | None,
+    appended: int,
+    scale: float | None,
+    left: int,
+    right: int,
+    softcap: float,
+    constant_lists: bool,
+    /,
+) -> None:
+    """`tileweft::decode`, or with `only_checks` the errors that it would raise."""
+
+def append_to_cache(
+    hooks: Hooks, k: _T, v: _T, new_k: _T, new_v: _T, cache_seqlens: _T, block_table: _T | None, sm_limit: int, /
+) -> None: ...
+def merge_attention(hooks: Hooks, o: _T, lse: _T, outputs: _T, lses: _T, /) -> None: ...
+
 class Weight:
     """`tileweft::QuantizedWeight`. Here and below, enumerations are given as their values."""
 

@@ -1,16 +1,20 @@
 """FlashAttention-2's functions, so that `from tileweft.flash_attn import ...` can replace `from flash_attn import ...`.
 
-Only the forward pass is implemented. Dropout, ALiBi and paged keys raise NotImplementedError. Results are always
-deterministic. `return_attn_probs` gives `(out, lse, None)`, and the `lse` of a row that sees no key is -inf, not +inf.
+Only the forward pass is implemented. Dropout, ALiBi, rotary embedding and left padding raise NotImplementedError.
+Results are always deterministic. `return_attn_probs` gives `(out, lse, None)`, and the `lse` of a row that sees no key
+is -inf, not +inf.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from tileweft._attention import attention
+from tileweft._decode import decode
+from tileweft._eager import check_tensors
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 
 def flash_attn_func(
@@ -27,9 +31,17 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:  # noqa: ANN401
     """Attention over [batch, length, heads, head size]."""
-    _refuse(dropout_p, alibi_slopes, None)
+    _refuse(dropout_p, alibi_slopes)
     return _run(
-        q, k, v, return_attn_probs, scale=softmax_scale, causal=causal, window=_window(window_size), softcap=softcap
+        attention,
+        q,
+        k,
+        v,
+        return_attn_probs,
+        scale=softmax_scale,
+        causal=causal,
+        window=_window(window_size),
+        softcap=softcap,
     )
 
 
@@ -52,9 +64,65 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:  # noqa: ANN401
     """Attention over [tokens, heads, head size]. The kernel reads the lengths, so it does not need their maxima."""
-    _refuse(dropout_p, alibi_slopes, block_table)
-    options = {"scale": softmax_scale, "causal": causal, "window": _window(window_size), "softcap": softcap}
-    return _run(q, k, v, return_attn_probs, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options)
+    _refuse(dropout_p, alibi_slopes)
+    options: dict[str, Any] = {
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": _window(window_size),
+        "softcap": softcap,
+    }
+    if block_table is None:
+        return _run(
+            attention, q, k, v, return_attn_probs, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options
+        )
+    check_tensors(cu_seqlens_k=cu_seqlens_k)
+    options |= {"cache_seqlens": cu_seqlens_k.diff(), "block_table": block_table}
+    return _run(decode, q, k, v, return_attn_probs, cu_seqlens_q=cu_seqlens_q, **options)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:  # noqa: ANN401
+    """Attention over a cache, to which `k` and `v` are first appended. The kernel splits the keys as it sees fit."""
+    _refuse(0, alibi_slopes)
+    if rotary_cos is not None or rotary_sin is not None:
+        raise NotImplementedError("flash_attn: rotary embedding is not implemented; rotate q and k before the call")
+    if cache_leftpad is not None:
+        raise NotImplementedError("flash_attn: cache_leftpad is given, but left padding is not implemented")
+    check_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
+    if cache_batch_idx is not None:
+        check_tensors(cache_batch_idx=cache_batch_idx)
+        if block_table is not None:
+            raise ValueError("flash_attn: give cache_batch_idx or block_table, not both")
+        block_table = cache_batch_idx.unsqueeze(-1)
+    elif block_table is None and q.dim() == k_cache.dim() == v_cache.dim() == 4:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
+    options: dict[str, Any] = {
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": _window(window_size),
+        "softcap": softcap,
+    }
+    options |= {"block_table": block_table, "new_k": k, "new_v": v, "return_lse": return_softmax_lse}
+    return decode(q, k_cache, v_cache, cache_seqlens, **options)
 
 
 def _window(sides: tuple[int, int]) -> tuple[int, int]:
@@ -62,16 +130,14 @@ def _window(sides: tuple[int, int]) -> tuple[int, int]:
     return max(left, -1), max(right, -1)
 
 
-def _refuse(dropout_p: float, alibi_slopes: Tensor | None, block_table: Tensor | None) -> None:
+def _refuse(dropout_p: float, alibi_slopes: Tensor | None) -> None:
     if dropout_p != 0:
         raise NotImplementedError(f"flash_attn: dropout_p is {dropout_p}, but dropout is not implemented")
     if alibi_slopes is not None:
         raise NotImplementedError("flash_attn: alibi_slopes is given, but ALiBi is not implemented")
-    if block_table is not None:
-        raise NotImplementedError("flash_attn: block_table is given, but paged keys are not implemented")
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, **options: Any) -> Any:  # noqa: ANN401
+def _run(operation: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, with_lse: bool, **options: Any) -> Any:  # noqa: ANN401
     if not with_lse:
-        return attention(q, k, v, **options)
-    return (*attention(q, k, v, return_lse=True, **options), None)
+        return operation(q, k, v, **options)
+    return (*operation(q, k, v, return_lse=True, **options), None)

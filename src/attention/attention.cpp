@@ -66,33 +66,36 @@ struct AttentionCall {
   void run(std::byte* scratch) const {
     if (problem.empty()) return;
     if (!queue.device.is_cuda()) return attention_on_cpu(problem, queue.processors);
-
-    const auto input_map = [&](int which, const Stack& input, int box_rows) {
-      // An empty input loads as zeros, but needs some address. Those counters stay 0.
-      if (input.empty())
-        return map_of(queue, {{reinterpret_cast<std::byte*>(counters_of(queue) + 4), DType::f16, 1, 1, 1}}, box_rows);
-      const std::optional<std::size_t> offset = plan.staged_at.at(which);
-      if (!offset) return map_of(queue, input, box_rows);
-      const Stack staged = staged_layout(input, scratch + *offset);
-      copy_stack(queue, input, staged);
-      return map_of(queue, staged, box_rows);
-    };
-
-    const AttentionParams params{.q = input_map(0, problem.q, AttentionForm::group_rows),
-                                 .k = input_map(1, problem.k, plan.form.keys),
-                                 .v = input_map(2, problem.v, plan.form.keys),
-
-                                 .setting = static_cast<const AttentionSetting&>(problem),
-
-                                 .o_is_aligned = is_loadable(problem.o) && problem.o.first.is_whole_vectors(),
-                                 .tile_bound = plan.tile_bound,
-                                 .sorted_tiles = plan.sorted_tiles,
-                                 .counters = plan.is_persistent ? counters_of(queue) : nullptr};
-    queue.launch(plan.kernel, {.blocks = plan.blocks, .dependent = true}, params);
+    run_attention(queue, plan, problem, scratch);
   }
 };
 
 }  // namespace
+
+void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem,
+                   std::byte* workspace) {
+  const auto input_map = [&](int which, const Stack& input, int box_rows) {
+    // An empty input loads as zeros, but needs some address. Those counters stay 0.
+    if (input.empty())
+      return map_of(queue, {{reinterpret_cast<std::byte*>(counters_of(queue) + 4), DType::f16, 1, 1, 1}}, box_rows);
+    const std::optional<std::size_t> offset = plan.staged_at.at(which);
+    if (!offset) return map_of(queue, input, box_rows);
+    const Stack staged = staged_layout(input, workspace + *offset);
+    copy_stack(queue, input, staged);
+    return map_of(queue, staged, box_rows);
+  };
+
+  const AttentionParams params{.q = input_map(0, problem.q, AttentionForm::group_rows),
+                               .k = problem.cache ? TensorMap{} : input_map(1, problem.k, plan.form.keys),
+                               .v = problem.cache ? TensorMap{} : input_map(2, problem.v, plan.form.keys),
+                               .setting = static_cast<const AttentionSetting&>(problem),
+                               .o_is_aligned = is_loadable(problem.o) && problem.o.first.is_whole_vectors(),
+                               .tile_bound = plan.tile_bound,
+                               .sorted_tiles = plan.sorted_tiles,
+                               .counters = plan.is_persistent ? counters_of(queue) : nullptr,
+                               .cache = cached_keys(problem)};
+  queue.launch(plan.kernel, {.blocks = plan.blocks, .dependent = true}, params);
+}
 
 std::string attention_kernel_for(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                                  const AttentionOptions& options) {

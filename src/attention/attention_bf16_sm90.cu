@@ -3,7 +3,7 @@
 namespace tileweft::detail {
 namespace {
 
-const KernelTable table = attention_table<Half::bf16>();
+const KernelTable table = attention_table<attention_forms, Half::bf16>();
 
 }  // namespace
 }  // namespace tileweft::detail

@@ -51,9 +51,28 @@ struct Row {
   }
 };
 
+/// Loads some keys of a sequence's head from `k` or `v`.
+void load_keys(const AttentionProblem& problem, const Stack& stack, const Place& place, Range keys,
+               std::vector<float>& tile) {
+  const auto columns = static_cast<int>(stack.first.columns);
+  const auto count = static_cast<int>(keys.size());
+  if (!problem.cache)
+    return cpu::load_tile(stack[place.layer], {place.head, place.row + keys.begin, 0, count, columns}, tile);
+  const Cache& cache = *problem.cache;
+  std::vector<float> part;
+  tile.clear();
+  for (auto key = static_cast<int>(keys.begin); key < keys.end;) {
+    const int row = cache.row_of(key);
+    const int rows = std::min(cache.page_size.value() - row, static_cast<int>(keys.end) - key);
+    cpu::load_tile(stack[cache.page_of(place.layer, key)], {place.head, row, 0, rows, columns}, part);
+    tile.insert(tile.end(), part.begin(), part.end());
+    key += rows;
+  }
+}
+
 void attend(const AttentionProblem& problem, int sequence, int head, int first_row) {
   const Span queries = problem.queries.span(sequence);
-  const Span keys = problem.keys.span(sequence);
+  const Span keys = problem.key_span(sequence);
   const Place query_place = problem.queries.place(sequence, queries, head);
   const Place key_place = problem.keys.place(sequence, keys, problem.key_head(head));
   const int rows = std::min(tile_rows, queries.length - first_row);
@@ -69,15 +88,15 @@ void attend(const AttentionProblem& problem, int sequence, int head, int first_r
   const auto output_row = [&](std::size_t row) { return std::span(output).subspan(row * vo_size, vo_size); };
   cpu::load_tile(query_place.in(problem.q, queries.length), {0, first_row, 0, rows, qk_size}, q);
 
-  const Range seen = problem.band.visible(first_row, first_row + rows - 1, queries.length, keys.length);
+  const Range seen = problem.band.visible(first_row, first_row + rows - 1, queries.length, keys);
   for (std::int64_t key = seen.begin; key < seen.end; key += cpu::tile_side) {
     const int count = static_cast<int>(std::min<std::int64_t>(cpu::tile_side, seen.end - key));
-    cpu::load_tile(key_place.in(problem.k, keys.length), {0, key, 0, count, qk_size}, k);
-    cpu::load_tile(key_place.in(problem.v, keys.length), {0, key, 0, count, vo_size}, v);
+    load_keys(problem, problem.k, key_place, {key, key + count}, k);
+    load_keys(problem, problem.v, key_place, {key, key + count}, v);
     scores.assign(static_cast<std::size_t>(rows) * count, 0);
     cpu::multiply_add(q.data(), k.data(), scores.data(), rows, count, qk_size);
     for (int row = 0; row < rows; ++row) {
-      const Range reach = problem.band.reach(first_row + row, queries.length, keys.length);
+      const Range reach = problem.band.reach(first_row + row, queries.length, keys);
       const auto line = scores.begin() + std::ptrdiff_t{row} * count;
       const auto begin = line + std::clamp<std::int64_t>(reach.begin - key, 0, count);
       const auto end = line + std::clamp<std::int64_t>(reach.end - key, 0, count);

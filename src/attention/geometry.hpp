@@ -14,6 +14,7 @@ struct Span {
   int start;
   int length;
   bool is_valid = true;  ///< If not, it has been cut to fit.
+  int later = 0;         ///< Keys of the sequence that come after these, on other ranks.
 };
 
 /// Where a sequence's head starts, in a `Stack` whose batches are heads and whose rows are tokens.
@@ -82,14 +83,16 @@ struct Band {
   bool top_left = false;
 
   /// The keys that a query would see, if there were no first or last.
-  [[nodiscard]] constexpr Range reach(int query, int queries, int keys) const {
-    const std::int64_t own = std::int64_t{query} + (top_left ? 0 : keys - queries);
+  [[nodiscard]] constexpr Range reach(int query, int queries, const Span& keys) const {
+    const std::int64_t own = std::int64_t{query} + (top_left ? 0 : keys.length - queries) + keys.later;
     return {own - left, own + right + 1};
   }
 
   /// The keys that any query from `first` to `last` sees.
-  [[nodiscard]] constexpr Range visible(int first, int last, int queries, int keys) const {
-    const auto bounded = [&](std::int64_t key) { return std::min(std::max(key, std::int64_t{0}), std::int64_t{keys}); };
+  [[nodiscard]] constexpr Range visible(int first, int last, int queries, const Span& keys) const {
+    const auto bounded = [&](std::int64_t key) {
+      return std::min(std::max(key, std::int64_t{0}), std::int64_t{keys.length});
+    };
     return {bounded(reach(first, queries, keys).begin), bounded(reach(last, queries, keys).end)};
   }
 };

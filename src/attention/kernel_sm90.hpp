@@ -25,8 +25,8 @@ struct AttentionKernel {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     if (warp == 0 && ptx::elect_one()) {
       ptx::prefetch_map(params.q);
-      ptx::prefetch_map(params.k);
-      ptx::prefetch_map(params.v);
+      if (!Form.reads_cache) ptx::prefetch_map(params.k);
+      if (!Form.reads_cache) ptx::prefetch_map(params.v);
     }
     if (warp == 1 && ptx::elect_one()) shared.init();
     ptx::sync_block();
@@ -40,13 +40,14 @@ struct AttentionKernel {
     ptx::shrink_registers<Form.groups == 2 ? 40 : 32>();
     if (warp == 0) {
       lead(params, shared);
-    } else if (warp == 1 && ptx::elect_one()) {
+    } else if (warp == 1 && (Form.reads_cache || ptx::elect_one())) {
       typename Shared::BlockCursor cursor;
-      follow(shared,
-             [&](const Work& work) { load_blocks(params.v, work, shared.values, shared.value_pipeline, cursor); });
+      follow<Form.reads_cache>(shared, [&](const Work& work) {
+        load_blocks(params.v, params.cache, params.cache.v, work, shared.values, shared.value_pipeline, cursor);
+      });
     } else if (warp == 2 && ptx::elect_one()) {
       typename Shared::QueryCursor cursor;
-      follow(shared, [&](const Work& work) { load_queries(params, shared, work, cursor); });
+      follow<false>(shared, [&](const Work& work) { load_queries(params, shared, work, cursor); });
     }
   }
 
@@ -59,11 +60,13 @@ struct AttentionKernel {
     for (bool is_first = true;; is_first = false, cursor.advance()) {
       shared.work_pipeline.wait_until_empty(cursor);
       const Work work = finder.next(is_first);
-      if (ptx::elect_one()) {
+      const bool is_elected = ptx::elect_one();
+      if (is_elected) {
         shared.work[cursor.stage] = work;
         ptx::arrive(shared.work_pipeline.full[cursor.stage]);
-        load_blocks(params.k, work, shared.keys, shared.key_pipeline, key);
       }
+      if (Form.reads_cache || is_elected)
+        load_blocks(params.k, params.cache, params.cache.k, work, shared.keys, shared.key_pipeline, key);
       ptx::sync_warp();
       if (work.blocks == 0) break;
     }
@@ -71,26 +74,50 @@ struct AttentionKernel {
     finder.finish();
   }
 
-  /// For one thread: calls `load` with each tile.
-  template <class Load>
+  /// Calls `load` with each tile.
+  template <bool IsWarpWide, class Load>
   TILEWEFT_DEVICE static void follow(Shared& shared, const Load& load) {
     for (typename Shared::WorkCursor cursor;; cursor.advance()) {
       shared.work_pipeline.wait_until_full(cursor);
       const Work work = shared.work[cursor.stage];
       if (work.blocks == 0) return;
       load(work);
-      ptx::arrive(shared.work_pipeline.empty[cursor.stage]);
+      if (!IsWarpWide || ptx::lane_index() == 0) ptx::arrive(shared.work_pipeline.empty[cursor.stage]);
     }
   }
 
+  /// For one thread, or from a cache for the warp.
   template <class Ring>
-  TILEWEFT_DEVICE static void load_blocks(const TensorMap& map, const Work& work, Ring& ring,
-                                          Pipeline<Form.stages>& pipeline, Shared::BlockCursor& cursor) {
+  TILEWEFT_DEVICE static void load_blocks(const TensorMap& map, const Cache& cache, const RowSource& source,
+                                          const Work& work, Ring& ring, Pipeline<Form.stages>& pipeline,
+                                          Shared::BlockCursor& cursor) {
     TILEWEFT_NO_UNROLL
     for (int row = work.keys - work.blocks * Form.keys; row < work.keys; row += Form.keys, cursor.advance()) {
       pipeline.wait_until_empty(cursor);
-      ring[cursor.stage].load(map, work.key_place, row, pipeline.full[cursor.stage]);
+      if constexpr (Form.reads_cache) {
+        gather_block(cache, source, work.key_place, row, ring[cursor.stage]);
+        if (ptx::elect_one()) ptx::arrive(pipeline.full[cursor.stage]);
+      } else {
+        ring[cursor.stage].load(map, work.key_place, row, pipeline.full[cursor.stage]);
+      }
     }
+  }
+
+  /// The `place`'s layer is its sequence. The rows have landed on return.
+  template <class Tile>
+  TILEWEFT_DEVICE static void gather_block(const Cache& cache, const RowSource& source, const Place& place, int row,
+                                           Tile& tile) {
+    constexpr int count = 16;
+    TILEWEFT_NO_UNROLL
+    for (int first = 0; first < Form.keys; first += count) {
+      const int key = place.row + row + first + ptx::lane_index() % count;
+      const std::byte* const own =
+          key >= place.row ? source.row(cache.page_of(place.layer, key), place.head, cache.row_of(key)) : nullptr;
+      tile.template gather<count>(first, source, own);
+    }
+    ptx::wait_for_copies();
+    ptx::fence_shared_for_tma();
+    ptx::sync_warp();
   }
 
   TILEWEFT_DEVICE static void load_queries(const Params& params, Shared& shared, const Work& work,
@@ -112,12 +139,12 @@ struct AttentionKernel {
   }
 };
 
-/// The kernels of every form, for one type.
-template <Half Type>
+/// The kernels of those forms, for one type.
+template <auto Forms, Half Type>
 KernelTable attention_table() {
   return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {
-    return KernelTable{describe<AttentionKernel<attention_forms[I], Type>>(kernel_name(attention_forms[I], Type))...};
-  }(std::make_index_sequence<attention_forms.size()>());
+    return KernelTable{describe<AttentionKernel<Forms[I], Type>>(kernel_name(Forms[I], Type))...};
+  }(std::make_index_sequence<Forms.size()>());
 }
 
 }  // namespace tileweft::detail

@@ -3,6 +3,7 @@
 #include <array>
 #include <string>
 
+#include "attention/cache.hpp"
 #include "attention/setting.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
@@ -20,6 +21,7 @@ struct AttentionForm {
   int groups;  ///< Warpgroups that compute, each on rows of its own.
   int stages;  ///< Of keys, and of values.
   int query_stages;
+  bool reads_cache = false;  ///< Whether keys and values are gathered row by row, from a cache.
 
   [[nodiscard]] constexpr int rows() const { return groups * group_rows; }
 };
@@ -32,10 +34,19 @@ inline constexpr std::array attention_forms{
     AttentionForm{.qk = 192, .vo = 128, .keys = 128, .groups = 2, .stages = 2, .query_stages = 1},
     AttentionForm{.qk = 256, .vo = 256, .keys = 80, .groups = 2, .stages = 2, .query_stages = 1}};
 
+/// A third warpgroup would leave the loaders too few registers to follow pages.
+inline constexpr auto cache_forms = [] {
+  std::array<AttentionForm, attention_forms.size() - 1> forms{};
+  std::ranges::copy_if(attention_forms, forms.begin(), [](const AttentionForm& form) { return form.groups == 2; });
+  for (AttentionForm& form : forms) form.reads_cache = true;
+  return forms;
+}();
+
 /// Such as attention_sm90_128x128_bf16_d192_128.
 inline std::string kernel_name(const AttentionForm& form, Half type) {
-  return "attention_sm90_" + std::to_string(form.rows()) + "x" + std::to_string(form.keys) +
-         (type == Half::f16 ? "_f16_d" : "_bf16_d") + std::to_string(form.qk) + "_" + std::to_string(form.vo);
+  return (form.reads_cache ? "cache_attention_sm90_" : "attention_sm90_") + std::to_string(form.rows()) + "x" +
+         std::to_string(form.keys) + (type == Half::f16 ? "_f16_d" : "_bf16_d") + std::to_string(form.qk) + "_" +
+         std::to_string(form.vo);
 }
 
 /// The maps have five dimensions: column, row, *first row*, head and layer. Both rows step by a token. The copy engine
@@ -51,6 +62,8 @@ struct AttentionParams {
   int tile_bound;
   int sorted_tiles;  ///< How many of the last tiles go longest first.
   int* counters;     ///< Null if there is a block for each tile.
+
+  CachedKeys cache;  ///< For a form that reads one, in place of `k` and `v`.
 };
 
 }  // namespace tileweft::detail

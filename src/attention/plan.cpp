@@ -8,12 +8,13 @@ namespace {
 
 /// Of the forms for the smallest heads that will do, the one that spends least on a sequence of the mean length.
 AttentionForm choose_form(const AttentionProblem& problem) {
-  const AttentionForm smallest = *std::ranges::find_if(attention_forms, [&](const AttentionForm& form) {
+  const auto forms = problem.cache ? std::span<const AttentionForm>(cache_forms) : attention_forms;
+  const AttentionForm smallest = *std::ranges::find_if(forms, [&](const AttentionForm& form) {
     return form.qk >= problem.q.first.columns && form.vo >= problem.v.first.columns;
   });
   const bool varies = problem.queries.starts != nullptr;
   const int length = varies ? ceil_div(problem.queries.tokens, problem.sequences) : problem.queries.tokens;
-  return std::ranges::min(attention_forms, {}, [&](const AttentionForm& form) {
+  return std::ranges::min(forms, {}, [&](const AttentionForm& form) {
     if (form.qk != smallest.qk) return std::numeric_limits<double>::infinity();
     // A third warpgroup keeps the exponentials busier, and makes a row a sixth quicker.
     return round_up(length, form.rows()) / (form.groups == 3 ? 1.17 : 1);
@@ -32,6 +33,21 @@ bool is_loadable(const Stack& stack) {
          steps(stack.layers, stack.layer_stride);
 }
 
+RowSource rows_of(const Stack& stack) {
+  const Matrix& first = stack.first;
+  return {first.data,
+          2 * stack.layer_stride,
+          2 * first.batch_stride,
+          2 * first.row_stride,
+          first.column_stride,
+          static_cast<int>(first.columns),
+          is_loadable(stack) && first.is_whole_vectors()};
+}
+
+CachedKeys cached_keys(const AttentionProblem& problem) {
+  return {problem.cache.value_or(Cache{}), rows_of(problem.k), rows_of(problem.v)};
+}
+
 Stack staged_layout(const Stack& input, std::byte* address) {
   const Matrix layer = padded_matrix(input.first.dtype, input.first.batches, input.first.rows, input.first.columns);
   return {layer.placed_at(address), input.layers, layer.batches * layer.rows * layer.row_stride};
@@ -41,13 +57,13 @@ AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler
                              WorkspaceLayout& workspace) {
   const AttentionForm form = choose_form(problem);
   const auto stage = [&](const Stack& input) -> std::optional<std::size_t> {
-    if (input.empty() || is_loadable(input)) return std::nullopt;
+    if (input.empty() || is_loadable(input) || (problem.cache && &input != &problem.q)) return std::nullopt;
     return workspace.reserve(input.layers * padded_bytes(staged_layout(input, nullptr).first));
   };
   const auto tiles = static_cast<int>(problem.tile_bound(form.rows()));
   // Only a persistent grid can keep to a limit on SMs.
   const bool is_persistent = tiles > sms && (scheduler != AttentionScheduler::individual || sms < gpu_sms);
-  return {.kernel = kernel_name(form, problem.q.first.dtype == DType::f16 ? Half::f16 : Half::bf16),
+  return {.kernel = kernel_name(form, problem.type()),
           .form = form,
           .is_persistent = is_persistent,
           .blocks = is_persistent ? sms : tiles,

@@ -24,6 +24,9 @@ struct AttentionPlan {
 /// Whether the copy engine can reach every row of `stack`.
 bool is_loadable(const Stack& stack);
 
+RowSource rows_of(const Stack& stack);
+CachedKeys cached_keys(const AttentionProblem& problem);
+
 /// The layout of an input's padded copy, at `address`.
 Stack staged_layout(const Stack& input, std::byte* address);
 
@@ -31,6 +34,10 @@ Stack staged_layout(const Stack& input, std::byte* address);
 /// to `workspace`.
 AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms, int gpu_sms,
                              WorkspaceLayout& workspace);
+
+/// For a problem that is not empty, on a GPU.
+void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem,
+                   std::byte* workspace);
 
 /// The kernel that `attention` would choose.
 std::string attention_kernel_for(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,

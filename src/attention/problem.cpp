@@ -27,20 +27,23 @@ void require_alike(const Arguments& arguments, const Operand& first, const Opera
                    second.name, shape_text(second.tensor.sizes), what);
 }
 
-void check_shapes(const Arguments& arguments, const std::array<Operand, 4>& operands, bool varlen) {
+void check_shapes(const Arguments& arguments, const std::array<Operand, 4>& operands, int query_dims, int key_dims) {
   const auto& [q, k, v, o] = operands;
   for (const Operand& operand : operands) {
-    if (operand.tensor.sizes.size() != (varlen ? 3 : 4)) {
-      arguments.reject("{} is {}, but must be {}", operand.name, shape_text(operand.tensor.sizes),
-                       varlen ? "[tokens, heads, head size] when lengths vary" : "[batch, length, heads, head size]");
+    const int dims = &operand == &k || &operand == &v ? key_dims : query_dims;
+    if (operand.tensor.sizes.size() != dims) {
+      arguments.reject(
+          "{} is {}, but must be {}", operand.name, shape_text(operand.tensor.sizes),
+          dims == 3 ? "[tokens, heads, head size] when lengths vary" : "[batch, length, heads, head size]");
     }
     require_sizes(arguments.operation(), operand.name, operand.tensor.sizes);
-    if (!varlen) require_alike(arguments, q, operand, 0, "batches");
     if (operand.tensor.sizes[-1] > max_head_size) {
       arguments.reject("{} has a head size of {}, but the most is {}", operand.name, operand.tensor.sizes[-1],
                        max_head_size);
     }
   }
+  if (query_dims == 4) require_alike(arguments, q, o, 0, "batches");
+  if (key_dims == 4) require_alike(arguments, k, v, 0, "batches");
   require_alike(arguments, q, k, -1, "head sizes");
   require_alike(arguments, k, v, -3, "lengths");
   require_alike(arguments, k, v, -2, "heads");
@@ -54,17 +57,13 @@ void check_shapes(const Arguments& arguments, const std::array<Operand, 4>& oper
   }
 }
 
-/// Records the operand, and views it with heads for batches and tokens for rows.
-Stack heads_of(Arguments& arguments, const Operand& operand, bool packs_heads, bool written = false) {
-  arguments.floats(operand.name, operand.tensor, written);
-  ConstTensor view = operand.tensor;
+/// As `heads_of`, but if it `packs_heads` there is one batch, whose rows are all heads of all tokens.
+Stack stack_of(Arguments& arguments, const Operand& operand, bool packs_heads, bool written = false) {
+  const ConstTensor& view = operand.tensor;
+  const Stack by_heads = heads_of(arguments, operand.name, view, written);
+  if (!packs_heads) return by_heads;
   const std::int64_t tokens = view.sizes[-3];
   const std::int64_t heads = view.sizes[-2];
-  if (!packs_heads) {
-    std::swap(view.sizes[-3], view.sizes[-2]);
-    std::swap(view.strides[-3], view.strides[-2]);
-    return as_stack(view);
-  }
   if (tokens > 1 && heads > 1 && view.sizes[2] > 0 && view.strides[0] != heads * view.strides[1]) {
     arguments.reject("{} has strides {}, but must have no gap between tokens when it is packed by heads", operand.name,
                      shape_text(view.strides));
@@ -111,34 +110,6 @@ ScoreParams score_params(float scale, float softcap) {
   return scale > 0 ? ScoreParams{Prepare::nothing, 1, factor} : ScoreParams{Prepare::scale, -1, factor};
 }
 
-void check_varlen(Arguments& arguments, const Varlen& varlen, AttentionSetting& setting) {
-  const auto take = [&](std::string_view name, const ConstTensor& starts, Side& side) {
-    const Matrix list = arguments.integers(name, starts);
-    side.starts = reinterpret_cast<const int*>(list.data);
-    side.start_stride = list.column_stride;
-    side.start_count = static_cast<int>(list.columns);
-    return list.columns;
-  };
-  const std::int64_t q_count = take("cu_seqlens_q", varlen.cu_seqlens_q, setting.queries);
-  const std::int64_t k_count = take("cu_seqlens_k", varlen.cu_seqlens_k, setting.keys);
-  if (q_count != k_count || q_count == 0) {
-    arguments.reject(
-        "cu_seqlens_q has {} entries and cu_seqlens_k has {}, but each must have one more than there are sequences",
-        q_count, k_count);
-  }
-  setting.sequences = static_cast<int>(q_count - 1);
-  if (!arguments.device().is_cuda()) require_valid_starts(arguments, setting);
-}
-
-Matrix check_lse(Arguments& arguments, const Tensor& lse, const Dims& q_sizes) {
-  const Dims sizes = q_sizes.size() == 3 ? Dims{q_sizes[1], q_sizes[0]} : Dims{q_sizes[0], q_sizes[2], q_sizes[1]};
-  if (lse.sizes != sizes) arguments.reject("lse is {}, but must be {}", shape_text(lse.sizes), shape_text(sizes));
-  const Matrix matrix = arguments.output("lse", lse);
-  if (lse.dtype != DType::f32)
-    arguments.reject(ErrorKind::wrong_type, "lse is {}, but must be f32", name_of(lse.dtype));
-  return matrix;
-}
-
 Matrix check_sinks(Arguments& arguments, const ConstTensor& sinks, int heads) {
   if (sinks.sizes != Dims{heads})
     arguments.reject("sinks is {}, but must be [{}], one value for each head of q", shape_text(sinks.sizes), heads);
@@ -152,17 +123,38 @@ double AttentionProblem::tile_bound(int rows) const {
   return queries.heads * (queries.starts == nullptr ? whole * sequences : whole + sequences - 1);
 }
 
-AttentionProblem check_attention(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
-                                 const Tensor& o, const AttentionOptions& options) {
+Stack heads_of(Arguments& arguments, std::string_view name, const ConstTensor& tensor, bool written) {
+  arguments.floats(name, tensor, written);
+  ConstTensor view = tensor;
+  std::swap(view.sizes[-3], view.sizes[-2]);
+  std::swap(view.strides[-3], view.strides[-2]);
+  return as_stack(view);
+}
+
+Dims lse_sizes(const Dims& sizes) {
+  return sizes.size() == 3 ? Dims{sizes[1], sizes[0]} : Dims{sizes[0], sizes[2], sizes[1]};
+}
+
+Matrix check_lse(Arguments& arguments, const Tensor& lse, const Dims& q_sizes) {
+  const Dims sizes = lse_sizes(q_sizes);
+  if (lse.sizes != sizes) arguments.reject("lse is {}, but must be {}", shape_text(lse.sizes), shape_text(sizes));
+  const Matrix matrix = arguments.output("lse", lse);
+  if (lse.dtype != DType::f32)
+    arguments.reject(ErrorKind::wrong_type, "lse is {}, but must be f32", name_of(lse.dtype));
+  return matrix;
+}
+
+AttentionProblem check_tensors(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                               const Tensor& o, const AttentionOptions& options, int query_dims, int key_dims) {
   const std::array<Operand, 4> operands{{{"q", q}, {"k", k}, {"v", v}, {"o", o}}};
-  check_shapes(arguments, operands, options.varlen.has_value());
+  check_shapes(arguments, operands, query_dims, key_dims);
   check_scalars(arguments, options);
   const bool packs_heads = options.varlen && options.varlen->packing == Packing::heads;
   AttentionProblem problem;
-  problem.q = heads_of(arguments, operands[0], packs_heads);
-  problem.k = heads_of(arguments, operands[1], packs_heads);
-  problem.v = heads_of(arguments, operands[2], packs_heads);
-  problem.o = heads_of(arguments, operands[3], packs_heads, true);
+  problem.q = stack_of(arguments, operands[0], packs_heads);
+  problem.k = stack_of(arguments, operands[1], packs_heads);
+  problem.v = stack_of(arguments, operands[2], packs_heads);
+  problem.o = stack_of(arguments, operands[3], packs_heads, true);
   if (q.dtype == DType::f32) arguments.reject(ErrorKind::wrong_type, "q is f32, but must be f16 or bf16");
   if (k.dtype != q.dtype || v.dtype != q.dtype) {
     arguments.reject(ErrorKind::wrong_type, "k is {} and v is {}, but both must have q's type, {}", name_of(k.dtype),
@@ -180,30 +172,51 @@ AttentionProblem check_attention(Arguments& arguments, const ConstTensor& q, con
   problem.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(std::max<std::int64_t>(q.sizes[-1], 1))));
   problem.softcap = options.softcap;
   problem.scores = score_params(problem.scale, problem.softcap);
-  if (options.varlen) check_varlen(arguments, *options.varlen, problem);
   if (options.sinks) problem.sinks = check_sinks(arguments, *options.sinks, problem.queries.heads);
   if (options.lse) problem.lse = check_lse(arguments, *options.lse, q.sizes);
-  if (!problem.empty() && problem.tile_bound(least_tile_rows) > max_tiles) {
-    arguments.reject("q is {} in {} sequences, but must have at most 2^30 tiles of {} rows over all heads",
-                     shape_text(q.sizes), problem.sequences, least_tile_rows);
-  }
   return problem;
 }
 
-void require_valid_starts(const Arguments& arguments, const AttentionSetting& setting) {
-  const auto check = [&](std::string_view name, const Side& side) {
-    int previous = 0;
-    for (int i = 0; i <= setting.sequences; ++i) {
-      const int start = side.entry(i);
-      if (start < previous)
-        arguments.reject("cu_seqlens_{}[{}] is {}, but must not decrease: the least is {}", name, i, start, previous);
-      if (start > side.tokens)
-        arguments.reject("cu_seqlens_{0}[{1}] is {2}, but {0} has only {3} tokens", name, i, start, side.tokens);
-      previous = start;
+void check_starts(Arguments& arguments, std::string_view name, const ConstTensor& starts, Side& side) {
+  const Matrix list = arguments.integers(name == "q" ? "cu_seqlens_q" : "cu_seqlens_k", starts);
+  side.starts = reinterpret_cast<const int*>(list.data);
+  side.start_stride = list.column_stride;
+  side.start_count = static_cast<int>(list.columns);
+  for (int i = 0, previous = 0; i < side.start_count && !arguments.device().is_cuda(); ++i) {
+    const int start = side.entry(i);
+    if (start < previous)
+      arguments.reject("cu_seqlens_{}[{}] is {}, but must not decrease: the least is {}", name, i, start, previous);
+    if (start > side.tokens)
+      arguments.reject("cu_seqlens_{0}[{1}] is {2}, but {0} has only {3} tokens", name, i, start, side.tokens);
+    previous = start;
+  }
+}
+
+void require_few_tiles(const Arguments& arguments, const AttentionProblem& problem, const Dims& q_sizes) {
+  if (problem.empty() || problem.tile_bound(least_tile_rows) <= max_tiles) return;
+  arguments.reject("q is {} in {} sequences, but must have at most 2^30 tiles of {} rows over all heads",
+                   shape_text(q_sizes), problem.sequences, least_tile_rows);
+}
+
+AttentionProblem check_attention(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                                 const Tensor& o, const AttentionOptions& options) {
+  const int dims = options.varlen ? 3 : 4;
+  AttentionProblem problem = check_tensors(arguments, q, k, v, o, options, dims, dims);
+  if (options.varlen) {
+    check_starts(arguments, "q", options.varlen->cu_seqlens_q, problem.queries);
+    check_starts(arguments, "k", options.varlen->cu_seqlens_k, problem.keys);
+    const int count = problem.queries.start_count;
+    if (count != problem.keys.start_count || count == 0) {
+      arguments.reject(
+          "cu_seqlens_q has {} entries and cu_seqlens_k has {}, but each must have one more than there are sequences",
+          count, problem.keys.start_count);
     }
-  };
-  check("q", setting.queries);
-  check("k", setting.keys);
+    problem.sequences = count - 1;
+  } else {
+    require_alike(arguments, {"q", q}, {"k", k}, 0, "batches");
+  }
+  require_few_tiles(arguments, problem, q.sizes);
+  return problem;
 }
 
 }  // namespace tileweft::detail

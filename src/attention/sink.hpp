@@ -1,8 +1,6 @@
 #pragma once
 
-#include <numbers>
-
-#include "attention/softmax.hpp"
+#include "attention/partial.hpp"
 #include "attention/work.hpp"
 #include "kernels/slab.hpp"
 
@@ -43,22 +41,18 @@ class AttentionSink {
 
  private:
   TILEWEFT_DEVICE void normalize(Slab<Form.vo>& output, const RowTotals& totals, const Work& work, int row) const {
-    constexpr float ln2 = std::numbers::ln2_v<float>;
     RowPair factor{};
     std::array<bool, 2> sees_any{};
     TILEWEFT_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float sum = totals.sum[half];
-      sum += ptx::exchange(sum, 1);
-      sum += ptx::exchange(sum, 2);
+      float sum = totals.row_sum(half);
       if (!work.is_valid) sum = not_a_number;
       sees_any[half] = sum != 0;
-      factor[half] = ptx::reciprocal(sum);
-      float lse = std::fma(totals.base[half], setting_.scores.factor * ln2, ptx::log2(sum) * ln2);
-      if (setting_.sinks.data != nullptr) add_sink(work.head, lse, factor[half]);
+      const RowEnd end = end_row(setting_, work.head, totals.base[half], sum);
+      factor[half] = end.factor;
       const int own_row = row + ptx::lane_index() / 4 + 8 * half;
       if (setting_.lse.data != nullptr && own_row >= 0 && ptx::lane_index() % 4 == 0) {
-        *reinterpret_cast<float*>(setting_.lse.at(work.query_place.layer, work.head, work.start + own_row)) = lse;
+        *reinterpret_cast<float*>(setting_.lse.at(work.query_place.layer, work.head, work.start + own_row)) = end.lse;
       }
     }
     TILEWEFT_UNROLL
@@ -66,16 +60,6 @@ class AttentionSink {
     if (ptx::all_lanes(sees_any[0] && sees_any[1])) return;
     TILEWEFT_UNROLL
     for (int i = 0; i < Form.vo / 2; ++i) output.sums[i] = sees_any[row_of(i)] ? output.sums[i] : 0;
-  }
-
-  TILEWEFT_DEVICE void add_sink(int head, float& lse, float& factor) const {
-    float sink = 0;
-    with_type(setting_.sinks.dtype,
-              [&]<DType Type>() { sink = Packed<Type, 1>::load(setting_.sinks.at(0, 0, head))[0]; });
-    if (sink == -infinity) return;
-    const float ratio = ptx::exp2(-std::abs(sink - lse) * std::numbers::log2e_v<float>);
-    factor *= (sink > lse ? ratio : 1) * ptx::reciprocal(1 + ratio);
-    lse = std::fmax(sink, lse) + ptx::log2(1 + ratio) * std::numbers::ln2_v<float>;
   }
 
   /// One row of each four lanes, whose pairs are 4 apart in `sums`. Those lanes store 32 bytes at a time, since L2

@@ -7,7 +7,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "attention/params.hpp"
+#include "attention/setting.hpp"
 #include "tileweft/detail/ptx/math.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
@@ -60,6 +60,11 @@ TILEWEFT_DEVICE void mask_scores(std::array<float, Count>& scores, int first, in
 struct RowTotals {
   RowPair base{-infinity, -infinity};
   RowPair sum{};  ///< Of this lane's weights.
+
+  [[nodiscard]] TILEWEFT_DEVICE float row_sum(int row) const {
+    const float pair = sum[row] + ptx::exchange(sum[row], 1);
+    return pair + ptx::exchange(pair, 2);
+  }
 };
 
 /// The base need not be a row's greatest score, only near enough that no weight overflows. So it is set from the first

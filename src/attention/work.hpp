@@ -1,6 +1,8 @@
 #pragma once
 
+#include "attention/pages.hpp"
 #include "attention/params.hpp"
+#include "kernels/scan.hpp"
 #include "tileweft/detail/ptx/atomic.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
@@ -78,12 +80,7 @@ class WorkFinder {
     for (; passed_sequences_ < setting_.sequences; passed_sequences_ += warp_size) {
       const int own = passed_sequences_ + lane;
       const int tiles = own < setting_.sequences ? ceil_div(setting_.queries.span(own).length, Form.rows()) : 0;
-      int through = tiles;
-      TILEWEFT_UNROLL
-      for (int distance = 1; distance < warp_size; distance *= 2) {
-        const int before = ptx::broadcast(through, std::max(lane - distance, 0));
-        if (lane >= distance) through += before;
-      }
+      const int through = warp::running_sum(tiles);
       const int ended = ptx::count_lanes(passed_tiles_ + through <= slot);
       if (ended < warp_size) {
         sequence = passed_sequences_ + ended;
@@ -104,13 +101,27 @@ class WorkFinder {
     return {heads - last_heads + in_last % last_heads, in_last / last_heads};
   }
 
-  [[nodiscard]] TILEWEFT_DEVICE Work describe(int sequence, Span queries, int head, int tile) const {
-    const Span keys = setting_.keys.span(sequence);
+  /// A sequence that lacks a page has none.
+  TILEWEFT_DEVICE Span keys_of(int sequence, int queries) {
+    if constexpr (Form.reads_cache) {
+      const Span keys = params_.cache.span(sequence);
+      if (sequence == sound_sequence_) return keys;
+      if (!warp::has_pages(params_.cache, sequence, setting_.band.visible(0, queries - 1, queries, keys)))
+        return {0, 0, false};
+      sound_sequence_ = sequence;
+      return keys;
+    } else {
+      return setting_.keys.span(sequence);
+    }
+  }
+
+  TILEWEFT_DEVICE Work describe(int sequence, Span queries, int head, int tile) {
+    const Span keys = keys_of(sequence, queries.length);
     const bool is_valid = queries.is_valid && keys.is_valid && !setting_.queries.is_contested(sequence);
     const int row = queries.length - (tile + 1) * Form.rows();
     const Range seen =
-        setting_.band.visible(std::max(row, 0), row + Form.rows() - 1, queries.length, is_valid ? keys.length : 0);
-    const Range reach = setting_.band.reach(row, queries.length, keys.length);
+        setting_.band.visible(std::max(row, 0), row + Form.rows() - 1, queries.length, is_valid ? keys : Span{});
+    const Range reach = setting_.band.reach(row, queries.length, keys);
     const int count = static_cast<int>(seen.size());
     const auto among_seen = [&](std::int64_t key) {
       return static_cast<int>(std::min(std::max(key - seen.begin, std::int64_t{-Form.rows()}), std::int64_t{count}));
@@ -132,7 +143,8 @@ class WorkFinder {
   const AttentionParams& params_;
   const AttentionSetting& setting_;
   int passed_sequences_ = 0;
-  int passed_tiles_ = 0;  ///< Of one head, in those.
+  int passed_tiles_ = 0;     ///< Of one head, in those.
+  int sound_sequence_ = -1;  ///< The last that was found to have its pages.
 };
 
 }  // namespace tileweft::detail

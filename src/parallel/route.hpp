@@ -7,10 +7,11 @@
 
 #include "gemm/problem.hpp"
 #include "parallel/relay_params.hpp"
+#include "tileweft/decode.hpp"
 #include "tileweft/parallel_gemm.hpp"
 #include "world/exchange.hpp"
 
-// What all the GEMMs across ranks check and decide alike.
+// What the operations across ranks check and decide alike.
 
 namespace tileweft::detail {
 
@@ -76,6 +77,8 @@ Needs needs_of(const Given&... given) {
   return needs;
 }
 
+Needs needs_for(const World& world, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
+                const DecodeOptions& options);
 Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                 const AllGatherGemmOptions& options);
 Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,

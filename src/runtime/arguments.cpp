@@ -57,8 +57,9 @@ Stack Arguments::floats(std::string_view name, const ConstTensor& tensor, bool w
   return add(name, tensor, written);
 }
 
-Matrix Arguments::integers(std::string_view name, const ConstTensor& tensor) {
-  if (tensor.sizes.size() != 1) reject("{} is {}, but must have 1 dimension", name, shape_text(tensor.sizes));
+Matrix Arguments::integers(std::string_view name, const ConstTensor& tensor, int dims) {
+  if (tensor.sizes.size() != dims)
+    reject("{} is {}, but must have {} dimension{}", name, shape_text(tensor.sizes), dims, dims == 1 ? "" : "s");
   if (tensor.dtype != DType::i32 && tensor.dtype <= DType::i8)
     reject(ErrorKind::wrong_type, "{} is {}, but must be i32", name, name_of(tensor.dtype));
   return add(name, tensor, false).first;

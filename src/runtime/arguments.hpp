@@ -38,8 +38,8 @@ class Arguments {
   Matrix any_matrix(std::string_view name, const ConstTensor& tensor, bool written = false);
   /// Floats that it reads or writes, in up to four dimensions whose number the caller has checked.
   Stack floats(std::string_view name, const ConstTensor& tensor, bool written = false);
-  /// A list of integers that it reads.
-  Matrix integers(std::string_view name, const ConstTensor& tensor);
+  /// A list or a table of integers that it reads.
+  Matrix integers(std::string_view name, const ConstTensor& tensor, int dims = 1);
   /// Memory that it reads, in a layout of its own.
   void bytes(std::string_view name, std::span<const std::byte> memory, Device device);
   /// Memory that it writes, if the caller gave any.

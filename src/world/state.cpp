@@ -49,6 +49,7 @@ std::string_view name_of(Operation operation) {
                                                                                              "gemm_all_scatter",
                                                                                              "gemm_all_reduce",
                                                                                              "w4a16_gemm_all_reduce",
+                                                                                             "decode",
                                                                                              "allocate",
                                                                                              "World",
                                                                                              "a kernel"};

@@ -1,7 +1,8 @@
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
 
 add_library(tileweft_emulator OBJECT
-  driver.cpp global_memory.cpp machine.cpp nccl.cpp scheduler.cpp shared_memory.cpp streams.cpp tma.cpp wgmma.cpp)
+  driver.cpp global_memory.cpp machine.cpp mma.cpp nccl.cpp scheduler.cpp shared_memory.cpp streams.cpp tma.cpp
+  wgmma.cpp)
 target_include_directories(tileweft_emulator BEFORE PUBLIC twins "${PROJECT_SOURCE_DIR}")
 target_link_libraries(tileweft_emulator PUBLIC tileweft_flags tileweft_fmt Boost::context)
 target_compile_options(tileweft_emulator PUBLIC -fno-strict-aliasing)

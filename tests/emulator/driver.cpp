@@ -33,7 +33,7 @@ std::string why_no_gpu() { return {}; }
 GpuInfo gpu_info(int /*gpu*/) {
   return {.name = "emulator",
           .architecture = 90,
-          .sm_count = emulator::sm_count,
+          .sm_count = emulator::sm_count(),
           .l2_bytes = 0,
           .memory_bytes = 1U << 31U,
           .memory_bytes_per_second = 400e9};
@@ -139,7 +139,7 @@ void load_kernel(int /*gpu*/, const Kernel& kernel) {
 }
 
 int resident_clusters(int /*gpu*/, const Kernel& kernel, int cluster_blocks) {
-  return emulator::sm_count * kernel.blocks_per_sm / cluster_blocks;
+  return emulator::sm_count() * kernel.blocks_per_sm / cluster_blocks;
 }
 
 void launch(int gpu, const Kernel& kernel, const Grid& grid, const void* params, Stream stream) {

@@ -43,7 +43,10 @@ std::size_t offset_of(const void* pointer) {
 void check_access(const void* pointer, std::size_t bytes, bool is_write) {
   Thread* thread = running();
   if (thread == nullptr) return;
-  if (offset_of(pointer) < arena_bytes) return thread->check_access(pointer, bytes);
+  if (offset_of(pointer) < arena_bytes) {
+    return thread->loads_constants && !is_write ? check_global(thread->block.grid.gpu, pointer, bytes)
+                                                : thread->check_access(pointer, bytes);
+  }
   for (Block& block : thread->block.cluster.blocks) {
     if (!block.shared.is_near(pointer)) continue;
     SharedMemory& shared = block.cluster.block(block.in_cluster()).shared;

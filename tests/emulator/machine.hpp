@@ -105,8 +105,11 @@ struct Thread {
   std::vector<Shadow*> unfenced = {};  ///< What it has written to shared memory since its last proxy fence.
   int fenced_acquires = 0;
   bool has_waited_for_earlier_kernel = false;
+  bool loads_constants = false;
   bool has_let_next_kernel_start = false;
   Reads stores = {};
+  /// Its copies to shared memory that nothing awaits yet: where each goes, and its bytes.
+  std::vector<std::pair<std::uint32_t, std::span<const std::byte>>> copies = {};
 
   /// Reports a fault unless it may touch these bytes of global memory.
   void check_access(const void* pointer, std::size_t bytes) const;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <mutex>
@@ -60,7 +61,7 @@ bool has_room(const Queue& queue, const Grid& grid) {
   int taken = footprint(grid);
   for (const Cluster& cluster : resident_clusters())
     taken += cluster.grid.gpu == grid.gpu ? footprint(cluster.grid) : 0;
-  return taken <= 4 * sm_count;
+  return taken <= 4 * sm_count();
 }
 
 /// Starts what can start of the stream's first piece of work.
@@ -148,6 +149,11 @@ void wait_for(const std::function<bool(const Queue&)>& is_awaited) {
 }
 
 }  // namespace
+
+int sm_count() {
+  static const char* const text = std::getenv("TILEWEFT_EMULATED_SMS");  // NOLINT(concurrency-mt-unsafe): none sets it.
+  return text == nullptr ? 16 : std::stoi(text);
+}
 
 void enqueue(int gpu, Stream stream, Work work) {
   const Key key{gpu, stream};

@@ -12,7 +12,8 @@
 
 namespace tileweft::emulator {
 
-inline constexpr int sm_count = 16;
+/// Of each GPU: `TILEWEFT_EMULATED_SMS`, or 16.
+int sm_count();
 
 enum class Headway : std::uint8_t { none, some, done };
 

@@ -42,8 +42,8 @@ TEST_F(Ptx, EveryKernelKeepsTheRules) {
     EXPECT_THAT(broken_rules(kernel), IsEmpty()) << name;
     across_ranks += kernel.find("ld.acquire.sys") == std::string::npos ? 0 : 1;
   }
-  EXPECT_EQ(across_ranks, 30)
-      << "8 gathering GEMMs, 12 scattering, 2 of couriers, 6 collectives, the barrier and a message";
+  EXPECT_EQ(across_ranks, 36)
+      << "8 gathering GEMMs, 12 scattering, 2 of couriers, 6 decodes, 6 collectives, the barrier and a message";
 }
 
 TEST_F(Ptx, ASpoiledKernelBreaksThem) {

@@ -35,6 +35,7 @@ enum class Operation : std::uint8_t {
   gemm_all_scatter,
   gemm_all_reduce,
   w4a16_gemm_all_reduce,
+  decode,
   allocate,
   host_meeting,
   user_kernel,

@@ -28,11 +28,11 @@ if find_spec("torch") is None:
 
 import torch  # noqa: E402
 
-from tileweft.bench import attention, gemm, parallel, w4a16, wgrad  # noqa: E402
+from tileweft.bench import attention, decode, gemm, parallel, w4a16, wgrad  # noqa: E402
 
 # The first whose columns a file has is taken, so each stands before those whose columns it includes.
 _FAMILIES = {wgrad.GROUPED_COLUMNS: wgrad} | {
-    family.COLUMNS: family for family in (parallel, wgrad, w4a16, gemm, attention)
+    family.COLUMNS: family for family in (parallel, wgrad, w4a16, gemm, attention, decode)
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -49,7 +50,17 @@ def verify(q: Tensor, k: Tensor, v: Tensor, o: Tensor, causal: bool) -> None:
 
 
 def run_case(case: Case, which: str, dtype: torch.dtype, device: torch.device) -> Result:
-    batch, heads_q, heads_kv, seq_q, seq_kv, dim_qk, dim_vo, flag = case.sizes
+    def ours(q: Tensor, k: Tensor, v: Tensor, o: Tensor) -> None:
+        tileweft.attention(q, k, v, causal=case.sizes[-1] == 1, anchor="top_left", out=o)
+
+    return compare(case, case.sizes, ours, dtype, device)
+
+
+def compare(
+    case: Case, sizes: Sequence[int], ours: Callable[..., None], dtype: torch.dtype, device: torch.device
+) -> Result:
+    """`sizes` are in the order of `COLUMNS`. `ours` takes q, k, v and the output."""
+    batch, heads_q, heads_kv, seq_q, seq_kv, dim_qk, dim_vo, flag = sizes
     causal = flag == 1
     shapes = (seq_q, heads_q, dim_qk), (seq_kv, heads_kv, dim_qk), (seq_kv, heads_kv, dim_vo), (seq_q, heads_q, dim_vo)
     size = batch * sum(map(math.prod, shapes)) * dtype.itemsize
@@ -58,17 +69,15 @@ def run_case(case: Case, which: str, dtype: torch.dtype, device: torch.device) -
         for _ in range(copies_to_defeat_cache(device, size))
     ]
 
-    def ours(copy: int) -> None:
-        q, k, v, o = sets[copy]
-        tileweft.attention(q, k, v, causal=causal, anchor="top_left", out=o)
-
     def theirs(copy: int) -> None:
         q, k, v, _ = (x.transpose(1, 2) for x in sets[copy])
         torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=heads_q != heads_kv)
 
     on_gpu = device.type == "cuda"
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if on_gpu else contextlib.nullcontext():
-        seconds = time_rivals([ours, theirs], len(sets), device, lambda: sets[0][3].fill_(math.nan))
+        seconds = time_rivals(
+            [lambda copy: ours(*sets[copy]), theirs], len(sets), device, lambda: sets[0][3].fill_(math.nan)
+        )
     q, k, v, o = sets[0]
     verify(q, k, v, o, causal)
     return Result(

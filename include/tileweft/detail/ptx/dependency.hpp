@@ -9,6 +9,9 @@ namespace tileweft::detail::ptx {
 /// Waits for that kernel, and its writes. Until then, a thread may only prefetch, or read constants.
 TILEWEFT_DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+/// Says that until it waits, this thread's ordinary loads are of constants. It costs nothing.
+TILEWEFT_DEVICE void expect_only_constants() {}
+
 /// Starts bringing a cache line into L2, where no later write can leave it stale.
 TILEWEFT_DEVICE void prefetch_line(const std::byte* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

@@ -44,6 +44,9 @@ TILEWEFT_DEVICE Word exchange(Word value, int mask) {
 /// Warp-wide: how many lanes pass true.
 TILEWEFT_DEVICE int count_lanes(bool value) { return __popc(__ballot_sync(~0U, static_cast<int>(value))); }
 
+/// Warp-wide: the sum of what the lanes pass.
+TILEWEFT_DEVICE int sum_lanes(int value) { return __reduce_add_sync(~0U, value); }
+
 /// Warp-wide: whether every lane passes true.
 TILEWEFT_DEVICE bool all_lanes(bool value) { return __all_sync(~0U, static_cast<int>(value)) != 0; }
 

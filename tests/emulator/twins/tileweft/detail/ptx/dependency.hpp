@@ -9,6 +9,8 @@ inline void wait_for_earlier_kernel(Site site = Site::current()) {
   emulator::at(site).has_waited_for_earlier_kernel = true;
 }
 
+inline void expect_only_constants(Site site = Site::current()) { emulator::at(site).loads_constants = true; }
+
 inline void prefetch_line(const std::byte* global, Site site = Site::current()) {
   emulator::check_global(emulator::at(site).block.grid.gpu, global, 1);
 }

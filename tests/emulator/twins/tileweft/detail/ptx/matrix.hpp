@@ -29,4 +29,18 @@ inline Pairs load_matrices(const Vector& row, Site site = Site::current()) {
   return {*words[0], *words[1], *words[2], *words[3]};
 }
 
+inline Pairs load_turned_matrices(const Vector& row, Site site = Site::current()) {
+  static_cast<void>(shared_address(&row));
+  std::pair<Vector, Pairs> operand{row, {}};
+  emulator::warp_wide(site, operand, [](const auto& lanes) {
+    for (int lane = 0; lane < warp_size; ++lane) {
+      for (int i = 0; i < 8; ++i) {
+        const std::uint32_t word = lanes[i / 2 * 8 + lane % 4 * 2 + i % 2]->first.words[lane / 8];
+        lanes[lane]->second[i / 2] |= (word >> (lane / 4 % 2 * 16) & 0xFFFFU) << (i % 2 * 16);
+      }
+    }
+  });
+  return operand.second;
+}
+
 }  // namespace tileweft::detail::ptx

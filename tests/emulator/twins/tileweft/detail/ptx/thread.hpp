@@ -32,14 +32,16 @@ Word exchange(Word value, int mask, Site site = Site::current()) {
   return std::bit_cast<Word>(broadcast(std::bit_cast<int>(value), lane_index() ^ mask, site));
 }
 
-inline int count_lanes(bool value, Site site = Site::current()) {
-  int count = value ? 1 : 0;
-  emulator::warp_wide(site, count, [](const auto& lanes) {
-    const auto total = std::ranges::count_if(lanes, [](const int* each) { return *each != 0; });
-    for (int* each : lanes) *each = static_cast<int>(total);
+inline int sum_lanes(int value, Site site = Site::current()) {
+  emulator::warp_wide(site, value, [](const auto& lanes) {
+    int total = 0;
+    for (const int* each : lanes) total += *each;
+    for (int* each : lanes) *each = total;
   });
-  return count;
+  return value;
 }
+
+inline int count_lanes(bool value, Site site = Site::current()) { return sum_lanes(value ? 1 : 0, site); }
 
 inline bool all_lanes(bool value, Site site = Site::current()) { return count_lanes(value, site) == warp_size; }
 

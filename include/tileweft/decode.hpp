@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "tileweft/attention.hpp"
+
+namespace tileweft {
+
+class World;
+
+/// The last query stands at the last key. Fields that `AttentionOptions` has too mean the same.
+struct DecodeOptions {
+  /// [B], i32, on the device of `q`: the keys that each sequence has. Unset: as many as fit.
+  std::optional<ConstTensor> cache_seqlens = std::nullopt;
+  /// [B, the most pages], i32: each sequence's pages, in order. Only the entries for keys that it sees are read.
+  std::optional<ConstTensor> block_table = std::nullopt;
+  /// Keys that `append_to_cache` has put after those that `cache_seqlens` counts.
+  std::int64_t appended = 0;
+  std::optional<float> scale = std::nullopt;
+  bool causal = false;
+  SlidingWindow window = {};
+  float softcap = 0.0F;
+  std::optional<ConstTensor> sinks = std::nullopt;
+  std::optional<Tensor> lse = std::nullopt;
+  /// [B + 1], i32. With it, `q` and `o` are [total, H, D], as for `Varlen`.
+  std::optional<ConstTensor> cu_seqlens_q = std::nullopt;
+  /// A promise that whatever wrote `cache_seqlens` and `block_table` ended before the stream's last kernel began, as in
+  /// a model's layers. The call then starts fetching keys while that kernel ends. Breaking it is undefined.
+  bool constant_lists = false;
+};
+
+/// Attention over a cache of keys and values, whose lengths and pages are read on the device.
+///
+/// `q` is [B, Sq, Hq, Dqk] and `o` is [B, Sq, Hq, Dv]. `k` is [B, capacity, Hkv, Dqk], or with a `block_table` [pages,
+/// page size, Hkv, Dqk], and `v` likewise. Types, heads and strides are as for `attention`. A length or a page that is
+/// out of range is refused on the CPU, and on a GPU makes that sequence's results NaN.
+TILEWEFT_API void decode(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
+                         const DecodeOptions& options = {}, const Launch& launch = {});
+
+TILEWEFT_API std::size_t decode_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                                                const Tensor& o, const DecodeOptions& options = {});
+
+/// The same over a cache that is split along the sequence, with the earliest keys on rank 0. Each rank passes the same
+/// `q` and `sinks` and its own cache, which may hold no keys, and ends with all of `o`.
+///
+/// `cache_seqlens` may also be [ranks, B], with every rank's lengths, and must be if a mask can hide any key. The
+/// `appended` keys are the last rank's. There is no `cu_seqlens_q`.
+TILEWEFT_API void decode(World& world, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                         const Tensor& o, const DecodeOptions& options = {}, const Launch& launch = {});
+
+TILEWEFT_API std::size_t decode_workspace_bytes(const World& world, const ConstTensor& q, const ConstTensor& k,
+                                                const ConstTensor& v, const Tensor& o,
+                                                const DecodeOptions& options = {});
+
+struct AppendOptions {
+  std::optional<ConstTensor> block_table = std::nullopt;
+};
+
+/// Copies `new_k` [B, tokens, Hkv, Dqk] and `new_v` into a cache, after the keys that `cache_seqlens` counts. The CPU
+/// refuses keys that have no place. A GPU skips a sequence that would pass its capacity, and any key that has no page,
+/// for which `decode` then gives NaN.
+TILEWEFT_API void append_to_cache(const ConstTensor& new_k, const ConstTensor& new_v, const ConstTensor& cache_seqlens,
+                                  const Tensor& k, const Tensor& v, const AppendOptions& options = {},
+                                  const Launch& launch = {});
+
+struct MergeAttentionOptions {
+  /// Receives the log-sum-exp over all the keys.
+  std::optional<Tensor> lse = std::nullopt;
+};
+
+/// Turns the results of the same queries over N separate sets of keys into their result over all those keys.
+///
+/// `outputs` is N tensors shaped as `o`, stacked, and `lses` their log-sum-exps in f32: [N, B, Sq, Hq, Dv] with [N, B,
+/// Hq, Sq], or [N, total, Hq, Dv] with [N, Hq, total]. N is at most 4096. A row whose log-sum-exp is -inf is ignored,
+/// whatever it holds.
+TILEWEFT_API void merge_attention(const ConstTensor& outputs, const ConstTensor& lses, const Tensor& o,
+                                  const MergeAttentionOptions& options = {}, const Launch& launch = {});
+
+}  // namespace tileweft

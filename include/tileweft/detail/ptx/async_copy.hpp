@@ -1,0 +1,25 @@
+#pragma once
+
+#include "tileweft/detail/ptx/kernel.hpp"
+
+// A thread's own copies to shared memory, which run in the background. They reach any address, and need no map.
+
+namespace tileweft::detail::ptx {
+
+/// Unless the vector `exists`, it reads nothing and writes zeros. It takes no cache hint, which ptxas can miscompile.
+TILEWEFT_DEVICE void copy_async(Vector& shared, const std::byte* global, bool exists) {
+  asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+               :
+               : "r"(shared_address(&shared)), "l"(global), "r"(static_cast<int>(exists))
+               : "memory");
+}
+
+/// One of the arrivals that `barrier` expects, made once this thread's copies so far have landed.
+TILEWEFT_DEVICE void arrive_after_copies(Mbarrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+/// Waits for this thread's copies. They then count as its ordinary writes.
+TILEWEFT_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace tileweft::detail::ptx

@@ -1,0 +1,87 @@
+#include "tileweft/decode.hpp"
+
+#include <nanobind/stl/optional.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "python/native/bindings.hpp"
+#include "python/native/views.hpp"
+#include "python/native/world.hpp"
+
+namespace tileweft::python {
+namespace {
+
+namespace nb = nanobind;
+
+std::optional<ConstTensor> optional_integers(nb::handle object, const char* name) {
+  return object.is_none() ? std::nullopt : std::optional<ConstTensor>(integer_view(object, name));
+}
+
+std::optional<Tensor> optional_output(nb::handle object, const char* name) {
+  return object.is_none() ? std::nullopt : std::optional(view_of(object, name));
+}
+
+void run_decode(nb::handle hooks, const WorldHolder* holder, int sm_limit, bool only_checks, nb::handle o,
+                nb::handle lse, nb::handle q, nb::handle k, nb::handle v, nb::handle cache_seqlens,
+                nb::handle block_table, nb::handle sinks, nb::handle cu_seqlens_q, std::int64_t appended,
+                std::optional<float> scale, std::int64_t left, std::int64_t right, float softcap, bool constant_lists) {
+  const Tensor q_view = view_of(q, "decode: q");
+  const Tensor k_view = view_of(k, "decode: k");
+  const Tensor v_view = view_of(v, "decode: v");
+  const Tensor o_view = view_of(o, "decode: out");
+  const DecodeOptions options{.cache_seqlens = optional_integers(cache_seqlens, "decode: cache_seqlens"),
+                              .block_table = optional_integers(block_table, "decode: block_table"),
+                              .appended = appended,
+                              .scale = scale,
+                              .window = {left, right},
+                              .softcap = softcap,
+                              .sinks = optional_view(sinks, "decode: sinks"),
+                              .lse = optional_output(lse, "decode: lse"),
+                              .cu_seqlens_q = optional_integers(cu_seqlens_q, "decode: cu_seqlens_q"),
+                              .constant_lists = constant_lists};
+  if (holder != nullptr) {
+    RankCall call(hooks, *holder, sm_limit, q);
+    const std::size_t bytes = decode_workspace_bytes(call.world(), q_view, k_view, v_view, o_view, options);
+    if (only_checks) return;
+    return call.run(
+        [&](World& world, const Launch& launch) { decode(world, q_view, k_view, v_view, o_view, options, launch); },
+        bytes);
+  }
+  const std::size_t bytes = decode_workspace_bytes(q_view, k_view, v_view, o_view, options);
+  if (only_checks) return;
+  Framework framework(hooks, q, q_view.device);
+  const Launch launch = framework.launch(bytes);
+  const nb::gil_scoped_release released;
+  decode(q_view, k_view, v_view, o_view, options, launch);
+}
+
+void run_append(nb::handle hooks, nb::handle k, nb::handle v, nb::handle new_k, nb::handle new_v,
+                nb::handle cache_seqlens, nb::handle block_table, int sm_limit) {
+  const Tensor k_view = view_of(k, "append_to_cache: k");
+  Launch launch = Framework(hooks, k, k_view.device).launch(0);
+  launch.sm_limit = sm_limit;
+  append_to_cache(view_of(new_k, "append_to_cache: new_k"), view_of(new_v, "append_to_cache: new_v"),
+                  integer_view(cache_seqlens, "append_to_cache: cache_seqlens"), k_view,
+                  view_of(v, "append_to_cache: v"), {optional_integers(block_table, "append_to_cache: block_table")},
+                  launch);
+}
+
+void run_merge(nb::handle hooks, nb::handle o, nb::handle lse, nb::handle outputs, nb::handle lses) {
+  const Tensor o_view = view_of(o, "merge_attention: out");
+  merge_attention(view_of(outputs, "merge_attention: outputs"), view_of(lses, "merge_attention: lses"), o_view,
+                  {view_of(lse, "merge_attention: lse")}, Framework(hooks, o, o_view.device).launch(0));
+}
+
+}  // namespace
+
+void bind_decode(nb::module_& module) {
+  const nb::arg given;
+  const auto optional = nb::arg().none();
+  module.def("decode", run_decode, given, optional, given, given, given, optional, given, given, given, optional,
+             optional, optional, optional, given, optional, given, given, given, given);
+  module.def("append_to_cache", run_append, given, given, given, given, given, given, optional, given);
+  module.def("merge_attention", run_merge);
+}
+
+}  // namespace tileweft::python

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "attention/decode_params.hpp"
+#include "attention/head_tile.hpp"
+#include "kernels/pipeline.hpp"
+
+namespace tileweft::detail {
+
+/// A decode block's shared memory.
+template <DecodeForm Form>
+struct DecodeBuffers {
+  using Ring = Pipeline<Form.stages>;
+
+  struct Slab {
+    HeadTile<DecodeForm::step_keys, Form.size> keys;
+    HeadTile<DecodeForm::step_keys, Form.size> values;
+  };
+
+  /// A consumer's own. It holds its queries, and then its results.
+  union Desk {
+    HeadTile<DecodeForm::tile_rows, Form.size> queries;
+    std::array<std::array<float, Form.row_floats()>, DecodeForm::tile_rows> partials;
+  };
+
+  std::array<Slab, Form.stages> slabs;
+  std::array<Desk, Form.consumers> desks;
+  Ring ring;
+  std::array<bool, Form.stages> lacks_page;
+  bool is_last;  ///< Of the blocks whose results are to be merged.
+
+  /// Where the block's slab of that number goes. A step's slabs are numbered head by head.
+  TILEWEFT_DEVICE static Ring::Cursor place_of(unsigned slab) {
+    return {static_cast<int>(slab % Form.stages), static_cast<int>(slab / Form.stages % 2)};
+  }
+};
+
+/// What a consumer does in every item. The consumers of one *turn* share each of its slabs, and have a tile each. The
+/// turns take the slabs in rotation, so each keeps to one head.
+struct ConsumerRole {
+  int tile;
+  int turn;
+  int turns;
+
+  TILEWEFT_DEVICE static ConsumerRole of(int warp, int consumers, const DecodeLayout& layout) {
+    return {warp & ((1 << layout.tile_bits) - 1), warp >> layout.tile_bits, consumers >> layout.tile_bits};
+  }
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,157 @@
+#pragma once
+
+#include "attention/decode_buffers.hpp"
+#include "attention/decode_work.hpp"
+#include "attention/partial.hpp"
+#include "tileweft/detail/ptx/matrix.hpp"
+#include "tileweft/detail/ptx/mma.hpp"
+
+namespace tileweft::detail {
+
+/// A warp's work on one piece: it attends with one tile of rows to every slab of its turn.
+template <DecodeForm Form, Half Type>
+class DecodeConsumer {
+ public:
+  using Buffers = DecodeBuffers<Form>;
+
+  TILEWEFT_DEVICE DecodeConsumer(const DecodeParams& params, Buffers& shared, int warp, const Piece& piece)
+      : params_(params),
+        layout_(params.layout),
+        shared_(shared),
+        desk_(shared.desks[warp]),
+        role_(ConsumerRole::of(warp, Form.consumers, params.layout)),
+        piece_(piece),
+        first_row_(piece.row + role_.tile * DecodeForm::tile_rows) {}
+
+  /// Leaves its results on its desk. The piece's slabs are numbered from `first_slab` on.
+  TILEWEFT_DEVICE void run(unsigned first_slab) {
+    load_queries();
+    find_visible_keys();
+    ptx::wait_for_copies();
+    ptx::sync_warp();
+    const int slabs = piece_.steps << layout_.head_bits;
+    TILEWEFT_NO_UNROLL
+    for (int slab = (role_.turn - first_slab) & (role_.turns - 1); slab < slabs; slab += role_.turns) {
+      const auto place = Buffers::place_of(first_slab + slab);
+      shared_.ring.wait_until_full(place);
+      ptx::sync_warp();
+      is_valid_ = is_valid_ && !shared_.lacks_page[place.stage];
+      Scores scores = multiply_keys(shared_.slabs[place.stage]);
+      weigh(scores, (slab >> layout_.head_bits) * DecodeForm::step_keys);
+      multiply_values(shared_.slabs[place.stage], scores);
+      if (ptx::elect_one()) ptx::arrive(shared_.ring.empty[place.stage]);
+      ptx::sync_warp();
+    }
+    leave_results();
+  }
+
+ private:
+  static constexpr int slices = Form.size / 16;
+  using Scores = std::array<float, DecodeForm::step_keys / 2>;
+
+  TILEWEFT_DEVICE void load_queries() {
+    const int lane = ptx::lane_index();
+    const int row = first_row_ + lane % 16;
+    const int token = layout_.group.divide(row);
+    const int key_head = piece_.head + (role_.turn & ((1 << layout_.head_bits) - 1));
+    const int head = (key_head - token) * layout_.group.value() + row;
+    desk_.queries.template gather<DecodeForm::tile_rows>(
+        0, params_.q, row < layout_.rows ? params_.q.row(piece_.sequence, head, token) : nullptr);
+  }
+
+  TILEWEFT_DEVICE void find_visible_keys() {
+    const AttentionSetting& setting = params_.setting;
+    const Span span = params_.cache.span(piece_.sequence);
+    is_valid_ = span.is_valid;
+    TILEWEFT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int token = layout_.group.divide(std::min(first_row_ + own_row(half), layout_.rows - 1));
+      const Range keys = setting.band.visible(token, token, setting.queries.tokens, span);
+      begin_[half] = static_cast<int>(keys.begin) - piece_.first_key;
+      end_[half] = static_cast<int>(keys.end) - piece_.first_key;
+    }
+  }
+
+  TILEWEFT_DEVICE static int own_row(int half) { return ptx::lane_index() / 4 + 8 * half; }
+
+  TILEWEFT_DEVICE Scores multiply_keys(Buffers::Slab& slab) const {
+    const unsigned lane = ptx::lane_index();
+    Scores scores{};
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < slices; ++slice) {
+      const Fragment queries = ptx::load_matrices(desk_.queries.vector(0, slice, {lane % 16, lane / 16}));
+      TILEWEFT_UNROLL
+      for (int key = 0; key < DecodeForm::step_keys; key += 16) {
+        const Fragment keys =
+            ptx::load_matrices(slab.keys.vector(key, slice, {lane / 16 * 8 + lane % 8, lane / 8 % 2}));
+        ptx::mma<Type>(&scores[key / 2], queries, keys[0], keys[1]);
+        ptx::mma<Type>(&scores[key / 2 + 4], queries, keys[2], keys[3]);
+      }
+    }
+    return scores;
+  }
+
+  /// For the step that starts at the piece's `first` key.
+  TILEWEFT_DEVICE void weigh(Scores& scores, int first) {
+    prepare_scores(scores, params_.setting.scores);
+    if (first < begin_[1] || first + DecodeForm::step_keys > end_[0]) {
+      TILEWEFT_UNROLL
+      for (int i = 0; i < int{std::tuple_size_v<Scores>}; ++i) {
+        const int key = first + i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2;
+        if (key < begin_[row_of(i)] || key >= end_[row_of(i)]) scores[i] = -infinity;
+      }
+    }
+    ptx::sync_warp();
+    RowPair correction{};
+    if (!softmax_.weigh(scores, params_.setting.scores.factor, false, correction)) return;
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Form.size / 2; ++i) output_[i] *= correction[row_of(i)];
+  }
+
+  TILEWEFT_DEVICE void multiply_values(Buffers::Slab& slab, const Scores& weights) {
+    const unsigned lane = ptx::lane_index();
+    TILEWEFT_UNROLL
+    for (int key = 0; key < DecodeForm::step_keys; key += 16) {
+      Fragment rounded{};
+      TILEWEFT_UNROLL
+      for (int i = 0; i < 4; ++i) rounded[i] = ptx::pack<Type>(weights[key / 2 + 2 * i], weights[key / 2 + 2 * i + 1]);
+      TILEWEFT_UNROLL
+      for (int slice = 0; slice < slices; ++slice) {
+        const Fragment values = ptx::load_turned_matrices(slab.values.vector(key, slice, {lane % 16, lane / 16}));
+        ptx::mma<Type>(&output_[8 * slice], rounded, values[0], values[1]);
+        ptx::mma<Type>(&output_[8 * slice + 4], rounded, values[2], values[3]);
+      }
+    }
+  }
+
+  TILEWEFT_DEVICE void leave_results() {
+    const int column = ptx::lane_index() % 4 * 2;
+    TILEWEFT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float sum = softmax_.totals().row_sum(half);
+      if (first_row_ + own_row(half) >= layout_.rows) continue;
+      auto* pairs = reinterpret_cast<Partial::Totals*>(desk_.partials[own_row(half)].data() + column);
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Form.size / 8; ++i)
+        pairs[4 * i] = {{output_[4 * i + 2 * half], output_[4 * i + 2 * half + 1]}};
+      pairs[Form.size / 2] = {{softmax_.totals().base[half], is_valid_ ? sum : float{not_a_number}}};
+    }
+  }
+
+  const DecodeParams& params_;
+  const DecodeLayout& layout_;
+  Buffers& shared_;
+  Buffers::Desk& desk_;
+  ConsumerRole role_;
+  const Piece& piece_;
+  int first_row_;
+  bool is_valid_ = true;
+
+  /// The piece's keys that each of this lane's rows sees.
+  std::array<int, 2> begin_{};
+  std::array<int, 2> end_{};
+  Softmax softmax_;
+  std::array<float, Form.size / 2> output_{};
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "attention/cache.hpp"
+#include "attention/setting.hpp"
+#include "tileweft/detail/hardware_types.hpp"
+
+// What the host and the decode kernels agree on.
+//
+// The *rows* of a head of the cache are the queries that read it, token by token. An *item* is what a block multiplies
+// at once: some tiles of those rows, for some neighbouring heads of one sequence. It does so in *steps* of 32 keys. The
+// keys and values of one head in one step are a *slab*.
+
+namespace tileweft::detail {
+
+/// What a kernel is compiled for, beside its type. Smaller heads are padded with zeros as they load.
+struct DecodeForm {
+  static constexpr int tile_rows = 16;
+  static constexpr int step_keys = warp_size;
+
+  int size;           ///< Of both kinds of head.
+  int consumers;      ///< Warps that compute.
+  int loaders;        ///< Warps that fetch.
+  int stages;         ///< Slabs in the ring. It is a multiple of both numbers of warps, so each stage keeps its own.
+  int blocks_per_sm;  ///< That fit.
+
+  /// Of a row of partial results.
+  [[nodiscard]] constexpr int row_floats() const { return size + 8; }
+};
+
+inline constexpr std::array decode_forms{
+    DecodeForm{.size = 64, .consumers = 4, .loaders = 2, .stages = 8, .blocks_per_sm = 2},
+    DecodeForm{.size = 128, .consumers = 4, .loaders = 2, .stages = 4, .blocks_per_sm = 2},
+    DecodeForm{.size = 256, .consumers = 4, .loaders = 2, .stages = 4, .blocks_per_sm = 1}};
+
+/// Such as decode_sm90_bf16_d128.
+inline std::string kernel_name(std::string_view pattern, const DecodeForm& form, Half type) {
+  return std::string(pattern) + (type == Half::f16 ? "_sm90_f16_d" : "_sm90_bf16_d") + std::to_string(form.size);
+}
+
+/// How a problem is cut into items and blocks.
+struct DecodeLayout {
+  /// Partial results are merged in groups of 16, and then those groups are.
+  static constexpr int most_blocks = 256;
+
+  Divisor group{1};        ///< Heads of q for each of the cache.
+  int rows = 0;            ///< Of a head.
+  int tile_bits = 0;       ///< An item has 2^this tiles,
+  int head_bits = 0;       ///< of 2^this heads,
+  Divisor item_rows{1};    ///< and at most this many rows of each.
+  Divisor head_items{1};   ///< The items that those heads need for all their rows.
+  int items = 0;           ///< Of a sequence.
+  std::int64_t reach = 0;  ///< The queries see so many keys, counted back from a sequence's last.
+  Divisor blocks{1};
+  int least_share = 0;  ///< The fewest steps that are worth a block.
+  int early_slabs = 0;  ///< That a block fetches into L2 while the earlier kernel ends.
+  int item_steps = 0;   ///< What starting and ending an item costs.
+
+  /// A block leaves partial results for its first item and its last, at two levels.
+  [[nodiscard]] constexpr int slots() const { return 4 * blocks.value(); }
+  [[nodiscard]] constexpr int slot_rows() const { return item_rows.value() << head_bits; }
+};
+
+struct DecodeParams {
+  static constexpr std::string_view name = "decode";
+
+  DecodeLayout layout;
+  CachedKeys cache;
+  AttentionSetting setting;
+  RowSource q;
+  bool o_is_aligned;
+  float* partials;
+  int* counters;  ///< One for each slot, and one more.
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,144 @@
+#pragma once
+
+#include "attention/decode_params.hpp"
+#include "kernels/scan.hpp"
+
+namespace tileweft::detail {
+
+/// Some steps of one item.
+struct Piece {
+  int sequence;
+  int head;  ///< The first, of the cache.
+  int row;   ///< The first, of each head.
+  int first_key;
+  int keys;   ///< From there on.
+  int steps;  ///< There is one even if there are no keys.
+  /// The item's place on the line, as below.
+  int start;
+  int last;
+  int share;
+
+  /// The blocks that have a piece of the item.
+  [[nodiscard]] TILEWEFT_DEVICE int first_block() const { return static_cast<unsigned>(start) / share; }
+  [[nodiscard]] TILEWEFT_DEVICE int blocks() const { return static_cast<unsigned>(last) / share - first_block() + 1; }
+};
+
+/// Lays the steps of all items end to end, and gives each block an equal *share* of that line:
+///
+///     items    | A A A A A A A A A A . | B . | C C C C C C . |      a dot is what an item costs beside its steps
+///     blocks   |      0      |      1      |      2      | 3 |
+///
+/// If slightly larger shares let every item have blocks of its own, the line is measured in those instead, since no
+/// block then ends two items. Every warp works all this out for itself, from the lengths. All of it is warp-wide.
+class PieceFinder {
+ public:
+  TILEWEFT_DEVICE explicit PieceFinder(const DecodeParams& params) : params_(params), layout_(params.layout) {
+    const int blocks = layout_.blocks.value();
+    own_ = read(0);
+    const int total = ptx::sum_lanes(weigh_all()) * layout_.items;
+    share_ = std::max(layout_.blocks.divide(total + blocks - 1), int{layout_.least_share});
+    if (sequences() * layout_.items <= blocks) {
+      unit_ = share_ + share_ / 16;
+      const bool fits = ptx::sum_lanes(weigh_all()) * layout_.items <= blocks;
+      (fits ? share_ : unit_) = 1;
+    }
+    position_ = ptx::block_index() * share_;
+    end_ = position_ + share_;
+    weight_ = weigh(own_);
+    through_ = warp::running_sum(weight_ * layout_.items);
+  }
+
+  /// Returns false if the block has no more.
+  TILEWEFT_DEVICE bool next(Piece& piece) {
+    while (position_ < end_) {
+      const int lane = ptx::count_lanes(through_ <= position_);
+      if (lane == warp_size) {
+        if (!read_more()) return false;
+        continue;
+      }
+      const int weight = ptx::broadcast(weight_, lane);
+      const int seen = ptx::broadcast(own_.seen, lane);
+      const int length = ptx::broadcast(own_.length, lane);
+      const int passed = position_ - (ptx::broadcast(through_, lane) - weight * layout_.items);
+      const int item = static_cast<int>(static_cast<unsigned>(passed) / weight);
+      const int start = position_ - (passed - item * weight);
+      const int first = (position_ - start) * unit_;
+      const int steps = std::min(steps_for(seen), (end_ - start) * unit_) - first;
+      position_ = start + weight;
+      if (steps <= 0) continue;
+
+      const int heads = layout_.head_items.divide(item);
+      piece = {.sequence = first_sequence_ + lane,
+               .head = heads << layout_.head_bits,
+               .row = (item - heads * layout_.head_items.value()) * layout_.item_rows.value(),
+               .first_key = length - seen + first * step_keys,
+               .keys = std::min(steps * step_keys, seen - first * step_keys),
+               .steps = steps,
+               .start = start,
+               .last = position_ - 1 - (unit_ == 1 ? layout_.item_steps : 0),
+               .share = share_};
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  static constexpr int step_keys = DecodeForm::step_keys;
+
+  struct Keys {
+    int length = 0;
+    int seen = -1;  ///< The last so many. It is -1 past the last sequence.
+  };
+
+  [[nodiscard]] TILEWEFT_DEVICE int sequences() const { return params_.setting.sequences; }
+
+  TILEWEFT_DEVICE static int steps_for(int keys) { return (std::max(keys, 1) + step_keys - 1U) / step_keys; }
+
+  /// Those of this lane's sequence, among the 32 from `first` on.
+  [[nodiscard]] TILEWEFT_DEVICE Keys read(int first) const {
+    const int sequence = first + ptx::lane_index();
+    if (sequence >= sequences()) return {};
+    const Span span = params_.cache.span(sequence);
+    return {span.length, static_cast<int>(std::min(std::max(layout_.reach - span.later, std::int64_t{0}),
+                                                   std::int64_t{span.length}))};
+  }
+
+  TILEWEFT_DEVICE bool read_more() {
+    first_sequence_ += warp_size;
+    if (first_sequence_ >= sequences()) return false;
+    own_ = read(first_sequence_);
+    weight_ = weigh(own_);
+    through_ = ptx::broadcast(through_, warp_size - 1) + warp::running_sum(weight_ * layout_.items);
+    return true;
+  }
+
+  /// The room that an item takes on the line.
+  [[nodiscard]] TILEWEFT_DEVICE int weigh(const Keys& keys) const {
+    const int steps = steps_for(keys.seen);
+    const int room = unit_ == 1 ? steps + layout_.item_steps : static_cast<int>((steps + unit_ - 1U) / unit_);
+    return keys.seen < 0 ? 0 : room;
+  }
+
+  /// For an item of each of this lane's sequences.
+  [[nodiscard]] TILEWEFT_DEVICE int weigh_all() const {
+    int total = weigh(own_);
+    TILEWEFT_NO_UNROLL
+    for (int first = warp_size; first < sequences(); first += warp_size) total += weigh(read(first));
+    return total;
+  }
+
+  const DecodeParams& params_;
+  const DecodeLayout& layout_;
+  int unit_ = 1;  ///< The steps in one place on the line.
+  int share_ = 0;
+  int position_ = 0;
+  int end_ = 0;
+
+  // The lanes hold 32 sequences.
+  int first_sequence_ = 0;
+  Keys own_;
+  int weight_ = 0;
+  int through_ = 0;  ///< Where this lane's ends on the line.
+};
+
+}  // namespace tileweft::detail

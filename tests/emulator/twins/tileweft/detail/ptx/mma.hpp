@@ -1,0 +1,14 @@
+#pragma once
+
+#include "tileweft/detail/ptx/kernel.hpp"
+
+namespace tileweft::detail::ptx {
+
+void mma(Half type, float* sums, const Fragment& a, std::array<std::uint32_t, 2> b, const Site& site);
+
+template <Half Type>
+void mma(float* sums, const Fragment& a, std::uint32_t top, std::uint32_t bottom, Site site = Site::current()) {
+  mma(Type, sums, a, {top, bottom}, site);
+}
+
+}  // namespace tileweft::detail::ptx
