@@ -36,8 +36,14 @@ struct LayerInfo {
   std::optional<std::string> refusal = std::nullopt;
 };
 
-/// A folder of GPTQ, AWQ or compressed-tensors weights, as it was downloaded. Its files are mapped, and read only as
-/// layers are asked for. Copies share the files, and any thread may call any method.
+/// Some of a layer. An unset range is all of it.
+struct WeightPart {
+  std::optional<Range> outputs = std::nullopt;
+  std::optional<Range> inputs = std::nullopt;
+};
+
+/// A folder of GPTQ, AWQ, compressed-tensors or unquantised weights, as it was downloaded. Its files are mapped, and
+/// read only as layers are asked for. Copies share the files, and any thread may call any method.
 class TILEWEFT_API Checkpoint {
  public:
   /// Reads the config and the files' headers.
@@ -46,8 +52,8 @@ class TILEWEFT_API Checkpoint {
   /// The quantised layers by name, with layer 2 before layer 10. It checks their shapes, and reads no weights.
   [[nodiscard]] std::vector<LayerInfo> layers() const;
 
-  /// Reads one layer into memory of its own. Show its `warnings` to the user.
-  [[nodiscard]] QuantizedWeight weight(const std::string& layer) const;
+  /// Reads one layer, or only a part of it, into memory of its own. Show its `warnings` to the user.
+  [[nodiscard]] QuantizedWeight weight(const std::string& layer, const WeightPart& part = {}) const;
   /// [N], if the layer has one. It is a view like those of `tensor`.
   [[nodiscard]] std::optional<ConstTensor> bias(const std::string& layer) const;
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -71,6 +72,8 @@ class TILEWEFT_API QuantizedWeight {
   [[nodiscard]] QuantizedWeight shard_columns(Range outputs) const;
   /// The part for a row-parallel layer: these inputs, wherever groups start.
   [[nodiscard]] QuantizedWeight shard_rows(Range inputs) const;
+  /// Whether `join_columns` takes the two: they differ only in their outputs, and put each input in the same group.
+  [[nodiscard]] bool can_join(const QuantizedWeight& other) const;
 
   /// Contiguous tensors from which this weight is made again exactly, always with a `g_idx`. They are `gptq_v2`, or
   /// `float_zero` if a zero is not a whole number from 0 to 15.
@@ -81,6 +84,9 @@ class TILEWEFT_API QuantizedWeight {
  private:
   std::shared_ptr<const detail::WeightData> data_;
 };
+
+/// One weight with the outputs of each in turn, so that layers with the same input run as one.
+TILEWEFT_API QuantizedWeight join_columns(std::span<const QuantizedWeight> weights);
 
 struct QuantizeOptions {
   /// -1 for the whole row.

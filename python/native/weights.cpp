@@ -1,5 +1,6 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -17,15 +18,34 @@ namespace nb = nanobind;
 
 std::vector<std::int64_t> as_list(const Dims& sizes) { return {sizes.begin(), sizes.end()}; }
 
-/// A copy of a contiguous host tensor, in what `empty(sizes, type)` makes, or None.
+using Span = std::optional<std::pair<std::int64_t, std::int64_t>>;
+
+std::optional<Range> range_of(const Span& span) {
+  return span ? std::optional(Range{span->first, span->second}) : std::nullopt;
+}
+
+/// A copy of a host tensor that is contiguous after its first dimension, in what `empty(sizes, type)` makes, or None.
 nb::object copy_of(const std::optional<ConstTensor>& from, nb::handle empty) {
   if (!from) return nb::none();
   nb::object copy = empty(as_list(from->sizes), static_cast<int>(from->dtype));
   const Tensor to = from->dtype == DType::i32 ? integer_view(copy, "a copy") : view_of(copy, "a copy");
+  const bool has_rows = from->sizes.size() > 1;
+  const std::int64_t step = has_rows ? from->strides[0] * size_of(from->dtype) : 0;
   std::int64_t bytes = size_of(from->dtype);
-  for (const std::int64_t size : from->sizes) bytes *= size;
-  std::copy_n(static_cast<const std::byte*>(from->data), bytes, static_cast<std::byte*>(to.data));
+  for (int dim = has_rows ? 1 : 0; dim < from->sizes.size(); ++dim) bytes *= from->sizes[dim];
+  for (std::int64_t row = 0; bytes > 0 && row < (has_rows ? from->sizes[0] : 1); ++row) {
+    std::copy_n(static_cast<const std::byte*>(from->data) + row * step, bytes,
+                static_cast<std::byte*>(to.data) + row * bytes);
+  }
   return copy;
+}
+
+nb::object read_tensor(const Checkpoint& checkpoint, const std::string& name, const Span& outputs, const Span& inputs,
+                       nb::handle empty) {
+  ConstTensor view = checkpoint.tensor(name);
+  if (const std::optional<Range> range = range_of(outputs)) view = view.slice(0, *range);
+  if (const std::optional<Range> range = range_of(inputs)) view = view.slice(1, *range);
+  return copy_of(view, empty);
 }
 
 std::optional<ConstTensor> optional_integers(nb::handle object, const char* name) {
@@ -55,6 +75,7 @@ void bind_weight(nb::module_& module) {
                                std::int64_t end) { return weight.shard_columns({begin, end}); })
       .def("shard_rows", [](const QuantizedWeight& weight, std::int64_t begin,
                             std::int64_t end) { return weight.shard_rows({begin, end}); })
+      .def("can_join", &QuantizedWeight::can_join)
       .def("tensors",
            [](const QuantizedWeight& weight, nb::handle empty) {
              const QuantizedTensors tensors = weight.tensors();
@@ -70,6 +91,7 @@ void bind_weight(nb::module_& module) {
       });
   module.def("read_weight", read_weight, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
              nb::arg().none(), nb::arg().none(), nb::arg());
+  module.def("join_columns", [](const std::vector<QuantizedWeight>& weights) { return join_columns(weights); });
   module.def("quantize", [](nb::handle weight, std::int64_t group_size, bool symmetric) {
     const Tensor view = view_of(weight, "quantize: weight");
     const nb::gil_scoped_release released;
@@ -78,6 +100,8 @@ void bind_weight(nb::module_& module) {
 }
 
 void bind_checkpoint(nb::module_& module) {
+  const nb::arg given;
+  const auto optional = nb::arg().none();
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("layers",
            [](const Checkpoint& checkpoint) {
@@ -87,13 +111,18 @@ void bind_checkpoint(nb::module_& module) {
                                             layer.group_size, layer.act_order, layer.has_bias, layer.refusal));
              return layers;
            })
-      .def("weight", &Checkpoint::weight, nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "weight",
+          [](const Checkpoint& checkpoint, const std::string& layer, const Span& outputs, const Span& inputs) {
+            return checkpoint.weight(layer, {range_of(outputs), range_of(inputs)});
+          },
+          given, optional, optional, nb::call_guard<nb::gil_scoped_release>())
       .def("contains", &Checkpoint::contains)
       .def("bias", [](const Checkpoint& checkpoint, const std::string& layer,
                       nb::handle empty) { return copy_of(checkpoint.bias(layer), empty); })
-      .def("tensor", [](const Checkpoint& checkpoint, const std::string& name, nb::handle empty) {
-        return copy_of(checkpoint.tensor(name), empty);
-      });
+      .def("sizes",
+           [](const Checkpoint& checkpoint, const std::string& name) { return as_list(checkpoint.tensor(name).sizes); })
+      .def("tensor", read_tensor, given, optional, optional, given);
   module.def("open_checkpoint", [](const std::filesystem::path& folder, int gptq_zeros) {
     return Checkpoint(folder, {static_cast<GptqZeros>(gptq_zeros)});
   });

@@ -1,4 +1,4 @@
-"""GPTQ, AWQ and compressed-tensors checkpoints."""
+"""GPTQ, AWQ, compressed-tensors and unquantised checkpoints."""
 
 from dataclasses import dataclass
 from os import PathLike
@@ -10,6 +10,8 @@ from torch import Tensor
 from tileweft import _core
 from tileweft._quant_linear import QuantLinear
 from tileweft._quantized import Format, GptqZeros, QuantizedWeight, announced, empty_on_host, value_of
+
+Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class LayerInfo:
 
 
 class Checkpoint:
-    """A folder of 4-bit weights, as it was downloaded. Its files are mapped, and read as layers are asked for."""
+    """A folder of weights, as it was downloaded. Its files are mapped, and read as layers are asked for."""
 
     def __init__(self, folder: str | PathLike[str], *, gptq_zeros: GptqZeros = "automatic") -> None:
         self._native = _core.open_checkpoint(folder, value_of("gptq_zeros", gptq_zeros, GptqZeros))
@@ -37,8 +39,9 @@ class Checkpoint:
     def layers(self) -> list[LayerInfo]:
         return [LayerInfo(get_args(Format)[layer[0]], *layer[1:]) for layer in self._native.layers()]
 
-    def weight(self, layer: str) -> QuantizedWeight:
-        return announced(self._native.weight(layer))
+    def weight(self, layer: str, *, outputs: Span | None = None, inputs: Span | None = None) -> QuantizedWeight:
+        """With a (start, stop) for either, only that part is read."""
+        return announced(self._native.weight(layer, outputs, inputs))
 
     def bias(self, layer: str) -> Tensor | None:
         return self._native.bias(layer, empty_on_host)
@@ -47,9 +50,13 @@ class Checkpoint:
         """The layer with its bias, ready to run."""
         return QuantLinear(self.weight(layer), self.bias(layer), device=device)
 
-    def tensor(self, name: str) -> Tensor:
-        """A copy of a tensor of floats, such as "model.norm.weight"."""
-        return self._native.tensor(name, empty_on_host)
+    def tensor(self, name: str, *, outputs: Span | None = None, inputs: Span | None = None) -> Tensor:
+        """A copy of a tensor of floats, such as "model.norm.weight", or of a part of its first two dimensions."""
+        return self._native.tensor(name, outputs, inputs, empty_on_host)
+
+    def shape(self, name: str) -> torch.Size:
+        """That of `tensor(name)`, without reading it."""
+        return torch.Size(self._native.sizes(name))
 
     def __contains__(self, name: str) -> bool:
         return self._native.contains(name)

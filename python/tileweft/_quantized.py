@@ -1,7 +1,7 @@
 """Weights of 4 bits on the host: reading, rounding, sharding and exporting them."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import torch
@@ -121,11 +121,26 @@ class QuantizedWeight:
         """The part for a row-parallel layer: these inputs, wherever groups start."""
         return QuantizedWeight(self._native.shard_rows(start, stop))
 
+    def can_join(self, other: "QuantizedWeight") -> bool:
+        """Whether `join_columns` takes the two: they differ only in their outputs, and have the same `g_idx`."""
+        return self._native.can_join(_native_of("can_join", other))
+
+    @staticmethod
+    def join_columns(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """One weight with the outputs of each in turn, so that layers with the same input run as one."""
+        return QuantizedWeight(_core.join_columns([_native_of("join_columns", weight) for weight in weights]))
+
     def __reduce__(self) -> tuple[Callable[..., "QuantizedWeight"], tuple[Any, ...]]:
         return QuantizedWeight.from_state_dict, (self.state_dict(),)
 
     def __repr__(self) -> str:
         return f"QuantizedWeight(shape={list(self.shape)}, groups={self._native.groups()})"
+
+
+def _native_of(operation: str, weight: QuantizedWeight) -> _core.Weight:
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"{operation}: weight must be a QuantizedWeight, not {type(weight).__name__}")
+    return weight._native
 
 
 def announced(native: _core.Weight) -> QuantizedWeight:
@@ -143,10 +158,9 @@ def quantize(weight: Tensor, group_size: int = 128, *, symmetric: bool = True) -
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
     """The weight as a host tensor, rounded once to `dtype`, which defaults to that of its scales."""
-    if not isinstance(weight, QuantizedWeight):
-        raise TypeError(f"dequantize: weight must be a QuantizedWeight, not {type(weight).__name__}")
-    out = torch.empty(weight.shape, dtype=dtype or _DTYPES[weight._native.scale_type()], device="cpu")
-    weight._native.dequantize(out)
+    native = _native_of("dequantize", weight)
+    out = torch.empty(weight.shape, dtype=dtype or _DTYPES[native.scale_type()], device="cpu")
+    native.dequantize(out)
     return out
 
 

@@ -121,6 +121,7 @@ TensorFiles open_tensor_folder(const fs::path& folder, std::string_view suffix, 
   if (paths.empty()) {
     fail(ErrorKind::file, "{} has no safetensors file; .bin, .pt and .gguf files are not read", folder.string());
   }
+  if (suffix.empty()) fail(ErrorKind::file, "the safetensors files in {} hold no tensor", folder.string());
   fail(ErrorKind::file, "no tensor in {} has a name that ends in {}, as its config calls for", folder.string(), suffix);
 }
 

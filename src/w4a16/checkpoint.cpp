@@ -36,8 +36,35 @@ CheckpointLayer open_layer(const CheckpointState& state, const std::string& name
     fail(ErrorKind::file, "layer {} in {} is not quantised to 4 bits; its weight is the plain tensor {}", quote(name),
          plain->second->path().string(), quote(plain->first));
   }
+  if (state.layers.empty()) fail(ErrorKind::file, "{} has no layer {}; none is quantised", state.folder, quote(name));
   fail(ErrorKind::file, "{} has no layer {}; it has {}, such as {}", state.folder, quote(name), state.layers.size(),
        quote(*state.layers.begin()));
+}
+
+void open_quantized(CheckpointState& state) {
+  const TensorSuffixes suffixes = suffixes_of(state.config.format);
+  state.files = open_tensor_folder(state.folder, suffixes.qweight, state.config.base_name);
+  // A layer that has lost its codes is reported, not passed over. But other kinds of layer have scales and zeros too.
+  for (const auto& [name, file] : state.files) {
+    for (const std::string_view suffix : {suffixes.qweight, suffixes.scales, suffixes.zeros}) {
+      if (!name.ends_with(suffix)) continue;
+      const std::string layer = name.substr(0, name.size() - suffix.size());
+      if (suffix == suffixes.qweight || !state.files.contains(layer + ".weight")) state.layers.insert(layer);
+    }
+  }
+}
+
+TensorFiles open_unquantized(const std::filesystem::path& folder) {
+  TensorFiles files = open_tensor_folder(folder, "", "");
+  for (const auto& [name, file] : files) {
+    for (const QuantFormat format : {QuantFormat::gptq, QuantFormat::compressed_tensors}) {
+      if (!name.ends_with(suffixes_of(format).qweight)) continue;
+      fail(ErrorKind::file,
+           "{} has the packed tensor {}, but no quantize_config.json, and no config.json with a quantization_config",
+           folder.string(), quote(name));
+    }
+  }
+  return files;
 }
 
 }  // namespace
@@ -50,16 +77,11 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const CheckpointOpti
   const auto state = std::make_shared<CheckpointState>();
   state->folder = folder.string();
   state->options = options;
-  state->config = read_checkpoint_config(folder);
-  const TensorSuffixes suffixes = suffixes_of(state->config.format);
-  state->files = open_tensor_folder(folder, suffixes.qweight, state->config.base_name);
-  // A layer that has lost its codes is reported, not passed over. But other kinds of layer have scales and zeros too.
-  for (const auto& [name, file] : state->files) {
-    for (const std::string_view suffix : {suffixes.qweight, suffixes.scales, suffixes.zeros}) {
-      if (!name.ends_with(suffix)) continue;
-      const std::string layer = name.substr(0, name.size() - suffix.size());
-      if (suffix == suffixes.qweight || !state->files.contains(layer + ".weight")) state->layers.insert(layer);
-    }
+  if (const std::optional<CheckpointConfig> config = read_checkpoint_config(folder)) {
+    state->config = *config;
+    open_quantized(*state);
+  } else {
+    state->files = open_unquantized(folder);
   }
   state_ = state;
 }
@@ -73,8 +95,8 @@ std::vector<LayerInfo> Checkpoint::layers() const {
   return layers;
 }
 
-QuantizedWeight Checkpoint::weight(const std::string& layer) const {
-  return QuantizedWeight(std::make_shared<WeightData>(open_layer(*state_, layer).read(state_->options.gptq_zeros)));
+QuantizedWeight Checkpoint::weight(const std::string& layer, const WeightPart& part) const {
+  return open_layer(*state_, layer).read(part, state_->options.gptq_zeros);
 }
 
 std::optional<ConstTensor> Checkpoint::bias(const std::string& layer) const {

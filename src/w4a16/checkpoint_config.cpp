@@ -12,7 +12,7 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Tools repeat their settings in several files, and older ones leave some out of each, so all are read together.
-Settings find_settings(const fs::path& folder, std::list<Json>& documents) {
+std::optional<Settings> find_settings(const fs::path& folder, std::list<Json>& documents) {
   std::error_code error;
   if (!fs::is_directory(folder, error)) {
     fail(ErrorKind::file, "cannot read the checkpoint {}: {}", folder.string(),
@@ -33,10 +33,7 @@ Settings find_settings(const fs::path& folder, std::list<Json>& documents) {
       sources.push_back({path.string(), &documents.emplace_back(read_object(path))});
     }
   }
-  if (sources.empty()) {
-    fail(ErrorKind::file, "{} has no quantize_config.json, and no config.json with a quantization_config",
-         folder.string());
-  }
+  if (sources.empty()) return std::nullopt;
   return Settings(std::move(sources));
 }
 
@@ -198,9 +195,11 @@ const LayerScheme& CheckpointConfig::scheme_of(const std::string& layer) const {
   }
 }
 
-CheckpointConfig read_checkpoint_config(const fs::path& folder) {
+std::optional<CheckpointConfig> read_checkpoint_config(const fs::path& folder) {
   std::list<Json> documents;
-  const Settings settings = find_settings(folder, documents);
+  const std::optional<Settings> found = find_settings(folder, documents);
+  if (!found) return std::nullopt;
+  const Settings& settings = *found;
   CheckpointConfig config{.file = settings.place()};
   std::string method = method_of(settings);
   std::ranges::replace(method, '_', '-');

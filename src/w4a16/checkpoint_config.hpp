@@ -42,6 +42,7 @@ struct CheckpointConfig {
   [[nodiscard]] const LayerScheme& scheme_of(const std::string& layer) const;
 };
 
-CheckpointConfig read_checkpoint_config(const std::filesystem::path& folder);
+/// Nothing if no file there speaks of quantisation.
+std::optional<CheckpointConfig> read_checkpoint_config(const std::filesystem::path& folder);
 
 }  // namespace tileweft::detail

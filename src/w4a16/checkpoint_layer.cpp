@@ -60,16 +60,35 @@ CheckpointLayer::CheckpointLayer(const std::string& name, const CheckpointConfig
   info_.k = layout_.k;
 }
 
-WeightData CheckpointLayer::read(GptqZeros gptq_zeros) const {
+QuantizedWeight CheckpointLayer::read(const WeightPart& part, GptqZeros gptq_zeros) const {
   if (info_.refusal) reject(*info_.refusal);
-  WeightData weight = blaming_the_file([&] { return read_weight(subject_, layout_, gptq_zeros); });
+  const Range outputs = part.outputs.value_or(Range{0, layout_.n});
+  const Range inputs = part.inputs.value_or(Range{0, layout_.k});
+  require_within(subject_, "outputs", outputs, layout_.n);
+  require_within(subject_, "inputs", inputs, layout_.k);
+  if (outputs.size() == layout_.n && inputs.size() == layout_.k) return read(subject_, layout_, gptq_zeros);
+
+  // Whole words are read, and what precedes the part is then cut off.
+  const Range kept_outputs{outputs.begin % codes_per_word, outputs.begin % codes_per_word + outputs.size()};
+  const Range kept_inputs{inputs.begin % codes_per_word, inputs.begin % codes_per_word + inputs.size()};
+  const Range read_outputs{outputs.begin - kept_outputs.begin, outputs.end};
+  const Range read_inputs{inputs.begin - kept_inputs.begin, inputs.end};
+  const QuantizedWeight weight =
+      read(fmt::format("{}, from output {} and input {} on", subject_, read_outputs.begin, read_inputs.begin),
+           layout_.narrowed(read_outputs, read_inputs), gptq_zeros);
+  return weight.shard_columns(kept_outputs).shard_rows(kept_inputs);
+}
+
+QuantizedWeight CheckpointLayer::read(const std::string& subject, const WeightLayout& layout,
+                                      GptqZeros gptq_zeros) const {
+  WeightData weight = blaming_the_file([&] { return read_weight(subject, layout, gptq_zeros); });
   if (scheme_.symmetric.value_or(false) && !weight.zeros.empty() && weight.warnings.empty()) {
     weight.warnings.push_back(
         fmt::format("{}: {} calls it symmetric, but its zeros were not all read as 8; the format may be mislabelled",
                     subject_, config_->file));
   }
   weight.warnings.insert(weight.warnings.end(), config_->warnings.begin(), config_->warnings.end());
-  return weight;
+  return QuantizedWeight(std::make_shared<WeightData>(std::move(weight)));
 }
 
 const SafetensorsFile* CheckpointLayer::find(std::string_view suffix) const {

@@ -36,7 +36,7 @@ class CheckpointLayer {
   CheckpointLayer& operator=(const CheckpointLayer&) = delete;
 
   [[nodiscard]] const LayerInfo& info() const { return info_; }
-  [[nodiscard]] WeightData read(GptqZeros gptq_zeros) const;
+  [[nodiscard]] QuantizedWeight read(const WeightPart& part, GptqZeros gptq_zeros) const;
 
  private:
   /// The file with the layer's tensor of this suffix, or null.
@@ -45,6 +45,8 @@ class CheckpointLayer {
   [[nodiscard]] std::string full_name(std::string_view suffix) const { return info_.name + std::string(suffix); }
   [[noreturn]] void reject(const std::string& why) const;
 
+  [[nodiscard]] QuantizedWeight read(const std::string& subject, const WeightLayout& layout,
+                                     GptqZeros gptq_zeros) const;
   [[nodiscard]] QuantizedTensors gather();
   [[nodiscard]] ConstTensor zeros();
   [[nodiscard]] ConstTensor g_idx();

@@ -45,6 +45,13 @@ void require_group_size(const Arguments& arguments, std::int64_t group_size) {
   }
 }
 
+void require_within(std::string_view operation, std::string_view name, Range range, std::int64_t size) {
+  if (range.begin < 0 || range.end < range.begin || range.end > size) {
+    fail(ErrorKind::invalid_argument, "{}: {} are {} to {}, but must be within 0 to {}", operation, name, range.begin,
+         range.end, size);
+  }
+}
+
 std::int64_t group_length(std::int64_t group_size, std::int64_t k) {
   return std::max<std::int64_t>(group_size == -1 ? k : std::min(group_size, k), 1);
 }

@@ -20,6 +20,8 @@ void require_on_host(const Arguments& arguments, std::string_view name, Device d
 Stack host_floats(Arguments& arguments, std::string_view name, const ConstTensor& tensor);
 Stack host_words(Arguments& arguments, std::string_view name, const ConstTensor& tensor);
 
+void require_within(std::string_view operation, std::string_view name, Range range, std::int64_t size);
+
 /// Throws unless it is positive, or -1 for the whole row.
 void require_group_size(const Arguments& arguments, std::int64_t group_size);
 /// The inputs in each group but the last: at least 1, and otherwise at most `k`.

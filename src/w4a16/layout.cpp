@@ -188,6 +188,26 @@ class LayoutChecker {
 
 }  // namespace
 
+WeightLayout WeightLayout::narrowed(Range outputs, Range inputs) const {
+  WeightLayout part{.format = format, .batched = batched, .n = outputs.size(), .k = inputs.size()};
+  for (std::int64_t input = inputs.begin; input < inputs.end; ++input) {
+    part.g_idx.push_back(g_idx.empty() ? static_cast<std::int32_t>(input / group_length) : g_idx[input]);
+  }
+  const Range spanned = part.k == 0 ? Range{} : Range{std::ranges::min(part.g_idx), std::ranges::max(part.g_idx) + 1};
+  for (std::int32_t& group : part.g_idx) group -= static_cast<std::int32_t>(spanned.begin);
+
+  const auto words = [](Range range) {
+    return Range{range.begin / codes_per_word, ceil_div(range.end, codes_per_word)};
+  };
+  part.codes = format == QuantFormat::awq ? codes.row_slice(words(outputs)).column_slice(inputs)
+                                          : codes.row_slice(outputs).column_slice(words(inputs));
+  part.scales = scales.row_slice(outputs).column_slice(spanned);
+  if (zeros) {
+    part.zeros = zeros->row_slice(format == QuantFormat::float_zero ? outputs : words(outputs)).column_slice(spanned);
+  }
+  return part;
+}
+
 WeightLayout layout_of(std::string_view operation, const QuantizedTensors& tensors) {
   return LayoutChecker(operation, tensors).check();
 }

@@ -24,6 +24,8 @@ struct WeightLayout {
   std::int64_t group_length = 1;
 
   [[nodiscard]] std::int64_t groups() const { return scales.columns; }
+  /// Some outputs and inputs, with the groups that they span. Each range must start at a multiple of 8.
+  [[nodiscard]] WeightLayout narrowed(Range outputs, Range inputs) const;
 };
 
 /// Checks all but the values of the scales and zeros. It reads no tensor but `g_idx`.

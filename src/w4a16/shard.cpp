@@ -1,18 +1,12 @@
 #include <algorithm>
 
+#include "runtime/text.hpp"
 #include "w4a16/host.hpp"
 
 namespace tileweft {
 namespace {
 
 using namespace detail;
-
-void require_within(std::string_view operation, std::string_view name, Range range, std::int64_t size) {
-  if (range.begin < 0 || range.end < range.begin || range.end > size) {
-    fail(ErrorKind::invalid_argument, "{}: {} are {} to {}, but must be within 0 to {}", operation, name, range.begin,
-         range.end, size);
-  }
-}
 
 /// A weight like `whole` but for these sizes, still to be filled.
 WeightData blank_part(std::string_view operation, const WeightData& whole, std::int64_t n, std::int64_t k,
@@ -45,6 +39,32 @@ void copy_codes(const std::uint32_t* from, std::int64_t words, Range codes, std:
   if (count > 0) to[count - 1] &= last_word_mask(codes.size());
 }
 
+/// Copies some outputs to a weight with the same groups, where they start at `first`.
+void copy_outputs(const WeightData& from, Range outputs, WeightData& to, std::int64_t first) {
+  for (std::int64_t batch = 0; batch < from.batches; ++batch) {
+    const auto copy = [&](const auto& source, auto& target, std::int64_t row_length) {
+      std::copy_n(source.data() + (batch * from.n + outputs.begin) * row_length, outputs.size() * row_length,
+                  target.data() + (batch * to.n + first) * row_length);
+    };
+    copy(from.codes, to.codes, from.row_words());
+    copy(from.scales, to.scales, from.groups);
+    if (!from.zeros.empty()) copy(from.zeros, to.zeros, from.groups);
+  }
+}
+
+/// What keeps two weights from being joined, or nothing.
+std::string difference(const QuantizedWeight& first, const QuantizedWeight& second) {
+  const WeightData& a = first.data();
+  const WeightData& b = second.data();
+  if (a.batched != b.batched || a.batches != b.batches || a.k != b.k) {
+    return fmt::format("they are {} and {}", shape_text(first.sizes()), shape_text(second.sizes()));
+  }
+  if (a.scale_dtype != b.scale_dtype) {
+    return fmt::format("their scales are {} and {}", name_of(a.scale_dtype), name_of(b.scale_dtype));
+  }
+  return a.groups == b.groups && a.group_of == b.group_of ? "" : "they put their inputs in different groups";
+}
+
 }  // namespace
 
 QuantizedWeight QuantizedWeight::shard_columns(Range outputs) const {
@@ -52,15 +72,7 @@ QuantizedWeight QuantizedWeight::shard_columns(Range outputs) const {
   require_within("shard_columns", "outputs", outputs, whole.n);
   WeightData part = blank_part("shard_columns", whole, outputs.size(), whole.k, whole.groups);
   part.group_of = whole.group_of;
-  for_each_band(part, [&](std::int64_t batch, Range band) {
-    const auto copy = [&](const auto& from, auto& to, std::int64_t row_length) {
-      std::copy_n(from.data() + (batch * whole.n + outputs.begin + band.begin) * row_length, band.size() * row_length,
-                  to.data() + (batch * part.n + band.begin) * row_length);
-    };
-    copy(whole.codes, part.codes, whole.row_words());
-    copy(whole.scales, part.scales, whole.groups);
-    if (!whole.zeros.empty()) copy(whole.zeros, part.zeros, whole.groups);
-  });
+  copy_outputs(whole, outputs, part, 0);
   return finished(std::move(part));
 }
 
@@ -86,6 +98,32 @@ QuantizedWeight QuantizedWeight::shard_rows(Range inputs) const {
     }
   });
   return finished(std::move(part));
+}
+
+bool QuantizedWeight::can_join(const QuantizedWeight& other) const { return difference(*this, other).empty(); }
+
+QuantizedWeight join_columns(std::span<const QuantizedWeight> weights) {
+  if (weights.empty()) fail(ErrorKind::invalid_argument, "join_columns: there must be one weight or more");
+  std::int64_t n = 0;
+  for (std::size_t index = 0; index < weights.size(); ++index) {
+    if (const std::string why = difference(weights[0], weights[index]); !why.empty()) {
+      fail(ErrorKind::invalid_argument, "join_columns: weights 0 and {} cannot be joined, since {}", index, why);
+    }
+    n += weights[index].data().n;
+  }
+  const auto with_zeros = std::ranges::find_if(weights, [](const auto& each) { return !each.data().zeros.empty(); });
+  const WeightData& like = (with_zeros == weights.end() ? weights[0] : *with_zeros).data();
+  WeightData joined = blank_part("join_columns", like, n, like.k, like.groups);
+  joined.group_of = like.group_of;
+  std::ranges::fill(joined.zeros, symmetric_zero);
+  joined.warnings.clear();
+  std::int64_t first = 0;
+  for (const QuantizedWeight& weight : weights) {
+    copy_outputs(weight.data(), {0, weight.data().n}, joined, first);
+    first += weight.data().n;
+    joined.warnings.insert(joined.warnings.end(), weight.warnings().begin(), weight.warnings().end());
+  }
+  return finished(std::move(joined));
 }
 
 }  // namespace tileweft

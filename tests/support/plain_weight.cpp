@@ -149,6 +149,11 @@ std::vector<float> PlainWeight::values(Range outputs, Range inputs) const {
   return result;
 }
 
+Range random_range(std::int64_t size, Dice& dice) {
+  const int begin = dice.between(0, static_cast<int>(size));
+  return {begin, dice.between(begin, static_cast<int>(size))};
+}
+
 std::vector<float> values_of(const QuantizedWeight& weight) {
   const Dims sizes = weight.sizes();
   std::vector<float> values(std::reduce(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies()), NAN);

@@ -40,6 +40,9 @@ struct PlainWeight {
   std::vector<int> group_of;
 };
 
+/// It may be empty.
+Range random_range(std::int64_t size, Dice& dice);
+
 /// What `dequantize` gives in f32.
 std::vector<float> values_of(const QuantizedWeight& weight);
 

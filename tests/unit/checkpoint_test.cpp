@@ -36,6 +36,45 @@ TEST(Checkpoint, ListsItsLayersInOrder) {
   EXPECT_TRUE(trial.is_read());
 }
 
+TEST(Checkpoint, ReadsAnyPartOfALayer) {
+  for (const QuantFormat format : {QuantFormat::gptq, QuantFormat::awq, QuantFormat::compressed_tensors}) {
+    for (const bool act_order : {false, format != QuantFormat::awq}) {
+      CheckpointTrial trial(format, {.n = 40, .k = 320, .act_order = act_order});
+      const Checkpoint checkpoint = trial.open();
+      for (int round = 0; round < 40; ++round) {
+        const Range outputs = random_range(40, trial.dice);
+        const Range inputs = random_range(320, trial.dice);
+        ASSERT_EQ(values_of(checkpoint.weight("a.layer", {outputs, inputs})), trial.plain.values(outputs, inputs));
+      }
+      EXPECT_TRUE(refuses([&] { std::ignore = checkpoint.weight("a.layer", {.inputs = Range{0, 321}}); },
+                          "inputs are 0 to 321, but must be within 0 to 320"));
+    }
+  }
+}
+
+TEST(Checkpoint, ReadsNoScaleOutsideThePart) {
+  CheckpointTrial trial;
+  trial.tensors["a.layer.scales"].bytes.replace(0, 2, "\xff\xff");  // NaN, for the first output and group.
+  trial.save();
+  EXPECT_TRUE(trial.is_refused("must be finite"));
+  EXPECT_EQ(values_of(trial.open().weight("a.layer", {.outputs = Range{8, 16}})),
+            trial.plain.values({8, 16}, {0, 192}));
+  EXPECT_EQ(values_of(trial.open().weight("a.layer", {.inputs = Range{128, 192}})),
+            trial.plain.values({0, 16}, {128, 192}));
+}
+
+TEST(Checkpoint, OpensAModelThatIsNotQuantised) {
+  CheckpointTrial trial;
+  trial.tensors = {{"head.weight", StoredTensor::of("F32", {1, 2}, std::vector<float>{1, 2})}};
+  trial.save();
+  trial.folder.write("config.json", "{}");
+  EXPECT_THAT(trial.open().layers(), testing::IsEmpty());
+  EXPECT_EQ(trial.open().tensor("head.weight").sizes, (Dims{1, 2}));
+  EXPECT_TRUE(trial.is_refused("none is quantised"));
+  trial.folder.write("model.safetensors", file_of({}));
+  EXPECT_TRUE(trial.is_refused("hold no tensor"));
+}
+
 TEST(Checkpoint, GivesAlignedViewsOfOtherTensors) {
   CheckpointTrial trial;
   trial.tensors["a.layer.bias"] = StoredTensor::of("F32", {16}, std::vector<float>(16, 3));
@@ -136,6 +175,7 @@ TEST(Checkpoint, NamesWhatAFolderLacks) {
   EXPECT_TRUE(trial.is_refused("ends in .qweight"));
   trial.remove("model.safetensors");
   EXPECT_TRUE(trial.is_refused("has no safetensors file"));
+  trial.save();
   trial.folder.write("config.json", R"({"quantization_config": null})");
   EXPECT_TRUE(trial.is_refused("no config.json with a quantization_config"));
   EXPECT_TRUE(refuses([&] { Checkpoint(trial.folder.path("config.json")); }, "not a folder", ErrorKind::file));

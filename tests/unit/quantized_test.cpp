@@ -9,11 +9,6 @@
 namespace tileweft::test {
 namespace {
 
-Range random_range(std::int64_t size, Dice& dice) {
-  const int begin = dice.between(0, static_cast<int>(size));
-  return {begin, dice.between(begin, static_cast<int>(size))};
-}
-
 TEST(Shards, HoldTheirPartOfAnyWeight) {
   Dice dice(4);
   for (int round = 0; round < 100; ++round) {
@@ -57,6 +52,46 @@ TEST(Shards, MustLieWithinTheWeight) {
                       "shard_columns: outputs are 0 to 5, but must be within 0 to 4"));
   EXPECT_TRUE(refuses([&] { static_cast<void>(weight.shard_rows({-1, 2})); }, "shard_rows: inputs are -1 to 2"));
   EXPECT_TRUE(refuses([&] { static_cast<void>(weight.shard_rows({3, 2})); }, "inputs are 3 to 2"));
+}
+
+TEST(Shards, JoinAgain) {
+  Dice dice(8);
+  for (int round = 0; round < 60; ++round) {
+    SCOPED_TRACE(round);
+    const PlainWeight plain = PlainWeight::random(QuantFormat::float_zero, dice);
+    const QuantizedWeight whole(plain.as(QuantFormat::float_zero));
+    const Range middle = random_range(plain.spec.n, dice);
+    const std::array parts{whole.shard_columns({0, middle.begin}), whole.shard_columns(middle),
+                           whole.shard_columns({middle.end, plain.spec.n})};
+    ASSERT_TRUE(parts[0].can_join(parts[2]));
+    ASSERT_EQ(values_of(join_columns(parts)), plain.values());
+  }
+}
+
+TEST(Shards, JoinWithOrWithoutZeros) {
+  Dice dice(9);
+  const PlainWeight symmetric({.symmetric = true}, dice);
+  const PlainWeight with_zeros({.n = 3}, dice);
+  std::vector<float> expected = symmetric.values();
+  std::ranges::copy(with_zeros.values(), std::back_inserter(expected));
+  const std::array parts{QuantizedWeight(symmetric.as(QuantFormat::gptq_v2)),
+                         QuantizedWeight(with_zeros.as(QuantFormat::gptq_v2))};
+  EXPECT_EQ(values_of(join_columns(parts)), expected);
+}
+
+TEST(Shards, JoinOnlyIfTheirInputsAgree) {
+  Dice dice(10);
+  const auto weight = [&](const PlainWeight::Spec& spec) {
+    return QuantizedWeight(PlainWeight(spec, dice).as(QuantFormat::gptq_v2));
+  };
+  const QuantizedWeight first = weight({.group_size = 32});
+  for (const auto& [other, words] : {std::pair(weight({.k = 64, .group_size = 32}), "they are [8, 128] and [8, 64]"),
+                                     {weight({.group_size = 32, .act_order = true}), "in different groups"},
+                                     {weight({.group_size = 32, .scale_dtype = DType::bf16}), "are f16 and bf16"}}) {
+    EXPECT_FALSE(first.can_join(other));
+    EXPECT_TRUE(refuses([&] { join_columns(std::array{first, other}); }, words));
+  }
+  EXPECT_TRUE(refuses([&] { join_columns({}); }, "one weight or more"));
 }
 
 /// Whether each value moved by at most half a step, and each step is about as small as its group allows.
