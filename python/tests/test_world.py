@@ -1,65 +1,44 @@
 import copy
-import os
 import socket
 import subprocess
 import sys
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ranks import assert_right, launch, on_threads
 
 import tileweft
 from tileweft._store_meeting import StoreMeeting
 
-PROGRAM = str(Path(__file__).with_name("rank_program.py"))
-
-
-def launch(launcher, ranks, *arguments, **variables):
-    starts = {
-        "torchrun": [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"],
-        "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks), sys.executable],
-    }
-    environment = os.environ | {"TILEWEFT_TIMEOUT": "120"} | variables
-    return subprocess.Popen(
-        [*starts[launcher], PROGRAM, *arguments], env=environment, stdout=subprocess.PIPE, text=True
-    )
-
-
-def assert_right(job, ranks):
-    try:
-        output = job.communicate(timeout=300)[0]
-    finally:
-        job.terminate()
-    assert job.returncode == 0
-    assert sorted(line for line in output.splitlines() if "is right" in line) == [
-        f"rank {rank} is right" for rank in range(ranks)
-    ]
+PROGRAM = "rank_program.py"
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
 def test_two_jobs_run_at_once(launcher, device):
     sizes = (2, 4 if device == "cuda" else 2)
     allocator = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    jobs = [launch(launcher, ranks, "alone", device, SEED=str(seed), **allocator) for seed, ranks in enumerate(sizes)]
+    jobs = [
+        launch(launcher, ranks, PROGRAM, "alone", device, SEED=str(seed), **allocator)
+        for seed, ranks in enumerate(sizes)
+    ]
     for job, ranks in zip(jobs, sizes, strict=True):
         assert_right(job, ranks)
 
 
 def test_pairs_run_beside_an_all_reduce_of_pytorchs(device):
-    assert_right(launch("torchrun", 4, "groups", device, CUDA_DEVICE_MAX_CONNECTIONS="1"), 4)
+    assert_right(launch("torchrun", 4, PROGRAM, "groups", device, CUDA_DEVICE_MAX_CONNECTIONS="1"), 4)
 
 
 def test_two_hosts_are_joined_by_nccl(gpu):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         root = f"127.0.0.1:{probe.getsockname()[1]}"
-    assert_right(launch("torchrun", 2, "hosts", gpu, ROOT=root), 2)
+    assert_right(launch("torchrun", 2, PROGRAM, "hosts", gpu, ROOT=root), 2)
 
 
 def test_the_parallel_suite_runs_under_torchrun(tmp_path):
@@ -73,20 +52,6 @@ def test_the_parallel_suite_runs_under_torchrun(tmp_path):
     output = subprocess.run([*torchrun, *bench], stdout=subprocess.PIPE, text=True, check=True, timeout=200).stdout
     assert output.count("2 ranks joined by memory") == 1
     assert table.read_text().count("34x48x64") == 5
-
-
-def on_threads(size, body, **options):
-    """It would hang if a call that waits kept the interpreter's lock."""
-    name = uuid.uuid4().hex
-
-    def run(rank):
-        with tileweft.World.meet(
-            name, rank, size, device="cpu", **{"heap_bytes": 1 << 20, "timeout": 60} | options
-        ) as world:
-            return body(world)
-
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(run, range(size)))
 
 
 @settings(max_examples=40)

@@ -32,6 +32,7 @@ __all__ = [
     "gemm_reduce_scatter",
     "linear",
     "merge_attention",
+    "nn",
     "quantize",
     "reduce_scatter",
     "scaled_dot_product_attention",
@@ -43,6 +44,7 @@ cmake_prefix_path = str(Path(__file__).parent)
 """Add it to CMAKE_PREFIX_PATH for `find_package(tileweft)` to find the C++ library in this package."""
 
 if TYPE_CHECKING or find_spec("torch") is not None:
+    from tileweft import nn
     from tileweft._attention import attention
     from tileweft._checkpoint import Checkpoint, LayerInfo
     from tileweft._collectives import all_gather, all_reduce, barrier, broadcast, reduce_scatter

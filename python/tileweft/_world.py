@@ -69,12 +69,12 @@ def _native_options(
     )
 
 
-def _resolve(device: Device) -> torch.device:
+def resolve_device(operation: str, device: Device) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     resolved = torch.device(device)
     if resolved.type not in ("cpu", "cuda"):
-        raise ValueError(f"World: device is {resolved}, but must be the CPU or a CUDA device")
+        raise ValueError(f"{operation}: device is {resolved}, but must be the CPU or a CUDA device")
     if resolved.type == "cpu":
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device()) if resolved.index is None else resolved
@@ -167,7 +167,7 @@ class World:
         )
 
     def _open(self, join: Callable[[int], _core.World], device: Device) -> None:
-        self.device = _resolve(device)
+        self.device = resolve_device("World", device)
         self._native = join(-1 if self.device.index is None else self.device.index)
         self.rank, self.size = self._native.rank, self._native.size
         self._name = str(next(_numbers))

@@ -1,0 +1,17 @@
+"""A linear layer on one rank."""
+
+import torch
+from torch import Tensor
+
+from tileweft._gemm import linear
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear` on `tileweft.linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+# Pickles name the class by this module.
+Linear.__module__ = "tileweft.nn"

@@ -1,0 +1,261 @@
+"""Linear layers whose weights are split over the ranks of a world."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, TypedDict
+
+import torch
+from torch import Tensor
+from typing_extensions import Self, Unpack
+
+from tileweft._eager import check_tensors
+from tileweft._quant_linear import QuantLinear
+from tileweft._quantized import QuantizedWeight
+from tileweft._world import Device, World, shard_range
+from tileweft.nn._products import Split, four_bit_product, product, shared
+
+Result = Tensor | tuple[Tensor, Tensor | None]
+
+
+class _Options(TypedDict, total=False):
+    skip_bias_add: bool
+    sequence_parallel: bool
+    return_bias: bool
+
+
+def _parameter(values: Tensor, split_dim: int | None, trains: bool = True) -> torch.nn.Parameter:
+    """It has the marks by which Megatron's optimisers tell a shard from a copy."""
+    parameter = torch.nn.Parameter(values, requires_grad=trains)
+    if split_dim is not None:
+        vars(parameter).update(tensor_model_parallel=True, partition_dim=split_dim, partition_stride=1)
+    return parameter
+
+
+class _ParallelLinear(torch.nn.Module):
+    """`weight` is this rank's part of [output_size, input_size], unless `quantized` holds that in 4 bits."""
+
+    _along: Literal["columns", "rows"]
+    weight: torch.nn.Parameter | None
+    bias: torch.nn.Parameter | None
+    quantized: QuantLinear | None
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        world: World,
+        whole_by: str | None,
+        skip_bias_add: bool,
+        sequence_parallel: bool,
+        return_bias: bool,
+    ) -> None:
+        """`whole_by` is the option, if any, by which the side that is split is whole on every rank."""
+        super().__init__()
+        self._name = name = type(self).__name__
+        if not isinstance(world, World):
+            raise TypeError(f"{name}: world must be a tileweft.World, not {type(world).__name__}")
+        if min(input_size, output_size) < 0:
+            raise ValueError(f"{name}: the sizes are {input_size} and {output_size}, but neither may be negative")
+        if sequence_parallel and whole_by:
+            raise ValueError(f"{name}: sequence_parallel cannot go with {whole_by}")
+        if skip_bias_add and not return_bias:
+            raise ValueError(f"{name}: with skip_bias_add and without return_bias, the bias would be lost")
+        self.world, self.input_size, self.output_size = world, input_size, output_size
+        self.skip_bias_add, self.sequence_parallel, self.return_bias = skip_bias_add, sequence_parallel, return_bias
+        self._dim = int(self._along == "rows")
+        form: Literal["plain", "whole", "tokens"] = "tokens" if sequence_parallel else "whole" if whole_by else "plain"
+        self._split = Split(world, self._along, form, (output_size, input_size)[self._dim])
+        self._range = shard_range(self._split.features, world.rank, world.size)
+
+    def _initialize(
+        self, bias: bool, init_method: Callable[[Tensor], object], dtype: torch.dtype | None, device: Device
+    ) -> None:
+        """All of the weight is drawn, so that its fans are right, and ranks with one seed get different parts."""
+        device, dtype = self.world.device if device is None else device, dtype or torch.get_default_dtype()
+        whole = torch.empty(self.output_size, self.input_size, dtype=torch.float32, device=device)
+        init_method(whole)
+        start, stop = self._range
+        own = whole.narrow(self._dim, start, stop - start).to(dtype, copy=True, memory_format=torch.contiguous_format)
+        self._adopt(own, own.new_zeros(own.shape[0]) if bias else None)
+
+    def _adopt(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> None:
+        size, expected = weight.shape[self._dim], self._range[1] - self._range[0]
+        if self._split.form == "whole" and size != expected:
+            raise ValueError(
+                f"{self._name}: weight is {list(weight.shape)}, but rank {self.world.rank}'s shard of "
+                f"{self._split.features} is {expected}"
+            )
+        if bias is not None:
+            check_tensors(bias=bias)
+            if bias.shape != weight.shape[:1]:
+                raise ValueError(f"{self._name}: bias is {list(bias.shape)}, but must be [{weight.shape[0]}]")
+        trains = isinstance(weight, Tensor)
+        self.register_parameter("weight", _parameter(weight, self._dim) if isinstance(weight, Tensor) else None)
+        self.register_parameter("bias", None if bias is None else _parameter(bias, None if self._dim else 0, trains))
+        self.quantized = None if isinstance(weight, Tensor) else QuantLinear(weight, device=self.world.device)
+        self._inputs = self.input_size if self._split.form == "whole" else weight.shape[1]
+
+    def _with_shard(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Self:
+        def placed(x: Tensor) -> Tensor:
+            return x.detach().to(self.world.device).contiguous()
+
+        self._adopt(
+            placed(weight) if isinstance(weight, Tensor) else weight, placed(bias) if isinstance(bias, Tensor) else bias
+        )
+        return self
+
+    def _checked(self, input: Tensor) -> Tensor:
+        """In the type of the product."""
+        check_tensors(input=input)
+        least = 2 if self.sequence_parallel else 1
+        if input.dim() < least or input.shape[-1] != self._inputs:
+            leading = "sequence, ..." if self.sequence_parallel else "..."
+            raise ValueError(f"{self._name}: input is {list(input.shape)}, but must be [{leading}, {self._inputs}]")
+        if self.sequence_parallel and self._along == "rows" and input.shape[0] % self.world.size != 0:
+            raise ValueError(
+                f"{self._name}: input is {list(input.shape)}, but {self.world.size} ranks must divide its first size"
+            )
+        if torch.is_autocast_enabled(input.device.type):
+            return input.to(torch.get_autocast_dtype(input.device.type))
+        if self.weight is not None and input.dtype != self.weight.dtype:
+            raise TypeError(f"{self._name}: input is {input.dtype}, but weight is {self.weight.dtype}")
+        if input.is_cuda and input.dtype == torch.float32:
+            raise TypeError(f"{self._name}: a GPU needs 16 bits, so use autocast or set params_dtype")
+        return input
+
+    def forward(self, input: Tensor) -> Result:
+        """The output, and the bias if `skip_bias_add` or else None. Without `return_bias`, only the output."""
+        x = self._checked(input).reshape(math.prod(input.shape[:-1]), self._inputs)
+        added = None if self.skip_bias_add else self.bias
+        skipped: Tensor | None = self.bias if self.skip_bias_add else None
+        if self.quantized is None:
+            assert self.weight is not None
+            y = product(self._split, x, self.weight, added)
+        elif torch.is_grad_enabled() and (x.requires_grad or (added is not None and added.requires_grad)):
+            raise RuntimeError(f"{self._name}: with 4 bits it has no gradient, but input or bias requires one")
+        else:
+            y = four_bit_product(self._split, x, self.quantized, added)
+        leading = list(input.shape[:-1])
+        if self.sequence_parallel:
+            leading[0] = leading[0] // self.world.size if self._dim else leading[0] * self.world.size
+            if skipped is not None and self._along == "rows":
+                skipped = shared(self.world, skipped)
+        y = y.view(*leading, y.shape[-1])
+        return (y, skipped) if self.return_bias else y
+
+    def extra_repr(self) -> str:
+        sizes = f"input_size={self.input_size}, output_size={self.output_size}"
+        return f"{sizes}, bias={self.bias is not None}, rank={self.world.rank}, ranks={self.world.size}"
+
+
+def _shard_shape(name: str, weight: Tensor | QuantizedWeight, world: World) -> torch.Size:
+    if not isinstance(weight, Tensor | QuantizedWeight):
+        raise TypeError(f"{name}: weight must be a tensor or a QuantizedWeight, not {type(weight).__name__}")
+    if not isinstance(world, World):
+        raise TypeError(f"{name}: world must be a tileweft.World, not {type(world).__name__}")
+    if len(weight.shape) != 2:
+        raise ValueError(f"{name}: weight is {list(weight.shape)}, but must have 2 dimensions")
+    return weight.shape
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """A linear layer of which each rank has its `shard_range` of the outputs. Every rank passes the same input.
+
+    Args:
+        gather_output: Whether every rank gets all of the outputs.
+        skip_bias_add: Returns the bias and does not add it.
+        sequence_parallel: Each rank passes an equal part of the input's first dimension, and gets the whole of it.
+        init_method: Fills the whole weight, in float32. The bias starts at zero.
+        params_dtype: It defaults to PyTorch's default type.
+        return_bias: Whether a call returns a pair, as in Megatron.
+        device: It defaults to the world's.
+    """
+
+    _along = "columns"
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        world: World,
+        bias: bool = True,
+        gather_output: bool = False,
+        skip_bias_add: bool = False,
+        sequence_parallel: bool = False,
+        init_method: Callable[[Tensor], object] = torch.nn.init.xavier_normal_,
+        params_dtype: torch.dtype | None = None,
+        return_bias: bool = True,
+        device: Device = None,
+    ) -> None:
+        whole_by = "gather_output" if gather_output else None
+        super().__init__(input_size, output_size, world, whole_by, skip_bias_add, sequence_parallel, return_bias)
+        self.gather_output = gather_output
+        self._initialize(bias, init_method, params_dtype, device)
+
+    @classmethod
+    def from_shard(
+        cls,
+        weight: Tensor | QuantizedWeight,
+        bias: Tensor | None = None,
+        *,
+        world: World,
+        output_size: int | None = None,
+        gather_output: bool = False,
+        **options: Unpack[_Options],
+    ) -> Self:
+        """From this rank's outputs of a weight and a bias. To gather uneven shards, give the whole `output_size`."""
+        n, k = _shard_shape(cls.__name__, weight, world)
+        size = n * world.size if output_size is None else output_size
+        layer = cls(k, size, world=world, gather_output=gather_output, init_method=id, device="meta", **options)
+        return layer._with_shard(weight, bias)
+
+
+class RowParallelLinear(_ParallelLinear):
+    """A linear layer of which each rank has its `shard_range` of the inputs. Every rank gets the sum, and has the bias.
+
+    Args:
+        input_is_parallel: Whether each rank passes only its own inputs, as a `ColumnParallelLinear` gives them.
+        sequence_parallel: Each rank gets an equal part of the output's first dimension.
+
+    The other arguments are those of `ColumnParallelLinear`.
+    """
+
+    _along = "rows"
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        world: World,
+        bias: bool = True,
+        input_is_parallel: bool = True,
+        skip_bias_add: bool = False,
+        sequence_parallel: bool = False,
+        init_method: Callable[[Tensor], object] = torch.nn.init.xavier_normal_,
+        params_dtype: torch.dtype | None = None,
+        return_bias: bool = True,
+        device: Device = None,
+    ) -> None:
+        whole_by = None if input_is_parallel else "input_is_parallel=False"
+        super().__init__(input_size, output_size, world, whole_by, skip_bias_add, sequence_parallel, return_bias)
+        self.input_is_parallel = input_is_parallel
+        self._initialize(bias, init_method, params_dtype, device)
+
+    @classmethod
+    def from_shard(
+        cls,
+        weight: Tensor | QuantizedWeight,
+        bias: Tensor | None = None,
+        *,
+        world: World,
+        input_size: int | None = None,
+        input_is_parallel: bool = True,
+        **options: Unpack[_Options],
+    ) -> Self:
+        """From this rank's inputs of a weight, and all of a bias. To split an input unevenly, give `input_size`."""
+        n, k = _shard_shape(cls.__name__, weight, world)
+        size = k * world.size if input_size is None else input_size
+        layer = cls(size, n, world=world, input_is_parallel=input_is_parallel, init_method=id, device="meta", **options)
+        return layer._with_shard(weight, bias)

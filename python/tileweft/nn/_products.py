@@ -1,0 +1,145 @@
+"""The products of tensor-parallel layers, and their gradients. Each exchange is undone by its mirror image.
+
+    split            forward              the input's gradient
+    columns          gemm                 gemm_all_reduce
+    columns, whole   gemm_all_scatter     gemm_all_reduce, of this rank's columns
+    columns, tokens  all_gather_gemm      gemm_reduce_scatter
+    rows             gemm_all_reduce      gemm
+    rows, whole      the same, of a part  gemm_all_scatter
+    rows, tokens     gemm_reduce_scatter  all_gather_gemm
+
+With "whole", the side that would be split is whole on every rank. With "tokens", the other side is split by tokens.
+"""
+
+from typing import Any, Literal, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from tileweft._collectives import all_gather, all_reduce, reduce_scatter
+from tileweft._gemm import gemm
+from tileweft._parallel_gemm import (
+    all_gather_gemm,
+    gemm_all_reduce,
+    gemm_all_scatter,
+    gemm_reduce_scatter,
+    w4a16_gemm_all_reduce,
+)
+from tileweft._quant_linear import QuantLinear
+from tileweft._world import World, shard_range
+
+
+class Split(NamedTuple):
+    world: World
+    along: Literal["columns", "rows"]
+    form: Literal["plain", "whole", "tokens"]
+    features: int
+    """Of the side that is split, over all ranks."""
+
+    def own(self, x: Tensor) -> Tensor:
+        start, stop = shard_range(self.features, self.world.rank, self.world.size)
+        return x[:, start:stop] if self.form == "whole" else x
+
+
+def _forward(split: Split, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    world = split.world
+    if split.along == "rows" and split.form == "tokens":
+        return gemm_reduce_scatter(world, x, weight, bias=bias)
+    if split.along == "rows":
+        return gemm_all_reduce(world, split.own(x), weight, bias=bias)
+    if split.form == "tokens":
+        return cast(Tensor, all_gather_gemm(world, x, weight, bias=bias))
+    if split.form == "whole":
+        return gemm_all_scatter(world, x, weight, bias=bias, size=split.features)
+    return gemm(x, weight, bias=bias)
+
+
+def _backward(split: Split, dy: Tensor, weight: Tensor, is_needed: bool) -> tuple[Tensor | None, Tensor]:
+    """The input's gradient, and the output's for all tokens and this rank's outputs."""
+    world = split.world
+    if split.along == "columns":
+        dy = split.own(dy)
+        summed = gemm_reduce_scatter if split.form == "tokens" else gemm_all_reduce
+        return summed(world, dy, weight.mT) if is_needed else None, dy
+    if not is_needed:
+        return None, all_gather(world, dy) if split.form == "tokens" else dy
+    if split.form == "tokens":
+        return cast(tuple[Tensor, Tensor], all_gather_gemm(world, dy, weight.mT, return_gathered=True))
+    if split.form == "whole":
+        return gemm_all_scatter(world, dy, weight.mT, size=split.features), dy
+    return gemm(dy, weight.mT), dy
+
+
+def _weight_gradient(split: Split, dy: Tensor, x: Tensor, weight: Any) -> Tensor | None:  # noqa: ANN401
+    if split.along == "rows":
+        x = split.own(x)
+    elif split.form == "tokens":
+        x = all_gather(split.world, x)  # Again, since keeping it would undo what splitting the tokens saves.
+    main_grad = getattr(weight, "main_grad", None)
+    if main_grad is None:
+        return gemm(dy.mT, x.mT, out_dtype=weight.dtype)
+    gemm(dy.mT, x.mT, c=main_grad, out=main_grad)
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    # Megatron's data parallelism starts its own sum from a hook that needs some gradient.
+    weight.grad_added_to_main_grad = True
+    return torch.zeros_like(weight)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, split: Split, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:  # noqa: ANN401
+        rounded = weight.to(x.dtype)
+        ctx.save_for_backward(x, rounded)
+        # What is saved may come back as another object, without the parameter's `main_grad`.
+        ctx.split, ctx.weight = split, weight
+        return _forward(split, x, rounded, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401
+        x, weight = ctx.saved_tensors
+        _, for_input, for_weight, for_bias = ctx.needs_input_grad
+        dx, dy = _backward(ctx.split, dy, weight, for_input)
+        dw = _weight_gradient(ctx.split, dy, x, ctx.weight) if for_weight else None
+        return None, dx, dw, dy.sum(0, dtype=torch.float32) if for_bias else None
+
+
+def product(split: Split, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a matrix `x`, to whose type the weight is rounded."""
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
+        return cast(Tensor, _Product.apply(split, x, weight, bias))
+    return _forward(split, x, weight.to(x.dtype), bias)
+
+
+def four_bit_product(split: Split, x: Tensor, layer: QuantLinear, bias: Tensor | None) -> Tensor:
+    """It has no gradient. Only the sum over whole tokens has a fused kernel."""
+    world = split.world
+    if split.along == "rows" and split.form == "tokens":
+        y = reduce_scatter(world, layer(x))
+        return y if bias is None else y.add_(bias)
+    if split.form == "tokens":
+        x = all_gather(world, x)
+    c = None if bias is None else bias.expand(x.shape[0], -1)
+    if split.along == "rows":
+        return w4a16_gemm_all_reduce(world, split.own(x), layer, c=c)
+    y = layer(x, c=c)
+    return all_gather(world, y, 1, size=split.features) if split.form == "whole" else y
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, world: World, x: Tensor) -> Tensor:  # noqa: ANN401
+        ctx.world = world
+        return x.view_as(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:  # noqa: ANN401
+        return None, all_reduce(ctx.world, gradient)
+
+
+def shared(world: World, x: Tensor) -> Tensor:
+    """A tensor that every rank has and applies to its own tokens, so that its gradient is the sum of theirs."""
+    return cast(Tensor, _Shared.apply(world, x))

@@ -1,0 +1,20 @@
+"""Hugging Face transformers on Tileweft. Importing this makes `attn_implementation="tileweft"` available."""
+
+from importlib.util import find_spec
+
+if find_spec("transformers") is None:
+    raise ImportError("tileweft.transformers needs transformers, which is not installed: pip install transformers")
+
+import transformers
+
+if not tuple(int(part) for part in transformers.__version__.split(".")[:2]) >= (5, 17):
+    raise ImportError(f"tileweft.transformers needs transformers 5.17 or later, not {transformers.__version__}")
+
+from tileweft.transformers._attention import attend
+from tileweft.transformers._load import load
+from tileweft.transformers._mask import describe_mask
+
+__all__ = ["load"]
+
+transformers.AttentionInterface.register("tileweft", attend)
+transformers.AttentionMaskInterface.register("tileweft", describe_mask)

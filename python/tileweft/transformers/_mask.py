@@ -1,0 +1,117 @@
+"""What transformers would hold as a matrix of queries by keys, in the terms that the kernels take."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+from transformers.utils.import_utils import is_tracing
+
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+# The most that the decode kernel takes.
+MOST_DECODED = 16
+
+_OTHER_PATTERN = (
+    'attn_implementation="tileweft" takes causal, full and sliding-window attention with padding, but this mask has '
+    "another pattern, such as packed sequences, chunks or blocks"
+)
+
+
+class Mask(NamedTuple):
+    """It is made once for each forward pass, and the layers share it."""
+
+    causal: bool
+    window: tuple[int, int]
+    keys: int | None = None
+    """How many keys there are, if the host knows, and a static cache has room for more."""
+    lengths: Tensor | None = None
+    """[B]: how many each sequence has, without its padding."""
+    places: Tensor | None = None
+    """[B, keys]: where those keys are, in order, if there may be padding."""
+    query_order: Tensor | None = None
+    """[B, queries]: the padding first, so that the last query is at the last key."""
+
+    @property
+    def ndim(self) -> int:
+        """By this, transformers tells a finished mask from a list of padding."""
+        return 4
+
+
+def _window(size: int | None, causal: bool) -> tuple[int, int]:
+    """In transformers, a causal window counts the query's own key, and any other does not."""
+    if size is None:
+        return -1, -1
+    return (size - 1, 0) if causal else (size, size)
+
+
+def _require_pattern(function: MaskFunction, mask: Mask, batch: int, queries: Tensor, first_key: int) -> None:
+    """Tries the keys on both sides of each edge of what every query should see."""
+    left, right = mask.window
+    at = queries.view(1, -1, 1)
+    lowest = torch.full_like(at, first_key) if left < 0 else (at - left).clamp(min=first_key)
+    highest = at if mask.causal else queries[-1].expand_as(at) if right < 0 else (at + right).minimum(queries[-1])
+    keys = torch.cat((lowest - 1, lowest, highest, highest + 1), -1).clamp(min=first_key).minimum(queries[-1])
+    sequences = torch.arange(batch, device=at.device).view(-1, 1, 1)
+    agrees = (function(sequences, at.new_zeros(()), at, keys) == ((lowest <= keys) & (keys <= highest))).all()
+    if is_tracing(agrees):
+        torch._assert_async(agrees, _OTHER_PATTERN)
+    elif not agrees:
+        raise NotImplementedError(_OTHER_PATTERN)
+
+
+def _padded(mask: Mask, is_token: Tensor, queries: int, keys: int, first_key: int, end: int | Tensor) -> Mask:
+    """`is_token` starts at the sequence's start, and may be shorter or longer than the cache."""
+    missing = max(first_key + keys - is_token.shape[1], 0)
+    is_key = torch.nn.functional.pad(is_token, (0, missing))[:, first_key : first_key + keys]
+    is_key = is_key & (torch.arange(keys, device=is_key.device) < end)
+    places = (~is_key).to(torch.uint8).argsort(dim=1, stable=True).int()
+    order = None
+    if queries > 1 and (mask.causal or mask.window[0] >= 0):
+        own = torch.arange(queries, device=is_key.device) + (end - queries)
+        order = is_key[:, own].to(torch.uint8).argsort(dim=1, stable=True)
+    return Mask(mask.causal, mask.window, None, is_key.sum(1, dtype=torch.int32), places, order)
+
+
+def describe_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Any = causal_mask_function,  # noqa: ANN401
+    attention_mask: Tensor | Mask | None = None,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **options: Any,  # noqa: ANN401
+) -> Mask:
+    """The mask function of transformers' interface. Under a compiler or a capture, it reads nothing from the device."""
+    if isinstance(attention_mask, Mask):  # With a static cache, `generate` makes it before the model would.
+        return attention_mask
+    if use_vmap:
+        raise NotImplementedError(_OTHER_PATTERN)
+    causal = mask_function is not bidirectional_mask_function and "allow_is_bidirectional_skip" not in options
+    mask = Mask(causal, _window(local_size, causal))
+    if mask_function is not causal_mask_function and mask_function is not bidirectional_mask_function:
+        config = options.get("config")
+        if local_size is not None and local_size != getattr(config, "sliding_window", None):
+            raise NotImplementedError(_OTHER_PATTERN)
+        if q_length > 1 or local_size is None:
+            queries = torch.arange(q_length, device=device) + q_offset
+            _require_pattern(mask_function, mask, batch_size, queries, kv_offset)
+
+    # Queries whose position does not matter may be another sequence's, and see every key.
+    end = q_offset + q_length - kv_offset if causal or local_size is not None else kv_length
+    if attention_mask is not None and (is_tracing(attention_mask) or not attention_mask.all()):
+        return _padded(mask, attention_mask, q_length, kv_length, kv_offset, end)
+    if isinstance(end, Tensor) and q_length > MOST_DECODED and not is_tracing(end):
+        end = int(end)  # Worth a wait: keys that the host can count are loaded by TMA.
+    if isinstance(end, Tensor):
+        return Mask(causal, mask.window, lengths=end.int().repeat(batch_size))
+    if end == kv_length:
+        return mask
+    if q_length > MOST_DECODED:
+        return Mask(causal, mask.window, keys=end)
+    return Mask(causal, mask.window, lengths=torch.full((batch_size,), end, dtype=torch.int32, device=device))
