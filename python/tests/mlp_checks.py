@@ -47,9 +47,8 @@ def unsharded(x, dy, dtype):
 def check_mlp(world, autocast=False, reentrant=None, main_grad=False, compiled=False, **options):
     """No result's error may pass three times that of PyTorch's own in bfloat16, which rounds no sum over ranks."""
     mlp = Mlp(world, torch.float32 if autocast else torch.bfloat16, **options)
-    weights = (mlp.up.weight, mlp.down.weight)
-    for weight in weights if main_grad else ():
-        weight.main_grad = torch.ones_like(weight, dtype=torch.float32)
+    for parameter in mlp.parameters() if main_grad else ():
+        parameter.main_grad = torch.ones_like(parameter, dtype=torch.float32)
     x, dy = drawn(5, 12, 3, WIDTH), drawn(6, 12, 3, WIDTH)
     tokens = 0 if options.get("sequence_parallel") else None
 
@@ -62,9 +61,11 @@ def check_mlp(world, autocast=False, reentrant=None, main_grad=False, compiled=F
         y = run(given) if reentrant is None else checkpoint(run, given, use_reentrant=reentrant)
     assert y.dtype == torch.bfloat16
     y.backward(own(dy, tokens).to(y))
-    assert all((weight.grad is None) == main_grad for weight in weights)
-    up, down = (weight.main_grad - 1 if main_grad else weight.grad for weight in weights)
-    results = (y.detach(), given.grad, up, mlp.up.bias.grad, down, mlp.down.bias.grad)
+    results = [y.detach(), given.grad]
+    for parameter in mlp.parameters():
+        is_in_main_grad = main_grad and (parameter.dim() == 2 or not options.get("skip_bias_add"))
+        assert (parameter.grad is None) == is_in_main_grad
+        results.append(parameter.main_grad - 1 if is_in_main_grad else parameter.grad)
     exact, rounded = unsharded(x, dy, torch.float64), unsharded(x, dy, torch.bfloat16)
     for ours, truth, stock, dim in zip(results, exact, rounded, (tokens, tokens, 0, 0, 1, None), strict=True):
         assert ours.shape == own(truth, dim).shape

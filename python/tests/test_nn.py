@@ -60,6 +60,21 @@ def test_the_whole_weight_is_initialised_and_then_split():
         assert list(copy.deepcopy(layers[0]).state_dict()) == ["weight", "bias"]
 
 
+def test_a_layer_keeps_its_marks_and_can_start_on_the_meta_device(world):
+    with torch.device("meta"):
+        layer = RowParallelLinear(7, 5, world=world, init_method=torch.nn.init.ones_)
+    assert layer.weight.is_meta
+    layer.to_empty(device="cpu").reset_parameters()
+    assert layer(torch.ones(7))[0].tolist() == [7] * 5
+    assert layer.weight.partition_dim == copy.deepcopy(layer).weight.partition_dim == 1
+    layer.load_state_dict(layer.state_dict(), assign=True)
+    assert layer.weight.partition_dim == 1
+
+
+def test_a_shard_does_not_keep_the_whole_weight(world):
+    assert ColumnParallelLinear.from_shard(torch.ones(9, 2)[:3], world=world).weight.untyped_storage().nbytes() == 24
+
+
 @pytest.mark.parametrize("form", FORMS[:3], ids=str)
 def test_shards_of_4_bits_give_the_whole_layers_result(form):
     tokens, whole = form.get("sequence_parallel", False), form.get("whole", False)
@@ -123,7 +138,8 @@ def test_names_bad_arguments():
             (ValueError, "[sequence, ..., 2]", lambda: row(torch.ones(2))),
             (ValueError, "must have 2 dimensions", lambda: shard(torch.ones(3), world=world)),
             (ValueError, "bias is [2], but must be [3]", lambda: shard(torch.ones(3, 4), torch.ones(2), world=world)),
-            (ValueError, "of 8 is 4", lambda: shard(torch.ones(3, 4), world=world, output_size=8, gather_output=True)),
+            (ValueError, "of 8 is 4", lambda: shard(torch.ones(3, 4), world=world, output_size=8)),
+            (ValueError, "in place", lambda: column(init_method=torch.ones_like)),
         ):
             with pytest.raises(error, match=re.escape(words)):
                 action()

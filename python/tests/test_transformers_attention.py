@@ -11,6 +11,13 @@ MODELS = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2},
+    # It makes a mask with a window of 0, which no layer uses.
+    "qwen2_moe": {
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
 }
 # Both kernels see a cache that is empty, partly filled, and past its window.
 STEPS = [18, 1, 1, 17, 2, 1]
@@ -98,6 +105,21 @@ def test_encoders_see_both_ways(kind, settings, padding, device):
         assert_accurate(states(), exact, stock)
 
 
+def test_full_attention_sees_no_empty_slot_of_a_static_cache():
+    model = random_model(is_causal=False)
+    ours = in_16_bits(model, attention="tileweft")
+    assert_runs_like(ours, model, cache=StaticCache(ours.config, 200))
+
+
+def test_chunks_run_until_the_first_is_full():
+    experts = {"num_local_experts": 1, "intermediate_size_mlp": 16}
+    model = random_model("llama4_text", attention_chunk_size=40, **experts)
+    ours, cache = in_16_bits(model, attention="tileweft"), DynamicCache(config=model.config)
+    assert_runs_like(ours, model, cache=cache, steps=STEPS)
+    with pytest.raises(NotImplementedError, match="chunks"):
+        ours(batch(1)[0], None, None, cache)
+
+
 def test_what_the_kernels_cannot_do_is_refused():
     model, (tokens, mask) = random_model(attention_dropout=0.1), batch(8, "left")
     ours = in_16_bits(model, attention="tileweft")
@@ -106,6 +128,7 @@ def test_what_the_kernels_cannot_do_is_refused():
         (NotImplementedError, "packed sequences", lambda: ours(tokens, position_ids=packed, use_cache=False)),
         (NotImplementedError, r"\[batch, tokens\], not \[3, 1, 8, 8\]", lambda: ours(tokens, torch.ones(3, 1, 8, 8))),
         (NotImplementedError, "cu_seq_lens_q", lambda: ours(tokens, cu_seq_lens_q=torch.tensor([0, 8]))),
+        (NotImplementedError, "block_indices", lambda: ours(tokens, block_indices=tokens)),
         (TypeError, "dtype=torch.bfloat16", lambda: in_16_bits(model, torch.float32, "tileweft")(tokens)),
         (NotImplementedError, "no gradient", lambda: ours.requires_grad_()(tokens, mask).logits.sum().backward()),
         (NotImplementedError, "no dropout", lambda: ours.train()(tokens)),

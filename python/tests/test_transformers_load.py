@@ -78,7 +78,6 @@ def test_every_query_finds_its_own_keys_on_its_rank(key_heads, group, data):
     assert found == [query // group for query in range(heads)]
 
 
-@pytest.mark.filterwarnings("ignore:.*stored as 15")
 @pytest.mark.parametrize(
     "name", ["gptqmodel-act-order", "auto-round-awq", "compressed-tensors-asymmetric", "compressed-tensors-act-order"]
 )
@@ -133,6 +132,15 @@ def test_a_layer_left_in_16_bits_keeps_its_neighbours_apart(tmp_path):
     ours = load(tmp_path, device="cpu")
     assert [hasattr(layer.self_attn, "fused_proj") for layer in ours.model.layers] == [False, True]
     assert_runs_like(ours, model, torch.float16)
+
+
+def test_a_config_is_read_as_transformers_reads_it(tmp_path):
+    model = saved(tmp_path, "ministral", sliding_window=9, layer_types=["full_attention", "sliding_attention"])
+    (tmp_path / "generation_config.json").unlink()
+    change_config(tmp_path, model_type="mistral", architectures=["MistralForCausalLM"], repetition_penalty=1.5)
+    ours = load(tmp_path, device="cpu")
+    assert ours.generation_config.repetition_penalty == 1.5
+    assert_runs_like(ours, model)
 
 
 def test_a_token_that_no_rank_has_is_refused_by_all():

@@ -79,6 +79,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const CheckpointOpti
   state->options = options;
   if (const std::optional<CheckpointConfig> config = read_checkpoint_config(folder)) {
     state->config = *config;
+    if (options.gptq_zeros == GptqZeros::automatic) state->options.gptq_zeros = config->zeros;
     open_quantized(*state);
   } else {
     state->files = open_unquantized(folder);

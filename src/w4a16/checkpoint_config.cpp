@@ -69,6 +69,16 @@ QuantFormat gptq_format(const Settings& settings) {
   return format == "gptq" ? QuantFormat::gptq : QuantFormat::gptq_v2;
 }
 
+/// GPTQModel signs its configs, under `meta`.
+bool is_from_gptqmodel(const Settings& settings) {
+  const Json& meta = settings.raw("meta");
+  if (!meta.is_object() || !meta.contains("quantizer")) return false;
+  // A lone value iterates as a list of itself.
+  return std::ranges::any_of(meta["quantizer"], [](const Json& tool) {
+    return tool.is_string() && tool.get_ref<const std::string&>().starts_with("gptqmodel:");
+  });
+}
+
 QuantFormat awq_format(const Settings& settings) {
   std::string format = settings.word({"version", "checkpoint_format", "format"}).value_or("gemm");
   if (settings.word({"backend"}) == "llm-awq") format = "llm-awq";
@@ -215,6 +225,8 @@ std::optional<CheckpointConfig> read_checkpoint_config(const fs::path& folder) {
   } else {
     refuse(settings, "quant_method", method_of(settings), "gptq, awq, compressed-tensors or auto-round");
   }
+
+  if (method.ends_with("auto-round") || is_from_gptqmodel(settings)) config.zeros = GptqZeros::borrow;
 
   // A few layers of another kind leave the rest of use. If all are, say so at once.
   const auto is_readable = [](const auto& rule) { return rule.second.quantized && !rule.second.refusal(); };

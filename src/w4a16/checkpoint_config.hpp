@@ -32,6 +32,8 @@ struct CheckpointConfig {
   std::string file = {};  ///< The main one, for messages.
   QuantFormat format = QuantFormat::gptq;
   std::string base_name = {};  ///< Of the weights' file, if it is given.
+  /// How the tool that it names stores the zeros of `gptq`, if that is known.
+  GptqZeros zeros = GptqZeros::automatic;
   std::vector<std::string> warnings = {};
 
   /// A layer's scheme is the first of these that applies to it.

@@ -96,6 +96,19 @@ TEST(Checkpoint, GivesAlignedViewsOfOtherTensors) {
   EXPECT_TRUE(refuses([&] { std::ignore = checkpoint.weight("x"); }, R"(such as "a.layer")", ErrorKind::file));
 }
 
+TEST(Checkpoint, DoubtsAStoredFifteenOnlyFromAnUnknownTool) {
+  CheckpointTrial trial;
+  trial.tensors["a.layer.qzeros"].bytes[0] = '\x0f';
+  trial.save();
+  for (const auto& [meta, doubts] : {std::pair(R"({"quantizer": ["optimum:2", "gptqmodel:7.7.0"]})", 0),
+                                     {R"({"quantizer": "gptqmodel:1.0"})", 0},
+                                     {R"({"quantizer": ["auto_gptq:0.7", 3]})", 1},
+                                     {"7", 1}}) {
+    trial.configure(std::string(R"({"quant_method": "gptq", "bits": 4, "group_size": 128, "meta": )") + meta + "}");
+    EXPECT_THAT(trial.open().weight("a.layer").warnings(), testing::SizeIs(doubts)) << meta;
+  }
+}
+
 TEST(Checkpoint, PassesOnDoubtsAboutGptqZerosAndTakesTheOverride) {
   const CheckpointTrial trial(QuantFormat::gptq_v2, {.symmetric = true});
   trial.configure(R"({"quant_method": "gptq", "bits": 4, "sym": true, "checkpoint_format": "gptq"})");

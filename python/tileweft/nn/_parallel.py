@@ -23,14 +23,6 @@ class _Options(TypedDict, total=False):
     return_bias: bool
 
 
-def _parameter(values: Tensor, split_dim: int | None, trains: bool = True) -> torch.nn.Parameter:
-    """It has the marks by which Megatron's optimisers tell a shard from a copy."""
-    parameter = torch.nn.Parameter(values, requires_grad=trains)
-    if split_dim is not None:
-        vars(parameter).update(tensor_model_parallel=True, partition_dim=split_dim, partition_stride=1)
-    return parameter
-
-
 class _ParallelLinear(torch.nn.Module):
     """`weight` is this rank's part of [output_size, input_size], unless `quantized` holds that in 4 bits."""
 
@@ -65,44 +57,74 @@ class _ParallelLinear(torch.nn.Module):
         self._dim = int(self._along == "rows")
         form: Literal["plain", "whole", "tokens"] = "tokens" if sequence_parallel else "whole" if whole_by else "plain"
         self._split = Split(world, self._along, form, (output_size, input_size)[self._dim])
-        self._range = shard_range(self._split.features, world.rank, world.size)
+        self._own = range(*shard_range(self._split.features, world.rank, world.size))
+        self.register_load_state_dict_post_hook(_ParallelLinear._mark)  # type: ignore[no-untyped-call]
 
     def _initialize(
         self, bias: bool, init_method: Callable[[Tensor], object], dtype: torch.dtype | None, device: Device
     ) -> None:
+        if device is None:
+            device = "meta" if torch.get_default_device().type == "meta" else self.world.device
+        shape = [self.output_size, self.input_size]
+        shape[self._dim] = len(self._own)
+        weight = torch.empty(shape, dtype=dtype, device=device)
+        self._adopt(weight, weight.new_empty(shape[0]) if bias else None)
+        self._init_method = init_method
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
         """All of the weight is drawn, so that its fans are right, and ranks with one seed get different parts."""
-        device, dtype = self.world.device if device is None else device, dtype or torch.get_default_dtype()
-        whole = torch.empty(self.output_size, self.input_size, dtype=torch.float32, device=device)
-        init_method(whole)
-        start, stop = self._range
-        own = whole.narrow(self._dim, start, stop - start).to(dtype, copy=True, memory_format=torch.contiguous_format)
-        self._adopt(own, own.new_zeros(own.shape[0]) if bias else None)
+        if self.weight is None or self.weight.is_meta:
+            return
+        whole = self.weight.new_full((self.output_size, self.input_size), math.nan, dtype=torch.float32)
+        self._init_method(whole)
+        if whole.isnan().any():
+            raise ValueError(f"{self._name}: init_method must fill its argument in place, with numbers")
+        self.weight.copy_(whole.narrow(self._dim, self._own.start, len(self._own)))
+        if self.bias is not None:
+            self.bias.zero_()
 
     def _adopt(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> None:
-        size, expected = weight.shape[self._dim], self._range[1] - self._range[0]
-        if self._split.form == "whole" and size != expected:
+        is_dense = isinstance(weight, Tensor)
+        self.register_parameter("weight", torch.nn.Parameter(weight) if isinstance(weight, Tensor) else None)
+        self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias, requires_grad=is_dense))
+        self.quantized = None if isinstance(weight, Tensor) else QuantLinear(weight, device=self.world.device)
+        self._shape = tuple(weight.shape)
+        self._inputs = self.input_size if self._split.form == "whole" else weight.shape[1]
+        self._mark()
+
+    def _with_shard(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Self:
+        if weight.shape[self._dim] != len(self._own):
             raise ValueError(
                 f"{self._name}: weight is {list(weight.shape)}, but rank {self.world.rank}'s shard of "
-                f"{self._split.features} is {expected}"
+                f"{self._split.features} is {len(self._own)}"
             )
         if bias is not None:
             check_tensors(bias=bias)
             if bias.shape != weight.shape[:1]:
                 raise ValueError(f"{self._name}: bias is {list(bias.shape)}, but must be [{weight.shape[0]}]")
-        trains = isinstance(weight, Tensor)
-        self.register_parameter("weight", _parameter(weight, self._dim) if isinstance(weight, Tensor) else None)
-        self.register_parameter("bias", None if bias is None else _parameter(bias, None if self._dim else 0, trains))
-        self.quantized = None if isinstance(weight, Tensor) else QuantLinear(weight, device=self.world.device)
-        self._inputs = self.input_size if self._split.form == "whole" else weight.shape[1]
 
-    def _with_shard(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Self:
-        def placed(x: Tensor) -> Tensor:
-            return x.detach().to(self.world.device).contiguous()
+        def copied(x: Tensor) -> Tensor:
+            return x.detach().to(self.world.device, copy=True, memory_format=torch.contiguous_format)
 
-        self._adopt(
-            placed(weight) if isinstance(weight, Tensor) else weight, placed(bias) if isinstance(bias, Tensor) else bias
-        )
+        self._adopt(copied(weight) if isinstance(weight, Tensor) else weight, None if bias is None else copied(bias))
         return self
+
+    def _mark(self, *_: object) -> None:
+        """By these marks Megatron's optimisers tell a shard from a copy. PyTorch drops them with a parameter."""
+        for shard in (self.weight, self.bias if self._along == "columns" else None):
+            if shard is not None:
+                vars(shard).update(tensor_model_parallel=True, partition_dim=self._dim, partition_stride=1)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._mark()
+        return self
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._mark()
 
     def _checked(self, input: Tensor) -> Tensor:
         """In the type of the product."""
@@ -144,8 +166,9 @@ class _ParallelLinear(torch.nn.Module):
         return (y, skipped) if self.return_bias else y
 
     def extra_repr(self) -> str:
-        sizes = f"input_size={self.input_size}, output_size={self.output_size}"
-        return f"{sizes}, bias={self.bias is not None}, rank={self.world.rank}, ranks={self.world.size}"
+        return (
+            f"shard={list(self._shape)}, bias={self.bias is not None}, rank={self.world.rank}, ranks={self.world.size}"
+        )
 
 
 def _shard_shape(name: str, weight: Tensor | QuantizedWeight, world: World) -> torch.Size:
@@ -207,7 +230,7 @@ class ColumnParallelLinear(_ParallelLinear):
         """From this rank's outputs of a weight and a bias. To gather uneven shards, give the whole `output_size`."""
         n, k = _shard_shape(cls.__name__, weight, world)
         size = n * world.size if output_size is None else output_size
-        layer = cls(k, size, world=world, gather_output=gather_output, init_method=id, device="meta", **options)
+        layer = cls(k, size, world=world, gather_output=gather_output, device="meta", **options)
         return layer._with_shard(weight, bias)
 
 
@@ -257,5 +280,5 @@ class RowParallelLinear(_ParallelLinear):
         """From this rank's inputs of a weight, and all of a bias. To split an input unevenly, give `input_size`."""
         n, k = _shard_shape(cls.__name__, weight, world)
         size = k * world.size if input_size is None else input_size
-        layer = cls(size, n, world=world, input_is_parallel=input_is_parallel, init_method=id, device="meta", **options)
+        layer = cls(size, n, world=world, input_is_parallel=input_is_parallel, device="meta", **options)
         return layer._with_shard(weight, bias)

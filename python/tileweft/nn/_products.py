@@ -71,6 +71,14 @@ def _backward(split: Split, dy: Tensor, weight: Tensor, is_needed: bool) -> tupl
     return gemm(dy, weight.mT), dy
 
 
+def _after_main_grad(parameter: Any) -> Tensor | None:  # noqa: ANN401
+    """What autograd gets instead. Megatron's data parallelism starts its own sum from a hook that needs something."""
+    if not hasattr(parameter, "grad_added_to_main_grad"):
+        return None
+    parameter.grad_added_to_main_grad = True
+    return torch.zeros_like(parameter)
+
+
 def _weight_gradient(split: Split, dy: Tensor, x: Tensor, weight: Any) -> Tensor | None:  # noqa: ANN401
     if split.along == "rows":
         x = split.own(x)
@@ -80,11 +88,15 @@ def _weight_gradient(split: Split, dy: Tensor, x: Tensor, weight: Any) -> Tensor
     if main_grad is None:
         return gemm(dy.mT, x.mT, out_dtype=weight.dtype)
     gemm(dy.mT, x.mT, c=main_grad, out=main_grad)
-    if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
-    # Megatron's data parallelism starts its own sum from a hook that needs some gradient.
-    weight.grad_added_to_main_grad = True
-    return torch.zeros_like(weight)
+    return _after_main_grad(weight)
+
+
+def _bias_gradient(dy: Tensor, bias: Any) -> Tensor | None:  # noqa: ANN401
+    total = dy.sum(0, dtype=torch.float32)
+    if getattr(bias, "main_grad", None) is None:
+        return total
+    bias.main_grad.add_(total)
+    return _after_main_grad(bias)
 
 
 class _Product(torch.autograd.Function):
@@ -93,7 +105,7 @@ class _Product(torch.autograd.Function):
         rounded = weight.to(x.dtype)
         ctx.save_for_backward(x, rounded)
         # What is saved may come back as another object, without the parameter's `main_grad`.
-        ctx.split, ctx.weight = split, weight
+        ctx.split, ctx.weight, ctx.bias = split, weight, bias
         return _forward(split, x, rounded, bias)
 
     @staticmethod
@@ -103,7 +115,7 @@ class _Product(torch.autograd.Function):
         _, for_input, for_weight, for_bias = ctx.needs_input_grad
         dx, dy = _backward(ctx.split, dy, weight, for_input)
         dw = _weight_gradient(ctx.split, dy, x, ctx.weight) if for_weight else None
-        return None, dx, dw, dy.sum(0, dtype=torch.float32) if for_bias else None
+        return None, dx, dw, _bias_gradient(dy, ctx.bias) if for_bias else None
 
 
 def product(split: Split, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,10 +9,10 @@ from torch import Tensor
 from tileweft import _attention_ops
 from tileweft._attention import attention
 from tileweft._decode import decode
-from tileweft.transformers._mask import MOST_DECODED, Mask
+from tileweft.transformers._mask import MOST_DECODED, OTHER_PATTERN, Mask
 
 _NAME = 'attn_implementation="tileweft"'
-_REFUSED = ("position_bias", "head_mask", "cu_seq_lens_q", "block_table", "indices")
+_REFUSED = ("position_bias", "head_mask", "cu_seq_lens_q", "block_table", "indices", "block_indices", "sinks")
 
 
 def _pages_apart(x: Tensor) -> int:
@@ -109,6 +109,8 @@ def attend(
         raise NotImplementedError(
             f"{_NAME} takes an attention_mask of [batch, tokens], not {list(attention_mask.shape)}"
         )
+    if attention_mask.is_refused:
+        raise NotImplementedError(OTHER_PATTERN)
 
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype

@@ -32,9 +32,9 @@ class _Filler:
     def decoder_layer(self, layer: Any, name: str) -> None:  # noqa: ANN401
         share, attention, mlp = self._share, layer.self_attn, layer.mlp
         self._columns(attention, f"{name}.self_attn", q_proj=[share.queries], k_proj=share.keys, v_proj=share.keys)
-        attention.o_proj = self._rows(f"{name}.self_attn.o_proj", share.queries, attention.o_proj.in_features)
+        attention.o_proj = self._rows(f"{name}.self_attn.o_proj", share.queries)
         self._columns(mlp, f"{name}.mlp", gate_proj=[share.hidden], up_proj=[share.hidden])
-        mlp.down_proj = self._rows(f"{name}.mlp.down_proj", share.hidden, mlp.down_proj.in_features)
+        mlp.down_proj = self._rows(f"{name}.mlp.down_proj", share.hidden)
         self._rest(layer, name)
 
     def ends(self, model: Any, is_tied: bool) -> None:  # noqa: ANN401
@@ -62,13 +62,11 @@ class _Filler:
         parts = [joined([self._reader.part(f"{name}.{x}", span) for span in spans]) for x, spans in outputs.items()]
         set_projections(module, list(outputs), [part for part in parts if part is not None], self._device)
 
-    def _rows(self, name: str, inputs: Span, size: int) -> torch.nn.Module:
+    def _rows(self, name: str, inputs: Span) -> torch.nn.Module:
         part = self._reader.part(name, inputs=inputs)
         if self._world is None:
             return local_linear(part, self._device)
-        return RowParallelLinear.from_shard(
-            part.weight, part.bias, world=self._world, input_size=size, return_bias=False
-        )
+        return RowParallelLinear.from_shard(part.weight, part.bias, world=self._world, return_bias=False)
 
     def _rest(self, module: torch.nn.Module, name: str) -> None:
         """The norms, which every rank has whole."""
@@ -114,11 +112,14 @@ def _device_for(device: Device, world: World | None) -> torch.device:
 
 
 def _finish(model: Any, folder: Path, share: Share, world: World | None) -> None:  # noqa: ANN401
-    if (folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
+    is_older = not (folder / "generation_config.json").exists()
+    model.generation_config = GenerationConfig.from_pretrained(
+        folder, "config.json" if is_older else None, _from_model_config=is_older
+    )
     model.save_pretrained = _refuse_saving
     if world is not None:
         model.generate = partial(_generate_alike, model, world)
+        model.hf_device_map = {"": world.device}  # Or a pipeline would move every rank's part to the first GPU.
         # Caches that are made ahead of the first token take their shape from the config.
         config = model.config
         config.head_dim = head_size(config)

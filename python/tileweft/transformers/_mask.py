@@ -13,7 +13,7 @@ MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 # The most that the decode kernel takes.
 MOST_DECODED = 16
 
-_OTHER_PATTERN = (
+OTHER_PATTERN = (
     'attn_implementation="tileweft" takes causal, full and sliding-window attention with padding, but this mask has '
     "another pattern, such as packed sequences, chunks or blocks"
 )
@@ -32,6 +32,8 @@ class Mask(NamedTuple):
     """[B, keys]: where those keys are, in order, if there may be padding."""
     query_order: Tensor | None = None
     """[B, queries]: the padding first, so that the last query is at the last key."""
+    is_refused: bool = False
+    """It is an error only if a layer gets it, since some models make masks that none uses."""
 
     @property
     def ndim(self) -> int:
@@ -46,7 +48,7 @@ def _window(size: int | None, causal: bool) -> tuple[int, int]:
     return (size - 1, 0) if causal else (size, size)
 
 
-def _require_pattern(function: MaskFunction, mask: Mask, batch: int, queries: Tensor, first_key: int) -> None:
+def _has_pattern(function: MaskFunction, mask: Mask, batch: int, queries: Tensor, first_key: int) -> bool:
     """Tries the keys on both sides of each edge of what every query should see."""
     left, right = mask.window
     at = queries.view(1, -1, 1)
@@ -56,9 +58,9 @@ def _require_pattern(function: MaskFunction, mask: Mask, batch: int, queries: Te
     sequences = torch.arange(batch, device=at.device).view(-1, 1, 1)
     agrees = (function(sequences, at.new_zeros(()), at, keys) == ((lowest <= keys) & (keys <= highest))).all()
     if is_tracing(agrees):
-        torch._assert_async(agrees, _OTHER_PATTERN)
-    elif not agrees:
-        raise NotImplementedError(_OTHER_PATTERN)
+        torch._assert_async(agrees, OTHER_PATTERN)
+        return True
+    return bool(agrees)
 
 
 def _padded(mask: Mask, is_token: Tensor, queries: int, keys: int, first_key: int, end: int | Tensor) -> Mask:
@@ -90,21 +92,29 @@ def describe_mask(
     """The mask function of transformers' interface. Under a compiler or a capture, it reads nothing from the device."""
     if isinstance(attention_mask, Mask):  # With a static cache, `generate` makes it before the model would.
         return attention_mask
-    if use_vmap:
-        raise NotImplementedError(_OTHER_PATTERN)
     causal = mask_function is not bidirectional_mask_function and "allow_is_bidirectional_skip" not in options
-    mask = Mask(causal, _window(local_size, causal))
-    if mask_function is not causal_mask_function and mask_function is not bidirectional_mask_function:
-        config = options.get("config")
-        if local_size is not None and local_size != getattr(config, "sliding_window", None):
-            raise NotImplementedError(_OTHER_PATTERN)
-        if q_length > 1 or local_size is None:
-            queries = torch.arange(q_length, device=device) + q_offset
-            _require_pattern(mask_function, mask, batch_size, queries, kv_offset)
+    # Any other size is that of chunks, which have no effect until the first is full.
+    size = local_size if local_size == getattr(options.get("config"), "sliding_window", None) else None
+    mask = Mask(causal, _window(size, causal))
+    is_plain = mask_function is causal_mask_function or mask_function is bidirectional_mask_function
+    is_refused = use_vmap or local_size == 0
+    if not (is_refused or is_plain or (q_length == 1 and size is not None)):
+        queries = torch.arange(q_length, device=device) + q_offset
+        is_refused = not _has_pattern(mask_function, mask, batch_size, queries, kv_offset)
+    if is_refused:
+        return Mask(causal, mask.window, is_refused=True)
 
-    # Queries whose position does not matter may be another sequence's, and see every key.
-    end = q_offset + q_length - kv_offset if causal or local_size is not None else kv_length
-    if attention_mask is not None and (is_tracing(attention_mask) or not attention_mask.all()):
+    # Queries whose position does not matter may be another sequence's, and see every key that is not padding.
+    has_position = causal or size is not None
+    end = q_offset + q_length - kv_offset if has_position else kv_length
+    # A batch that may be compiled keeps one form, whether or not it has padding.
+    is_compiled = causal and batch_size > 1 and not options.get("allow_is_causal_skip", True)
+    if attention_mask is not None and (
+        is_compiled
+        or is_tracing(attention_mask)
+        or (not has_position and attention_mask.shape[1] < kv_offset + kv_length)
+        or not attention_mask.all()
+    ):
         return _padded(mask, attention_mask, q_length, kv_length, kv_offset, end)
     if isinstance(end, Tensor) and q_length > MOST_DECODED and not is_tracing(end):
         end = int(end)  # Worth a wait: keys that the host can count are loaded by TMA.

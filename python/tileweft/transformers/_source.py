@@ -9,6 +9,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
+    "ministral": "MinistralForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
@@ -50,8 +51,9 @@ class Source:
         if not isinstance(settings, dict):
             raise OSError(f"load: {path} does not hold an object")
         _require_architecture(self.name, settings)
-        _require_quantization(self.name, settings.pop("quantization_config", None))
-        config: PreTrainedConfig = AutoConfig.for_model(settings.pop("model_type"), **settings)
+        _require_quantization(self.name, settings.get("quantization_config"))
+        config: PreTrainedConfig = AutoConfig.from_pretrained(path.parent)  # It may refine the model_type.
+        vars(config).pop("quantization_config", None)
         config.name_or_path = self.name
         if head_size(config) > _LARGEST_HEAD:
             raise ValueError(f"load: {self.name} has heads of {head_size(config)}, but the most is {_LARGEST_HEAD}")
@@ -82,7 +84,7 @@ def _require_architecture(name: str, settings: dict[str, object]) -> None:
             f"load: {name} has the model_type {kind!r}, but must have one of {', '.join(ARCHITECTURES)}; other models "
             'can still use from_pretrained with attn_implementation="tileweft"'
         )
-    if classes and str(classes).lower() != str([ARCHITECTURES[kind]]).lower():
+    if classes and "ForCausalLM" not in str(classes):
         raise ValueError(f"load: {name} has the architectures {classes}, but must be a {ARCHITECTURES[kind]}")
 
 
