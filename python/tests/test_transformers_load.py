@@ -177,6 +177,8 @@ def test_the_example_streams_text_once(device):
     [
         ({"model_type": "gpt2"}, {}, ValueError, "model_type 'gpt2', but must have one of llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, ValueError, "must be a LlamaForCausalLM"),
+        ({"hidden_act": "SILU"}, {}, ValueError, "the unknown setting 'SILU'"),
+        ({"vocab_size": "61"}, {}, ValueError, "vocab_size"),
         ({"head_dim": 512}, {}, ValueError, "heads of 512"),
         ({"num_key_value_heads": 5}, {}, ValueError, "5 heads of keys"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, ValueError, "quant_method 'bitsandbytes'"),

@@ -172,7 +172,10 @@ def load(
     config = source.config()
     chosen, share = _dtype_for(dtype, config), share_of(config, rank, ranks)
     config.dtype, config._attn_implementation = chosen, "tileweft"
-    with torch.device("meta"):  # `from_config` would change the default type, for all threads.
+    with (
+        source.blaming_the_config(),
+        torch.device("meta"),
+    ):  # `from_config` would change the default type, for all threads.
         model = getattr(transformers, ARCHITECTURES[config.model_type])(config)
 
     folder = source.folder()

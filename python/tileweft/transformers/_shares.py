@@ -43,7 +43,7 @@ def share_of(config: PreTrainedConfig, rank: int, ranks: int) -> Share:
     heads, key_heads, size = config.num_attention_heads, config.num_key_value_heads, head_size(config)
     if heads % ranks != 0:
         raise ValueError(f"load: {config.name_or_path} has {heads} query heads, which {ranks} ranks must divide")
-    if heads % key_heads != 0:
+    if key_heads < 1 or heads % key_heads != 0:
         raise ValueError(f"load: {config.name_or_path} has {key_heads} heads of keys, which must divide its {heads}")
     first, stop = shard_range(heads, rank, ranks)
     return Share(

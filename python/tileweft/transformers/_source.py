@@ -1,6 +1,8 @@
 """Finding a model, and refusing one that cannot run before its weights are fetched."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -52,12 +54,22 @@ class Source:
             raise OSError(f"load: {path} does not hold an object")
         _require_architecture(self.name, settings)
         _require_quantization(self.name, settings.get("quantization_config"))
-        config: PreTrainedConfig = AutoConfig.from_pretrained(path.parent)  # It may refine the model_type.
+        with self.blaming_the_config():
+            config: PreTrainedConfig = AutoConfig.from_pretrained(path.parent)  # It may refine the model_type.
         vars(config).pop("quantization_config", None)
         config.name_or_path = self.name
         if head_size(config) > _LARGEST_HEAD:
             raise ValueError(f"load: {self.name} has heads of {head_size(config)}, but the most is {_LARGEST_HEAD}")
         return config
+
+    @contextmanager
+    def blaming_the_config(self) -> Iterator[None]:
+        """For a bad setting, transformers raises errors of many kinds, some with only the value as their message."""
+        try:
+            yield
+        except Exception as error:
+            why = f"the unknown setting {error}" if isinstance(error, KeyError) else f"a bad setting: {error}"
+            raise ValueError(f"load: the config.json of {self.name} has {why}") from error
 
     def folder(self) -> Path:
         if self._is_local:
