@@ -241,7 +241,7 @@ def test_names_bad_arguments(tmp_path):
         (ValueError, "format is 'marlin'", lambda: QuantLinear.from_tensors(*tensors, format="marlin")),
         (ValueError, "g_idx", lambda: QuantLinear.from_tensors(*tensors, torch.full((64,), 2**32), format="gptq_v2")),
         (TypeError, "qweight must be int32", lambda: QuantLinear.from_tensors(x, x, format="awq")),
-        (OSError, "config", lambda: tileweft.Checkpoint(tmp_path)),
+        (OSError, "no safetensors file", lambda: tileweft.Checkpoint(tmp_path)),
     ):
         with pytest.raises(error, match=words):
             action()
