@@ -77,9 +77,9 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const CheckpointOpti
   const auto state = std::make_shared<CheckpointState>();
   state->folder = folder.string();
   state->options = options;
-  if (const std::optional<CheckpointConfig> config = read_checkpoint_config(folder)) {
-    state->config = *config;
-    if (options.gptq_zeros == GptqZeros::automatic) state->options.gptq_zeros = config->zeros;
+  if (std::optional<CheckpointConfig> config = read_checkpoint_config(folder)) {
+    state->config = *std::move(config);
+    if (options.gptq_zeros == GptqZeros::automatic) state->options.gptq_zeros = state->config.zeros;
     open_quantized(*state);
   } else {
     state->files = open_unquantized(folder);
