@@ -58,9 +58,12 @@ std::byte* Exchange::stage(std::size_t bytes) const {
   return world_.segment(world_.rank).heap;
 }
 
-Matrix Exchange::as_term(const Matrix& layout) const {
-  const std::size_t slots = world_.nccl ? world_.size * padded_bytes(row_slot(layout, world_.size)) : 0;
-  return layout.placed_at(stage(padded_bytes(layout) + slots));
+std::size_t Exchange::term_bytes(const Matrix& layout) const {
+  return padded_bytes(layout) + (world_.nccl ? world_.size * padded_bytes(row_slot(layout, world_.size)) : 0);
+}
+
+Matrix Exchange::after_term(const Matrix& term, const Matrix& layout) const {
+  return layout.placed_at(stage(term_bytes(term) + padded_bytes(layout)) + term_bytes(term));
 }
 
 Matrix Exchange::own_columns(const Matrix& whole) const {

@@ -19,6 +19,12 @@ constexpr Matrix column_slot(const Matrix& whole, int ranks) {
   return padded_matrix(whole.dtype, whole.batches, whole.rows, ceil_div(whole.columns, ranks));
 }
 
+/// The same for `parts` runs of so many elements, whatever shape they had. Each run has the same number of rows.
+constexpr Matrix flat_slots(DType dtype, int parts, std::int64_t elements) {
+  constexpr std::int64_t line = 256;
+  return padded_matrix(dtype, 1, parts * ceil_div(elements, line), line);
+}
+
 /// One call on a world, on the host, from when its arguments have been checked. It keeps other threads' calls out.
 /// Unfused operations are written with it once, for both back ends and both transports.
 class Exchange {
@@ -33,7 +39,9 @@ class Exchange {
   /// Places a padded layout there.
   [[nodiscard]] Matrix in_heap(const Matrix& layout) const { return layout.placed_at(stage(padded_bytes(layout))); }
   /// The same for a term of a sum, with any room that the others' terms need.
-  [[nodiscard]] Matrix as_term(const Matrix& layout) const;
+  [[nodiscard]] Matrix as_term(const Matrix& layout) const { return layout.placed_at(stage(term_bytes(layout))); }
+  /// Places a padded layout after all that room.
+  [[nodiscard]] Matrix after_term(const Matrix& term, const Matrix& layout) const;
   /// Where in the heap this rank's columns of `whole` go.
   [[nodiscard]] Matrix own_columns(const Matrix& whole) const;
   /// What a kernel needs to make this call by itself.
@@ -65,6 +73,7 @@ class Exchange {
   /// Calls `read` while `on_rank` reaches what the others have staged. Over NCCL, that is once all has come that
   /// `list(transfers, peer)` asks for.
   void with_peers(const std::function<void(Transfers&, int peer)>& list, const std::function<void()>& read) const;
+  [[nodiscard]] std::size_t term_bytes(const Matrix& layout) const;
   [[nodiscard]] Matrix on_rank(const Matrix& in_own_heap, int rank) const;
   [[nodiscard]] Matrix columns_of(const Matrix& whole, int rank) const;
 

@@ -1,6 +1,7 @@
 #include "world/run_collective.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "kernels/copy.hpp"
 #include "world/signature.hpp"
@@ -60,9 +61,7 @@ Matrix dense_like(const Matrix& matrix, std::byte* data) {
 
 /// For a tensor that each rank may have viewed as a matrix of another shape.
 void run_flat(const Collective& collective, const Exchange& exchange, const Queue& queue, int rank, int ranks) {
-  constexpr std::int64_t line = 256;
-  const Matrix lines =
-      padded_matrix(collective.from.dtype, 1, ceil_div(Run::all_of(collective.from).count, line), line);
+  const Matrix lines = flat_slots(collective.from.dtype, 1, Run::all_of(collective.from).count);
   const Matrix staged = collective.root < 0 ? exchange.as_term(lines) : exchange.in_heap(lines);
   if (collective.root < 0 || collective.root == rank)
     copy_matrix(queue, collective.from, dense_like(collective.from, staged.data));
@@ -72,6 +71,55 @@ void run_flat(const Collective& collective, const Exchange& exchange, const Queu
   exchange.reduce_scatter(staged, Output(own));
   exchange.all_gather(own, staged, staged);
   copy_matrix(queue, result, collective.to, exchange.failure());
+}
+
+/// The shards of a collective, each with no gaps in a slot of its own. In their own shape, narrow rows would be padded
+/// to many times their size, and each batch would be a message.
+class Shards {
+ public:
+  Shards(const Collective& collective, int ranks)
+      : whole_(collective.whole()),
+        cuts_rows_(collective.cut == Cut::Kind::rows),
+        split_(cuts_rows_ ? whole_.rows : whole_.columns, ranks),
+        ranks_(ranks) {}
+
+  [[nodiscard]] Matrix of(int rank) const {
+    return cuts_rows_ ? whole_.row_slice(split_.range(rank)) : whole_.column_slice(split_.range(rank));
+  }
+  [[nodiscard]] Matrix slots() const { return flat_slots(whole_.dtype, ranks_, Run::all_of(of(0)).count); }
+  [[nodiscard]] Matrix slot(const Matrix& slots, int rank) const {
+    return slots.row_slice(Split(slots.rows, ranks_).range(rank));
+  }
+  /// That rank's shard, as it lies in its slot.
+  [[nodiscard]] Matrix in(const Matrix& slots, int rank) const { return dense_like(of(rank), slot(slots, rank).data); }
+
+ private:
+  Matrix whole_;
+  bool cuts_rows_;
+  Split<std::int64_t> split_;
+  int ranks_;
+};
+
+void gather_shards(const Collective& collective, const Exchange& exchange, const Queue& queue, int rank, int ranks) {
+  const Shards shards(collective, ranks);
+  const Matrix staged = exchange.in_heap(shards.slots());
+  copy_matrix(queue, collective.from, shards.in(staged, rank));
+  exchange.all_gather(shards.slot(staged, rank), staged, staged);
+  for (int peer = 0; peer < ranks; ++peer)
+    copy_matrix(queue, shards.in(staged, peer), shards.of(peer), exchange.failure());
+}
+
+void sum_shards(const Collective& collective, const Exchange& exchange, const Queue& queue, int rank, int ranks) {
+  const Shards shards(collective, ranks);
+  const Matrix& to = collective.to;
+  std::optional<Matrix> converted;
+  if (to.dtype != collective.from.dtype)
+    converted = exchange.after_term(shards.slots(), flat_slots(to.dtype, 1, Run::all_of(shards.of(0)).count));
+  const Matrix staged = exchange.as_term(shards.slots());
+  const Matrix sum = converted.value_or(shards.slot(staged, rank));
+  for (int peer = 0; peer < ranks; ++peer) copy_matrix(queue, shards.of(peer), shards.in(staged, peer));
+  exchange.reduce_scatter(staged, Output(sum));
+  copy_matrix(queue, dense_like(to, sum.data), to, exchange.failure());
 }
 
 }  // namespace
@@ -89,16 +137,8 @@ void run_in_one_kernel(const Collective& collective, const Exchange& exchange, c
 
 void run_unfused(const Collective& collective, const Exchange& exchange, const Queue& queue, int rank, int ranks) {
   if (collective.cut == Cut::Kind::octets) return run_flat(collective, exchange, queue, rank, ranks);
-  const auto turned = [&](const Matrix& matrix) {
-    return collective.cut == Cut::Kind::columns ? matrix.transposed() : matrix;
-  };
-  const Matrix whole = turned(collective.whole());
-  const Matrix layout = padded_matrix(whole.dtype, whole.batches, whole.rows, whole.columns);
-  if (collective.operation == Operation::all_gather)
-    return exchange.all_gather(turned(collective.from), exchange.in_heap(layout), whole);
-  const Matrix staged = exchange.as_term(layout);
-  copy_matrix(queue, whole, staged);
-  exchange.reduce_scatter(staged, Output(turned(collective.to)));
+  collective.operation == Operation::all_gather ? gather_shards(collective, exchange, queue, rank, ranks)
+                                                : sum_shards(collective, exchange, queue, rank, ranks);
 }
 
 }  // namespace tileweft::detail

@@ -30,8 +30,13 @@ std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks) {
   }
   const std::int64_t batches = sizes.size() == 3 ? sizes[0] : 1;
   const detail::Matrix whole = detail::padded_matrix(dtype, batches, sizes[-2], sizes[-1]);
-  return ranks * std::max({padded_bytes(row_slot(whole, ranks)), padded_bytes(row_slot(whole.transposed(), ranks)),
-                           padded_bytes(column_slot(whole, ranks))});
+  std::size_t bytes = 0;
+  for (const detail::Matrix& slot :
+       {row_slot(whole, ranks), row_slot(whole.transposed(), ranks), column_slot(whole, ranks)}) {
+    const detail::Matrix flat = detail::flat_slots(dtype, 1, slot.batches * slot.rows * slot.columns);
+    bytes = std::max({bytes, padded_bytes(slot), padded_bytes(flat)});
+  }
+  return ranks * bytes;
 }
 
 World::World(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes, const WorldOptions& options)

@@ -86,6 +86,25 @@ TEST_P(Collectives, ReduceScatterSumsInRankOrderAndRoundsOnce) {
   }
 }
 
+TEST_P(Collectives, NeedNoMoreHeapForNarrowRows) {
+  // As PyTorch presents a vector, and a matrix that is split along its last dimension.
+  for (const Dims& sizes : {Dims{1, 30000, 1}, Dims{100, 300, 1}}) {
+    const Array term = random_array(DType::bf16, sizes, Values::integers, 1);
+    const std::array wholes{Array::copy_of(term.view(), device(), DType::bf16),
+                            Array::copy_of(term.view(), device(), DType::bf16)};
+    const auto body = [&](World& world) {
+      const Tensor whole = wholes.at(world.rank()).view();
+      const Tensor shard = whole.slice(1, shard_range(sizes[1], world.rank(), 2));
+      reduce_scatter(world, whole, shard, {.dim = 1});
+      all_gather(world, shard, whole, {.dim = 1});
+    };
+    run_ranks(std::vector(2, device()), body, {.heap_bytes = 64U << 10U});
+    std::vector<float> doubled = values_of(term);
+    for (float& value : doubled) value *= 2;
+    for (const Array& whole : wholes) EXPECT_EQ(values_of(whole), doubled);
+  }
+}
+
 TEST_P(Collectives, AllReduceAndBroadcastTakeOtherStridesOnEachRank) {
   for (int seed = 0; seed < 12; ++seed) {
     Dice dice(seed);
