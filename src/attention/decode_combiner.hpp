@@ -29,33 +29,36 @@ class DecodeCombiner {
   /// Gives `sink` the item's results, if this block is the last that they wait for.
   template <class Sink>
   TILEWEFT_DEVICE void run(Sink& sink) const {
-    const int fan = blocks_ <= 32 ? 32 : 16;
-    Group group{.first = ptx::block_index() - first_block_};
+    const int fan_bits = blocks_ <= 32 ? 5 : 4;
+    Group group{.parts = blocks_};
+    int own = ptx::block_index() - first_block_;
     sync();
     TILEWEFT_NO_UNROLL
-    for (int span = 1;; span *= fan) {
-      const bool is_final = span >= blocks_;
+    while (true) {
+      const bool is_final = group.parts == 1;
       if (is_final) sink.prepare();
-      float* const slot = slot_at(slot_of(group.level + 1, group.first));
+      float* const slot = slot_at(group.level + 1, own);
       for_each_quad([&](int head, int row, int place, int column) {
-        const Partial partial = span == 1 ? merge_desks(head, row, column) : merge_slots(group, place, column);
+        const Partial partial = group.level < 0 ? merge_desks(head, row, column) : merge_slots(group, place, column);
         is_final ? sink.write(partial, quad_of(head, row, column)) : partial.store(slot + place, Form.size, column);
       });
       sync();
       if (is_final) return;
-      const int first = group.first & -(span * fan);
-      group = {group.level + 1, first, span, std::min(span == 1 ? blocks_ - first : ceil_div(blocks_, 16), int{fan})};
+      const int first = own >> fan_bits << fan_bits;
+      group = {group.level + 1, first, std::min(group.parts - first, 1 << fan_bits),
+               ((group.parts - 1) >> fan_bits) + 1};
+      own >>= fan_bits;
       if (!is_last_of(group)) return;
     }
   }
 
  private:
-  /// Of the item's blocks, those that have left results at a level.
+  /// Some of the results that the item has at a level, which are merged into one of the next level's `parts`.
   struct Group {
     int level = -1;
     int first = 0;
-    int stride = 0;
     int count = 0;
+    int parts = 0;
   };
 
   /// Calls `action` with an item's head, its row, the place of that row in a slot, and a column.
@@ -67,7 +70,8 @@ class DecodeCombiner {
     for (int line = thread / quads; line < layout_.slot_rows(); line += threads / quads) {
       const int head = layout_.item_rows.divide(line);
       const int row = line - head * layout_.item_rows.value();
-      if (piece_.row + row < layout_.rows) action(head, row, line * Form.row_floats(), thread % quads * 4);
+      if (piece_.row + row < layout_.rows)
+        action(head, row, line * layout_.slots() * Form.row_floats(), thread % quads * 4);
     }
   }
 
@@ -86,21 +90,22 @@ class DecodeCombiner {
   }
 
   [[nodiscard]] TILEWEFT_DEVICE Partial merge_slots(const Group& group, int place, int column) const {
-    const float* const first = slot_at(slot_of(group.level, group.first)) + place;
-    const float* const second = slot_at(slot_of(group.level, group.first + group.stride)) + place;
-    const int step = 4 * group.stride * layout_.slot_rows() * Form.row_floats();
+    const float* const first = slot_at(group.level, group.first) + place;
+    const float* const second = slot_at(group.level, group.first + 1) + place;
     return Partial::merge<16>(group.count, params_.setting.scores.factor, [&](int i) {
-      return Partial::load(i == 0 ? first : second + (i - 1) * step, Form.size, column);
+      return Partial::load(i == 0 ? first : second + std::ptrdiff_t{i - 1} * Form.row_floats(), Form.size, column);
     });
   }
 
-  /// An item is the last of its first block, and the first of the others.
-  [[nodiscard]] TILEWEFT_DEVICE int slot_of(int level, int member) const {
-    return 4 * (first_block_ + member) + 2 * level + (member == 0 ? 1 : 0);
+  /// An item's nth result takes a slot of its nth block. It is the last item of its first block, and the first of the
+  /// others.
+  [[nodiscard]] TILEWEFT_DEVICE int slot_of(int level, int part) const {
+    return (2 * level + (part == 0 ? 1 : 0)) * layout_.blocks.value() + first_block_ + part;
   }
 
-  [[nodiscard]] TILEWEFT_DEVICE float* slot_at(int slot) const {
-    return params_.partials + slot * layout_.slot_rows() * Form.row_floats();
+  /// The same row of every slot lies together, so that the loads of a merge differ only by constants.
+  [[nodiscard]] TILEWEFT_DEVICE float* slot_at(int level, int part) const {
+    return params_.partials + slot_of(level, part) * Form.row_floats();
   }
 
   [[nodiscard]] TILEWEFT_DEVICE bool is_last_of(const Group& group) const {

@@ -28,15 +28,14 @@ class DecodeSink {
 /// Attention for a few queries, which is bound by reading the cache. The loaders fetch it row by row, so that pages of
 /// any size cost the same, and run ahead into the next item while the consumers end one.
 ///
-///     warps 0 to 3   consumers
-///     warps 4 and 5  loaders, which take the slabs in rotation
+/// The first warps are the consumers. The rest are the loaders, which take the slabs in rotation.
 template <DecodeForm Form, Half Type, class Sink>
 struct DecodeKernel {
   using Params = Sink::Params;
   using Shared = DecodeBuffers<Form>;
 
   static constexpr int threads = (Form.consumers + Form.loaders) * warp_size;
-  static constexpr int blocks_per_sm = Form.blocks_per_sm;
+  static constexpr int blocks_per_sm = 1;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
@@ -44,15 +43,12 @@ struct DecodeKernel {
     if (warp == 0 && ptx::elect_one()) shared.ring.init(warp_size + 1, 1 << params.layout.tile_bits);
     if (warp == 1) prefetch_list(params.cache.lengths);
     if (warp == 2) prefetch_list(params.cache.table);
-    ptx::sync_block();
     params.cache.is_constant ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
 
     PieceFinder finder(params);
     Piece piece{};
     bool has_piece = finder.next(piece);
-    if (params.cache.is_constant && has_piece && warp < Form.consumers) prefetch_slabs(params, piece, warp);
-    ptx::wait_for_earlier_kernel();
-    ptx::let_next_kernel_start();
+    ptx::sync_block();
 
     const auto for_each_piece = [&](const auto& action) {
       for (unsigned slab = 0; has_piece; has_piece = finder.next(piece)) {
@@ -64,6 +60,9 @@ struct DecodeKernel {
       for_each_piece([&](unsigned slab) { load(params, shared, piece, slab, warp - Form.consumers); });
       return ptx::wait_for_copies();
     }
+    if (params.cache.is_constant && has_piece) prefetch_slabs(params, piece, warp);
+    ptx::wait_for_earlier_kernel();
+    ptx::let_next_kernel_start();
     Sink sink(params);
     for_each_piece([&](unsigned slab) {
       const DecodeCombiner<Form> combiner(params, shared, piece);
@@ -136,6 +135,7 @@ struct DecodeKernel {
       const std::byte* const keys = own.row(cache, cache.k, page);
       const std::byte* const values = own.row(cache, cache.v, page);
       const auto place = Shared::place_of(first_slab + slab);
+      ptx::wait_for_earlier_kernel();
       shared.ring.wait_until_empty(place);
       ptx::sync_warp();
       shared.slabs[place.stage].keys.template gather<warp_size>(0, cache.k, keys);

@@ -20,20 +20,20 @@ struct DecodeForm {
   static constexpr int tile_rows = 16;
   static constexpr int step_keys = warp_size;
 
-  int size;           ///< Of both kinds of head.
-  int consumers;      ///< Warps that compute.
-  int loaders;        ///< Warps that fetch.
-  int stages;         ///< Slabs in the ring. It is a multiple of both numbers of warps, so each stage keeps its own.
-  int blocks_per_sm;  ///< That fit.
+  int size;       ///< Of both kinds of head.
+  int consumers;  ///< Warps that compute.
+  int loaders;    ///< Warps that fetch.
+  int stages;     ///< Slabs in the ring. It is a multiple of both numbers of warps, so each stage keeps its own.
 
   /// Of a row of partial results.
   [[nodiscard]] constexpr int row_floats() const { return size + 8; }
 };
 
-inline constexpr std::array decode_forms{
-    DecodeForm{.size = 64, .consumers = 4, .loaders = 2, .stages = 8, .blocks_per_sm = 2},
-    DecodeForm{.size = 128, .consumers = 4, .loaders = 2, .stages = 4, .blocks_per_sm = 2},
-    DecodeForm{.size = 256, .consumers = 4, .loaders = 2, .stages = 4, .blocks_per_sm = 1}};
+/// Each ring holds 128 KiB. Half of that leaves memory idle for a tenth of the time. It also lets two blocks fit on an
+/// SM, and those of a dependent launch then crowd onto whichever are free first.
+inline constexpr std::array decode_forms{DecodeForm{.size = 64, .consumers = 8, .loaders = 4, .stages = 16},
+                                         DecodeForm{.size = 128, .consumers = 8, .loaders = 4, .stages = 8},
+                                         DecodeForm{.size = 256, .consumers = 4, .loaders = 4, .stages = 4}};
 
 /// Such as decode_sm90_bf16_d128.
 inline std::string kernel_name(std::string_view pattern, const DecodeForm& form, Half type) {

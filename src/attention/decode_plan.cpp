@@ -23,16 +23,6 @@ int choose_head_bits(const AttentionProblem& problem, int turns) {
   return bits;
 }
 
-/// A short call leaves room on each SM for the next, which starts fetching while this one merges. A long one needs that
-/// room to keep memory busy. But under a limit on SMs, more blocks would spread to others.
-int choose_blocks(const Queue& queue, const DecodeForm& form, const DecodeLayout& layout, int steps) {
-  constexpr int long_slabs = 100;  // For each SM.
-  const int sms = queue.processors;
-  const bool fills = sms == processor_count(queue.device) && steps > long_slabs * sms >> layout.head_bits;
-  return std::min(
-      {ceil_div(steps, layout.least_share), fills ? sms * form.blocks_per_sm : sms, DecodeLayout::most_blocks});
-}
-
 DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem, const DecodeForm& form,
                      const Queue& queue) {
   const int group = problem.queries.heads / problem.keys.heads;
@@ -44,7 +34,7 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
   layout.head_items = Divisor(ceil_div(layout.rows, layout.item_rows.value()));
   layout.items = (problem.keys.heads >> layout.head_bits) * layout.head_items.value();
   layout.item_steps = layout.head_bits == 0 ? 2 : 1;
-  layout.early_slabs = 2 * form.stages;
+  layout.early_slabs = form.stages / 2;
   layout.reach = problem.band.left + problem.queries.tokens;
 
   const std::int64_t keys = std::min<std::int64_t>(problem.keys.tokens, layout.reach);
@@ -54,7 +44,8 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
     arguments.reject("{} sequences of up to {} keys in {} heads are more than one call can read", problem.sequences,
                      keys, problem.keys.heads);
   }
-  layout.blocks = Divisor(choose_blocks(queue, form, layout, static_cast<int>(steps)));
+  layout.blocks = Divisor(
+      std::min({ceil_div(static_cast<int>(steps), layout.least_share), queue.processors, DecodeLayout::most_blocks}));
   return layout;
 }
 

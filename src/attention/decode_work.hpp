@@ -28,8 +28,9 @@ struct Piece {
 ///     items    | A A A A A A A A A A . | B . | C C C C C C . |      a dot is what an item costs beside its steps
 ///     blocks   |      0      |      1      |      2      | 3 |
 ///
-/// If slightly larger shares let every item have blocks of its own, the line is measured in those instead, since no
-/// block then ends two items. Every warp works all this out for itself, from the lengths. All of it is warp-wide.
+/// Slightly larger shares are taken if they let every item have blocks of its own, which then measure the line, or let
+/// every block have whole items. Fewer results are then merged, and the blocks that read neighbouring heads keep in
+/// step, which suits memory. Every warp works all this out for itself, from the lengths. All of it is warp-wide.
 class PieceFinder {
  public:
   TILEWEFT_DEVICE explicit PieceFinder(const DecodeParams& params) : params_(params), layout_(params.layout) {
@@ -37,10 +38,14 @@ class PieceFinder {
     own_ = read(0);
     const int total = ptx::sum_lanes(weigh_all()) * layout_.items;
     share_ = std::max(layout_.blocks.divide(total + blocks - 1), int{layout_.least_share});
-    if (sequences() * layout_.items <= blocks) {
-      unit_ = share_ + share_ / 16;
+    const int largest_share = share_ + share_ / 16;
+    if (const int items = sequences() * layout_.items; items > 1 && items <= blocks) {
+      unit_ = largest_share;
       const bool fits = ptx::sum_lanes(weigh_all()) * layout_.items <= blocks;
       (fits ? share_ : unit_) = 1;
+    } else if (const int first = ptx::broadcast(weigh(own_), 0); std::int64_t{first} * items == total) {
+      const int whole_items = layout_.blocks.divide(items + blocks - 1) * first;
+      if (whole_items <= largest_share) share_ = whole_items;
     }
     position_ = ptx::block_index() * share_;
     end_ = position_ + share_;
@@ -62,8 +67,9 @@ class PieceFinder {
       const int passed = position_ - (ptx::broadcast(through_, lane) - weight * layout_.items);
       const int item = static_cast<int>(static_cast<unsigned>(passed) / weight);
       const int start = position_ - (passed - item * weight);
-      const int first = (position_ - start) * unit_;
-      const int steps = std::min(steps_for(seen), (end_ - start) * unit_) - first;
+      const int unit = unit_ == 1 ? 1 : static_cast<int>((steps_for(seen) + weight - 1U) / weight);
+      const int first = (position_ - start) * unit;
+      const int steps = std::min(steps_for(seen), (end_ - start) * unit) - first;
       position_ = start + weight;
       if (steps <= 0) continue;
 
@@ -129,7 +135,7 @@ class PieceFinder {
 
   const DecodeParams& params_;
   const DecodeLayout& layout_;
-  int unit_ = 1;  ///< The steps in one place on the line.
+  int unit_ = 1;  ///< The most steps in one place on the line. An item's places share its steps evenly.
   int share_ = 0;
   int position_ = 0;
   int end_ = 0;

@@ -59,7 +59,7 @@ struct Partial {
   }
 
   TILEWEFT_DEVICE void store(float* row, int size, int column) const {
-    *reinterpret_cast<Values*>(row + column) = {values};
+    Values::store(reinterpret_cast<std::byte*>(row + column), values.data());
     if (column == 0) *reinterpret_cast<Totals*>(row + size) = {{base, sum}};
   }
 

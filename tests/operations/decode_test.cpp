@@ -64,7 +64,8 @@ TEST_P(Decode, SharesOutLongAndShortSequences) {
   std::vector<int> many(110);
   for (const int sequence : {0, 31, 32, 33, 97, 108}) many[sequence] = 3 + 7 * sequence;
   const int longest = is_quick(device()) ? 500000 : 5000;
-  for (const std::vector<int>& keys : {many, {1, 257, longest}, {longest}, {longest / 4, longest / 4}}) {
+  for (const std::vector<int>& keys :
+       {many, std::vector(27, 300), {1, 257, longest}, {longest}, {longest / 4, longest / 4}}) {
     const DecodeTrial trial(decode_spec(keys), device(), 16);
     for (const int sm_limit : {0, 1, 7, 33}) {
       trial.ranks[0].poison();
