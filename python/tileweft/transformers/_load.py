@@ -35,7 +35,7 @@ class _Filler:
         attention.o_proj = self._rows(f"{name}.self_attn.o_proj", share.queries)
         self._columns(mlp, f"{name}.mlp", gate_proj=[share.hidden], up_proj=[share.hidden])
         mlp.down_proj = self._rows(f"{name}.mlp.down_proj", share.hidden)
-        self._rest(layer, name)
+        self._norms(layer, name)
 
     def ends(self, model: Any, is_tied: bool) -> None:  # noqa: ANN401
         own, tokens = self._share.vocabulary, model.config.vocab_size
@@ -55,7 +55,7 @@ class _Filler:
             )
         if is_tied:
             model.lm_head.weight = table
-        self._rest(model.model.norm, "model.norm")
+        self._norms(model.model, "model")
         model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(self._device)
 
     def _columns(self, module: torch.nn.Module, name: str, **outputs: list[Span]) -> None:
@@ -68,13 +68,14 @@ class _Filler:
             return local_linear(part, self._device)
         return RowParallelLinear.from_shard(part.weight, part.bias, world=self._world, return_bias=False)
 
-    def _rest(self, module: torch.nn.Module, name: str) -> None:
-        """The norms, which every rank has whole."""
-        for path, parameter in list(module.named_parameters()):
-            if parameter.is_meta:
-                owner, _, own_name = path.rpartition(".")
-                values = frozen(self._reader.tensor(f"{name}.{path}"), self._device)
-                module.get_submodule(owner).register_parameter(own_name, values)
+    def _norms(self, module: torch.nn.Module, name: str) -> None:
+        """Every rank has them whole. PyTorch's is one kernel, where the stock one is eight."""
+        for path, stock in list(module.named_modules()):
+            if (epsilon := getattr(stock, "variance_epsilon", None)) is not None:
+                weight = frozen(self._reader.tensor(f"{name}.{path}.weight"), self._device)
+                norm = torch.nn.RMSNorm(len(weight), epsilon, device="meta")
+                norm.weight = weight
+                module.set_submodule(path, norm)
 
 
 def _generate_alike(model: Any, world: World, *args: Any, **kwargs: Any) -> Any:  # noqa: ANN401
