@@ -5,6 +5,7 @@ option(TILEWEFT_CPU_ONLY "Leave out the GPU back end even if nvcc is found" "$EN
 option(TILEWEFT_PYTHON "Build the Python module" OFF)
 option(TILEWEFT_TESTS "Build the tests and benchmarks" OFF)
 option(TILEWEFT_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
+option(TILEWEFT_TIERS_ON_HOPPER "Also compile the older tiers for Hopper, so that it can test them" OFF)
 
 include(GNUInstallDirs)
 include(cmake/toolchain.cmake)

@@ -31,7 +31,7 @@ void time_shape(const std::string& name, const Queue& queue) {
   }
 
   const GpuModel& model = model_of(gpu.index);
-  const WgradShape shape = shape_of(problems[0], queue.processors);
+  const WgradShape shape = shape_of(problems[0], queue.processors, queue.tier());
   Memory workspace;
   std::size_t workspace_bytes = 0;
   std::vector<TimedChoice> choices;
@@ -39,7 +39,7 @@ void time_shape(const std::string& name, const Queue& queue) {
     std::vector<WgradPlan> plans;
     for (const WgradProblem& problem : problems) {
       WorkspaceLayout layout;
-      plans.push_back(plan_wgrad(problem, choice, queue.processors, layout));
+      plans.push_back(plan_wgrad(problem, choice, queue.processors, queue.tier(), layout));
       workspace_bytes = std::max(workspace_bytes, layout.bytes());
     }
     choices.push_back({choice.text(), estimate_microseconds(choice, shape, model),

@@ -28,4 +28,16 @@ tileweft_headers(json PACKAGE nlohmann_json 3.11 TARGET nlohmann_json::nlohmann_
 tileweft_headers(cli11 PACKAGE CLI11 2.1 TARGET CLI11::CLI11 INCLUDE include
   URL https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.1.2.tar.gz
   SHA256 26291377e892ba0e5b4972cdfd4a2ab3bf53af8dac1f4ea8fe0d1376b625c8cb)
-target_compile_definitions(tileweft_fmt INTERFACE FMT_HEADER_ONLY=1)
+
+# Other versions of fmt have other functions to compile, so they stay inline.
+find_package(fmt 9 QUIET CONFIG)
+if(NOT fmt_FOUND OR fmt_VERSION VERSION_LESS 10)
+  add_library(tileweft_fmt_code STATIC "${PROJECT_SOURCE_DIR}/src/runtime/fmt_code.cpp")
+  if(fmt_FOUND)
+    set_target_properties(tileweft_fmt PROPERTIES INTERFACE_LINK_LIBRARIES "")
+    target_include_directories(tileweft_fmt SYSTEM INTERFACE
+      "$<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>")
+  endif()
+  target_include_directories(tileweft_fmt_code SYSTEM PRIVATE "$<TARGET_PROPERTY:tileweft_fmt,INTERFACE_INCLUDE_DIRECTORIES>")
+  target_link_libraries(tileweft_fmt INTERFACE tileweft_fmt_code)
+endif()

@@ -34,12 +34,13 @@ else()
 endif()
 
 if(TILEWEFT_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake 3.25 can give nvcc neither 90a nor C++20, so we do, below.
+  include(cmake/architectures.cmake)
   enable_language(CUDA)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.9)
     message(FATAL_ERROR "Tileweft needs CUDA 12.9 or later, and ${CMAKE_CUDA_COMPILER} is "
                         "${CMAKE_CUDA_COMPILER_VERSION}. Set TILEWEFT_CPU_ONLY=ON to build without it.")
   endif()
+  tileweft_choose_architectures()
   find_package(CUDAToolkit REQUIRED)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   if(TILEWEFT_STRICT)
@@ -53,6 +54,6 @@ target_include_directories(tileweft_flags INTERFACE "${PROJECT_SOURCE_DIR}/inclu
 target_link_libraries(tileweft_flags INTERFACE Threads::Threads)
 target_compile_options(tileweft_flags INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;$<$<BOOL:${TILEWEFT_STRICT}>:-Werror>>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-gencode=arch=compute_90a,code=sm_90a>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-Wno-deprecated-gpu-targets>"  # CMake 3.25 cannot give nvcc C++20.
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>"
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${TILEWEFT_STRICT}>>:--Werror=all-warnings>")

@@ -8,8 +8,9 @@ target_link_libraries(tileweft_harness PUBLIC tileweft_flags tileweft_fmt)
 
 # Programs that run the patterns of remote access link this beside the back end.
 add_library(tileweft_harness_kernels INTERFACE)
-if(TILEWEFT_CUDA)
-  add_library(tileweft_remote_kernels OBJECT remote_step.cu)
+if(TILEWEFT_sm80_CODE OR TILEWEFT_sm90_CODE)
+  add_library(tileweft_remote_kernels OBJECT)
+  tileweft_kernels(tileweft_remote_kernels TIERS sm80 sm90 FILES remote_step.cu)
   target_link_libraries(tileweft_remote_kernels PRIVATE tileweft_harness)
   target_compile_options(tileweft_remote_kernels PRIVATE --keep "--keep-dir=${PROJECT_BINARY_DIR}/ptx")
   target_sources(tileweft_harness_kernels INTERFACE $<TARGET_OBJECTS:tileweft_remote_kernels>)

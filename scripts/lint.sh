@@ -24,8 +24,12 @@ flags=(-std=c++20 -Wall -Wextra -I. -Iinclude -Isrc)
 tidy -- -Itests/emulator/twins "${flags[@]}" < <(scripts/sources.sh | grep '^tests/instructions/.*\.cpp$')
 if [[ -n $nvcc ]]; then
   # Two checks cannot see into inline PTX.
-  tidy --checks=-misc-const-correctness,-bugprone-branch-clone -- "${flags[@]}" -x cuda --cuda-device-only \
-    --cuda-gpu-arch=sm_90a -nocudalib --cuda-path="$(dirname "$(dirname "$(realpath "$nvcc")")")" \
-    -Wno-unknown-cuda-version -Xclang -target-sdk-version=12.9 < <(scripts/sources.sh | grep '\.cu$')
+  tidy_kernels() {
+    tidy --checks=-misc-const-correctness,-bugprone-branch-clone -- "${flags[@]}" -x cuda --cuda-device-only \
+      --cuda-gpu-arch="$1" -nocudalib --cuda-path="$(dirname "$(dirname "$(realpath "$nvcc")")")" \
+      -Wno-unknown-cuda-version -Xclang -target-sdk-version=12.9
+  }
+  tidy_kernels sm_90a < <(scripts/sources.sh | grep '\.cu$' | grep -v '_sm[78]0\.cu$')
+  tidy_kernels sm_80 < <(scripts/sources.sh | grep '_sm[78]0\.cu$')
 fi
 exit $status

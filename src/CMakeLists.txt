@@ -12,7 +12,7 @@ add_library(tileweft_host OBJECT
   parallel/delivery.cpp parallel/gather_gemm.cpp parallel/ranks_decode.cpp parallel/route.cpp
   parallel/scatter_gemm.cpp parallel/w4a16_all_reduce.cpp
   runtime/addends.cpp runtime/arguments.cpp runtime/counters.cpp runtime/device.cpp runtime/kernel_table.cpp
-  runtime/memory.cpp runtime/overlap.cpp runtime/text.cpp
+  runtime/memory.cpp runtime/overlap.cpp runtime/text.cpp runtime/tier_choice.cpp
   w4a16/arrangement.cpp w4a16/checkpoint.cpp w4a16/checkpoint_config.cpp w4a16/checkpoint_layer.cpp w4a16/choice.cpp
   w4a16/cost_model.cpp w4a16/cpu.cpp w4a16/dequantize.cpp w4a16/export.cpp w4a16/formats.cpp w4a16/gather.cpp
   w4a16/host.cpp w4a16/layout.cpp w4a16/packed_weight.cpp w4a16/packing.cpp w4a16/plan.cpp w4a16/problem.cpp
@@ -26,23 +26,34 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/vectorized.cpp PROPERTIES COMPILE_OPTIONS -march=x86-64-v3)
 endif()
 
-set(kernels
-  attention/append.cu attention/attention_bf16_sm90.cu attention/attention_f16_sm90.cu attention/cache_attention_sm90.cu
-  attention/decode_sm90.cu attention/merge.cu
-  conv/sum_slices.cu conv/unfold.cu conv/wgrad_sm90.cu
+set(sm90_kernels
+  attention/attention_bf16_sm90.cu attention/attention_f16_sm90.cu attention/cache_attention_sm90.cu
+  attention/decode_sm90.cu conv/wgrad_sm90.cu
   gemm/gemm_sm90.cu gemm/other_types_gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/split_gemm_sm90.cu
   gemm/transposed_gemm_sm90.cu
-  kernels/copy.cu
-  parallel/couriers.cu parallel/gather_gemm_sm90.cu parallel/other_scatter_gemm_sm90.cu parallel/ranks_decode_sm90.cu
+  parallel/gather_gemm_sm90.cu parallel/other_scatter_gemm_sm90.cu parallel/ranks_decode_sm90.cu
   parallel/scatter_gemm_sm90.cu parallel/transposed_gather_gemm_sm90.cu parallel/transposed_scatter_gemm_sm90.cu
-  w4a16/gather_columns.cu w4a16/w4a16_bf16_sm90.cu w4a16/w4a16_f16_sm90.cu
+  w4a16/w4a16_bf16_sm90.cu w4a16/w4a16_f16_sm90.cu)
+set(sm80_kernels
+  attention/attention_sm80.cu attention/cache_attention_sm80.cu attention/decode_sm80.cu conv/wgrad_sm80.cu
+  gemm/gemm_sm80.cu parallel/gather_gemm_sm80.cu parallel/ranks_decode_sm80.cu parallel/scatter_gemm_sm80.cu
+  w4a16/w4a16_sm80.cu)
+set(sm70_kernels w4a16/w4a16_sm70.cu)
+set(common_kernels
+  attention/append.cu attention/merge.cu conv/sum_slices.cu conv/unfold.cu parallel/couriers.cu
   world/one_shot.cu world/two_shot.cu world/unfused.cu)
+set(basic_kernels kernels/copy.cu w4a16/gather_columns.cu)
+set(kernels ${sm90_kernels} ${sm80_kernels} ${sm70_kernels} ${common_kernels} ${basic_kernels})
 list(TRANSFORM kernels PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(TILEWEFT_KERNELS ${kernels} PARENT_SCOPE)
 
 if(TILEWEFT_CUDA)
-  add_library(tileweft_back_end OBJECT runtime/driver_cuda.cpp runtime/driver_cuda_nccl.cpp runtime/driver_cuda_sharing.cpp
-    ${kernels})
+  add_library(tileweft_back_end OBJECT runtime/driver_cuda.cpp runtime/driver_cuda_nccl.cpp runtime/driver_cuda_sharing.cpp)
+  foreach(tier IN ITEMS sm70 sm80 sm90)
+    tileweft_kernels(tileweft_back_end TIERS ${tier} FILES ${${tier}_kernels})
+  endforeach()
+  tileweft_kernels(tileweft_back_end TIERS sm80 sm90 FILES ${common_kernels})
+  tileweft_kernels(tileweft_back_end TIERS sm70 sm80 sm90 FILES ${basic_kernels})
   target_link_libraries(tileweft_back_end PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
   # The tests read the PTX that is left here.
   file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/ptx")

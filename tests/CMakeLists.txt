@@ -28,7 +28,7 @@ add_executable(tileweft_tests
   support/plain_weight.cpp unit/quantized_formats_test.cpp unit/quantized_test.cpp
   unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
   unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp unit/w4a16_packing_test.cpp
-  unit/environment_test.cpp unit/hub_test.cpp unit/w4a16_plan_test.cpp)
+  unit/environment_test.cpp unit/hub_test.cpp unit/tier_test.cpp unit/w4a16_plan_test.cpp)
 target_link_libraries(tileweft_tests PRIVATE
   tileweft_operation_tests tileweft_harness_kernels tileweft_host tileweft_back_end tileweft_json)
 target_compile_definitions(tileweft_tests PRIVATE TILEWEFT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
@@ -42,7 +42,7 @@ set(probes
   instructions/thread_test.cu instructions/tma_test.cu instructions/transfer_test.cu instructions/warp_product_test.cu
   instructions/wgmma_test.cu)
 if(TILEWEFT_CUDA)
-  target_sources(tileweft_tests PRIVATE ${probes})
+  tileweft_kernels(tileweft_tests TIERS sm90 FILES ${probes})
 endif()
 
 # The host code that worlds use, compiled again under ThreadSanitizer. The tile product shares nothing, and is slow to
@@ -81,6 +81,15 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)
   gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated. TEST_FILTER -*/cpu NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 300)
+  # The emulator is slow at `mma`, so the portable tier runs only the tests that reach each of its kernels, and their edges.
+  set(portable_tests "*.*ReachEveryKernel:*.ReachesEveryKernel*:*.Every*IsRight*:*.RunsEveryKernelOnOneRank*"
+    "AttentionEdges.*:DecodeEdges.*:RanksDecode.Gives*:Gemm.Rounds*:Gemm.TakesEveryDepth*:Gemm.TakesEmpty*:Traces.Have*"
+    "W4a16Kernels.*:ParallelGemm.RunsEveryStrategyOnOneRow*")
+  list(JOIN portable_tests : portable_tests)
+  gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated.Sm80. TEST_FILTER "${portable_tests}-*/cpu"
+    NO_PRETTY_VALUES PROPERTIES TIMEOUT 300 ENVIRONMENT TILEWEFT_ARCH=sm80)
+  gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated.Sm70. TEST_FILTER "W4a16Kernels.*:W4a16E*-*/cpu"
+    NO_PRETTY_VALUES PROPERTIES TIMEOUT 300 ENVIRONMENT TILEWEFT_ARCH=sm70)
   # So many blocks merge their results in two rounds.
   add_test(NAME Emulated.Decode.SharesOutAmongManySms
     COMMAND tileweft_emulated_tests --gtest_filter=Decode.SharesOutLongAndShortSequences/gpu)

@@ -32,14 +32,13 @@ TensorMap map_of(const Queue& queue, const Stack& stack, int box_rows) {
   // A dimension of size 1 still needs a valid stride.
   const auto step = [&](std::int64_t size, std::int64_t stride) { return size > 1 ? stride * element : 16; };
   const std::int64_t token = step(first.rows, first.row_stride);
-  return driver::encode_tensor_map(
-      queue.device.index,
-      {.data = first.data,
-       .element_bytes = element,
-       .sizes = {first.columns, first.rows, first.rows, first.batches, stack.layers},
-       .stride_bytes = {token, token, step(first.batches, first.batch_stride), step(stack.layers, stack.layer_stride)},
-       .box = {line_bytes / element, box_rows},
-       .rank = 5});
+  return queue.map(TensorMapLayout{
+      .data = first.data,
+      .element_bytes = element,
+      .sizes = {first.columns, first.rows, first.rows, first.batches, stack.layers},
+      .stride_bytes = {token, token, step(first.batches, first.batch_stride), step(stack.layers, stack.layer_stride)},
+      .box = {line_bytes / element, box_rows},
+      .rank = 5});
 }
 
 /// A call, checked and planned.
@@ -54,12 +53,11 @@ struct AttentionCall {
     Arguments arguments("attention", q.device, "q");
     problem = check_attention(arguments, q, k, v, o, options);
     arguments.workspace(launch.workspace);
-    const int processors = processor_count(q.device);
-    queue = make_queue("attention", q.device, launch, processors);
+    queue = make_queue("attention", q.device, launch, processor_count(q.device));
     if (problem.empty() || !q.device.is_cuda()) {
       plan.kernel = problem.empty() ? "none" : "attention_cpu";
     } else {
-      plan = plan_attention(problem, options.scheduler, queue.processors, processors, workspace);
+      plan = plan_attention(problem, options.scheduler, queue.processors, model_of(q.device.index), workspace);
     }
   }
 

@@ -18,7 +18,7 @@ struct DecodeBuffers {
 
   /// A consumer's own. It holds its queries, and then its results.
   union Desk {
-    HeadTile<DecodeForm::tile_rows, Form.size> queries;
+    HeadTile<DecodeForm::tile_rows, Form.size, line_bytes> queries;
     std::array<std::array<float, Form.row_floats()>, DecodeForm::tile_rows> partials;
   };
 

@@ -3,8 +3,7 @@
 #include "attention/decode_buffers.hpp"
 #include "attention/decode_work.hpp"
 #include "attention/partial.hpp"
-#include "tileweft/detail/ptx/matrix.hpp"
-#include "tileweft/detail/ptx/mma.hpp"
+#include "kernels/fragments.hpp"
 
 namespace tileweft::detail {
 
@@ -84,8 +83,7 @@ class DecodeConsumer {
       for (int key = 0; key < DecodeForm::step_keys; key += 16) {
         const Fragment keys =
             ptx::load_matrices(slab.keys.vector(key, slice, {lane / 16 * 8 + lane % 8, lane / 8 % 2}));
-        ptx::mma<Type>(&scores[key / 2], queries, keys[0], keys[1]);
-        ptx::mma<Type>(&scores[key / 2 + 4], queries, keys[2], keys[3]);
+        mma_wide<Type>(&scores[key / 2], queries, keys);
       }
     }
     return scores;
@@ -112,14 +110,11 @@ class DecodeConsumer {
     const unsigned lane = ptx::lane_index();
     TILEWEFT_UNROLL
     for (int key = 0; key < DecodeForm::step_keys; key += 16) {
-      Fragment rounded{};
-      TILEWEFT_UNROLL
-      for (int i = 0; i < 4; ++i) rounded[i] = ptx::pack<Type>(weights[key / 2 + 2 * i], weights[key / 2 + 2 * i + 1]);
+      const Fragment rounded = as_fragment<Type>(&weights[key / 2]);
       TILEWEFT_UNROLL
       for (int slice = 0; slice < slices; ++slice) {
         const Fragment values = ptx::load_turned_matrices(slab.values.vector(key, slice, {lane % 16, lane / 16}));
-        ptx::mma<Type>(&output_[8 * slice], rounded, values[0], values[1]);
-        ptx::mma<Type>(&output_[8 * slice + 4], rounded, values[2], values[3]);
+        mma_wide<Type>(&output_[8 * slice], rounded, values);
       }
     }
   }

@@ -154,16 +154,16 @@ struct DecodeKernel {
 
 template <DecodeForm Form, Half Type, class Sink>
 Kernel describe_decode() {
-  return describe<DecodeKernel<Form, Type, Sink>>(kernel_name(Sink::Params::name, Form, Type));
+  return describe<DecodeKernel<Form, Type, Sink>>(kernel_name(Sink::Params::name, Form, Type), {Form.tier});
 }
 
-/// The kernels of every form and type, for one kind of sink.
-template <template <DecodeForm> class Sink>
+/// The kernels of those forms in both types, for one kind of sink.
+template <const auto& Forms, template <DecodeForm> class Sink>
 KernelTable decode_table() {
   return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {
-    return KernelTable{describe_decode<decode_forms[I], Half::f16, Sink<decode_forms[I]>>()...,
-                       describe_decode<decode_forms[I], Half::bf16, Sink<decode_forms[I]>>()...};
-  }(std::make_index_sequence<decode_forms.size()>());
+    return KernelTable{describe_decode<Forms[I], Half::f16, Sink<Forms[I]>>()...,
+                       describe_decode<Forms[I], Half::bf16, Sink<Forms[I]>>()...};
+  }(std::make_index_sequence<Forms.size()>());
 }
 
 }  // namespace tileweft::detail

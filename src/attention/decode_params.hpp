@@ -5,6 +5,7 @@
 
 #include "attention/cache.hpp"
 #include "attention/setting.hpp"
+#include "runtime/tier.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
 // What the host and the decode kernels agree on.
@@ -24,6 +25,7 @@ struct DecodeForm {
   int consumers;  ///< Warps that compute.
   int loaders;    ///< Warps that fetch.
   int stages;     ///< Slabs in the ring. It is a multiple of both numbers of warps, so each stage keeps its own.
+  Tier tier = Tier::sm90;
 
   /// Of a row of partial results.
   [[nodiscard]] constexpr int row_floats() const { return size + 8; }
@@ -35,9 +37,16 @@ inline constexpr std::array decode_forms{DecodeForm{.size = 64, .consumers = 8, 
                                          DecodeForm{.size = 128, .consumers = 8, .loaders = 4, .stages = 8},
                                          DecodeForm{.size = 256, .consumers = 4, .loaders = 4, .stages = 4}};
 
+/// These fit in 99 KiB.
+inline constexpr std::array portable_decode_forms{
+    DecodeForm{.size = 64, .consumers = 4, .loaders = 4, .stages = 8, .tier = Tier::sm80},
+    DecodeForm{.size = 128, .consumers = 4, .loaders = 4, .stages = 4, .tier = Tier::sm80},
+    DecodeForm{.size = 256, .consumers = 2, .loaders = 2, .stages = 2, .tier = Tier::sm80}};
+
 /// Such as decode_sm90_bf16_d128.
 inline std::string kernel_name(std::string_view pattern, const DecodeForm& form, Half type) {
-  return std::string(pattern) + (type == Half::f16 ? "_sm90_f16_d" : "_sm90_bf16_d") + std::to_string(form.size);
+  return std::string(pattern) + "_" + std::string(name_of(form.tier)) + (type == Half::f16 ? "_f16_d" : "_bf16_d") +
+         std::to_string(form.size);
 }
 
 /// How a problem is cut into items and blocks.

@@ -34,7 +34,7 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
   layout.head_items = Divisor(ceil_div(layout.rows, layout.item_rows.value()));
   layout.items = (problem.keys.heads >> layout.head_bits) * layout.head_items.value();
   layout.item_steps = layout.head_bits == 0 ? 2 : 1;
-  layout.early_slabs = form.stages / 2;
+  layout.early_slabs = form.tier == Tier::sm90 ? form.stages / 2 : 0;
   layout.reach = problem.band.left + problem.queries.tokens;
 
   const std::int64_t keys = std::min<std::int64_t>(problem.keys.tokens, layout.reach);
@@ -59,13 +59,14 @@ DecodePlan::DecodePlan(const Arguments& arguments, const AttentionProblem& probl
     kernel_ = problem.empty() ? "none" : "attention_cpu";
   } else if (queries.tokens > most_decode_tokens || queries.starts != nullptr ||
              static_cast<double>(problem.sequences) * queries.tokens * queries.heads > most_steps) {
-    attention_ = plan_attention(problem, AttentionScheduler::automatic, queue.processors, processor_count(queue.device),
+    attention_ = plan_attention(problem, AttentionScheduler::automatic, queue.processors, model_of(queue.device.index),
                                 workspace);
     kernel_ = attention_->kernel;
   } else {
-    form_ = *std::ranges::find_if(decode_forms, [&](const DecodeForm& form) {
-      return form.size >= std::max(problem.q.first.columns, problem.v.first.columns);
-    });
+    form_ = *std::ranges::find_if(queue.tier() == Tier::sm90 ? decode_forms : portable_decode_forms,
+                                  [&](const DecodeForm& form) {
+                                    return form.size >= std::max(problem.q.first.columns, problem.v.first.columns);
+                                  });
     kernel_ = kernel_name(DecodeParams::name, *form_, problem.type());
     layout_ = lay_out(arguments, problem, *form_, queue);
     partials_at_ = workspace.reserve(sizeof(float) * layout_.slots() * layout_.slot_rows() * form_->row_floats());

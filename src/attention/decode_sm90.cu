@@ -3,7 +3,7 @@
 namespace tileweft::detail {
 namespace {
 
-const KernelTable table = decode_table<DecodeSink>();
+const KernelTable table = decode_table<decode_forms, DecodeSink>();
 
 }  // namespace
 }  // namespace tileweft::detail

@@ -7,11 +7,11 @@
 namespace tileweft::detail {
 
 /// `Rows` tokens of one head in shared memory, as panels of 64 columns side by side.
-template <int Rows, int Columns>
+template <int Rows, int Columns, int Alignment = 8 * line_bytes>
 struct HeadTile {
   static constexpr int panel_columns = line_bytes / 2;
 
-  SwizzledLines<Rows * Columns / panel_columns> storage;
+  SwizzledLines<Rows * Columns / panel_columns, Alignment> storage;
 
   /// For one thread. `row` counts from `place`, and may be negative.
   TILEWEFT_DEVICE void load(const TensorMap& map, const Place& place, int row, Mbarrier& full) {
@@ -49,6 +49,19 @@ struct HeadTile {
     }
   }
 
+  /// The same for rows that are not whole vectors. A copy of a whole cache would cost more than this slow way.
+  TILEWEFT_DEVICE void gather_elements(int first, int count, const RowSource& source, const std::byte* own) {
+    TILEWEFT_NO_UNROLL
+    for (int row = 0; row < count; ++row) {
+      const auto* from = reinterpret_cast<const std::uint16_t*>(row_from_lane(own, row));
+      TILEWEFT_NO_UNROLL
+      for (int column = ptx::lane_index(); column < Columns; column += warp_size) {
+        storage.template element<std::uint16_t>(column / panel_columns * Rows + first + row, column % panel_columns) =
+            from != nullptr && column < source.columns ? from[column * source.column_stride] : 0;
+      }
+    }
+  }
+
   /// A lane's part of a square of 16 by 16: 8 columns of a row.
   struct Part {
     unsigned row;
@@ -74,19 +87,6 @@ struct HeadTile {
     const auto halves = std::bit_cast<std::array<int, 2>>(own);
     const int low = ptx::broadcast(halves[0], lane);
     return std::bit_cast<const std::byte*>(std::array{low, ptx::broadcast(halves[1], lane)});
-  }
-
-  /// A copy of a whole cache would cost more than this slow way of reading it.
-  TILEWEFT_DEVICE void gather_elements(int first, int count, const RowSource& source, const std::byte* own) {
-    TILEWEFT_NO_UNROLL
-    for (int row = 0; row < count; ++row) {
-      const auto* from = reinterpret_cast<const std::uint16_t*>(row_from_lane(own, row));
-      TILEWEFT_NO_UNROLL
-      for (int column = ptx::lane_index(); column < Columns; column += warp_size) {
-        storage.template element<std::uint16_t>(column / panel_columns * Rows + first + row, column % panel_columns) =
-            from != nullptr && column < source.columns ? from[column * source.column_stride] : 0;
-      }
-    }
   }
 };
 

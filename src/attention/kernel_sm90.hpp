@@ -143,7 +143,7 @@ struct AttentionKernel {
 template <auto Forms, Half Type>
 KernelTable attention_table() {
   return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {
-    return KernelTable{describe<AttentionKernel<Forms[I], Type>>(kernel_name(Forms[I], Type))...};
+    return KernelTable{describe<AttentionKernel<Forms[I], Type>>(kernel_name(Forms[I], Type), {Tier::sm90})...};
   }(std::make_index_sequence<Forms.size()>());
 }
 

@@ -5,6 +5,7 @@
 
 #include "attention/cache.hpp"
 #include "attention/setting.hpp"
+#include "runtime/tier.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
 // What the host and the attention kernels agree on.
@@ -18,12 +19,15 @@ struct AttentionForm {
   int qk;
   int vo;
   int keys;    ///< In a block.
-  int groups;  ///< Warpgroups that compute, each on rows of its own.
+  int groups;  ///< Of rows. On Hopper, each has a warpgroup of its own.
   int stages;  ///< Of keys, and of values.
   int query_stages;
   bool reads_cache = false;  ///< Whether keys and values are gathered row by row, from a cache.
+  Tier tier = Tier::sm90;
 
   [[nodiscard]] constexpr int rows() const { return groups * group_rows; }
+  /// That its registers allow. A smaller GPU's shared memory may not.
+  [[nodiscard]] constexpr int blocks_per_sm() const { return tier == Tier::sm90 ? 1 : 2; }
 };
 
 /// From the smallest heads up. The blocks are as large as registers allow, and the stages fill shared memory.
@@ -42,11 +46,20 @@ inline constexpr auto cache_forms = [] {
   return forms;
 }();
 
+/// The portable tier's have one buffer of each kind, and fit in 99 KiB.
+template <bool ReadsCache>
+inline constexpr auto portable_attention_forms = [] {
+  const auto form = [](int qk, int vo, int keys, int groups) {
+    return AttentionForm{qk, vo, keys, groups, 1, 1, ReadsCache, Tier::sm80};
+  };
+  return std::array{form(64, 64, 96, 2), form(128, 128, 48, 2), form(192, 128, 64, 1), form(256, 256, 48, 1)};
+}();
+
 /// Such as attention_sm90_128x128_bf16_d192_128.
 inline std::string kernel_name(const AttentionForm& form, Half type) {
-  return (form.reads_cache ? "cache_attention_sm90_" : "attention_sm90_") + std::to_string(form.rows()) + "x" +
-         std::to_string(form.keys) + (type == Half::f16 ? "_f16_d" : "_bf16_d") + std::to_string(form.qk) + "_" +
-         std::to_string(form.vo);
+  return (form.reads_cache ? "cache_attention_" : "attention_") + std::string(name_of(form.tier)) + "_" +
+         std::to_string(form.rows()) + "x" + std::to_string(form.keys) + (type == Half::f16 ? "_f16_d" : "_bf16_d") +
+         std::to_string(form.qk) + "_" + std::to_string(form.vo);
 }
 
 /// The maps have five dimensions: column, row, *first row*, head and layer. Both rows step by a token. The copy engine

@@ -6,9 +6,14 @@
 namespace tileweft::detail {
 namespace {
 
+std::span<const AttentionForm> forms_of(Tier tier, bool reads_cache) {
+  if (tier != Tier::sm90) return reads_cache ? portable_attention_forms<true> : portable_attention_forms<false>;
+  return reads_cache ? std::span<const AttentionForm>(cache_forms) : attention_forms;
+}
+
 /// Of the forms for the smallest heads that will do, the one that spends least on a sequence of the mean length.
-AttentionForm choose_form(const AttentionProblem& problem) {
-  const auto forms = problem.cache ? std::span<const AttentionForm>(cache_forms) : attention_forms;
+AttentionForm choose_form(const AttentionProblem& problem, Tier tier) {
+  const auto forms = forms_of(tier, problem.cache.has_value());
   const AttentionForm smallest = *std::ranges::find_if(forms, [&](const AttentionForm& form) {
     return form.qk >= problem.q.first.columns && form.vo >= problem.v.first.columns;
   });
@@ -53,22 +58,23 @@ Stack staged_layout(const Stack& input, std::byte* address) {
   return {layer.placed_at(address), input.layers, layer.batches * layer.rows * layer.row_stride};
 }
 
-AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms, int gpu_sms,
-                             WorkspaceLayout& workspace) {
-  const AttentionForm form = choose_form(problem);
+AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms,
+                             const GpuModel& gpu, WorkspaceLayout& workspace) {
+  const AttentionForm form = choose_form(problem, gpu.tier);
   const auto stage = [&](const Stack& input) -> std::optional<std::size_t> {
     if (input.empty() || is_loadable(input) || (problem.cache && &input != &problem.q)) return std::nullopt;
     return workspace.reserve(input.layers * padded_bytes(staged_layout(input, nullptr).first));
   };
   const auto tiles = static_cast<int>(problem.tile_bound(form.rows()));
   // Only a persistent grid can keep to a limit on SMs.
-  const bool is_persistent = tiles > sms && (scheduler != AttentionScheduler::individual || sms < gpu_sms);
+  const int places = sms < gpu.sms() ? sms : sms * form.blocks_per_sm();
+  const bool is_persistent = tiles > places && (scheduler != AttentionScheduler::individual || sms < gpu.sms());
   return {.kernel = kernel_name(form, problem.type()),
           .form = form,
           .is_persistent = is_persistent,
-          .blocks = is_persistent ? sms : tiles,
+          .blocks = is_persistent ? places : tiles,
           .tile_bound = tiles,
-          .sorted_tiles = problem.band.right < problem.keys.tokens ? 3 * sms : 0,
+          .sorted_tiles = problem.band.right < problem.keys.tokens ? 3 * places : 0,
           .staged_at = {stage(problem.q), stage(problem.k), stage(problem.v)}};
 }
 

@@ -30,10 +30,10 @@ CachedKeys cached_keys(const AttentionProblem& problem);
 /// The layout of an input's padded copy, at `address`.
 Stack staged_layout(const Stack& input, std::byte* address);
 
-/// A pure function, for a GPU of `gpu_sms`, of which the call may use `sms`. What the plan needs of workspace is added
+/// A pure function, for a GPU of which the call may use `sms`. What the plan needs of workspace is added
 /// to `workspace`.
-AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms, int gpu_sms,
-                             WorkspaceLayout& workspace);
+AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms,
+                             const GpuModel& gpu, WorkspaceLayout& workspace);
 
 /// For a problem that is not empty, on a GPU.
 void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem,

@@ -31,12 +31,22 @@ struct Work {
   Place key_place;  ///< Of the first key that it sees.
 };
 
+/// How far the search for a block's tiles has come.
+struct WorkSearch {
+  int passed_sequences = 0;
+  int passed_tiles = 0;     ///< Of one head, in those.
+  int sound_sequence = -1;  ///< The last that was found to have its pages.
+};
+
 /// Hands a block its tiles. The first is the block's own number; later ones are drawn from a counter, so SMs that had
 /// short tiles take more. All of it is warp-wide.
 template <AttentionForm Form>
 class WorkFinder {
  public:
-  TILEWEFT_DEVICE explicit WorkFinder(const AttentionParams& params) : params_(params), setting_(params.setting) {}
+  TILEWEFT_DEVICE explicit WorkFinder(const AttentionParams& params, const WorkSearch& search = {})
+      : params_(params), setting_(params.setting), search_(search) {}
+
+  [[nodiscard]] TILEWEFT_DEVICE const WorkSearch& search() const { return search_; }
 
   TILEWEFT_DEVICE Work next(bool is_first) {
     if (!is_first && params_.counters == nullptr) return {};
@@ -77,17 +87,17 @@ class WorkFinder {
   TILEWEFT_DEVICE bool seek(int& number, int& sequence) {
     const int lane = ptx::lane_index();
     const int slot = number / setting_.queries.heads;
-    for (; passed_sequences_ < setting_.sequences; passed_sequences_ += warp_size) {
-      const int own = passed_sequences_ + lane;
+    for (; search_.passed_sequences < setting_.sequences; search_.passed_sequences += warp_size) {
+      const int own = search_.passed_sequences + lane;
       const int tiles = own < setting_.sequences ? ceil_div(setting_.queries.span(own).length, Form.rows()) : 0;
       const int through = warp::running_sum(tiles);
-      const int ended = ptx::count_lanes(passed_tiles_ + through <= slot);
+      const int ended = ptx::count_lanes(search_.passed_tiles + through <= slot);
       if (ended < warp_size) {
-        sequence = passed_sequences_ + ended;
-        number -= (passed_tiles_ + ptx::broadcast(through - tiles, ended)) * setting_.queries.heads;
+        sequence = search_.passed_sequences + ended;
+        number -= (search_.passed_tiles + ptx::broadcast(through - tiles, ended)) * setting_.queries.heads;
         return true;
       }
-      passed_tiles_ += ptx::broadcast(through, warp_size - 1);
+      search_.passed_tiles += ptx::broadcast(through, warp_size - 1);
     }
     return false;
   }
@@ -105,10 +115,10 @@ class WorkFinder {
   TILEWEFT_DEVICE Span keys_of(int sequence, int queries) {
     if constexpr (Form.reads_cache) {
       const Span keys = params_.cache.span(sequence);
-      if (sequence == sound_sequence_) return keys;
+      if (sequence == search_.sound_sequence) return keys;
       if (!warp::has_pages(params_.cache, sequence, setting_.band.visible(0, queries - 1, queries, keys)))
         return {0, 0, false};
-      sound_sequence_ = sequence;
+      search_.sound_sequence = sequence;
       return keys;
     } else {
       return setting_.keys.span(sequence);
@@ -142,9 +152,7 @@ class WorkFinder {
 
   const AttentionParams& params_;
   const AttentionSetting& setting_;
-  int passed_sequences_ = 0;
-  int passed_tiles_ = 0;     ///< Of one head, in those.
-  int sound_sequence_ = -1;  ///< The last that was found to have its pages.
+  WorkSearch search_;
 };
 
 }  // namespace tileweft::detail

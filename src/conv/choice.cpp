@@ -67,8 +67,12 @@ void shorten_last_slice(Schedule& schedule, int cells, int slices, int steps) {
   schedule.clusters = schedule.long_items + ceil_div(cells, turns);
 }
 
-std::vector<Tiling> wgrad_tilings() {
+std::vector<Tiling> wgrad_tilings(Tier tier) {
   std::vector<Tiling> tilings;
+  if (tier != Tier::sm90) {
+    for (const TileForm& form : portable_wgrad_forms) tilings.push_back({.columns = form.columns});
+    return tilings;
+  }
   const auto add = [&](const TileForm& form) {
     for (const auto& [down, across] : {std::pair(1, 1), {2, 1}, {1, 2}})
       tilings.push_back({.columns = form.columns, .down = down, .across = across, .rows = form.rows});
@@ -116,13 +120,12 @@ Matrix partials_of(const WgradChoice& choice, const WgradShape& shape) {
 
 std::vector<WgradChoice> wgrad_choices(const WgradShape& shape) {
   std::vector<WgradChoice> choices;
-  for (const Tiling& tiling : wgrad_tilings()) {
+  for (const Tiling& tiling : wgrad_tilings(shape.tier)) {
     for (const bool swapped : {false, true}) {
       const WgradChoice choice{tiling, swapped, 0};
       const auto [rows, columns] = sides_of(choice, shape);
-      const bool has_idle_part = (tiling.down > 1 && rows <= tiling.rows) ||
-
-                                 tiling.cell_columns() - box_side >= columns;
+      const bool has_idle_part =
+          (tiling.down > 1 && rows <= tiling.rows) || tiling.cell_columns() - box_side >= columns;
       if (!has_idle_part) add_slicings(choices, choice, shape);
     }
   }

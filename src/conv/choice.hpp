@@ -8,7 +8,7 @@
 #include "runtime/device.hpp"
 #include "runtime/matrix.hpp"
 
-// The ways to run a weight gradient on Hopper, and which is quickest. These are pure functions.
+// The ways to run a weight gradient, and which is quickest. These are pure functions.
 
 namespace tileweft::detail {
 
@@ -22,6 +22,7 @@ struct WgradShape {
   std::int64_t input_bytes;
   std::int64_t slices;  ///< 0 to choose.
   int sms;
+  Tier tier = Tier::sm90;
 
   friend auto operator<=>(const WgradShape&, const WgradShape&) = default;
 };

@@ -182,12 +182,12 @@ TensorMap set_up_images(const Queue& queue, const ImageOperand& operand, std::by
   }
   const ConvAxis& h = operand.walked_h;
   const ConvAxis& w = operand.walked_w;
-  return driver::encode_im2col_map(queue.device.index, {.data = images.first.data,
-                                                        .sizes = {images.first.columns, w.size, h.size, images.layers},
-                                                        .stride_bytes = stride_bytes(images),
-                                                        .lower = {-w.before, -h.before},
-                                                        .upper = {w.after - w.reach(), h.after - h.reach()},
-                                                        .steps = {w.stride, h.stride}});
+  return queue.map(Im2colLayout{.data = images.first.data,
+                                .sizes = {images.first.columns, w.size, h.size, images.layers},
+                                .stride_bytes = stride_bytes(images),
+                                .lower = {-w.before, -h.before},
+                                .upper = {w.after - w.reach(), h.after - h.reach()},
+                                .steps = {w.stride, h.stride}});
 }
 
 ImageParams params_of(const ImageOperand& operand) {

@@ -43,7 +43,7 @@ std::optional<Output> output_of(const WgradProblem& problem, const WgradOperands
 
 }  // namespace
 
-WgradShape shape_of(const WgradProblem& problem, int sms) {
+WgradShape shape_of(const WgradProblem& problem, int sms, Tier tier) {
   const WgradOperands operands = operands_of(problem);
   const std::optional<Output> output = output_of(problem, operands);
   const auto touched = [](const ConvAxis& axis) {
@@ -57,33 +57,36 @@ WgradShape shape_of(const WgradProblem& problem, int sms) {
           .is_plain = output && output->matrix.column_stride == 1 && !output->matrix.is_column_major(),
           .input_bytes = 2 * (x_elements + problem.pixels() * problem.dw.layers),
           .slices = problem.slices,
-          .sms = sms};
+          .sms = sms,
+          .tier = tier};
 }
 
-WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int sms, WorkspaceLayout& workspace) {
-  const WgradShape shape = shape_of(problem, sms);
+WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int sms, Tier tier,
+                     WorkspaceLayout& workspace) {
+  const WgradShape shape = shape_of(problem, sms, tier);
   const WgradOperands operands = operands_of(problem);
   const Matrix partials = partials_of(choice, shape);
   const DType type = problem.x.first.dtype;
-  return {.kernel = kernel_name(wgrad_name, type, {choice.tiling.columns, Major::mn, Major::mn, choice.tiling.rows}),
-          .choice = choice,
-          .operands = operands,
-          .schedule = schedule_of(choice, shape),
-          .partials = partials,
-          .output = output_of(problem, operands),
-          .stores_output = choice.slices == 1 && shape.is_plain && !choice.swapped,
-          .streams_past_cache = streams_past_cache(shape),
-          .x_at = workspace.reserve(operands.x.staged_bytes()),
-          .dy_at = workspace.reserve(operands.dy.staged_bytes()),
-          .partials_at = workspace.reserve(padded_bytes(partials))};
+  return {
+      .kernel = kernel_name(wgrad_name, tier, type, {choice.tiling.columns, Major::mn, Major::mn, choice.tiling.rows}),
+      .choice = choice,
+      .operands = operands,
+      .schedule = schedule_of(choice, shape),
+      .partials = partials,
+      .output = output_of(problem, operands),
+      .stores_output = choice.slices == 1 && shape.is_plain && !choice.swapped,
+      .streams_past_cache = streams_past_cache(shape),
+      .x_at = workspace.reserve(operands.x.staged_bytes()),
+      .dy_at = workspace.reserve(operands.dy.staged_bytes()),
+      .partials_at = workspace.reserve(padded_bytes(partials))};
 }
 
 WgradPlan plan_wgrad(const WgradProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {
   thread_local Memo<std::pair<WgradShape, int>, WgradChoice> choices;
-  const WgradShape shape = shape_of(problem, queue.processors);
+  const WgradShape shape = shape_of(problem, queue.processors, queue.tier());
   const int gpu = queue.device.index;
   const WgradChoice choice = choices.get({shape, gpu}, [&] { return choose_wgrad(shape, model_of(gpu)); });
-  return plan_wgrad(problem, choice, queue.processors, workspace);
+  return plan_wgrad(problem, choice, queue.processors, queue.tier(), workspace);
 }
 
 }  // namespace tileweft::detail

@@ -23,10 +23,11 @@ struct WgradPlan {
   std::size_t partials_at;
 };
 
-WgradShape shape_of(const WgradProblem& problem, int sms);
+WgradShape shape_of(const WgradProblem& problem, int sms, Tier tier);
 
 /// A pure function. What the plan needs of workspace is added to `workspace`.
-WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int sms, WorkspaceLayout& workspace);
+WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int sms, Tier tier,
+                     WorkspaceLayout& workspace);
 
 /// The best plan for the queue's GPU.
 WgradPlan plan_wgrad(const WgradProblem& problem, const Queue& queue, WorkspaceLayout& workspace);

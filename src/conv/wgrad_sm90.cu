@@ -1,24 +1,9 @@
-#include "conv/scatter.hpp"
+#include "conv/wgrad_pattern.hpp"
 #include "kernels/gemm_loop_sm90.hpp"
-#include "kernels/store_sink.hpp"
 #include "tileweft/detail/ptx/im2col.hpp"
 
 namespace tileweft::detail {
 namespace {
-
-/// Of the filter.
-struct Position {
-  int image;
-  int p;
-  int q;
-
-  TILEWEFT_DEVICE Position(const WgradParams& params, int number) {
-    const int row = params.columns.divide(number);
-    image = params.rows.divide(row);
-    p = row - image * params.rows.value();
-    q = number - row * params.columns.value();
-  }
-};
 
 /// The consumers of all blocks share the first pixels of all slices, so that no line is asked for twice.
 TILEWEFT_DEVICE void prefetch_slices(const WgradParams& params, const ImageParams& walk, const ImagePrefetch& ahead,
@@ -46,13 +31,7 @@ class Boxes {
         sharing_(sharing),
         count_(std::max(std::min(image.boxes - first_row / box_side, Rows / box_side), 0)) {
     TILEWEFT_UNROLL
-    for (int i = 0; i < Rows / box_side; ++i) {
-      const int box = first_row / box_side + i;
-      const int tap = image.boxes_of_tap.divide(box);
-      const int r = image.taps_of_row.divide(tap);
-      channels_[i] = bundle * image.bundle_channels + (box - tap * image.boxes_of_tap.value()) * box_side;
-      taps_[i] = static_cast<std::uint32_t>(r * image.h.dilation) << 16U | (tap - r * image.w.taps) * image.w.dilation;
-    }
+    for (int i = 0; i < Rows / box_side; ++i) boxes_[i] = Box::of(image, bundle, first_row / box_side + i);
   }
 
   [[nodiscard]] TILEWEFT_DEVICE int bytes() const { return count_ * box_side * line_bytes; }
@@ -62,9 +41,12 @@ class Boxes {
     TILEWEFT_UNROLL
     for (int i = 0; i < Rows / box_side; ++i) {
       if (i >= count_ || (i & sharing_.halvings) != sharing_.own) continue;
-      const ImageCoordinates at{
-          channels_[i],   image_.w.pixel(position.q, 0),        image_.h.pixel(position.p, 0),
-          position.image, static_cast<std::uint16_t>(taps_[i]), static_cast<std::uint16_t>(taps_[i] >> 16U)};
+      const ImageCoordinates at{boxes_[i].channel,
+                                image_.w.pixel(position.q, 0),
+                                image_.h.pixel(position.p, 0),
+                                position.image,
+                                boxes_[i].across(),
+                                boxes_[i].down()};
       ptx::tma_load_im2col(&to.lines[i * box_side], map, at, full, sharing_.halvings > 0 ? sharing_.mask : 0);
     }
   }
@@ -73,8 +55,7 @@ class Boxes {
   const ImageParams& image_;
   Sharing sharing_;
   int count_;
-  std::array<int, Rows / box_side> channels_{};
-  std::array<std::uint32_t, Rows / box_side> taps_{};
+  std::array<Box, Rows / box_side> boxes_{};
 };
 
 /// dy^T times the patches of x, or the transpose of that, over one slice of the pixels.
@@ -91,9 +72,7 @@ struct Wgrad : LocalPattern {
   static constexpr int consumer_registers = 224;
   static constexpr bool leaves_room = true;
 
-  struct Shared {
-    std::array<StripPair, consumers / warp_size> strips;
-  };
+  struct Shared {};
 
   struct Source : LocalPattern::Source {
     const Params& params;
@@ -141,35 +120,7 @@ struct Wgrad : LocalPattern {
     }
   };
 
-  class Sink : public StoreSink {
-   public:
-    template <class LoopShared>
-    TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int warp)
-        : StoreSink(params.store, shared.pattern.strips[warp]),
-          params_(params),
-          strip_(shared.pattern.strips[warp][0]) {}
-
-    template <int Columns>
-    TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
-      if (!params_.scatters) return StoreSink::write(slab, tile, row);
-      slab.emit(
-          DType::f32, Columns, [&]() -> Strip& { return strip_; },
-          [&](Strip& strip, int column, int /*width*/) {
-            const int lane = ptx::lane_index();
-            ptx::sync_warp();
-            TILEWEFT_NO_UNROLL
-            for (int i = 0; i < Hopper::warp_rows; ++i) {
-              scatter(params_.scatter, params_.store.alpha * strip.element<float>(i, lane), tile.batch, row + i,
-                      tile.column + column + lane);
-            }
-            ptx::sync_warp();
-          });
-    }
-
-   private:
-    const Params& params_;
-    Strip& strip_;
-  };
+  using Sink = WgradSink<Tier::sm90>;
 };
 
 const KernelTable table = gemm_table<Wgrad<Hopper::rows>, wgrad_forms>();

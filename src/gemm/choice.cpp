@@ -9,6 +9,7 @@
 #include "gemm/params.hpp"
 #include "kernels/loop_plan.hpp"
 #include "kernels/placement.hpp"
+#include "runtime/fail.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -61,6 +62,20 @@ void add_tilings(std::vector<GemmChoice>& choices, GemmChoice choice, const Gemm
   }
 }
 
+std::vector<GemmChoice> portable_choices(const GemmShape& shape) {
+  std::vector<GemmChoice> choices;
+  for (const TileForm& form : shape.is_16_bit ? std::span<const TileForm>(portable_forms) : portable_other_type_forms) {
+    for (const bool transposed : {false, true}) {
+      const GemmShape turned = transposed ? shape.transposed() : shape;
+      const bool can_store = transposed == shape.d_is_column_major || form.columns == sideways_columns;
+      if (form.a == turned.a && form.b == turned.b && can_store && cells_of({form.columns}, turned) < INT32_MAX - 4096)
+        choices.push_back({GemmPattern::dense, transposed, {form.columns}});
+    }
+  }
+  if (choices.empty()) fail(ErrorKind::invalid_argument, "gemm: the result has more than 2^31 tiles");
+  return choices;
+}
+
 }  // namespace
 
 int resident_clusters(const Tiling& tiling, const GemmShape& shape, const GpuModel& gpu) {
@@ -79,6 +94,7 @@ std::string GemmChoice::text() const {
 }
 
 std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu) {
+  if (gpu.tier != Tier::sm90) return portable_choices(shape);
   std::vector<GemmChoice> choices;
   const auto add = [&](GemmPattern pattern, std::span<const TileForm> forms, bool transposed) {
     const GemmShape turned = transposed ? shape.transposed() : shape;

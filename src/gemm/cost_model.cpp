@@ -115,9 +115,17 @@ class Estimate {
   double blocks_;  ///< At work on the GPU, on average.
 };
 
+/// Waves of tiles, in each of which a step is bound by its loads or its products. The constants are an H100's.
+double portable_microseconds(const GemmChoice& choice, const GemmShape& shape, const GpuModel& gpu) {
+  const Schedule schedule = schedule_of(choice, shape, gpu);
+  const double step = 0.25 + 0.004 * choice.tiling.columns;
+  return ceil_div(schedule.items(), schedule.clusters) * (2 + schedule.k_steps) * step;
+}
+
 }  // namespace
 
 double estimate_microseconds(const GemmChoice& choice, const GemmShape& shape, const GpuModel& gpu) {
+  if (gpu.tier != Tier::sm90) return portable_microseconds(choice, shape, gpu);
   return Estimate(choice, shape, gpu).total();
 }
 

@@ -1,25 +1,24 @@
 #pragma once
 
 #include "gemm/params.hpp"
-#include "kernels/gemm_loop_sm90.hpp"
+#include "kernels/gemm_pattern.hpp"
 #include "kernels/store_sink.hpp"
 
 namespace tileweft::detail {
 
 /// Its kernels are spread over several files, which compile in parallel.
+template <Tier T>
 struct Dense : LocalPattern {
   using Params = GemmParams;
   static constexpr std::string_view name = dense_name;
   static constexpr bool overlaps = true;
 
-  struct Shared {
-    Strips strips;
-  };
+  struct Shared {};
 
-  struct Sink : StoreSink {
+  struct Sink : StoreSink<T> {
     template <class LoopShared>
     TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int warp)
-        : StoreSink(params.store, shared.pattern.strips[warp]) {}
+        : StoreSink<T>(params.store, shared.strips[warp]) {}
   };
 };
 

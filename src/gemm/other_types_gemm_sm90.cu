@@ -1,9 +1,10 @@
 #include "gemm/dense_pattern.hpp"
+#include "kernels/gemm_loop_sm90.hpp"
 
 namespace tileweft::detail {
 namespace {
 
-const KernelTable table = gemm_table<Dense, other_type_forms, DType::i8, DType::f32>();
+const KernelTable table = gemm_table<Dense<Tier::sm90>, other_type_forms, DType::i8, DType::f32>();
 
 }  // namespace
 }  // namespace tileweft::detail

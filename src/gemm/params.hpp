@@ -37,4 +37,14 @@ inline constexpr std::array split_forms{TileForm{16},
                                         TileForm{128, Major::mn, Major::k},
                                         TileForm{128, Major::mn, Major::mn}};
 
+/// The portable tier has only the persistent grid. Its narrowest tile can also store a column-major output.
+inline constexpr int sideways_columns = 32;
+inline constexpr std::array portable_forms{TileForm{sideways_columns},
+                                           TileForm{128},
+                                           TileForm{256},
+                                           TileForm{256, Major::k, Major::mn},
+                                           TileForm{256, Major::mn, Major::k},
+                                           TileForm{256, Major::mn, Major::mn}};
+inline constexpr std::array portable_other_type_forms{TileForm{128}};
+
 }  // namespace tileweft::detail

@@ -1,9 +1,10 @@
 #include "gemm/dense_pattern.hpp"
+#include "kernels/gemm_loop_sm90.hpp"
 
 namespace tileweft::detail {
 namespace {
 
-struct PingPong : Dense {
+struct PingPong : Dense<Tier::sm90> {
   static constexpr std::string_view name = ping_pong_name;
   static constexpr bool ping_pong = true;
 };

@@ -7,6 +7,7 @@ namespace {
 struct Split : LocalPattern {
   using Params = GemmParams;
   static constexpr std::string_view name = split_name;
+  static constexpr bool has_strips = false;
   static constexpr bool halves = false;
   static constexpr bool overlaps = true;
 

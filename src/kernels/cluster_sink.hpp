@@ -29,7 +29,7 @@ class ClusterSink {
     if (loop_.schedule.tiling.splits == 1 || combine(slab)) store_.write<true>(slab, tile, row);
   }
 
-  TILEWEFT_DEVICE static void finish() { StoreSink::finish(); }
+  TILEWEFT_DEVICE static void finish() { StoreSink<Tier::sm90>::finish(); }
 
  private:
   using Quad = Packed<DType::f32, 4>;
@@ -85,7 +85,7 @@ class ClusterSink {
 
   const LoopParams& loop_;
   Reused& reused_;
-  StoreSink store_;
+  StoreSink<Tier::sm90> store_;
   int warp_;
 };
 

@@ -94,10 +94,10 @@ struct CopySquares : StreamingKernel {
 };
 
 const KernelTable table{
-    describe<CopyVectors>("copy_vectors"),
-    describe<CopySquares<std::uint8_t>>("copy_squares_8bit"),
-    describe<CopySquares<std::uint16_t>>("copy_squares_16bit"),
-    describe<CopySquares<std::uint32_t>>("copy_squares_32bit"),
+    describe<CopyVectors>("copy_vectors", every_tier),
+    describe<CopySquares<std::uint8_t>>("copy_squares_8bit", every_tier),
+    describe<CopySquares<std::uint16_t>>("copy_squares_16bit", every_tier),
+    describe<CopySquares<std::uint32_t>>("copy_squares_32bit", every_tier),
 };
 
 }  // namespace

@@ -9,13 +9,14 @@ namespace tileweft::detail {
 
 /// Compiles a kernel, and gives its row of a `KernelTable`.
 template <class Definition>
-Kernel describe(const std::string& name) {
+Kernel describe(const std::string& name, Tiers tiers = {Tier::sm80, Tier::sm90}) {
   return {.name = name,
           .entry = ptx::entry_point<Definition>(),
           .threads = Definition::threads,
           .blocks_per_sm = Definition::blocks_per_sm,
           .shared_bytes = sizeof(typename Definition::Shared),
-          .params_bytes = sizeof(typename Definition::Params)};
+          .params_bytes = sizeof(typename Definition::Params),
+          .tiers = tiers};
 }
 
 }  // namespace tileweft::detail

@@ -1,66 +1,11 @@
 #pragma once
 
-#include "kernels/describe.hpp"
+#include "kernels/gemm_pattern.hpp"
 #include "kernels/pipeline.hpp"
-#include "kernels/slab.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
 
 namespace tileweft::detail {
-
-/// The policies of a GEMM that needs nothing from another rank. A pattern derives from this, replaces those that
-/// differ, and adds its `Params` (with a `loop`), its `Shared` and its `Sink`.
-struct LocalPattern {
-  /// Says when a tile's operands may be loaded. The loading warp calls it, warp-wide.
-  struct Source {
-    template <class Params, class State>
-    TILEWEFT_DEVICE Source(const Params& /*params*/, State& /*shared*/) {}
-    TILEWEFT_DEVICE void wait_until_ready(const Tile& /*tile*/) {}
-    TILEWEFT_DEVICE void finish() {}
-  };
-
-  /// Moves data between blocks or ranks. One thread of each block calls `open` before all else; the spare warps call
-  /// `run`; the consumers call `assist` once they have no more tiles; and every thread ends with `close`.
-  struct Courier {
-    template <class Params, class State>
-    TILEWEFT_DEVICE static void open(const Params& /*params*/, State& /*shared*/) {}
-    template <class Params, class State>
-    TILEWEFT_DEVICE static void run(const Params& /*params*/, State& /*shared*/, int /*warp*/) {}
-    template <class Params, class State>
-    TILEWEFT_DEVICE static void assist(const Params& /*params*/, State& /*shared*/) {}
-    template <class Params>
-    TILEWEFT_DEVICE static void close(const Params& /*params*/) {}
-  };
-
-  /// Whether the operands are other than matrices. The first `params.loaders` warps, 1 or 4, then take steps in turn.
-  /// One thread of each calls `Source::load(tile, a, b, for_each_step)`, and `for_each_step(bytes, action)` calls
-  /// `action(stage, step, barrier)` as stages fall empty. The consumers first call `Source::prefetch(params, thread)`.
-  static constexpr bool source_loads = false;
-  /// Of a tile. With 64, which needs `source_loads`, there is one warpgroup of consumers and room for more stages.
-  static constexpr int rows = Hopper::rows;
-  /// Whether the schedule may have halved cells, when tiles are 256 wide.
-  static constexpr bool halves = true;
-  /// Whether the kernel may be launched as a dependent, and lets its own start early.
-  static constexpr bool overlaps = false;
-  /// Whether each warpgroup computes whole tiles, in turn, so that one multiplies while the other is in its sink.
-  static constexpr bool ping_pong = false;
-  /// Registers a thread. The loader's warpgroup and the two consumers' must come to 504 or less.
-  static constexpr int producer_registers = 40;
-  static constexpr int consumer_registers = 232;
-  /// Whether to do with fewer where the tile allows, so that a small kernel can wait on the same SM.
-  static constexpr bool leaves_room = false;
-  /// Whether the grid may have more clusters than the schedule. Those have no tiles, so they only `assist`.
-  static constexpr bool idle_clusters = false;
-};
-
-TILEWEFT_DEVICE Seat seat_of(const LoopParams& loop) { return {loop.schedule.tiling, ptx::block_in_cluster()}; }
-
-/// This block's tiles.
-template <bool MayBeIdle = false>
-TILEWEFT_DEVICE Scheduler tiles_of(const LoopParams& loop) {
-  const Scheduler tiles(loop.schedule, ptx::cluster_index(), seat_of(loop));
-  return MayBeIdle && ptx::cluster_index() >= loop.schedule.clusters ? tiles.idle() : tiles;
-}
 
 /// The one GEMM loop on Hopper, with warps in fixed roles.
 ///
@@ -97,13 +42,16 @@ struct GemmLoop {
     OperandTile<Columns, BMajor> b;
   };
 
+  using OwnStrips = std::array<StripPair, Pattern::has_strips ? consumer_warps : 0>;
+
   /// As many as fit. Of an SM's 228 KiB, one goes to the system, and one to barriers and alignment.
-  static constexpr int stages = ((228 - 2) * 1024 - sizeof(typename Pattern::Shared) / 1024 * 1024) / sizeof(Stage);
+  static constexpr int stages = ((228 - 2) * 1024 - sizeof(OwnStrips) / 1024 * 1024) / sizeof(Stage);
   using Cursor = Pipeline<stages>::Cursor;
   static_assert(!Pattern::source_loads || stages >= warps_per_warpgroup, "a loader could mistake one lap for another");
 
   struct Shared {
     std::array<Stage, stages> ring;
+    OwnStrips strips;
     Pattern::Shared pattern;
     Pipeline<stages> pipeline;
     std::array<Mbarrier, 2> turns;  ///< For ping-pong: whose turn it is at the tensor cores.
@@ -188,7 +136,7 @@ struct GemmLoop {
     const Sharing b = Sharing::of(tiling.down, seat_of(loop).down, 1);
     typename Pattern::Source source(params, shared.pattern);
     Cursor cursor;
-    for (const Tile tile : tiles_of<Pattern::idle_clusters>(loop)) {
+    for (const Tile tile : tiles_of<Tier::sm90, Pattern::idle_clusters>(loop)) {
       if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
       source.wait_until_ready(tile);
       if (ptx::elect_one()) {
@@ -273,7 +221,7 @@ struct GemmLoop {
                    tile.row + first_row + i * group_rows + warp % warps_per_warpgroup * Hopper::warp_rows);
       }
     };
-    for (const Tile tile : tiles_of<Pattern::idle_clusters>(params.loop)) {
+    for (const Tile tile : tiles_of<Tier::sm90, Pattern::idle_clusters>(params.loop)) {
       constexpr int narrowest = Pattern::halves && Columns == wide_tiling.columns ? Columns / 2 : Columns;
       if (Pattern::ping_pong && count % 2 != group) {
         cursor.skip(tile.k_end - tile.k_begin);
@@ -341,19 +289,10 @@ struct GemmLoop {
   }
 };
 
-template <class Pattern, DType Type, int Columns, Major AMajor, Major BMajor>
-Kernel gemm_kernel() {
-  return describe<GemmLoop<Pattern, Columns, Type, AMajor, BMajor>>(
-      kernel_name(Pattern::name, Type, {Columns, AMajor, BMajor, Pattern::rows}));
-}
-
 /// A pattern's kernels, for each of these forms and two types.
 template <class Pattern, const auto& Forms, DType First = DType::f16, DType Second = DType::bf16>
 KernelTable gemm_table() {
-  return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {
-    return KernelTable{gemm_kernel<Pattern, First, Forms[I].columns, Forms[I].a, Forms[I].b>()...,
-                       gemm_kernel<Pattern, Second, Forms[I].columns, Forms[I].a, Forms[I].b>()...};
-  }(std::make_index_sequence<Forms.size()>());
+  return loop_table<GemmLoop, Tier::sm90, Pattern, Forms, First, Second>();
 }
 
 }  // namespace tileweft::detail

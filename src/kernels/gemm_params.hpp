@@ -6,6 +6,7 @@
 #include "kernels/scheduler.hpp"
 #include "runtime/output.hpp"
 #include "runtime/text.hpp"
+#include "runtime/tier.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
 // What the host and the GEMM loop agree on.
@@ -25,10 +26,11 @@ struct TileForm {
 };
 
 /// Such as gemm_sm90_128x256_bf16_k_mn.
-inline std::string kernel_name(std::string_view pattern, DType type, const TileForm& form) {
+inline std::string kernel_name(std::string_view pattern, Tier tier, DType type, const TileForm& form) {
   const auto major = [](Major order) { return order == Major::k ? "_k" : "_mn"; };
-  return std::string(pattern) + "_sm90_" + std::to_string(form.rows) + "x" + std::to_string(form.columns) + "_" +
-         std::string(type == DType::f32 ? "tf32" : name_of(type)) + major(form.a) + major(form.b);
+  return std::string(pattern) + "_" + std::string(name_of(tier)) + "_" + std::to_string(form.rows) + "x" +
+         std::to_string(form.columns) + "_" + std::string(type == DType::f32 ? "tf32" : name_of(type)) + major(form.a) +
+         major(form.b);
 }
 
 struct OperandParams {
@@ -61,8 +63,8 @@ struct LoopParams {
 
 struct StoreParams {
   enum class Way : std::uint8_t {
-    boxes,     ///< The copy engine stores strips.
-    lines,     ///< The lanes do, element by element.
+    boxes,     ///< Whole vectors of strips, which on Hopper the copy engine stores.
+    lines,     ///< The lanes store strips element by element.
     sideways,  ///< The output is column-major, and the lanes store their own sums.
   };
 

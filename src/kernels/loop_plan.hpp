@@ -24,8 +24,8 @@ struct LoopPlan {
   OperandPlan b;
   Schedule schedule;
 
-  [[nodiscard]] std::string kernel(std::string_view pattern) const {
-    return kernel_name(pattern, type, {schedule.tiling.columns, a.major, b.major});
+  [[nodiscard]] std::string kernel(std::string_view pattern, Tier tier) const {
+    return kernel_name(pattern, tier, type, {schedule.tiling.columns, a.major, b.major});
   }
   [[nodiscard]] Grid grid() const { return {schedule.blocks(), schedule.tiling.cluster_blocks()}; }
 };

@@ -28,13 +28,12 @@ TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int bo
   // A dimension of size 1 still needs a valid stride.
   const std::int64_t row_bytes = matrix.rows > 1 ? matrix.row_stride * element : round_up(matrix.columns * element, 16);
   const bool batched = matrix.batch_stride != 0;
-  return driver::encode_tensor_map(queue.device.index,
-                                   {.data = matrix.data,
-                                    .element_bytes = element,
-                                    .sizes = {matrix.columns, matrix.rows, batched ? matrix.batches : 1},
-                                    .stride_bytes = {row_bytes, batched ? matrix.batch_stride * element : row_bytes},
-                                    .box = {box_bytes / element, box_lines},
-                                    .rounds_to_tf32 = rounds_to_tf32});
+  return queue.map(TensorMapLayout{.data = matrix.data,
+                                   .element_bytes = element,
+                                   .sizes = {matrix.columns, matrix.rows, batched ? matrix.batches : 1},
+                                   .stride_bytes = {row_bytes, batched ? matrix.batch_stride * element : row_bytes},
+                                   .box = {box_bytes / element, box_lines},
+                                   .rounds_to_tf32 = rounds_to_tf32});
 }
 
 LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a, const Matrix& b, DType result,

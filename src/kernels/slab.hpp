@@ -60,7 +60,8 @@ struct Slab {
   /// Rounds the first `columns` to `dtype`, a strip at a time. `claim()` gives a strip that no lane is reading;
   /// `send(strip, column, width)` follows this lane's writes to it.
   template <class Claim, class Send>
-  TILEWEFT_DEVICE void emit(DType dtype, int columns, const Claim& claim, const Send& send) const {
+  TILEWEFT_DEVICE void emit(DType dtype, int columns, const Claim& claim, const Send& send,
+                            int lane = ptx::lane_index()) const {
     with_type(dtype, [&]<DType Type>() {
       constexpr int strip_columns = line_bytes / size_of(Type);
       TILEWEFT_UNROLL
@@ -68,7 +69,7 @@ struct Slab {
         if (column >= columns) break;
         Strip& strip = claim();
         const int width = std::min(int{strip_columns}, Columns - column);
-        fill<Type>(strip, &sums[column / 2], width);
+        fill<Type>(strip, &sums[column / 2], width, lane);
         send(strip, column, width);
       }
     });
@@ -125,8 +126,7 @@ struct Slab {
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE static void fill(Strip& strip, const float* values, int width) {
-    const int lane = ptx::lane_index();
+  TILEWEFT_DEVICE static void fill(Strip& strip, const float* values, int width, int lane) {
     if constexpr (Type == DType::f32) {
       TILEWEFT_UNROLL
       for (int i = 0; i < 16; i += 2) {

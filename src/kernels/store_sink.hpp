@@ -1,15 +1,19 @@
 #pragma once
 
+#include "kernels/sink_lane.hpp"
 #include "kernels/slab.hpp"
 
 namespace tileweft::detail {
 
 /// The sink that finishes a tile in this rank's own output: alpha, the addends, one rounding. Each warp has its
 /// own, and waits for no other.
+template <Tier T>
 class StoreSink {
  public:
   TILEWEFT_DEVICE StoreSink(const StoreParams& params, StripPair& strips) : params_(params), strips_(strips) {
-    if (params.way == Way::boxes && ptx::lane_index() == 0) ptx::prefetch_map(params.map);
+    if constexpr (has_engine) {
+      if (params.way == Way::boxes && ptx::lane_index() == 0) ptx::prefetch_map(params.map);
+    }
     ptx::sync_warp();
   }
 
@@ -24,30 +28,39 @@ class StoreSink {
       return slab.store(output.matrix, tile.batch, row, tile.column, columns);
     slab.emit(
         output.matrix.dtype, columns, [&]() -> Strip& { return claim(); },
-        [&](Strip& strip, int column, int width) { send(strip, {tile.column + column, row, tile.batch}, width); });
+        [&](Strip& strip, int column, int width) { send(strip, {tile.column + column, row, tile.batch}, width); },
+        sink_lane<T>());
   }
 
   /// Shared memory must outlive the stores that read it.
-  TILEWEFT_DEVICE static void finish() {
-    if (ptx::lane_index() == 0) ptx::tma_wait_until_read<0>();
-    ptx::sync_warp();
-  }
+  TILEWEFT_DEVICE static void finish() { await_strips<0>(); }
 
  private:
   using Way = StoreParams::Way;
+  static constexpr bool has_engine = T == Tier::sm90;
+
+  template <int Pending>
+  TILEWEFT_DEVICE static void await_strips() {
+    if constexpr (has_engine) {
+      if (ptx::lane_index() == 0) ptx::tma_wait_until_read<Pending>();
+      ptx::sync_warp();
+    }
+  }
+
   TILEWEFT_DEVICE Strip& claim() {
-    if (ptx::lane_index() == 0) ptx::tma_wait_until_read<1>();
-    ptx::sync_warp();
+    await_strips<1>();
     turn_ ^= 1;
     return strips_[turn_];
   }
 
   TILEWEFT_DEVICE void send(Strip& strip, Coordinates at, int width) const {
     const int element = size_of(params_.output.matrix.dtype);
-    ptx::fence_shared_for_tma();
+    if constexpr (has_engine) ptx::fence_shared_for_tma();
     ptx::sync_warp();
     if (params_.way == Way::boxes) {
-      if (ptx::lane_index() == 0) {
+      if constexpr (!has_engine) {
+        send_vectors(strip, at, width * element);
+      } else if (ptx::lane_index() == 0) {
         ptx::tma_store(width * element == line_bytes ? params_.map : params_.last_map, at, &strip);
         ptx::tma_commit();
       }
@@ -57,6 +70,22 @@ class StoreSink {
       send_elements<std::uint16_t>(strip, at, width);
     }
     ptx::sync_warp();
+  }
+
+  TILEWEFT_DEVICE void send_vectors(Strip& strip, Coordinates at, int bytes) const {
+    constexpr int lines_at_once = warp_size / Strip::vectors_per_line;
+    const Matrix& matrix = params_.output.matrix;
+    const int line = sink_lane<T>() / Strip::vectors_per_line;
+    const int place = sink_lane<T>() % Strip::vectors_per_line;
+    const int offset = place * int{sizeof(Vector)};
+    if (offset >= bytes || offset >= (matrix.columns - at.inner) * size_of(matrix.dtype)) return;
+    const int rows = static_cast<int>(matrix.rows) - at.outer - line;
+    const std::int64_t step = lines_at_once * matrix.row_stride * size_of(matrix.dtype);
+    std::byte* to = matrix.at(at.batch, at.outer + line, at.inner) + offset;
+    TILEWEFT_UNROLL
+    for (int row = 0; row < Hopper::warp_rows; row += lines_at_once, to += step) {
+      if (row < rows) *reinterpret_cast<Vector*>(to) = strip.vector(line + row, place);
+    }
   }
 
   template <class Element>

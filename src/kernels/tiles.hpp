@@ -12,8 +12,9 @@
 namespace tileweft::detail {
 
 /// Lines of eight vectors. Line i keeps its vector j at place j ^ (i % 8), which spreads a column over all banks.
-template <int Count>
-struct alignas(8 * line_bytes) SwizzledLines {
+/// Only the copy engine and `wgmma` need all of the usual alignment.
+template <int Count, int Alignment = 8 * line_bytes>
+struct alignas(Alignment) SwizzledLines {
   static constexpr int vectors_per_line = line_bytes / sizeof(Vector);
 
   std::array<std::array<Vector, vectors_per_line>, Count> lines;

@@ -1,10 +1,11 @@
 #pragma once
 
+#include "runtime/tier.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
 namespace tileweft::detail {
 
-/// The sizes that every form of Hopper's GEMM loop has.
+/// The sizes that every form of the GEMM loop has. They suit Hopper's instructions, and the portable tier keeps them.
 struct Hopper {
   static constexpr int rows = 128;
   static constexpr int depth = 64;  ///< Of a step along K, in 16-bit elements: one swizzled line.
@@ -37,5 +38,10 @@ inline constexpr Tiling wide_tiling{.columns = 256, .down = 2};
 /// Its cells are square.
 inline constexpr int wide_cell_side = wide_tiling.cell_rows();
 static_assert(wide_cell_side == wide_tiling.cell_columns());
+
+/// The tiling of a GEMM that has couriers. Below Hopper they leave the consumers registers for only half its width.
+constexpr Tiling fused_tiling(Tier tier) {
+  return {.columns = tier == Tier::sm90 ? wide_tiling.columns : wide_tiling.columns / 2, .down = wide_tiling.down};
+}
 
 }  // namespace tileweft::detail

@@ -11,10 +11,7 @@ namespace {
 template <class Courier, class Route>
 struct Couriers {
   using Params = Route;
-  /// It only keeps two blocks from sharing an SM.
-  struct Shared {
-    std::array<std::byte, 116 << 10> unused;
-  };
+  struct Shared {};
   static constexpr int threads = CourierKernel::warps * warp_size;
   static constexpr int blocks_per_sm = 1;
 
@@ -34,8 +31,16 @@ struct Couriers {
   }
 };
 
-const KernelTable table{describe<Couriers<GatherCourier, Gathering>>(std::string(Gathering::kernel)),
-                        describe<Couriers<ScatterCourier, Delivery>>(std::string(Delivery::kernel))};
+/// Its shared memory only keeps two blocks from sharing an SM.
+template <class Courier, class Route>
+Kernel couriers(Tier tier) {
+  Kernel kernel = describe<Couriers<Courier, Route>>(CourierKernel::name(Route::kernel, tier), {tier});
+  kernel.shared_bytes = std::min(116 << 10, shared_bytes_of(tier));
+  return kernel;
+}
+
+const KernelTable table{couriers<GatherCourier, Gathering>(Tier::sm80), couriers<ScatterCourier, Delivery>(Tier::sm80),
+                        couriers<GatherCourier, Gathering>(Tier::sm90), couriers<ScatterCourier, Delivery>(Tier::sm90)};
 
 }  // namespace
 }  // namespace tileweft::detail

@@ -62,7 +62,8 @@ void DeliveryPlan::choose_shape() {
   int least_rows = problem_.is_turned ? 16 : 1;
   if (route_ == Route::fused) {
     const auto padded = [&](int tile) { return round_up(term.columns, tile); };
-    if (size_of(problem_.loop_type.value_or(DType::f32)) == 2 &&
+    tile_columns_ = fused_tiling(queue_.tier()).columns;
+    if (queue_.tier() == Tier::sm90 && size_of(problem_.loop_type.value_or(DType::f32)) == 2 &&
         100 * padded(ScatterParams::narrow_columns) < 92 * padded(tile_columns_))
       tile_columns_ = ScatterParams::narrow_columns;
     clusters_ = wide_clusters(queue_.processors);
@@ -167,7 +168,7 @@ void DeliveryPlan::run(const WorkspaceLayout& layout, Workspace given, const Mak
     Delivery delivery = set_up(exchange, own);
     const Grid grid = courier_grid(delivery.relay, queue_);
     delivery.relay.blocks = grid.blocks;
-    queue_.launch(Delivery::kernel, grid, delivery);
+    queue_.launch(CourierKernel::name(Delivery::kernel, queue_.tier()), grid, delivery);
   }
   exchange.end();
 }
@@ -177,7 +178,8 @@ void DeliveryPlan::run_fused(Delivery delivery, std::byte* workspace, const Make
   constexpr int cluster_blocks = wide_tiling.cluster_blocks();
   RelayParams& relay = delivery.relay;
   relay.blocks = (clusters_ + courier_clusters_) * cluster_blocks;
-  relay.runs_beside = strategy_ == Strategy::producer_consumer && courier_clusters_ > 0;
+  // Without dependent launches, the couriers' blocks are part of the GEMM's grid, as for `specialized`.
+  relay.runs_beside = strategy_ == Strategy::producer_consumer && courier_clusters_ > 0 && queue_.tier() == Tier::sm90;
   if (courier_clusters_ == 0) {
     const Receiving summing = task_ == Task::sum_shard ? Receiving::sums_shard : Receiving::sums;
     employ_spare_warps(relay, world_, relay.blocks * (Hopper::courier_warps - 1),
@@ -199,7 +201,8 @@ void DeliveryPlan::run_fused(Delivery delivery, std::byte* workspace, const Make
   // The two kernels together fit this rank's SMs, so the early start can take no other rank's.
   Queue beside = queue_;
   beside.allows_dependents = true;
-  beside.launch(Delivery::kernel, {courier_clusters_ * cluster_blocks, cluster_blocks, true}, delivery);
+  beside.launch(CourierKernel::name(Delivery::kernel, Tier::sm90),
+                {courier_clusters_ * cluster_blocks, cluster_blocks, true}, delivery);
 }
 
 void DeliveryPlan::finish_unfused(const Exchange& exchange, const Matrix& term) const {

@@ -149,14 +149,17 @@ class GatherCall {
 
   void plan_fused() {
     const int clusters = wide_clusters(queue_.processors);
+    const Tiling tiling = fused_tiling(queue_.tier());
     plan_.transposed = problem_.d().is_column_major();
     const GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
     // Panels lie across the gathered rows, starting at this rank's, so that a shard is not needed until its turn.
-    Schedule schedule = plan_schedule(wide_tiling, turned.d().batches, turned.a.rows, turned.b.rows, depth_of(turned.a),
+    Schedule schedule = plan_schedule(tiling, turned.d().batches, turned.a.rows, turned.b.rows, depth_of(turned.a),
                                       {.of_rows = !plan_.transposed, .width = even_panel_width(clusters, 1)}, clusters);
-    if (!splits_k()) schedule.order.across.start_from(static_cast<int>(own_range().begin), wide_cell_side);
-    plan_.loop = plan_loop(turned.a, turned.b, schedule, workspace_);
-    plan_.kernel = plan_.loop.kernel(GatherParams::name);
+    if (!splits_k())
+      schedule.order.across.start_from(static_cast<int>(own_range().begin),
+                                       plan_.transposed ? tiling.cell_columns() : tiling.cell_rows());
+    plan_.loop = plan_loop(turned.a, turned.b, schedule, workspace_, tiling != wide_tiling);
+    plan_.kernel = plan_.loop.kernel(GatherParams::name, queue_.tier());
   }
 
   /// Alone, or in the GEMM's kernel.
@@ -166,7 +169,8 @@ class GatherCall {
     gathering_.whole = problem_.a;
     open_relay(relay, world_, exchange);
     relay.blocks = grid.blocks;
-    if (route_ == Route::apart) return queue_.launch(Gathering::kernel, grid, gathering_);
+    if (route_ == Route::apart)
+      return queue_.launch(CourierKernel::name(Gathering::kernel, queue_.tier()), grid, gathering_);
 
     employ_spare_warps(relay, world_, grid.blocks * Hopper::courier_warps, Receiving::copies);
     const GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;

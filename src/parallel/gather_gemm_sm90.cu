@@ -1,11 +1,12 @@
+#include "kernels/gemm_loop_sm90.hpp"
 #include "parallel/gather_pattern.hpp"
 
 namespace tileweft::detail {
 namespace {
 
 constexpr std::array forms{TileForm{256}};
-const KernelTable table = gemm_table<Gather, forms>();
-const KernelTable other_types = gemm_table<Gather, forms, DType::i8, DType::f32>();
+const KernelTable table = gemm_table<Gather<Tier::sm90>, forms>();
+const KernelTable other_types = gemm_table<Gather<Tier::sm90>, forms, DType::i8, DType::f32>();
 
 }  // namespace
 }  // namespace tileweft::detail

@@ -1,20 +1,21 @@
 #pragma once
 
-#include "kernels/gemm_loop_sm90.hpp"
+#include "kernels/gemm_pattern.hpp"
 #include "kernels/store_sink.hpp"
 #include "parallel/gather_courier.hpp"
 
 namespace tileweft::detail {
 
 /// Couriers bring the other ranks' shards, while the loader waits, tile by tile, for the rows that it needs.
+template <Tier T>
 struct Gather : LocalPattern {
   using Params = GatherParams;
   static constexpr std::string_view name = Params::name;
+  static constexpr bool has_couriers = true;
   static constexpr int producer_registers = 88;
   static constexpr int consumer_registers = 208;
 
   struct Shared {
-    Strips strips;
     bool spoiled;  ///< The loader has given up on a peer.
   };
 
@@ -36,7 +37,7 @@ struct Gather : LocalPattern {
         shared_.spoiled = true;
       stopwatch_.lap(Activity::wait, tile.row, tile.column);
       ptx::sync_warp();
-      ptx::fence_global_for_tma();
+      if constexpr (T == Tier::sm90) ptx::fence_global_for_tma();
     }
 
     TILEWEFT_DEVICE void finish() const {}
@@ -92,23 +93,25 @@ struct Gather : LocalPattern {
     int last_panel_ = 0;
   };
 
-  class Sink : public StoreSink {
+  class Sink : public StoreSink<T> {
    public:
     template <class LoopShared>
     TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int warp)
-        : StoreSink(params.store, shared.pattern.strips[warp]),
+        : StoreSink<T>(params.store, shared.strips[warp]),
           shared_(shared.pattern),
           stopwatch_(params.route.relay.trace) {}
 
     template <int Columns>
     TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
       if (row == tile.row) stopwatch_.lap(Activity::compute, row, tile.column);
-      StoreSink::write(slab, tile, row, shared_.spoiled);
+      StoreSink<T>::write(slab, tile, row, shared_.spoiled);
       if (row == tile.row) stopwatch_.lap(Activity::store, row, tile.column);
     }
 
     /// The call ends in a signal.
-    TILEWEFT_DEVICE static void finish() { ptx::tma_wait_until_stored(); }
+    TILEWEFT_DEVICE static void finish() {
+      if constexpr (T == Tier::sm90) ptx::tma_wait_until_stored();
+    }
 
    private:
     const Shared& shared_;

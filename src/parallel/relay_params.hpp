@@ -60,6 +60,10 @@ struct RelayParams {
 struct CourierKernel {
   static constexpr int warps = 16;
   static constexpr int cluster_blocks = wide_tiling.cluster_blocks();
+
+  static std::string name(std::string_view kernel, Tier tier) {
+    return std::string(kernel) + "_" + std::string(name_of(tier));
+  }
 };
 
 }  // namespace tileweft::detail

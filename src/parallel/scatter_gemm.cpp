@@ -87,7 +87,7 @@ class ScatterCall {
     // A rank with no columns of its own still reports as many tiles as the others.
     const Schedule schedule = delivery_.schedule(problem_.b.empty() ? 0 : depth_of(problem_.a));
     plan_.loop = plan_loop(problem_.a, problem_.b, schedule, workspace_, schedule.tiling != wide_tiling);
-    plan_.kernel = plan_.loop.kernel(ScatterParams::name);
+    plan_.kernel = plan_.loop.kernel(ScatterParams::name, queue_.tier());
   }
 
   [[nodiscard]] Needs needs() const { return {workspace_.bytes(), plan_.kernel}; }

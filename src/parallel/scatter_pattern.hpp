@@ -1,24 +1,27 @@
 #pragma once
 
-#include "kernels/gemm_loop_sm90.hpp"
+#include "kernels/gemm_pattern.hpp"
+#include "kernels/sink_lane.hpp"
 #include "parallel/scatter_courier.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/reduce.hpp"
 
 namespace tileweft::detail {
 
 /// Consumers store each finished tile in this rank's term, or in other ranks' heaps. One spare warp reports the tiles.
 /// The other two may carry parcels, as the consumers do once they have no more tiles.
+template <Tier T>
 struct Scatter : LocalPattern {
   using Params = ScatterParams;
   using Epilogue = Params::Epilogue;
   static constexpr std::string_view name = Params::name;
+  static constexpr bool has_couriers = true;
   static constexpr bool halves = false;
   static constexpr bool idle_clusters = true;
   static constexpr int producer_registers = 120;
   static constexpr int consumer_registers = 192;
 
   struct Shared {
-    Strips strips;
     Mbarrier may_write;  ///< The last tile has been reported.
     Mbarrier written;    ///< Every consumer has stored its part of a tile.
     bool may_send;
@@ -30,7 +33,7 @@ struct Scatter : LocalPattern {
     TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int warp)
         : params_(params),
           shared_(shared.pattern),
-          strips_(shared.pattern.strips[warp]),
+          strips_(shared.strips[warp]),
           stopwatch_(params.route.relay.trace) {}
 
     template <int Columns>
@@ -56,9 +59,9 @@ struct Scatter : LocalPattern {
     using Targets = std::array<std::byte*, passes>;
 
     // The masks show the compiler that these are small, which saves it a dozen registers of swizzled addresses.
-    TILEWEFT_DEVICE static int place_in_line() { return ptx::lane_index() & (vectors - 1); }
+    TILEWEFT_DEVICE static int place_in_line() { return sink_lane<T>() & (vectors - 1); }
     TILEWEFT_DEVICE static int line_of(int pass) {
-      return pass * lines_at_once + (ptx::lane_index() & (warp_size - 1)) / vectors;
+      return pass * lines_at_once + (sink_lane<T>() & (warp_size - 1)) / vectors;
     }
 
     /// Ordinary stores, because a slab's rows may have several owners, and a link takes them from any GPU.
@@ -76,7 +79,8 @@ struct Scatter : LocalPattern {
           [&](Strip& strip, int column, int /*width*/) {
             ptx::sync_warp();
             if (column + first < columns) store(strip, targets, column * size_of(dtype));
-          });
+          },
+          sink_lane<T>());
     }
 
     /// Stores this lane's vectors of a strip, `offset` after their targets.
@@ -134,19 +138,25 @@ struct Scatter : LocalPattern {
 
     TILEWEFT_DEVICE static void run(const Params& params, Shared& shared, int warp) {
       if (warp == 0) return report_tiles(params, shared);
-      const int number = (warp - 1) * ptx::block_count() + ptx::block_index();
-      carry_parcels<ScatterCourier>(params.route, params.route.relay.leg_of_spare(number));
+      if constexpr (T == Tier::sm90) carry_parcels<ScatterCourier>(params.route, leg_of_spare(params, warp));
     }
 
     TILEWEFT_DEVICE static void assist(const Params& params, Shared& /*shared*/) {
       const RelayParams& relay = params.route.relay;
-      const bool was_idle = ptx::cluster_index() >= params.loop.schedule.clusters;
-      carry_parcels<ScatterCourier>(params.route,
-                                    was_idle ? relay.leg_in_turn(ptx::thread_index() / warp_size) : relay.assisted_leg);
+      const int warp = ptx::thread_index() / warp_size;
+      int leg =
+          cluster_of<T>(params.loop) >= params.loop.schedule.clusters ? relay.leg_in_turn(warp) : relay.assisted_leg;
+      if (T != Tier::sm90 && warp < warps_per_warpgroup)
+        leg = warp < 2 ? int{leg_count} : leg_of_spare(params, warp - 1);
+      carry_parcels<ScatterCourier>(params.route, leg);
     }
 
     TILEWEFT_DEVICE static void close(const Params& params) { Relay::close(params.route.relay); }
   };
+
+  TILEWEFT_DEVICE static int leg_of_spare(const Params& params, int warp) {
+    return params.route.relay.leg_of_spare((warp - 1) * ptx::block_count() + ptx::block_index());
+  }
 
   /// A release at system scope waits for the stores before it to land. Here that holds up no consumer.
   TILEWEFT_DEVICE static void report_tiles(const Params& params, Shared& shared) {
@@ -155,7 +165,7 @@ struct Scatter : LocalPattern {
     const bool may_send = params.epilogue == Epilogue::keeps ? relay.is_healthy() : relay.meet();
     if (ptx::lane_index() == 0) shared.may_send = may_send;
     int step = 0;
-    for (Scheduler tiles = tiles_of<idle_clusters>(params.loop); tiles != Scheduler::end(); ++tiles, ++step) {
+    for (Scheduler tiles = tiles_of<T, idle_clusters>(params.loop); tiles != Scheduler::end(); ++tiles, ++step) {
       if (ptx::lane_index() == 0) ptx::arrive(shared.may_write);
       ptx::wait(shared.written, step % 2);
       ptx::sync_warp();

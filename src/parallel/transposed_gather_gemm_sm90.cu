@@ -1,3 +1,4 @@
+#include "kernels/gemm_loop_sm90.hpp"
 #include "parallel/gather_pattern.hpp"
 
 namespace tileweft::detail {
@@ -5,7 +6,7 @@ namespace {
 
 // The gathered operand is always K-major.
 constexpr std::array forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Major::mn, Major::k}};
-const KernelTable table = gemm_table<Gather, forms>();
+const KernelTable table = gemm_table<Gather<Tier::sm90>, forms>();
 
 }  // namespace
 }  // namespace tileweft::detail

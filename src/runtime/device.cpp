@@ -3,11 +3,13 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <mutex>
 
 #include "runtime/fail.hpp"
 #include "runtime/text.hpp"
+#include "runtime/tier_choice.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -34,29 +36,36 @@ int cpu_threads() {
 }
 
 GpuModel load_kernels(int gpu) {
+  const driver::GpuInfo& info = cached_info(gpu);
+  GpuModel model{.memory_bytes_per_second = info.memory_bytes_per_second,
+                 .tier = TierRules::of_this_process().require("loading kernels", Device::cuda(gpu), info, Tier::sm70)};
   const Kernel* largest = nullptr;
   for (const auto& [name, kernel] : all_kernels()) {
+    if (!kernel.tiers.has(model.tier)) continue;
     driver::load_kernel(gpu, kernel);
     if (largest == nullptr || kernel.shared_bytes > largest->shared_bytes) largest = &kernel;
   }
-  GpuModel model{.memory_bytes_per_second = cached_info(gpu).memory_bytes_per_second};
   for (int size = 1; size <= max_cluster_blocks && largest != nullptr; ++size) {
-    model.clusters.at(size) = driver::resident_clusters(gpu, *largest, size);
+    model.clusters.at(size) =
+        model.tier == Tier::sm90 ? driver::resident_clusters(gpu, *largest, size) : info.sm_count / size;
   }
   return model;
 }
 
-}  // namespace
-
-bool is_supported(const driver::GpuInfo& info) { return info.architecture == 90; }
-
-void require_supported(std::string_view operation, Device device, const driver::GpuInfo& info) {
-  if (is_supported(info)) return;
-  fail(ErrorKind::unsupported, "{}: {} ({}) is sm_{}, but the kernels need Hopper (sm_90)", operation, name_of(device),
-       info.name, info.architecture);
+template <class Layout>
+TensorMap holding(const Layout& layout) {
+  TensorMap map{};
+  std::memcpy(map.opaque.data(), &layout, sizeof layout);
+  return map;
 }
 
-void require_usable(std::string_view operation, Device device) {
+}  // namespace
+
+bool is_supported(const driver::GpuInfo& info) {
+  return TierRules::of_this_process().choose(info.architecture).has_value();
+}
+
+void require_usable(std::string_view operation, Device device, Tier least) {
   if (!device.is_cuda()) {
     if (cpu_is_supported()) return;
     fail(ErrorKind::unsupported, "{}: the CPU back end needs x86-64-v3 (AVX2 and FMA), which this CPU lacks",
@@ -70,7 +79,7 @@ void require_usable(std::string_view operation, Device device) {
     fail(ErrorKind::invalid_argument, "{}: there is no {}; the last GPU is cuda:{}", operation, name_of(device),
          count - 1);
   }
-  require_supported(operation, device, cached_info(device.index));
+  static_cast<void>(TierRules::of_this_process().require(operation, device, cached_info(device.index), least));
 }
 
 const GpuModel& model_of(int gpu) {
@@ -83,16 +92,25 @@ const GpuModel& model_of(int gpu) {
 
 int processor_count(Device device) { return device.is_cuda() ? model_of(device.index).sms() : cpu_threads(); }
 
+TensorMap Queue::map(const TensorMapLayout& layout) const {
+  return tier() == Tier::sm90 ? driver::encode_tensor_map(device.index, layout) : holding(layout);
+}
+
+TensorMap Queue::map(const Im2colLayout& layout) const {
+  return tier() == Tier::sm90 ? driver::encode_im2col_map(device.index, layout) : holding(layout);
+}
+
 void Queue::launch(std::string_view name, const Grid& grid, const void* params, std::size_t params_bytes) const {
   const Kernel& kernel = find_kernel(name);
   if (kernel.params_bytes != params_bytes) {
     fail(ErrorKind::driver, "{} takes {} bytes of parameters, not {}", name, kernel.params_bytes, params_bytes);
   }
-  driver::launch(device.index, kernel, {grid.blocks, grid.cluster_blocks, grid.dependent && allows_dependents}, params,
-                 stream);
+  const Grid on_hopper{grid.blocks, grid.cluster_blocks, grid.dependent && allows_dependents};
+  driver::launch(device.index, kernel, tier() == Tier::sm90 ? on_hopper : Grid{grid.blocks}, params, stream);
 }
 
-Queue make_queue(std::string_view operation, Device device, const Launch& launch, int available) {
+Queue make_queue(std::string_view operation, Device device, const Launch& launch, int available, Tier least) {
+  if (device.is_cuda() && model_of(device.index).tier < least) require_usable(operation, device, least);
   if (launch.sm_limit < 0) {
     fail(ErrorKind::invalid_argument, "{}: sm_limit is {}, but must be positive, or 0 for no limit", operation,
          launch.sm_limit);

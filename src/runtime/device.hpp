@@ -12,10 +12,9 @@ namespace tileweft::detail {
 
 /// Whether our kernels run on such a GPU.
 bool is_supported(const driver::GpuInfo& info);
-void require_supported(std::string_view operation, Device device, const driver::GpuInfo& info);
 
-/// Throws unless `device` exists and we can compute on it.
-void require_usable(std::string_view operation, Device device);
+/// Throws unless `device` exists and we can compute on it: if it is a GPU, with the tier `least` or a better one.
+void require_usable(std::string_view operation, Device device, Tier least = Tier::sm70);
 
 inline constexpr int max_cluster_blocks = 8;
 
@@ -25,12 +24,14 @@ struct GpuModel {
   /// groups of SMs, so large ones leave some idle.
   std::array<int, max_cluster_blocks + 1> clusters{};
   double memory_bytes_per_second = 0;
+  /// Below Hopper, a "cluster" is only some blocks with neighbouring numbers.
+  Tier tier = Tier::sm90;
 
   [[nodiscard]] int sms() const { return 2 * clusters[2]; }
 };
 
-/// The first call for a GPU loads every kernel: left to its first launch, a load may wait for a running kernel that is
-/// waiting for that launch.
+/// The first call for a GPU loads every kernel of its tier: left to its first launch, a load may wait for a running
+/// kernel that is waiting for that launch.
 const GpuModel& model_of(int gpu);
 
 /// The SMs that a persistent kernel can hold at once, or the CPU's threads.
@@ -44,6 +45,11 @@ struct Queue {
   /// False where an early start could take SMs that another rank needs.
   bool allows_dependents = true;
 
+  /// The rest is for a GPU.
+  [[nodiscard]] Tier tier() const { return model_of(device.index).tier; }
+  [[nodiscard]] TensorMap map(const TensorMapLayout& layout) const;
+  [[nodiscard]] TensorMap map(const Im2colLayout& layout) const;
+
   /// Launches a kernel by name.
   template <class Params>
   void launch(std::string_view kernel, const Grid& grid, const Params& params) const {
@@ -54,7 +60,8 @@ struct Queue {
   void launch(std::string_view name, const Grid& grid, const void* params, std::size_t params_bytes) const;
 };
 
-/// `available` processors, less what `launch` withholds.
-Queue make_queue(std::string_view operation, Device device, const Launch& launch, int available);
+/// `available` processors, less what `launch` withholds. Throws if a GPU lacks the operation, which needs that tier.
+Queue make_queue(std::string_view operation, Device device, const Launch& launch, int available,
+                 Tier least = Tier::sm80);
 
 }  // namespace tileweft::detail

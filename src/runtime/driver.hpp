@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "runtime/kernel_table.hpp"
-#include "tileweft/detail/hardware_types.hpp"
+#include "runtime/map_layouts.hpp"
 #include "tileweft/launch.hpp"
 
 // All that the host asks of CUDA. One implementation is linked: driver_cuda.cpp or driver_absent.cpp. Calls name
@@ -28,29 +28,6 @@ struct GpuInfo {
 
 /// Memory that frees itself.
 using Memory = std::shared_ptr<std::byte>;
-
-/// A tensor of up to five dimensions, fastest first, that is copied in boxes with the 128-byte swizzle.
-struct TensorMapLayout {
-  void* data;
-  int element_bytes;
-  std::array<std::int64_t, 5> sizes;
-  std::array<std::int64_t, 4> stride_bytes;  ///< Of all but the first.
-  std::array<int, 2> box;
-  int rank = 3;
-  bool rounds_to_tf32 = false;  ///< Whether floats are, to the nearest, as they are loaded.
-};
-
-/// Images of 16-bit elements, [N, H, W, C], that are copied in boxes of 64 pixels by 64 channels with the same swizzle.
-/// Every array lists its fastest dimension first. A box's pixels are the positions of a filter: they go by `steps`,
-/// from `lower` to `upper` beyond the last pixel.
-struct Im2colLayout {
-  void* data;
-  std::array<std::int64_t, 4> sizes;
-  std::array<std::int64_t, 3> stride_bytes;
-  std::array<int, 2> lower;
-  std::array<int, 2> upper;
-  std::array<int, 2> steps;
-};
 
 int gpu_count();
 /// When `gpu_count` is 0, the reason.

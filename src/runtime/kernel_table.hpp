@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/tier.hpp"
+
 namespace tileweft::detail {
 
 /// A compiled kernel and what it takes to launch.
@@ -17,6 +19,7 @@ struct Kernel {
   int blocks_per_sm;
   std::size_t shared_bytes;
   std::size_t params_bytes;
+  Tiers tiers;
 };
 
 /// The blocks of one launch.

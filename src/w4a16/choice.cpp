@@ -65,8 +65,9 @@ std::size_t partial_bytes(const W4Form& form, const Work& work) {
 
 std::vector<W4Choice> w4_choices(const W4Shape& shape, const GpuModel& gpu) {
   std::vector<W4Choice> choices;
-  for (const W4Form& form : w4_forms) {
-    if (form.tokens > w4_forms.front().tokens && form.tokens >= 2 * shape.tokens) continue;
+  const std::span forms = w4_forms_of(gpu.tier);
+  for (const W4Form& form : forms) {
+    if (form.tokens > forms.front().tokens && form.tokens >= 2 * shape.tokens) continue;
     add_choices(choices, form, shape.sms, shape);
     // Under a limit, more blocks would spread to more SMs.
     if (form.blocks_per_sm() == 2 && shape.sms == gpu.sms()) add_choices(choices, form, 2 * shape.sms, shape);

@@ -8,7 +8,7 @@
 #include "runtime/device.hpp"
 #include "w4a16/params.hpp"
 
-// The ways to run a 4-bit GEMM on Hopper, and which is quickest. These are pure functions.
+// The ways to run a 4-bit GEMM, and which is quickest. These are pure functions.
 
 namespace tileweft::detail {
 

@@ -33,7 +33,9 @@ struct Shares {
 /// A form that polls has few. There, it is the last to start, which may wait for the others since they are running.
 /// Each marks its place as blank before it draws its ticket, while its consumers are multiplying. So sums need no flag,
 /// and cross in one trip.
-template <int Tokens>
+///
+/// Volta has no `Mbarrier`, so there the block must meet after `prepare`.
+template <int Tokens, Tier T>
 class Combiner {
  public:
   using Sums = SlabSums<Tokens>;
@@ -60,7 +62,9 @@ class Combiner {
       shared.shares[tile - first] = {first_block, blocks, polls && is_last(params.counters[tile], blocks)};
     }
     ptx::sync_warp();
-    if (ptx::elect_one()) ptx::arrive(shared.ready);
+    if constexpr (T > Tier::sm70) {
+      if (ptx::elect_one()) ptx::arrive(shared.ready);
+    }
   }
 
   TILEWEFT_DEVICE Combiner(const W4Params& params, Shares& shared, int warp)
@@ -132,7 +136,7 @@ class Combiner {
   }
 
   [[nodiscard]] TILEWEFT_DEVICE Duties hand_in(const Sums& sums, int tile) const {
-    ptx::wait(shared_.ready, 0);
+    if constexpr (T > Tier::sm70) ptx::wait(shared_.ready, 0);
     ptx::sync_warp();
     const Shares::Share share = share_of(tile);
     // The first two terms of a sum commute, so either may stay in registers.

@@ -13,8 +13,9 @@ constexpr double piece_time = 1.8;
 
 /// A block alone on its SM is bound by the latency of its instructions, and two by their number, until the tensor cores
 /// take longer than either.
-double step_time(double tokens, bool doubled) {
-  const double tensor_cores = 0.0743 + 0.00416 * tokens;
+double step_time(const W4Form& form, bool doubled) {
+  const double tokens = form.tokens;
+  const double tensor_cores = form.tier == Tier::sm90 ? 0.0743 + 0.00416 * tokens : 0.15 + 0.009 * tokens;
   return doubled ? 2 * std::max(0.188 + 0.00188 * tokens, tensor_cores)
                  : std::max(0.256 + 0.00188 * tokens, tensor_cores);
 }
@@ -35,7 +36,7 @@ double sharing_time(const W4Form& form, const Work& work, const W4Shape& shape) 
 double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const GpuModel& gpu) {
   const Work work = work_of(choice, shape);
   const bool doubled = work.blocks > shape.sms;
-  const double step = step_time(choice.form.tokens, doubled);
+  const double step = step_time(choice.form, doubled);
   // Two blocks leave the next launch no room to start early.
   double compute = (doubled ? 0.946 : 0) +
                    ceil_div(work.order.count() - work.shared_tiles, choice.places) * (piece_time + work.steps * step);

@@ -80,7 +80,7 @@ struct GatherColumns {
   }
 };
 
-const KernelTable table{describe<GatherColumns>("gather_columns")};
+const KernelTable table{describe<GatherColumns>("gather_columns", every_tier)};
 
 }  // namespace
 }  // namespace tileweft::detail

@@ -3,13 +3,11 @@
 #include <utility>
 
 #include "kernels/describe.hpp"
-#include "kernels/pipeline.hpp"
-#include "kernels/tiles.hpp"
 #include "tileweft/detail/ptx/constant.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
-#include "w4a16/combiner.hpp"
-#include "w4a16/slab_reader.hpp"
+#include "w4a16/consumer.hpp"
+#include "w4a16/ring.hpp"
 
 namespace tileweft::detail {
 
@@ -20,8 +18,6 @@ namespace tileweft::detail {
 ///     warp 8       loads bricks, from the start, since they are constant
 ///     warp 9       loads x, once the earlier kernel has ended
 ///     warp 10      prepares for putting shared tiles together
-///
-/// Bricks differ in size from weight to weight, so the number of stages is a run-time value.
 template <int Tokens, Half Type>
 struct W4Kernel {
   using Params = W4Params;
@@ -31,23 +27,10 @@ struct W4Kernel {
   static constexpr int threads = (consumers + warps_per_warpgroup) * warp_size;
   static constexpr int blocks_per_sm = form.blocks_per_sm();
   static constexpr int x_bytes = form.x_bytes();
-  static_assert(form.stages(largest_brick) >= 2);
 
-  using Cursor = Pipeline<W4Form::most_stages>::Cursor;
-  /// A step of x is two of these.
-  using Lines = SwizzledLines<Tokens>;
-
-  struct Shared {
-    /// Every stage's x, and then every stage's brick.
-    alignas(Lines) std::array<std::byte, form.ring_bytes()> ring;
-    Pipeline<W4Form::most_stages> pipeline;
-    Shares shares;
-
-    TILEWEFT_DEVICE Lines* x(int stage) { return reinterpret_cast<Lines*>(&ring[stage * x_bytes]); }
-    TILEWEFT_DEVICE std::byte* brick(const Params& params, int stage) {
-      return &ring[params.stages * x_bytes + stage * params.weight.brick_bytes];
-    }
-  };
+  using Shared = W4Ring<form>;
+  using Cursor = Shared::Cursor;
+  using Lines = Shared::Lines;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
@@ -60,36 +43,27 @@ struct W4Kernel {
 
     if (warp < consumers) {
       ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
-      consume(params, shared, warp);
+      Cursor cursor;
+      consume_pieces<form, Type>(params, shared.shares, warp,
+                                 [&]<int Runs, bool Zeros>(auto& sums, const Piece& piece) {
+                                   multiply<Runs, Zeros>(sums, params, shared, cursor, piece.end - piece.begin, warp);
+                                 });
     } else {
       ptx::shrink_registers<blocks_per_sm == 1 ? 40 : 32>();
       if (warp == consumers && ptx::elect_one()) load_bricks(params, shared);
       if (warp == consumers + 1 && ptx::elect_one()) load_x(params, shared);
-      if (warp == consumers + 2) Combiner<Tokens>::prepare(params, shared.shares);
+      if (warp == consumers + 2) Combiner<Tokens, form.tier>::prepare(params, shared.shares);
     }
   }
 
  private:
-  /// For one thread: calls `load(stage, barrier)` for each step of a piece, once that stage is empty.
-  template <class Load>
-  TILEWEFT_DEVICE static void fill_stages(const Params& params, Shared& shared, Cursor& cursor, const Piece& piece,
-                                          int bytes, const Load& load) {
-    TILEWEFT_NO_UNROLL
-    for (int step = piece.begin; step < piece.end; ++step, cursor.advance(params.stages)) {
-      shared.pipeline.wait_until_empty(cursor);
-      ptx::arrive_expecting(shared.pipeline.full[cursor.stage], bytes);
-      load(cursor.stage, shared.pipeline.full[cursor.stage]);
-    }
-  }
-
   TILEWEFT_DEVICE static void load_bricks(const Params& params, Shared& shared) {
     const BrickParams& weight = params.weight;
     Cursor cursor;
     for (const Piece piece : Pieces(params.work, ptx::block_index())) {
-      const Cell cell = params.work.order.cell(piece.tile);
-      const std::int64_t line = cell.batch * weight.batch_lines + cell.column;
-      const std::byte* from = weight.data + (line * params.work.steps + piece.begin) * weight.brick_bytes;
-      fill_stages(params, shared, cursor, piece, weight.brick_bytes, [&](int stage, Mbarrier& full) {
+      const std::byte* from = PieceStart(params, piece, Tokens).brick;
+      shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
+        ptx::arrive_expecting(full, weight.brick_bytes);
         ptx::copy_constant(shared.brick(params, stage), from, weight.brick_bytes, full, weight.read_once);
         from += weight.brick_bytes;
       });
@@ -100,50 +74,16 @@ struct W4Kernel {
     if (params.work.steps > 0) ptx::prefetch_map(params.x);
     Cursor cursor;
     for (const Piece piece : Pieces(params.work, ptx::block_index())) {
-      const Cell cell = params.work.order.cell(piece.tile);
-      Coordinates at{piece.begin * Brick::depth, cell.row * Tokens, cell.batch * params.x_batch_step};
+      Coordinates at = PieceStart(params, piece, Tokens).x;
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
-      fill_stages(params, shared, cursor, piece, x_bytes, [&](int stage, Mbarrier& full) {
+      shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
+        ptx::arrive_expecting(full, x_bytes);
         TILEWEFT_UNROLL
         for (int i = 0; i < 2; ++i, at.inner += Brick::depth / 2)
           ptx::tma_load(shared.x(stage) + i, params.x, at, full);
       });
     }
-  }
-
-  TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
-    const Combiner<Tokens> combiner(params, shared.shares, warp);
-    Cursor cursor;
-    ptx::wait_for_earlier_kernel();
-    for (const Piece piece : Pieces(params.work, ptx::block_index())) {
-      SlabSums<Tokens> sums{};
-      if (piece.begin < piece.end) {
-        with_layout(params.weight.brick, [&]<int Runs, bool Zeros>() {
-          multiply<Runs, Zeros>(sums, params, shared, cursor, piece.end - piece.begin, warp);
-        });
-      }
-      combiner.take(sums, piece.tile, [&](int tile) {
-        const Cell cell = params.work.order.cell(tile);
-        SlabStore<Tokens>(params.output, cell.batch, cell.row * Tokens,
-                          cell.column * Brick::outputs + warp * Brick::slab_outputs)
-            .write(sums, params.alpha * weight_unit(Type));
-        ptx::sync_warp();
-      });
-    }
-  }
-
-  /// Calls `action.operator()<Runs, Zeros>()`, so that the branches stay outside its loop.
-  template <class Action>
-  TILEWEFT_DEVICE static void with_layout(const Brick& brick, const Action& action) {
-    const auto with_zeros = [&]<int Runs>() {
-      if (brick.has_zeros) return action.template operator()<Runs, true>();
-      action.template operator()<Runs, false>();
-    };
-    if (brick.runs == 1) return with_zeros.template operator()<1>();
-    if (brick.runs == 2) return with_zeros.template operator()<2>();
-    if (brick.runs == 3) return with_zeros.template operator()<3>();
-    with_zeros.template operator()<4>();
   }
 
   /// A wide tile makes half of a step's fragments while the other half is in the tensor cores. A narrow one is bound by
@@ -203,7 +143,7 @@ struct W4Kernel {
 
 template <int Tokens, Half Type>
 Kernel w4_kernel(bool alone) {
-  Kernel kernel = describe<W4Kernel<Tokens, Type>>(W4Form{Tokens}.kernel(Type, alone));
+  Kernel kernel = describe<W4Kernel<Tokens, Type>>(W4Form{Tokens}.kernel(Type, alone), {Tier::sm90});
   if (alone && std::exchange(kernel.blocks_per_sm, 1) > 1) kernel.shared_bytes += 2048;
   return kernel;
 }

@@ -10,11 +10,11 @@ namespace tileweft::detail {
 template <Half Type, int Runs, bool Zeros>
 class SlabReader {
  public:
-  /// Warp-wide. Without the broadcast, every step would wait to read the scales' type from the parameters.
-  TILEWEFT_DEVICE SlabReader(const Brick& brick, int slab)
-      : words_at_(Brick::word_offset(slab, ptx::lane_index(), 0)),
-        groups_at_(brick.scale_offset(brick.first_slot_of_lane(ptx::lane_index()),
-                                      slab * Brick::slab_outputs + ptx::lane_index() / 4 * 2)),
+  /// Warp-wide. It reads what the brick has for `lane`. Without the broadcast, every step would wait to read the
+  /// scales' type from the parameters.
+  TILEWEFT_DEVICE SlabReader(const Brick& brick, int slab, int lane = ptx::lane_index())
+      : words_at_(Brick::word_offset(slab, lane, 0)),
+        groups_at_(brick.scale_offset(brick.first_slot_of_lane(lane), slab * Brick::slab_outputs + lane / 4 * 2)),
         converts_(ptx::broadcast(brick.scale_type != Type ? 1 : 0, 0) != 0) {}
 
   TILEWEFT_DEVICE void read(const std::byte* brick) {

@@ -25,7 +25,8 @@ struct W4Call {
     Arguments arguments(operation, x.device, "x");
     problem = check_w4a16(arguments, x, weight, y, options);
     arguments.workspace(launch.workspace);
-    queue = make_queue(operation, x.device, launch, processor_count(x.device));
+    queue = make_queue(x.dtype == DType::f16 ? operation : "w4a16_gemm in bf16", x.device, launch,
+                       processor_count(x.device), x.dtype == DType::f16 ? Tier::sm70 : Tier::sm80);
     if (x.device.is_cuda() && !problem.y().empty()) plan = plan_w4a16(problem, queue, workspace);
   }
 };

@@ -101,7 +101,7 @@ int share_of_gpu(const Member& member, int sharers, int threads) {
 }  // namespace
 
 Member introduce(int rank, Device device, const WorldOptions& options) {
-  require_usable("World", device);
+  require_usable("World", device, Tier::sm80);
   if (options.sm_limit < 0)
     fail(ErrorKind::invalid_argument, "World: sm_limit is {}, but must be positive, or 0 for no limit",
          options.sm_limit);

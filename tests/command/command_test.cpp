@@ -19,7 +19,7 @@ TEST_P(Command, VerifiesAndTimesAGemm) {
                                   on(device()));
   ASSERT_EQ(outcome.status, 0) << outcome.error;
   const nlohmann::json json = outcome.json();
-  EXPECT_THAT(json["kernel"].get<std::string>(), HasSubstr(device().is_cuda() ? "gemm_sm90_128x" : "gemm_cpu"));
+  EXPECT_THAT(json["kernel"].get<std::string>(), HasSubstr(device().is_cuda() ? "gemm_sm" : "gemm_cpu"));
   EXPECT_EQ(json["checked"], 2 * 200 * 136);
   EXPECT_EQ(json["out_dtype"], "f32");
   EXPECT_NEAR(json["tflops"].get<double>() * json["time_ms"].get<double>() * 1e9, 2 * 2 * 200 * 136 * 72, 1);
@@ -60,6 +60,9 @@ TEST(CommandLine, ListsDevicesAndKernels) {
   const Outcome outcome = run({}, "info --json");
   EXPECT_EQ(outcome.json()["kernels"].size(), detail::all_kernels().size());
   EXPECT_EQ(outcome.json()["gpus"].size(), detail::driver::gpu_count());
+  const nlohmann::json portable = outcome.json()["tiers"][1];
+  EXPECT_EQ(portable["name"], "sm80");
+  EXPECT_EQ(portable["built"], detail::all_kernels().contains("gemm_sm80_128x256_bf16_k_k"));
   EXPECT_THAT(run({}, "dist-gemm --help").out, HasSubstr("--schedule"));
 }
 

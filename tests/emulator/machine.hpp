@@ -109,7 +109,9 @@ struct Thread {
   bool has_let_next_kernel_start = false;
   Reads stores = {};
   /// Its copies to shared memory that nothing awaits yet: where each goes, and its bytes.
-  std::vector<std::pair<std::uint32_t, std::span<const std::byte>>> copies = {};
+  using Copies = std::vector<std::pair<std::uint32_t, std::span<const std::byte>>>;
+  Copies copies = {};
+  std::list<Copies> copy_groups = {};  ///< Those that it has committed, oldest first.
 
   /// Reports a fault unless it may touch these bytes of global memory.
   void check_access(const void* pointer, std::size_t bytes) const;

@@ -34,7 +34,7 @@ plant "stage released early" $loop '/wgmma_wait<1>/d'
 plant "wrong swizzle" src/kernels/tiles.hpp 's/index ^ (line % 8)/index ^ (line % 4)/'
 plant "no wgmma wait" $loop '/wgmma_wait<0>/d'
 plant "no proxy fence after stmatrix" $sink '/fence_shared_for_tma/d'
-plant "no store wait before exit" $sink '/tma_wait_until_read<0>/d'
+plant "no store wait before exit" $sink 's/await_strips<0>();//'
 plant "no signal wait" $gather 's/relay_.await_parcel([^;]*);/distance >= 0;/'
 plant "no buffer-reuse acknowledgement" src/parallel/relay.hpp '/Signals(params.call).part(/d'
 exit $missed

@@ -24,7 +24,7 @@ struct Piece {
 
 std::vector<Piece> pieces_of(const emulator::Thread& thread, const TensorMap& map, std::span<const int> at,
                              std::uint32_t start) {
-  driver::TensorMapLayout layout{};
+  TensorMapLayout layout{};
   std::memcpy(static_cast<void*>(&layout), map.opaque.data(), sizeof layout);
 
   const std::int64_t first_byte = std::int64_t{at[0]} * layout.element_bytes;
@@ -93,7 +93,7 @@ void load(void* to, const TensorMap& map, std::span<const int> at, Mbarrier& bar
 
 std::vector<Piece> image_pieces(const emulator::Thread& thread, const TensorMap& map, ImageCoordinates at,
                                 std::uint32_t start) {
-  driver::Im2colLayout layout{};
+  Im2colLayout layout{};
   std::memcpy(static_cast<void*>(&layout), map.opaque.data(), sizeof layout);
   const auto [channels, width, height, images] = layout.sizes;
   require(start % 1024 == 0 && at.channel % 8 == 0, "a box of images is misaligned");

@@ -158,7 +158,7 @@ TEST(Emulator, RepeatsAnInterleavingFromItsSeed) {
 
 TEST(Emulator, KeepsTheDriversLimitsOnTensorMaps) {
   alignas(16) std::array<std::byte, 32> data{};
-  const auto refused = [](const driver::TensorMapLayout& layout, const std::string& words) {
+  const auto refused = [](const TensorMapLayout& layout, const std::string& words) {
     return refuses([&] { driver::encode_tensor_map(0, layout); }, words, ErrorKind::driver);
   };
   EXPECT_TRUE(refused({&data[8], 2, {8, 1, 1}, {16, 16}, {64, 8}}, "multiple of 16 bytes"));

@@ -17,7 +17,15 @@ namespace tileweft::test {
 
 using namespace detail;
 using Words = std::vector<std::uint32_t>;
-using Instruction = OnGpu;
+
+/// Probes are compiled for Hopper, which has the instructions of every tier.
+class Instruction : public OnGpuFrom<Tier::sm70> {
+ protected:
+  void SetUp() override {
+    OnGpuFrom::SetUp();
+    if (!IsSkipped() && !HasFailure() && driver::gpu_info(0).architecture != 90) GTEST_SKIP() << "it needs Hopper";
+  }
+};
 
 struct ProbeParams {
   TensorMap map{};

@@ -42,6 +42,30 @@ TEST_F(Instruction, CopyAsyncFillsAbsentVectorsWithZeros) {
   EXPECT_EQ(probe<CopyAsync<false>>(counting), expected);
 }
 
+/// Copies the first `lane` % 17 bytes of two vectors, in two groups, and reads the first group before the second.
+struct CopyParts : Probe<32> {
+  using Shared = std::array<Vector, 64>;
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    const int lane = ptx::lane_index();
+    auto* const vectors = reinterpret_cast<Vector*>(params.words);
+    for (int own = lane; own < 64; own += warp_size) {
+      ptx::copy_async_part(shared[own], reinterpret_cast<const std::byte*>(vectors + own), lane % 17);
+      ptx::commit_copies();
+    }
+    ptx::wait_for_groups<1>();
+    vectors[lane] = shared[lane];
+    ptx::wait_for_groups<0>();
+    vectors[lane + warp_size] = shared[lane + warp_size];
+  }
+};
+
+TEST_F(Instruction, CopyAsyncPartFillsTheRestWithZeros) {
+  const Words expected = table(256, [](int i) {
+    return static_cast<std::uint32_t>((1ULL << 8 * std::clamp(i / 4 % 32 % 17 - i % 4 * 4, 0, 4)) - 1);
+  });
+  EXPECT_EQ(probe<CopyParts>(Words(256, ~0U)), expected);
+}
+
 constexpr int left_at(int row, int k) { return (row * 7 + k * k) % 11 - 5; }
 constexpr int right_at(int k, int column) { return (k * 3 + column * column) % 13 - 6; }
 
@@ -74,6 +98,73 @@ TEST_F(Instruction, MmaOfATurnedMatrix) {
   });
   EXPECT_EQ(probe<WarpProduct<Half::f16>>(Words(128)), expected);
   EXPECT_EQ(probe<WarpProduct<Half::bf16>>(Words(128)), expected);
+}
+
+/// Multiplies 16 rows of 8 words by 8 columns. A word is one TF32, or four i8.
+template <int Count>
+struct WordProduct : Probe<32> {
+  template <class Element>
+  TILEWEFT_DEVICE static std::uint32_t word(int number, const Element& element) {
+    if (Count == 1) return std::bit_cast<std::uint32_t>(static_cast<float>(element(number)));
+    std::uint32_t bytes = 0;
+    for (int i = 0; i < Count; ++i) bytes |= (element(Count * number + i) & 0xFFU) << (8 * i);
+    return bytes;
+  }
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    const int line = ptx::lane_index() / 4;
+    const int first = ptx::lane_index() % 4;
+    const auto left = [&](int i) {
+      return word(first + i / 2 * 4, [&](int k) { return left_at(line + i % 2 * 8, k); });
+    };
+    const auto right = [&](int i) { return word(first + i * 4, [&](int k) { return right_at(k, line); }); };
+    std::array<std::conditional_t<Count == 1, float, std::int32_t>, 4> sums{1000, 1000, 1000, 1000};
+    if constexpr (Count == 1) {
+      ptx::mma_tf32(sums.data(), {left(0), left(1), left(2), left(3)}, right(0), right(1));
+    } else {
+      ptx::mma_i8(sums.data(), {left(0), left(1), left(2), left(3)}, right(0), right(1));
+    }
+    TILEWEFT_UNROLL
+    for (int i = 0; i < 4; ++i) params.words[(line + i / 2 * 8) * 8 + first * 2 + i % 2] = sums[i];
+  }
+};
+
+/// 1000 more than each of 8 columns of the product, over `depth` elements from `first` on.
+Words products(int rows, int depth, const std::function<int(int row)>& first) {
+  return table(8 * rows, [&](int i) {
+    int sum = 1000;
+    for (int k = first(i / 8); k < first(i / 8) + depth; ++k) sum += left_at(i / 8, k) * right_at(k, i % 8);
+    return sum;
+  });
+}
+
+TEST_F(Instruction, MmaOfTf32AndI8) {
+  const auto from_the_start = [](int /*row*/) { return 0; };
+  EXPECT_EQ(probe<WordProduct<1>>(Words(128)), products(16, 8, from_the_start));
+  EXPECT_EQ(probe<WordProduct<4>>(Words(128)), products(16, 32, from_the_start));
+}
+
+/// Each quarter multiplies 8 rows of its own, and its own 4 of K.
+struct QuarterProducts : Probe<32> {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    const int lane = ptx::lane_index();
+    const int quarter = lane / 4 % 4;
+    const int line = lane % 4 + lane / 16 * 4;
+    const int k = 4 * quarter;
+    const auto left = [&](int i) {
+      return ptx::pack<Half::f16>(left_at(8 * quarter + line, k + i), left_at(8 * quarter + line, k + i + 1));
+    };
+    const auto right = [&](int i) { return ptx::pack<Half::f16>(right_at(k + i, line), right_at(k + i + 1, line)); };
+    std::array<float, 8> sums{1000, 1000, 1000, 1000, 1000, 1000, 1000, 1000};
+    ptx::mma_in_quarters(sums.data(), {left(0), left(2)}, {right(0), right(2)});
+    TILEWEFT_UNROLL
+    for (int i = 0; i < 8; ++i)
+      params.words[(8 * quarter + (lane & 1) + (i & 2) + lane / 16 * 4) * 8 + (i & 4) + (lane & 2) + (i & 1)] = sums[i];
+  }
+};
+
+TEST_F(Instruction, MmaInQuarters) {
+  EXPECT_EQ(probe<QuarterProducts>(Words(256)), products(32, 4, [](int row) { return row / 8 * 4; }));
 }
 
 struct SumLanes : Probe<32> {

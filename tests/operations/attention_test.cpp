@@ -81,7 +81,7 @@ TEST_F(AttentionOnGpu, ReachesEveryKernelWithManyTilesABlock) {
     }
   }
   for (const auto& [name, kernel] : detail::all_kernels())
-    EXPECT_TRUE(kernels.contains(name) || !name.starts_with("attention")) << name;
+    EXPECT_TRUE(kernels.contains(name) || !name.starts_with("attention") || !kernel.tiers.has(gpu_tier())) << name;
 }
 
 TEST_P(Attention, FindsSequencesAmongManyEmptyOnes) {

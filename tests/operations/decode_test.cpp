@@ -56,8 +56,10 @@ TEST_F(DecodeOnGpu, ReachesEveryKernelWithManyStepsABlock) {
       }
     }
   }
-  for (const auto& [name, kernel] : detail::all_kernels())
-    EXPECT_TRUE(kernels.contains(name) || !(name.starts_with("decode") || name.starts_with("cache_attention"))) << name;
+  for (const auto& [name, kernel] : detail::all_kernels()) {
+    const bool is_ours = name.starts_with("decode") || name.starts_with("cache_attention");
+    EXPECT_EQ(kernels.contains(name), is_ours && kernel.tiers.has(gpu_tier())) << name;
+  }
 }
 
 TEST_P(Decode, SharesOutLongAndShortSequences) {

@@ -117,8 +117,8 @@ TEST_F(GemmChoices, AreAllRightAndReachEveryKernel) {
   }
   for (const auto& [name, kernel] : detail::all_kernels()) {
     const bool is_local = !name.starts_with("gather_") && !name.starts_with("scatter_");
-    const bool is_ours =
-        is_local && name.find("gemm_sm90") != std::string::npos && name.find("f16") != std::string::npos;
+    const bool is_ours = is_local && kernel.tiers.has(model.tier) && name.find("gemm_sm") != std::string::npos &&
+                         name.find("f16") != std::string::npos;
     EXPECT_EQ(kernels.contains(name), is_ours) << name;
   }
 }

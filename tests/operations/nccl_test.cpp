@@ -14,11 +14,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Device gpu = Device::cuda();
+using Nccl = OnGpu;
+
 constexpr ErrorKind failed = ErrorKind::world_failed;
 constexpr WorldOptions over_nccl{.heap_bytes = 4U << 20U, .transport = Transport::nccl};
 
-TEST(Nccl, CarriesRandomProducts) {
+TEST_F(Nccl, CarriesRandomProducts) {
   for (int seed = 0; seed < 30; ++seed) {
     Dice dice(seed);
     const GemmSpec spec = seed % 4 == 0 ? dice.other_type_spec(200, 100) : dice.gemm_spec(200, 100);
@@ -27,7 +28,7 @@ TEST(Nccl, CarriesRandomProducts) {
   }
 }
 
-TEST(Nccl, CarriesEveryCollectiveAndStrategyBackToBack) {
+TEST_F(Nccl, CarriesEveryCollectiveAndStrategyBackToBack) {
   const auto body = [](World& world) {
     const Verdict collectives = stress_collectives(world, {.calls = 60, .largest_log2 = 12, .delays = false});
     EXPECT_TRUE(collectives.passed()) << collectives.text();
@@ -37,7 +38,7 @@ TEST(Nccl, CarriesEveryCollectiveAndStrategyBackToBack) {
   run_ranks(std::vector(3, gpu), body, over_nccl);
 }
 
-TEST(Nccl, IsReplayedInAGraph) {
+TEST_F(Nccl, IsReplayedInAGraph) {
   const Trial trial({.m = 40, .n = 50, .k = 60}, gpu, {}, {Schedule::all_reduce, 2});
   const auto body = [&](World& world) {
     const auto replay = detail::driver::capture(gpu.index, world.stream(), [&] { trial.run(world); });
@@ -49,7 +50,7 @@ TEST(Nccl, IsReplayedInAGraph) {
   EXPECT_TRUE(trial.is_right());
 }
 
-TEST(Nccl, NamesARankThatIsLateOrGone) {
+TEST_F(Nccl, NamesARankThatIsLateOrGone) {
   for (const bool stays : {true, false}) {
     const Trial trial({.m = 30, .n = 30, .k = 30}, gpu, {}, {Schedule::all_reduce, 3});
     clear_outputs(trial);
@@ -73,7 +74,7 @@ TEST(Nccl, NamesARankThatIsLateOrGone) {
   }
 }
 
-TEST(Nccl, FailsAtOnceWhenRanksMakeDifferentCalls) {
+TEST_F(Nccl, FailsAtOnceWhenRanksMakeDifferentCalls) {
   const std::array trials{Trial({.m = 32, .n = 32, .k = 16}, gpu, {}, {Schedule::all_scatter, 2}),
                           Trial({.m = 34, .n = 32, .k = 16}, gpu, {}, {Schedule::all_scatter, 2})};
   clear_outputs(trials[0]);
@@ -82,7 +83,7 @@ TEST(Nccl, FailsAtOnceWhenRanksMakeDifferentCalls) {
   EXPECT_TRUE(is_all_nan(trials[0].ranks[0].d));
 }
 
-TEST(Nccl, RefusesWhatNeedsSharedMemory) {
+TEST_F(Nccl, RefusesWhatNeedsSharedMemory) {
   const Trial trial({.m = 8, .n = 8, .k = 8}, gpu, {}, {Schedule::all_reduce, 2, Strategy::atomic});
   const auto body = [&](World& world) {
     constexpr ErrorKind unsupported = ErrorKind::unsupported;

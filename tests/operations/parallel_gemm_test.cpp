@@ -101,7 +101,8 @@ TEST_P(ParallelGemm, RunsEveryKernelOnOneRank) {
               {.heap_bytes = 1U << 20U});
     EXPECT_TRUE(trial.is_right());
   }
-  EXPECT_EQ(kernels.size(), device().is_cuda() ? 20 : 1);
+  const int on_gpu = gpu_tier() == Tier::sm90 ? 20 : 8;
+  EXPECT_EQ(kernels.size(), device().is_cuda() ? on_gpu : 1);
 }
 
 TEST_P(ParallelGemm, TakesRandomShapesStridesAndOptions) {

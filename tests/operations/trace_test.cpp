@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "kernels/tiling.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/trial.hpp"
 
@@ -40,7 +41,7 @@ TEST_F(Traces, HaveEachTileAndEachStageOfItsJourney) {
         if (event.activity == compute) tiles.emplace(event.row, event.column);
       }
       EXPECT_EQ(seen, activities);
-      EXPECT_EQ(tiles.size(), sharding.sums() ? 16 : 8);
+      EXPECT_EQ(tiles.size(), (sharding.sums() ? 4096 : 2048) / detail::fused_tiling(gpu_tier()).columns);
       EXPECT_EQ(std::set(tiles.begin(), tiles.end()).size(), tiles.size());
     }
     EXPECT_TRUE(trial.is_right());

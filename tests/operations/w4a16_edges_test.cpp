@@ -17,8 +17,8 @@ namespace {
 
 using namespace detail;
 
-TILEWEFT_SUITE_ON_EACH_DEVICE(W4a16Edges);
-using W4a16Streams = OnGpu;
+TILEWEFT_SUITE_FROM_TIER(W4a16Edges, sm70);
+using W4a16Streams = OnGpuFrom<Tier::sm70>;
 
 /// x times a GPTQ weight of 8 outputs, whose words and scales are all the same.
 std::vector<float> uniform_product(Device device, QuantFormat format, std::uint32_t codes, std::uint32_t zeros,
@@ -79,7 +79,7 @@ TEST_P(W4a16Edges, NanInOneTokenStaysThere) {
 
 testing::AssertionResult shards_are_right(const GemmSpec& spec, const QuantizedWeight& weight, Device device, int ranks,
                                           WeightSplit split) {
-  const GemmData data = defining_gemm(spec, weight);
+  const GemmData data = defining_gemm(runnable(spec), weight);
   const ShardedW4a16 sharded(data, weight, device, ranks, split);
   sharded.run();
   sharded.collect(data);
@@ -120,7 +120,7 @@ TEST_P(W4a16Edges, WeightsAreWithinTheirRoundingOfTheExactOnes) {
   std::vector<float> identity(side * side);
   for (std::int64_t i = 0; i < side; ++i) identity[i * side + i] = 1;
   for (int seed = 0; seed < 12; ++seed) {
-    const DType dtype = seed % 2 == 0 ? DType::f16 : DType::bf16;
+    const DType dtype = runnable(seed % 2 == 0 ? DType::f16 : DType::bf16);
     const WeightSpec how{32, static_cast<Zeros>(seed % 3), false, seed < 6 ? DType::f16 : DType::bf16};
     WeightData data = random_weight({.n = side, .k = side}, how).data();
     if (how.zeros == Zeros::fractions)
@@ -180,7 +180,7 @@ TEST_F(W4a16Streams, AGraphOnASideStreamSeesNewInputs) {
   const W4Trial trial({.m = 4, .n = 200, .k = 2048}, {.act_order = true}, gpu);
   const auto replay = driver::capture(gpu.index, stream.get(), [&] { trial.placed.run(stream.get()); });
   for (int round = 1; round <= 3; ++round) {
-    trial.data.a.assign(random_array(DType::bf16, {4, 2048}, Values::normal, round).view());
+    trial.data.a.assign(random_array(trial.data.spec.dtype, {4, 2048}, Values::normal, round).view());
     trial.placed.x.assign(trial.data.a.view(), stream.get());
     replay();
     driver::synchronize(gpu.index, stream.get());
@@ -192,7 +192,7 @@ TEST_F(W4a16Streams, AGraphOnASideStreamSeesNewInputs) {
 TEST_F(W4a16Streams, ChainsOfCallsOnSeveralStreamsAreRight) {
   const std::int64_t side = gpu_is_emulated() ? 512 : 4096;
   const auto chain = [&](std::int64_t m, int rounds, Stream stream, std::string& result) {
-    const GemmSpec spec{.m = m, .n = side, .k = side};
+    const GemmSpec spec = runnable({.m = m, .n = side, .k = side});
     const std::array weights{PackedWeight(random_weight(spec, {}), gpu),
                              PackedWeight(random_weight(spec, {.act_order = true}), gpu)};
     const Array x = Array::copy_of(random_array(spec.dtype, {m, side}, spec.values, 0).view(), gpu, spec.dtype);

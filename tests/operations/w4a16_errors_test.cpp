@@ -6,7 +6,7 @@
 namespace tileweft::test {
 namespace {
 
-TILEWEFT_SUITE_ON_EACH_DEVICE(W4a16Errors);
+TILEWEFT_SUITE_FROM_TIER(W4a16Errors, sm70);
 
 TEST_P(W4a16Errors, BadCallsAreNamedAndWriteNothing) {
   const W4Trial trial({.m = 8, .n = 64, .k = 64}, {32, Zeros::symmetric, true}, device());
@@ -40,6 +40,18 @@ TEST_P(W4a16Errors, BadCallsAreNamedAndWriteNothing) {
     const Array small(device(), DType::f16, {8});
     EXPECT_TRUE(refuses([&] { trial.placed.run({nullptr, {small.view().data, 16}}); }, "the workspace has 16 bytes"));
   }
+  EXPECT_TRUE(is_all_nan(trial.placed.y));
+}
+
+TEST_P(W4a16Errors, TheOldestTierNamesWhatItLacks) {
+  if (!device().is_cuda() || gpu_tier() != Tier::sm70) GTEST_SKIP() << "it is for the tier sm70";
+  const W4Trial trial({.m = 8, .n = 64, .k = 64}, WeightSpec{}, device());
+  const Array x(device(), DType::bf16, {8, 64});
+  const Tensor& y = trial.placed.y.view();
+  const std::string needs = "this needs Ampere or later (sm_80)";
+  EXPECT_TRUE(refuses([&] { w4a16_gemm(x.view(), trial.placed.weight, y); }, needs, ErrorKind::unsupported));
+  EXPECT_TRUE(refuses([&] { gemm(x.view(), x.view(), y.slice(1, {0, 8})); }, needs, ErrorKind::unsupported));
+  EXPECT_TRUE(refuses([&] { run_ranks({device()}, [](World& /*world*/) {}); }, needs, ErrorKind::unsupported));
   EXPECT_TRUE(is_all_nan(trial.placed.y));
 }
 

@@ -9,13 +9,13 @@ namespace {
 
 using namespace detail;
 
-TILEWEFT_SUITE_ON_EACH_DEVICE(W4a16);
-using W4a16Kernels = OnGpu;
+TILEWEFT_SUITE_FROM_TIER(W4a16, sm70);
+using W4a16Kernels = OnGpuFrom<Tier::sm70>;
 
 TEST_P(W4a16, IsRightForAnyShapeLayoutAndQuantisation) {
   for (int seed = 0; seed < (gpu_is_emulated() ? 80 : 300); ++seed) {
     Dice dice(seed);
-    const GemmSpec spec = dice.gemm_spec(300, 600);
+    const GemmSpec spec = runnable(dice.gemm_spec(300, 600));
     const W4Trial trial(spec, any_weight_spec(dice), device(), dice.gemm_storage());
     ASSERT_TRUE(trial.runs_right({nullptr, {}, dice.pick({0, 0, 1, 3, 7})})) << "seed " << seed;
   }
@@ -43,7 +43,7 @@ QuantizedWeight weight_with_runs(const GemmSpec& spec, int runs, Zeros zeros, DT
 
 TEST_F(W4a16Kernels, EveryKernelIsRightWithEveryKindOfBrick) {
   int seed = 0;
-  for (const W4Form& form : w4_forms) {
+  for (const W4Form& form : w4_forms_of(gpu_tier())) {
     for (const DType dtype : {DType::f16, DType::bf16}) {
       for (const int runs : {1, 2, 3, 4}) {
         for (const Zeros zeros : {Zeros::symmetric, Zeros::fractions}) {
@@ -64,7 +64,7 @@ TEST_F(W4a16Kernels, EveryKernelIsRightWithEveryKindOfBrick) {
 }
 
 TEST_F(W4a16Kernels, TilesAreSharedInEveryWayAndTheRingWraps) {
-  for (const W4Form& form : w4_forms) {
+  for (const W4Form& form : w4_forms_of(gpu_tier())) {
     // Two tiles are shared, and then each of three blocks has a whole one.
     const GemmSpec spec{.m = form.tokens / 2 + 1,
                         .n = 4 * Brick::outputs + 8,
@@ -77,11 +77,12 @@ TEST_F(W4a16Kernels, TilesAreSharedInEveryWayAndTheRingWraps) {
     ASSERT_TRUE(runs_right_as(trial, form, 14, 14));
   }
   const W4Trial deep({.m = 5, .n = 100, .k = 15 * 128, .values = Values::integers}, WeightSpec{}, gpu);
-  for (int sharers = 2; sharers <= 15; ++sharers) ASSERT_TRUE(runs_right_as(deep, w4_forms.front(), 16, sharers));
+  for (int sharers = 2; sharers <= 15; ++sharers)
+    ASSERT_TRUE(runs_right_as(deep, w4_forms_of(gpu_tier()).front(), 16, sharers));
 }
 
 TEST_F(W4a16Kernels, SumsDoNotDependOnWhichBlockAddsThemUp) {
-  for (const W4Form& form : {W4Form{8}, W4Form{32}}) {
+  for (const W4Form& form : w4_forms_of(gpu_tier()).first(gpu_tier() == Tier::sm90 ? 3 : 2)) {
     const W4Trial trial({.m = form.tokens, .n = 256, .k = 11 * 128, .out_dtype = DType::f32}, WeightSpec{}, gpu);
     std::set<std::string> results;
     for (int run = 0; run < (gpu_is_emulated() ? 10 : 100); ++run) {
@@ -120,7 +121,7 @@ TEST_P(W4a16, TakesLeadingDimensionsWhetherOrNotTheyMakeRows) {
 }
 
 TEST_P(W4a16, OneInputServesABatchOfWeightsAndCMayBeTheOutput) {
-  const GemmSpec spec{.m = 5, .n = 130, .k = 300, .batches = 3, .beta = 2};
+  const GemmSpec spec = runnable({.m = 5, .n = 130, .k = 300, .batches = 3, .beta = 2});
   const QuantizedWeight weight = random_weight(spec, {.act_order = true});
   const GemmData data = defining_gemm(spec, weight, {.a = random_array(spec.dtype, {5, 300}, spec.values, 1)});
   const PlacedW4a16 placed(data, weight, device());

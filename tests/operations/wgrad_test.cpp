@@ -183,7 +183,7 @@ std::string run_choice(const WgradData& data, const WgradChoice& choice, int sms
   const Device gpu = data.x.view().device;
   const Queue queue{gpu, nullptr, processor_count(gpu)};
   WorkspaceLayout layout;
-  const WgradPlan plan = plan_wgrad(problem, choice, sms, layout);
+  const WgradPlan plan = plan_wgrad(problem, choice, sms, gpu_tier(), layout);
   data.dw.poison();
   run_wgrad(queue, plan, problem, claim_workspace("test", layout, {}, queue).get());
   return plan.kernel;
@@ -200,12 +200,13 @@ TEST_F(WgradKernels, EveryChoiceIsRight) {
                           DType::f32,
                           Values::integers});
     const WgradData placed(host, gpu);
-    for (const WgradChoice& choice : wgrad_choices(shape_of(problem_of(placed), 4))) {
+    for (const WgradChoice& choice : wgrad_choices(shape_of(problem_of(placed), 4, gpu_tier()))) {
       kernels.insert(run_choice(placed, choice, 4));
       ASSERT_TRUE(is_right(host, placed)) << choice.text();
     }
   }
-  EXPECT_EQ(kernels.size(), 2 * (wgrad_forms.size() + short_wgrad_forms.size()));
+  EXPECT_EQ(kernels.size(), 2 * (gpu_tier() == Tier::sm90 ? wgrad_forms.size() + short_wgrad_forms.size()
+                                                          : portable_wgrad_forms.size()));
 }
 
 TEST_F(WgradKernels, SpareClustersShareAShortLastSlice) {
@@ -214,7 +215,7 @@ TEST_F(WgradKernels, SpareClustersShareAShortLastSlice) {
   const WgradProblem problem = problem_of(placed);
   for (const auto& [slices, sms] : {std::pair(2, 4), {2, 5}, {3, 8}}) {
     const WgradChoice choice{{64}, false, slices};
-    const auto schedule = schedule_of(choice, shape_of(problem, sms));
+    const auto schedule = schedule_of(choice, shape_of(problem, sms, gpu_tier()));
     EXPECT_EQ(schedule.long_items, 3 * (slices - 1));
     EXPECT_LT(schedule.k_steps, schedule.long_steps);
     run_choice(placed, choice, sms);

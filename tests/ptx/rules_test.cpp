@@ -18,7 +18,8 @@ std::map<std::string, std::string> compiled_kernels() {
   std::error_code no_folder;
   for (const auto& file : std::filesystem::directory_iterator(TILEWEFT_PTX_DIRECTORY, no_folder)) {
     if (file.path().extension() != ".ptx") continue;
-    kernels.merge(kernels_in((std::ostringstream() << std::ifstream(file.path()).rdbuf()).str()));
+    for (auto& [name, kernel] : kernels_in((std::ostringstream() << std::ifstream(file.path()).rdbuf()).str()))
+      kernels.emplace(file.path().stem().string() + " " + name, std::move(kernel));
   }
   return kernels;
 }
@@ -42,8 +43,9 @@ TEST_F(Ptx, EveryKernelKeepsTheRules) {
     EXPECT_THAT(broken_rules(kernel), IsEmpty()) << name;
     across_ranks += kernel.find("ld.acquire.sys") == std::string::npos ? 0 : 1;
   }
-  EXPECT_EQ(across_ranks, 36)
-      << "8 gathering GEMMs, 12 scattering, 2 of couriers, 6 decodes, 6 collectives, the barrier and a message";
+  // Hopper has 8 gathering GEMMs and 12 scattering, and the portable tier 4 and 4. Each has 2 of couriers, 6 decodes, 6
+  // collectives, the barrier and a message.
+  EXPECT_THAT(across_ranks, testing::AnyOf(36, 24, 36 + 24));
 }
 
 TEST_F(Ptx, ASpoiledKernelBreaksThem) {

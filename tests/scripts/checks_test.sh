@@ -33,4 +33,8 @@ compiler_saying() { "$scripts/compile-kernel.sh" bash -c "echo '$1'; exit ${2:-0
 expect pass compiler_saying '    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads'
 expect fail compiler_saying '    0 bytes stack frame, 280 bytes spill stores, 0 bytes spill loads'
 expect fail compiler_saying 'ptxas info    : (C7515) Potential Performance Loss: wgmma.mma_async instructions are serialized'
+spill='    8 bytes stack frame, 8 bytes spill stores, 8 bytes spill loads'
+expect pass compiler_saying $'Compiling entry function "k" for "sm_90"\n'"$spill"
+expect fail compiler_saying $'Compiling entry function "k" for "sm_90a"\n'"$spill"
+expect fail compiler_saying $'Compiling entry function "k" for "sm_90"\nCompiling entry function "k" for "sm_80"\n'"$spill"
 expect fail compiler_saying 'error: expected a ;' 1

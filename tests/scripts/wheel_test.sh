@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Builds a wheel with the Python in $1, installs it apart, and uses it from another directory. It is built for the CPU
-# alone, since the kernels have been compiled once already.
+# alone, since the kernels have been compiled once already, and without optimisation, which would take minutes.
 set -euo pipefail
 source=$(realpath "$(dirname "$0")/../..")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-TILEWEFT_CPU_ONLY=1 "$1" -m pip wheel --quiet --no-build-isolation --no-deps "$source"
+TILEWEFT_CPU_ONLY=1 "$1" -m pip wheel --quiet --no-build-isolation --no-deps -C cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0 "$source"
 "$1" -m venv bare
 bare/bin/pip install --quiet --no-index tileweft-*.whl
 bare/bin/tileweft gemm --m 64 --n 64 --k 64 | grep verified

@@ -3,16 +3,25 @@
 #include "harness/verify.hpp"
 #include "harness/w4a16_data.hpp"
 #include "runtime/text.hpp"
+#include "tests/support/devices.hpp"
 #include "tests/support/trial.hpp"
 
 namespace tileweft::test {
 
+/// The oldest tier has only f16, so there it stands in for bf16.
+inline DType runnable(DType dtype) { return gpu_tier() == Tier::sm70 ? DType::f16 : dtype; }
+
+inline GemmSpec runnable(GemmSpec spec) {
+  spec.dtype = runnable(spec.dtype);
+  return spec;
+}
+
 /// A 4-bit GEMM, placed and ready to run.
 struct W4Trial {
   W4Trial(const GemmSpec& spec, const QuantizedWeight& weight, Device device, const GemmStorage& storage = {})
-      : data(defining_gemm(spec, weight)), placed(data, weight, device, storage) {}
+      : data(defining_gemm(runnable(spec), weight)), placed(data, weight, device, storage) {}
   W4Trial(const GemmSpec& spec, const WeightSpec& how, Device device, const GemmStorage& storage = {})
-      : W4Trial(spec, random_weight(spec, how), device, storage) {}
+      : W4Trial(spec, random_weight(runnable(spec), how), device, storage) {}
 
   /// Whether every output is right (on integers, exact), and nothing around the outputs was written.
   [[nodiscard]] testing::AssertionResult is_right() const {

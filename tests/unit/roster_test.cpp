@@ -84,11 +84,5 @@ TEST(Roster, RefusesRanksThatDisagree) {
   EXPECT_TRUE(refuses_with([](Member& member) { member.transport = Transport::nccl; }, "another transport", invalid));
 }
 
-TEST(Devices, OnlyHopperIsSupported) {
-  EXPECT_NO_THROW(require_supported("gemm", Device::cuda(), {.name = "H100", .architecture = 90}));
-  EXPECT_TRUE(refuses([] { require_supported("gemm", Device::cuda(1), {.name = "A100", .architecture = 80}); },
-                      "gemm: cuda:1 (A100) is sm_80, but the kernels need Hopper", ErrorKind::unsupported));
-}
-
 }  // namespace
 }  // namespace tileweft::detail

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Sequence
 
 import torch
@@ -49,6 +50,13 @@ def verify(q: Tensor, k: Tensor, v: Tensor, o: Tensor, causal: bool) -> None:
         )
 
 
+def gpu_rival(suits_flash: bool) -> tuple[str, SDPBackend]:
+    """Where the portable tier is forced, it is PyTorch's FlashAttention-2, which keeps to the same instructions."""
+    if suits_flash and os.environ.get("TILEWEFT_ARCH") == "sm80":
+        return "flash2", SDPBackend.FLASH_ATTENTION
+    return "cudnn", SDPBackend.CUDNN_ATTENTION
+
+
 def run_case(case: Case, which: str, dtype: torch.dtype, device: torch.device) -> Result:
     def ours(q: Tensor, k: Tensor, v: Tensor, o: Tensor) -> None:
         tileweft.attention(q, k, v, causal=case.sizes[-1] == 1, anchor="top_left", out=o)
@@ -74,7 +82,8 @@ def compare(
         torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=heads_q != heads_kv)
 
     on_gpu = device.type == "cuda"
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if on_gpu else contextlib.nullcontext():
+    peer, backend = gpu_rival(dim_qk == dim_vo and (not causal or seq_q == seq_kv))
+    with sdpa_kernel(backend) if on_gpu else contextlib.nullcontext():
         seconds = time_rivals(
             [lambda copy: ours(*sets[copy]), theirs], len(sets), device, lambda: sets[0][3].fill_(math.nan)
         )
@@ -83,7 +92,7 @@ def compare(
     return Result(
         case=case,
         ours_us=seconds[0] * 1e6,
-        peer="cudnn" if on_gpu else "torch",
+        peer=peer if on_gpu else "torch",
         peer_us=seconds[1] * 1e6,
         flops=2 * batch * heads_q * visible_pairs(seq_q, seq_kv, causal) * (dim_qk + dim_vo),
         size=size,

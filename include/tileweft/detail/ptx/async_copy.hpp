@@ -14,6 +14,21 @@ TILEWEFT_DEVICE void copy_async(Vector& shared, const std::byte* global, bool ex
                : "memory");
 }
 
+/// The same for the first `bytes` of a vector, from 0 to 16. The rest is filled with zeros.
+TILEWEFT_DEVICE void copy_async_part(Vector& shared, const std::byte* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&shared)), "l"(global), "r"(bytes)
+               : "memory");
+}
+
+/// Closes a group of this thread's copies, which may be empty.
+TILEWEFT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// As `wait_for_copies`, for all but the newest `Pending` groups.
+template <int Pending>
+TILEWEFT_DEVICE void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 /// One of the arrivals that `barrier` expects, made once this thread's copies so far have landed.
 TILEWEFT_DEVICE void arrive_after_copies(Mbarrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");

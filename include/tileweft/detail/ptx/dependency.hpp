@@ -2,12 +2,17 @@
 
 #include "tileweft/detail/ptx/kernel.hpp"
 
-// A kernel that is launched as a dependent may start before the one ahead of it in its stream has ended.
+// A kernel that is launched as a dependent may start before the one ahead of it in its stream has ended. Only Hopper
+// launches any.
 
 namespace tileweft::detail::ptx {
 
 /// Waits for that kernel, and its writes. Until then, a thread may only prefetch, or read constants.
-TILEWEFT_DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TILEWEFT_DEVICE void wait_for_earlier_kernel() {
+#if TILEWEFT_ARCHITECTURE >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 /// Says that until it waits, this thread's ordinary loads are of constants. It costs nothing.
 TILEWEFT_DEVICE void expect_only_constants() {}
@@ -22,6 +27,10 @@ TILEWEFT_DEVICE void discard_line(std::byte* global) {
 
 /// Once one thread of every block has said this, a dependent of this kernel may start. Those threads must
 /// also wait for the earlier kernel, before or after.
-TILEWEFT_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+TILEWEFT_DEVICE void let_next_kernel_start() {
+#if TILEWEFT_ARCHITECTURE >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 }  // namespace tileweft::detail::ptx

@@ -11,6 +11,13 @@
 #define TILEWEFT_UNROLL _Pragma("unroll")
 #define TILEWEFT_NO_UNROLL _Pragma("unroll 1")
 
+// The architecture that is being compiled for. An instruction that older ones lack says what stands in for it.
+#ifdef __CUDA_ARCH__
+#define TILEWEFT_ARCHITECTURE (__CUDA_ARCH__ / 10)
+#else
+#define TILEWEFT_ARCHITECTURE 90
+#endif
+
 namespace tileweft::detail::ptx {
 
 template <class Kernel>

@@ -34,12 +34,21 @@ TILEWEFT_DEVICE void arrive_expecting(Mbarrier& barrier, int bytes) {
 
 /// Waits for the end of the phase with this parity. On a new barrier, parity 1 counts as ended.
 TILEWEFT_DEVICE void wait(Mbarrier& barrier, int parity) {
+#if TILEWEFT_ARCHITECTURE >= 90
   asm volatile(
       "{ .reg .pred ended;\n"
       "retry: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
       "  @!ended bra retry; }" ::"r"(shared_address(&barrier)),
       "r"(parity)
       : "memory");
+#else
+  asm volatile(
+      "{ .reg .pred ended;\n"
+      "retry: mbarrier.test_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+      "  @!ended bra retry; }" ::"r"(shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+#endif
 }
 
 }  // namespace tileweft::detail::ptx

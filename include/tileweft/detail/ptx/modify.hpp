@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tileweft/detail/change.hpp"
-#include "tileweft/detail/ptx/kernel.hpp"
+#include "tileweft/detail/ptx/convert.hpp"
 
 namespace tileweft::detail::ptx {
 
@@ -35,7 +35,25 @@ struct Modify;
   TILEWEFT_MODIFY(kind, std::uint64_t, operation "64 %0, [%1], " operands, "l")
 
 TILEWEFT_MODIFY(add_f16, std::uint16_t, "add.noftz.f16 %0, [%1], %2", "h")
+#if TILEWEFT_ARCHITECTURE >= 90
 TILEWEFT_MODIFY(add_bf16, std::uint16_t, "add.noftz.bf16 %0, [%1], %2", "h")
+#else
+TILEWEFT_MODIFY(compare_and_swap, std::uint16_t, "cas.b16 %0, [%1], %3, %2", "h")
+
+template <Scope S>
+struct Modify<Change::add_bf16, S, std::uint16_t> {
+  TILEWEFT_DEVICE static std::uint16_t run(std::uint16_t& word, std::uint16_t value, std::uint16_t expected) {
+    while (true) {
+      const auto sum =
+          static_cast<std::uint16_t>(pack<Half::bf16>(widen<Half::bf16>(expected) + widen<Half::bf16>(value), 0));
+      const std::uint16_t old = Modify<Change::compare_and_swap, S, std::uint16_t>::run(word, sum, expected);
+      if (old == expected) return old;
+      expected = old;
+    }
+  }
+};
+
+#endif
 TILEWEFT_MODIFY(add_f32, std::uint32_t, "add.f32 %0, [%1], %2", "r")
 TILEWEFT_MODIFY_WORDS(add, "add.u", "%2")
 TILEWEFT_MODIFY_WORDS(exchange, "exch.b", "%2")

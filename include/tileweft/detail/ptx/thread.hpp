@@ -45,16 +45,23 @@ TILEWEFT_DEVICE Word exchange(Word value, int mask) {
 TILEWEFT_DEVICE int count_lanes(bool value) { return __popc(__ballot_sync(~0U, static_cast<int>(value))); }
 
 /// Warp-wide: the sum of what the lanes pass.
+#if TILEWEFT_ARCHITECTURE >= 80
 TILEWEFT_DEVICE int sum_lanes(int value) { return __reduce_add_sync(~0U, value); }
+#endif
 
 /// Warp-wide: whether every lane passes true.
 TILEWEFT_DEVICE bool all_lanes(bool value) { return __all_sync(~0U, static_cast<int>(value)) != 0; }
 
 /// Warp-wide: true in one lane, always the same.
 TILEWEFT_DEVICE bool elect_one() {
+#if TILEWEFT_ARCHITECTURE >= 90
   std::uint32_t elected = 0;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
+#else
+  __syncwarp();
+  return lane_index() == 0;
+#endif
 }
 
 TILEWEFT_DEVICE void sync_warp() { __syncwarp(); }

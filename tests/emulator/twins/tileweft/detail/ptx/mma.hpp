@@ -11,4 +11,10 @@ void mma(float* sums, const Fragment& a, std::uint32_t top, std::uint32_t bottom
   mma(Type, sums, a, {top, bottom}, site);
 }
 
+void mma_tf32(float* sums, const Fragment& a, std::uint32_t top, std::uint32_t bottom, Site site = Site::current());
+void mma_i8(std::int32_t* sums, const Fragment& a, std::uint32_t top, std::uint32_t bottom,
+            Site site = Site::current());
+void mma_in_quarters(float* sums, std::array<std::uint32_t, 2> a, std::array<std::uint32_t, 2> b,
+                     Site site = Site::current());
+
 }  // namespace tileweft::detail::ptx

@@ -1,0 +1,9 @@
+#include "attention/decode_kernel.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+const KernelTable table = decode_table<portable_decode_forms, DecodeSink>();
+
+}  // namespace
+}  // namespace tileweft::detail

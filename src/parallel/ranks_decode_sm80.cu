@@ -1,0 +1,9 @@
+#include "parallel/decode_sink.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+const KernelTable table = decode_table<portable_decode_forms, RanksSink>();
+
+}  // namespace
+}  // namespace tileweft::detail

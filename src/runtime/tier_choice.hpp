@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "runtime/driver.hpp"
+#include "runtime/tier.hpp"
+#include "tileweft/tensor.hpp"
+
+// Which tier of kernels a GPU is given.
+
+namespace tileweft::detail {
+
+struct TierRules {
+  std::vector<Tier> built;
+  std::optional<Tier> forced = std::nullopt;
+
+  /// The kernels that are linked, and TILEWEFT_ARCH. Throws if that names no tier.
+  static const TierRules& of_this_process();
+
+  /// The best that such a GPU can run, if any.
+  [[nodiscard]] std::optional<Tier> choose(int architecture) const;
+  /// The same, but it throws unless that is `least` or better.
+  [[nodiscard]] Tier require(std::string_view operation, Device device, const driver::GpuInfo& info, Tier least) const;
+};
+
+/// Reads a value of TILEWEFT_ARCH. An empty one forces nothing.
+std::optional<Tier> parse_tier(std::string_view text);
+
+/// Such as "Ampere or later (sm_80)".
+std::string_view gpus_of(Tier tier);
+
+}  // namespace tileweft::detail
