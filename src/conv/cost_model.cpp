@@ -19,7 +19,8 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   const double a = boxes(std::min(rows, tiling.rows));
   // A step is bound by the tensor cores, or by the boxes that a block receives.
   const double step = std::max(
-      0.00865 + (shape.tier == Tier::sm90 ? 0.00259 : 0.006) * tiling.columns * tiling.rows / Hopper::rows,
+      shape.tier == Tier::sm90 ? 0.00865 + 0.00259 * tiling.columns * tiling.rows / Hopper::rows
+                               : 0.35 + 0.0045 * tiling.columns,
       (tiling.rows < Hopper::rows ? 0.94 : 1) * (0.16 + 0.0479 * (a + boxes(std::min(columns, tiling.columns)))));
   // A pair of blocks gains most by sharing the longer operand.
   const bool shares_longer = tiling.down > 1 ? columns >= rows : rows >= columns;

@@ -77,8 +77,8 @@ inline constexpr std::array wgrad_forms{TileForm{64, Major::mn, Major::mn}, Tile
 inline constexpr std::array short_wgrad_forms{TileForm{64, Major::mn, Major::mn, 64},
                                               TileForm{128, Major::mn, Major::mn, 64}};
 
-inline constexpr std::array portable_wgrad_forms{TileForm{64, Major::mn, Major::mn},
-                                                 TileForm{128, Major::mn, Major::mn}};
+inline constexpr std::array portable_wgrad_forms{
+    TileForm{64, Major::mn, Major::mn}, TileForm{128, Major::mn, Major::mn}, TileForm{256, Major::mn, Major::mn}};
 
 /// Copies images, making channels of the taps that the copy engine is not to walk. A pixel of `to` is
 /// [bundles][h.taps][w.taps][bundle_channels]. An axis that stays as it is has one tap.

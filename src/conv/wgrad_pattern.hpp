@@ -41,9 +41,11 @@ struct Box {
 template <Tier T>
 class WgradSink : public StoreSink<T> {
  public:
+  TILEWEFT_DEVICE WgradSink(const WgradParams& params, StripPair& strips)
+      : StoreSink<T>(params.store, strips), params_(params), strip_(strips[0]) {}
   template <class LoopShared>
   TILEWEFT_DEVICE WgradSink(const WgradParams& params, LoopShared& shared, int warp)
-      : StoreSink<T>(params.store, shared.strips[warp]), params_(params), strip_(shared.strips[warp][0]) {}
+      : WgradSink(params, shared.strips[warp]) {}
 
   template <int Columns>
   TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
@@ -51,7 +53,7 @@ class WgradSink : public StoreSink<T> {
     slab.emit(
         DType::f32, Columns, [&]() -> Strip& { return strip_; },
         [&](Strip& strip, int column, int /*width*/) {
-          const int lane = ptx::lane_index();
+          const int lane = sink_lane<T>();
           ptx::sync_warp();
           TILEWEFT_NO_UNROLL
           for (int i = 0; i < Hopper::warp_rows; ++i) {
@@ -59,7 +61,8 @@ class WgradSink : public StoreSink<T> {
                     tile.column + column + lane);
           }
           ptx::sync_warp();
-        });
+        },
+        sink_lane<T>());
   }
 
  private:

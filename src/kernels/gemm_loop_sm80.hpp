@@ -90,6 +90,13 @@ struct PortableGemmLoop {
   struct Corner {
     unsigned row;
     unsigned column;
+
+    /// Worked out anew each time, to leave the registers to the sums.
+    TILEWEFT_DEVICE static Corner of_this_warp() {
+      const unsigned place =
+          (ptx::opaque(ptx::thread_index()) / warp_size - spare_warps) & (Hopper::consumer_warps - 1);
+      return {place / warps_across * slabs * Hopper::warp_rows, place % warps_across * warp_columns};
+    }
   };
 
   /// A warp's operands for 32 bytes of K.
@@ -101,8 +108,6 @@ struct PortableGemmLoop {
   TILEWEFT_DEVICE static void sync() { ptx::sync_named(1, consumer_threads); }
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
-    const unsigned place = warp & (Hopper::consumer_warps - 1);
-    const Corner corner{place / warps_across * slabs * Hopper::warp_rows, place % warps_across * warp_columns};
     typename Pattern::Sink sink(params, shared, warp);
     for (Tile tile : tiles_of<Tier::sm80, Pattern::idle_clusters>(params.loop)) {
       const StageCopier copier(ptx::opaque(ptx::thread_index() - spare_warps * warp_size));
@@ -114,14 +119,15 @@ struct PortableGemmLoop {
       }
       std::array<Sums, slabs> sums{};
       if constexpr (Pattern::source_loads) {
-        multiply(sums, shared, tile, corner, source.template loader<Columns>(tile, copier));
+        multiply(sums, shared, tile, source.template loader<Columns>(tile, copier));
       } else {
-        multiply(sums, shared, tile, corner, [&](Stage& stage, int step, bool is_wanted) {
+        multiply(sums, shared, tile, [&](Stage& stage, int step, bool is_wanted) {
           const int k = step * (line_bytes / size_of(Type));
           load_operand<size_of(Type)>(stage.a, copier, params.loop.a, tile.batch, tile.row, k, is_wanted);
           load_operand<size_of(Type)>(stage.b, copier, params.loop.b, tile.batch, tile.column, k, is_wanted);
         });
       }
+      const Corner corner = Corner::of_this_warp();
       tile.column += corner.column;
       TILEWEFT_UNROLL
       for (int i = 0; i < slabs; ++i) {
@@ -140,7 +146,7 @@ struct PortableGemmLoop {
   /// `load(stage, step, is_wanted)` starts this thread's copies. Past the last step they are of zeros, so that the loop
   /// has no branch, and the compiler can spread them between the products. The ring is free on return.
   template <class Load>
-  TILEWEFT_DEVICE static void multiply(std::array<Sums, slabs>& sums, Shared& shared, const Tile& tile, Corner corner,
+  TILEWEFT_DEVICE static void multiply(std::array<Sums, slabs>& sums, Shared& shared, const Tile& tile,
                                        const Load& load) {
     const auto fill = [&](int stage, int step) {
       load(shared.ring[stage], step, step < tile.k_end);
@@ -151,6 +157,7 @@ struct PortableGemmLoop {
     ptx::wait_for_groups<stages - 1>();
     sync();
 
+    const Corner corner = Corner::of_this_warp();
     int stage = 0;
     Slice held = read(shared.ring[stage], corner, 0);
     TILEWEFT_NO_UNROLL

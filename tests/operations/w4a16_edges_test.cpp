@@ -206,7 +206,8 @@ TEST_F(W4a16Streams, ChainsOfCallsOnSeveralStreamsAreRight) {
     EXPECT_FALSE(is_all_nan(x));
     result = bytes_of(x);
   };
-  const int rounds = gpu_is_emulated() ? 4 : 200;
+  const int rounds =
+      gpu_is_emulated() || gpu_tier() == Tier::sm70 ? 4 : 200;  // The values grow, and f16 would overflow.
   constexpr std::array tokens{1, 16, 40};
   std::array<std::string, tokens.size()> together;
   {

@@ -50,9 +50,13 @@ class Result:
 
 
 def summary(results: Sequence[Result]) -> str:
-    mean = statistics.geometric_mean(result.ratio for result in results)
-    worst = min(results, key=lambda result: result.ratio)
-    return f"against {worst.peer}: geometric mean {mean:.3f}, worst {worst.ratio:.3f} ({worst.case.shape})"
+    lines = []
+    for peer in dict.fromkeys(result.peer for result in results):
+        own = [result for result in results if result.peer == peer]
+        mean = statistics.geometric_mean(result.ratio for result in own)
+        worst = min(own, key=lambda result: result.ratio)
+        lines.append(f"against {peer}: geometric mean {mean:.3f}, worst {worst.ratio:.3f} ({worst.case.shape})")
+    return "\n".join(lines)
 
 
 def as_csv(suite: str, results: Sequence[Result]) -> bytes:
