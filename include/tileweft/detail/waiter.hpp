@@ -21,7 +21,9 @@ struct Waiter {
   [[nodiscard]] TILEWEFT_DEVICE bool until(int peer, const HasCome& has_come, const LateRank& late_rank) const {
     // Reading the host's words crosses PCIe, so only a wait of about a millisecond does it.
     constexpr std::uint32_t polls_per_check = 1024;
-    const std::uint64_t start = ptx::nanoseconds();
+    // The clock starts at the first check. Read here, ptxas 13.0 may put it between the first poll and the arithmetic
+    // for its address, and leave that too few cycles: on Hopper, the load then takes a stale half of the address.
+    std::uint64_t start = 0;
     bool is_gone = false;
     for (std::uint32_t polls = 1; !has_come(); ++polls) {
       // Only now is it certain that the peer sent nothing before it left.
@@ -31,6 +33,8 @@ struct Waiter {
         is_gone = ptx::load_acquire(world.segments[peer].host->is_gone) != 0;
         if (const std::uint64_t failure = ptx::load_relaxed(world.own.host->failure); failure != 0) {
           ptx::store_relaxed(world.own.control->failure, failure);
+        } else if (polls == polls_per_check) {
+          start = ptx::nanoseconds();
         } else if (ptx::nanoseconds() - start > world.timeout_nanoseconds) {
           fail(Failure::Cause::timeout, late_rank());
         }
