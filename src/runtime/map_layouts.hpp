@@ -37,6 +37,7 @@ struct Im2colLayout {
 template <class Layout>
 constexpr const Layout& layout_in(const TensorMap& map) {
   static_assert(sizeof(Layout) <= sizeof map);
+  // NOLINTNEXTLINE(bugprone-casting-through-void): kernels call it as a constexpr function, which may not reinterpret.
   return *static_cast<const Layout*>(static_cast<const void*>(&map));
 }
 
