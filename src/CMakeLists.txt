@@ -3,8 +3,8 @@
 add_library(tileweft_host OBJECT
   attention/append.cpp attention/attention.cpp attention/cache_problem.cpp attention/cpu.cpp attention/decode.cpp
   attention/decode_plan.cpp attention/merge.cpp attention/plan.cpp attention/problem.cpp attention/reference.cpp
-  conv/choice.cpp conv/cost_model.cpp conv/cpu.cpp conv/operands.cpp conv/plan.cpp conv/problem.cpp conv/reference.cpp
-  conv/wgrad.cpp
+  conv/choice.cpp conv/cost_model.cpp conv/cpu.cpp conv/depthwise.cpp conv/operands.cpp conv/plan.cpp conv/problem.cpp
+  conv/reference.cpp conv/wgrad.cpp
   cpu/parallel_for.cpp cpu/tiles.cpp cpu/vectorized.cpp
   gemm/choice.cpp gemm/cost_model.cpp gemm/cpu.cpp gemm/gemm.cpp gemm/plan.cpp gemm/problem.cpp gemm/reference.cpp
   io/files.cpp io/json.cpp io/pattern.cpp io/safetensors.cpp io/settings.cpp io/tensor_folder.cpp
@@ -40,7 +40,7 @@ set(sm80_kernels
   w4a16/w4a16_sm80.cu)
 set(sm70_kernels w4a16/w4a16_sm70.cu)
 set(common_kernels
-  attention/append.cu attention/merge.cu conv/sum_slices.cu conv/unfold.cu parallel/couriers.cu
+  attention/append.cu attention/merge.cu conv/depthwise.cu conv/sum_slices.cu conv/unfold.cu parallel/couriers.cu
   world/one_shot.cu world/two_shot.cu world/unfused.cu)
 set(basic_kernels kernels/copy.cu w4a16/gather_columns.cu)
 set(kernels ${sm90_kernels} ${sm80_kernels} ${sm70_kernels} ${common_kernels} ${basic_kernels})

@@ -168,14 +168,23 @@ WgradOperands operands_of(const WgradProblem& problem) {
        .dy = {problem.dy, bundles, bundle_groups * problem.group_filters(), rows, columns, rows, columns}});
 }
 
+ImageOperand plain_operand(const Stack& images) {
+  const ConvAxis h{static_cast<int>(images.first.batches)};
+  const ConvAxis w{static_cast<int>(images.first.rows)};
+  return {images, 1, static_cast<int>(images.first.columns), h, w, h, w};
+}
+
+Stack stage_images(const Queue& queue, const ImageOperand& operand, std::byte* staged) {
+  if (operand.staged_bytes() == 0) return operand.source;
+  Stack images = staged_layout(operand);
+  images.first.data = staged;
+  stage(queue, operand, images);
+  return images;
+}
+
 TensorMap set_up_images(const Queue& queue, const ImageOperand& operand, std::byte* staged) {
   if (operand.source.layers == 0) return {};  // Then nothing is loaded.
-  Stack images = operand.source;
-  if (operand.staged_bytes() > 0) {
-    images = staged_layout(operand);
-    images.first.data = staged;
-    stage(queue, operand, images);
-  }
+  Stack images = stage_images(queue, operand, staged);
   if (operand.window.taps > 1) {
     images.first.columns = operand.line();
     images.first.row_stride *= operand.window.stride;

@@ -51,8 +51,12 @@ struct WgradOperands {
 
 /// A pure function.
 WgradOperands operands_of(const WgradProblem& problem);
+/// One bundle, with nothing walked or folded.
+ImageOperand plain_operand(const Stack& images);
 
-/// Makes the copy in `staged`, if one is needed, and gives the map to load from.
+/// Makes the copy in `staged`, if one is needed, and gives the images to load from.
+Stack stage_images(const Queue& queue, const ImageOperand& operand, std::byte* staged);
+/// The same, but gives their map.
 TensorMap set_up_images(const Queue& queue, const ImageOperand& operand, std::byte* staged);
 ImageParams params_of(const ImageOperand& operand);
 /// For that many pixels, over all slices.

@@ -1,5 +1,6 @@
 #include "conv/plan.hpp"
 
+#include "conv/depthwise.hpp"
 #include "runtime/memo.hpp"
 
 namespace tileweft::detail {
@@ -30,15 +31,38 @@ bool streams_past_cache(const WgradShape& shape) {
   return shape.input_bytes > 30 << 20 && flops < flops_per_byte * static_cast<double>(shape.input_bytes);
 }
 
-std::optional<Output> output_of(const WgradProblem& problem, const WgradOperands& operands) {
-  const std::optional<Matrix> dw = as_filters(problem.dw, problem.groups);
-  const std::optional<Matrix> c = problem.c ? as_filters(*problem.c, problem.groups) : std::nullopt;
-  if (operands.x.bundle_channels != problem.group_channels() || !operands.x.is_dense() ||
-      operands.dy.walked_h.taps > 1 || !dw || (problem.c && !c))
-    return std::nullopt;
+std::optional<Output> output_in_batches(const WgradProblem& problem, int batches) {
+  const std::optional<Matrix> dw = as_filters(problem.dw, batches);
+  const std::optional<Matrix> c = problem.c ? as_filters(*problem.c, batches) : std::nullopt;
+  if (!dw || (problem.c && !c)) return std::nullopt;
   Output output(*dw);
   if (c) output.add(*c, problem.beta);
   return output;
+}
+
+std::optional<Output> output_of(const WgradProblem& problem, const WgradOperands& operands) {
+  const bool has_only_weights =
+      operands.x.bundle_channels == problem.group_channels() && operands.x.is_dense() && operands.dy.walked_h.taps == 1;
+  return has_only_weights ? output_in_batches(problem, problem.groups) : std::nullopt;
+}
+
+std::optional<WgradPlan> plan_depthwise(const WgradProblem& problem, int sms, WorkspaceLayout& workspace) {
+  const std::optional<DepthwiseWork> work = depthwise_work_of(problem, sms);
+  const std::optional<Output> output = work ? output_in_batches(problem, 1) : std::nullopt;
+  if (!work || !output) return std::nullopt;
+  const WgradOperands operands{plain_operand(problem.x), plain_operand(problem.dy)};
+  const Matrix partials = padded_matrix(DType::f32, work->slices, problem.filter_size(), problem.groups);
+  return WgradPlan{.kernel = work->form.kernel(problem.x.first.dtype),
+                   .choice = {.tiling = {}, .swapped = true, .slices = work->slices},
+                   .operands = operands,
+                   .work = *work,
+                   .partials = partials,
+                   .output = output,
+                   .stores_output = false,
+                   .streams_past_cache = false,
+                   .x_at = workspace.reserve(operands.x.staged_bytes()),
+                   .dy_at = workspace.reserve(operands.dy.staged_bytes()),
+                   .partials_at = workspace.reserve(padded_bytes(partials))};
 }
 
 }  // namespace
@@ -71,7 +95,7 @@ WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int
       .kernel = kernel_name(wgrad_name, tier, type, {choice.tiling.columns, Major::mn, Major::mn, choice.tiling.rows}),
       .choice = choice,
       .operands = operands,
-      .schedule = schedule_of(choice, shape),
+      .work = schedule_of(choice, shape),
       .partials = partials,
       .output = output_of(problem, operands),
       .stores_output = choice.slices == 1 && shape.is_plain && !choice.swapped,
@@ -82,6 +106,7 @@ WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int
 }
 
 WgradPlan plan_wgrad(const WgradProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {
+  if (std::optional<WgradPlan> plan = plan_depthwise(problem, queue.processors, workspace)) return *std::move(plan);
   thread_local Memo<std::pair<WgradShape, int>, WgradChoice> choices;
   const WgradShape shape = shape_of(problem, queue.processors, queue.tier());
   const int gpu = queue.device.index;

@@ -2,8 +2,10 @@
 
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "conv/choice.hpp"
+#include "conv/depthwise_params.hpp"
 #include "conv/operands.hpp"
 
 namespace tileweft::detail {
@@ -12,9 +14,9 @@ struct WgradPlan {
   std::string kernel;
   WgradChoice choice;
   WgradOperands operands;
-  Schedule schedule;
+  std::variant<Schedule, DepthwiseWork> work;
   Matrix partials;
-  /// dw and c as the GEMM's result, [groups, filters, weights], if they can be viewed so.
+  /// dw and c as the kernel's result, [bundles, filters, weights], if they can be viewed so.
   std::optional<Output> output;
   bool stores_output;       ///< Whether the GEMM does, as any other would.
   bool streams_past_cache;  ///< Whether the inputs overflow L2, and memory sets the pace.
@@ -25,7 +27,7 @@ struct WgradPlan {
 
 WgradShape shape_of(const WgradProblem& problem, int sms, Tier tier);
 
-/// A pure function. What the plan needs of workspace is added to `workspace`.
+/// For the GEMM. It is a pure function. What the plan needs of workspace is added to `workspace`.
 WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int sms, Tier tier,
                      WorkspaceLayout& workspace);
 

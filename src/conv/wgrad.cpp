@@ -49,7 +49,7 @@ Scatter scatter_of(const WgradPlan& plan, const WgradProblem& problem) {
 }
 
 StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, const Matrix& partials) {
-  const LoopPlan loop{.type = {}, .a = {}, .b = {}, .schedule = plan.schedule};
+  const LoopPlan loop{.type = {}, .a = {}, .b = {}, .schedule = std::get<Schedule>(plan.work)};
   if (!partials.empty()) return set_up_store(queue, loop, Output(partials), 1);
   if (plan.stores_output && plan.output) return set_up_store(queue, loop, *plan.output, problem.alpha);
   return {.map = {}, .last_map = {}, .way = StoreParams::Way::lines, .alpha = problem.alpha, .output = Output()};
@@ -58,6 +58,7 @@ StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProbl
 void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,
                      const Matrix& partials) {
   const auto& [x, dy] = plan.operands;
+  const auto& schedule = std::get<Schedule>(plan.work);
   const bool swapped = plan.choice.swapped;
   const Tiling& tiling = plan.choice.tiling;
   const ImageOperand& a = swapped ? x : dy;
@@ -65,7 +66,7 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
   const std::optional<Matrix> a_matrix = a.as_matrix();
   const std::optional<Matrix> b_matrix = b.as_matrix();
   const bool is_pointwise = a_matrix && b_matrix && queue.tier() == Tier::sm90;
-  LoopParams loop{.a = {}, .b = {}, .schedule = plan.schedule};
+  LoopParams loop{.a = {}, .b = {}, .schedule = schedule};
   if (is_pointwise) {
     loop.a = {map_of(queue, *a_matrix, box_side / tiling.across), 0, b.extent() <= tiling.columns};
     loop.b = {map_of(queue, *b_matrix, box_side / tiling.down), 0, a.extent() <= tiling.rows};
@@ -73,14 +74,14 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
     loop.a.map = set_up_images(queue, a, workspace + (swapped ? plan.x_at : plan.dy_at));
     loop.b.map = set_up_images(queue, b, workspace + (swapped ? plan.dy_at : plan.x_at));
   }
-  const int slice_steps = std::max(plan.schedule.long_steps, plan.schedule.k_steps);
+  const int slice_steps = std::max(schedule.long_steps, schedule.k_steps);
   // About what memory delivers while the slices of an earlier call are added up. Where it does not set the pace, so
   // much would only delay that sum.
   const std::int64_t prefetch_bytes = plan.streams_past_cache ? 6 << 20 : 3 << 19;
   const std::int64_t pixel_bytes = 2 * round_up(x.source.first.columns + dy.source.first.columns, box_side);
   const std::int64_t pixels =
       std::min(prefetch_bytes / pixel_bytes, std::int64_t{plan.choice.slices} * slice_steps * box_side);
-  queue.launch(plan.kernel, {plan.schedule.blocks(), plan.choice.tiling.cluster_blocks(), true},
+  queue.launch(plan.kernel, {schedule.blocks(), plan.choice.tiling.cluster_blocks(), true},
                WgradParams{.loop = loop,
                            .store = store_of(queue, plan, problem, partials),
                            .a = params_of(a),
@@ -97,6 +98,19 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
                            .a_prefetch = prefetch_of(a, pixels),
                            .b_prefetch = prefetch_of(b, pixels),
                            .scatter = scatter_of(plan, problem)});
+}
+
+void sum_depthwise(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,
+                   const Matrix& partials) {
+  const auto& work = std::get<DepthwiseWork>(plan.work);
+  const DepthwiseParams params{.work = work,
+                               .x = stage_images(queue, plan.operands.x, workspace + plan.x_at),
+                               .dy = stage_images(queue, plan.operands.dy, workspace + plan.dy_at),
+                               .h = problem.h,
+                               .w = problem.w,
+                               .partials = partials};
+  queue.launch(plan.kernel, {.blocks = std::min(work.tiles * work.slices, queue.processors), .dependent = true},
+               params);
 }
 
 void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, Matrix partials) {
@@ -132,7 +146,11 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
 
 void run_wgrad(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace) {
   const Matrix partials = plan.partials.placed_at(workspace + plan.partials_at);
-  multiply_slices(queue, plan, problem, workspace, partials);
+  if (std::holds_alternative<DepthwiseWork>(plan.work)) {
+    sum_depthwise(queue, plan, problem, workspace, partials);
+  } else {
+    multiply_slices(queue, plan, problem, workspace, partials);
+  }
   if (!partials.empty()) sum_slices(queue, plan, problem, partials);
 }
 

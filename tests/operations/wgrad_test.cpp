@@ -81,6 +81,7 @@ TEST_P(Wgrad, TakesStemsPatchesAndWhatTheCopyEngineCannotWalk) {
   EXPECT_TRUE(runs_right({{1, 3, 300, 16}, {8, 1, 2, 16}, {.dilation = {1, 280}}}, device()));
   EXPECT_TRUE(runs_right({{1, 2, 2, 16}, {8, 2, 1, 16}, {.stride = {8, 1}, .padding = {140, 0}}}, device()));
   EXPECT_TRUE(runs_right({{2, 9, 9, 136}, {136, 3, 3, 1}, {.padding = {1, 1}, .groups = 136}}, device()));
+  EXPECT_TRUE(runs_right({{2, 9, 9, 136}, {136, 3, 3, 1}, {.stride = {2, 2}, .groups = 136}}, device()));
   EXPECT_TRUE(runs_right({{1, 20, 20, 136}, {136, 2, 2, 1}, {.stride = {9, 9}, .groups = 136}}, device()));
 }
 
@@ -94,6 +95,41 @@ TEST_P(Wgrad, PointwiseLayersAreRightInAnyLayout) {
     const Storage inputs = dice.pick({Storage{}, Storage{.line_padding = 8}, Storage{Layout::heads_outside}});
     ASSERT_TRUE(runs_right(spec, device(), inputs, dice.storage())) << "seed " << seed;
   }
+}
+
+WgradSpec depthwise_spec(Dice& dice) {
+  const int channels = dice.pick({8, 24, 120, 136, 200});
+  const HeightWidth taps{dice.pick({1, 3, 7, 16}), dice.between(1, 7)};
+  const WgradOptions options{.stride = {dice.between(1, 2), 1},
+                             .padding = {dice.between(0, 3), dice.between(0, 9)},
+                             .padding_after = {{dice.between(0, 3), dice.between(0, 3)}},
+                             .dilation = {taps.height == 3 ? dice.between(1, 2) : 1, 1},
+                             .groups = channels,
+                             .alpha = dice.pick({1.0F, -0.5F}),
+                             .beta = dice.pick({0.0F, 2.0F}),
+                             .split_k_slices = dice.pick({0, 0, 1, 3, 1000})};
+  return {.x = {dice.between(1, 3), taps.height + dice.between(2, 9), taps.width + dice.between(0, 15), channels},
+          .dw = {channels, taps.height, taps.width, 1},
+          .options = options,
+          .dtype = dice.pick({DType::f16, DType::bf16}),
+          .out_dtype = dice.pick({DType::f16, DType::bf16, DType::f32}),
+          .values = dice.pick({Values::normal, Values::integers}),
+          .seed = static_cast<std::uint64_t>(dice.between(0, 1 << 30))};
+}
+
+TEST_F(WgradKernels, EveryDepthwiseFormIsRight) {
+  std::set<std::string> kernels;
+  for (int seed = 0; seed < (gpu_is_emulated() ? 40 : 400); ++seed) {
+    Dice dice(seed);
+    const WgradSpec spec = depthwise_spec(dice);
+    const Storage inputs = dice.pick({Storage{}, Storage{.line_padding = 8}, dice.storage()});
+    const Storage outputs = dice.pick({Storage{}, Storage{}, dice.storage()});
+    const WgradData placed(WgradData(spec), gpu, inputs, outputs);
+    kernels.insert(wgrad_kernel_for(placed.x.view(), placed.dy.view(), placed.dw.view(), placed.options()).first);
+    ASSERT_TRUE(runs_right(spec, gpu, inputs, outputs, dice.pick({0, 0, 1, 5}))) << "seed " << seed;
+  }
+  for (const DepthwiseForm& form : depthwise_forms)
+    EXPECT_THAT(kernels, testing::IsSupersetOf({form.kernel(DType::f16), form.kernel(DType::bf16)}));
 }
 
 TEST_P(Wgrad, IsRightWhenDyWalksTheRowsOfTheFilter) {
