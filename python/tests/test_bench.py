@@ -1,10 +1,11 @@
 import csv
+from pathlib import Path
 
 import pytest
 import torch
 
 import tileweft
-from tileweft.bench import attention, gemm, w4a16
+from tileweft.bench import attention, decode, gemm, w4a16, wgrad
 from tileweft.bench.__main__ import main
 from tileweft.bench.report import Result, WrongResultError
 from tileweft.bench.suite import BUILT_IN, Case, SuiteError, read_suite
@@ -140,3 +141,13 @@ def test_the_floor_is_the_larger_of_arithmetic_and_bytes():
     assert result.floor_us("NVIDIA H200") == pytest.approx(10)
     assert result.floor_us("NVIDIA H100 80GB HBM3") == pytest.approx(14.92, abs=0.01)
     assert result.floor_us("the CPU") is None
+
+
+@pytest.mark.parametrize("family", [gemm, attention, decode, w4a16, wgrad])
+def test_the_unseen_shapes_are_in_no_suite(family):
+    name = family.__name__.split(".")[-1]
+    unseen, suite = (
+        read_suite(path, [family.COLUMNS])[1]
+        for path in (Path(__file__).parents[2] / "benchmarks" / "unseen" / f"{name}.csv", BUILT_IN[name])
+    )
+    assert len({case.sizes for case in unseen} - {case.sizes for case in suite}) == 10
