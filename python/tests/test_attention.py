@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import tileweft
+from tileweft import flash_attn
 from tileweft.flash_attn import flash_attn_func, flash_attn_varlen_func
 
 
@@ -163,6 +164,24 @@ def test_stands_in_for_flash_attention(device):
     starts = starts_of([40, 40], device), starts_of([56, 56], device)
     varlen = flash_attn_varlen_func(*(x.flatten(0, 1) for x in (q, k, v)), *starts, 40, 56, 0.0, 0.2, True, (7, 3), 9.0)
     assert torch.equal(varlen.view_as(o), o)
+
+
+def test_takes_flash_attentions_packed_tensors(device):
+    packed = normal(2, 40, 3, 4, 32, device=device)
+    q, kv = packed[:, :, 0], packed[:, :, 1:]
+    expected = tileweft.attention(q, kv[:, :, 0], kv[:, :, 1], scale=0.2, causal=True)
+    starts = starts_of([40, 40], device)
+    compiled = torch.compile(flash_attn.flash_attn_qkvpacked_func, fullgraph=True, backend="aot_eager")
+    for call, *inputs in [
+        (flash_attn.flash_attn_qkvpacked_func, packed),
+        (compiled, packed),
+        (flash_attn.flash_attn_kvpacked_func, q, kv),
+        (flash_attn.flash_attn_varlen_qkvpacked_func, packed.flatten(0, 1), starts, 40),
+        (flash_attn.flash_attn_varlen_kvpacked_func, q.flatten(0, 1), kv.flatten(0, 1), starts, starts, 40, 40),
+    ]:
+        assert torch.equal(call(*inputs, 0.0, 0.2, causal=True).view_as(expected), expected)
+    with pytest.raises(ValueError, match=r"kv is \[2, 40, 3, 4, 32\], but must be \[batch, length, 2, "):
+        flash_attn.flash_attn_kvpacked_func(q, packed)
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")

@@ -5,6 +5,9 @@ Results are always deterministic. `return_attn_probs` gives `(out, lse, None)`, 
 is -inf, not +inf.
 """
 
+# What these functions return depends on their flags.
+# ruff: noqa: ANN401
+
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +17,15 @@ from tileweft._attention import attention
 from tileweft._decode import decode
 from tileweft._eager import check_tensors
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 
 def flash_attn_func(
@@ -29,7 +40,7 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:  # noqa: ANN401
+) -> Any:
     """Attention over [batch, length, heads, head size]."""
     _refuse(dropout_p, alibi_slopes)
     return _run(
@@ -62,7 +73,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Any:  # noqa: ANN401
+) -> Any:
     """Attention over [tokens, heads, head size]. The kernel reads the lengths, so it does not need their maxima."""
     _refuse(dropout_p, alibi_slopes)
     options: dict[str, Any] = {
@@ -78,6 +89,32 @@ def flash_attn_varlen_func(
     check_tensors(cu_seqlens_k=cu_seqlens_k)
     options |= {"cache_seqlens": cu_seqlens_k.diff(), "block_table": block_table}
     return _run(decode, q, k, v, return_attn_probs, cu_seqlens_q=cu_seqlens_q, **options)
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`flash_attn_func` over [batch, length, 3, heads, head size]."""
+    q, k, v = _unpack("qkv", qkv, "batch", "length")
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`flash_attn_func`, with keys and values in [batch, length, 2, heads, head size]."""
+    k, v = _unpack("kv", kv, "batch", "length")
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
+) -> Any:
+    """`flash_attn_varlen_func` over [tokens, 3, heads, head size]."""
+    q, k, v = _unpack("qkv", qkv, "tokens")
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`flash_attn_varlen_func`, with keys and values in [tokens, 2, heads, head size]."""
+    k, v = _unpack("kv", kv, "tokens")
+    return flash_attn_varlen_func(q, k, v, *args, **kwargs)
 
 
 def flash_attn_with_kvcache(
@@ -100,7 +137,7 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
-) -> Any:  # noqa: ANN401
+) -> Any:
     """Attention over a cache, to which `k` and `v` are first appended. The kernel splits the keys as it sees fit."""
     _refuse(0, alibi_slopes)
     if rotary_cos is not None or rotary_sin is not None:
@@ -125,6 +162,15 @@ def flash_attn_with_kvcache(
     return decode(q, k_cache, v_cache, cache_seqlens, **options)
 
 
+def _unpack(name: str, packed: Tensor, *outer: str) -> tuple[Tensor, ...]:
+    """A view for each letter of `name`."""
+    check_tensors(**{name: packed})
+    if packed.dim() != len(outer) + 3 or packed.shape[-3] != len(name):
+        shape = f"[{', '.join(outer)}, {len(name)}, heads, head size]"
+        raise ValueError(f"flash_attn: {name} is {list(packed.shape)}, but must be {shape}")
+    return packed.unbind(-3)
+
+
 def _window(sides: tuple[int, int]) -> tuple[int, int]:
     left, right = sides
     return max(left, -1), max(right, -1)
@@ -137,7 +183,7 @@ def _refuse(dropout_p: float, alibi_slopes: Tensor | None) -> None:
         raise NotImplementedError("flash_attn: alibi_slopes is given, but ALiBi is not implemented")
 
 
-def _run(operation: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, with_lse: bool, **options: Any) -> Any:  # noqa: ANN401
+def _run(operation: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, with_lse: bool, **options: Any) -> Any:
     if not with_lse:
         return operation(q, k, v, **options)
     return (*operation(q, k, v, return_lse=True, **options), None)
