@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "attention/head_tile.hpp"
 #include "attention/sink.hpp"
 #include "kernels/box_copy.hpp"
@@ -94,7 +96,7 @@ class PortableAttentionKernel {
     }
   }
 
-  /// The tile's rows exist from `first` on, and `address(row, exists)` says where they lie.
+  /// The tile's rows exist from `first` on, and `address(row, exists)` says where each of the thread's lies, in turn.
   template <int Rows, int Columns, class Address>
   TILEWEFT_DEVICE static void load_rows(HeadTile<Rows, Columns>& tile, int columns, int first, const Address& address) {
     constexpr int panel = HeadTile<Rows, Columns>::panel_columns;
@@ -116,10 +118,12 @@ class PortableAttentionKernel {
   TILEWEFT_DEVICE static void load(Tile& tile, const TensorMap& map, const Place& place, int row) {
     const auto& layout = layout_in<TensorMapLayout>(map);
     const std::int64_t token = layout.stride_bytes[0];
-    const std::byte* const start = static_cast<const std::byte*>(layout.data) + place.layer * layout.stride_bytes[3] +
-                                   place.head * layout.stride_bytes[2] + (place.row + row) * token;
+    // One pointer steps down the rows: multiplied out, their 64-bit numbers would stay in registers for the whole loop.
+    const int first_line = Copier(ptx::opaque(ptx::thread_index())).first_line();
+    const std::byte* from = static_cast<const std::byte*>(layout.data) + place.layer * layout.stride_bytes[3] +
+                            place.head * layout.stride_bytes[2] + (place.row + row + first_line) * token;
     load_rows(tile, static_cast<int>(layout.sizes[0]), -row,
-              [&](int own, bool /*exists*/) { return start + own * token; });
+              [&](int /*own*/, bool /*exists*/) { return std::exchange(from, from + Copier::line_step * token); });
   }
 
   template <class Tile>
