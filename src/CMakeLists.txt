@@ -48,7 +48,8 @@ list(TRANSFORM kernels PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(TILEWEFT_KERNELS ${kernels} PARENT_SCOPE)
 
 if(TILEWEFT_CUDA)
-  add_library(tileweft_back_end OBJECT runtime/driver_cuda.cpp runtime/driver_cuda_nccl.cpp runtime/driver_cuda_sharing.cpp)
+  add_library(tileweft_back_end OBJECT runtime/driver_cuda.cpp runtime/driver_cuda_borrowing.cpp
+    runtime/driver_cuda_nccl.cpp runtime/driver_cuda_sharing.cpp)
   foreach(tier IN ITEMS sm70 sm80 sm90)
     tileweft_kernels(tileweft_back_end TIERS ${tier} FILES ${${tier}_kernels})
   endforeach()

@@ -45,6 +45,7 @@ Memory allocate_zeroed(int gpu, std::size_t bytes);
 /// Host memory that every GPU reaches at the same address.
 Memory allocate_pinned(int gpu, std::size_t bytes);
 /// Memory for the work that `stream` is given while it lives. It never waits for, or ties to, another stream.
+/// During a capture, it is the graph's for as long as that lives.
 Memory allocate_on_stream(int gpu, std::size_t bytes, Stream stream);
 /// Copies between host and GPU after the earlier work on `stream`, and waits for the copy.
 void copy_and_wait(int gpu, void* to, const void* from, std::size_t bytes, Stream stream);

@@ -3,48 +3,12 @@
 #include "runtime/driver_cuda.hpp"
 
 #include <bit>
-#include <limits>
 #include <map>
-#include <mutex>
 
 #include "runtime/driver.hpp"
 
 namespace tileweft::detail::driver {
 namespace {
-
-/// Allows one-time set-up for a scope, even if the first call comes while a graph is being captured.
-class OutsideCapture {
- public:
-  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
-/// Our own pool, because the default one may make a stream wait for another's free. Between ranks that share a
-/// GPU, that is a deadlock.
-cudaMemPool_t pool_of(int gpu) {
-  static std::mutex mutex;
-  static std::map<int, cudaMemPool_t> pools;
-  const std::scoped_lock lock(mutex);
-  if (const auto found = pools.find(gpu); found != pools.end()) return found->second;
-
-  const OutsideCapture outside;
-  cudaMemPoolProps properties{};
-  properties.allocType = cudaMemAllocationTypePinned;
-  properties.location.type = cudaMemLocationTypeDevice;
-  properties.location.id = gpu;
-  cudaMemPool_t pool = nullptr;
-  check(cudaMemPoolCreate(&pool, &properties), "create a memory pool");
-  int allow = 0;
-  check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &allow), "set up a memory pool");
-  std::uint64_t keep = std::numeric_limits<std::uint64_t>::max();
-  check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep), "set up a memory pool");
-  return pools[gpu] = pool;
-}
 
 /// A launch as the driver takes it, which is half a microsecond quicker than through the runtime. It points into
 /// itself.
@@ -172,16 +136,6 @@ Memory allocate_pinned(int gpu, std::size_t bytes) {
   void* data = nullptr;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "pin host memory");
   return {static_cast<std::byte*>(data), cudaFreeHost};
-}
-
-Memory allocate_on_stream(int gpu, std::size_t bytes, Stream stream) {
-  const OnGpu on(gpu);
-  void* data = nullptr;
-  check_allocation(cudaMallocFromPoolAsync(&data, bytes, pool_of(gpu), stream), gpu, bytes);
-  return {static_cast<std::byte*>(data), [gpu, stream](std::byte* memory) {
-            const OnGpu on_owner(gpu);
-            cudaFreeAsync(memory, stream);
-          }};
 }
 
 void copy_and_wait(int gpu, void* to, const void* from, std::size_t bytes, Stream stream) {

@@ -39,6 +39,18 @@ class OnGpu {
   int previous_ = -1;
 };
 
+/// Allows one-time set-up for a scope, even if the first call comes while a graph is being captured.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 inline void check_allocation(cudaError_t status, int gpu, std::size_t bytes) {
   if (status != cudaErrorMemoryAllocation) return check(status, "allocate memory");
   cudaGetLastError();

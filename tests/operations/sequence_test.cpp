@@ -88,6 +88,30 @@ TEST_F(Graph, ReplaysWithNewInputsBetweenDirectCalls) {
   for (const int ranks : gpu_is_emulated() ? std::vector{3} : std::vector{1, 2, 3, 4, 8}) replay_every_strategy(ranks);
 }
 
+TEST_F(Graph, OwnsWhatItsCallsBorrowed) {
+  if (gpu_is_emulated()) GTEST_SKIP() << "it tests the real driver";
+  namespace driver = detail::driver;
+  constexpr std::size_t bytes = 3000;
+  const auto stream = driver::create_stream(gpu.index);
+  const auto borrow = [&] { return driver::allocate_on_stream(gpu.index, bytes, stream.get()); };
+  std::byte* borrowed = nullptr;
+  const auto first = driver::capture(gpu.index, stream.get(), [&] {
+    borrowed = borrow().get();
+    const auto next_call = borrow();
+    EXPECT_EQ(next_call.get(), borrowed);
+    EXPECT_NE(borrow().get(), borrowed);
+    driver::fill(gpu.index, borrowed, std::byte{7}, bytes, stream.get());
+  });
+  const auto second = driver::capture(
+      gpu.index, stream.get(), [&] { driver::fill(gpu.index, borrow().get(), std::byte{9}, bytes, stream.get()); });
+  first();
+  second();
+  // The memory of an allocation node would be gone by now, or be the second graph's too.
+  std::vector<std::byte> kept(bytes);
+  driver::copy_and_wait(gpu.index, kept.data(), borrowed, bytes, stream.get());
+  EXPECT_EQ(kept, std::vector(bytes, std::byte{7}));
+}
+
 TEST_F(NewStreams, RunSideBySideThoughAllStartAtOnce) {
   constexpr int ranks = 8;
   const Trial trial({.m = 16, .n = 16, .k = 64}, gpu, {}, {Schedule::reduce_scatter_a, ranks, Strategy::unfused});
