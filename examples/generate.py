@@ -52,6 +52,8 @@ def generate(world: tileweft.World, arguments: argparse.Namespace) -> None:
             print("Compiling" if world.device.type == "cuda" else "The CPU has no graphs", file=sys.stderr)
         model.generate(**options | {"min_new_tokens": min(4, arguments.max_new_tokens)})
 
+    if arguments.seed is not None:
+        torch.manual_seed(arguments.seed)
     streamer = TimedStreamer(tokenizer) if world.rank == 0 else None
     model.generate(**options, streamer=streamer)
     if streamer is not None:
@@ -66,6 +68,7 @@ def main() -> None:
     parser.add_argument("--cuda-graphs", action="store_true", help="compile first, and decode from a graph")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0, help="0 takes the likeliest token")
+    parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: a GPU for each rank, if there are any")
     arguments = parser.parse_args()
     if not arguments.prompt or arguments.max_new_tokens < 1 or arguments.temperature < 0:

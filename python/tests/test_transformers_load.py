@@ -168,7 +168,7 @@ def test_processes_run_models_and_train_layers(ranks, device):
 
 def test_the_example_streams_text_once(device):
     arguments = ("w5 w9", "--model", GPTQ_MODEL, "--device", device, "--max-new-tokens", "6", "--temperature", "1")
-    output = output_of(launch("torchrun", 2, "../../examples/generate.py", *arguments, "--cuda-graphs"))
+    output = output_of(launch("torchrun", 2, "../../examples/generate.py", *arguments, "--cuda-graphs", "--seed", "0"))
     assert len(re.findall(r"w\d+.*\n+\d+ tokens, [\d.]+ tokens/s", output)) == output.count("tokens/s") == 1
 
 
