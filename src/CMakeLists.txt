@@ -29,7 +29,7 @@ endif()
 set(sm90_kernels
   attention/attention_bf16_sm90.cu attention/attention_f16_sm90.cu attention/cache_attention_sm90.cu
   attention/decode_sm90.cu conv/wgrad_sm90.cu
-  gemm/gemm_sm90.cu gemm/other_types_gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/split_gemm_sm90.cu
+  gemm/gemm_sm90.cu gemm/other_types_gemm_sm90.cu gemm/ping_pong_gemm_sm90.cu gemm/short_split_gemm_sm90.cu gemm/split_gemm_sm90.cu
   gemm/transposed_gemm_sm90.cu
   parallel/gather_gemm_sm90.cu parallel/other_scatter_gemm_sm90.cu parallel/ranks_decode_sm90.cu
   parallel/scatter_gemm_sm90.cu parallel/transposed_gather_gemm_sm90.cu parallel/transposed_scatter_gemm_sm90.cu

@@ -5,8 +5,14 @@
 
 #include "conv/choice.hpp"
 #include "conv/params.hpp"
+#include "kernels/slowest.hpp"
 
 namespace tileweft::detail {
+namespace {
+
+double portable_step(const Tiling& tiling) { return 0.35 + 0.0045 * tiling.columns; }
+
+}  // namespace
 
 double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape, const GpuModel& gpu) {
   const Tiling& tiling = choice.tiling;
@@ -16,30 +22,35 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   const auto boxes = [](int side) { return static_cast<double>(ceil_div(side, box_side)); };
   const double cells_down = ceil_div(rows, tiling.cell_rows());
   const double cells_across = ceil_div(columns, tiling.cell_columns());
-  const double a = boxes(std::min(rows, tiling.rows));
+  const double load = static_cast<double>(schedule.blocks()) / shape.sms;  // The clock falls as more SMs work.
   // A step is bound by the tensor cores, or by the boxes that a block receives.
-  const double step = std::max(
-      shape.tier == Tier::sm90 ? 0.00865 + 0.00259 * tiling.columns * tiling.rows / Hopper::rows
-                               : 0.35 + 0.0045 * tiling.columns,
-      (tiling.rows < Hopper::rows ? 0.94 : 1) * (0.16 + 0.0479 * (a + boxes(std::min(columns, tiling.columns)))));
-  // A pair of blocks gains most by sharing the longer operand.
-  const bool shares_longer = tiling.down > 1 ? columns >= rows : rows >= columns;
-  const double pair_cost = shares_longer ? 0.849 : 0.94;
+  const double multiply = shape.tier == Tier::sm90
+                              ? 0.000992 * (1 + 0.168 * load) * tiling.columns * tiling.rows / Hopper::short_rows
+                              : portable_step(tiling);
+  const double received = boxes(std::min(rows, tiling.rows)) + boxes(std::min(columns, tiling.columns));
+  const double receive = (0.0498 + 0.0362 * received) * (1 + 0.422 * load) * (tiling.rows < Hopper::rows ? 0.915 : 1);
+  const double step = slowest_of({multiply, receive});
   const bool scatters = choice.swapped || !shape.is_plain;
-  const double store = (scatters && choice.slices == 1 ? 0.394 : 1.36e-05) * tiling.columns;
+  const double store =
+      choice.slices > 1 ? 1.98e-5 * tiling.rows * tiling.columns : (scatters ? 0.151 : 0.00208) * tiling.columns;
   const int turns = ceil_div(schedule.items() - schedule.long_items, schedule.clusters - schedule.long_items);
-  const double compute = (tiling.cell_tiles() > 1 ? pair_cost : 1) * (schedule.long_items > 0 ? 1.04 : 1) *
-                         std::max(turns * (schedule.k_steps * step + store), schedule.long_steps * step + store);
-  const double l2 = 0.000655 * shape.bundles * shape.steps * (boxes(rows) * cells_across + boxes(columns) * cells_down);
-  // Fewer blocks keep fewer bytes in flight.
-  const double memory = 1.07e6 * (1 + 4.16e-05 * shape.sms / schedule.blocks()) *
+  const double compute = (schedule.long_items > 0 ? 1.02 : 1) *
+                         std::max(turns * (schedule.k_steps * step + 0.295 * store), schedule.long_steps * step);
+  // SMs that ask for a line at once are often served once, if it is not multicast. So a pair gains most by sharing the
+  // longer operand.
+  const bool shares_longer = tiling.down > 1 ? columns >= rows : rows >= columns;
+  const double l2 = (tiling.cell_tiles() == 1 ? 0.00039
+                     : shares_longer          ? 0.000164
+                                              : 0.000303) *
+                    shape.bundles * shape.steps * (boxes(rows) * cells_across + boxes(columns) * cells_down);
+  // Fewer blocks keep fewer bytes in flight, and those that need the same line each hold a place for it.
+  const double readers = cells_down * cells_across * tiling.cell_tiles();
+  const double memory = 1e6 * (0.929 + 0.012 / load + 0.0967 * std::log2(readers)) *
                         static_cast<double>(shape.input_bytes) / gpu.memory_bytes_per_second;
   const auto partial_bytes = static_cast<double>(padded_bytes(partials_of(choice, shape)));
-  const double sum = partial_bytes > 0 ? 0.00862 + (scatters ? 34.3 : 0) * shape.filters * shape.weights / 1e6 +
-                                             0.891e-6 * partial_bytes
-                                       : 0;
-  // The three overlap, but not fully.
-  return 1.75 + std::pow(std::pow(compute, 6) + std::pow(memory, 6) + std::pow(l2, 6), 1.0 / 6) + sum;
+  const double sum = 0.843 + (scatters ? 3.83e-5 : 1.14e-6) * shape.filters * shape.weights + 7.38e-7 * partial_bytes +
+                     0.00543 * choice.slices;
+  return 1.84 + slowest_of({compute, memory, l2}) + 0.295 * l2 + store + (partial_bytes > 0 ? sum : 0);
 }
 
 }  // namespace tileweft::detail

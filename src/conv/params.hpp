@@ -59,8 +59,6 @@ struct WgradParams {
   Divisor slices;
   int slice_steps;  ///< From the start of one slice to that of the next.
   int steps;        ///< Of all slices.
-  /// One warp takes longer over a step's coordinates than a small tile over its product. Four gain up to a fifth
-  /// there, and lose 3% with wider tiles.
   int loaders;
   bool is_pointwise;  ///< Then the maps are of matrices, [pixels, channels].
   bool scatters;      ///< Instead of storing.
@@ -99,7 +97,7 @@ struct UnfoldParams {
 struct SumSlicesParams {
   static constexpr int depth = 8;  ///< Loads that a lane has in flight.
 
-  Matrix partials;  ///< Those of the first slice, with the bundles' rows one after another.
+  std::byte* partials;  ///< A slice holds its bundles' rows one after another.
   std::int64_t slice_bytes;
   int quads;  ///< Of sums, in a slice.
   Divisor row_quads;
@@ -109,6 +107,7 @@ struct SumSlicesParams {
   float alpha;
   bool discards;  ///< Only if each cache line of the partials is read by one way.
   bool scatters;  ///< Otherwise `output` is laid out as the partials are.
+  bool is_flat;   ///< Whether it is aligned, has no addends, and holds each sum at the same index.
   Output output;
   Scatter scatter;
 };

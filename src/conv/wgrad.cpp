@@ -55,6 +55,14 @@ StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProbl
   return {.map = {}, .last_map = {}, .way = StoreParams::Way::lines, .alpha = problem.alpha, .output = Output()};
 }
 
+/// One warp takes longer over a step's coordinates than a small tile over its product. More gain up to a fifth there,
+/// and lose 3% with wider tiles.
+int loaders_for(const Tiling& tiling, bool is_pointwise) {
+  const int boxes = (tiling.rows + tiling.columns) / box_side;
+  if (boxes > 3) return 1;
+  return is_pointwise && boxes == 3 ? 2 : 4;
+}
+
 void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,
                      const Matrix& partials) {
   const auto& [x, dy] = plan.operands;
@@ -92,7 +100,7 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
                            .slices = Divisor(plan.choice.slices),
                            .slice_steps = slice_steps,
                            .steps = plan.operands.steps(),
-                           .loaders = !is_pointwise && tiling.rows * tiling.columns <= Hopper::rows * box_side ? 4 : 1,
+                           .loaders = loaders_for(tiling, is_pointwise),
                            .is_pointwise = is_pointwise,
                            .scatters = partials.empty() && !plan.stores_output,
                            .a_prefetch = prefetch_of(a, pixels),
@@ -116,6 +124,7 @@ void sum_depthwise(const Queue& queue, const WgradPlan& plan, const WgradProblem
 void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, Matrix partials) {
   const int rows = static_cast<int>(partials.rows);
   partials.rows *= plan.operands.x.bundles;
+  partials.columns = partials.row_stride;
   partials.batches = 1;
   const std::int64_t quads = partials.rows * partials.columns / 4;
   // Lanes share slices until there are enough threads to keep L2 busy.
@@ -124,8 +133,13 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
     ++ways_log2;
   // Partials that the next inputs push out of L2 would be written to memory, for nothing.
   const bool has_whole_lines = partials.columns % 32 == 0 && ways_log2 <= 2;
-  const Output output = plan.output.value_or(Output());
-  const SumSlicesParams params{.partials = partials,
+  const Output plain = plan.output.value_or(Output());
+  const Output output = plan.choice.swapped ? plain.transposed() : plain;
+  const Matrix& dw = output.matrix;
+  const bool is_flat = plan.output && output.aligned && output.addend_count == 0 && dw.rows == rows &&
+                       dw.columns == partials.columns && dw.row_stride == dw.columns &&
+                       (dw.batches == 1 || dw.batch_stride == rows * dw.columns);
+  const SumSlicesParams params{.partials = partials.data,
                                .slice_bytes = static_cast<std::int64_t>(padded_bytes(partials)),
                                .quads = static_cast<int>(quads),
                                .row_quads = Divisor(static_cast<int>(partials.columns / 4)),
@@ -135,10 +149,13 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
                                .alpha = problem.alpha,
                                .discards = has_whole_lines && plan.streams_past_cache,
                                .scatters = !plan.output,
-                               .output = plan.choice.swapped ? output.transposed() : output,
+                               .is_flat = is_flat,
+                               .output = output,
                                .scatter = scatter_of(plan, problem)};
+  // Only one block fits beside a GEMM's, and a second holds up the next call's. But others take too long alone.
   const std::int64_t pieces = ceil_div(quads << ways_log2, StreamingKernel::threads);
-  const int blocks = StreamingKernel::grid_for(pieces, queue.processors).blocks;
+  const int blocks = is_flat ? static_cast<int>(std::min<std::int64_t>(pieces, queue.processors))
+                             : StreamingKernel::grid_for(pieces, queue.processors).blocks;
   queue.launch("sum_slices", {.blocks = blocks, .dependent = true}, params);
 }
 

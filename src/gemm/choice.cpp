@@ -20,7 +20,7 @@ std::int64_t cells_of(const Tiling& tiling, const GemmShape& turned) {
 
 /// Whether every block of a cluster would have something to do.
 bool suits(const Tiling& tiling, const GemmShape& turned) {
-  return (tiling.down - 1) * Hopper::rows < turned.m && (tiling.across - 1) * tiling.columns < turned.n &&
+  return (tiling.down - 1) * tiling.rows < turned.m && (tiling.across - 1) * tiling.columns < turned.n &&
          (tiling.splits == 1 || tiling.splits * 2 * Hopper::depth <= turned.k);
 }
 
@@ -43,7 +43,7 @@ void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, cons
   choices.push_back(choice);
   // A start in step merges one operand's requests, so the other must be multicast.
   const bool is_pair = tiling.cell_tiles() == 2 && tiling.splits == 1;
-  if (is_pair && has_known_groups(gpu) && count <= resident && turned.m > Hopper::rows && turned.n > tiling.columns) {
+  if (is_pair && has_known_groups(gpu) && count <= resident && turned.m > tiling.rows && turned.n > tiling.columns) {
     choices.push_back({choice.pattern, choice.transposed, tiling, true});
   }
 }
@@ -54,10 +54,14 @@ void add_tilings(std::vector<GemmChoice>& choices, GemmChoice choice, const Gemm
   for (const auto& [down, across] : cells) {
     // A block's part of a tile must be whole groups of 8 lines.
     if (choice.tiling.columns / down % 8 != 0) continue;
-    const int most_splits = choice.pattern == GemmPattern::split ? max_cluster_blocks / (down * across) : 1;
+    // Cells of four never gain by taking turns or by splitting K.
+    const bool is_four = down * across == 4;
+    if (is_four && choice.pattern == GemmPattern::ping_pong) continue;
+    const int most_splits = choice.pattern == GemmPattern::split && !is_four ? max_cluster_blocks / (down * across) : 1;
     for (int splits = 1; splits <= most_splits; ++splits) {
-      choice.tiling = {choice.tiling.columns, down, across, splits};
-      add_choice(choices, choice, shape, gpu);
+      choice.tiling = {choice.tiling.columns, down, across, splits, choice.tiling.rows};
+      if (slabs_received(choice.tiling.rows, splits) <= slabs_receivable(choice.tiling.rows, choice.tiling.columns))
+        add_choice(choices, choice, shape, gpu);
     }
   }
 }
@@ -89,8 +93,8 @@ std::string_view name_of(GemmPattern pattern) {
 }
 
 std::string GemmChoice::text() const {
-  return fmt::format("{} {} 128x{} {}x{}x{}{}", name_of(pattern), transposed ? "b*a" : "a*b", tiling.columns,
-                     tiling.down, tiling.across, tiling.splits, in_step ? " in step" : "");
+  return fmt::format("{} {} {}x{} {}x{}x{}{}", name_of(pattern), transposed ? "b*a" : "a*b", tiling.rows,
+                     tiling.columns, tiling.down, tiling.across, tiling.splits, in_step ? " in step" : "");
 }
 
 std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu) {
@@ -100,7 +104,7 @@ std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu
     const GemmShape turned = transposed ? shape.transposed() : shape;
     for (const TileForm& form : forms) {
       if (form.a == turned.a && form.b == turned.b)
-        add_tilings(choices, {pattern, transposed, {form.columns}}, shape, gpu);
+        add_tilings(choices, {pattern, transposed, {.columns = form.columns, .rows = form.rows}}, shape, gpu);
     }
   };
   if (!shape.is_16_bit) {
@@ -111,8 +115,10 @@ std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu
   add(GemmPattern::dense, dense_forms, shape.d_is_column_major);
   add(GemmPattern::dense, transposed_forms, shape.d_is_column_major);
   add(GemmPattern::ping_pong, ping_pong_forms, shape.d_is_column_major);
-  add(GemmPattern::split, split_forms, false);
-  add(GemmPattern::split, split_forms, true);
+  for (const bool transposed : {false, true}) {
+    add(GemmPattern::split, split_forms, transposed);
+    add(GemmPattern::split, short_split_forms, transposed);
+  }
   return choices;
 }
 

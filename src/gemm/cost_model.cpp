@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "gemm/choice.hpp"
+#include "kernels/slowest.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -29,31 +30,46 @@ class Estimate {
         blocks_(cells_ * tiling_.cluster_blocks() / waves_ / share_) {}
 
   [[nodiscard]] double total() const {
-    // Streams that nearly tie hold each other up. Traffic to L2 also costs power, and so clock.
-    const double slowest = std::pow(std::pow(on_sms(), 6) + std::pow(in_l2(), 6) + std::pow(in_memory(), 6), 1.0 / 6);
-    const double start = 1.8 + (choice_.in_step ? 1.03 : 0) + (tiling_.cell_tiles() > 1 ? 0.057 : 0) +
-                         (choice_.pattern == GemmPattern::split ? 0.1 : 0);
-    // With no strips to keep, a split kernel has a stage or two more.
-    const double deeper = choice_.pattern == GemmPattern::split && waves_ == 1
-                              ? 0.000289 * ceil_div(schedule_.k_steps, tiling_.splits)
-                              : 0;
-    return start - deeper + slowest + 0.0699 * in_l2() + end();
+    // What blocks read from L2 again delays what comes from memory. It also costs power, and so clock.
+    const double repeated = in_l2(false);
+    return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.2 * repeated}) + 0.0699 * repeated + end();
   }
 
  private:
+  [[nodiscard]] double start() const {
+    // Blocks that fit beside those of the call before have started by the time that it ends.
+    const double late = 2 * blocks_ > gpu_.sms() ? 0.2 : 0;
+    return 1.93 + (choice_.in_step ? 1.68 : late) + 0.1 * (tiling_.cell_tiles() - 1) +
+           (choice_.pattern == GemmPattern::split ? 0.1 : 0);
+  }
+
   [[nodiscard]] double on_sms() const {
-    // The clock falls as more SMs work.
-    const double load = blocks_ / gpu_.sms();
-    const double multiply = 0.00195 * tiling_.columns * (1 + 0.409 * load);
-    // An SM takes in 64 bytes a cycle, and the copy engine is slow to make up rows that lie past an operand's edge.
-    const double missing = ((cells_down_ * tiling_.cell_rows() - rows_) / std::min(waves_, cells_down_) +
-                            (cells_across_ * tiling_.cell_columns() - columns_) / std::min(waves_, cells_across_)) /
-                           tiling_.cell_tiles();
-    const double receive =
-        0.000796 * (Hopper::rows + tiling_.columns + 13.7 * std::max(missing - 12, 0.0)) * (1 + 0.591 * load);
     const double steps =
         (waves_ - (schedule_.halved_cells > 0 ? 0.35 : 0)) * ceil_div(schedule_.k_steps, tiling_.splits);
-    return steps * std::max(multiply, receive) + (waves_ - 1) * between_tiles();
+    return steps * step() + (waves_ - 1) * between_tiles();
+  }
+
+  [[nodiscard]] double step() const {
+    // The clock falls as more SMs work.
+    const double load = blocks_ / gpu_.sms();
+    const double groups = static_cast<double>(tiling_.rows) / Hopper::short_rows;
+    const double multiply = 0.00114 * groups * tiling_.columns * (1 + 0.13 * load);
+    // Each warpgroup reads all of b from shared memory.
+    const double read = 0.000672 * groups * (Hopper::short_rows + tiling_.columns);
+    const double lines =
+        lines_of(rows_, tiling_.rows, tiling_.down) + lines_of(columns_, tiling_.columns, tiling_.across);
+    const double receive = 0.000884 * lines * (1 + 0.213 * load);
+    const double ask = tiling_.cell_tiles() > 1 ? 0.131 : 0.114;
+    return std::max(multiply, slowest_of({read, receive, ask}));
+  }
+
+  /// What a block's part of an operand is worth, if a cell is `tiles` long. The copy engine is slow to make up rows
+  /// that lie past the edge, but is not asked for them if there is one tile.
+  [[nodiscard]] double lines_of(double extent, int side, int tiles) const {
+    if (extent <= side && side < wide_cell_side) return extent;
+    const double cells = std::ceil(extent / (side * tiles));
+    const double missing = (cells * side * tiles - extent) / std::min(waves_, cells) / tiling_.cell_tiles();
+    return side + 3.0 * std::max(missing - 12, 0.0);
   }
 
   [[nodiscard]] double between_tiles() const {
@@ -61,17 +77,19 @@ class Estimate {
     return choice_.pattern == GemmPattern::dense ? 0.00716 * tiling_.columns : 2.54 + combine();
   }
 
-  [[nodiscard]] double in_l2() const {
-    const double lines = rows_ / cells_down_ * line_cost(tiling_.across, cells_across_) +
-                         columns_ / cells_across_ * line_cost(tiling_.down, cells_down_);
-    return cells_ * schedule_.k_steps * lines * line_bytes / (11.9e6 * share_);
+  [[nodiscard]] double in_l2(bool counts_first_reads) const {
+    const auto lines = [&](double extent, double cells, int sharers, double readers) {
+      return extent / cells * (line_cost(sharers, readers) - (counts_first_reads ? 0 : 1 / readers));
+    };
+    const double all = lines(rows_, cells_down_, tiling_.across, cells_across_) + lines(columns_, cells_across_, tiling_.down, cells_down_);
+    return cells_ * schedule_.k_steps * std::max(all, 0.0) * line_bytes / (11.9e6 * share_);
   }
 
   /// Of a line that `sharers` blocks of a cluster load together, and `readers` clusters need. Requests for one line
   /// from neighbouring SMs merge, but multicast ones queue at the line's slice of L2.
   [[nodiscard]] double line_cost(int sharers, double readers) const {
     // Over several waves, a panel bounds those that need it at once.
-    if (sharers > 1) return 1 + 0.229 * std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
+    if (sharers > 1) return 1 + (sharers > 2 ? 0.2 : 0.229) * std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
     if (readers == 1) return 1;
     // Under a limit, our SMs are few of each other's neighbours, and blocks that drift apart then miss in L2.
     if (waves_ > 1) return share_ < 1 ? 1.5 : 0.9;
@@ -82,14 +100,15 @@ class Estimate {
     const double bytes = 2 * batches_ * ((rows_ + columns_) * depth_ + 0.377 * rows_ * columns_);
     // SMs do not get equal shares of the bandwidth, which many short blocks even out.
     const double blocks = choice_.pattern == GemmPattern::split ? blocks_ * waves_ : blocks_;
-    return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1 + 6.83 / blocks);
+    return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1.06 + 2.0 / blocks);
   }
 
   /// Adding up the splits, and storing sideways.
   [[nodiscard]] double combine() const {
     const double width = tiling_.columns;
-    const double adding = 0.117 + (0.00837 * width + 1.57 * tiling_.splits) * width / Hopper::rows;
-    return (tiling_.splits > 1 ? adding : 0) + (sideways_ ? 0.0314 * width : 0);
+    const int slabs = ceil_div(tiling_.rows / Hopper::warp_rows, tiling_.splits);  // That a block adds up.
+    const double adding = 0.2 + (0.0015 + 0.001 * slabs) * width * (tiling_.splits - 1) + 0.03 * tiling_.splits;
+    return (tiling_.splits > 1 ? adding : 0) + (sideways_ ? 0.015 * width : 0);
   }
 
   /// From the last multiplication until the output is stored.

@@ -35,7 +35,8 @@ void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& probl
   const GemmProblem turned = plan.transposed ? problem.transposed() : problem;
   if (!queue.device.is_cuda()) return gemm_on_cpu(turned, queue.processors);
   LoopParams loop = set_up_loop(queue, plan.loop, turned.a, turned.b, turned.d().dtype, workspace);
-  if (plan.dependent) loop.prefetch = plan_prefetch(turned.a, turned.b, plan.loop.schedule.tiling);
+  if (plan.dependent)
+    loop.prefetch = plan_prefetch(turned.a, turned.b, plan.loop.schedule, model_of(queue.device.index));
   Grid grid = plan.loop.grid();
   grid.dependent = plan.dependent;
   queue.launch(plan.kernel, grid, GemmParams{loop, set_up_store(queue, plan.loop, turned.output, turned.alpha)});

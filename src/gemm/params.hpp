@@ -14,7 +14,7 @@ struct GemmParams {
 
 /// A persistent grid, whose tiles go straight to the output.
 inline constexpr std::string_view dense_name = "gemm";
-inline constexpr std::array dense_forms{TileForm{64},  TileForm{80},  TileForm{128},
+inline constexpr std::array dense_forms{TileForm{64},  TileForm{80},  TileForm{112}, TileForm{128},
                                         TileForm{160}, TileForm{192}, TileForm{256}};
 inline constexpr std::array transposed_forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Major::mn, Major::k},
                                              TileForm{256, Major::mn, Major::mn}};
@@ -36,6 +36,13 @@ inline constexpr std::array split_forms{TileForm{16},
                                         TileForm{32, Major::mn, Major::k},
                                         TileForm{128, Major::mn, Major::k},
                                         TileForm{128, Major::mn, Major::mn}};
+
+/// The same with one warpgroup. Shared memory is what bounds a small tile, and this reads b from it once, not twice.
+constexpr TileForm short_form(int columns, Major a = Major::k, Major b = Major::k) {
+  return {columns, a, b, Hopper::short_rows};
+}
+inline constexpr std::array short_split_forms{short_form(16), short_form(32),  short_form(48),  short_form(64),
+                                              short_form(96), short_form(112), short_form(128), short_form(160)};
 
 /// The portable tier has only the persistent grid. Its narrowest tile can also store a column-major output.
 inline constexpr int sideways_columns = 32;

@@ -5,88 +5,84 @@
 
 namespace tileweft::detail {
 
-/// The sink of a cluster that computes one cell and ends. If K is split, every warp leaves its slab in shared memory,
-/// where the stages were, and the splits deal the tile's slabs between them: each is summed, in order of K, by one
-/// warp, which then stores it. So splitting K needs no workspace and no second kernel.
-///
-/// The block's other warps must call `meet` once, and all must end with `meet` again, so that no block leaves while
-/// another is reading its slabs.
+/// The sink of a cluster that computes one cell and ends. If K is split, the splits deal the tile's slabs between them.
+/// Each slab is sent to its owner's shared memory, where one warp adds it up in a fixed order and stores it. So
+/// splitting K needs no workspace and no second kernel, and a block leaves as soon as its own slabs are done.
+template <int Rows>
 class ClusterSink {
  public:
-  template <class Ring>
-  TILEWEFT_DEVICE ClusterSink(const StoreParams& params, const LoopParams& loop, Ring& ring, int warp)
-      : loop_(loop), reused_(reinterpret_cast<Reused&>(ring)), store_(params, reused_.strips[warp]), warp_(warp) {
-    static_assert(sizeof(Reused) <= sizeof(Ring));
-  }
+  static constexpr int warps = Rows / Hopper::warp_rows;
 
-  TILEWEFT_DEVICE static void meet(const LoopParams& loop) {
-    if (loop.schedule.tiling.splits > 1) ptx::sync_cluster_shared();
+  /// For each warp, one that completes when the other splits' terms have come. Each awaits one arrival.
+  using Barriers = std::array<Mbarrier, warps>;
+  template <int Columns>
+  using Inbox = std::array<Vector, slabs_receivable(Rows, Columns) * Hopper::warp_rows * Columns / 4>;
+
+  /// Its strips lie where the stages were.
+  template <class LoopShared>
+  TILEWEFT_DEVICE ClusterSink(const StoreParams& params, const LoopParams& loop, LoopShared& shared, int warp)
+      : store_(params, reinterpret_cast<Strips&>(shared.ring)[warp]), tiling_(loop.schedule.tiling), splits_(loop.schedule.splits), received_(shared.pattern[warp]), inbox_(shared.inbox.data()), warp_(warp), split_(seat_of(loop).split) {
+    static_assert(sizeof(Strips) <= sizeof shared.ring);
   }
 
   template <int Columns>
   TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
-    ptx::sync_named(1, Hopper::consumer_warps * warp_size);  // The other warpgroup may still be reading the stages.
-    if (loop_.schedule.tiling.splits == 1 || combine(slab)) store_.write<true>(slab, tile, row);
+    const int owner = warp_ * tiling_.splits / warps;
+    if (owner != split_) send(slab, owner);
+    ptx::sync_named(1, warps * warp_size);  // Other warps may still be reading the stages.
+    if (owner != split_) return;
+    if (tiling_.splits > 1) receive(slab);
+    store_.write<true>(slab, tile, row);
   }
 
   TILEWEFT_DEVICE static void finish() { StoreSink<Tier::sm90>::finish(); }
 
  private:
-  using Quad = Packed<DType::f32, 4>;
+  using Quad = std::array<float, 4>;
 
-  /// Adding up wider tiles takes longer than they gain.
-  static constexpr int widest = 128;
-
-  struct Reused {
-    Strips strips;
-    std::array<Quad, Hopper::rows * widest / 4> slabs;
-  };
-
-  /// Returns whether this warp is the one that holds the sum.
+  /// This lane's first place for one of the other splits' terms of this warp's slab.
   template <int Columns>
-  TILEWEFT_DEVICE bool combine(Slab<Columns>& slab) const {
-    static_assert(Columns <= widest);
-    constexpr int quads = Columns / 8;
-    const Tiling& tiling = loop_.schedule.tiling;
-    const int own_split = seat_of(loop_).split;
-    const bool sums_up = warp_ * tiling.splits / Hopper::consumer_warps == own_split;
-    // The first two terms of a sum commute, so either may stay in registers.
-    const bool keeps = sums_up && own_split < 2;
-    Quad* own = &reused_.slabs[warp_ * quads * warp_size + ptx::lane_index()];
-    if (!keeps) {
-      TILEWEFT_UNROLL
-      for (int i = 0; i < quads; ++i) Quad::store(reinterpret_cast<std::byte*>(own + i * warp_size), &slab.sums[4 * i]);
-      slab.sums = {};
-    }
-    meet(loop_);
-    if (!sums_up) return false;
-
-    // Narrow slabs are fetched from several splits at once, since each round trip takes a fifth of a microsecond.
-    constexpr int at_once = std::max(16 / quads, 1);
-    const int first_block = ptx::block_in_cluster() & (tiling.cell_tiles() - 1);
-    TILEWEFT_NO_UNROLL
-    for (int first = keeps ? 1 : 0; first < tiling.splits; first += at_once) {
-      TILEWEFT_UNROLL
-      for (int term = first; term < first + at_once; ++term) {
-        const int split = keeps && term == 1 ? 1 - own_split : std::min(term, tiling.splits - 1);
-        const std::byte* theirs =
-            ptx::in_block(reinterpret_cast<const std::byte*>(own), first_block + split * tiling.cell_tiles());
-        TILEWEFT_UNROLL
-        for (int i = 0; i < quads; ++i) {
-          const Quad quad =
-              at_once == 1 || term < tiling.splits ? Quad::load(theirs + i * warp_size * sizeof(Quad)) : Quad{};
-          TILEWEFT_UNROLL
-          for (int j = 0; j < 4; ++j) slab.sums[4 * i + j] += quad[j];
-        }
-      }
-    }
-    return true;
+  [[nodiscard]] TILEWEFT_DEVICE Vector* place_of(int term) const {
+    const int slab = splits_.divide(warp_ * tiling_.splits % warps);  // Among those of its owner.
+    return inbox_ + (slab * (tiling_.splits - 1) + term) * (Columns / 8) * warp_size + ptx::lane_index();
   }
 
-  const LoopParams& loop_;
-  Reused& reused_;
+  template <int Columns>
+  TILEWEFT_DEVICE void send(const Slab<Columns>& slab, int owner) const {
+    Vector* const to = place_of<Columns>(split_ < owner ? split_ : split_ - 1);
+    const int block = ptx::block_in_cluster() + (owner - split_) * tiling_.cell_tiles();
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Columns / 8; ++i) {
+      const Quad quad{slab.sums[4 * i], slab.sums[4 * i + 1], slab.sums[4 * i + 2], slab.sums[4 * i + 3]};
+      ptx::store_in_block(to[i * warp_size], std::bit_cast<Vector>(quad), received_, block);
+    }
+  }
+
+  template <int Columns>
+  TILEWEFT_DEVICE void receive(Slab<Columns>& slab) const {
+    const int terms = tiling_.splits - 1;
+    if (ptx::elect_one()) ptx::arrive_expecting(received_, terms * warp_size * sizeof slab);
+    ptx::sync_warp();
+    const Vector* from = place_of<Columns>(0);
+    ptx::wait(received_, 0);
+    TILEWEFT_NO_UNROLL
+    for (int term = 0; term < terms; ++term) {
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Columns / 8; ++i, from += warp_size) {
+        const auto quad = std::bit_cast<Quad>(Vector(*from));
+        TILEWEFT_UNROLL
+        for (int j = 0; j < 4; ++j) slab.sums[4 * i + j] += quad[j];
+      }
+    }
+  }
+
   StoreSink<Tier::sm90> store_;
+  const Tiling& tiling_;
+  const Divisor& splits_;
+  Mbarrier& received_;
+  Vector* inbox_;
   int warp_;
+  int split_;
 };
 
 }  // namespace tileweft::detail

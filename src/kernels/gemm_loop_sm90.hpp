@@ -3,6 +3,7 @@
 #include "kernels/gemm_pattern.hpp"
 #include "kernels/pipeline.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
 
 namespace tileweft::detail {
@@ -28,6 +29,9 @@ struct GemmLoop {
       register_limit > 0 ? register_limit + (register_limit - Pattern::producer_registers) / (2 * consumer_warps) * 8
                          : Pattern::consumer_registers;
 
+  /// Otherwise every warp has all that it can use from the start.
+  static constexpr bool moves_registers = register_limit > 0 || consumer_warps > warps_per_warpgroup;
+
   /// Elements of K in a step.
   static constexpr int depth = line_bytes / size_of(Type);
   static_assert(size_of(Type) == 2 || (AMajor == Major::k && BMajor == Major::k),
@@ -43,15 +47,17 @@ struct GemmLoop {
   };
 
   using OwnStrips = std::array<StripPair, Pattern::has_strips ? consumer_warps : 0>;
+  using Inbox = Pattern::template Inbox<Columns>;
 
   /// As many as fit. Of an SM's 228 KiB, one goes to the system, and one to barriers and alignment.
-  static constexpr int stages = ((228 - 2) * 1024 - sizeof(OwnStrips) / 1024 * 1024) / sizeof(Stage);
+  static constexpr int stages = ((228 - 2) * 1024 - (sizeof(OwnStrips) + sizeof(Inbox)) / 1024 * 1024) / sizeof(Stage);
   using Cursor = Pipeline<stages>::Cursor;
   static_assert(!Pattern::source_loads || stages >= warps_per_warpgroup, "a loader could mistake one lap for another");
 
   struct Shared {
     std::array<Stage, stages> ring;
     OwnStrips strips;
+    Inbox inbox;
     Pattern::Shared pattern;
     Pipeline<stages> pipeline;
     std::array<Mbarrier, 2> turns;  ///< For ping-pong: whose turn it is at the tensor cores.
@@ -60,37 +66,26 @@ struct GemmLoop {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     // The broadcast lets the compiler see that the whole warp takes one branch.
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    if (warp == 0 && params.loop.schedule.k_steps > 0 && ptx::elect_one()) {
-      ptx::prefetch_map(params.loop.a.map);
-      ptx::prefetch_map(params.loop.b.map);
-    }
-
-    if (warp == 1 && ptx::elect_one()) {
-      shared.pipeline.init(1, consumer_warps / slabs * params.loop.schedule.tiling.cell_tiles());
-      if constexpr (Pattern::ping_pong) {
-        for (Mbarrier& turn : shared.turns) ptx::init(turn, warps_per_warpgroup);
-      }
-      Courier::open(params, shared.pattern);
-      ptx::fence_barrier_init();
-    }
-    ptx::sync_warp();
-    ptx::sync_cluster_shared();
-
     if (warp < warps_per_warpgroup) {
-      ptx::shrink_registers<Pattern::producer_registers>();
+      ptx::arrive_in_cluster();
+      if constexpr (moves_registers) ptx::shrink_registers<Pattern::producer_registers>();
       if (warp < loaders_of(params)) {
         produce(params, shared, {warp, loaders_of(params)});
       } else {
+        ptx::wait_for_cluster();
         Courier::run(params, shared.pattern, warp - 1);
       }
     } else {
+      set_up(params, shared, warp - warps_per_warpgroup);
+      ptx::arrive_in_cluster();
+      ptx::wait_for_cluster();
       const int thread = ptx::thread_index() - warps_per_warpgroup * warp_size;
       if constexpr (Pattern::source_loads) {
         Pattern::Source::prefetch(params, thread);
       } else if (Pattern::overlaps) {
         prefetch(params.loop, thread);
       }
-      ptx::grow_registers<consumer_registers>();
+      if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
       consume(params, shared, warp - warps_per_warpgroup);
       Courier::assist(params, shared.pattern);
     }
@@ -113,20 +108,41 @@ struct GemmLoop {
     }
   }
 
+  /// For the consumers, while the loaders work out their first tile. The block that starts last is the one that ends
+  /// last, so every cycle before its first load counts.
+  TILEWEFT_DEVICE static void set_up(const Params& params, Shared& shared, int warp) {
+    if (warp == 1 && params.loop.schedule.k_steps > 0 && ptx::elect_one()) {
+      ptx::prefetch_map(params.loop.a.map);
+      ptx::prefetch_map(params.loop.b.map);
+    }
+    if (warp == 2 && ptx::elect_one()) {
+      shared.pipeline.init(1, consumer_warps / slabs * params.loop.schedule.tiling.cell_tiles());
+      if constexpr (Pattern::ping_pong) {
+        for (Mbarrier& turn : shared.turns) ptx::init(turn, warps_per_warpgroup);
+      }
+      Courier::open(params, shared.pattern);
+      ptx::fence_barrier_init();
+    }
+    ptx::sync_warp();
+  }
+
   /// For the consumers. It keeps memory busy while the kernel before this one ends.
   TILEWEFT_DEVICE static void prefetch(const LoopParams& loop, int thread) {
     const Tile tile = *tiles_of(loop);
-    const int step = tile.k_begin + thread % 4;
-    if (thread % 4 >= loop.prefetch.steps || step >= tile.k_end) return;
+    const int end_step = std::min(tile.k_begin + loop.prefetch.steps, tile.k_end);
     const auto share = [&](const PrefetchParams::Operand& operand, int first_row, int rows, int own) {
+      constexpr int rows_at_once = consumer_warps * warp_size / 4;
       const int end_row = std::min(first_row + rows, static_cast<int>(operand.matrix.rows));
-      if (own >= rows) return;
       TILEWEFT_NO_UNROLL
-      for (int row = first_row + own + thread / 4 * operand.sharers; row < end_row; row += 64 * operand.sharers)
-        ptx::prefetch_line(operand.matrix.at(tile.batch, row, step * depth));
+      for (int step = tile.k_begin + thread % 4; step < end_step && own < rows; step += 4) {
+        TILEWEFT_NO_UNROLL
+        for (int row = first_row + own + thread / 4 * operand.sharers; row < end_row;
+             row += rows_at_once * operand.sharers)
+          ptx::prefetch_line(operand.matrix.at(tile.batch, row, step * depth));
+      }
     };
-    share(loop.prefetch.a, tile.row, Hopper::rows, tile.column / Columns);
-    share(loop.prefetch.b, tile.column, tile.columns, tile.row / Hopper::rows);
+    share(loop.prefetch.a, tile.row, Pattern::rows, tile.column / Columns);
+    share(loop.prefetch.b, tile.column, tile.columns, tile.row / Pattern::rows);
   }
 
   TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, Turn turn) {
@@ -134,10 +150,13 @@ struct GemmLoop {
     const Tiling& tiling = loop.schedule.tiling;
     const Sharing a = Sharing::of(tiling.across, seat_of(loop).across, tiling.down);
     const Sharing b = Sharing::of(tiling.down, seat_of(loop).down, 1);
+    Scheduler tiles = tiles_of<Tier::sm90, Pattern::idle_clusters>(loop);
+    Tile tile = *tiles;
+    for (int* field : {&tile.batch, &tile.row, &tile.column, &tile.k_begin, &tile.k_end}) *field = ptx::opaque(*field);
+    ptx::wait_for_cluster();
     typename Pattern::Source source(params, shared.pattern);
     Cursor cursor;
-    for (const Tile tile : tiles_of<Tier::sm90, Pattern::idle_clusters>(loop)) {
-      if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
+    for (; tiles != Scheduler::end(); ++tiles, tile = *tiles) {
       source.wait_until_ready(tile);
       if (ptx::elect_one()) {
         if constexpr (Pattern::source_loads) {
@@ -154,13 +173,15 @@ struct GemmLoop {
       cursor.skip(tile.k_end - tile.k_begin);
       turn.first = (turn.first - (tile.k_end - tile.k_begin)) & (turn.loaders - 1);
     }
-    if (Pattern::overlaps) ptx::let_next_kernel_start();
+    if (Pattern::overlaps) {
+      ptx::wait_for_earlier_kernel();
+      ptx::let_next_kernel_start();
+    }
     // A block must not leave while another may still arrive on its barriers.
     TILEWEFT_NO_UNROLL
     for (int i = 0; i < stages && tiling.cell_tiles() > 1 && (!Pattern::source_loads || turn.first == 0);
          ++i, cursor.advance())
       shared.pipeline.wait_until_empty(cursor);
-    source.finish();
   }
 
   /// By at most one lap, which is quicker than `skip`.
@@ -175,6 +196,7 @@ struct GemmLoop {
   TILEWEFT_DEVICE static void for_each_step(Shared& shared, Cursor cursor, const Tile& tile, Turn turn, int bytes,
                                             const Action& action) {
     advance(cursor, turn.first);
+    if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
     TILEWEFT_NO_UNROLL
     for (int step = tile.k_begin + turn.first; step < tile.k_end; step += turn.loaders, advance(cursor, turn.loaders)) {
       Mbarrier& full = shared.pipeline.full[cursor.stage];
@@ -188,9 +210,10 @@ struct GemmLoop {
   template <Request A, Request B>
   TILEWEFT_DEVICE static void load(const LoopParams& loop, Shared& shared, Cursor cursor, const Tile& tile,
                                    const Sharing& a, const Sharing& b) {
-    for_each_step(shared, cursor, tile, {0, 1}, (Hopper::rows + tile.columns) * line_bytes,
+    for_each_step(shared, cursor, tile, {0, 1},
+                  (loop.a.loaded_rows + std::min(loop.b.loaded_rows, tile.columns)) * line_bytes,
                   [&](Stage& stage, int step, Mbarrier& full) {
-                    stage.a.template load<A>(loop.a, a, tile.batch, tile.row, Hopper::rows, step * depth, full);
+                    stage.a.template load<A>(loop.a, a, tile.batch, tile.row, Pattern::rows, step * depth, full);
                     stage.b.template load<B>(loop.b, b, tile.batch, tile.column, tile.columns, step * depth, full);
                   });
   }

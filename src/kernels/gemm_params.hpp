@@ -37,6 +37,9 @@ struct OperandParams {
   TensorMap map;
   int batch_step;          ///< 0 if one matrix serves every batch, else 1.
   bool read_once = false;  ///< Whether each row is needed by one block alone.
+  /// Of a tile. It is fewer for a small operand, since the copy engine is slow to make up rows past the edge. The
+  /// others feed only sums that are never stored.
+  int loaded_rows = 0;
 };
 
 /// What to bring into L2 while the kernel before this one ends: the first steps of the K-major operands.
@@ -49,7 +52,7 @@ struct PrefetchParams {
 
   Operand a = {};
   Operand b = {};
-  int steps = 0;  ///< At most 4.
+  int steps = 0;
 };
 
 struct LoopParams {

@@ -15,7 +15,6 @@ struct LocalPattern {
     template <class Params, class State>
     TILEWEFT_DEVICE Source(const Params& /*params*/, State& /*shared*/) {}
     TILEWEFT_DEVICE void wait_until_ready(const Tile& /*tile*/) {}
-    TILEWEFT_DEVICE void finish() {}
   };
 
   /// Moves data between blocks or ranks. One thread of each block calls `open` before all else; the spare warps call
@@ -32,8 +31,8 @@ struct LocalPattern {
     TILEWEFT_DEVICE static void close(const Params& /*params*/) {}
   };
 
-  /// Whether the operands are other than matrices. The first `params.loaders` warps, 1 or 4, then take steps in turn.
-  /// One thread of each calls `Source::load(tile, a, b, for_each_step)`, and `for_each_step(bytes, action)` calls
+  /// Whether the operands are other than matrices. The first `params.loaders` warps, 1, 2 or 4, then take steps in
+  /// turn. One thread of each calls `Source::load(tile, a, b, for_each_step)`, and `for_each_step(bytes, action)` calls
   /// `action(stage, step, barrier)` as stages fall empty. The consumers first call `Source::prefetch(params, thread)`.
   /// On the portable tier, every consumer takes a `Source::loader(tile, copier)` instead.
   static constexpr bool source_loads = false;
@@ -45,8 +44,11 @@ struct LocalPattern {
 
   // The rest is for Hopper alone.
 
-  /// Of a tile. With 64, which needs `source_loads`, there is one warpgroup of consumers and room for more stages.
+  /// Of a tile. With 64, there is one warpgroup of consumers and room for more stages.
   static constexpr int rows = Hopper::rows;
+  /// Shared memory for what other blocks send to the sink.
+  template <int Columns>
+  using Inbox = std::array<Vector, 0>;
   /// Whether the schedule may have halved cells, when tiles are 256 wide.
   static constexpr bool halves = true;
   /// Whether the kernel may be launched as a dependent, and lets its own start early.

@@ -17,6 +17,18 @@ bool is_loadable_turned(const Matrix& operand) {
   return size_of(operand.dtype) == 2 && is_loadable(operand.transposed());
 }
 
+/// Large tiles wait little for memory, and lose 1% by more than two steps. Small ones gain up to 15% by what memory
+/// delivers between two kernels, in about 3 microseconds, unless that is a large part of all.
+int prefetched_steps(std::int64_t rows, const Schedule& schedule, const GpuModel& gpu) {
+  const Tiling& tiling = schedule.tiling;
+  if (tiling.rows * tiling.columns >= Hopper::rows * Hopper::rows) return 2;
+  const double all_rows = static_cast<double>(rows) * schedule.order.batches;
+  const double first_wave = std::min(1.0, static_cast<double>(gpu.sms()) / tiling.cluster_blocks() / schedule.items());
+  const double bytes =
+      std::min(std::max(0.3 * all_rows * schedule.k_steps * line_bytes, 4e6), 3e-6 * gpu.memory_bytes_per_second);
+  return static_cast<int>(std::clamp(bytes / (all_rows * first_wave * tiling.splits * line_bytes), 2.0, 16.0));
+}
+
 }  // namespace
 
 std::int64_t cell_count(std::int64_t batches, std::int64_t rows, std::int64_t columns) {
@@ -70,16 +82,15 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t 
           .clusters = clusters};
 }
 
-PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Tiling& tiling) {
+PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Schedule& schedule, const GpuModel& gpu) {
+  const Tiling& tiling = schedule.tiling;
   const auto operand = [](const Matrix& matrix, std::int64_t sharers) {
     return PrefetchParams::Operand{is_loadable(matrix) ? matrix : Matrix{},
                                    static_cast<int>(std::min<std::int64_t>(sharers, 256))};
   };
-  // Four steps gain narrow tiles up to 10%; more gain nothing, and wide tiles, which wait less for memory, lose 1% by
-  // more than two.
   return {.a = operand(a, ceil_div(b.rows, tiling.columns)),
-          .b = operand(b, ceil_div(a.rows, Hopper::rows)),
-          .steps = tiling.columns <= 80 ? 4 : 2};
+          .b = operand(b, ceil_div(a.rows, tiling.rows)),
+          .steps = prefetched_steps(a.rows + b.rows, schedule, gpu)};
 }
 
 LoopPlan plan_loop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,

@@ -25,7 +25,7 @@ struct LoopPlan {
   Schedule schedule;
 
   [[nodiscard]] std::string kernel(std::string_view pattern, Tier tier) const {
-    return kernel_name(pattern, tier, type, {schedule.tiling.columns, a.major, b.major});
+    return kernel_name(pattern, tier, type, {schedule.tiling.columns, a.major, b.major, schedule.tiling.rows});
   }
   [[nodiscard]] Grid grid() const { return {schedule.blocks(), schedule.tiling.cluster_blocks()}; }
 };
@@ -69,7 +69,7 @@ Panels single_wave_panels(const Tiling& tiling);
 Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t rows, std::int64_t columns,
                        std::int64_t depth, Panels panels, int clusters);
 
-PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Tiling& tiling);
+PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Schedule& schedule, const GpuModel& gpu);
 
 /// Plans a * b^T. Staged operands are added to `workspace`. With `only_k_major`, any other is staged too.
 LoopPlan plan_loop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,

@@ -15,10 +15,14 @@ OperandParams set_up_operand(const Queue& queue, const OperandPlan& plan, Matrix
     copy_matrix(queue, operand, staged);
     operand = staged;
   }
+  const bool can_shorten = plan.major == Major::k && tile_rows < wide_cell_side && queue.tier() == Tier::sm90;
+  const auto rows = static_cast<int>(std::min<std::int64_t>(round_up(operand.rows, 8 * sharers), tile_rows));
+  const int loaded_rows = can_shorten ? rows : tile_rows;
   return {.map = plan.major == Major::k
-                     ? map_of(queue, operand, tile_rows / sharers, line_bytes, operand.dtype == DType::f32)
+                     ? map_of(queue, operand, loaded_rows / sharers, line_bytes, operand.dtype == DType::f32)
                      : map_of(queue, operand.transposed(), Hopper::depth / sharers),
-          .batch_step = operand.batch_stride == 0 ? 0 : 1};
+          .batch_step = operand.batch_stride == 0 ? 0 : 1,
+          .loaded_rows = loaded_rows};
 }
 
 }  // namespace
@@ -39,14 +43,14 @@ TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int bo
 LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a, const Matrix& b, DType result,
                        std::byte* workspace) {
   const Tiling& tiling = plan.schedule.tiling;
-  LoopParams params{.a = set_up_operand(queue, plan.a, a, Hopper::rows, tiling.across, workspace),
+  LoopParams params{.a = set_up_operand(queue, plan.a, a, tiling.rows, tiling.across, workspace),
                     .b = set_up_operand(queue, plan.b, b, tiling.columns, tiling.down, workspace),
                     .schedule = plan.schedule,
                     .keeps_integers = result == DType::i32};
   // Weights that stream past a few tokens should not push all else out of L2. That gains 3%.
   const bool unbatched = plan.schedule.order.batches == 1;
   params.a.read_once = unbatched && a.rows > b.rows && b.rows <= tiling.columns && tiling.across == 1;
-  params.b.read_once = unbatched && b.rows > a.rows && a.rows <= Hopper::rows && tiling.down == 1;
+  params.b.read_once = unbatched && b.rows > a.rows && a.rows <= tiling.rows && tiling.down == 1;
   return params;
 }
 

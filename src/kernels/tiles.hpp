@@ -88,7 +88,7 @@ struct OperandTile {
       if (Kind == Request::plain) return ptx::tma_load(&storage.lines[line], from.map, at, full);
       ptx::tma_load_multicast(&storage.lines[line], from.map, at, full, sharing.mask);
     };
-    const int first = sharing.own * ((Order == Major::k ? Rows : depth) >> sharing.halvings);
+    const int first = sharing.own * ((Order == Major::k ? from.loaded_rows : depth) >> sharing.halvings);
     if constexpr (Order == Major::k) {
       if (Rows < wide_cell_side || first < rows) load_box(first, k, row + first);
     } else {

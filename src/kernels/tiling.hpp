@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/arithmetic.hpp"
 #include "runtime/tier.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
@@ -8,7 +9,8 @@ namespace tileweft::detail {
 /// The sizes that every form of the GEMM loop has. They suit Hopper's instructions, and the portable tier keeps them.
 struct Hopper {
   static constexpr int rows = 128;
-  static constexpr int depth = 64;  ///< Of a step along K, in 16-bit elements: one swizzled line.
+  static constexpr int short_rows = 64;  ///< Of the tiles that one warpgroup computes alone.
+  static constexpr int depth = 64;       ///< Of a step along K, in 16-bit elements: one swizzled line.
   static constexpr int warp_rows = 16;
   static constexpr int consumer_warps = rows / warp_rows;
   static constexpr int courier_warps = warps_per_warpgroup - 1;
@@ -31,6 +33,16 @@ struct Tiling {
 
   friend bool operator==(const Tiling&, const Tiling&) = default;
 };
+
+/// The blocks that split a tile's K deal its slabs, of a warp's rows each, between them to be added up. This is the most
+/// that one is sent.
+constexpr int slabs_received(int rows, int splits) { return ceil_div(rows / Hopper::warp_rows, splits) * (splits - 1); }
+
+/// How many it has room for. They take that from its stages, so a wide tile cannot be split in every way.
+constexpr int slabs_receivable(int rows, int columns) {
+  const int in_40_kib = (40 << 10) / (Hopper::warp_rows * columns * 4);
+  return std::min(std::max(in_40_kib, rows / Hopper::warp_rows - 1), std::max(slabs_received(rows, 7), slabs_received(rows, 8)));
+}
 
 /// The best for large products. 128 x 256 is the largest tile whose sums fit in registers. Clusters of two keep all SMs
 /// of an H100 busy, where clusters of four would leave 12 idle.

@@ -40,8 +40,6 @@ struct Gather : LocalPattern {
       if constexpr (T == Tier::sm90) ptx::fence_global_for_tma();
     }
 
-    TILEWEFT_DEVICE void finish() const {}
-
    private:
     /// If K is split, even the first tiles wait. Clusters that started one by one would never again share operands in
     /// L2, which costs a quarter of their speed, so all wait for the whole panel.

@@ -10,6 +10,7 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <optional>
 #include <source_location>
 #include <string>
 #include <vector>
@@ -104,6 +105,7 @@ struct Thread {
   const char* waits_for = nullptr;
   std::vector<Shadow*> unfenced = {};  ///< What it has written to shared memory since its last proxy fence.
   int fenced_acquires = 0;
+  std::optional<int> awaited_phase = {};  ///< Of its cluster's barrier, between its arrival and its wait.
   bool has_waited_for_earlier_kernel = false;
   bool loads_constants = false;
   bool has_let_next_kernel_start = false;
@@ -152,6 +154,7 @@ struct Cluster {
   Grid& grid;
   std::deque<Block> blocks = {};
   Meeting meeting = {};
+  int phase = 0;
   int live_blocks = 0;
 
   /// Block `number` of this cluster, which must still be running.

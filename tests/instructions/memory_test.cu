@@ -147,5 +147,30 @@ struct ArriveAcross : Probe<32, 2> {
 
 TEST_F(Instruction, ArriveInBlockAndFenceBarrierInit) { EXPECT_EQ(probe<ArriveAcross>(Words(2)), Words(2, 1)); }
 
+struct TellNextBlock : Probe<32, 4> {
+  struct Shared {
+    std::array<Vector, threads> told;
+    Mbarrier full;
+  };
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    if (ptx::thread_index() == 0) ptx::init(shared.full, threads);
+    ptx::fence_barrier_init();
+    ptx::arrive_in_cluster();
+    const std::uint32_t self = ptx::block_index() * threads + ptx::thread_index();
+    Vector& place = shared.told[ptx::thread_index()];
+    ptx::wait_for_cluster();
+    // The first block is told nothing, and leaves at once.
+    if (ptx::block_index() < 3) ptx::store_in_block(place, {{1000, 0, 0, self}}, shared.full, ptx::block_index() + 1);
+    if (ptx::block_index() == 0) return;
+    ptx::arrive_expecting(shared.full, sizeof place);
+    ptx::wait(shared.full, 0);
+    params.words[self] = place.words[0] + place.words[3];
+  }
+};
+
+TEST_F(Instruction, StoreInBlockAndTheHalvesOfSyncCluster) {
+  EXPECT_EQ(probe<TellNextBlock>(Words(128)), table(128, [](int i) { return i < 32 ? 0 : 1000 + i - 32; }));
+}
+
 }  // namespace
 }  // namespace tileweft::test

@@ -24,23 +24,6 @@ struct ClusterIndices : Probe<32, 3> {
 
 TEST_F(Instruction, ClusterIndices) { EXPECT_EQ(probe<ClusterIndices>(Words(6), 6), (Words{0, 1, 2, 10, 11, 12})); }
 
-struct ReadNextBlock : Probe<32, 4> {
-  using Shared = std::array<int, 32>;
-  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
-    const int self = ptx::block_index() * threads + ptx::thread_index();
-    int& own = shared[ptx::thread_index()];
-    own = self;
-    ptx::sync_cluster_shared();
-    params.words[self] = *reinterpret_cast<const int*>(
-        ptx::in_block(reinterpret_cast<const std::byte*>(&own), (ptx::block_index() + 1) % 4));
-    ptx::sync_cluster_shared();
-  }
-};
-
-TEST_F(Instruction, InBlockAndSyncClusterShared) {
-  EXPECT_EQ(probe<ReadNextBlock>(Words(128)), table(128, [](int i) { return (i + 32) % 128; }));
-}
-
 /// Lets the next launch start long before it adds its own one.
 struct CountSlowly : Probe<32> {
   static constexpr int dependent_launches = 5;

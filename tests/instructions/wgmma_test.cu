@@ -141,7 +141,10 @@ TEST_F(Instruction, WgmmaAtEveryWidth) {
   expect_product<16, Half::f16, Major::k, Major::k>();
   expect_product<32, Half::bf16, Major::k, Major::k>();
   expect_product<64, Half::f16, Major::k, Major::k>();
+  expect_product<48, Half::bf16, Major::k, Major::k>();
   expect_product<80, Half::bf16, Major::k, Major::k>();
+  expect_product<96, Half::bf16, Major::k, Major::k>();
+  expect_product<112, Half::bf16, Major::k, Major::k>();
   expect_product<128, Half::f16, Major::k, Major::k>();
   expect_product<160, Half::bf16, Major::k, Major::k>();
   expect_product<192, Half::f16, Major::k, Major::k>();

@@ -26,6 +26,16 @@ TILEWEFT_DEVICE void arrive_in_block(Mbarrier& barrier, int block) {
       : "memory");
 }
 
+/// Starts storing `value` at the same place in the cluster's block number `block`, and credits the same barrier there.
+/// This block need not wait for that.
+TILEWEFT_DEVICE void store_in_block(Vector& to, const Vector& value, Mbarrier& barrier, int block) {
+  asm volatile(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
+      ::"r"(shared_address(&to)), "r"(shared_address(&barrier)), "r"(block), "r"(value.words[0]), "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3])
+      : "memory");
+}
+
 /// Arrives, and holds the phase open until copies have delivered `bytes`.
 TILEWEFT_DEVICE void arrive_expecting(Mbarrier& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)

@@ -25,13 +25,6 @@ TILEWEFT_DEVICE int block_in_cluster() {
   return number;
 }
 
-/// The same place in the shared memory of the cluster's block number `block`.
-TILEWEFT_DEVICE const std::byte* in_block(const std::byte* shared, int block) {
-  const std::byte* remote = nullptr;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(block));
-  return remote;
-}
-
 /// Warp-wide: the value that `lane` passes.
 TILEWEFT_DEVICE int broadcast(int value, int lane) { return __shfl_sync(~0U, value, lane); }
 
@@ -75,13 +68,12 @@ TILEWEFT_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
-/// As `sync_cluster`, but it orders only accesses to shared memory, so it need not wait for global memory.
-TILEWEFT_DEVICE void sync_cluster_shared() {
-  asm volatile(
-      "fence.release.sync_restrict::shared::cta.cluster;"
-      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-          : "memory");
+/// The same in two halves, with room for other work between. They order only accesses to shared memory, so they need not
+/// wait for global memory.
+TILEWEFT_DEVICE void arrive_in_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }
+TILEWEFT_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// Warpgroup-wide: gives registers back to the block, leaving `Count` a thread.
 template <int Count>

@@ -8,15 +8,13 @@
 // clang-format off
 #define TILEWEFT_NAMES_4 "%0, %1, %2, %3"
 #define TILEWEFT_NAMES_8 TILEWEFT_NAMES_4 ", %4, %5, %6, %7"
-#define TILEWEFT_NAMES_16 TILEWEFT_NAMES_8 \
-  ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define TILEWEFT_NAMES_32 TILEWEFT_NAMES_16 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TILEWEFT_NAMES_40 TILEWEFT_NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define TILEWEFT_NAMES_64 TILEWEFT_NAMES_40 \
-  ", %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TILEWEFT_NAMES_16 TILEWEFT_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TILEWEFT_NAMES_24 TILEWEFT_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define TILEWEFT_NAMES_32 TILEWEFT_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define TILEWEFT_NAMES_40 TILEWEFT_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define TILEWEFT_NAMES_48 TILEWEFT_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define TILEWEFT_NAMES_56 TILEWEFT_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define TILEWEFT_NAMES_64 TILEWEFT_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define TILEWEFT_NAMES_80 TILEWEFT_NAMES_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define TILEWEFT_NAMES_96 TILEWEFT_NAMES_80 \
@@ -27,8 +25,11 @@
 #define TILEWEFT_SUMS_4(as, i) as(sums[i]), as(sums[(i) + 1]), as(sums[(i) + 2]), as(sums[(i) + 3])
 #define TILEWEFT_SUMS_8(as, i) TILEWEFT_SUMS_4(as, i), TILEWEFT_SUMS_4(as, (i) + 4)
 #define TILEWEFT_SUMS_16(as, i) TILEWEFT_SUMS_8(as, i), TILEWEFT_SUMS_8(as, (i) + 8)
+#define TILEWEFT_SUMS_24(as, i) TILEWEFT_SUMS_16(as, i), TILEWEFT_SUMS_8(as, (i) + 16)
 #define TILEWEFT_SUMS_32(as, i) TILEWEFT_SUMS_16(as, i), TILEWEFT_SUMS_16(as, (i) + 16)
 #define TILEWEFT_SUMS_40(as, i) TILEWEFT_SUMS_32(as, i), TILEWEFT_SUMS_8(as, (i) + 32)
+#define TILEWEFT_SUMS_48(as, i) TILEWEFT_SUMS_32(as, i), TILEWEFT_SUMS_16(as, (i) + 32)
+#define TILEWEFT_SUMS_56(as, i) TILEWEFT_SUMS_32(as, i), TILEWEFT_SUMS_24(as, (i) + 32)
 #define TILEWEFT_SUMS_64(as, i) TILEWEFT_SUMS_32(as, i), TILEWEFT_SUMS_32(as, (i) + 32)
 #define TILEWEFT_SUMS_80(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_16(as, (i) + 64)
 #define TILEWEFT_SUMS_96(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_32(as, (i) + 64)
@@ -53,13 +54,16 @@
   if constexpr (Columns == (columns) && Type == Half::f16) form("f16", columns, __VA_ARGS__); \
   if constexpr (Columns == (columns) && Type == Half::bf16) form("bf16", columns, __VA_ARGS__)
 #define TILEWEFT_WGMMA(form) \
-  static_assert(Columns == 8 || Columns == 16 || Columns == 32 || Columns == 64 || Columns == 80 || \
-                Columns == 128 || Columns == 160 || Columns == 192 || Columns == 256); \
+  static_assert(Columns == 8 || (Columns > 0 && Columns <= 128 && Columns % 16 == 0) || \
+                Columns == 160 || Columns == 192 || Columns == 256); \
   TILEWEFT_WGMMA_AT(form, 8, 4, 4, 5, 6, 7, 8, 9, 10); \
   TILEWEFT_WGMMA_AT(form, 16, 8, 8, 9, 10, 11, 12, 13, 14); \
   TILEWEFT_WGMMA_AT(form, 32, 16, 16, 17, 18, 19, 20, 21, 22); \
+  TILEWEFT_WGMMA_AT(form, 48, 24, 24, 25, 26, 27, 28, 29, 30); \
   TILEWEFT_WGMMA_AT(form, 64, 32, 32, 33, 34, 35, 36, 37, 38); \
   TILEWEFT_WGMMA_AT(form, 80, 40, 40, 41, 42, 43, 44, 45, 46); \
+  TILEWEFT_WGMMA_AT(form, 96, 48, 48, 49, 50, 51, 52, 53, 54); \
+  TILEWEFT_WGMMA_AT(form, 112, 56, 56, 57, 58, 59, 60, 61, 62); \
   TILEWEFT_WGMMA_AT(form, 128, 64, 64, 65, 66, 67, 68, 69, 70); \
   TILEWEFT_WGMMA_AT(form, 160, 80, 80, 81, 82, 83, 84, 85, 86); \
   TILEWEFT_WGMMA_AT(form, 192, 96, 96, 97, 98, 99, 100, 101, 102); \

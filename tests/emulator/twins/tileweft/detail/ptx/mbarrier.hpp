@@ -19,6 +19,18 @@ inline void arrive_in_block(Mbarrier& barrier, int block, Site site = Site::curr
   emulator::yield();
 }
 
+inline void store_in_block(Vector& to, const Vector& value, Mbarrier& barrier, int block, Site site = Site::current()) {
+  const emulator::Block& own = emulator::at(site).block;
+  const std::uint32_t place = own.shared.offset_of(&to);
+  const std::uint32_t credited = own.shared.offset_of(&barrier);
+  emulator::Block& target = own.cluster.block(block);
+  target.shared.begin_load(place);
+  emulator::defer(own.grid, [=, &target] {
+    target.shared.end_load(place, std::as_bytes(std::span(value.words)));
+    target.mbarrier(credited).update(0, -int{sizeof value});
+  });
+}
+
 inline void arrive_expecting(Mbarrier& barrier, int bytes, Site site = Site::current()) {
   emulator::Block& block = emulator::at(site).block;
   block.mbarrier(block.shared.offset_of(&barrier)).update(1, bytes);

@@ -14,11 +14,6 @@ inline int lane_index() { return thread_index() % warp_size; }
 inline int cluster_index() { return block_index() / emulator::running()->block.grid.shape.cluster_blocks; }
 inline int block_in_cluster() { return emulator::running()->block.in_cluster(); }
 
-inline const std::byte* in_block(const std::byte* shared, int block, Site site = Site::current()) {
-  const emulator::Block& own = emulator::at(site).block;
-  return own.cluster.block(block).shared.data() + own.shared.offset_of(shared);
-}
-
 inline int broadcast(int value, int lane, Site site = Site::current()) {
   std::array operand{value, lane % warp_size, 0};
   emulator::warp_wide(site, operand, [](const auto& lanes) {
@@ -61,12 +56,30 @@ inline void sync_block(Site site = Site::current()) {
   sync_named(0, emulator::at(site).block.grid.kernel.threads, site);
 }
 
-inline void sync_cluster(Site site = Site::current()) {
-  emulator::Cluster& cluster = emulator::at(site).block.cluster;
-  cluster.meeting.join(cluster.grid.kernel.threads * cluster.grid.shape.cluster_blocks, "the rest of its cluster");
+inline void arrive_in_cluster(Site site = Site::current()) {
+  emulator::Thread& thread = emulator::at(site);
+  emulator::Cluster& cluster = thread.block.cluster;
+  emulator::require(!thread.awaited_phase, "it arrives at its cluster's barrier twice without a wait");
+  thread.awaited_phase = cluster.phase;
+  if (++cluster.meeting.arrived < cluster.grid.kernel.threads * cluster.grid.shape.cluster_blocks) return;
+  cluster.meeting.arrived = 0;
+  ++cluster.phase;
+  cluster.meeting.waiters.wake();
+  emulator::yield();
 }
 
-inline void sync_cluster_shared(Site site = Site::current()) { sync_cluster(site); }
+inline void wait_for_cluster(Site site = Site::current()) {
+  emulator::Thread& thread = emulator::at(site);
+  emulator::Cluster& cluster = thread.block.cluster;
+  const std::optional<int> phase = std::exchange(thread.awaited_phase, std::nullopt);
+  emulator::require(phase.has_value(), "it waits for its cluster without having arrived");
+  while (phase == cluster.phase) cluster.meeting.waiters.wait("the rest of its cluster");
+}
+
+inline void sync_cluster(Site site = Site::current()) {
+  arrive_in_cluster(site);
+  wait_for_cluster(site);
+}
 
 template <int Count>
 void shrink_registers(Site site = Site::current()) {
