@@ -85,7 +85,7 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
   const int slice_steps = std::max(schedule.long_steps, schedule.k_steps);
   // About what memory delivers while the slices of an earlier call are added up. Where it does not set the pace, so
   // much would only delay that sum.
-  const std::int64_t prefetch_bytes = plan.streams_past_cache ? 6 << 20 : 3 << 19;
+  const std::int64_t prefetch_bytes = plan.streams_past_cache ? 6 << 20 : 4 << 20;
   const std::int64_t pixel_bytes = 2 * round_up(x.source.first.columns + dy.source.first.columns, box_side);
   const std::int64_t pixels =
       std::min(prefetch_bytes / pixel_bytes, std::int64_t{plan.choice.slices} * slice_steps * box_side);

@@ -32,34 +32,37 @@ class Estimate {
   [[nodiscard]] double total() const {
     // What blocks read from L2 again delays what comes from memory. It also costs power, and so clock.
     const double repeated = in_l2(false);
-    return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.2 * repeated}) + 0.0699 * repeated + end();
+    return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.06 * repeated}) + 0.00323 * repeated + end();
   }
 
  private:
+  [[nodiscard]] double load() const { return blocks_ / gpu_.sms(); }
+  /// Whether its blocks fit beside those of a like call before, and so have started by the time that it ends.
+  [[nodiscard]] bool starts_early() const { return 2 * load() <= 1; }
+
   [[nodiscard]] double start() const {
-    // Blocks that fit beside those of the call before have started by the time that it ends.
-    const double late = 2 * blocks_ > gpu_.sms() ? 0.2 : 0;
-    return 1.93 + (choice_.in_step ? 1.68 : late) + 0.1 * (tiling_.cell_tiles() - 1) +
-           (choice_.pattern == GemmPattern::split ? 0.1 : 0);
+    const double late = starts_early() ? 0 : 0.489;
+    return 0.0131 + (choice_.in_step ? 2.2 : late) + 0.269 * (tiling_.cell_tiles() - 1) +
+           (choice_.pattern == GemmPattern::split ? 0.177 : 0) + (tiling_.rows < Hopper::rows ? 0.00234 : 0);
   }
 
   [[nodiscard]] double on_sms() const {
     const double steps =
         (waves_ - (schedule_.halved_cells > 0 ? 0.35 : 0)) * ceil_div(schedule_.k_steps, tiling_.splits);
-    return steps * step() + (waves_ - 1) * between_tiles();
+    // Power lowers the clock as arithmetic outweighs bytes.
+    const double intensity = std::min(rows_ * columns_ / (rows_ + columns_) / 256, 1.0);
+    return (steps * step() + (waves_ - 1) * between_tiles()) * (1 + 0.00197 * intensity);
   }
 
   [[nodiscard]] double step() const {
-    // The clock falls as more SMs work.
-    const double load = blocks_ / gpu_.sms();
     const double groups = static_cast<double>(tiling_.rows) / Hopper::short_rows;
-    const double multiply = 0.00114 * groups * tiling_.columns * (1 + 0.13 * load);
+    const double multiply = 0.00149 * groups * tiling_.columns * (1 + 0.0485 * load());
     // Each warpgroup reads all of b from shared memory.
-    const double read = 0.000672 * groups * (Hopper::short_rows + tiling_.columns);
+    const double read = 0.000789 * groups * (Hopper::short_rows + tiling_.columns);
     const double lines =
         lines_of(rows_, tiling_.rows, tiling_.down) + lines_of(columns_, tiling_.columns, tiling_.across);
-    const double receive = 0.000884 * lines * (1 + 0.213 * load);
-    const double ask = tiling_.cell_tiles() > 1 ? 0.131 : 0.114;
+    const double receive = 0.00116 * lines * (1 + 0.0665 * load());
+    const double ask = tiling_.cell_tiles() > 1 ? 0.152 : 0.135;
     return std::max(multiply, slowest_of({read, receive, ask}));
   }
 
@@ -69,19 +72,20 @@ class Estimate {
     if (extent <= side && side < wide_cell_side) return extent;
     const double cells = std::ceil(extent / (side * tiles));
     const double missing = (cells * side * tiles - extent) / std::min(waves_, cells) / tiling_.cell_tiles();
-    return side + 3.0 * std::max(missing - 12, 0.0);
+    return side + 1.36 * std::max(missing - 12, 0.0);
   }
 
   [[nodiscard]] double between_tiles() const {
     if (choice_.pattern == GemmPattern::ping_pong) return 0;
-    return choice_.pattern == GemmPattern::dense ? 0.00716 * tiling_.columns : 2.54 + combine();
+    return choice_.pattern == GemmPattern::dense ? 0.002 * tiling_.columns : 4.46 + combine();
   }
 
   [[nodiscard]] double in_l2(bool counts_first_reads) const {
     const auto lines = [&](double extent, double cells, int sharers, double readers) {
       return extent / cells * (line_cost(sharers, readers) - (counts_first_reads ? 0 : 1 / readers));
     };
-    const double all = lines(rows_, cells_down_, tiling_.across, cells_across_) + lines(columns_, cells_across_, tiling_.down, cells_down_);
+    const double all = lines(rows_, cells_down_, tiling_.across, cells_across_) +
+                       lines(columns_, cells_across_, tiling_.down, cells_down_);
     return cells_ * schedule_.k_steps * std::max(all, 0.0) * line_bytes / (11.9e6 * share_);
   }
 
@@ -89,31 +93,33 @@ class Estimate {
   /// from neighbouring SMs merge, but multicast ones queue at the line's slice of L2.
   [[nodiscard]] double line_cost(int sharers, double readers) const {
     // Over several waves, a panel bounds those that need it at once.
-    if (sharers > 1) return 1 + (sharers > 2 ? 0.2 : 0.229) * std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
+    if (sharers > 1) return 1 + (sharers > 2 ? 0.176 : tiling_.splits > 1 ? 0.224 : 0.174) * std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
     if (readers == 1) return 1;
     // Under a limit, our SMs are few of each other's neighbours, and blocks that drift apart then miss in L2.
-    if (waves_ > 1) return share_ < 1 ? 1.5 : 0.9;
-    return choice_.in_step ? 0.4 : 0.863;
+    if (waves_ > 1) return share_ < 1 ? 1.5 : 0.967;
+    return choice_.in_step ? 0.0865 : 1.12;
   }
 
   [[nodiscard]] double in_memory() const {
     const double bytes = 2 * batches_ * ((rows_ + columns_) * depth_ + 0.377 * rows_ * columns_);
     // SMs do not get equal shares of the bandwidth, which many short blocks even out.
     const double blocks = choice_.pattern == GemmPattern::split ? blocks_ * waves_ : blocks_;
-    return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1.06 + 2.0 / blocks);
+    // Those that start late crowd into the groups of SMs that fall idle first.
+    const double crowding = starts_early() ? 0 : 0.22 * (1 - load());
+    return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1.07 + 17.4 / blocks + crowding);
   }
 
   /// Adding up the splits, and storing sideways.
   [[nodiscard]] double combine() const {
     const double width = tiling_.columns;
     const int slabs = ceil_div(tiling_.rows / Hopper::warp_rows, tiling_.splits);  // That a block adds up.
-    const double adding = 0.2 + (0.0015 + 0.001 * slabs) * width * (tiling_.splits - 1) + 0.03 * tiling_.splits;
-    return (tiling_.splits > 1 ? adding : 0) + (sideways_ ? 0.015 * width : 0);
+    const double adding = 0.00362 + (0.000244 + 0.00245 * slabs) * width * (tiling_.splits - 1) + 0.115 * tiling_.splits;
+    return (tiling_.splits > 1 ? adding : 0) + (sideways_ ? 0.00548 * width : 0);
   }
 
   /// From the last multiplication until the output is stored.
   [[nodiscard]] double end() const {
-    return combine() + 0.00484 * tiling_.columns * (choice_.pattern == GemmPattern::ping_pong ? 2 : 1);
+    return combine() + 0.00459 * tiling_.columns * (choice_.pattern == GemmPattern::ping_pong ? 2 : 1);
   }
 
   const GemmChoice& choice_;

@@ -7,7 +7,7 @@
 namespace tileweft::detail {
 
 /// Its kernels are spread over several files, which compile in parallel.
-template <Tier T>
+template <class Store>
 struct Dense : LocalPattern {
   using Params = GemmParams;
   static constexpr std::string_view name = dense_name;
@@ -15,10 +15,10 @@ struct Dense : LocalPattern {
 
   struct Shared {};
 
-  struct Sink : StoreSink<T> {
+  struct Sink : Store {
     template <class LoopShared>
     TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int warp)
-        : StoreSink<T>(params.store, shared.strips[warp]) {}
+        : Store(params.store, shared.strips[warp]) {}
   };
 };
 

@@ -5,7 +5,7 @@ namespace tileweft::detail {
 namespace {
 
 /// Few tokens should take the tile's narrow side, which makes the output column-major.
-struct Portable : Dense<Tier::sm80> {
+struct Portable : Dense<StoreSink<Tier::sm80>> {
   struct Sink : Dense::Sink {
     using Dense::Sink::Sink;
 

@@ -46,6 +46,12 @@ struct GemmLoop {
     OperandTile<Columns, BMajor> b;
   };
 
+  /// Of the tile before, which the sink stores during a tile's first steps.
+  static constexpr int strips_held = [] {
+    if constexpr (requires { Pattern::Sink::strips_held(Columns); }) return Pattern::Sink::strips_held(Columns);
+    return 0;
+  }();
+
   using OwnStrips = std::array<StripPair, Pattern::has_strips ? consumer_warps : 0>;
   using Inbox = Pattern::template Inbox<Columns>;
 
@@ -224,6 +230,15 @@ struct GemmLoop {
     typename Pattern::Sink sink(params, shared, warp);
     Cursor cursor;
     int count = 0;
+    Scheduler tiles = tiles_of<Tier::sm90, Pattern::idle_clusters>(params.loop);
+    Tile next = *tiles;
+    const auto during = [&](int step) {
+      if constexpr (strips_held > 0) {
+        sink.store_held(step);
+        // Little else is then left between two tiles, so the next is worked out here too.
+        if (step == strips_held - 1) next = *tiles;
+      }
+    };
     const auto compute = [&]<int Width>(const Tile& tile) {
       std::array<Slab<Width>, slabs> sums{};
       if (Pattern::ping_pong) ptx::wait(shared.turns[group], (count / 2 + 1 - group) % 2);
@@ -232,10 +247,10 @@ struct GemmLoop {
       };
       if constexpr (Type == DType::i8) {
         std::array<IntegerSlab<Width>, 1> exact{};
-        multiply<Width>(exact, params.loop, shared, cursor, tile, first_row, issued);
+        multiply<Width>(exact, params.loop, shared, cursor, tile, first_row, during, issued);
         sums[0] = exact[0].as_slab(params.loop.keeps_integers);
       } else {
-        multiply<Width>(sums, params.loop, shared, cursor, tile, first_row, issued);
+        multiply<Width>(sums, params.loop, shared, cursor, tile, first_row, during, issued);
       }
       if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
       TILEWEFT_UNROLL
@@ -244,7 +259,9 @@ struct GemmLoop {
                    tile.row + first_row + i * group_rows + warp % warps_per_warpgroup * Hopper::warp_rows);
       }
     };
-    for (const Tile tile : tiles_of<Tier::sm90, Pattern::idle_clusters>(params.loop)) {
+    while (tiles != Scheduler::end()) {
+      const Tile tile = strips_held > 0 ? next : *tiles;
+      ++tiles;
       constexpr int narrowest = Pattern::halves && Columns == wide_tiling.columns ? Columns / 2 : Columns;
       if (Pattern::ping_pong && count % 2 != group) {
         cursor.skip(tile.k_end - tile.k_begin);
@@ -271,10 +288,12 @@ struct GemmLoop {
   }
 
   /// Keeps one step in flight: a stage is released only once the next has been issued, so the tensor cores never
-  /// wait for a barrier. It calls `issued` when the last step has been.
-  template <int Width, class Sums, class Issued>
+  /// wait for a barrier. It calls `during` for each of the first `strips_held` steps, even if there are fewer, and
+  /// `issued` when the last step has been.
+  template <int Width, class Sums, class During, class Issued>
   TILEWEFT_DEVICE static void multiply(std::array<Sums, slabs>& sums, const LoopParams& loop, Shared& shared,
-                                       Cursor& cursor, const Tile& tile, int first_row, const Issued& issued) {
+                                       Cursor& cursor, const Tile& tile, int first_row, const During& during,
+                                       const Issued& issued) {
     // A lane for each block of the cell tells it that this warp has left a stage.
     const int cell_tiles = loop.schedule.tiling.cell_tiles();
     const auto release = [&, lane = ptx::lane_index(), first = seat_of(loop).split * cell_tiles](int stage) {
@@ -287,8 +306,7 @@ struct GemmLoop {
     };
     int previous = 0;
     pin();
-    TILEWEFT_NO_UNROLL
-    for (int step = tile.k_begin; step < tile.k_end; ++step, cursor.advance()) {
+    const auto take_step = [&](bool is_first) {
       shared.pipeline.wait_until_full(cursor);
       const Stage& stage = shared.ring[cursor.stage];
       ptx::wgmma_fence();
@@ -302,9 +320,17 @@ struct GemmLoop {
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
-      if (step > tile.k_begin) release(previous);
+      if (!is_first) release(previous);
       previous = cursor.stage;
+      cursor.advance();
+    };
+    TILEWEFT_UNROLL
+    for (int step = 0; step < strips_held; ++step) {
+      if (tile.k_begin + step < tile.k_end) take_step(step == 0);
+      during(step);
     }
+    TILEWEFT_NO_UNROLL
+    for (int step = tile.k_begin + strips_held; step < tile.k_end; ++step) take_step(step == tile.k_begin);
     issued();
     ptx::wgmma_wait<0>();
     pin();

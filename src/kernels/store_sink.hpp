@@ -26,18 +26,24 @@ class StoreSink {
     if (columns == 0) return;
     if (MayBeSideways && params_.way == Way::sideways)
       return slab.store(output.matrix, tile.batch, row, tile.column, columns);
-    slab.emit(
-        output.matrix.dtype, columns, [&]() -> Strip& { return claim(); },
-        [&](Strip& strip, int column, int width) { send(strip, {tile.column + column, row, tile.batch}, width); },
-        sink_lane<T>());
+    store(slab, tile, row, columns);
   }
 
   /// Shared memory must outlive the stores that read it.
   TILEWEFT_DEVICE static void finish() { await_strips<0>(); }
 
- private:
+ protected:
   using Way = StoreParams::Way;
   static constexpr bool has_engine = T == Tier::sm90;
+
+  /// The first `columns` of a finished slab.
+  template <int Columns>
+  TILEWEFT_DEVICE void store(const Slab<Columns>& slab, const Tile& tile, int row, int columns) {
+    slab.emit(
+        params_.output.matrix.dtype, columns, [&]() -> Strip& { return claim(); },
+        [&](Strip& strip, int column, int width) { send(strip, {tile.column + column, row, tile.batch}, width); },
+        sink_lane<T>());
+  }
 
   template <int Pending>
   TILEWEFT_DEVICE static void await_strips() {
@@ -55,19 +61,26 @@ class StoreSink {
 
   TILEWEFT_DEVICE void send(Strip& strip, Coordinates at, int width) const {
     const int element = size_of(params_.output.matrix.dtype);
-    if constexpr (has_engine) ptx::fence_shared_for_tma();
+    if constexpr (has_engine) {
+      if (params_.way == Way::boxes) return send_box(strip, at, width * element == line_bytes);
+    }
     ptx::sync_warp();
-    if (params_.way == Way::boxes) {
-      if constexpr (!has_engine) {
-        send_vectors(strip, at, width * element);
-      } else if (ptx::lane_index() == 0) {
-        ptx::tma_store(width * element == line_bytes ? params_.map : params_.last_map, at, &strip);
-        ptx::tma_commit();
-      }
+    if (!has_engine && params_.way == Way::boxes) {
+      send_vectors(strip, at, width * element);
     } else if (element == 4) {
       send_elements<std::uint32_t>(strip, at, width);
     } else {
       send_elements<std::uint16_t>(strip, at, width);
+    }
+    ptx::sync_warp();
+  }
+
+  TILEWEFT_DEVICE void send_box(Strip& strip, Coordinates at, bool is_full) const {
+    ptx::fence_shared_for_tma();
+    ptx::sync_warp();
+    if (ptx::lane_index() == 0) {
+      ptx::tma_store(is_full ? params_.map : params_.last_map, at, &strip);
+      ptx::tma_commit();
     }
     ptx::sync_warp();
   }
