@@ -115,7 +115,8 @@ Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape) {
 Matrix partials_of(const WgradChoice& choice, const WgradShape& shape) {
   if (choice.slices == 1) return {};
   const auto [rows, columns] = sides_of(choice, shape);
-  return padded_matrix(DType::f32, std::int64_t{shape.bundles} * choice.slices, rows, round_up(columns, 8));
+  return padded_matrix(DType::f32, std::int64_t{shape.bundles} * choice.slices, round_up(rows, patch_rows),
+                       round_up(columns, patch_columns));
 }
 
 std::vector<WgradChoice> wgrad_choices(const WgradShape& shape) {

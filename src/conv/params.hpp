@@ -47,6 +47,11 @@ struct Scatter {
   Divisor taps_of_row;
 };
 
+/// The GEMM keeps its partial sums in *patches* of 4 rows by 8 columns, each a cache line, which follow each other
+/// along the rows. A warp then stores whole lines straight from its registers.
+inline constexpr int patch_rows = 4;
+inline constexpr int patch_columns = 8;
+
 /// The batches of the GEMM are [slices][bundles].
 struct WgradParams {
   LoopParams loop;
@@ -62,6 +67,7 @@ struct WgradParams {
   int loaders;
   bool is_pointwise;  ///< Then the maps are of matrices, [pixels, channels].
   bool scatters;      ///< Instead of storing.
+  Matrix partials;    ///< Without data if there is one slice. It is in patches, whatever its strides say.
   ImagePrefetch a_prefetch;
   ImagePrefetch b_prefetch;
   Scatter scatter;
@@ -99,15 +105,16 @@ struct SumSlicesParams {
 
   std::byte* partials;  ///< A slice holds its bundles' rows one after another.
   std::int64_t slice_bytes;
-  int quads;  ///< Of sums, in a slice.
-  Divisor row_quads;
+  int quads;      ///< Of sums, in a slice.
+  int band_log2;  ///< Of the rows whose quads are mixed: those of a patch, or one.
+  Divisor band_quads;
   Divisor rows;  ///< Of a bundle.
   int slices;
   int ways_log2;
   float alpha;
   bool discards;  ///< Only if each cache line of the partials is read by one way.
   bool scatters;  ///< Otherwise `output` is laid out as the partials are.
-  bool is_flat;   ///< Whether it is aligned, has no addends, and holds each sum at the same index.
+  bool is_flat;   ///< Whether it is aligned and contiguous, and has no addends and the extents of the partials.
   Output output;
   Scatter scatter;
 };

@@ -25,7 +25,10 @@ struct SumSlices : StreamingKernel {
     } else {
       with_type(params.output.matrix.dtype, [&]<DType Type>() {
         const auto store = [&](const Quad& sums, int quad, int way) {
-          if (way == 0) Packed<Type, 4>::store(params.output.matrix.data + quad * sizeof(Packed<Type, 4>), sums.data());
+          const auto [line, column] = place_of(params, quad);
+          const unsigned index = line * static_cast<unsigned>(params.output.matrix.columns) + column;
+          if (way == 0)
+            Packed<Type, 4>::store(params.output.matrix.data + std::size_t{index} * size_of(Type), sums.data());
         };
         if (params.slices <= Params::depth / 4) return add_up<4>(params, store);
         if (params.slices <= Params::depth / 2) return add_up<2>(params, store);
@@ -94,14 +97,25 @@ struct SumSlices : StreamingKernel {
     return sums;
   }
 
+  struct Place {
+    int line;  ///< Among the rows of all bundles.
+    int column;
+  };
+
+  TILEWEFT_DEVICE static Place place_of(const Params& params, int quad) {
+    const int band = params.band_quads.divide(quad);
+    const int pair = (quad - band * params.band_quads.value()) >> 1;
+    return {(band << params.band_log2) + (pair & ((1 << params.band_log2) - 1)),
+            (pair >> params.band_log2) * patch_columns + (quad & 1) * 4};
+  }
+
   /// Every way has the sums.
   TILEWEFT_DEVICE static void finish(const Params& params, const Quad& sums, int quad, int way) {
-    const int line = params.row_quads.divide(quad);
-    const int column = 4 * (quad - line * params.row_quads.value());
+    const auto [line, column] = place_of(params, quad);
     const int bundle = params.rows.divide(line);
     const int row = line - bundle * params.rows.value();
     if (!params.scatters) {
-      if (way == 0) store_neighbours(sums, params.output, bundle, row, column);
+      if (way == 0 && row < params.output.matrix.rows) store_neighbours(sums, params.output, bundle, row, column);
       return;
     }
     TILEWEFT_NO_UNROLL

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "conv/cpu.hpp"
 #include "conv/plan.hpp"
@@ -48,9 +49,8 @@ Scatter scatter_of(const WgradPlan& plan, const WgradProblem& problem) {
           .taps_of_row = Divisor(problem.w.taps)};
 }
 
-StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, const Matrix& partials) {
+StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem) {
   const LoopPlan loop{.type = {}, .a = {}, .b = {}, .schedule = std::get<Schedule>(plan.work)};
-  if (!partials.empty()) return set_up_store(queue, loop, Output(partials), 1);
   if (plan.stores_output && plan.output) return set_up_store(queue, loop, *plan.output, problem.alpha);
   return {.map = {}, .last_map = {}, .way = StoreParams::Way::lines, .alpha = problem.alpha, .output = Output()};
 }
@@ -60,7 +60,7 @@ StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProbl
 int loaders_for(const Tiling& tiling, bool is_pointwise) {
   const int boxes = (tiling.rows + tiling.columns) / box_side;
   if (boxes > 3) return 1;
-  return is_pointwise && boxes == 3 ? 2 : 4;
+  return is_pointwise ? 2 : 4;
 }
 
 void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,
@@ -91,7 +91,7 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
       std::min(prefetch_bytes / pixel_bytes, std::int64_t{plan.choice.slices} * slice_steps * box_side);
   queue.launch(plan.kernel, {schedule.blocks(), plan.choice.tiling.cluster_blocks(), true},
                WgradParams{.loop = loop,
-                           .store = store_of(queue, plan, problem, partials),
+                           .store = store_of(queue, plan, problem),
                            .a = params_of(a),
                            .b = params_of(b),
                            .bundles = Divisor(x.bundles),
@@ -103,6 +103,7 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
                            .loaders = loaders_for(tiling, is_pointwise),
                            .is_pointwise = is_pointwise,
                            .scatters = partials.empty() && !plan.stores_output,
+                           .partials = partials.empty() ? Matrix{} : partials,
                            .a_prefetch = prefetch_of(a, pixels),
                            .b_prefetch = prefetch_of(b, pixels),
                            .scatter = scatter_of(plan, problem)});
@@ -132,7 +133,8 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
   while (ways_log2 < 4 && (SumSlicesParams::depth << ways_log2) < plan.choice.slices && quads << ways_log2 < 1 << 14)
     ++ways_log2;
   // Partials that the next inputs push out of L2 would be written to memory, for nothing.
-  const bool has_whole_lines = partials.columns % 32 == 0 && ways_log2 <= 2;
+  const int band_log2 = std::holds_alternative<Schedule>(plan.work) ? std::countr_zero(unsigned{patch_rows}) : 0;
+  const bool has_whole_lines = quads % 8 == 0 && ways_log2 <= 2;
   const Output plain = plan.output.value_or(Output());
   const Output output = plan.choice.swapped ? plain.transposed() : plain;
   const Matrix& dw = output.matrix;
@@ -142,7 +144,8 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
   const SumSlicesParams params{.partials = partials.data,
                                .slice_bytes = static_cast<std::int64_t>(padded_bytes(partials)),
                                .quads = static_cast<int>(quads),
-                               .row_quads = Divisor(static_cast<int>(partials.columns / 4)),
+                               .band_log2 = band_log2,
+                               .band_quads = Divisor(static_cast<int>(partials.columns / 4) << band_log2),
                                .rows = Divisor(rows),
                                .slices = plan.choice.slices,
                                .ways_log2 = ways_log2,

@@ -49,6 +49,7 @@ class WgradSink : public StoreSink<T> {
 
   template <int Columns>
   TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
+    if (params_.partials.data != nullptr) return store_partials(slab, tile, row);
     if (!params_.scatters) return StoreSink<T>::write(slab, tile, row);
     slab.emit(
         DType::f32, Columns, [&]() -> Strip& { return strip_; },
@@ -66,6 +67,25 @@ class WgradSink : public StoreSink<T> {
   }
 
  private:
+  template <int Columns>
+  TILEWEFT_DEVICE void store_partials(const Slab<Columns>& slab, const Tile& tile, int first_row) const {
+    const Matrix& partials = params_.partials;
+    const int lane = sink_lane<T>();
+    TILEWEFT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 8 * half + lane / 16 * patch_rows;
+      const int columns = row < partials.rows ? static_cast<int>(partials.row_stride) - tile.column : 0;
+      float* const to = reinterpret_cast<float*>(partials.data) + tile.batch * partials.batch_stride +
+                        row * partials.row_stride + tile.column * patch_rows + lane % 16 * 2;
+      TILEWEFT_UNROLL
+      for (int column = 0; column < Columns; column += patch_columns) {
+        if (column < columns)
+          Packed<DType::f32, 2>::store(reinterpret_cast<std::byte*>(to + column * patch_rows),
+                                       &slab.sums[column / 2 + 2 * half]);
+      }
+    }
+  }
+
   const WgradParams& params_;
   Strip& strip_;
 };

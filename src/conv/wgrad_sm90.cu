@@ -103,15 +103,20 @@ struct Wgrad : LocalPattern {
       const LoopParams& loop = params.loop;
       const int height = std::clamp(params.a.boxes * box_side - tile.row, 0, Rows);
       const int columns = std::clamp(params.b.boxes * box_side - tile.column, 0, Columns);
-      a.with_request(loop.a, [&]<Request A>() {
-        b.with_request(loop.b, [&]<Request B>() {
-          for_each_step((height + columns) * line_bytes, [&](auto& stage, int step, Mbarrier& full) {
-            const int pixel = std::min(tile.batch * params.slice_steps + step, params.steps) * box_side;
-            stage.a.template load<A>(loop.a, a, 0, tile.row, height, pixel, full);
-            stage.b.template load<B>(loop.b, b, 0, tile.column, columns, pixel, full);
+      const auto load = [&](int a_rows, int b_rows) {
+        a.with_request(loop.a, [&]<Request A>() {
+          b.with_request(loop.b, [&]<Request B>() {
+            for_each_step((a_rows + b_rows) * line_bytes, [&](auto& stage, int step, Mbarrier& full) {
+              const int pixel = std::min(tile.batch * params.slice_steps + step, params.steps) * box_side;
+              stage.a.template load<A>(loop.a, a, 0, tile.row, a_rows, pixel, full);
+              stage.b.template load<B>(loop.b, b, 0, tile.column, b_rows, pixel, full);
+            });
           });
         });
-      });
+      };
+      // Branches on its edges would take longer than a small tile's step.
+      if (Rows + Columns <= 3 * box_side && height == Rows && columns == Columns) return load(Rows, Columns);
+      load(height, columns);
     }
 
     TILEWEFT_DEVICE static void prefetch(const Params& params, int thread) {
