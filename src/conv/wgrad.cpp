@@ -55,12 +55,10 @@ StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProbl
   return {.map = {}, .last_map = {}, .way = StoreParams::Way::lines, .alpha = problem.alpha, .output = Output()};
 }
 
-/// One warp takes longer over a step's coordinates than a small tile over its product. More gain up to a fifth there,
-/// and lose 3% with wider tiles.
+/// One warp takes longer over a step's coordinates in an image than a small tile over its product, and four gain up to
+/// a fifth. But each delays the first stage, and with wider tiles they lose 3%.
 int loaders_for(const Tiling& tiling, bool is_pointwise) {
-  const int boxes = (tiling.rows + tiling.columns) / box_side;
-  if (boxes > 3) return 1;
-  return is_pointwise ? 2 : 4;
+  return !is_pointwise && tiling.rows + tiling.columns <= 3 * box_side ? 4 : 1;
 }
 
 void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,

@@ -34,7 +34,7 @@ std::string_view name_of(GemmPattern pattern);
 
 struct GemmChoice {
   GemmPattern pattern;
-  bool transposed;  ///< Whether b gives the tile its 128 rows.
+  bool transposed;  ///< Whether b gives the tile its rows.
   Tiling tiling;
   /// Whether it waits to start on an empty GPU. That costs a microsecond or two. But it is then known which
   /// clusters share a group of SMs, so each group can ask L2 for fewer different lines.

@@ -1,5 +1,5 @@
 // A GEMM takes as long as the slowest of three streams (the SMs, L2 and memory), plus its start and its end. The
-// constants are fitted to benchmarks/gemm_choices on an H100 and an H200. Times are in microseconds.
+// constants are fitted to benchmarks/gemm_choices on an H200. Times are in microseconds.
 
 #include <algorithm>
 #include <cmath>
@@ -32,37 +32,41 @@ class Estimate {
   [[nodiscard]] double total() const {
     // What blocks read from L2 again delays what comes from memory. It also costs power, and so clock.
     const double repeated = in_l2(false);
-    return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.06 * repeated}) + 0.00323 * repeated + end();
+    return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.0341 * repeated}) + 0.04 * repeated + end();
   }
 
  private:
   [[nodiscard]] double load() const { return blocks_ / gpu_.sms(); }
+  /// Of the room that the GPU has for such clusters.
+  [[nodiscard]] double fill() const {
+    return std::min(blocks_ / tiling_.cluster_blocks() / gpu_.clusters.at(tiling_.cluster_blocks()), 1.0);
+  }
   /// Whether its blocks fit beside those of a like call before, and so have started by the time that it ends.
-  [[nodiscard]] bool starts_early() const { return 2 * load() <= 1; }
+  [[nodiscard]] bool starts_early() const { return 2 * fill() <= 1; }
 
   [[nodiscard]] double start() const {
-    const double late = starts_early() ? 0 : 0.489;
-    return 0.0131 + (choice_.in_step ? 2.2 : late) + 0.269 * (tiling_.cell_tiles() - 1) +
-           (choice_.pattern == GemmPattern::split ? 0.177 : 0) + (tiling_.rows < Hopper::rows ? 0.00234 : 0);
+    const double late = starts_early() ? 0 : 0.165;
+    return 1.50 + (choice_.in_step ? 1.07 : late) + 0.308 * (tiling_.cell_tiles() - 1) +
+           (choice_.pattern == GemmPattern::split ? 0.297 : 0);
   }
 
   [[nodiscard]] double on_sms() const {
     const double steps =
         (waves_ - (schedule_.halved_cells > 0 ? 0.35 : 0)) * ceil_div(schedule_.k_steps, tiling_.splits);
-    // Power lowers the clock as arithmetic outweighs bytes.
-    const double intensity = std::min(rows_ * columns_ / (rows_ + columns_) / 256, 1.0);
-    return (steps * step() + (waves_ - 1) * between_tiles()) * (1 + 0.00197 * intensity);
+    return steps * step() + (waves_ - 1) * between_tiles();
   }
 
   [[nodiscard]] double step() const {
     const double groups = static_cast<double>(tiling_.rows) / Hopper::short_rows;
-    const double multiply = 0.00149 * groups * tiling_.columns * (1 + 0.0485 * load());
+    // The clock falls as more SMs work.
+    const double multiply = 0.00156 * groups * tiling_.columns * (1 + 0.0802 * load());
     // Each warpgroup reads all of b from shared memory.
-    const double read = 0.000789 * groups * (Hopper::short_rows + tiling_.columns);
+    const double read = 0.000566 * groups * (Hopper::short_rows + tiling_.columns);
     const double lines =
         lines_of(rows_, tiling_.rows, tiling_.down) + lines_of(columns_, tiling_.columns, tiling_.across);
-    const double receive = 0.00116 * lines * (1 + 0.0665 * load());
-    const double ask = tiling_.cell_tiles() > 1 ? 0.152 : 0.135;
+    const double receive = 0.000752 * lines * (1 + 0.669 * load());
+    // One warp asks for the steps, which takes longer than the narrowest tiles do.
+    const double ask = tiling_.cell_tiles() > 1 ? 0.139 : 0.148;
     return std::max(multiply, slowest_of({read, receive, ask}));
   }
 
@@ -71,13 +75,15 @@ class Estimate {
   [[nodiscard]] double lines_of(double extent, int side, int tiles) const {
     if (extent <= side && side < wide_cell_side) return extent;
     const double cells = std::ceil(extent / (side * tiles));
-    const double missing = (cells * side * tiles - extent) / std::min(waves_, cells) / tiling_.cell_tiles();
-    return side + 1.36 * std::max(missing - 12, 0.0);
+    // A cluster meets the edge in every wave if their number is a multiple of the cells.
+    const double period = schedule_.clusters % static_cast<int>(cells) == 0 ? 1 : std::min(waves_, cells);
+    const double missing = (cells * side * tiles - extent) / period / tiling_.cell_tiles();
+    return side + (cells > 8 ? 0.593 : 4.3) * std::max(missing - 12, 0.0);
   }
 
   [[nodiscard]] double between_tiles() const {
     if (choice_.pattern == GemmPattern::ping_pong) return 0;
-    return choice_.pattern == GemmPattern::dense ? 0.002 * tiling_.columns : 4.46 + combine();
+    return choice_.pattern == GemmPattern::dense ? 0.616 + 0.00229 * tiling_.columns : 4.52 + combine();
   }
 
   [[nodiscard]] double in_l2(bool counts_first_reads) const {
@@ -93,11 +99,13 @@ class Estimate {
   /// from neighbouring SMs merge, but multicast ones queue at the line's slice of L2.
   [[nodiscard]] double line_cost(int sharers, double readers) const {
     // Over several waves, a panel bounds those that need it at once.
-    if (sharers > 1) return 1 + (sharers > 2 ? 0.176 : tiling_.splits > 1 ? 0.224 : 0.174) * std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
+    const double queued = std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
+    if (sharers > 2) return 1 + 0.0457 * queued;
+    if (sharers > 1) return 1 + (tiling_.splits > 1 ? 0.0352 : 0.338) * queued;
     if (readers == 1) return 1;
     // Under a limit, our SMs are few of each other's neighbours, and blocks that drift apart then miss in L2.
-    if (waves_ > 1) return share_ < 1 ? 1.5 : 0.967;
-    return choice_.in_step ? 0.0865 : 1.12;
+    if (waves_ > 1) return share_ < 1 ? 1.5 : 1.03;
+    return choice_.in_step ? 0.464 : 0.957;
   }
 
   [[nodiscard]] double in_memory() const {
@@ -105,21 +113,22 @@ class Estimate {
     // SMs do not get equal shares of the bandwidth, which many short blocks even out.
     const double blocks = choice_.pattern == GemmPattern::split ? blocks_ * waves_ : blocks_;
     // Those that start late crowd into the groups of SMs that fall idle first.
-    const double crowding = starts_early() ? 0 : 0.22 * (1 - load());
-    return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1.07 + 17.4 / blocks + crowding);
+    const double crowding = starts_early() ? 0 : 2.01 * (1 - fill()) * (1 - fill());
+    return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1.07 + 3.66 / blocks + crowding);
   }
 
   /// Adding up the splits, and storing sideways.
   [[nodiscard]] double combine() const {
     const double width = tiling_.columns;
     const int slabs = ceil_div(tiling_.rows / Hopper::warp_rows, tiling_.splits);  // That a block adds up.
-    const double adding = 0.00362 + (0.000244 + 0.00245 * slabs) * width * (tiling_.splits - 1) + 0.115 * tiling_.splits;
-    return (tiling_.splits > 1 ? adding : 0) + (sideways_ ? 0.00548 * width : 0);
+    const double adding =
+        0.0139 + (0.000544 + 0.000526 * slabs) * width * (tiling_.splits - 1) + 0.126 * tiling_.splits;
+    return (tiling_.splits > 1 ? adding : 0) + (sideways_ ? 0.00386 * width : 0);
   }
 
   /// From the last multiplication until the output is stored.
   [[nodiscard]] double end() const {
-    return combine() + 0.00459 * tiling_.columns * (choice_.pattern == GemmPattern::ping_pong ? 2 : 1);
+    return combine() + 0.00288 * tiling_.columns * (choice_.pattern == GemmPattern::ping_pong ? 2 : 1);
   }
 
   const GemmChoice& choice_;

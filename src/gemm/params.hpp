@@ -37,10 +37,9 @@ inline constexpr std::array split_forms{TileForm{16},
                                         TileForm{128, Major::mn, Major::k},
                                         TileForm{128, Major::mn, Major::mn}};
 
-/// The same with one warpgroup. Shared memory is what bounds a small tile, and this reads b from it once, not twice.
-constexpr TileForm short_form(int columns, Major a = Major::k, Major b = Major::k) {
-  return {columns, a, b, Hopper::short_rows};
-}
+constexpr TileForm short_form(int columns) { return {.columns = columns, .rows = Hopper::short_rows}; }
+
+/// The same with one warpgroup. With few tokens, one of these widths fills the GPU with few splits or none.
 inline constexpr std::array short_split_forms{short_form(16), short_form(32),  short_form(48),  short_form(64),
                                               short_form(96), short_form(112), short_form(128), short_form(160)};
 

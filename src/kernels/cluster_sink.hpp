@@ -21,7 +21,13 @@ class ClusterSink {
   /// Its strips lie where the stages were.
   template <class LoopShared>
   TILEWEFT_DEVICE ClusterSink(const StoreParams& params, const LoopParams& loop, LoopShared& shared, int warp)
-      : store_(params, reinterpret_cast<Strips&>(shared.ring)[warp]), tiling_(loop.schedule.tiling), splits_(loop.schedule.splits), received_(shared.pattern[warp]), inbox_(shared.inbox.data()), warp_(warp), split_(seat_of(loop).split) {
+      : store_(params, reinterpret_cast<Strips&>(shared.ring)[warp]),
+        tiling_(loop.schedule.tiling),
+        splits_(loop.schedule.splits),
+        received_(shared.pattern[warp]),
+        inbox_(shared.inbox.data()),
+        warp_(warp),
+        split_(seat_of(loop).split) {
     static_assert(sizeof(Strips) <= sizeof shared.ring);
   }
 

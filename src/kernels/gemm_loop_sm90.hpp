@@ -12,7 +12,7 @@ namespace tileweft::detail {
 ///
 ///     warp 0        loader      source -> a ring of stages in shared memory
 ///     warps 1-3     couriers    the pattern's traffic between ranks
-///     warps 4-11    consumers   stages -> tensor cores -> sink, 16 rows each
+///     warps 4 on    consumers   stages -> tensor cores -> sink, 16 rows each
 ///
 /// The blocks of a cell load for each other, so a stage is empty only when the consumers of all have left it. A
 /// `Type` of f32 is multiplied as TF32.

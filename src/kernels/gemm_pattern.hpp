@@ -31,7 +31,7 @@ struct LocalPattern {
     TILEWEFT_DEVICE static void close(const Params& /*params*/) {}
   };
 
-  /// Whether the operands are other than matrices. The first `params.loaders` warps, 1, 2 or 4, then take steps in
+  /// Whether the operands are other than matrices. The first `params.loaders` warps, 1 or 4, then take steps in
   /// turn. One thread of each calls `Source::load(tile, a, b, for_each_step)`, and `for_each_step(bytes, action)` calls
   /// `action(stage, step, barrier)` as stages fall empty. The consumers first call `Source::prefetch(params, thread)`.
   /// On the portable tier, every consumer takes a `Source::loader(tile, copier)` instead.

@@ -34,14 +34,15 @@ struct Tiling {
   friend bool operator==(const Tiling&, const Tiling&) = default;
 };
 
-/// The blocks that split a tile's K deal its slabs, of a warp's rows each, between them to be added up. This is the most
-/// that one is sent.
+/// The blocks that split a tile's K deal its slabs, of a warp's rows each, between them to be added up. This is the
+/// most that one is sent.
 constexpr int slabs_received(int rows, int splits) { return ceil_div(rows / Hopper::warp_rows, splits) * (splits - 1); }
 
 /// How many it has room for. They take that from its stages, so a wide tile cannot be split in every way.
 constexpr int slabs_receivable(int rows, int columns) {
   const int in_40_kib = (40 << 10) / (Hopper::warp_rows * columns * 4);
-  return std::min(std::max(in_40_kib, rows / Hopper::warp_rows - 1), std::max(slabs_received(rows, 7), slabs_received(rows, 8)));
+  return std::min(std::max(in_40_kib, rows / Hopper::warp_rows - 1),
+                  std::max(slabs_received(rows, 7), slabs_received(rows, 8)));
 }
 
 /// The best for large products. 128 x 256 is the largest tile whose sums fit in registers. Clusters of two keep all SMs

@@ -1,6 +1,9 @@
 #include "gemm/plan.hpp"
 
+#include <fmt/format.h>
+
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "kernels/placement.hpp"
@@ -38,8 +41,25 @@ TEST(Plan, SuitsTheShape) {
     return choose_gemm({1, m, n, k, Major::k, Major::k, false, 132}, h100);
   };
   EXPECT_EQ(choice(16384, 16384, 16384).tiling, wide_tiling);
-  EXPECT_TRUE(choice(4, 20000, 5000).transposed) << "few tokens go on the tile's narrow side";
+  const Tiling few_tokens = choice(4, 20000, 5000).tiling;
+  EXPECT_LE(std::min(few_tokens.rows, few_tokens.columns), 64) << "few tokens go on a tile's narrow side";
   EXPECT_GT(choice(100, 500, 20000).tiling.splits, 2) << "few tiles split K";
+}
+
+TEST(Plan, PicksEveryTileForSomeShape) {
+  std::set<std::string> unpicked;
+  const auto name = [](const GemmChoice& choice) {
+    return fmt::format("{} {}x{}", name_of(choice.pattern), choice.tiling.rows, choice.tiling.columns);
+  };
+  for (const GemmChoice& choice : gemm_choices({1, 1024, 1024, 1024, Major::k, Major::k, false, 132}, h100))
+    unpicked.insert(name(choice));
+  Dice dice(3);
+  for (int round = 0; round < 2000 && !unpicked.empty(); ++round) {
+    const int m = dice.between(1, 8) << dice.between(1, 10);
+    const int n = 128 * dice.between(4, 128);
+    unpicked.erase(name(choose_gemm({1, m, n, 512 << dice.between(0, 5), Major::k, Major::k, false, 132}, h100)));
+  }
+  EXPECT_EQ(unpicked, std::set<std::string>{});
 }
 
 TEST(Plan, GivesNeighbouringCellsToOneGroupOfSms) {

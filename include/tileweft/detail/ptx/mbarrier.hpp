@@ -10,7 +10,7 @@ TILEWEFT_DEVICE void init(Mbarrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
 }
 
-/// With the `sync_cluster` that follows, shows new barriers to the cluster and to the copy engine.
+/// With the cluster's barrier that follows, shows new barriers to the cluster and to the copy engine.
 TILEWEFT_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 TILEWEFT_DEVICE void arrive(Mbarrier& barrier) {
@@ -31,8 +31,10 @@ TILEWEFT_DEVICE void arrive_in_block(Mbarrier& barrier, int block) {
 TILEWEFT_DEVICE void store_in_block(Vector& to, const Vector& value, Mbarrier& barrier, int block) {
   asm volatile(
       "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
-      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
-      ::"r"(shared_address(&to)), "r"(shared_address(&barrier)), "r"(block), "r"(value.words[0]), "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3])
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(
+          shared_address(&to)),
+      "r"(shared_address(&barrier)), "r"(block), "r"(value.words[0]), "r"(value.words[1]), "r"(value.words[2]),
+      "r"(value.words[3])
       : "memory");
 }
 

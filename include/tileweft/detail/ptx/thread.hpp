@@ -68,8 +68,8 @@ TILEWEFT_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
-/// The same in two halves, with room for other work between. They order only accesses to shared memory, so they need not
-/// wait for global memory.
+/// The same in two halves, with room for other work between. They order only accesses to shared memory, so they need
+/// not wait for global memory.
 TILEWEFT_DEVICE void arrive_in_cluster() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }
