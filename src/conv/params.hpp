@@ -67,7 +67,8 @@ struct WgradParams {
   int loaders;
   bool is_pointwise;  ///< Then the maps are of matrices, [pixels, channels].
   bool scatters;      ///< Instead of storing.
-  Matrix partials;    ///< Without data if there is one slice. It is in patches, whatever its strides say.
+  bool starts_sum_early;
+  Matrix partials;  ///< Without data if there is one slice. It is in patches, whatever its strides say.
   ImagePrefetch a_prefetch;
   ImagePrefetch b_prefetch;
   Scatter scatter;

@@ -101,6 +101,8 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
                            .loaders = loaders_for(tiling, is_pointwise),
                            .is_pointwise = is_pointwise,
                            .scatters = partials.empty() && !plan.stores_output,
+                           // Under a limit, it would wait on SMs that are meant for other kernels.
+                           .starts_sum_early = !partials.empty() && queue.processors >= processor_count(queue.device),
                            .partials = partials.empty() ? Matrix{} : partials,
                            .a_prefetch = prefetch_of(a, pixels),
                            .b_prefetch = prefetch_of(b, pixels),

@@ -122,7 +122,7 @@ struct Wgrad : LocalPattern {
     TILEWEFT_DEVICE static void prefetch(const Params& params, int thread) {
       prefetch_slices(params, params.a, params.a_prefetch, thread, consumers);
       prefetch_slices(params, params.b, params.b_prefetch, thread, consumers);
-      if (params.partials.data == nullptr || thread >= warp_size) return;
+      if (!params.starts_sum_early || thread >= warp_size) return;
       // The sum's blocks must find their places while every SM is busy. Later they would crowd onto the first that fell
       // idle, be slow there, and keep the next call from starting.
       ptx::wait_for_earlier_kernel();
