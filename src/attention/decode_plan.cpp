@@ -34,8 +34,8 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
   layout.head_items = Divisor(ceil_div(layout.rows, layout.item_rows.value()));
   layout.items = (problem.keys.heads >> layout.head_bits) * layout.head_items.value();
   layout.item_steps = layout.head_bits == 0 ? 2 : 1;
-  // More than about 48 KiB only hold up the merge of the call before.
-  layout.early_slabs = form.tier == Tier::sm90 ? (form.size == 64 ? 6 : 2) : 0;
+  // More are slower, by up to 7% for a short cache.
+  if (form.tier == Tier::sm90) layout.early_slabs = form.size == 64 ? 6 : 2;
   layout.reach = problem.band.left + problem.queries.tokens;
 
   const std::int64_t keys = std::min<std::int64_t>(problem.keys.tokens, layout.reach);

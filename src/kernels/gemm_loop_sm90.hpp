@@ -40,6 +40,10 @@ struct GemmLoop {
   /// That a consumer warp holds of one tile, 64 rows apart.
   static constexpr int slabs = Pattern::ping_pong ? 2 : 1;
   static constexpr int group_rows = warps_per_warpgroup * Hopper::warp_rows;
+  /// Groups that take turns each have a whole tile.
+  static constexpr int rows_between_groups = Pattern::ping_pong ? 0 : group_rows;
+  /// The columns of the narrowest tile.
+  static constexpr int narrowest = Pattern::halves && Columns == wide_tiling.columns ? Columns / 2 : Columns;
 
   struct Stage {
     OperandTile<Pattern::rows, AMajor> a;
@@ -226,7 +230,7 @@ struct GemmLoop {
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const int group = warp / warps_per_warpgroup;
-    const int first_row = Pattern::ping_pong ? 0 : group * group_rows;
+    const int first_row = group * rows_between_groups;
     typename Pattern::Sink sink(params, shared, warp);
     Cursor cursor;
     int count = 0;
@@ -262,7 +266,6 @@ struct GemmLoop {
     while (tiles != Scheduler::end()) {
       const Tile tile = strips_held > 0 ? next : *tiles;
       ++tiles;
-      constexpr int narrowest = Pattern::halves && Columns == wide_tiling.columns ? Columns / 2 : Columns;
       if (Pattern::ping_pong && count % 2 != group) {
         cursor.skip(tile.k_end - tile.k_begin);
       } else if (narrowest < Columns && tile.columns < Columns) {
