@@ -1,5 +1,6 @@
 """Prints how attention's speed holds up with ragged lengths, and with a sliding window."""
 
+import argparse
 import math
 import random
 from itertools import accumulate
@@ -7,6 +8,7 @@ from itertools import accumulate
 import torch
 
 import tileweft
+from gpu_options import parse_for_gpu
 from tileweft.bench.attention import visible_pairs
 from tileweft.bench.timing import time_rivals
 
@@ -50,6 +52,7 @@ def windowed(heads: int, heads_kv: int, size: int) -> str:
 
 
 def main() -> None:
+    parse_for_gpu(argparse.ArgumentParser(description=__doc__))
     print(torch.cuda.get_device_name())
     with torch.cuda.stream(torch.cuda.Stream()):
         for shape in (32, 32, 64), (32, 8, 128), (16, 16, 128), (8, 8, 256):

@@ -1,11 +1,13 @@
 """What pages, uneven lengths and lists on the device cost a decode. It needs a GPU."""
 
+import argparse
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 import tileweft
+from gpu_options import parse_for_gpu
 from tileweft.bench.attention import verify
 from tileweft.bench.timing import copies_to_defeat_cache, time_rivals
 
@@ -59,6 +61,7 @@ def compare(title: str, decodes: dict[str, Decode]) -> None:
 
 
 def main() -> None:
+    parse_for_gpu(argparse.ArgumentParser(description=__doc__))
     torch.manual_seed(0)
     with torch.cuda.stream(torch.cuda.Stream(GPU)):
         for batch, keys in ((1, 4096), (1, 131072), (16, 4096), (64, 2048)):

@@ -1,5 +1,6 @@
 """Prints the host's time for one eager call, beside PyTorch's. The problem is small enough that the GPU keeps up."""
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 import tileweft
+from gpu_options import parse_for_gpu
 
 
 def microseconds(call: Callable[[], object]) -> float:
@@ -21,6 +23,7 @@ def microseconds(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    parse_for_gpu(argparse.ArgumentParser(description=__doc__))
     x, weight = torch.randn(16, 256).bfloat16().cuda(), torch.randn(256, 256).bfloat16().cuda()
     out, tokens, trained = torch.empty_like(x), x.view(2, 8, 256), weight.clone().requires_grad_()
     calls: dict[str, Callable[[], object]] = {

@@ -1,9 +1,12 @@
 """The speed of int8 and TF32 GEMM at 8192 cubed, beside PyTorch's. It needs a GPU."""
 
+import argparse
+
 import torch
 from torch import Tensor
 
 import tileweft
+from gpu_options import parse_for_gpu
 from tileweft.bench.timing import Call, time_rivals
 
 GPU = torch.device("cuda")
@@ -34,6 +37,7 @@ def compare_tf32() -> None:
 
 
 def main() -> None:
+    parse_for_gpu(argparse.ArgumentParser(description=__doc__))
     torch.manual_seed(0)
     with torch.cuda.stream(torch.cuda.Stream(GPU)):
         compare_int8()

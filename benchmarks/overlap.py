@@ -32,9 +32,12 @@ LONG_K = tuple(
 
 
 def run(command: str, **flags: object) -> dict[str, Any]:
-    """The command verifies its result, and fails if that is wrong."""
-    arguments = [command, "dist-gemm", "--json", *(f"--{name}={value}" for name, value in flags.items())]
-    report: dict[str, Any] = json.loads(subprocess.run(arguments, stdout=subprocess.PIPE, check=True).stdout)
+    """The command verifies its result. If that is wrong or there is no GPU, it says why, and we exit too."""
+    arguments = [command, "dist-gemm", "--json", "--device=cuda", *(f"--{name}={x}" for name, x in flags.items())]
+    ended = subprocess.run(arguments, stdout=subprocess.PIPE, check=False)
+    if ended.returncode != 0:
+        raise SystemExit(ended.returncode)
+    report: dict[str, Any] = json.loads(ended.stdout)
     return report
 
 

@@ -8,6 +8,7 @@ from types import ModuleType
 import torch
 
 import tileweft
+from gpu_options import parse_for_gpu
 from tileweft.bench import attention, decode, gemm, w4a16, wgrad
 from tileweft.bench.suite import Case
 
@@ -63,10 +64,7 @@ def measure(family: ModuleType, call: Callable[..., None], sizes: tuple[int, ...
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("it needs a GPU")
+    parse_for_gpu(argparse.ArgumentParser(description=__doc__))
     torch.cuda.set_stream(torch.cuda.Stream())
     for family, call, sizes, growing in CASES:
         columns = family.COLUMNS.sizes + family.COLUMNS.flags

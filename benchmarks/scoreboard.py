@@ -11,6 +11,7 @@ from types import ModuleType
 
 import torch
 
+from gpu_options import parse_for_gpu
 from tileweft.bench import attention, decode, gemm, report, w4a16, wgrad
 from tileweft.bench.report import Result
 from tileweft.bench.suite import BUILT_IN, read_suite
@@ -80,9 +81,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, choices=range(1, 10), metavar="N")
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--rival", choices=RECORDED_RIVALS, help="this recorded one alone, instead of the best")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("it needs a GPU")
+    options = parse_for_gpu(parser)
     card = torch.cuda.get_device_name()
     torch.manual_seed(0)
     torch.cuda.set_stream(torch.cuda.Stream())

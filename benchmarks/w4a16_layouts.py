@@ -1,10 +1,12 @@
 """What act-order, zeros and small groups cost the 4-bit GEMM at 16 tokens, and what packing costs. It needs a GPU."""
 
+import argparse
 import time
 
 import torch
 
 import tileweft
+from gpu_options import parse_for_gpu
 from tileweft import QuantizedWeight, QuantLinear
 from tileweft.bench.gemm import verify
 from tileweft.bench.timing import Call, copies_to_defeat_cache, time_rivals
@@ -69,6 +71,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    parse_for_gpu(argparse.ArgumentParser(description=__doc__))
     torch.manual_seed(0)
     with torch.cuda.stream(torch.cuda.Stream()):
         main()

@@ -1,4 +1,6 @@
 import csv
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,8 @@ from tileweft.bench import attention, decode, gemm, w4a16, wgrad
 from tileweft.bench.__main__ import main
 from tileweft.bench.report import Result, WrongResultError
 from tileweft.bench.suite import BUILT_IN, Case, SuiteError, read_suite
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 def read(tmp_path, data):
@@ -147,7 +151,20 @@ def test_the_floor_is_the_larger_of_arithmetic_and_bytes():
 def test_the_unseen_shapes_are_in_no_suite(family):
     name = family.__name__.split(".")[-1]
     unseen, suite = (
-        read_suite(path, [family.COLUMNS])[1]
-        for path in (Path(__file__).parents[2] / "benchmarks" / "unseen" / f"{name}.csv", BUILT_IN[name])
+        read_suite(path, [family.COLUMNS])[1] for path in (BENCHMARKS / "unseen" / f"{name}.csv", BUILT_IN[name])
     )
     assert len({case.sizes for case in unseen} - {case.sizes for case in suite}) == 10
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["attention_masks", "decode_caches", "host_time", "other_types", "scaling", "scoreboard gemm", "w4a16_layouts"],
+)
+def test_a_script_that_needs_a_gpu_says_so(command, monkeypatch, capsys):
+    name, *arguments = command.split()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(BENCHMARKS / f"{name}.py"), run_name="__main__")
+    assert "it needs a GPU" in capsys.readouterr().err
