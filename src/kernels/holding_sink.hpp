@@ -42,9 +42,7 @@ class HoldingSink : StoreSink<Tier::sm90> {
     Strip& strip = claim();
     const int lane = ptx::lane_index();
     TILEWEFT_UNROLL
-    for (int square = 0; square < 4; ++square) {
-      ptx::store_matrices(strip.vector(lane % 16, square * 2 + lane / 16), held_[4 * number + square]);
-    }
+    for (int square = 0; square < 4; ++square) put_square(strip, square, held_[4 * number + square], lane);
     send_box(strip, {corner_.inner + column, corner_.outer, corner_.batch}, column + strip_columns <= tile_columns_);
   }
 
@@ -58,7 +56,7 @@ class HoldingSink : StoreSink<Tier::sm90> {
   template <Half Type, int Columns>
   TILEWEFT_DEVICE void hold(const Slab<Columns>& slab) {
     TILEWEFT_UNROLL
-    for (int i = 0; i < Columns / 4; ++i) held_[i / 4][i % 4] = ptx::pack<Type>(slab.sums[2 * i], slab.sums[2 * i + 1]);
+    for (int square = 0; square < Columns / 16; ++square) held_[square] = slab.template square<Type>(square);
   }
 
   std::array<Fragment, wide_tiling.columns / 16> held_{};

@@ -13,6 +13,11 @@ namespace tileweft::detail {
 /// One line of each of a slab's rows, on its way from registers to global memory.
 using Strip = SwizzledLines<Hopper::warp_rows>;
 
+/// Warp-wide: writes the `number`th 16 columns of a 16-bit strip.
+TILEWEFT_DEVICE void put_square(Strip& strip, int number, const Fragment& square, int lane) {
+  ptx::store_matrices(strip.vector(lane % 16, number * 2 + lane / 16), square);
+}
+
 /// The 16 rows of a tile that one warp holds in registers. Of each 8 columns, lane l has two neighbours in row l/4
 /// and the two in row l/4 + 8 below them. Every method is warp-wide.
 template <int Columns>
@@ -35,6 +40,13 @@ struct Slab {
     for (int term = 0; term < output.addend_count; ++term)
       add(output.addends[term], tile.batch, row, tile.column, columns);
     return columns;
+  }
+
+  /// The `number`th 16 columns, rounded.
+  template <Half Type>
+  [[nodiscard]] TILEWEFT_DEVICE Fragment square(int number) const {
+    const auto pair = [&](int i) { return ptx::pack<Type>(sums[8 * number + 2 * i], sums[8 * number + 2 * i + 1]); };
+    return {pair(0), pair(1), pair(2), pair(3)};
   }
 
   /// Rounds the first `columns` and stores them one by one. Eight lanes write neighbours in a column.
@@ -69,7 +81,7 @@ struct Slab {
         if (column >= columns) break;
         Strip& strip = claim();
         const int width = std::min(int{strip_columns}, Columns - column);
-        fill<Type>(strip, &sums[column / 2], width, lane);
+        fill<Type>(strip, column, width, lane);
         send(strip, column, width);
       }
     });
@@ -126,8 +138,9 @@ struct Slab {
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE static void fill(Strip& strip, const float* values, int width, int lane) {
+  TILEWEFT_DEVICE void fill(Strip& strip, int column, int width, int lane) const {
     if constexpr (Type == DType::f32) {
+      const float* values = &sums[column / 2];
       TILEWEFT_UNROLL
       for (int i = 0; i < 16; i += 2) {
         if (2 * i >= width) break;
@@ -135,12 +148,9 @@ struct Slab {
       }
     } else {
       TILEWEFT_UNROLL
-      for (int square = 0; square < 4; ++square, values += 8) {
-        if (16 * square >= width) break;
-        constexpr Half half = Packed<Type, 2>::half;
-        ptx::store_matrices(strip.vector(lane % 16, square * 2 + lane / 16),
-                            {ptx::pack<half>(values[0], values[1]), ptx::pack<half>(values[2], values[3]),
-                             ptx::pack<half>(values[4], values[5]), ptx::pack<half>(values[6], values[7])});
+      for (int number = 0; number < 4; ++number) {
+        if (16 * number >= width) break;
+        put_square(strip, number, square<Packed<Type, 2>::half>(column / 16 + number), lane);
       }
     }
   }
