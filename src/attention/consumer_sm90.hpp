@@ -2,6 +2,7 @@
 
 #include "attention/buffers.hpp"
 #include "attention/sink.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
 
 namespace tileweft::detail {
@@ -85,7 +86,21 @@ class AttentionConsumer {
     shared_.query_pipelines[group_].wait_until_full(query_);
     ptx::sync_warp();
     query_buffer_ = ptx::broadcast(query_.stage * Form.groups + group_, 0);
+    if constexpr (Form.holds_queries()) take_queries();
     return true;
+  }
+
+  TILEWEFT_DEVICE void take_queries() {
+    const unsigned lane = ptx::opaque(ptx::lane_index()) & (warp_size - 1);
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < Form.qk / 16; ++slice) {
+      queries_[slice] = ptx::load_matrices(
+          shared_.queries[query_buffer_].vector(first_row_ % AttentionForm::group_rows, slice, {lane % 16, lane / 16}));
+      ptx::pin(queries_[slice]);
+    }
+    ptx::fence_shared_for_tma();
+    ptx::sync_warp();
+    release(shared_.query_pipelines[group_], query_);
   }
 
   TILEWEFT_DEVICE void end_tile(const RowTotals& totals) {
@@ -100,8 +115,12 @@ class AttentionConsumer {
     ptx::wgmma_fence();
     TILEWEFT_UNROLL
     for (int slice = 0; slice < Form.qk / 16; ++slice) {
-      ptx::wgmma<Form.keys, Type, Major::k, Major::k>(scores_, shared_.queries[query_buffer_].columns(slice),
-                                                      keys.columns(slice), slice > 0);
+      if constexpr (Form.holds_queries()) {
+        ptx::wgmma<Form.keys, Type, Major::k>(scores_, queries_[slice], keys.columns(slice), slice > 0);
+      } else {
+        ptx::wgmma<Form.keys, Type, Major::k, Major::k>(scores_, shared_.queries[query_buffer_].columns(slice),
+                                                        keys.columns(slice), slice > 0);
+      }
     }
     ptx::wgmma_commit();
   }
@@ -122,7 +141,7 @@ class AttentionConsumer {
   TILEWEFT_DEVICE bool weigh(bool is_first, RowPair& correction) {
     ptx::pin(scores_);
     release(shared_.key_pipeline, key_);
-    if (--blocks_left_ == 0) release(shared_.query_pipelines[group_], query_);
+    if (--blocks_left_ == 0 && !Form.holds_queries()) release(shared_.query_pipelines[group_], query_);
     prepare_scores(scores_, params_.setting.scores);
     mask_scores(scores_, -block_key_, first_key_ - block_key_, end_key_ - block_key_);
     block_key_ += Form.keys;
@@ -167,6 +186,7 @@ class AttentionConsumer {
   Softmax softmax_;
 
   // Each is written before it is read.
+  std::array<Fragment, Form.holds_queries() ? Form.qk / 16 : 0> queries_;
   std::array<float, Form.keys / 2> scores_;
   std::array<Fragment, Form.keys / 16> weights_;
   Slab<Form.vo> output_;
