@@ -26,8 +26,9 @@ struct W4Shape {
 
 struct W4Choice {
   W4Form form;
-  int places;   ///< The blocks of a full wave: one or two for each SM.
-  int sharers;  ///< The blocks that share the tiles of a partial wave, or 0 to leave them whole.
+  int places;           ///< The blocks of a full wave: one or two for each SM.
+  int sharers;          ///< The blocks that share the tiles of a partial wave, or 0 to leave them whole.
+  bool paired = false;  ///< If so, those count pairs of blocks.
 
   [[nodiscard]] std::string text() const;
 };

@@ -6,7 +6,7 @@
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/exchange.hpp"
 #include "tileweft/detail/ptx/mbarrier.hpp"
-#include "w4a16/params.hpp"
+#include "w4a16/seat.hpp"
 #include "w4a16/sink.hpp"
 
 namespace tileweft::detail {
@@ -35,20 +35,21 @@ struct Shares {
 /// and cross in one trip.
 ///
 /// Volta has no `Mbarrier`, so there the block must meet after `prepare`.
-template <int Tokens, Tier T>
+template <W4Form Form>
 class Combiner {
  public:
-  using Sums = SlabSums<Tokens>;
+  using Sums = SlabSums<Form.tokens>;
 
   /// For a spare warp, at the start.
   TILEWEFT_DEVICE static void prepare(const W4Params& params, Shares& shared) {
     const Work& work = params.work;
-    const int block = ptx::block_index();
+    const int block = W4Seat<Form>(work).block;
     if (block >= work.sharers) return;
     const int first = work.first_tile_of(block);
     const int last = work.last_tile_of(block);
     if constexpr (polls) {
-      const int used = std::min(ceil_div(static_cast<int>(params.output.matrix.rows), 2), Tokens / 2) * pair_vectors;
+      const int used =
+          std::min(ceil_div(static_cast<int>(params.output.matrix.rows), 2), Form.tokens / 2) * pair_vectors;
       ptx::wait_for_earlier_kernel();
       TILEWEFT_NO_UNROLL
       for (int tile = first; tile <= last; ++tile) {
@@ -62,7 +63,7 @@ class Combiner {
       shared.shares[tile - first] = {first_block, blocks, polls && is_last(params.counters[tile], blocks)};
     }
     ptx::sync_warp();
-    if constexpr (T > Tier::sm70) {
+    if constexpr (Form.tier > Tier::sm70) {
       if (ptx::elect_one()) ptx::arrive(shared.ready);
     }
   }
@@ -85,9 +86,9 @@ class Combiner {
  private:
   /// A NaN that is never posted as a sum.
   static constexpr std::uint32_t blank = ~0U;
-  static constexpr bool polls = W4Form{Tokens}.polls();
-  static constexpr int octets = Tokens / 8;
-  /// A piece is [Tokens / 2][slabs][8] vectors, each of two tokens and two outputs.
+  static constexpr bool polls = Form.polls();
+  static constexpr int octets = Form.tokens / 8;
+  /// A piece is [tokens / 2][slabs][8] vectors, each of two tokens and two outputs.
   static constexpr int pair_vectors = Brick::slabs * 8;
   static constexpr int octet_vectors = 4 * pair_vectors;
   static constexpr int piece_vectors = octets * octet_vectors;
@@ -105,17 +106,20 @@ class Combiner {
     return true;
   }
 
+  [[nodiscard]] TILEWEFT_DEVICE W4Seat<Form> seat() const { return W4Seat<Form>(params_.work); }
+
   /// Broadcasts show the compiler that the warp stays together. Otherwise the next piece's loop would take a tenth
   /// longer.
   [[nodiscard]] TILEWEFT_DEVICE Shares::Share share_of(int tile) const {
-    const Shares::Share share = shared_.shares[tile - params_.work.first_tile_of(ptx::block_index())];
+    const Shares::Share share = shared_.shares[tile - params_.work.first_tile_of(seat().block)];
     return {ptx::broadcast(share.first_block, 0), ptx::broadcast(share.blocks, 0), ptx::all_lanes(share.sums_up)};
   }
 
   /// This lane's first vector in a block's piece.
   [[nodiscard]] TILEWEFT_DEVICE Vector* place(int tile, int block) const {
     const int lane = ptx::lane_index();
-    return params_.partials + ((block + tile) * piece_vectors + lane % 4 * pair_vectors + warp_ * 8 + lane / 4);
+    const int piece = seat().side * params_.work.shared_pieces() + block + tile;
+    return params_.partials + (piece * piece_vectors + lane % 4 * pair_vectors + warp_ * 8 + lane / 4);
   }
 
   /// Of every 8 tokens, this lane has two. How many of those pairs may exist. Others are left out, which is most of a
@@ -125,7 +129,7 @@ class Combiner {
   }
 
   TILEWEFT_DEVICE void post(const Sums& sums, int tile) const {
-    Vector* to = place(tile, ptx::block_index());
+    Vector* to = place(tile, seat().block);
     TILEWEFT_UNROLL
     for (int i = 0; i < octets; ++i) {
       const auto word = [&](int j) {
@@ -136,23 +140,23 @@ class Combiner {
   }
 
   [[nodiscard]] TILEWEFT_DEVICE Duties hand_in(const Sums& sums, int tile) const {
-    if constexpr (T > Tier::sm70) ptx::wait(shared_.ready, 0);
+    if constexpr (Form.tier > Tier::sm70) ptx::wait(shared_.ready, 0);
     ptx::sync_warp();
     const Shares::Share share = share_of(tile);
     // The first two terms of a sum commute, so either may stay in registers.
-    const bool may_keep = ptx::block_index() - share.first_block < 2;
+    const bool may_keep = seat().block - share.first_block < 2;
     if constexpr (polls) {
       // A warp waits only once it has nothing more to post, so waits cannot form a chain.
-      const bool is_last_piece = tile == params_.work.last_tile_of(ptx::block_index());
+      const bool is_last_piece = tile == params_.work.last_tile_of(seat().block);
       const bool own = is_last_piece && share.sums_up;
       if (!own || !may_keep) post(sums, tile);
       return {own, may_keep,
-              is_last_piece && tile > params_.work.first_tile_of(ptx::block_index()) && share_of(tile - 1).sums_up};
+              is_last_piece && tile > params_.work.first_tile_of(seat().block) && share_of(tile - 1).sums_up};
     } else {
       post(sums, tile);
       ptx::sync_warp();
-      const bool sums_up =
-          ptx::lane_index() == 0 && is_last(params_.counters[tile * Brick::slabs + warp_], share.blocks);
+      const int slab = (seat().side * params_.work.shared_tiles + tile) * Brick::slabs + warp_;
+      const bool sums_up = ptx::lane_index() == 0 && is_last(params_.counters[slab], share.blocks);
       ptx::sync_warp();
       return {ptx::count_lanes(sums_up) > 0, may_keep};
     }
@@ -160,13 +164,13 @@ class Combiner {
 
   TILEWEFT_DEVICE void add_up(Sums& sums, int tile, bool kept) const {
     // As many loads are in flight together as registers allow.
-    constexpr int together = octets > 8 ? 16 : 8;
+    constexpr int together = octets > 8 ? octets / ceil_div(octets, 16) : 8;
     constexpr int run = std::min(octets, together);
     constexpr int terms = together / run;
     const Shares::Share share = share_of(tile);
     const int first = share.first_block;
     const int count = share.blocks;
-    const int own = ptx::block_index() - first;
+    const int own = seat().block - first;
     const Vector* start = place(tile, first);
     if (!kept) sums = {};
     TILEWEFT_NO_UNROLL

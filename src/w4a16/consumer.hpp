@@ -21,31 +21,32 @@ TILEWEFT_DEVICE void with_layout(const Brick& brick, const Action& action) {
 }
 
 /// Where a piece's operands start.
+template <W4Form Form>
 struct PieceStart {
   const std::byte* brick;
   Coordinates x;
 
-  TILEWEFT_DEVICE PieceStart(const W4Params& params, const Piece& piece, int tokens) {
-    const Cell cell = params.work.order.cell(piece.tile);
+  TILEWEFT_DEVICE PieceStart(const W4Params& params, const Piece& piece) {
+    const Cell cell = W4Seat<Form>::cell(params.work, piece.tile);
     const std::int64_t line = cell.batch * params.weight.batch_lines + cell.column;
     brick = params.weight.data + (line * params.work.steps + piece.begin) * params.weight.brick_bytes;
-    x = {piece.begin * Brick::depth, cell.row * tokens, cell.batch * params.x_batch_step};
+    x = {piece.begin * Brick::depth, cell.row * Form.tokens, cell.batch * params.x_batch_step};
   }
 };
 
 /// A warp's work on its slab of every piece. `multiply.operator()<Runs, Zeros>(sums, piece)` adds a piece's products.
 template <W4Form Form, Half Type, class Multiply>
 TILEWEFT_DEVICE void consume_pieces(const W4Params& params, Shares& shares, int warp, const Multiply& multiply) {
-  const Combiner<Form.tokens, Form.tier> combiner(params, shares, warp);
+  const Combiner<Form> combiner(params, shares, warp);
   ptx::wait_for_earlier_kernel();
-  for (const Piece piece : Pieces(params.work, ptx::block_index())) {
+  for (const Piece piece : W4Seat<Form>::pieces(params.work)) {
     SlabSums<Form.tokens> sums{};
     if (piece.begin < piece.end) {
       with_layout(params.weight.brick,
                   [&]<int Runs, bool Zeros>() { multiply.template operator()<Runs, Zeros>(sums, piece); });
     }
     combiner.take(sums, piece.tile, [&](int tile) {
-      const Cell cell = params.work.order.cell(tile);
+      const Cell cell = W4Seat<Form>::cell(params.work, tile);
       SlabStore<Form.tokens>(params.output, cell.batch, cell.row * Form.tokens,
                              cell.column * Brick::outputs + warp * Brick::slab_outputs)
           .write(sums, params.alpha * weight_unit(Type));

@@ -26,7 +26,7 @@ double sharing_time(const W4Form& form, const Work& work, const W4Shape& shape) 
   const auto tokens =
       static_cast<double>(form.polls() ? std::min<std::int64_t>(form.tokens, round_up(shape.tokens, 2)) : form.tokens);
   const double pieces_of_tile = 1.0 * work.sharers / work.shared_tiles + uneven;
-  const double pieces = work.sharers + uneven * work.shared_tiles;
+  const double pieces = work.sides() * (work.sharers + uneven * work.shared_tiles);
   return (1 + uneven) * piece_time + 0.178 + (form.polls() ? 0 : 0.593) + 0.0273 * pieces_of_tile +
          tokens * (0.0107 * pieces_of_tile + 0.00013 * pieces);
 }
@@ -46,8 +46,8 @@ double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const
   const auto number = [](std::int64_t value) { return static_cast<double>(value); };
   const double memory =
       1.93 + 1e6 * number(shape.batches * shape.lines * shape.steps * shape.brick_bytes) / gpu.memory_bytes_per_second;
-  const double step_bytes =
-      shape.brick_bytes + number(std::min<std::int64_t>(choice.form.tokens, shape.tokens)) * Brick::depth * 2;
+  const double step_bytes = work.sides() * shape.brick_bytes +
+                            number(std::min<std::int64_t>(choice.form.tokens, shape.tokens)) * Brick::depth * 2;
   const double l2 = 0.0885e-6 * work.order.count() * work.steps * step_bytes;
   // The three overlap, but not fully.
   return std::cbrt(std::pow(compute, 3) + std::pow(memory, 3) + std::pow(l2, 3));

@@ -29,17 +29,18 @@ struct W4Kernel {
   static constexpr int x_bytes = form.x_bytes();
 
   using Shared = W4Ring<form>;
+  using Seat = W4Seat<form>;
   using Cursor = Shared::Cursor;
   using Lines = Shared::Lines;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     if (warp == consumers && ptx::elect_one()) {
-      shared.pipeline.init(2, consumers);
+      shared.pipeline.init(2, Seat::is_paired(params.work) ? 2 * consumers : consumers);
       ptx::init(shared.shares.ready, 1);
       ptx::fence_barrier_init();
     }
-    ptx::sync_block();
+    Seat::is_paired(params.work) ? ptx::sync_cluster() : ptx::sync_block();
 
     if (warp < consumers) {
       ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
@@ -52,7 +53,7 @@ struct W4Kernel {
       ptx::shrink_registers<blocks_per_sm == 1 ? 40 : 32>();
       if (warp == consumers && ptx::elect_one()) load_bricks(params, shared);
       if (warp == consumers + 1 && ptx::elect_one()) load_x(params, shared);
-      if (warp == consumers + 2) Combiner<Tokens, form.tier>::prepare(params, shared.shares);
+      if (warp == consumers + 2) Combiner<form>::prepare(params, shared.shares);
     }
   }
 
@@ -60,8 +61,8 @@ struct W4Kernel {
   TILEWEFT_DEVICE static void load_bricks(const Params& params, Shared& shared) {
     const BrickParams& weight = params.weight;
     Cursor cursor;
-    for (const Piece piece : Pieces(params.work, ptx::block_index())) {
-      const std::byte* from = PieceStart(params, piece, Tokens).brick;
+    for (const Piece piece : Seat::pieces(params.work)) {
+      const std::byte* from = PieceStart<form>(params, piece).brick;
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         ptx::arrive_expecting(full, weight.brick_bytes);
         ptx::copy_constant(shared.brick(params, stage), from, weight.brick_bytes, full, weight.read_once);
@@ -72,18 +73,35 @@ struct W4Kernel {
 
   TILEWEFT_DEVICE static void load_x(const Params& params, Shared& shared) {
     if (params.work.steps > 0) ptx::prefetch_map(params.x);
+    const bool is_paired = Seat::is_paired(params.work);
+    const int side = Seat(params.work).side;
     Cursor cursor;
-    for (const Piece piece : Pieces(params.work, ptx::block_index())) {
-      Coordinates at = PieceStart(params, piece, Tokens).x;
+    for (const Piece piece : Seat::pieces(params.work)) {
+      Coordinates at = PieceStart<form>(params, piece).x;
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         ptx::arrive_expecting(full, x_bytes);
         TILEWEFT_UNROLL
-        for (int i = 0; i < 2; ++i, at.inner += Brick::depth / 2)
-          ptx::tma_load(shared.x(stage) + i, params.x, at, full);
+        for (int i = 0; i < 2; ++i, at.inner += Brick::depth / 2) {
+          if (!is_paired) ptx::tma_load(shared.x(stage) + i, params.x, at, full);
+          if (is_paired && i == side) ptx::tma_load_multicast(shared.x(stage) + i, params.x, at, full, 0b11);
+        }
       });
     }
+    // A block must not leave while the other may still arrive on its barriers.
+    TILEWEFT_NO_UNROLL
+    for (int i = 0; is_paired && i < params.stages; ++i, cursor.advance(params.stages))
+      shared.pipeline.wait_until_empty(cursor);
+  }
+
+  TILEWEFT_DEVICE static void release(const Params& params, Mbarrier& empty) {
+    if (Seat::is_paired(params.work)) {
+      if (ptx::lane_index() < 2) ptx::arrive_in_block(empty, ptx::lane_index());
+    } else if (ptx::elect_one()) {
+      ptx::arrive(empty);
+    }
+    ptx::sync_warp();
   }
 
   /// A wide tile makes half of a step's fragments while the other half is in the tensor cores. A narrow one is bound by
@@ -133,8 +151,7 @@ struct W4Kernel {
         make(0);
       }
       ptx::wgmma_wait<0>();
-      if (ptx::elect_one()) ptx::arrive(shared.pipeline.empty[stage]);
-      ptx::sync_warp();
+      release(params, shared.pipeline.empty[stage]);
       if constexpr (batches == 1) make(0);
     }
     ptx::pin(sums);

@@ -25,6 +25,8 @@ struct W4Form {
   [[nodiscard]] constexpr int blocks_per_sm() const { return tokens <= (tier == Tier::sm90 ? 64 : 8) ? 2 : 1; }
   /// How shared tiles are put together: see `Combiner`. Polling gains half a microsecond here, and nothing on more.
   [[nodiscard]] constexpr bool polls() const { return tokens <= 16; }
+  /// With this many tokens, x is most of what a block loads.
+  [[nodiscard]] constexpr bool may_pair() const { return tier == Tier::sm90 && tokens >= 128; }
 
   /// Of an SM's 228 KiB, each block gives one to the system and one to barriers.
   [[nodiscard]] constexpr int ring_bytes() const {
@@ -43,7 +45,7 @@ struct W4Form {
   }
 };
 
-inline constexpr std::array<W4Form, 6> w4_forms{{{8}, {16}, {32}, {64}, {128}, {256}}};
+inline constexpr std::array<W4Form, 7> w4_forms{{{8}, {16}, {32}, {64}, {128}, {192}, {256}}};
 inline constexpr std::array<W4Form, 4> portable_w4_forms{
     {{16, Tier::sm80}, {32, Tier::sm80}, {64, Tier::sm80}, {128, Tier::sm80}}};
 /// Their sums take four times the registers.
@@ -69,8 +71,8 @@ struct W4Params {
   BrickParams weight;
   int stages;
   Work work;
-  Vector* partials;  ///< A tile for each shared piece.
-  int* counters;     ///< Up to one for each slab of each shared tile.
+  Vector* partials;  ///< A tile for each side of each shared piece.
+  int* counters;     ///< Up to one for each slab of each side of each shared tile.
   float alpha;
   Output output;
 };

@@ -46,20 +46,24 @@ void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem,
     x = staged;
   }
   const PackedLayout& weight = problem.weight;
-  const W4Params params{.x = x.empty() ? TensorMap{} : map_of(queue, x, plan.form.tokens),
-                        .x_batch_step = x.batch_stride == 0 ? 0 : 1,
-                        .weight = {.data = problem.packed,
-                                   .brick = weight.brick,
-                                   .brick_bytes = weight.brick.bytes(),
-                                   .batch_lines = weight.batched ? static_cast<int>(weight.lines()) : 0,
-                                   .read_once = plan.work.order.count() == weight.batches * weight.lines()},
-                        .stages = plan.form.stages(weight.brick),
-                        .work = plan.work,
-                        .partials = reinterpret_cast<Vector*>(workspace + plan.partials_at),
-                        .counters = plan.work.sharers > 0 ? counters_of(queue) : nullptr,
-                        .alpha = problem.alpha,
-                        .output = problem.output};
-  queue.launch(plan.kernel, {.blocks = plan.work.blocks, .dependent = true}, params);
+  const W4Params params{
+      .x = x.empty() ? TensorMap{} : map_of(queue, x, plan.form.tokens),
+      .x_batch_step = x.batch_stride == 0 ? 0 : 1,
+      .weight = {.data = problem.packed,
+                 .brick = weight.brick,
+                 .brick_bytes = weight.brick.bytes(),
+                 .batch_lines = weight.batched ? static_cast<int>(weight.lines()) : 0,
+                 .read_once = plan.work.order.count() * plan.work.sides() == weight.batches * weight.lines()},
+      .stages = plan.form.stages(weight.brick),
+      .work = plan.work,
+      .partials = reinterpret_cast<Vector*>(workspace + plan.partials_at),
+      .counters = plan.work.sharers > 0 ? counters_of(queue) : nullptr,
+      .alpha = problem.alpha,
+      .output = problem.output};
+  queue.launch(
+      plan.kernel,
+      {.blocks = plan.work.blocks * plan.work.sides(), .cluster_blocks = plan.work.paired ? 2 : 0, .dependent = true},
+      params);
 }
 
 std::string w4a16_kernel_for(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,

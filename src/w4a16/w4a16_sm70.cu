@@ -29,7 +29,7 @@ struct VoltaW4Kernel {
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    if (warp == 0) Combiner<Form.tokens, Form.tier>::prepare(params, shared.shares);
+    if (warp == 0) Combiner<Form>::prepare(params, shared.shares);
     ptx::sync_block();
     consume_pieces<Form, Half::f16>(params, shared.shares, warp,
                                     [&]<int Runs, bool Zeros>(auto& sums, const Piece& piece) {
@@ -54,7 +54,7 @@ struct VoltaW4Kernel {
   template <int Runs, bool Zeros>
   TILEWEFT_DEVICE static void multiply(SlabSums<Form.tokens>& sums, const Params& params, Shared& shared,
                                        const Piece& piece, int warp) {
-    PieceStart at(params, piece, Form.tokens);
+    PieceStart<Form> at(params, piece);
     SlabReader<Half::f16, Runs, Zeros> next(params.weight.brick, warp, 4 * place() + quarter());
     next.read(at.brick);
     Held held = fetch(params.x, at.x);

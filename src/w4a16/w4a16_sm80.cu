@@ -43,7 +43,7 @@ struct PortableW4Kernel {
     } else if (warp == consumers + x_loaders) {
       load_bricks(params, shared);
     } else {
-      Combiner<Form.tokens, Form.tier>::prepare(params, shared.shares);
+      Combiner<Form>::prepare(params, shared.shares);
     }
   }
 
@@ -51,8 +51,8 @@ struct PortableW4Kernel {
   TILEWEFT_DEVICE static void load_x(const Params& params, Shared& shared) {
     const BoxCopier<x_loaders * warp_size> copier(ptx::thread_index());
     Cursor cursor;
-    for (const Piece piece : Pieces(params.work, ptx::block_index())) {
-      Coordinates at = PieceStart(params, piece, Form.tokens).x;
+    for (const Piece piece : W4Seat<Form>::pieces(params.work)) {
+      Coordinates at = PieceStart<Form>(params, piece).x;
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         TILEWEFT_UNROLL
         for (int i = 0; i < 2; ++i, at.inner += Brick::depth / 2)
@@ -67,8 +67,8 @@ struct PortableW4Kernel {
     constexpr int sweep = warp_size * sizeof(Vector);
     const int own = ptx::lane_index() * int{sizeof(Vector)};
     Cursor cursor;
-    for (const Piece piece : Pieces(params.work, ptx::block_index())) {
-      const std::byte* from = PieceStart(params, piece, Form.tokens).brick + own;
+    for (const Piece piece : W4Seat<Form>::pieces(params.work)) {
+      const std::byte* from = PieceStart<Form>(params, piece).brick + own;
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         std::byte* const to = shared.brick(params, stage) + own;
         const auto copy = [&](int at) { ptx::copy_async(*reinterpret_cast<Vector*>(to + at), from + at, true); };

@@ -17,15 +17,20 @@ struct Piece {
 ///     blocks    |  0   |   1  |   2   |   3   |
 ///
 /// So the sums of a shared tile are put together while the weights of the next are streaming in.
+///
+/// If it is `paired`, a tile is two lines wide, and each of its blocks is a cluster of two that load x for each other.
 struct Work {
   TileOrder order;  ///< Its rows are tokens, and its columns outputs.
   int steps;        ///< Of a tile.
   int blocks;
   int shared_tiles = 0;
   int sharers = 0;  ///< The first blocks: at least one for each such tile, and at most one for each step.
+  bool paired = false;
   Divisor by_steps = Divisor(steps);
   Divisor by_sharers = Divisor(sharers);
   Divisor by_shared_steps = Divisor(shared_tiles * steps);
+
+  [[nodiscard]] constexpr int sides() const { return paired ? 2 : 1; }
 
   /// Shared steps are counted through all their tiles.
   [[nodiscard]] constexpr int first_step_of(int block) const {

@@ -1,3 +1,4 @@
+#include <ranges>
 #include <set>
 
 #include "tests/support/devices.hpp"
@@ -21,12 +22,12 @@ TEST_P(W4a16, IsRightForAnyShapeLayoutAndQuantisation) {
   }
 }
 
-testing::AssertionResult runs_right_as(const W4Trial& trial, const W4Form& form, int places, int sharers) {
+testing::AssertionResult runs_right_as(const W4Trial& trial, const W4Choice& choice) {
   Arguments arguments("test", Device::cuda(), "x");
   const PlacedW4a16& placed = trial.placed;
   const W4Problem problem = check_w4a16(arguments, placed.x.view(), placed.weight, placed.y.view(), placed.options());
   WorkspaceLayout layout;
-  const W4Plan plan = plan_w4a16(problem, {form, places, sharers}, places, layout);
+  const W4Plan plan = plan_w4a16(problem, choice, choice.places, layout);
   const Queue queue{Device::cuda(), nullptr, processor_count(Device::cuda())};
   placed.y.poison();
   run_w4a16(queue, plan, problem, claim_workspace("test", layout, {}, queue).get());
@@ -56,7 +57,7 @@ TEST_F(W4a16Kernels, EveryKernelIsRightWithEveryKindOfBrick) {
                               .seed = static_cast<std::uint64_t>(seed)};
           const W4Trial trial(spec, weight_with_runs(spec, runs, zeros, dice.pick({DType::f16, DType::bf16})), gpu);
           ASSERT_EQ(trial.placed.weight.data().layout.brick.runs, runs);
-          ASSERT_TRUE(runs_right_as(trial, form, 2, dice.pick({0, 2})));
+          ASSERT_TRUE(runs_right_as(trial, {form, 2, dice.pick({0, 2})}));
         }
       }
     }
@@ -73,12 +74,22 @@ TEST_F(W4a16Kernels, TilesAreSharedInEveryWayAndTheRingWraps) {
                         .bias = true,
                         .values = Values::integers};
     const W4Trial trial(spec, WeightSpec{}, gpu);
-    ASSERT_TRUE(runs_right_as(trial, form, 3, 3));
-    ASSERT_TRUE(runs_right_as(trial, form, 14, 14));
+    ASSERT_TRUE(runs_right_as(trial, {form, 3, 3}));
+    ASSERT_TRUE(runs_right_as(trial, {form, 14, 14}));
   }
   const W4Trial deep({.m = 5, .n = 100, .k = 15 * 128, .values = Values::integers}, WeightSpec{}, gpu);
   for (int sharers = 2; sharers <= 15; ++sharers)
-    ASSERT_TRUE(runs_right_as(deep, w4_forms_of(gpu_tier()).front(), 16, sharers));
+    ASSERT_TRUE(runs_right_as(deep, {w4_forms_of(gpu_tier()).front(), 16, sharers}));
+}
+
+TEST_F(W4a16Kernels, PairsOfBlocksShareXWhetherOrNotTheyShareTiles) {
+  if (gpu_tier() != Tier::sm90) GTEST_SKIP() << "only Hopper has clusters";
+  for (const W4Form& form : w4_forms | std::views::filter(&W4Form::may_pair)) {
+    const W4Trial trial({.m = form.tokens / 2 + 1, .n = 9 * Brick::outputs + 8, .k = 384, .values = Values::integers},
+                        WeightSpec{}, gpu);
+    ASSERT_TRUE(runs_right_as(trial, {form, 2, 0, true}));
+    ASSERT_TRUE(runs_right_as(trial, {form, 3, 3, true}));
+  }
 }
 
 TEST_F(W4a16Kernels, SumsDoNotDependOnWhichBlockAddsThemUp) {
@@ -86,7 +97,7 @@ TEST_F(W4a16Kernels, SumsDoNotDependOnWhichBlockAddsThemUp) {
     const W4Trial trial({.m = form.tokens, .n = 256, .k = 11 * 128, .out_dtype = DType::f32}, WeightSpec{}, gpu);
     std::set<std::string> results;
     for (int run = 0; run < (gpu_is_emulated() ? 10 : 100); ++run) {
-      ASSERT_TRUE(runs_right_as(trial, form, 9, 9));
+      ASSERT_TRUE(runs_right_as(trial, {form, 9, 9}));
       results.insert(bytes_of(trial.placed.y));
     }
     EXPECT_EQ(results.size(), 1);

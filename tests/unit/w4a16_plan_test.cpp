@@ -50,7 +50,7 @@ TEST(W4a16Plan, EveryChoiceSharesAllTheWorkEvenly) {
     for (const W4Choice& choice : w4_choices(shape, gpu_of(shape.sms))) {
       const Work work = work_of(choice, shape);
       ASSERT_TRUE(covers_every_step_once(work)) << seed << ": " << choice.text();
-      ASSERT_LE(work.shared_tiles * Brick::slabs, counter_count);
+      ASSERT_LE(work.sides() * work.shared_tiles * Brick::slabs, counter_count);
     }
   }
 }
@@ -64,13 +64,14 @@ TEST(W4a16Plan, ALimitIsKeptAndNeedsNoMoreWorkspace) {
     shape.sms = dice.between(2, 131);
     const W4Choice limited = choose_w4(shape, gpu_of(132));
     ASSERT_LE(bytes(limited), advertised);
-    ASSERT_LE(work_of(limited, shape).blocks, shape.sms);
+    const Work work = work_of(limited, shape);
+    ASSERT_LE(work.sides() * work.blocks, shape.sms);
   }
 }
 
 TEST(W4a16Plan, EveryKernelIsChosenForSomeShape) {
   std::set<int> chosen;
-  for (int tokens = 1; tokens <= 4096; tokens *= 2)
+  for (const int tokens : {1, 16, 32, 64, 128, 384, 4096})
     chosen.insert(choose_w4({1, tokens, 224, 32, Brick{}.bytes(), 132}, gpu_of(132)).form.tokens);
   EXPECT_EQ(chosen.size(), w4_forms.size());
 }
