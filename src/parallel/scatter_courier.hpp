@@ -82,8 +82,6 @@ struct ScatterCourier {
   /// Puts in the output the sum of this rank's share, or else the shares of the others.
   TILEWEFT_DEVICE void deliver(bool sums, int parcel, bool is_valid) const {
     const Output& output = route.output;
-    if (!sums && route.task == Task::sum_part && route.sums_plainly && is_valid && route.slot.columns % 8 == 0)
-      return collect_plainly(parcel);
     const int shares = sums || route.task == Task::copy_total ? 1 : world().size;
     TILEWEFT_NO_UNROLL
     for (int distance = !sums && route.task == Task::sum_part ? 1 : 0; distance < shares; ++distance) {
@@ -104,32 +102,6 @@ struct ScatterCourier {
         add_up(share, sums ? 0 : rank, is_valid ? terms : 0, {shift, is_aligned, is_final});
       }
     }
-  }
-
-  /// All the others' shares as one run of rows. Setting up a copy for each would take as long as its loads.
-  TILEWEFT_DEVICE void collect_plainly(int parcel) const {
-    const int lane = ptx::lane_index();
-    const int ranks = world().size;
-    const Rectangle area = contents(parcel);
-    const Split parts(area.rows, ranks);
-    const int own = (world().rank + parcel) % ranks;
-    const int own_begin = parts.begin(own);
-    const int own_rows = parts.end(own) - own_begin;
-    const auto row_at = [&](int index) { return index < own_begin ? index : index + own_rows; };
-    const std::int64_t offset = offset_of(area.batch, area.row, area.column + 8 * lane);
-    std::byte* const to = route.output.matrix.at(area.batch, area.row, area.column + 8 * lane);
-    TILEWEFT_NO_UNROLL
-    for (int first = 0; first < area.rows - own_rows; first += Loads::depth) {
-      const int row = std::min(row_at(first + lane % Loads::depth), area.rows - 1);
-      const int rank = (parts.owner(row) + world().rank - own + ranks) % ranks;
-      const int count = 8 * lane < area.columns ? area.rows - own_rows - first : 0;
-      const Loads loads(route.term_of(rank) + row * pitch_of(route.slot), offset, count);
-      TILEWEFT_UNROLL
-      for (int i = 0; i < Loads::depth; ++i) {
-        if (i < count) *reinterpret_cast<Vector*>(to + row_at(first + i) * pitch_of(route.output.matrix)) = loads[i];
-      }
-    }
-    ptx::sync_warp();
   }
 
   struct Landing {
