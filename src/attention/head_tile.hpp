@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/cache.hpp"
+#include "kernels/lane_pointer.hpp"
 #include "kernels/tiles.hpp"
 #include "tileweft/detail/ptx/async_copy.hpp"
 
@@ -39,7 +40,7 @@ struct HeadTile {
     auto* const lines = &storage.lines[first + lane / 8];
     TILEWEFT_UNROLL
     for (int pass = 0; pass < Count; pass += 4) {
-      const std::byte* const from = row_from_lane(own, pass + lane / 8);
+      const std::byte* const from = warp::pointer_of_lane(own, pass + lane / 8);
       TILEWEFT_UNROLL
       for (int column = 0; column < Columns; column += panel_columns) {
         auto& line = lines[column / panel_columns * Rows + pass];
@@ -53,7 +54,7 @@ struct HeadTile {
   TILEWEFT_DEVICE void gather_elements(int first, int count, const RowSource& source, const std::byte* own) {
     TILEWEFT_NO_UNROLL
     for (int row = 0; row < count; ++row) {
-      const auto* from = reinterpret_cast<const std::uint16_t*>(row_from_lane(own, row));
+      const auto* from = reinterpret_cast<const std::uint16_t*>(warp::pointer_of_lane(own, row));
       TILEWEFT_NO_UNROLL
       for (int column = ptx::lane_index(); column < Columns; column += warp_size) {
         storage.template element<std::uint16_t>(column / panel_columns * Rows + first + row, column % panel_columns) =
@@ -80,13 +81,6 @@ struct HeadTile {
   /// The `slice`th 16 rows, MN-major.
   [[nodiscard]] TILEWEFT_DEVICE std::uint64_t rows(int slice) const {
     return storage.descriptor(0, slice * 16 * line_bytes, Rows);
-  }
-
- private:
-  TILEWEFT_DEVICE static const std::byte* row_from_lane(const std::byte* own, int lane) {
-    const auto halves = std::bit_cast<std::array<int, 2>>(own);
-    const int low = ptx::broadcast(halves[0], lane);
-    return std::bit_cast<const std::byte*>(std::array{low, ptx::broadcast(halves[1], lane)});
   }
 };
 

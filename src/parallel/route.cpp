@@ -72,7 +72,7 @@ void open_relay(RelayParams& relay, const WorldState& world, const Exchange& exc
 
 void employ_spare_warps(RelayParams& relay, const WorldState& world, int spare, Receiving receiving) {
   // A warp sends 2 GB/s, so on the host link one for every five SMs just fills it. Much of what a reduce-scatter's
-  // senders claim may be their own. A sum takes longer than a copy, and has the warps that are left.
+  // senders claim may be their own. The sums have the warps that are left.
   const bool is_far = world.link == Link::host;
   const int few = std::max(world.processors / 5, 1);
   const auto share = [&](Leg leg, int far, int near) {
@@ -80,7 +80,7 @@ void employ_spare_warps(RelayParams& relay, const WorldState& world, int spare, 
   };
   const int senders = share(Leg::send, receiving == Receiving::sums_shard ? 7 * few / 3 : few,
                             relay.parcels[1] > 0 ? spare / 2 : spare);
-  const int collectors = share(Leg::collect, 2 * few, 2 * spare / 5);
+  const int collectors = share(Leg::collect, 2 * few, spare / 2);
   const int rest = spare - senders - collectors;
   relay.spare_warps = {senders, receiving == Receiving::copies ? share(Leg::receive, 2 * few, rest) : rest, collectors};
   // Consumers that waited for parcels would crowd the host link with their polls.

@@ -82,6 +82,8 @@ struct ScatterCourier {
   /// Puts in the output the sum of this rank's share, or else the shares of the others.
   TILEWEFT_DEVICE void deliver(bool sums, int parcel, bool is_valid) const {
     const Output& output = route.output;
+    if (!sums && route.task == Task::sum_part && route.sums_plainly && is_valid && route.slot.columns % 8 == 0)
+      return collect_plainly(parcel);
     const int shares = sums || route.task == Task::copy_total ? 1 : world().size;
     TILEWEFT_NO_UNROLL
     for (int distance = !sums && route.task == Task::sum_part ? 1 : 0; distance < shares; ++distance) {
@@ -102,6 +104,40 @@ struct ScatterCourier {
         add_up(share, sums ? 0 : rank, is_valid ? terms : 0, {shift, is_aligned, is_final});
       }
     }
+  }
+
+  /// All the others' shares as one run of rows, of which each lane finds one at a time. Setting up a copy for each
+  /// share would take seven times the wide multiplications on 8 ranks.
+  TILEWEFT_DEVICE void collect_plainly(int parcel) const {
+    const int lane = ptx::lane_index();
+    const int ranks = world().size;
+    const Rectangle area = contents(parcel);
+    const Split parts(area.rows, ranks);
+    const int own = (world().rank + parcel) % ranks;
+    const int own_rows = parts.end(own) - parts.begin(own);
+    const int rows = area.rows - own_rows;
+    const std::byte* from = nullptr;
+    std::byte* to = nullptr;
+    TILEWEFT_NO_UNROLL
+    for (int first = 0; first < rows; first += Loads::depth) {
+      if (first % warp_size == 0) {
+        const int index = std::min(first + lane, rows - 1);
+        const int row = index < parts.begin(own) ? index : index + own_rows;
+        const int rank = world().rank + parts.owner(row) - own;
+        from = route.term_of(rank < 0 ? rank + ranks : rank - (rank < ranks ? 0 : ranks)) +
+               offset_of(area.batch, area.row + row, area.column);
+        to = route.output.matrix.at(area.batch, area.row + row, area.column);
+      }
+      const int count = 8 * lane < area.columns ? rows - first : 0;
+      const int offset = lane * int{sizeof(Vector)};
+      const Loads loads(from, offset, count, first % warp_size);
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Loads::depth; ++i) {
+        std::byte* const place = warp::pointer_of_lane(to, first % warp_size + i) + offset;
+        if (i < count) *reinterpret_cast<Vector*>(place) = loads[i];
+      }
+    }
+    ptx::sync_warp();
   }
 
   struct Landing {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
 namespace tileweft::detail::warp {
@@ -27,11 +28,11 @@ TILEWEFT_DEVICE void copy_run(std::byte* to, std::int64_t to_step, const std::by
   for (; count > 0; count -= copy_depth) {
     std::array<Vector, copy_depth> held{};
     TILEWEFT_UNROLL
-    for (int i = 0; i < copy_depth; ++i, from += from_step) {
+    for (int i = 0; i < copy_depth; ++i, from = ptx::advance(from, from_step)) {
       if (i < count) held[i] = *reinterpret_cast<const Vector*>(from);
     }
     TILEWEFT_UNROLL
-    for (int i = 0; i < copy_depth; ++i, to += to_step) {
+    for (int i = 0; i < copy_depth; ++i, to = ptx::advance(to, to_step)) {
       const auto [x, y, z, w] = held[i].words;
       if (i < count) *reinterpret_cast<Vector*>(to) = {{x | spoil, y | spoil, z | spoil, w | spoil}};
     }

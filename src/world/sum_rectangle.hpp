@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/elements.hpp"
+#include "kernels/lane_pointer.hpp"
 #include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 #include "world/sum.hpp"
@@ -14,12 +15,11 @@ class Loads {
  public:
   static constexpr int depth = 8;
 
-  /// Warp-wide: makes the first `count` of them, each from `offset` after the `place` of the lane of its number.
-  TILEWEFT_DEVICE Loads(const std::byte* place, std::int64_t offset, int count) {
-    const auto [low, high] = std::bit_cast<std::array<int, 2>>(place);
+  /// Warp-wide: makes the first `count` of them, from `offset` after the `place` of each lane from `first_lane` on.
+  TILEWEFT_DEVICE Loads(const std::byte* place, std::int64_t offset, int count, int first_lane = 0) {
     TILEWEFT_UNROLL
     for (int i = 0; i < depth; ++i) {
-      const auto* from = std::bit_cast<const std::byte*>(std::array{ptx::broadcast(low, i), ptx::broadcast(high, i)});
+      const std::byte* const from = warp::pointer_of_lane(place, first_lane + i);
       if (i < count) vectors_[i] = *reinterpret_cast<const Vector*>(from + offset);
     }
   }
@@ -109,11 +109,13 @@ TILEWEFT_DEVICE void sum_plainly(const Matrix& layout, const Rectangle& area, in
   Octet sums;
   sums.fill(-0.0F);
   int term = 0;
+  const std::byte* place = nullptr;
   TILEWEFT_NO_UNROLL
   for (int first = 0; first < area.rows * terms; first += Loads::depth) {
-    const unsigned ahead = first + (lane & (Loads::depth - 1));
+    if (const unsigned ahead = first + lane; first % warp_size == 0)
+      place = start(static_cast<int>(ahead % terms)) + ahead / terms * pitch;
     const int steps = 8 * lane < area.columns ? area.rows * terms - first : 0;
-    const Loads loads(start(static_cast<int>(ahead % terms)) + ahead / terms * pitch, offset, steps);
+    const Loads loads(place, offset, steps, first % warp_size);
     TILEWEFT_UNROLL
     for (int step = 0; step < Loads::depth; ++step) {
       TILEWEFT_UNROLL
@@ -123,8 +125,8 @@ TILEWEFT_DEVICE void sum_plainly(const Matrix& layout, const Rectangle& area, in
       if (step < steps && output.also_replaces_term) Packed<Type, 8>::store(in_layout, sums.data());
       sums.fill(-0.0F);
       term = 0;
-      to += output.pitch;
-      in_layout += pitch;
+      to = ptx::advance(to, output.pitch);
+      in_layout = ptx::advance(in_layout, pitch);
     }
   }
   ptx::sync_warp();

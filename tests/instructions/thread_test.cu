@@ -52,6 +52,21 @@ TEST_F(Instruction, DiscardLineSparesItsNeighbours) {
   EXPECT_EQ(probe<DiscardLine>(Words(96, 1)), table(96, [](int i) { return i / 32 == 1 ? 2 : 1; }));
 }
 
+/// Goes far ahead and back again, by steps that carry into the high half or borrow from it.
+struct Advance : Probe<32> {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    auto* const start = reinterpret_cast<std::byte*>(params.words);
+    const std::int64_t far = (std::int64_t{ptx::lane_index() + 1} << 32U) - 1;
+    std::byte* const ahead = ptx::advance(start, far);
+    *reinterpret_cast<std::uint32_t*>(ptx::advance(ahead, std::int64_t{4} * ptx::lane_index() - far)) =
+        static_cast<std::uint32_t>((ahead - start) >> 31U);
+  }
+};
+
+TEST_F(Instruction, Advance) {
+  EXPECT_EQ(probe<Advance>(Words(32)), table(32, [](int i) { return 2 * i + 1; }));
+}
+
 struct SharedAddress : Probe<32, 2> {
   using Shared = std::array<int, 8>;
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {

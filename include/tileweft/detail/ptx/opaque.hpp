@@ -11,4 +11,15 @@ TILEWEFT_DEVICE int opaque(int value) {
   return value;
 }
 
+/// `place + bytes`, by two additions. The compiler would turn a run of such steps into wide multiplications, which stop
+/// Hopper's tensor cores.
+template <class Byte>
+TILEWEFT_DEVICE Byte* advance(Byte* place, std::int64_t bytes) {
+  asm("{ .reg .u32 low, high, low_bytes, high_bytes; mov.b64 {low, high}, %0; mov.b64 {low_bytes, high_bytes}, %1;"
+      "  add.cc.u32 low, low, low_bytes; addc.u32 high, high, high_bytes; mov.b64 %0, {low, high}; }"
+      : "+l"(place)
+      : "l"(bytes));
+  return place;
+}
+
 }  // namespace tileweft::detail::ptx
