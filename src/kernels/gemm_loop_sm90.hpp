@@ -25,9 +25,10 @@ struct GemmLoop {
   static constexpr int threads = (warps_per_warpgroup + consumer_warps) * warp_size;
   static constexpr int blocks_per_sm = 1;
   static constexpr int register_limit = Pattern::leaves_room && Columns <= 192 ? 128 : 0;
-  static constexpr int consumer_registers =
-      register_limit > 0 ? register_limit + (register_limit - Pattern::producer_registers) / (2 * consumer_warps) * 8
-                         : Pattern::consumer_registers;
+  static constexpr int consumer_registers = register_limit > 0
+                                                ? register_limit + (register_limit - Pattern::producer_registers) /
+                                                                       (2 * consumer_warps) * 8
+                                                : Pattern::consumer_registers;
 
   /// Otherwise every warp has all that it can use from the start.
   static constexpr bool moves_registers = register_limit > 0 || consumer_warps > warps_per_warpgroup;
@@ -50,9 +51,9 @@ struct GemmLoop {
     OperandTile<Columns, BMajor> b;
   };
 
-  /// Of the tile before, which the sink stores during a tile's first steps.
-  static constexpr int strips_held = [] {
-    if constexpr (requires { Pattern::Sink::strips_held(Columns); }) return Pattern::Sink::strips_held(Columns);
+  /// A tile's first steps, during which the sink stores the tile before.
+  static constexpr int storing_steps = [] {
+    if constexpr (requires { Pattern::Sink::storing_steps(Columns); }) return Pattern::Sink::storing_steps(Columns);
     return 0;
   }();
 
@@ -237,10 +238,10 @@ struct GemmLoop {
     Scheduler tiles = tiles_of<Tier::sm90, Pattern::idle_clusters>(params.loop);
     Tile next = *tiles;
     const auto during = [&](int step) {
-      if constexpr (strips_held > 0) {
+      if constexpr (storing_steps > 0) {
         sink.store_held(step);
         // Little else is then left between two tiles, so the next is worked out here too.
-        if (step == strips_held - 1) next = *tiles;
+        if (step == storing_steps - 1) next = *tiles;
       }
     };
     const auto compute = [&]<int Width>(const Tile& tile) {
@@ -264,7 +265,7 @@ struct GemmLoop {
       }
     };
     while (tiles != Scheduler::end()) {
-      const Tile tile = strips_held > 0 ? next : *tiles;
+      const Tile tile = storing_steps > 0 ? next : *tiles;
       ++tiles;
       if (Pattern::ping_pong && count % 2 != group) {
         cursor.skip(tile.k_end - tile.k_begin);
@@ -291,7 +292,7 @@ struct GemmLoop {
   }
 
   /// Keeps one step in flight: a stage is released only once the next has been issued, so the tensor cores never
-  /// wait for a barrier. It calls `during` for each of the first `strips_held` steps, even if there are fewer, and
+  /// wait for a barrier. It calls `during` for each of the first `storing_steps` steps, even if there are fewer, and
   /// `issued` when the last step has been.
   template <int Width, class Sums, class During, class Issued>
   TILEWEFT_DEVICE static void multiply(std::array<Sums, slabs>& sums, const LoopParams& loop, Shared& shared,
@@ -328,12 +329,12 @@ struct GemmLoop {
       cursor.advance();
     };
     TILEWEFT_UNROLL
-    for (int step = 0; step < strips_held; ++step) {
+    for (int step = 0; step < storing_steps; ++step) {
       if (tile.k_begin + step < tile.k_end) take_step(step == 0);
       during(step);
     }
     TILEWEFT_NO_UNROLL
-    for (int step = tile.k_begin + strips_held; step < tile.k_end; ++step) take_step(step == tile.k_begin);
+    for (int step = tile.k_begin + storing_steps; step < tile.k_end; ++step) take_step(step == tile.k_begin);
     issued();
     ptx::wgmma_wait<0>();
     pin();

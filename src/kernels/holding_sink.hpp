@@ -11,8 +11,8 @@ class HoldingSink : StoreSink<Tier::sm90> {
   static constexpr int strip_columns = line_bytes / 2;
 
  public:
-  /// Of a kernel with such tiles. One strip is no slower to store than to hold.
-  static constexpr int strips_held(int columns) {
+  /// One for each strip of such tiles. A single strip is no slower to store than to hold.
+  static constexpr int storing_steps(int columns) {
     return columns > strip_columns ? ceil_div(columns, strip_columns) : 0;
   }
 
@@ -22,7 +22,7 @@ class HoldingSink : StoreSink<Tier::sm90> {
   TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
     const Output& output = params_.output;
     const int columns = slab.finish(output, params_.alpha, tile, row);
-    const bool holds = strips_held(Columns) > 0 && params_.way == Way::boxes && size_of(output.matrix.dtype) == 2;
+    const bool holds = storing_steps(Columns) > 0 && params_.way == Way::boxes && size_of(output.matrix.dtype) == 2;
     if (!holds && columns > 0) store(slab, tile, row, columns);
     held_ = {};
     if (output.matrix.dtype == DType::f16) {
@@ -48,7 +48,7 @@ class HoldingSink : StoreSink<Tier::sm90> {
 
   TILEWEFT_DEVICE void finish() {
     TILEWEFT_UNROLL
-    for (int number = 0; number < strips_held(wide_tiling.columns); ++number) store_held(number);
+    for (int number = 0; number < storing_steps(wide_tiling.columns); ++number) store_held(number);
     StoreSink::finish();
   }
 
