@@ -46,8 +46,8 @@ void DeliveryPlan::choose_task() {
   } else if (problem_.operation == Operation::gemm_all_scatter) {
     task_ = Task::join;
     if (chooses && route_ == Route::apart) strategy_ = bulk_synchronous;
-    if (chooses && may_push) strategy_ = fused;
-    pushes_ = strategy_ == fused || may_push;
+    // The default pulls. Pushing stores each tile P times at once, which takes 5% longer on 8 ranks.
+    pushes_ = strategy_ == fused || (may_push && !chooses);
   } else {
     if (chooses) strategy_ = quicker_sum(problem_.product, world_.size);
     if (strategy_ != one_shot) task_ = strategy_ == atomic ? Task::copy_total : Task::sum_part;
@@ -73,8 +73,9 @@ void DeliveryPlan::choose_shape() {
     least_rows = Hopper::warp_rows;
   }
   const std::int64_t row_pieces = term.batches * term.rows * ceil_div(term.columns, tile_columns_);
-  for (parcel_rows_ = 64; parcel_rows_ > least_rows && row_pieces < std::int64_t{parcel_rows_} * warps;)
-    parcel_rows_ /= 2;
+  // Each parcel costs the GEMM some cycles, but on a slow link the last ones take long to land.
+  parcel_rows_ = world_.link == Link::direct ? Hopper::rows : Hopper::rows / 2;
+  while (parcel_rows_ > least_rows && row_pieces < std::int64_t{parcel_rows_} * warps) parcel_rows_ /= 2;
 }
 
 Matrix DeliveryPlan::slot() const {
