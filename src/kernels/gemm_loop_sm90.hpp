@@ -25,10 +25,9 @@ struct GemmLoop {
   static constexpr int threads = (warps_per_warpgroup + consumer_warps) * warp_size;
   static constexpr int blocks_per_sm = 1;
   static constexpr int register_limit = Pattern::leaves_room && Columns <= 192 ? 128 : 0;
-  static constexpr int consumer_registers = register_limit > 0
-                                                ? register_limit + (register_limit - Pattern::producer_registers) /
-                                                                       (2 * consumer_warps) * 8
-                                                : Pattern::consumer_registers;
+  static constexpr int consumer_registers =
+      register_limit > 0 ? register_limit + (register_limit - Pattern::producer_registers) / (2 * consumer_warps) * 8
+                         : Pattern::consumer_registers;
 
   /// Otherwise every warp has all that it can use from the start.
   static constexpr bool moves_registers = register_limit > 0 || consumer_warps > warps_per_warpgroup;
