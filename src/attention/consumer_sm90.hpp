@@ -2,7 +2,6 @@
 
 #include "attention/buffers.hpp"
 #include "attention/sink.hpp"
-#include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
 
 namespace tileweft::detail {
@@ -11,11 +10,12 @@ namespace tileweft::detail {
 ///
 /// It sees one stream of blocks of keys. Each step multiplies a block's keys and the last block's values, even if those
 /// were another tile's, and starts weighing the scores while the values are under way. The warpgroups fall out of step
-/// by themselves, so one weighs while the tensor cores serve another. Making them take turns costs 1%.
+/// by themselves, so one weighs while the tensor cores serve another. Making them take turns costs 1%. What
+/// bounds the speed is then the time that one warp takes over a step, so every instruction in it counts.
 ///
 ///     tensor cores   | A's keys | A's values | B's keys | B's values | A's keys |
-///     warpgroup A               |   weighs, rescales, rounds        |
-///     warpgroup B      ... rescales, rounds |           |   weighs, ...
+///     warpgroup A               |      weighs and rounds            |
+///     warpgroup B      ... weighs and rounds|           |   weighs ...
 template <AttentionForm Form, Half Type>
 class AttentionConsumer {
  public:
@@ -30,30 +30,29 @@ class AttentionConsumer {
 
   TILEWEFT_DEVICE void run() {
     if (!begin_tile()) return;
-    RowPair correction{};
     multiply_keys();
     ptx::wgmma_wait<0>();
-    weigh(true, correction);
+    take_scores(true);
+    release(shared_.key_pipeline, key_);
+    move_base_and_weigh();
     round_weights();
 
     bool has_output = false;
     while (true) {
       const bool is_new_tile = blocks_left_ == 0;
-      const RowTotals totals = softmax_.totals();
       if (is_new_tile && !begin_tile()) break;
       multiply_keys();
       multiply_values(has_output);
+      const bool is_special = changes_scores();
       ptx::wgmma_wait<1>();
-      const bool has_moved = weigh(is_new_tile, correction);
-      await_output();
-      if (is_new_tile) {
-        end_tile(totals);
-      } else if (has_moved) {
-        TILEWEFT_UNROLL
-        for (int i = 0; i < Form.vo / 2; ++i) output_.sums[i] *= correction[row_of(i)];
-      }
+      take_scores(is_special);
       has_output = !is_new_tile;
-      round_weights();
+      if (is_new_tile) {
+        release(shared_.key_pipeline, key_);
+      } else if (try_to_weigh()) {
+        continue;
+      }
+      weigh_slowly(is_new_tile);
     }
 
     multiply_values(has_output);
@@ -82,25 +81,10 @@ class AttentionConsumer {
     block_key_ = ptx::broadcast(work.keys, 0) - blocks_left_ * Form.keys;
     first_key_ = ptx::broadcast(work.first_key, 0) + first_row_;
     end_key_ = ptx::broadcast(work.end_key, 0) + first_row_;
-    softmax_ = {};
     shared_.query_pipelines[group_].wait_until_full(query_);
     ptx::sync_warp();
     query_buffer_ = ptx::broadcast(query_.stage * Form.groups + group_, 0);
-    if constexpr (Form.holds_queries()) take_queries();
     return true;
-  }
-
-  TILEWEFT_DEVICE void take_queries() {
-    const unsigned lane = ptx::opaque(ptx::lane_index()) & (warp_size - 1);
-    TILEWEFT_UNROLL
-    for (int slice = 0; slice < Form.qk / 16; ++slice) {
-      queries_[slice] = ptx::load_matrices(
-          shared_.queries[query_buffer_].vector(first_row_ % AttentionForm::group_rows, slice, {lane % 16, lane / 16}));
-      ptx::pin(queries_[slice]);
-    }
-    ptx::fence_shared_for_tma();
-    ptx::sync_warp();
-    release(shared_.query_pipelines[group_], query_);
   }
 
   TILEWEFT_DEVICE void end_tile(const RowTotals& totals) {
@@ -115,12 +99,8 @@ class AttentionConsumer {
     ptx::wgmma_fence();
     TILEWEFT_UNROLL
     for (int slice = 0; slice < Form.qk / 16; ++slice) {
-      if constexpr (Form.holds_queries()) {
-        ptx::wgmma<Form.keys, Type, Major::k>(scores_, queries_[slice], keys.columns(slice), slice > 0);
-      } else {
-        ptx::wgmma<Form.keys, Type, Major::k, Major::k>(scores_, shared_.queries[query_buffer_].columns(slice),
-                                                        keys.columns(slice), slice > 0);
-      }
+      ptx::wgmma<Form.keys, Type, Major::k, Major::k>(scores_, shared_.queries[query_buffer_].columns(slice),
+                                                      keys.columns(slice), slice > 0);
     }
     ptx::wgmma_commit();
   }
@@ -137,17 +117,64 @@ class AttentionConsumer {
     ptx::wgmma_commit();
   }
 
-  /// Once the scores have been waited for. Returns whether the output needs the `correction`.
-  TILEWEFT_DEVICE bool weigh(bool is_first, RowPair& correction) {
+  /// Whether the next block's scores are scaled, capped or masked.
+  [[nodiscard]] TILEWEFT_DEVICE bool changes_scores() const {
+    const bool is_masked = hides_any(Form.keys, -block_key_, first_key_ - block_key_, end_key_ - block_key_);
+    const bool is_prepared = params_.setting.scores.prepare != ScoreParams::Prepare::nothing;
+    return is_prepared || is_masked;
+  }
+
+  /// Once they have been waited for.
+  TILEWEFT_DEVICE void take_scores(bool may_change) {
     ptx::pin(scores_);
-    release(shared_.key_pipeline, key_);
-    if (--blocks_left_ == 0 && !Form.holds_queries()) release(shared_.query_pipelines[group_], query_);
-    prepare_scores(scores_, params_.setting.scores);
-    mask_scores(scores_, -block_key_, first_key_ - block_key_, end_key_ - block_key_);
+    if (--blocks_left_ == 0) release(shared_.query_pipelines[group_], query_);
+    if (may_change) {
+      prepare_scores(scores_, params_.setting.scores);
+      mask_scores(scores_, -block_key_, first_key_ - block_key_, end_key_ - block_key_);
+    }
     block_key_ += Form.keys;
-    const bool has_moved = softmax_.weigh(scores_, params_.setting.scores.factor, is_first, correction);
-    ptx::pin(scores_);
-    return has_moved;
+  }
+
+  /// Releases the keys and the values, and returns whether the weights that it leaves are right.
+  TILEWEFT_DEVICE bool try_to_weigh() {
+    const auto pin_weights = [&] {
+      TILEWEFT_UNROLL
+      for (int slice = 0; slice < Form.keys / 16; ++slice) ptx::pin(weights_[slice]);
+    };
+    const auto claim_weights = [&](float sum) {
+      // ptxas would wait for the values before the first exponential, and lose 8%. It does keep that wait after an
+      // arrival, so this one is made to depend on the sum.
+      const bool never = sum < 0;
+      if (ptx::elect_one() && !never) ptx::arrive(shared_.key_pipeline.empty[key_.stage]);
+      ptx::sync_warp();
+      key_.advance();
+      await_output();
+      pin_weights();
+    };
+    const bool holds = softmax_.try_to_weigh<Type>(scores_, params_.setting.scores.factor, weights_, claim_weights);
+    pin_weights();
+    return holds;
+  }
+
+  /// Returns what the output is to be multiplied by.
+  TILEWEFT_DEVICE RowPair move_base_and_weigh() {
+    RowPair correction{};
+    softmax_.weigh(scores_, params_.setting.scores.factor, true, correction);
+    return correction;
+  }
+
+  /// For the first block of a new tile, which also ends the last tile, or else after a try that has failed.
+  TILEWEFT_DEVICE void weigh_slowly(bool is_new_tile) {
+    const RowTotals totals = softmax_.totals();
+    if (is_new_tile) softmax_ = {};
+    const RowPair correction = move_base_and_weigh();
+    ptx::wgmma_wait<0>();
+    ptx::pin(output_.sums);
+    if (is_new_tile) release(shared_.value_pipeline, value_);
+    round_weights();
+    if (is_new_tile) return end_tile(totals);
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Form.vo / 2; ++i) output_.sums[i] *= correction[row_of(i)];
   }
 
   TILEWEFT_DEVICE void await_output() {
@@ -186,7 +213,6 @@ class AttentionConsumer {
   Softmax softmax_;
 
   // Each is written before it is read.
-  std::array<Fragment, Form.holds_queries() ? Form.qk / 16 : 0> queries_;
   std::array<float, Form.keys / 2> scores_;
   std::array<Fragment, Form.keys / 16> weights_;
   Slab<Form.vo> output_;

@@ -123,7 +123,7 @@ struct AttentionKernel {
   TILEWEFT_DEVICE static void load_queries(const Params& params, Shared& shared, const Work& work,
                                            Shared::QueryCursor& cursor) {
     // A single buffer falls free only just before it is needed again.
-    constexpr bool prefetches = Form.query_stages == 1 && !Form.holds_queries();
+    constexpr bool prefetches = Form.query_stages == 1;
     TILEWEFT_UNROLL
     for (int group = 0; prefetches && group < Form.groups; ++group) {
       Shared::Queries::prefetch(params.q, work.query_place, work.row + group * AttentionForm::group_rows);

@@ -25,9 +25,6 @@ struct AttentionForm {
   bool reads_cache = false;  ///< Whether keys and values are gathered row by row, from a cache.
   Tier tier = Tier::sm90;
 
-  /// Whether queries wait in registers, so that the tensor cores read a fifth less of shared memory. Larger heads have
-  /// no room, and smaller ones are bound by their exponentials.
-  [[nodiscard]] constexpr bool holds_queries() const { return tier == Tier::sm90 && qk == 128; }
   [[nodiscard]] constexpr int rows() const { return groups * group_rows; }
   /// That its registers allow. A smaller GPU's shared memory may not.
   [[nodiscard]] constexpr int blocks_per_sm() const { return tier == Tier::sm90 ? 1 : 2; }

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "attention/setting.hpp"
+#include "tileweft/detail/ptx/convert.hpp"
 #include "tileweft/detail/ptx/math.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
@@ -33,11 +34,16 @@ TILEWEFT_DEVICE void prepare_scores(std::array<float, Count>& scores, const Scor
   for (int i = 0; i < int{Count}; ++i) scores[i] = ptx::tanh(scores[i]);
 }
 
+/// Whether `mask_scores` would hide any of so many columns.
+TILEWEFT_DEVICE bool hides_any(int columns, int first, int begin, int end) {
+  return std::max(first, begin + 15) > 0 || end < columns;
+}
+
 /// Hides all but the columns from `begin` + r up to `end` + r of the warp's row r, and any before `first`.
 template <std::size_t Count>
 TILEWEFT_DEVICE void mask_scores(std::array<float, Count>& scores, int first, int begin, int end) {
   constexpr int columns = 2 * Count;
-  if (std::max(first, begin + 15) <= 0 && end >= columns) return;
+  if (!hides_any(columns, first, begin, end)) return;
   // With a bit for each score, one instruction sets seven predicates.
   using Bits = std::conditional_t<columns <= 128, std::uint32_t, std::uint64_t>;
   const int lane = ptx::lane_index();
@@ -68,7 +74,7 @@ struct RowTotals {
 };
 
 /// The base need not be a row's greatest score, only near enough that no weight overflows. So it is set from the first
-/// block, and moves only if a weight would pass 2^8. Most blocks then need neither exact maxima, nor an exchange
+/// block, and moves only if the weights grow large. Most blocks then need neither exact maxima, nor an exchange
 /// between lanes, nor a rescaling of the output, which are a third of the instructions.
 class Softmax {
  public:
@@ -76,9 +82,9 @@ class Softmax {
 
   /// Turns scores into weights. If it returns true, what was summed before must be multiplied by `correction`.
   template <std::size_t Count>
-  TILEWEFT_DEVICE bool weigh(std::array<float, Count>& scores, float factor, bool is_first, RowPair& correction) {
+  TILEWEFT_DEVICE bool weigh(std::array<float, Count>& scores, float factor, bool must_move, RowPair& correction) {
     RowPair offset = offset_;
-    const bool moves = is_first || !ptx::all_lanes(stays_low(scores, factor));
+    const bool moves = must_move || !ptx::all_lanes(stays_low(scores, factor));
     if (moves) offset = move_base(scores, factor, correction);
     TILEWEFT_UNROLL
     for (int i = 0; i < int{Count}; ++i) {
@@ -86,6 +92,38 @@ class Softmax {
       totals_.sum[row_of(i)] += scores[i];
     }
     return moves;
+  }
+
+  /// Finds rounded weights on the guess that the base can stay, which needs no look at the scores first. If any lane's
+  /// come to more than 2^10, it returns false and has changed only `weights`. Before it writes those, it works out two
+  /// slices and calls `claim` with a sum that depends on them, and is never negative.
+  template <Half Type, std::size_t Count, class Claim>
+  TILEWEFT_DEVICE bool try_to_weigh(const std::array<float, Count>& scores, float factor,
+                                    std::array<Fragment, Count / 8>& weights, const Claim& claim) {
+    constexpr int early_slices = 2;
+    constexpr float most = 1024;
+    RowPair sum{-0.0F, -0.0F};
+    const auto weigh_slice = [&](int slice) {
+      Fragment rounded{};
+      TILEWEFT_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const float left = ptx::exp2(std::fma(scores[8 * slice + 2 * pair], factor, offset_[pair % 2]));
+        const float right = ptx::exp2(std::fma(scores[8 * slice + 2 * pair + 1], factor, offset_[pair % 2]));
+        sum[pair % 2] += left + right;
+        rounded[pair] = ptx::pack<Type>(left, right);
+      }
+      return rounded;
+    };
+    std::array<Fragment, early_slices> early{};
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < early_slices; ++slice) early[slice] = weigh_slice(slice);
+    claim(sum[0] + sum[1] + totals_.sum[0]);
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < int{Count} / 8; ++slice)
+      weights[slice] = slice < early_slices ? early[slice] : weigh_slice(slice);
+    if (!ptx::all_lanes(sum[0] + sum[1] <= most)) return false;
+    totals_.sum = {totals_.sum[0] + sum[0], totals_.sum[1] + sum[1]};
+    return true;
   }
 
  private:

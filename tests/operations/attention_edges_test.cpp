@@ -144,6 +144,28 @@ TEST_P(AttentionEdges, HugeLogitsAreRight) {
   }
 }
 
+TEST_P(AttentionEdges, ScoresThatKeepRisingAreEachCountedOnce) {
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    // From rises that the softmax's base can ignore for a few blocks, to one that overflows a float.
+    for (const float rise : {1.0F, 2.0F, 4.0F, 12.0F, 128.0F}) {
+      Case test{.q = {1}, .k = {}, .v = {}, .dtype = dtype};
+      constexpr int top = 6;
+      double sum = 0;
+      double weighted = 0;
+      for (int stair = 0; stair <= top; ++stair) {
+        const double weight = 100 * std::exp(double{rise} * (stair - top));
+        test.k.insert(test.k.end(), 100, rise / 8 * static_cast<float>(stair));
+        test.v.insert(test.v.end(), 100, static_cast<float>(top - stair));
+        sum += weight;
+        weighted += weight * (top - stair);
+      }
+      const auto result = test.on(device());
+      EXPECT_THAT(result.o, is({static_cast<float>(weighted / sum)}, 5e-3F)) << rise;
+      EXPECT_THAT(result.lse, is({top * rise + static_cast<float>(std::log(sum))}, 1e-3F)) << rise;
+    }
+  }
+}
+
 TEST_P(AttentionEdges, WindowsIncludeBothEnds) {
   const auto with = [&](SlidingWindow window) {
     return Case{Floats(4), Floats(4), {0, 1, 2, 3}, {.window = window}}.on(device()).o;
