@@ -142,7 +142,7 @@ class AttentionConsumer {
       for (int slice = 0; slice < Form.keys / 16; ++slice) ptx::pin(weights_[slice]);
     };
     const auto claim_weights = [&](float sum) {
-      // ptxas would wait for the values before the first exponential, and lose 8%. It does keep that wait after an
+      // ptxas would wait for the values before the first exponential, and lose 7%. It does keep that wait after an
       // arrival, so this one is made to depend on the sum.
       const bool never = sum < 0;
       if (ptx::elect_one() && !never) ptx::arrive(shared_.key_pipeline.empty[key_.stage]);

@@ -117,6 +117,7 @@ class Softmax {
     std::array<Fragment, early_slices> early{};
     TILEWEFT_UNROLL
     for (int slice = 0; slice < early_slices; ++slice) early[slice] = weigh_slice(slice);
+    // Without the last term, ptxas could prove the sign and drop the dependence.
     claim(sum[0] + sum[1] + totals_.sum[0]);
     TILEWEFT_UNROLL
     for (int slice = 0; slice < int{Count} / 8; ++slice)
