@@ -37,6 +37,17 @@ TEST_P(ParallelGemm, RunsEveryStrategyOnRaggedSizesAndManyRanks) {
   for (const int ranks : {4, 8}) run_ragged(device(), ranks, 301);
 }
 
+// With no addends, couriers take their short ways. The tall product has the longest parcels, and the deep one more
+// steps than a held tile takes to leave.
+TEST_P(ParallelGemm, CarriesPlainProductsThatAreTallOrDeep) {
+  for (const auto& [m, k] : {std::pair{4101, 24}, {523, 3500}}) {
+    for (const Sharding& sharding : {Sharding{Schedule::all_reduce, 3, Strategy::two_shot},
+                                     {Schedule::reduce_scatter_a, 3, Strategy::automatic},
+                                     {Schedule::all_scatter, 2, Strategy::automatic}})
+      EXPECT_TRUE(computes_in_world(Trial({.m = m, .n = 264, .k = k}, device(), {}, sharding), 2));
+  }
+}
+
 TEST_P(ParallelGemm, RunsEveryStrategyOnOneRow) {
   for (const int ranks : {1, 2, 3, 4, 8}) {
     for (const Sharding& sharding : every_way(ranks))
