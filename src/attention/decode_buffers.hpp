@@ -26,7 +26,14 @@ struct DecodeBuffers {
   std::array<Desk, Form.consumers> desks;
   Ring ring;
   std::array<bool, Form.stages> lacks_page;
-  bool is_last;  ///< Of the blocks whose results are to be merged.
+
+  /// The consumers that have the same tile of the same head have their desks together.
+  TILEWEFT_DEVICE Desk* desks_for(int head, int tile, const DecodeLayout& layout) {
+    return &desks[((head << layout.tile_bits) + tile) * sharers(layout)];
+  }
+  TILEWEFT_DEVICE static int sharers(const DecodeLayout& layout) {
+    return Form.consumers >> (layout.head_bits + layout.tile_bits);
+  }
 
   /// Where the block's slab of that number goes. A step's slabs are numbered head by head.
   TILEWEFT_DEVICE static Ring::Cursor place_of(unsigned slab) {
@@ -40,9 +47,12 @@ struct ConsumerRole {
   int tile;
   int turn;
   int turns;
+  int head;  ///< Among the item's.
 
   TILEWEFT_DEVICE static ConsumerRole of(int warp, int consumers, const DecodeLayout& layout) {
-    return {warp & ((1 << layout.tile_bits) - 1), warp >> layout.tile_bits, consumers >> layout.tile_bits};
+    const int turn = warp >> layout.tile_bits;
+    return {warp & ((1 << layout.tile_bits) - 1), turn, consumers >> layout.tile_bits,
+            turn & ((1 << layout.head_bits) - 1)};
   }
 };
 

@@ -17,10 +17,16 @@ class DecodeConsumer {
       : params_(params),
         layout_(params.layout),
         shared_(shared),
-        desk_(shared.desks[warp]),
         role_(ConsumerRole::of(warp, Form.consumers, params.layout)),
+        desk_(shared.desks_for(role_.head, role_.tile, layout_)[role_.turn >> layout_.head_bits]),
         piece_(piece),
         first_row_(piece.row + role_.tile * DecodeForm::tile_rows) {}
+
+  /// Those of the piece's first 32 rows, into L2.
+  TILEWEFT_DEVICE static void prefetch_queries(const DecodeParams& params, const Piece& piece) {
+    prefetch_row<Form.size>(params.q, query(params, piece.sequence, piece.head, piece.row + ptx::lane_index()));
+    ptx::sync_warp();
+  }
 
   /// Leaves its results on its desk. The piece's slabs are numbered from `first_slab` on.
   TILEWEFT_DEVICE void run(unsigned first_slab) {
@@ -48,14 +54,17 @@ class DecodeConsumer {
   static constexpr int slices = Form.size / 16;
   using Scores = std::array<float, DecodeForm::step_keys / 2>;
 
+  /// Null past the head's last row.
+  TILEWEFT_DEVICE static const std::byte* query(const DecodeParams& params, int sequence, int key_head, int row) {
+    const int token = params.layout.group.divide(row);
+    const int head = (key_head - token) * params.layout.group.value() + row;
+    return row < params.layout.rows ? params.q.row(sequence, head, token) : nullptr;
+  }
+
   TILEWEFT_DEVICE void load_queries() {
-    const int lane = ptx::lane_index();
-    const int row = first_row_ + lane % 16;
-    const int token = layout_.group.divide(row);
-    const int key_head = piece_.head + (role_.turn & ((1 << layout_.head_bits) - 1));
-    const int head = (key_head - token) * layout_.group.value() + row;
+    const int row = first_row_ + ptx::lane_index() % DecodeForm::tile_rows;
     desk_.queries.template gather<DecodeForm::tile_rows>(
-        0, params_.q, row < layout_.rows ? params_.q.row(piece_.sequence, head, token) : nullptr);
+        0, params_.q, query(params_, piece_.sequence, piece_.head + role_.head, row));
   }
 
   TILEWEFT_DEVICE void find_visible_keys() {
@@ -136,8 +145,8 @@ class DecodeConsumer {
   const DecodeParams& params_;
   const DecodeLayout& layout_;
   Buffers& shared_;
-  Buffers::Desk& desk_;
   ConsumerRole role_;
+  Buffers::Desk& desk_;
   const Piece& piece_;
   int first_row_;
   bool is_valid_ = true;

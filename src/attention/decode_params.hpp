@@ -27,8 +27,17 @@ struct DecodeForm {
   int stages;     ///< Slabs in the ring. It is a multiple of both numbers of warps, so each stage keeps its own.
   Tier tier = Tier::sm90;
 
+  /// There is a step even if there are no keys.
+  static constexpr int steps_for(int keys) {
+    return static_cast<int>((std::max(keys, 1) + step_keys - 1U) / step_keys);
+  }
+
   /// Of a row of partial results.
   [[nodiscard]] constexpr int row_floats() const { return size + 8; }
+
+  /// Of the merging kernel. On Hopper, the main one leaves it room on every SM.
+  static constexpr int merge_threads = 128;
+  [[nodiscard]] constexpr int merge_registers() const { return size == 256 ? 64 : 104; }
 };
 
 /// Each ring holds 128 KiB. Half of that leaves memory idle for a tenth of the time. It also lets two blocks fit on an
@@ -49,11 +58,13 @@ inline std::string kernel_name(std::string_view pattern, const DecodeForm& form,
          std::to_string(form.size);
 }
 
+/// Such as decode_merge_sm90_d128.
+inline std::string merge_kernel_name(std::string_view pattern, const DecodeForm& form) {
+  return std::string(pattern) + "_merge_" + std::string(name_of(form.tier)) + "_d" + std::to_string(form.size);
+}
+
 /// How a problem is cut into items and blocks.
 struct DecodeLayout {
-  /// Partial results are merged in groups of 16, and then those groups are.
-  static constexpr int most_blocks = 256;
-
   Divisor group{1};        ///< Heads of q for each of the cache.
   int rows = 0;            ///< Of a head.
   int tile_bits = 0;       ///< An item has 2^this tiles,
@@ -64,11 +75,23 @@ struct DecodeLayout {
   std::int64_t reach = 0;  ///< The queries see so many keys, counted back from a sequence's last.
   Divisor blocks{1};
   int least_share = 0;  ///< The fewest steps that are worth a block.
-  int early_slabs = 0;  ///< That a block fetches into L2 while the earlier kernel ends.
+  int early_slabs = 0;  ///< That a block fetches into L2 while the earlier kernel ends. A consumer takes one.
   int item_steps = 0;   ///< What starting and ending an item costs.
 
-  /// A block leaves partial results for its first item and its last, at two levels.
-  [[nodiscard]] constexpr int slots() const { return 4 * blocks.value(); }
+  /// Of a line of `total` steps, what a block takes if all take the same, and the most that it may take.
+  [[nodiscard]] constexpr int even_share(int total) const {
+    return std::max(blocks.divide(total + blocks.value() - 1), least_share);
+  }
+  [[nodiscard]] constexpr int largest_share(int total) const { return even_share(total) + even_share(total) / 16; }
+
+  /// For so many items of the same `weight`: a share of whole ones, or 0 if that would be too large.
+  [[nodiscard]] constexpr int whole_share(int count, int weight) const {
+    const int share = blocks.divide(count + blocks.value() - 1) * weight;
+    return share <= largest_share(count * weight) ? share : 0;
+  }
+
+  /// For the partial results of shared items.
+  [[nodiscard]] constexpr int slots() const { return 2 * blocks.value(); }
   [[nodiscard]] constexpr int slot_rows() const { return item_rows.value() << head_bits; }
 };
 
@@ -76,12 +99,11 @@ struct DecodeParams {
   static constexpr std::string_view name = "decode";
 
   DecodeLayout layout;
+  float* partials;
   CachedKeys cache;
   AttentionSetting setting;
   RowSource q;
   bool o_is_aligned;
-  float* partials;
-  int* counters;  ///< One for each slot, and one more.
 };
 
 }  // namespace tileweft::detail

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "attention/cpu.hpp"
-#include "runtime/counters.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -23,6 +22,10 @@ int choose_head_bits(const AttentionProblem& problem, int turns) {
   return bits;
 }
 
+std::int64_t most_keys(const AttentionProblem& problem, const DecodeLayout& layout) {
+  return std::min<std::int64_t>(problem.keys.tokens, layout.reach);
+}
+
 DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem, const DecodeForm& form,
                      const Queue& queue) {
   const int group = problem.queries.heads / problem.keys.heads;
@@ -34,20 +37,26 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
   layout.head_items = Divisor(ceil_div(layout.rows, layout.item_rows.value()));
   layout.items = (problem.keys.heads >> layout.head_bits) * layout.head_items.value();
   layout.item_steps = layout.head_bits == 0 ? 2 : 1;
-  // More are slower, by up to 7% for a short cache.
-  if (form.tier == Tier::sm90) layout.early_slabs = form.size == 64 ? 6 : 2;
+  // About 48 KiB. Twice that is slower, by up to 7% for a short cache.
+  if (form.tier == Tier::sm90) layout.early_slabs = ceil_div(384, form.size);
   layout.reach = problem.band.left + problem.queries.tokens;
 
-  const std::int64_t keys = std::min<std::int64_t>(problem.keys.tokens, layout.reach);
+  const std::int64_t keys = most_keys(problem, layout);
   const double steps = static_cast<double>(ceil_div(keys, DecodeForm::step_keys) + 1 + layout.item_steps) *
                        problem.sequences * layout.items;
   if (steps > most_steps) {
     arguments.reject("{} sequences of up to {} keys in {} heads are more than one call can read", problem.sequences,
                      keys, problem.keys.heads);
   }
-  layout.blocks = Divisor(
-      std::min({ceil_div(static_cast<int>(steps), layout.least_share), queue.processors, DecodeLayout::most_blocks}));
+  layout.blocks = Divisor(std::min(ceil_div(static_cast<int>(steps), layout.least_share), queue.processors));
   return layout;
+}
+
+/// Without lengths, the host can tell that the kernel will give every block whole items.
+bool may_share_items(const AttentionProblem& problem, const DecodeLayout& layout) {
+  const int steps = DecodeForm::steps_for(static_cast<int>(most_keys(problem, layout)));
+  return cached_keys(problem).lengths.data != nullptr ||
+         layout.whole_share(problem.sequences * layout.items, steps + layout.item_steps) == 0;
 }
 
 }  // namespace
@@ -75,18 +84,21 @@ DecodePlan::DecodePlan(const Arguments& arguments, const AttentionProblem& probl
 }
 
 DecodeParams DecodePlan::params(const AttentionProblem& problem, std::byte* workspace) const {
-  static_assert(4 * DecodeLayout::most_blocks < counter_count);
   return {.layout = layout_,
+          .partials = reinterpret_cast<float*>(workspace + partials_at_),
           .cache = cached_keys(problem),
           .setting = static_cast<const AttentionSetting&>(problem),
           .q = rows_of(problem.q),
-          .o_is_aligned = is_loadable(problem.o),
-          .partials = reinterpret_cast<float*>(workspace + partials_at_),
-          .counters = counters_of(queue_)};
+          .o_is_aligned = is_loadable(problem.o)};
 }
 
 void DecodePlan::run(const AttentionProblem& problem, std::byte* workspace) const {
-  if (form_) return queue_.launch(kernel_, grid(), params(problem, workspace));
+  if (form_) {
+    const DecodeParams own = params(problem, workspace);
+    queue_.launch(kernel_, grid(), own);
+    if (may_share_items(problem, layout_)) queue_.launch(merge_kernel_name(DecodeParams::name, *form_), grid(), own);
+    return;
+  }
   if (attention_) return run_attention(queue_, *attention_, problem, workspace);
   if (!problem.empty()) attention_on_cpu(problem, queue_.processors);
 }

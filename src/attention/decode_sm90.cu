@@ -1,4 +1,5 @@
-#include "attention/decode_kernel.hpp"
+#include "attention/decode_sink.hpp"
+#include "attention/decode_table.hpp"
 
 namespace tileweft::detail {
 namespace {

@@ -13,14 +13,9 @@ struct Piece {
   int first_key;
   int keys;   ///< From there on.
   int steps;  ///< There is one even if there are no keys.
-  /// The item's place on the line, as below.
-  int start;
-  int last;
-  int share;
-
   /// The blocks that have a piece of the item.
-  [[nodiscard]] TILEWEFT_DEVICE int first_block() const { return static_cast<unsigned>(start) / share; }
-  [[nodiscard]] TILEWEFT_DEVICE int blocks() const { return static_cast<unsigned>(last) / share - first_block() + 1; }
+  int first_block;
+  int blocks;
 };
 
 /// Lays the steps of all items end to end, and gives each block an equal *share* of that line:
@@ -37,15 +32,13 @@ class PieceFinder {
     const int blocks = layout_.blocks.value();
     own_ = read(0);
     const int total = ptx::sum_lanes(weigh_all()) * layout_.items;
-    share_ = std::max(layout_.blocks.divide(total + blocks - 1), int{layout_.least_share});
-    const int largest_share = share_ + share_ / 16;
+    share_ = layout_.even_share(total);
     if (const int items = sequences() * layout_.items; items > 1 && items <= blocks) {
-      unit_ = largest_share;
+      unit_ = layout_.largest_share(total);
       const bool fits = ptx::sum_lanes(weigh_all()) * layout_.items <= blocks;
       (fits ? share_ : unit_) = 1;
     } else if (const int first = ptx::broadcast(weigh(own_), 0); std::int64_t{first} * items == total) {
-      const int whole_items = layout_.blocks.divide(items + blocks - 1) * first;
-      if (whole_items <= largest_share) share_ = whole_items;
+      if (const int whole = layout_.whole_share(items, first); whole > 0) share_ = whole;
     }
     position_ = ptx::block_index() * share_;
     end_ = position_ + share_;
@@ -67,26 +60,29 @@ class PieceFinder {
       const int passed = position_ - (ptx::broadcast(through_, lane) - weight * layout_.items);
       const int item = static_cast<int>(static_cast<unsigned>(passed) / weight);
       const int start = position_ - (passed - item * weight);
-      const int unit = unit_ == 1 ? 1 : static_cast<int>((steps_for(seen) + weight - 1U) / weight);
+      const int unit = unit_ == 1 ? 1 : static_cast<int>((DecodeForm::steps_for(seen) + weight - 1U) / weight);
       const int first = (position_ - start) * unit;
-      const int steps = std::min(steps_for(seen), (end_ - start) * unit) - first;
+      const int steps = std::min(DecodeForm::steps_for(seen), (end_ - start) * unit) - first;
       position_ = start + weight;
       if (steps <= 0) continue;
 
       const int heads = layout_.head_items.divide(item);
+      const int first_block = block_at(start);
       piece = {.sequence = first_sequence_ + lane,
                .head = heads << layout_.head_bits,
                .row = (item - heads * layout_.head_items.value()) * layout_.item_rows.value(),
                .first_key = length - seen + first * step_keys,
                .keys = std::min(steps * step_keys, seen - first * step_keys),
                .steps = steps,
-               .start = start,
-               .last = position_ - 1 - (unit_ == 1 ? layout_.item_steps : 0),
-               .share = share_};
+               .first_block = first_block,
+               .blocks = block_at(position_ - 1 - (unit_ == 1 ? layout_.item_steps : 0)) - first_block + 1};
       return true;
     }
     return false;
   }
+
+  /// Passes over all items but the one at the end of the block's share.
+  TILEWEFT_DEVICE void skip_to_last() { position_ = std::max(position_, end_ - 1); }
 
  private:
   static constexpr int step_keys = DecodeForm::step_keys;
@@ -98,7 +94,7 @@ class PieceFinder {
 
   [[nodiscard]] TILEWEFT_DEVICE int sequences() const { return params_.setting.sequences; }
 
-  TILEWEFT_DEVICE static int steps_for(int keys) { return (std::max(keys, 1) + step_keys - 1U) / step_keys; }
+  [[nodiscard]] TILEWEFT_DEVICE int block_at(int position) const { return static_cast<unsigned>(position) / share_; }
 
   /// Those of this lane's sequence, among the 32 from `first` on.
   [[nodiscard]] TILEWEFT_DEVICE Keys read(int first) const {
@@ -120,7 +116,7 @@ class PieceFinder {
 
   /// The room that an item takes on the line.
   [[nodiscard]] TILEWEFT_DEVICE int weigh(const Keys& keys) const {
-    const int steps = steps_for(keys.seen);
+    const int steps = DecodeForm::steps_for(keys.seen);
     const int room = unit_ == 1 ? steps + layout_.item_steps : static_cast<int>((steps + unit_ - 1U) / unit_);
     return keys.seen < 0 ? 0 : room;
   }

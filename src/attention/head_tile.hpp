@@ -4,8 +4,18 @@
 #include "kernels/lane_pointer.hpp"
 #include "kernels/tiles.hpp"
 #include "tileweft/detail/ptx/async_copy.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
 
 namespace tileweft::detail {
+
+/// Starts bringing a row of `source` into L2, unless it is null.
+template <int Columns>
+TILEWEFT_DEVICE void prefetch_row(const RowSource& source, const std::byte* row) {
+  TILEWEFT_UNROLL
+  for (int column = 0; column < Columns; column += line_bytes / 2) {
+    if (row != nullptr && source.is_aligned && column < source.columns) ptx::prefetch_line(row + 2 * column);
+  }
+}
 
 /// `Rows` tokens of one head in shared memory, as panels of 64 columns side by side.
 template <int Rows, int Columns, int Alignment = 8 * line_bytes>

@@ -17,14 +17,14 @@ struct Merge : StreamingKernel {
          index += ptx::block_count() * threads) {
       const Quad quad =
           Quad::in_row(params.setting.queries, static_cast<int>(index / quads), static_cast<int>(index % quads) * 4);
-      Partial::merge<2>(params.parts, params.setting.scores.factor, [&](int part) {
+      Partial::merge<2>(params.parts, params.setting.scores.factor, [&](std::ptrdiff_t part) {
         return load(params, part, quad);
-      }).finish(params.setting, params.o_is_aligned, quad);
+      }).finish(params.setting, params.o_is_aligned, QuadTarget::of(params.setting, quad));
     }
   }
 
   /// A normalised result is a partial one whose base is its log-sum-exp.
-  TILEWEFT_DEVICE static Partial load(const Params& params, int part, const Quad& quad) {
+  TILEWEFT_DEVICE static Partial load(const Params& params, std::ptrdiff_t part, const Quad& quad) {
     const Matrix& o = params.first_o.first;
     const std::byte* const from =
         params.first_o[quad.layer].at(quad.head, quad.token, quad.column) + part * params.o_step_bytes;

@@ -42,6 +42,23 @@ struct Quad {
   }
 };
 
+/// Where they go. By default that is nowhere.
+struct QuadTarget {
+  std::byte* o = nullptr;
+  float* lse = nullptr;
+  int columns = 0;  ///< That the row has from there on.
+  int head = 0;
+
+  [[nodiscard]] TILEWEFT_DEVICE bool exists() const { return o != nullptr; }
+
+  TILEWEFT_DEVICE static QuadTarget of(const AttentionSetting& setting, const Quad& quad) {
+    const bool has_lse = quad.column == 0 && setting.lse.data != nullptr;
+    return {setting.o[quad.layer].at(quad.head, quad.token, quad.column),
+            has_lse ? reinterpret_cast<float*>(setting.lse.at(quad.layer, quad.head, quad.token)) : nullptr,
+            static_cast<int>(setting.o.first.columns) - quad.column, quad.head};
+  }
+};
+
 /// Their weighted values, and the sum of the weights, which is NaN if the sequence is invalid.
 ///
 /// In memory, the quads of a row share its base and sum, which follow its `size` values.
@@ -58,9 +75,10 @@ struct Partial {
     return {totals[0], totals[1], Values::load(reinterpret_cast<const std::byte*>(row + column)).words};
   }
 
+  /// The totals fill a whole sector of 32 bytes. L2 would otherwise fetch the rest from memory when they are read.
   TILEWEFT_DEVICE void store(float* row, int size, int column) const {
     Values::store(reinterpret_cast<std::byte*>(row + column), values.data());
-    if (column == 0) *reinterpret_cast<Totals*>(row + size) = {{base, sum}};
+    if (column < 8) *reinterpret_cast<Values*>(row + size + column) = {{base, sum, base, sum}};
   }
 
   /// Merges `part(0)` to `part(count - 1)`, in that order, with `Depth` of them in flight.
@@ -72,7 +90,7 @@ struct Partial {
       std::array<Partial, Depth> parts{};
       TILEWEFT_UNROLL
       for (int i = 0; i < Depth; ++i) {
-        if (first + i < count) parts[i] = part(first + i);
+        if (first + i < count) parts[i] = part(std::ptrdiff_t{first} + i);
       }
       Partial next{total.base};
       TILEWEFT_UNROLL
@@ -85,17 +103,36 @@ struct Partial {
     return total;
   }
 
+  /// The same for rows that lie `Stride` floats apart.
+  template <int Depth, std::ptrdiff_t Stride>
+  TILEWEFT_DEVICE static Partial merge_rows(int count, float factor, const float* row, int size, int column) {
+    return merge<Depth>(count, factor, [&](std::ptrdiff_t i) { return load(row + i * Stride, size, column); });
+  }
+
+  /// Warp-wide: merges those of the lanes that are a multiple of `distance` apart, which is a power of two.
+  [[nodiscard]] TILEWEFT_DEVICE Partial across_lanes(int distance, float factor) const {
+    Partial total{base};
+    TILEWEFT_NO_UNROLL
+    for (int mask = distance; mask < warp_size; mask *= 2)
+      total.base = std::fmax(total.base, ptx::exchange(total.base, mask));
+    total.add(*this, factor);
+    TILEWEFT_NO_UNROLL
+    for (int mask = distance; mask < warp_size; mask *= 2) {
+      total.sum += ptx::exchange(total.sum, mask);
+      TILEWEFT_UNROLL
+      for (float& value : total.values) value += ptx::exchange(value, mask);
+    }
+    return total;
+  }
+
   /// Normalises and stores a result over all the keys.
-  TILEWEFT_DEVICE void finish(const AttentionSetting& setting, bool o_is_aligned, const Quad& quad) const {
-    const RowEnd end = end_row(setting, quad.head, base, sum);
+  TILEWEFT_DEVICE void finish(const AttentionSetting& setting, bool o_is_aligned, const QuadTarget& target) const {
+    const RowEnd end = end_row(setting, target.head, base, sum);
     std::array<float, 4> normal{};
     TILEWEFT_UNROLL
     for (int i = 0; i < 4; ++i) normal[i] = sum != 0 ? values[i] * end.factor : 0;
-    const Matrix& o = setting.o.first;
-    store_in_row(normal, static_cast<int>(o.columns) - quad.column, o,
-                 setting.o[quad.layer].at(quad.head, quad.token, quad.column), o_is_aligned);
-    if (quad.column == 0 && setting.lse.data != nullptr)
-      *reinterpret_cast<float*>(setting.lse.at(quad.layer, quad.head, quad.token)) = end.lse;
+    store_in_row(normal, target.columns, setting.o.first, target.o, o_is_aligned);
+    if (target.lse != nullptr) *target.lse = end.lse;
   }
 
  private:

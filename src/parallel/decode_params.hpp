@@ -11,6 +11,7 @@ struct RanksDecodeParams : DecodeParams {
 
   Call call;
   int output_rows;
+  int* counter;  ///< Of the blocks that have sent all their results.
 };
 
 }  // namespace tileweft::detail

@@ -5,6 +5,7 @@
 #include "attention/merge.hpp"
 #include "parallel/decode_params.hpp"
 #include "parallel/route.hpp"
+#include "runtime/counters.hpp"
 #include "runtime/text.hpp"
 #include "world/exchange.hpp"
 
@@ -44,8 +45,10 @@ class RanksDecodeCall {
       plan_.run(problem_, workspace.get());
     } else if (const std::optional<DecodeForm> form = fused_form()) {
       static_cast<void>(exchange.stage(sizeof(float) * form->row_floats() * rows() * world_.size));
-      queue_.launch(needs().kernel, plan_.grid(),
-                    RanksDecodeParams{plan_.params(problem_, workspace.get()), exchange.call(1), rows()});
+      const RanksDecodeParams params{plan_.params(problem_, workspace.get()), exchange.call(1), rows(),
+                                     counters_of(queue_)};
+      queue_.launch(needs().kernel, plan_.grid(), params);
+      queue_.launch(merge_kernel_name(RanksDecodeParams::name, *form), plan_.grid(), params);
     } else {
       run_unfused(exchange, workspace.get());
     }

@@ -1,3 +1,4 @@
+#include "attention/decode_table.hpp"
 #include "parallel/decode_sink.hpp"
 
 namespace tileweft::detail {

@@ -108,7 +108,6 @@ struct Thread {
   std::optional<int> awaited_phase = {};  ///< Of its cluster's barrier, between its arrival and its wait.
   bool has_waited_for_earlier_kernel = false;
   bool loads_constants = false;
-  bool has_let_next_kernel_start = false;
   Reads stores = {};
   /// Its copies to shared memory that nothing awaits yet: where each goes, and its bytes.
   using Copies = std::vector<std::pair<std::uint32_t, std::span<const std::byte>>>;
@@ -127,7 +126,11 @@ struct Grid {
   int gpu;
   int stream = 0;  ///< Its place among the streams that have work.
   int started_blocks = 0;
+  int ended_blocks = 0;
   int unfinished = 0;  ///< Clusters and copies.
+  /// In any of its threads.
+  bool has_waited_for_earlier_kernel = false;
+  bool has_let_next_kernel_start = false;
 };
 
 struct Block {

@@ -83,12 +83,14 @@ context::fiber thread_main(context::fiber&& caller) {
   reinterpret_cast<Entry>(const_cast<void*>(block.grid.kernel.entry))(block.grid.params.data(), block.shared.data());
   require(thread.stores.idle(), "the thread exits while a TMA store may still be reading shared memory");
   require(thread.warp.tensor_core.sums.empty(), "the thread exits with a wgmma in flight");
-  // Otherwise the next kernel's wait would say nothing of the one before this.
-  require(thread.has_waited_for_earlier_kernel || !thread.has_let_next_kernel_start,
-          "the thread lets the next kernel start, but exits without waiting for the earlier one");
+  block.grid.has_waited_for_earlier_kernel |= thread.has_waited_for_earlier_kernel;
   if (--block.live_threads == 0) {
     require(!block.shared.is_being_written(), "the block exits while a TMA load is still writing to it");
     --block.cluster.live_blocks;
+    // Otherwise the next kernel's wait would say nothing of the one before this.
+    require(++block.grid.ended_blocks < block.grid.shape.blocks || block.grid.has_waited_for_earlier_kernel ||
+                !block.grid.has_let_next_kernel_start,
+            "the kernel lets the next one start, but ends without waiting for the earlier one");
   }
   return std::move(scheduler);
 }

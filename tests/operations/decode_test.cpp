@@ -57,6 +57,7 @@ TEST_F(DecodeOnGpu, ReachesEveryKernelWithManyStepsABlock) {
     }
   }
   for (const auto& [name, kernel] : detail::all_kernels()) {
+    if (name.starts_with("decode_merge")) continue;  // Each follows the kernels of its size.
     const bool is_ours = name.starts_with("decode") || name.starts_with("cache_attention");
     EXPECT_EQ(kernels.contains(name), is_ours && kernel.tiers.has(gpu_tier())) << name;
   }
@@ -73,6 +74,22 @@ TEST_P(Decode, SharesOutLongAndShortSequences) {
       trial.ranks[0].poison();
       EXPECT_TRUE(trial.computes(sm_limit)) << keys.size() << " sequences on " << sm_limit;
     }
+  }
+}
+
+/// The host then decides whether there is anything to merge.
+TEST_P(Decode, TakesFullCachesWithoutLengths) {
+  for (int seed = 0; seed < (is_quick(device()) ? 150 : 40); ++seed) {
+    Dice dice(seed);
+    const int key_heads = dice.between(1, 3);
+    const std::vector keys(dice.pick({1, 2, 3, 7, 36}), dice.size(is_quick(device()) ? 2500 : 300));
+    AttentionSpec spec = decode_spec(keys, dice.pick({1, 1, 3}), 2 * key_heads, key_heads);
+    spec.qk_size = spec.vo_size = 16;
+    if (dice.flip()) spec.options.window = {dice.size(200), 0};
+    DecodeTrial trial(spec, device());
+    trial.ranks[0].options.cache_seqlens.reset();
+    const int items = static_cast<int>(keys.size()) * key_heads;
+    ASSERT_TRUE(trial.computes(dice.pick({0, 2, 3, items, items + 1, 2 * items}))) << "seed " << seed;
   }
 }
 

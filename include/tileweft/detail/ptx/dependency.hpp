@@ -25,7 +25,7 @@ TILEWEFT_DEVICE void discard_line(std::byte* global) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
 }
 
-/// Once one thread of every block has said this, a dependent of this kernel may start. Those threads must
+/// Once one thread of every block has said this, a dependent of this kernel may start. Some thread must
 /// also wait for the earlier kernel, before or after.
 TILEWEFT_DEVICE void let_next_kernel_start() {
 #if TILEWEFT_ARCHITECTURE >= 90

@@ -21,6 +21,8 @@ inline void discard_line(std::byte* global, Site site = Site::current()) {
   std::fill_n(global, 128, std::byte{0xFF});
 }
 
-inline void let_next_kernel_start(Site site = Site::current()) { emulator::at(site).has_let_next_kernel_start = true; }
+inline void let_next_kernel_start(Site site = Site::current()) {
+  emulator::at(site).block.grid.has_let_next_kernel_start = true;
+}
 
 }  // namespace tileweft::detail::ptx
