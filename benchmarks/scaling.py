@@ -55,12 +55,12 @@ CASES: tuple[tuple[ModuleType, Callable[..., None], tuple[int, ...], tuple[str, 
 
 
 def measure(family: ModuleType, call: Callable[..., None], sizes: tuple[int, ...]) -> tuple[float, ...]:
-    """Arithmetic, time, the bytes that must move, and the peak memory of a call with its tensors."""
+    """Arithmetic, our time, the rival's, the bytes that must move, and the peak memory of a call with its tensors."""
     result = family.run_case(Case("", sizes), "forward", DTYPE, GPU)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call(*sizes)
-    return result.flops, result.ours_us, result.size, torch.cuda.max_memory_allocated() - before
+    return result.flops, result.ours_us, result.peer_us, result.size, torch.cuda.max_memory_allocated() - before
 
 
 def main() -> None:
@@ -70,10 +70,11 @@ def main() -> None:
         columns = family.COLUMNS.sizes + family.COLUMNS.flags
         tenfold = tuple(size * (10 if name in growing else 1) for name, size in zip(columns, sizes, strict=True))
         pairs = zip(measure(family, call, sizes), measure(family, call, tenfold), strict=True)
-        flops, time, size, memory = (large / usual for usual, large in pairs)
+        flops, time, rival, size, memory = (large / usual for usual, large in pairs)
         print(
             f"{family.__name__.split('.')[-1]} {Case('', sizes).shape}, {' and '.join(growing)}: time grows "
-            f"{time:.1f}x for {flops:.1f}x the arithmetic, and memory {memory:.1f}x for {size:.1f}x the bytes",
+            f"{time:.1f}x (the rival's {rival:.1f}x) for {flops:.1f}x the arithmetic, "
+            f"and memory {memory:.1f}x for {size:.1f}x the bytes",
             flush=True,
         )
 
