@@ -20,7 +20,7 @@ struct DecodeKernel {
   static constexpr int threads = (Form.consumers + Form.loaders) * warp_size;
   static constexpr int blocks_per_sm = 1;
   static constexpr int register_limit =
-      Form.tier == Tier::sm90 ? (65536 - Form.merge_threads * Form.merge_registers()) / threads / 8 * 8 : 0;
+      Form.tier == Tier::sm90 ? (65536 - DecodeForm::merge_threads * Form.merge_registers()) / threads / 8 * 8 : 0;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);

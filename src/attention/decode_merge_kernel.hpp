@@ -18,7 +18,7 @@ struct DecodeMergeKernel {
     int count;
   };
 
-  static constexpr int threads = Form.merge_threads;
+  static constexpr int threads = DecodeForm::merge_threads;
   static constexpr int blocks_per_sm = 1;
   static constexpr int register_limit = Form.merge_registers();
 

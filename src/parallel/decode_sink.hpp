@@ -54,7 +54,7 @@ class RanksSink {
 
  private:
   static constexpr int quads = Form.size / 4;
-  static constexpr int rows_at_once = Form.merge_threads / quads;
+  static constexpr int rows_at_once = DecodeForm::merge_threads / quads;
 
   [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return params_.call.world; }
 

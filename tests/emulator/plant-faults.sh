@@ -17,7 +17,7 @@ plant() {
   cmp -s "$file" original && { echo "$name: the edit no longer applies to $file"; exit 1; }
   cmake --build build --target tileweft_emulated_tests >log || { cat log; exit 1; }
   if { build/tileweft_emulated_tests --gtest_brief=1 --gtest_fail_fast \
-    --gtest_filter='Gemm.*/gpu:ParallelGemm.*/gpu:Sequence.*/gpu'; } >log 2>&1; then
+    --gtest_filter='Gemm.*/gpu:ParallelGemm.*/gpu:Sequence.*/gpu:Decode.*/gpu'; } >log 2>&1; then
     echo "$name: MISSED"
     missed=1
   else
@@ -37,4 +37,5 @@ plant "no proxy fence after stmatrix" $sink '/fence_shared_for_tma/d'
 plant "no store wait before exit" $sink 's/await_strips<0>();//'
 plant "no signal wait" $gather 's/relay_.await_parcel([^;]*);/distance >= 0;/'
 plant "no buffer-reuse acknowledgement" src/parallel/relay.hpp '/Signals(params.call).part(/d'
+plant "no block waits for the earlier kernel" src/attention/decode_merge_kernel.hpp 's/ && ptx::block_index() > 0//'
 exit $missed
