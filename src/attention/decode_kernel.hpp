@@ -20,7 +20,7 @@ struct DecodeKernel {
   static constexpr int threads = (Form.consumers + Form.loaders) * warp_size;
   static constexpr int blocks_per_sm = 1;
   static constexpr int register_limit =
-      Form.tier == Tier::sm90 ? (65536 - DecodeForm::merge_threads * Form.merge_registers()) / threads / 8 * 8 : 0;
+      Form.merges_beside() ? (65536 - DecodeForm::merge_threads * Form.merge_registers()) / threads / 8 * 8 : 0;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
@@ -44,6 +44,9 @@ struct DecodeKernel {
     if (warp >= Form.consumers) {
       if constexpr (moves_registers) ptx::shrink_registers<loader_registers>();
       for_each_piece([&](unsigned slab) { Loader::load(params, shared, piece, slab, warp - Form.consumers); });
+      if constexpr (!Form.merges_beside()) {
+        if (warp == Form.consumers) find_shared_pieces(params, params.shared_pieces[ptx::block_index()]);
+      }
       ptx::wait_for_copies();
     } else {
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();

@@ -13,10 +13,7 @@ namespace tileweft::detail {
 template <DecodeForm Form, class Sink>
 struct DecodeMergeKernel {
   using Params = Sink::Params;
-  struct Shared {
-    std::array<Piece, 2> pieces;  ///< A block can share only its first item and its last.
-    int count;
-  };
+  using Shared = SharedPieces;
 
   static constexpr int threads = DecodeForm::merge_threads;
   static constexpr int blocks_per_sm = 1;
@@ -27,13 +24,20 @@ struct DecodeMergeKernel {
     // The earlier kernel has waited for whatever wrote the lengths.
     ptx::expect_only_constants();
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    if (warp == 0) find_shared_pieces(params, shared);
+    if constexpr (Form.merges_beside()) {
+      if (warp == 0) find_shared_pieces(params, shared);
+    } else if (ptx::thread_index() == 0) {
+      shared = params.shared_pieces[ptx::block_index()];
+    }
     ptx::sync_block();
     // An idle block makes room for the next kernel's. One stays, so that this kernel ends after the earlier one.
     if (shared.count == 0 && ptx::block_index() > 0 && !Sink::needs_every_block) return;
     Sink sink(params);
     TILEWEFT_NO_UNROLL
-    for (int i = 0; i < shared.count; ++i) merge(params, Results(params, shared.pieces[i]), warp, sink);
+    for (int i = 0; i < shared.count; ++i) {
+      // The warps that one piece leaves idle are the first to take the other.
+      merge(params, Results(params, shared.pieces[i]), i == 0 ? warp : warps - 1 - warp, sink);
+    }
     ptx::wait_for_earlier_kernel();
     sink.close();
   }
@@ -42,17 +46,6 @@ struct DecodeMergeKernel {
   using Results = ItemResults<Form>;
   static constexpr int warps = threads / warp_size;
   static constexpr int depth = register_limit > 64 ? 9 : 4;  ///< The parts that a lane has in flight.
-
-  TILEWEFT_DEVICE static void find_shared_pieces(const Params& params, Shared& shared) {
-    int count = 0;
-    Piece piece{};
-    TILEWEFT_NO_UNROLL
-    for (PieceFinder finder(params); finder.next(piece); finder.skip_to_last()) {
-      if (ptx::lane_index() == 0 && piece.blocks > 1) shared.pieces[count++] = piece;
-      ptx::sync_warp();
-    }
-    if (ptx::lane_index() == 0) shared.count = count;
-  }
 
   /// A warp is cut into *ways*, which share the parts of some neighbouring quads. Each merges a run of them in order,
   /// and a tree joins those.

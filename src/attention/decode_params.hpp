@@ -35,7 +35,8 @@ struct DecodeForm {
   /// Of a row of partial results.
   [[nodiscard]] constexpr int row_floats() const { return size + 8; }
 
-  /// Of the merging kernel. On Hopper, the main one leaves it room on every SM.
+  /// Whether the merging kernel starts while the main one runs, which then leaves it room on every SM.
+  [[nodiscard]] constexpr bool merges_beside() const { return tier == Tier::sm90; }
   static constexpr int merge_threads = 128;
   [[nodiscard]] constexpr int merge_registers() const { return size == 256 ? 64 : 104; }
 };
@@ -95,6 +96,25 @@ struct DecodeLayout {
   [[nodiscard]] constexpr int slot_rows() const { return item_rows.value() << head_bits; }
 };
 
+/// Some steps of one item.
+struct Piece {
+  int sequence;
+  int head;  ///< The first, of the cache.
+  int row;   ///< The first, of each head.
+  int first_key;
+  int keys;   ///< From there on.
+  int steps;  ///< There is one even if there are no keys.
+  /// The blocks that have a piece of the item.
+  int first_block;
+  int blocks;
+};
+
+/// A block's pieces of the items that it shares, which can be only its first and its last.
+struct alignas(16) SharedPieces {
+  std::array<Piece, 2> pieces;
+  int count;
+};
+
 struct DecodeParams {
   static constexpr std::string_view name = "decode";
 
@@ -104,6 +124,7 @@ struct DecodeParams {
   AttentionSetting setting;
   RowSource q;
   bool o_is_aligned;
+  SharedPieces* shared_pieces;  ///< Of each block, unless the form `merges_beside`.
 };
 
 }  // namespace tileweft::detail

@@ -80,6 +80,7 @@ DecodePlan::DecodePlan(const Arguments& arguments, const AttentionProblem& probl
     kernel_ = kernel_name(DecodeParams::name, *form_, problem.type());
     layout_ = lay_out(arguments, problem, *form_, queue);
     partials_at_ = workspace.reserve(sizeof(float) * layout_.slots() * layout_.slot_rows() * form_->row_floats());
+    if (!form_->merges_beside()) pieces_at_ = workspace.reserve(sizeof(SharedPieces) * layout_.blocks.value());
   }
 }
 
@@ -89,7 +90,8 @@ DecodeParams DecodePlan::params(const AttentionProblem& problem, std::byte* work
           .cache = cached_keys(problem),
           .setting = static_cast<const AttentionSetting&>(problem),
           .q = rows_of(problem.q),
-          .o_is_aligned = is_loadable(problem.o)};
+          .o_is_aligned = is_loadable(problem.o),
+          .shared_pieces = reinterpret_cast<SharedPieces*>(workspace + pieces_at_)};
 }
 
 void DecodePlan::run(const AttentionProblem& problem, std::byte* workspace) const {

@@ -5,19 +5,6 @@
 
 namespace tileweft::detail {
 
-/// Some steps of one item.
-struct Piece {
-  int sequence;
-  int head;  ///< The first, of the cache.
-  int row;   ///< The first, of each head.
-  int first_key;
-  int keys;   ///< From there on.
-  int steps;  ///< There is one even if there are no keys.
-  /// The blocks that have a piece of the item.
-  int first_block;
-  int blocks;
-};
-
 /// Lays the steps of all items end to end, and gives each block an equal *share* of that line:
 ///
 ///     items    | A A A A A A A A A A . | B . | C C C C C C . |      a dot is what an item costs beside its steps
@@ -142,5 +129,17 @@ class PieceFinder {
   int weight_ = 0;
   int through_ = 0;  ///< Where this lane's ends on the line.
 };
+
+/// Warp-wide.
+TILEWEFT_DEVICE void find_shared_pieces(const DecodeParams& params, SharedPieces& found) {
+  int count = 0;
+  Piece piece{};
+  TILEWEFT_NO_UNROLL
+  for (PieceFinder finder(params); finder.next(piece); finder.skip_to_last()) {
+    if (ptx::lane_index() == 0 && piece.blocks > 1) found.pieces[count++] = piece;
+    ptx::sync_warp();
+  }
+  if (ptx::lane_index() == 0) found.count = count;
+}
 
 }  // namespace tileweft::detail
