@@ -49,7 +49,7 @@ struct QuadTarget {
   int columns = 0;  ///< That the row has from there on.
   int head = 0;
 
-  [[nodiscard]] TILEWEFT_DEVICE bool exists() const { return o != nullptr; }
+  [[nodiscard]] TILEWEFT_DEVICE bool exists() const { return columns > 0 || lse != nullptr; }
 
   TILEWEFT_DEVICE static QuadTarget of(const AttentionSetting& setting, const Quad& quad) {
     const bool has_lse = quad.column == 0 && setting.lse.data != nullptr;
@@ -75,7 +75,7 @@ struct Partial {
     return {totals[0], totals[1], Values::load(reinterpret_cast<const std::byte*>(row + column)).words};
   }
 
-  /// The totals fill a whole sector of 32 bytes. L2 would otherwise fetch the rest from memory when they are read.
+  /// The totals fill a whole sector of 32 bytes, so that L2 has none of it to fetch from memory.
   TILEWEFT_DEVICE void store(float* row, int size, int column) const {
     Values::store(reinterpret_cast<std::byte*>(row + column), values.data());
     if (column < 8) *reinterpret_cast<Values*>(row + size + column) = {{base, sum, base, sum}};
