@@ -26,6 +26,8 @@ def main() -> None:
     parse_for_gpu(argparse.ArgumentParser(description=__doc__))
     x, weight = torch.randn(16, 256).bfloat16().cuda(), torch.randn(256, 256).bfloat16().cuda()
     out, tokens, trained = torch.empty_like(x), x.view(2, 8, 256), weight.clone().requires_grad_()
+    q, cache = torch.randn(1, 1, 8, 128).bfloat16().cuda(), torch.randn(1, 1024, 8, 128).bfloat16().cuda()
+    q_by_head, cache_by_head = q.transpose(1, 2), cache.transpose(1, 2)
     calls: dict[str, Callable[[], object]] = {
         "tileweft.gemm": lambda: tileweft.gemm(x, weight),
         "tileweft.gemm with out=": lambda: tileweft.gemm(x, weight, out=out),
@@ -33,6 +35,10 @@ def main() -> None:
         "tileweft.linear of [B, S, K]": lambda: tileweft.linear(tokens, weight),
         "tileweft.linear, recording a gradient": lambda: tileweft.linear(x, trained),
         "torch.nn.functional.linear": lambda: torch.nn.functional.linear(x, weight),
+        "tileweft.decode": lambda: tileweft.decode(q, cache, cache),
+        "PyTorch's scaled_dot_product_attention": lambda: torch.nn.functional.scaled_dot_product_attention(
+            q_by_head, cache_by_head, cache_by_head
+        ),
     }
     for name, call in calls.items():
         print(f"{name:<40}{microseconds(call):6.1f} us")

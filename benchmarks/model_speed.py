@@ -2,6 +2,8 @@
 
 Each has a static cache and a batch of 1. Prefill is eager. Decoding replays one step, which is captured as a CUDA graph
 or compiled. The weights pass through a temporary folder of 16 GB.
+
+Random layers amplify any change, so rounding to 4 bits alone takes the logits' cosine under a half, with any kernel.
 """
 
 import argparse
