@@ -18,6 +18,9 @@ struct CheckpointState;
 struct CheckpointOptions {
   /// It applies only if the checkpoint's format is `QuantFormat::gptq`.
   GptqZeros gptq_zeros = GptqZeros::automatic;
+  /// Exactly the safetensors files to read, each absolute or relative to the folder. Empty: those that transformers
+  /// would read.
+  std::vector<std::filesystem::path> files = {};
 };
 
 /// A quantised layer of a checkpoint.
@@ -34,6 +37,8 @@ struct LayerInfo {
   bool has_bias = false;
   /// Set if this is a kind of layer that `weight` refuses, such as one of 8 bits. The sizes are then 0.
   std::optional<std::string> refusal = std::nullopt;
+  /// The full names of the tensors that belong to it, its bias included.
+  std::vector<std::string> tensors = {};
 };
 
 /// Some of a layer. An unset range is all of it.
@@ -57,6 +62,8 @@ class TILEWEFT_API Checkpoint {
   /// [N], if the layer has one. It is a view like those of `tensor`.
   [[nodiscard]] std::optional<ConstTensor> bias(const std::string& layer) const;
 
+  /// The full name of every tensor in the files, sorted.
+  [[nodiscard]] std::vector<std::string> tensor_names() const;
   /// Whether there is a tensor of this full name, such as "model.norm.weight".
   [[nodiscard]] bool contains(const std::string& name) const;
   /// A tensor of f16, bf16 or f32: on the host, contiguous and aligned, and valid while this object or a copy lives.

@@ -108,7 +108,8 @@ void bind_checkpoint(nb::module_& module) {
              nb::list layers;
              for (const LayerInfo& layer : checkpoint.layers())
                layers.append(nb::make_tuple(static_cast<int>(layer.format), layer.name, layer.n, layer.k,
-                                            layer.group_size, layer.act_order, layer.has_bias, layer.refusal));
+                                            layer.group_size, layer.act_order, layer.has_bias, layer.refusal,
+                                            layer.tensors));
              return layers;
            })
       .def(
@@ -117,15 +118,17 @@ void bind_checkpoint(nb::module_& module) {
             return checkpoint.weight(layer, {range_of(outputs), range_of(inputs)});
           },
           given, optional, optional, nb::call_guard<nb::gil_scoped_release>())
+      .def("tensor_names", &Checkpoint::tensor_names)
       .def("contains", &Checkpoint::contains)
       .def("bias", [](const Checkpoint& checkpoint, const std::string& layer,
                       nb::handle empty) { return copy_of(checkpoint.bias(layer), empty); })
       .def("sizes",
            [](const Checkpoint& checkpoint, const std::string& name) { return as_list(checkpoint.tensor(name).sizes); })
       .def("tensor", read_tensor, given, optional, optional, given);
-  module.def("open_checkpoint", [](const std::filesystem::path& folder, int gptq_zeros) {
-    return Checkpoint(folder, {static_cast<GptqZeros>(gptq_zeros)});
-  });
+  module.def("open_checkpoint",
+             [](const std::filesystem::path& folder, int gptq_zeros, const std::vector<std::filesystem::path>& files) {
+               return Checkpoint(folder, {static_cast<GptqZeros>(gptq_zeros), files});
+             });
 }
 
 }  // namespace

@@ -93,6 +93,21 @@ def test_runs_what_real_quantisers_wrote(device, expected):
         torch.testing.assert_close(y.T.cpu(), weight.float(), rtol=torch.finfo(weight.dtype).eps + 2**-10, atol=1e-6)
 
 
+def test_a_checkpoint_reads_exactly_the_files_that_it_is_given(tmp_path):
+    folder = next(path.parent for path in sorted(FIXTURES.glob("*/model.safetensors")))
+    whole = tileweft.Checkpoint(folder)
+    (tmp_path / "config.json").symlink_to(folder / "config.json")
+    (tmp_path / "chosen").symlink_to(folder / "model.safetensors")
+    (tmp_path / "model.safetensors").write_text("not a model")
+    for name in ("chosen", tmp_path / "chosen"):
+        checkpoint = tileweft.Checkpoint(tmp_path, files=[name])
+        assert checkpoint.layers() == whole.layers()
+    for layer in checkpoint.layers():
+        assert sorted(layer.tensors) == [x for x in checkpoint.tensor_names() if x.startswith(layer.name + ".")]
+    with pytest.raises(ValueError, match="files is empty"):
+        tileweft.Checkpoint(tmp_path, files=[])
+
+
 def test_doubtful_zeros_warn_and_can_be_overridden():
     words = torch.full((16, 8), -0x77777778, dtype=torch.int32)
     tensors = (words, torch.ones(1, 8, dtype=torch.float16), words[:1, :1])

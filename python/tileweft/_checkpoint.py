@@ -1,5 +1,6 @@
 """GPTQ, AWQ, compressed-tensors and unquantised checkpoints."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
 from typing import get_args
@@ -28,16 +29,42 @@ class LayerInfo:
     has_bias: bool
     refusal: str | None
     """Set if this is a kind of layer that cannot be read, such as one of 8 bits."""
+    tensors: tuple[str, ...]
+    """The full names of the tensors that belong to it, its bias included."""
 
 
 class Checkpoint:
-    """A folder of weights, as it was downloaded. Its files are mapped, and read as layers are asked for."""
+    """A folder of weights, as it was downloaded. Its files are mapped, and read as layers are asked for.
 
-    def __init__(self, folder: str | PathLike[str], *, gptq_zeros: GptqZeros = "automatic") -> None:
-        self._native = _core.open_checkpoint(folder, value_of("gptq_zeros", gptq_zeros, GptqZeros))
+    Args:
+        folder: It holds the config.
+        files: Exactly the safetensors files to read, each absolute or relative to `folder`. By default they are those
+            that transformers would read.
+        gptq_zeros: Overrides how the zeros of GPTQ are read.
+    """
+
+    def __init__(
+        self,
+        folder: str | PathLike[str],
+        *,
+        files: Iterable[str | PathLike[str]] | None = None,
+        gptq_zeros: GptqZeros = "automatic",
+    ) -> None:
+        if isinstance(files, str | bytes | PathLike):
+            raise TypeError(f"Checkpoint: files must be a list of paths, not the single path {files!r}")
+        chosen = [] if files is None else list(files)
+        if files is not None and not chosen:
+            raise ValueError("Checkpoint: files is empty; leave it out to read the files that transformers would read")
+        self._native = _core.open_checkpoint(folder, value_of("gptq_zeros", gptq_zeros, GptqZeros), chosen)
 
     def layers(self) -> list[LayerInfo]:
-        return [LayerInfo(get_args(Format)[layer[0]], *layer[1:]) for layer in self._native.layers()]
+        return [
+            LayerInfo(get_args(Format)[layer[0]], *layer[1:-1], tuple(layer[-1])) for layer in self._native.layers()
+        ]
+
+    def tensor_names(self) -> list[str]:
+        """The full name of every tensor in the files, sorted."""
+        return self._native.tensor_names()
 
     def weight(self, layer: str, *, outputs: Span | None = None, inputs: Span | None = None) -> QuantizedWeight:
         """With a (start, stop) for either, only that part is read."""

@@ -104,6 +104,12 @@ TensorFiles open_indexed(const fs::path& path, std::string_view suffix) {
 
 }  // namespace
 
+TensorFiles open_tensor_files(const fs::path& folder, const std::vector<fs::path>& files) {
+  Paths paths;
+  for (const fs::path& file : files) paths.insert(folder / file);
+  return open_all(paths);
+}
+
 TensorFiles open_tensor_folder(const fs::path& folder, std::string_view suffix, const std::string& base_name) {
   Paths indexes = files_ending_in(folder, ".safetensors.index.json", false);
   if (const fs::path usual = folder / "model.safetensors.index.json"; indexes.contains(usual)) indexes = {usual};

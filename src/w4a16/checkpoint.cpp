@@ -41,9 +41,14 @@ CheckpointLayer open_layer(const CheckpointState& state, const std::string& name
        quote(*state.layers.begin()));
 }
 
+TensorFiles open_files(const CheckpointState& state, std::string_view suffix) {
+  if (!state.options.files.empty()) return open_tensor_files(state.folder, state.options.files);
+  return open_tensor_folder(state.folder, suffix, state.config.base_name);
+}
+
 void open_quantized(CheckpointState& state) {
   const TensorSuffixes suffixes = suffixes_of(state.config.format);
-  state.files = open_tensor_folder(state.folder, suffixes.qweight, state.config.base_name);
+  state.files = open_files(state, suffixes.qweight);
   // A layer that has lost its codes is reported, not passed over. But other kinds of layer have scales and zeros too.
   for (const auto& [name, file] : state.files) {
     for (const std::string_view suffix : {suffixes.qweight, suffixes.scales, suffixes.zeros}) {
@@ -54,14 +59,14 @@ void open_quantized(CheckpointState& state) {
   }
 }
 
-TensorFiles open_unquantized(const std::filesystem::path& folder) {
-  TensorFiles files = open_tensor_folder(folder, "", "");
+TensorFiles open_unquantized(const CheckpointState& state) {
+  TensorFiles files = open_files(state, "");
   for (const auto& [name, file] : files) {
     for (const QuantFormat format : {QuantFormat::gptq, QuantFormat::compressed_tensors}) {
       if (!name.ends_with(suffixes_of(format).qweight)) continue;
       fail(ErrorKind::file,
            "{} has the packed tensor {}, but no quantize_config.json, and no config.json with a quantization_config",
-           folder.string(), quote(name));
+           state.folder, quote(name));
     }
   }
   return files;
@@ -82,7 +87,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const CheckpointOpti
     if (options.gptq_zeros == GptqZeros::automatic) state->options.gptq_zeros = state->config.zeros;
     open_quantized(*state);
   } else {
-    state->files = open_unquantized(folder);
+    state->files = open_unquantized(*state);
   }
   state_ = state;
 }
@@ -102,6 +107,13 @@ QuantizedWeight Checkpoint::weight(const std::string& layer, const WeightPart& p
 
 std::optional<ConstTensor> Checkpoint::bias(const std::string& layer) const {
   return open_layer(*state_, layer).info().has_bias ? std::optional(tensor(layer + ".bias")) : std::nullopt;
+}
+
+std::vector<std::string> Checkpoint::tensor_names() const {
+  std::vector<std::string> names;
+  names.reserve(state_->files.size());
+  for (const auto& [name, file] : state_->files) names.push_back(name);
+  return names;
 }
 
 bool Checkpoint::contains(const std::string& name) const { return state_->files.contains(name); }

@@ -38,8 +38,12 @@ CheckpointLayer::CheckpointLayer(const std::string& name, const CheckpointConfig
       scheme_(config.scheme_of(name)),
       info_{.name = name, .format = config.format} {
   std::set<std::string> paths;
-  for (const std::string_view suffix : {suffixes_.qweight, suffixes_.scales, suffixes_.zeros, suffixes_.g_idx}) {
-    if (const SafetensorsFile* file = find(suffix)) paths.insert(file->path());
+  for (const std::string_view suffix : std::initializer_list<std::string_view>{
+           suffixes_.qweight, suffixes_.scales, suffixes_.zeros, suffixes_.g_idx, ".weight_shape", ".bias"}) {
+    const SafetensorsFile* file = find(suffix);
+    if (file == nullptr) continue;
+    paths.insert(file->path());
+    info_.tensors.push_back(full_name(suffix));
   }
   subject_ = fmt::format("layer {} in {}", quote(name), fmt::join(paths, " and "));
   info_.has_bias = find(".bias") != nullptr;

@@ -29,10 +29,13 @@ TEST(Checkpoint, ListsItsLayersInOrder) {
   trial.tensors["a.layer.bias"] = StoredTensor::of("F32", {12}, std::vector<float>(12));
   trial.save();
   using testing::FieldsAre;
-  EXPECT_THAT(trial.open().layers(),
-              ElementsAre(FieldsAre("a.2", QuantFormat::gptq, 8, 128, 128, false, false, std::nullopt),
-                          FieldsAre("a.10", QuantFormat::gptq, 8, 128, 128, false, false, std::nullopt),
-                          FieldsAre("a.layer", QuantFormat::gptq, 12, 200, 128, true, true, std::nullopt)));
+  EXPECT_THAT(
+      trial.open().layers(),
+      ElementsAre(FieldsAre("a.2", QuantFormat::gptq, 8, 128, 128, false, false, std::nullopt, testing::SizeIs(3)),
+                  FieldsAre("a.10", QuantFormat::gptq, 8, 128, 128, false, false, std::nullopt, testing::SizeIs(3)),
+                  FieldsAre("a.layer", QuantFormat::gptq, 12, 200, 128, true, true, std::nullopt,
+                            ElementsAre("a.layer.qweight", "a.layer.scales", "a.layer.qzeros", "a.layer.g_idx",
+                                        "a.layer.bias"))));
   EXPECT_TRUE(trial.is_read());
 }
 
