@@ -18,9 +18,9 @@ void run_attention(nb::handle hooks, nb::handle o, nb::handle lse, nb::handle q,
                    nb::handle sinks, nb::handle cu_seqlens_q, nb::handle cu_seqlens_k, std::optional<float> scale,
                    std::int64_t left, std::int64_t right, float softcap, std::uint8_t anchor, std::uint8_t packing,
                    std::uint8_t scheduler) {
-  const Tensor q_view = view_of(q, "attention: q");
-  const Tensor k_view = view_of(k, "attention: k");
-  const Tensor v_view = view_of(v, "attention: v");
+  const Tensor q_view = operand_view(q, "attention: q");
+  const Tensor k_view = operand_view(k, "attention: k");
+  const Tensor v_view = operand_view(v, "attention: v");
   const Tensor o_view = view_of(o, "attention: out");
   AttentionOptions options{.scale = scale,
                            .window = {left, right},

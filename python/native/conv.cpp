@@ -14,8 +14,8 @@ using Pair = std::array<std::int64_t, 2>;
 
 void wgrad(nb::handle hooks, nb::handle x, nb::handle dy, nb::handle dw, Pair stride, Pair padding, Pair dilation,
            std::int64_t groups, float alpha, float beta, std::int64_t slices) {
-  const Tensor x_view = view_of(x, "conv2d_weight: input");
-  const Tensor dy_view = view_of(dy, "conv2d_weight: grad_output");
+  const Tensor x_view = operand_view(x, "conv2d_weight: input");
+  const Tensor dy_view = operand_view(dy, "conv2d_weight: grad_output");
   const Tensor dw_view = view_of(dw, "conv2d_weight: the result");
   const WgradOptions options{{stride[0], stride[1]},
                              {padding[0], padding[1]},

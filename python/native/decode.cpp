@@ -26,9 +26,9 @@ void run_decode(nb::handle hooks, const WorldHolder* holder, int sm_limit, bool 
                 nb::handle lse, nb::handle q, nb::handle k, nb::handle v, nb::handle cache_seqlens,
                 nb::handle block_table, nb::handle sinks, nb::handle cu_seqlens_q, std::int64_t appended,
                 std::optional<float> scale, std::int64_t left, std::int64_t right, float softcap, bool constant_lists) {
-  const Tensor q_view = view_of(q, "decode: q");
-  const Tensor k_view = view_of(k, "decode: k");
-  const Tensor v_view = view_of(v, "decode: v");
+  const Tensor q_view = operand_view(q, "decode: q");
+  const Tensor k_view = operand_view(k, "decode: k");
+  const Tensor v_view = operand_view(v, "decode: v");
   const Tensor o_view = view_of(o, "decode: out");
   const DecodeOptions options{.cache_seqlens = optional_integers(cache_seqlens, "decode: cache_seqlens"),
                               .block_table = optional_integers(block_table, "decode: block_table"),
@@ -58,13 +58,13 @@ void run_decode(nb::handle hooks, const WorldHolder* holder, int sm_limit, bool 
 
 void run_append(nb::handle hooks, nb::handle k, nb::handle v, nb::handle new_k, nb::handle new_v,
                 nb::handle cache_seqlens, nb::handle block_table, int sm_limit) {
-  const Tensor k_view = view_of(k, "append_to_cache: k");
+  const Tensor k_view = operand_view(k, "append_to_cache: k");
   Launch launch = Framework(hooks, k, k_view.device).launch(0);
   launch.sm_limit = sm_limit;
-  append_to_cache(view_of(new_k, "append_to_cache: new_k"), view_of(new_v, "append_to_cache: new_v"),
+  append_to_cache(operand_view(new_k, "append_to_cache: new_k"), operand_view(new_v, "append_to_cache: new_v"),
                   integer_view(cache_seqlens, "append_to_cache: cache_seqlens"), k_view,
-                  view_of(v, "append_to_cache: v"), {optional_integers(block_table, "append_to_cache: block_table")},
-                  launch);
+                  operand_view(v, "append_to_cache: v"),
+                  {optional_integers(block_table, "append_to_cache: block_table")}, launch);
 }
 
 void run_merge(nb::handle hooks, nb::handle o, nb::handle lse, nb::handle outputs, nb::handle lses) {

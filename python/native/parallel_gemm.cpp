@@ -76,7 +76,7 @@ void four_bit(nb::handle hooks, const WorldHolder& holder, int sm_limit, nb::han
   const Product product("w4a16_gemm_all_reduce", c, bias, alpha, beta, strategy, false);
   RankCall call(hooks, holder, sm_limit, x);
   product.run(call, w4a16_gemm_all_reduce, w4a16_gemm_all_reduce_workspace_bytes,
-              GemmAllReduceOptions{.f32_partials = f32_partials}, product.view(x, "input"),
+              GemmAllReduceOptions{.f32_partials = f32_partials}, operand_view(x, "w4a16_gemm_all_reduce: input"),
               weight_in(packed, description), product.view(y, "out"));
 }
 

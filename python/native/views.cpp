@@ -52,12 +52,19 @@ DType float_type(nb::dlpack::dtype dtype, const char* name) {
   throw Error(ErrorKind::wrong_type, std::string(name) + " must be float16, bfloat16 or float32");
 }
 
+/// The operation refuses float32 in words of its own, so that is not offered here.
+DType half_type(nb::dlpack::dtype dtype, const char* name) {
+  if (const std::optional type = as_float_type(dtype)) return *type;
+  throw Error(ErrorKind::wrong_type, std::string(name) + " must be float16 or bfloat16");
+}
+
 DType any_type(nb::dlpack::dtype dtype, const char* name) {
   if (dtype == nb::dtype<std::int8_t>()) return DType::i8;
   if (dtype == nb::dtype<std::int32_t>()) return DType::i32;
   if (const std::optional type = as_float_type(dtype)) return *type;
   throw Error(ErrorKind::wrong_type,
-              std::string(name) + " must be float16, bfloat16 or float32, or int8 with a result of int32");
+              std::string(name) +
+                  " must be float16, bfloat16, float32 (on a GPU, with allow_tf32), or int8 with a result of int32");
 }
 
 Device device_of(nb::dlpack::device device, const char* name) {
@@ -96,6 +103,7 @@ Tensor view_of(nb::handle object, const char* name, TypeOf dtype_of) {
 }  // namespace
 
 Tensor view_of(nb::handle object, const char* name) { return view_of(object, name, float_type); }
+Tensor operand_view(nb::handle object, const char* name) { return view_of(object, name, half_type); }
 Tensor gemm_view(nb::handle object, const char* name) { return view_of(object, name, any_type); }
 Tensor integer_view(nb::handle object, const char* name) { return view_of(object, name, integer_type); }
 

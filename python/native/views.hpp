@@ -15,6 +15,9 @@ namespace tileweft::python {
 /// A view that is good for as long as `object` keeps its memory. `name` is for errors.
 Tensor view_of(nanobind::handle object, const char* name);
 
+/// The same for an operand that must have 16 bits.
+Tensor operand_view(nanobind::handle object, const char* name);
+
 /// The same for any type that a dense GEMM takes.
 Tensor gemm_view(nanobind::handle object, const char* name);
 

@@ -30,7 +30,7 @@ nb::tuple pack(const QuantizedWeight& weight, int gpu, nb::handle allocate) {
 
 nb::object multiply(nb::handle hooks, nb::handle x, nb::handle packed, const Description& description, nb::handle c,
                     nb::handle bias, float alpha, float beta, nb::handle dtype, nb::handle out) {
-  const Tensor x_view = view_of(x, "w4a16_gemm: x");
+  const Tensor x_view = operand_view(x, "w4a16_gemm: x");
   const PackedWeight weight = weight_in(packed, description);
   const GemmOptions options{alpha, beta, optional_view(c, "w4a16_gemm: c"), optional_view(bias, "w4a16_gemm: bias")};
   Framework framework(hooks, x, x_view.device);

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tileweft import _attention_ops
-from tileweft._attention_options import as_number, window_sides
+from tileweft._attention_options import Window, score_options
 from tileweft._eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 
 # In the order of the library's enumerations.
@@ -30,7 +30,7 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
-    window: tuple[int | None, int | None] | None = None,
+    window: Window = None,
     anchor: str = "bottom_right",
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -50,7 +50,7 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
-    window: tuple[int | None, int | None] | None = None,
+    window: Window = None,
     anchor: str = "bottom_right",
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -69,7 +69,7 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
-    window: tuple[int | None, int | None] | None = None,
+    window: Window = None,
     anchor: str = "bottom_right",
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -125,9 +125,7 @@ def attention(
         sinks,
         cu_seqlens_q,
         cu_seqlens_k,
-        as_number("attention", "scale", scale),
-        *window_sides("attention", window, causal),
-        as_number("attention", "softcap", softcap) or 0.0,
+        *score_options("attention", scale, window, causal, softcap),
         *choices,
     )
 

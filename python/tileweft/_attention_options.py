@@ -1,26 +1,38 @@
 """The numbers that attention and decode both take, as their operators want them."""
 
-from numbers import Integral, Real
+from numbers import Integral
+from typing import cast
 
 import torch
+from torch import Tensor
+
+from tileweft._eager import as_number
+
+Window = tuple[int | None, int | None] | Tensor | None
 
 
-def as_number(operation: str, name: str, given: float | None) -> float | None:
-    if given is None or isinstance(given, (float, torch.SymFloat)):
-        return given
-    if isinstance(given, (int, Real)):
-        return float(given)
-    raise TypeError(f"{operation}: {name} must be a number, not {type(given).__name__}")
+def _window_side(operation: str, window: Window, side: object) -> int:
+    side = side.tolist() if isinstance(side, Tensor) else side
+    if side is None:
+        return -1
+    if isinstance(side, torch.SymInt):
+        return cast(int, side)
+    if not isinstance(side, (int, Integral)):
+        raise TypeError(f"{operation}: window is {window!r}, but its sides must be whole numbers")
+    return max(min(int(side), 2**62), -(2**62))
 
 
-def window_sides(operation: str, window: tuple[int | None, int | None] | None, causal: bool) -> tuple[int, int]:
-    sides = (None, None) if window is None else window
+def score_options(
+    operation: str, scale: float | None, window: Window, causal: bool, softcap: float | None
+) -> tuple[float | None, int, int, float]:
+    """The scale, the window's left and right sides, and the soft cap."""
+    sides = (None, None) if window is None else window.tolist() if isinstance(window, Tensor) else window
     if not isinstance(sides, tuple | list) or len(sides) != 2:
         raise TypeError(f"{operation}: window is {window!r}, but must be a pair, (left, right)")
-    if not all(side is None or isinstance(side, (int, torch.SymInt, Integral)) for side in sides):
-        raise TypeError(f"{operation}: window is {window!r}, but its sides must be whole numbers")
-    left, right = (
-        -1 if side is None else side if isinstance(side, torch.SymInt) else max(min(int(side), 2**62), -(2**62))
-        for side in sides
+    left, right = (_window_side(operation, window, side) for side in sides)
+    return (
+        None if scale is None else as_number(operation, "scale", scale),
+        left,
+        0 if causal and right >= -1 else right,
+        0.0 if softcap is None else as_number(operation, "softcap", softcap),
     )
-    return left, 0 if causal and right >= -1 else right

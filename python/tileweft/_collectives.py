@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._eager import HOOKS, may_skip_dispatcher
-from tileweft._rank_ops import check_call, check_result, choose, define, deliver, shard_size
+from tileweft._operators import define
+from tileweft._rank_ops import check_call, check_result, choose, deliver, shard_size
 from tileweft._world import World, native_world
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -90,24 +91,30 @@ _all_reduce_op = define(
     f"all_reduce({_CALL}, int algorithm) -> Tensor",
     _all_reduce,
     lambda world, sm_limit, x, algorithm: x.new_empty(x.shape),
+    is_ordered=True,
 )
 _all_gather_op = define(
     f"all_gather({_CALL}, int dim, SymInt[] shape) -> Tensor",
     _all_gather,
     lambda world, sm_limit, x, dim, shape: x.new_empty(shape),
+    is_ordered=True,
 )
 _reduce_scatter_op = define(
     f"reduce_scatter({_CALL}, int dim, SymInt[] shape, ScalarType dtype) -> Tensor",
     _reduce_scatter,
     lambda world, sm_limit, x, dim, shape, dtype: x.new_empty(shape, dtype=dtype),
+    is_ordered=True,
 )
 _broadcast_op = define(
     f"broadcast({_CALL}, int root) -> Tensor",
     lambda world, sm_limit, x, root: _broadcast_in_place(world, sm_limit, x.new_empty(x.shape).copy_(x), root),
     lambda world, sm_limit, x, root: x.new_empty(x.shape),
+    is_ordered=True,
 )
 _barrier_op = define(
-    "barrier(str world) -> ()", lambda world: _core.barrier(HOOKS, native_world(world)), lambda world: None
+    "barrier(str world) -> ()",
+    lambda world: _core.barrier(HOOKS, native_world(world)),
+    is_ordered=True,
 )
 
 

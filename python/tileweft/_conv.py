@@ -9,7 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._eager import HOOKS, check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
+from tileweft._eager import (
+    HOOKS,
+    as_number,
+    autocast,
+    check_out,
+    check_tensors,
+    is_autocast,
+    mark_written,
+    may_skip_dispatcher,
+    refuse_second_derivatives,
+    refuse_tangents,
+)
+from tileweft._operators import define
 
 Pair = Sequence[int]
 
@@ -30,16 +42,11 @@ def _into(
     _core.wgrad(HOOKS, x, dy, dw, stride, padding, dilation, groups, alpha, beta, slices)
 
 
-_library = torch.library.Library("tileweft", "FRAGMENT")
-_library.define(
+_into_op = define(
     "conv2d_weight_out(Tensor input, Tensor grad_output, Tensor(a!) dw, int[] stride, int[] padding, int[] dilation,"
     " int groups, float alpha, float beta, int slices) -> ()",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    _into,
 )
-for _key in ("CPU", "CUDA"):
-    _library.impl("conv2d_weight_out", _into, _key)
-torch.library.register_fake("tileweft::conv2d_weight_out", lambda *arguments: None, lib=_library)
-_into_op = torch.ops.tileweft.conv2d_weight_out.default
 
 
 def _pair(name: str, value: int | Iterable[int]) -> Pair:
@@ -66,7 +73,7 @@ def conv2d_weight(
 ) -> Tensor:
     """`torch.nn.grad.conv2d_weight` for float16 and bfloat16, summed in float32 in a fixed order and rounded once.
 
-    Inputs that are channels_last are read in place, and give a channels_last result. The result has no gradient.
+    Inputs that are channels_last are read in place, and give a channels_last result. A backward pass through it raises.
 
     Args:
         input: [N, C, H, W].
@@ -96,10 +103,10 @@ def conv2d_weight(
         raise ValueError(f"conv2d_weight: out is {list(out.shape)}, but must be {list(size)}")
     check_out("conv2d_weight", out, out_dtype)
     refuse_tangents("conv2d_weight", input, grad_output)
-    input, grad_output = input.detach(), grad_output.detach()
     run = _into if may_skip_dispatcher(input, grad_output, out) else _into_op
     geometry = (_pair("stride", stride), _pair("padding", padding), _pair("dilation", dilation), groups)
-    run(input, grad_output, out, *geometry, alpha, beta, split_k_slices)
+    scales = as_number("conv2d_weight", "alpha", alpha), as_number("conv2d_weight", "beta", beta)
+    run(input, grad_output, out, *geometry, *scales, split_k_slices)
     mark_written(out)
     return out
 
@@ -118,8 +125,7 @@ class _Convolution(torch.autograd.Function):
         input, weight = ctx.saved_tensors
         stride, padding, dilation, groups = ctx.geometry
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            raise NotImplementedError("Conv2d: second derivatives are not implemented")
+        refuse_second_derivatives("Conv2d")
         input_gradient, _, bias_gradient = torch.ops.aten.convolution_backward(
             gradient,
             input,
@@ -172,8 +178,8 @@ class Conv2d(torch.nn.Conv2d):
             return plain
         if input.dim() == 3:
             return self._conv_forward(input[None], weight, bias)[0]
-        if torch.is_autocast_enabled(input.device.type) and torch.float64 not in (input.dtype, weight.dtype):
-            input = input.to(torch.get_autocast_dtype(input.device.type))
+        if is_autocast(input) and is_autocast(weight):
+            input = autocast(input)
         elif input.dtype != weight.dtype or input.dtype not in (torch.float16, torch.bfloat16):
             types = f"input is {input.dtype} and the weight {weight.dtype}"
             raise TypeError(f"Conv2d: {types}, but outside autocast both must be float16, or both bfloat16")

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from tileweft import _decode_ops
 from tileweft._attention_ops import new_lse, new_outputs
-from tileweft._attention_options import as_number, window_sides
+from tileweft._attention_options import Window, score_options
 from tileweft._eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 from tileweft._rank_ops import check_call, check_result, deliver
 from tileweft._world import World
@@ -22,7 +22,7 @@ class _Options(TypedDict, total=False):
     new_v: Tensor | None
     causal: bool
     scale: float | None
-    window: tuple[int | None, int | None] | None
+    window: Window
     softcap: float | None
     sinks: Tensor | None
     cu_seqlens_q: Tensor | None
@@ -46,7 +46,10 @@ def _appended(new_k: Tensor | None, new_v: Tensor | None, lengths: object, is_ra
     if new_k is None and new_v is None:
         return 0
     if is_ragged:
-        raise NotImplementedError("decode: new_k cannot go with cu_seqlens_q; call append_to_cache first")
+        raise NotImplementedError(
+            "decode: new_k cannot go with cu_seqlens_q, since an append gives every sequence as many tokens; first "
+            "write the new keys and values by indexing the cache, and count them in cache_seqlens"
+        )
     if new_k is None or new_v is None or lengths is None:
         raise ValueError("decode: to append, give all of new_k, new_v and cache_seqlens")
     if new_k.dim() != 4:
@@ -65,7 +68,7 @@ def _append(
     sm_limit: int,
 ) -> None:
     append = _decode_ops.append if plain else _decode_ops.append_op
-    append(k, v, new_k.detach(), new_v.detach(), lengths, table, sm_limit)
+    append(k, v, new_k, new_v, lengths, table, sm_limit)
     mark_written(k)
     mark_written(v)
 
@@ -111,7 +114,7 @@ def decode(
     new_v: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
-    window: tuple[int | None, int | None] | None = None,
+    window: Window = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -164,18 +167,16 @@ def decode(
         lengths = _equal_lengths(cast(int, cache_seqlens), appended if appends else 0, sequences, k, block_table)
     inputs = (
         *(q, k, v, lengths, block_table, sinks, cu_seqlens_q, appended),
-        as_number("decode", "scale", scale),
-        *window_sides("decode", window, causal),
-        as_number("decode", "softcap", softcap) or 0.0,
+        *score_options("decode", scale, window, causal, softcap),
         bool(constant_lists) and not is_number,
     )
     refuse_tangents("decode", q, k, v, sinks, new_k, new_v)
     if world is not None:
-        check_call("decode", world, q=q, k=k, v=v, sinks=sinks)
+        check_call("decode", world, q=q, k=k, v=v, sinks=sinks, new_k=new_k, new_v=new_v)
     elif sm_limit != 0:
         raise ValueError("decode: sm_limit is given, but there is no world")
     if out is not None:
-        check_out("decode", out, out_dtype, q, k, v, sinks)
+        check_out("decode", out, out_dtype, q, k, v, sinks, new_k, new_v)
         check_result("decode", out, (*q.shape[:-1], v.shape[-1]), None)
     name = None if world is None else world._name
     dtype = out_dtype or (q if out is None else out).dtype

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweft import _core, _rank_ops
-from tileweft._attention_ops import new_lse, new_outputs, refuse_gradients
+from tileweft import _core
+from tileweft._attention_ops import new_lse, new_outputs
 from tileweft._eager import HOOKS
+from tileweft._operators import define
 from tileweft._world import native_world
 
 _INPUTS = (
@@ -43,30 +44,19 @@ def merge(outputs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Te
     return o, lse
 
 
-_library = torch.library.Library("tileweft", "FRAGMENT")
 _RESULTS = f"ScalarType dtype, bool with_lse, {_INPUTS}) -> (Tensor, Tensor)"
-for _schema, _run, _fake in (
-    (f"decode({_RESULTS}", lambda *arguments: _decode(None, 0, *arguments), new_outputs),
-    ("merge_attention(Tensor outputs, Tensor lses, ScalarType dtype) -> (Tensor, Tensor)", merge, _new_merged),
-    (
-        "append_to_cache(Tensor(a!) k, Tensor(b!) v, Tensor new_k, Tensor new_v, Tensor cache_seqlens, "
-        "Tensor? block_table, int sm_limit) -> ()",
-        append,
-        lambda *arguments: None,
-    ),
-):
-    _name = _schema.partition("(")[0]
-    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(_name, _run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tileweft::{_name}", _fake, lib=_library)
-refuse_gradients("decode", _library)
-refuse_gradients("merge_attention", _library)
-
-decode_op = torch.ops.tileweft.decode.default
-merge_op = torch.ops.tileweft.merge_attention.default
-append_op = torch.ops.tileweft.append_to_cache.default
-ranks_decode_op = _rank_ops.define(
+decode_op = define(f"decode({_RESULTS}", lambda *arguments: _decode(None, 0, *arguments), new_outputs)
+ranks_decode_op = define(
     f"ranks_decode(str world, int sm_limit, {_RESULTS}",
     _decode,
     lambda world, sm_limit, *arguments: new_outputs(*arguments),
+    is_ordered=True,
+)
+merge_op = define(
+    "merge_attention(Tensor outputs, Tensor lses, ScalarType dtype) -> (Tensor, Tensor)", merge, _new_merged
+)
+append_op = define(
+    "append_to_cache(Tensor(a!) k, Tensor(b!) v, Tensor new_k, Tensor new_v, Tensor cache_seqlens, "
+    "Tensor? block_table, int sm_limit) -> ()",
+    append,
 )

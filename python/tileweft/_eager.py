@@ -1,7 +1,8 @@
 """What every operation needs from PyTorch to run now: its stream, its allocator, and leave to skip its dispatcher."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from numbers import Real
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
 _is_transforming = torch._C._are_functorch_transforms_active
 _is_tracing = torch._C._is_tracing
+is_autocasting = torch._C._is_any_autocast_enabled
 
 
 def may_skip_dispatcher(first: Tensor, *others: Tensor | None) -> bool:
@@ -35,12 +37,50 @@ def check_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
+def as_number(operation: str, name: str, given: object) -> float:
+    """A tensor of one element will do, unless its gradient would be lost."""
+    if isinstance(given, (float, torch.SymFloat)):
+        return cast(float, given)
+    if isinstance(given, Tensor) and given.numel() == 1:
+        refuse_tangents(operation, given)
+        if given.requires_grad and _is_grad_enabled():
+            raise RuntimeError(f"{operation}: {name} requires a gradient, but is taken as a plain number")
+        return float(given.detach())
+    if isinstance(given, (int, torch.SymInt, Real)):
+        return cast(float, torch.sym_float(given))
+    raise TypeError(f"{operation}: {name} must be a number, not {type(given).__name__}")
+
+
+def alpha_and_beta(operation: str, alpha: float, beta: float | None, c: Tensor | None) -> tuple[float, float]:
+    """The scales of a GEMM's product and of its `c`."""
+    return (
+        alpha if type(alpha) is float else as_number(operation, "alpha", alpha),
+        float(c is not None) if beta is None else as_number(operation, "beta", beta),
+    )
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    """Whether autocast sets this tensor's type. As in PyTorch, it leaves float64 and integers alone."""
+    kind, is_eligible = tensor.device.type, tensor.is_floating_point() and tensor.dtype != torch.float64
+    return is_eligible and kind != "meta" and torch.is_autocast_enabled(kind)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if is_autocast(tensor) else tensor
+
+
 def refuse_tangents(operation: str, *tensors: Tensor | None) -> None:
     """PyTorch would drop them, and so report a derivative of zero."""
     if forward_ad._current_level >= 0 and any(
         x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
     ):
         raise NotImplementedError(f"{operation}: forward-mode differentiation is not implemented")
+
+
+def refuse_second_derivatives(operation: str) -> None:
+    """For a backward pass. `once_differentiable` would lose those with respect to what the forward pass saved."""
+    if not _is_compiling() and _is_grad_enabled():
+        raise NotImplementedError(f"{operation}: second derivatives are not implemented")
 
 
 def check_out(operation: str, out: Tensor, out_dtype: torch.dtype | None, *inputs: Tensor | None) -> None:

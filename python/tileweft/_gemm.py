@@ -4,9 +4,17 @@ import torch
 from torch import Tensor
 
 from tileweft import _core, _gemm_ops
-from tileweft._eager import HOOKS, check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
-
-_is_autocasting = torch._C._is_any_autocast_enabled
+from tileweft._eager import (
+    HOOKS,
+    alpha_and_beta,
+    autocast,
+    check_out,
+    check_tensors,
+    is_autocasting,
+    mark_written,
+    may_skip_dispatcher,
+    refuse_tangents,
+)
 
 
 def gemm(
@@ -35,8 +43,7 @@ def gemm(
             defaults to int32, which is exact, and takes no `alpha`, `c` or `bias`.
         allow_tf32: A GPU takes float32 only with this, and rounds it to 11 bits.
     """
-    if beta is None:
-        beta = 0.0 if c is None else 1.0
+    alpha, beta = alpha_and_beta("gemm", alpha, beta, c)
     plain = may_skip_dispatcher(a, b, c, bias, out)
     if not plain or b is None:
         check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})
@@ -56,7 +63,7 @@ def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None, allow_tf32: bool = False
 ) -> Tensor:
     """`torch.nn.functional.linear` for a `weight` of [N, K], in the types of `gemm`, or under autocast."""
-    if out is None and may_skip_dispatcher(input, weight, bias) and weight is not None and not _is_autocasting():
+    if out is None and may_skip_dispatcher(input, weight, bias) and weight is not None and not is_autocasting():
         result = _core.new_tall_gemm(
             HOOKS, input, weight, None, bias, 1.0, 0.0, allow_tf32, _gemm_ops.result_type(input)
         )
@@ -65,9 +72,8 @@ def linear(
     check_tensors(input=input, weight=weight)
     if weight.dim() != 2:
         raise ValueError(f"linear: weight is {list(weight.shape)}, but must have 2 dimensions")
-    if _is_autocasting() and torch.is_autocast_enabled(input.device.type):
-        dtype = torch.get_autocast_dtype(input.device.type)
-        input, weight = input.to(dtype), weight.to(dtype)
+    if is_autocasting():
+        input, weight = autocast(input), autocast(weight)
     if input.dim() == 1:
         row = gemm(input[None], weight, bias=bias, out=None if out is None else out[None], allow_tf32=allow_tf32)
         return row[0] if out is None else out

@@ -8,8 +8,7 @@ from torch import Tensor
 from tileweft import _core
 from tileweft._batches import batched
 from tileweft._eager import HOOKS
-
-Gradients = tuple[Tensor | None, ...]
+from tileweft._operators import Derivative, Gradients, define
 
 
 def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
@@ -26,10 +25,6 @@ def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
 
 def result_type(a: Tensor) -> torch.dtype:
     return torch.int32 if a.dtype == torch.int8 else a.dtype
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2)
 
 
 def _run_batched(
@@ -85,7 +80,7 @@ def _fake_gemm(
     return a.new_empty(shape, dtype=dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ANN401
+def _save(ctx: Any, inputs: tuple[Any, ...]) -> None:  # noqa: ANN401
     a, b, c, bias, ctx.alpha, ctx.beta, ctx.tf32, _ = inputs
     ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
     ctx.likes = [None if x is None else (x.shape, x.dtype) for x in (a, b, c, bias)]
@@ -95,7 +90,7 @@ def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, tf32: bool,
     """`alpha * gradient @ other`, summed over the batches that shared an operand of this shape."""
     if len(shape) == 2 and gradient.dim() > 2:
         # The batches join the sum over K, so that it is rounded once.
-        gradient, other = _as_rows(gradient.mT).mT, _as_rows(other)
+        gradient, other = gradient.mT.flatten(0, -2).mT, other.flatten(0, -2)
     shared = gradient.shape[:-2] != shape[:-2]
     dtype = torch.float32 if shared else other.dtype
     product: Tensor = gemm_op(gradient.to(other.dtype), other.mT, None, None, alpha, 0.0, tf32, dtype)
@@ -125,17 +120,8 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
     )
 
 
-# `Library` costs a fifth of what `custom_op` does on each call.
-_library = torch.library.Library("tileweft", "FRAGMENT")
 _OPERANDS = "Tensor a, Tensor b, Tensor? c, Tensor? bias, float alpha, float beta, bool tf32"
-_library.define(f"gemm({_OPERANDS}, ScalarType dtype) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-_library.define(f"gemm_out({_OPERANDS}, Tensor(a!) d) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
-for _key in ("CPU", "CUDA"):
-    _library.impl("gemm", gemm, _key)
-    _library.impl("gemm_out", gemm_out, _key)
-torch.library.register_fake("tileweft::gemm", _fake_gemm, lib=_library)
-torch.library.register_fake("tileweft::gemm_out", lambda *arguments: None, lib=_library)
-torch.library.register_autograd("tileweft::gemm", _backward, setup_context=_save, lib=_library)
-
-gemm_op = torch.ops.tileweft.gemm.default
-gemm_out_op = torch.ops.tileweft.gemm_out.default
+gemm_op = define(
+    f"gemm({_OPERANDS}, ScalarType dtype) -> Tensor", gemm, _fake_gemm, derivative=Derivative(_save, _backward)
+)
+gemm_out_op = define(f"gemm_out({_OPERANDS}, Tensor(a!) d) -> ()", gemm_out)

@@ -8,10 +8,11 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from tileweft import _core
-from tileweft._eager import HOOKS, check_tensors, may_skip_dispatcher
+from tileweft._eager import HOOKS, alpha_and_beta, check_tensors, may_skip_dispatcher
 from tileweft._gemm_ops import result_type
+from tileweft._operators import define
 from tileweft._quant_linear import QuantLinear
-from tileweft._rank_ops import check_call, check_result, choose, define, deliver, shard_size
+from tileweft._rank_ops import check_call, check_result, choose, deliver, shard_size
 from tileweft._world import World, native_world
 
 Operand = Literal["a", "b"]
@@ -69,12 +70,14 @@ _dense_op = define(
     f"bool tf32, {_RESULT}, SymInt[] gathered_shape) -> (Tensor, Tensor)",
     _dense,
     lambda world, sm_limit, operation, a, *rest: (a.new_empty(rest[-3], dtype=rest[-2]), a.new_empty(rest[-1])),
+    is_ordered=True,
 )
 _four_bit_op = define(
     f"w4a16_all_reduce(str world, int sm_limit, Tensor x, Tensor packed, int[] description, {_ADDENDS}, int strategy, "
     f"{_RESULT}) -> Tensor",
     _four_bit,
     lambda world, sm_limit, x, *rest: x.new_empty(rest[-2], dtype=rest[-1]),
+    is_ordered=True,
 )
 
 
@@ -106,7 +109,7 @@ class _Call:
         check_result(self.operation, out, self.shape, options.get("out_dtype"))
         dtype = options.get("out_dtype") or (result_type(a) if out is None else out.dtype)
         where = (self.world._name, options.get("sm_limit", 0), self.operation)
-        product = (a, b, c, bias, options.get("alpha", 1.0), _beta(options.get("beta"), c))
+        product = (a, b, c, bias, *alpha_and_beta(self.operation, options.get("alpha", 1.0), options.get("beta"), c))
         call = (
             *where,
             *product,
@@ -128,10 +131,6 @@ _OPTION_NAMES = tuple(Options.__annotations__)
 def _strategy(operation: str, strategy: str) -> int:
     """The library refuses one that is another operation's."""
     return choose(operation, "strategy", strategy, _STRATEGIES)
-
-
-def _beta(beta: float | None, c: Tensor | None) -> float:
-    return float(c is not None) if beta is None else beta
 
 
 def all_gather_gemm(
@@ -191,7 +190,7 @@ def gemm_reduce_scatter(
 
     Args:
         scatter: The result is split by its rows with "a", and by its columns with "b", as `shard_range` says.
-        f32_partials: Whether the ranks' products travel in float32, and not in the result's type.
+        f32_partials: Whether the ranks' products travel in float32 for a bfloat16 result too. For others they do.
         strategy: "unfused" is a GEMM and then a reduce-scatter.
         options: The keywords of `gemm`, and `sm_limit`.
     """
@@ -272,8 +271,7 @@ def w4a16_gemm_all_reduce(
         layer._description,
         c,
         bias,
-        alpha,
-        _beta(beta, c),
+        *alpha_and_beta(operation, alpha, beta, c),
     )
     result = (f32_partials, shape, out_dtype or (input if out is None else out).dtype)
     call = (world._name, sm_limit, *product, _strategy(operation, strategy), *result)

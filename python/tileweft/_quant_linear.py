@@ -7,11 +7,19 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._eager import HOOKS, check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
+from tileweft._eager import (
+    HOOKS,
+    alpha_and_beta,
+    autocast,
+    check_out,
+    check_tensors,
+    is_autocasting,
+    mark_written,
+    may_skip_dispatcher,
+    refuse_tangents,
+)
 from tileweft._quantized import STATE_KEYS, Format, GptqZeros, QuantizedWeight
 from tileweft._w4a16_ops import w4a16_op, w4a16_out_op
-
-_is_autocasting = torch._C._is_any_autocast_enabled
 
 
 def _pack(weight: QuantizedWeight, device: torch.device) -> tuple[Tensor, tuple[int, ...]]:
@@ -109,12 +117,11 @@ class QuantLinear(torch.nn.Module):
             c_row, out_row = (None if x is None else x.unsqueeze(-2) for x in (c, out))
             row = self.forward(input[None], c=c_row, alpha=alpha, beta=beta, out=out_row, out_dtype=out_dtype)
             return row.squeeze(-2) if out is None else out
-        if _is_autocasting() and torch.is_autocast_enabled(input.device.type):
-            input = input.to(torch.get_autocast_dtype(input.device.type))
+        if is_autocasting():
+            input = autocast(input)
         if input.dim() > 3:
             input = input.contiguous()
-        if beta is None:
-            beta = 0.0 if c is None else 1.0
+        alpha, beta = alpha_and_beta("QuantLinear", alpha, beta, c)
         dtype = out_dtype or input.dtype
         plain = may_skip_dispatcher(input, packed, c, bias, out)
         if not plain:

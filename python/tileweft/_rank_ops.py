@@ -1,27 +1,12 @@
-"""What the operations across ranks share: their checks, and their form as PyTorch operators."""
+"""The checks that the operations across ranks share."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 
 from tileweft._eager import check_tensors, mark_written, refuse_tangents
 from tileweft._world import World
-
-_library = torch.library.Library("tileweft", "FRAGMENT")
-
-
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """An operator that a compiler neither drops nor reorders, since the other ranks count on it."""
-    name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tileweft::{name}", fake, lib=_library)
-    _library._register_effectful_op(f"tileweft::{name}", EffectType.ORDERED)
-    operator: Callable[..., Any] = getattr(torch.ops.tileweft, name).default
-    return operator
 
 
 def check_call(operation: str, world: World, **tensors: Tensor | None) -> None:

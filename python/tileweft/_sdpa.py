@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tileweft._attention import attention
-from tileweft._eager import check_tensors
+from tileweft._eager import autocast, check_tensors
 
 _NAME = "scaled_dot_product_attention"
 
@@ -37,8 +37,7 @@ def scaled_dot_product_attention(
         raise ValueError(
             f"{_NAME}: the shapes are {[list(x.shape) for x in tensors]}, but each needs 2 dimensions or more"
         )
-    if torch.is_autocast_enabled(query.device.type):
-        tensors = [x.to(torch.get_autocast_dtype(query.device.type)) for x in tensors]
+    tensors = [autocast(x) for x in tensors]
     q, k, v = _broadcast([x[(None,) * (4 - x.dim())] if x.dim() < 4 else x for x in tensors], enable_gqa)
 
     def as_ours(x: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._eager import HOOKS
-from tileweft._gemm_ops import Gradients, addend_gradient, gemm_op
+from tileweft._gemm_ops import addend_gradient, gemm_op
+from tileweft._operators import Derivative, Gradients, define
 
 _ROWS_AT_ONCE = 2048
 
@@ -46,7 +47,7 @@ def _fake(x: Tensor, packed: Tensor, description: Sequence[int], shape: Sequence
     return x.new_empty((*leading, shape[-2]), dtype=rest[-1])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ANN401
+def _save(ctx: Any, inputs: tuple[Any, ...]) -> None:  # noqa: ANN401
     x, packed, ctx.description, ctx.shape, c, bias, ctx.alpha, ctx.beta, _ = inputs
     ctx.save_for_backward(packed)
     ctx.likes = [None if each is None else (each.shape, each.dtype) for each in (x, c, bias)]
@@ -71,18 +72,12 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
     return x, None, None, None, c, bias, None, None, None
 
 
-_library = torch.library.Library("tileweft", "FRAGMENT")
 _OPERANDS = "Tensor x, Tensor packed, int[] description"
 _ADDENDS = "Tensor? c, Tensor? bias, float alpha, float beta"
-_TAGS = (torch.Tag.pt2_compliant_tag,)
-_library.define(f"w4a16({_OPERANDS}, int[] shape, {_ADDENDS}, ScalarType dtype) -> Tensor", tags=_TAGS)
-_library.define(f"w4a16_out({_OPERANDS}, {_ADDENDS}, Tensor(a!) y) -> ()", tags=_TAGS)
-for _key in ("CPU", "CUDA"):
-    _library.impl("w4a16", _new, _key)
-    _library.impl("w4a16_out", _into, _key)
-torch.library.register_fake("tileweft::w4a16", _fake, lib=_library)
-torch.library.register_fake("tileweft::w4a16_out", lambda *arguments: None, lib=_library)
-torch.library.register_autograd("tileweft::w4a16", _backward, setup_context=_save, lib=_library)
-
-w4a16_op = torch.ops.tileweft.w4a16.default
-w4a16_out_op = torch.ops.tileweft.w4a16_out.default
+w4a16_op = define(
+    f"w4a16({_OPERANDS}, int[] shape, {_ADDENDS}, ScalarType dtype) -> Tensor",
+    _new,
+    _fake,
+    derivative=Derivative(_save, _backward),
+)
+w4a16_out_op = define(f"w4a16_out({_OPERANDS}, {_ADDENDS}, Tensor(a!) y) -> ()", _into)

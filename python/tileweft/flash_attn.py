@@ -35,7 +35,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int, int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -67,7 +67,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int, int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -131,7 +131,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int, int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -171,8 +171,8 @@ def _unpack(name: str, packed: Tensor, *outer: str) -> tuple[Tensor, ...]:
     return packed.unbind(-3)
 
 
-def _window(sides: tuple[int, int]) -> tuple[int, int]:
-    left, right = sides
+def _window(sides: tuple[int, int] | Tensor) -> tuple[int, int]:
+    left, right = sides.tolist() if isinstance(sides, Tensor) else sides
     return max(left, -1), max(right, -1)
 
 

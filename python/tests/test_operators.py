@@ -1,0 +1,269 @@
+"""What holds for every operator."""
+
+import functools
+
+import pytest
+import torch
+from functorch.compile import aot_function
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tileweft
+from tileweft.flash_attn import flash_attn_func, flash_attn_with_kvcache
+from tileweft.nn import ColumnParallelLinear, RowParallelLinear
+
+
+def drawn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+@pytest.fixture(scope="module")
+def world():
+    with tileweft.World.from_environment(device="cpu", heap_bytes=1 << 20) as alone:
+        yield alone
+
+
+def public_calls(world):
+    """Each with the shapes of all the tensors that it could be differentiated by."""
+    layer, lengths = tileweft.QuantLinear(tileweft.quantize(drawn(8, 128))), torch.tensor([3], dtype=torch.int32)
+    token, cache, product = (1, 1, 2, 16), (1, 8, 2, 16), {"a": (4, 8), "b": (6, 8), "c": (4, 6), "bias": (6,)}
+    attended = {"q": token, "k": cache, "v": cache, "sinks": (2,)}
+    appended = {"k": cache, "v": cache, "new_k": token, "new_v": token}
+
+    def decode(**arguments):
+        return tileweft.decode(cache_seqlens=lengths, **arguments)
+
+    def append(k, v, new_k, new_v):
+        tileweft.append_to_cache(new_k, new_v, lengths, k, v)
+        return k + v
+
+    def with_cache(q, k, v, new_k, new_v):
+        return flash_attn_with_kvcache(q, k, v, new_k, new_v, cache_seqlens=lengths)
+
+    def on_world(operation):
+        return functools.partial(operation, world)
+
+    def gradient(**arguments):
+        return tileweft.conv2d_weight(weight_size=(2, 2, 3, 3), **arguments)
+
+    return [
+        (tileweft.gemm, product | {"alpha": (), "beta": ()}),
+        (tileweft.gemm, product | {"out": (4, 6)}),
+        (tileweft.linear, {"input": (4, 8), "weight": (6, 8), "bias": (6,)}),
+        (layer, {"input": (4, 128), "c": (4, 8), "alpha": ()}),
+        (layer, {"input": (4, 128), "c": (4, 8), "out": (4, 8)}),
+        (tileweft.attention, attended | {"scale": ()}),
+        (tileweft.attention, attended | {"out": token}),
+        (tileweft.scaled_dot_product_attention, {"query": token, "key": token, "value": token}),
+        (flash_attn_func, {"q": token, "k": cache, "v": cache}),
+        (decode, attended | appended),
+        (decode, attended | appended | {"out": token}),
+        (functools.partial(decode, world=world), attended | appended),
+        (with_cache, {"q": token} | appended),
+        (append, appended),
+        (
+            lambda **parts: tileweft.merge_attention(parts["o"], parts["lse"].float())[0],
+            {"o": (2, *token), "lse": (2, 1, 2, 1)},
+        ),
+        (gradient, {"input": (1, 2, 5, 5), "grad_output": (1, 2, 3, 3), "alpha": ()}),
+        (gradient, {"input": (1, 2, 5, 5), "grad_output": (1, 2, 3, 3), "out": (2, 2, 3, 3)}),
+        *((on_world(getattr(tileweft, name)), {"x": (4, 4)}) for name in COLLECTIVES),
+        *((on_world(getattr(tileweft, name)), product | {"alpha": ()}) for name in PARALLEL_GEMMS),
+        (functools.partial(tileweft.w4a16_gemm_all_reduce, world, layer=layer), {"input": (4, 128), "c": (4, 8)}),
+    ]
+
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+PARALLEL_GEMMS = ("all_gather_gemm", "all_gather_k_gemm", "gemm_reduce_scatter", "gemm_all_reduce", "gemm_all_scatter")
+
+
+def gradient_is_kept_or_refused(call, value):
+    """The second term stands for a residual connection, through which a lost gradient goes unnoticed."""
+    leaf = value.clone().requires_grad_()
+    try:
+        (call(leaf.clone()).float().sum() + 0 * leaf.float().sum()).backward()
+    except RuntimeError as error:
+        return "gradient" in str(error)
+    return leaf.grad.any()
+
+
+def tangent_is_refused(call, value):
+    try:
+        with forward_ad.dual_level():
+            call(forward_ad.make_dual(value.clone(), torch.ones_like(value)))
+    except NotImplementedError as error:
+        return "forward-mode" in str(error)
+    return False
+
+
+def test_no_public_call_loses_a_derivative(world):
+    for call, shapes in public_calls(world):
+        for name, shape in shapes.items():
+
+            def varied(x, call=call, shapes=shapes, name=name):
+                return call(**{other: drawn(*sizes) for other, sizes in shapes.items()} | {name: x})
+
+            assert gradient_is_kept_or_refused(varied, drawn(*shape)), (call, name)
+            assert name == "out" or tangent_is_refused(varied, drawn(*shape)), (call, name)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "tileweft":
+            self.calls.setdefault(operator, arguments)
+        return operator(*arguments, **keywords or {})
+
+
+@pytest.fixture(scope="module")
+def operator_calls(world):
+    with Recorder() as recorder:
+        for call, shapes in public_calls(world):
+            call(**{name: drawn(*shape) for name, shape in shapes.items()})
+    for operator, arguments in list(recorder.calls.items()):
+        if named := getattr(operator.overloadpacket, "named_dtype", None):
+            recorder.calls[named] = [str(x)[len("torch.") :] if isinstance(x, torch.dtype) else x for x in arguments]
+    return recorder.calls
+
+
+def test_no_operator_loses_a_derivative(operator_calls):
+    """An exported program calls them directly."""
+    defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tileweft::")}
+    assert {operator.name() for operator in operator_calls} == {
+        name for name in defined if not name.endswith(("_gradient", "barrier"))
+    }
+    for operator, arguments in operator_calls.items():
+        written = [place for place, each in enumerate(operator._schema.arguments) if each.is_write]
+        for place, value in enumerate(arguments):
+
+            def varied(x, operator=operator, arguments=arguments, place=place, written=written):
+                given = [each.clone() if torch.is_tensor(each) else each for each in arguments]
+                given[place] = x
+                result = operator(*given)
+                return given[written[0]] if written else result[0]
+
+            if torch.is_tensor(value) and value.is_floating_point():
+                assert gradient_is_kept_or_refused(varied, value), (operator, place)
+                assert tangent_is_refused(varied, value), (operator, place)
+
+
+def test_compilers_are_given_no_scalar_type(operator_calls):
+    """AOTInductor would pass another one."""
+    for operator, arguments in operator_calls.items():
+        graphs = []
+
+        def keep(graph, _inputs, graphs=graphs):
+            graphs.append(graph)
+            return graph
+
+        tensors = [x for x in arguments if torch.is_tensor(x)]
+
+        def call(*given, operator=operator, arguments=arguments):
+            remaining = iter(given)
+            return operator(*(next(remaining) if torch.is_tensor(x) else x for x in arguments))
+
+        if "ScalarType" in str(operator._schema):
+            compiled = aot_function(call, keep)(*tensors)
+            torch.testing.assert_close(compiled, call(*tensors), rtol=0, atol=0)
+            assert f"{operator._opname}.named_dtype" in graphs[0].code
+            assert f"{operator._opname}.default" not in graphs[0].code
+
+
+class Block(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.weight = torch.nn.Parameter(drawn(128, 128).half().to(device) / 11, requires_grad=False)
+        self.packed = tileweft.QuantLinear(tileweft.quantize(self.weight.cpu()), device=device)
+
+    def forward(self, x):
+        y = tileweft.linear(self.packed(flash_attn_func(x, x, x, causal=True)), self.weight)
+        return y, tileweft.decode(x[:, :1], x, x), tileweft.linear(x.bfloat16(), self.weight.bfloat16())
+
+
+def test_aot_inductor_gives_the_eager_result(device, tmp_path):
+    model, x = Block(device), drawn(2, 8, 2, 128).half().to(device)
+    path = torch._inductor.aoti_compile_and_package(torch.export.export(model, (x,)), package_path=f"{tmp_path}/a.pt2")
+    torch.testing.assert_close(tuple(torch._inductor.aoti_load_package(path)(x)), model(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_appending_what_requires_a_gradient_still_decodes(compiled):
+    q, new, lengths = drawn(1, 1, 2, 16), drawn(1, 1, 2, 16) + 1, torch.tensor([3], dtype=torch.int32)
+
+    def step(new, k, v):
+        return tileweft.decode(q, k, v, lengths, new_k=new, new_v=new)
+
+    run = torch.compile(step, backend="aot_eager", fullgraph=True) if compiled else step
+    k, v = drawn(1, 8, 2, 16), drawn(1, 8, 2, 16)
+    o = run(new.clone().requires_grad_(), k, v)
+    assert torch.equal(o, step(new, drawn(1, 8, 2, 16), drawn(1, 8, 2, 16)))
+    assert torch.equal(k[:, 3:4], new)
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        o.sum().backward()
+
+
+def test_a_parallel_layer_refuses_second_derivatives(world):
+    x = torch.ones(2, 4, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(RowParallelLinear(4, 4, world=world)(x)[0].sum(), x, create_graph=True)
+
+
+def test_autocast_leaves_float64_and_integers_alone(world):
+    x, whole = torch.ones(1, 1, 4, 128, dtype=torch.float64), torch.full((2, 300), 127, dtype=torch.int8)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert tileweft.linear(x.float(), x[0, 0].half()).dtype == torch.bfloat16
+        assert tileweft.linear(whole, whole).tolist() == [[127 * 127 * 300] * 2] * 2
+        for call in (
+            lambda x: tileweft.linear(x, x[0, 0]),
+            lambda x: tileweft.scaled_dot_product_attention(x, x, x),
+            tileweft.QuantLinear(tileweft.quantize(drawn(8, 128))),
+            ColumnParallelLinear(128, 8, world=world),
+        ):
+            for dtype in (torch.float64, torch.int64):
+                with pytest.raises(TypeError, match="float"):
+                    call(x.to(dtype))
+
+
+def test_a_window_may_be_a_tensor():
+    q, window = drawn(1, 9, 2, 16), torch.tensor([2, 1])
+    expected = flash_attn_func(q, q, q, window_size=(2, 1))
+    assert not torch.equal(expected, flash_attn_func(q, q, q))
+    for given in (window, tuple(window)):
+        assert torch.equal(flash_attn_func(q, q, q, window_size=given), expected)
+        assert torch.equal(tileweft.attention(q, q, q, window=given), expected)
+        assert torch.equal(flash_attn_with_kvcache(q, q, q, window_size=given), tileweft.decode(q, q, q, window=(2, 1)))
+
+
+def test_eight_bit_floats_are_told_of_types_that_work():
+    x, lengths = drawn(1, 4, 2, 128).to(torch.float8_e4m3fn), torch.zeros(1, dtype=torch.int32)
+    for call in (
+        lambda: tileweft.attention(x, x, x),
+        lambda: tileweft.decode(x.bfloat16(), x, x),
+        lambda: tileweft.append_to_cache(x, x, lengths, x.clone(), x.clone()),
+        lambda: tileweft.conv2d_weight(x, (4, 4, 1, 1), x),
+        lambda: tileweft.QuantLinear(tileweft.quantize(drawn(8, 128)))(x),
+    ):
+        with pytest.raises(TypeError, match=r"must be float16 or bfloat16$"):
+            call()
+
+
+@pytest.mark.parametrize("side", [1024, 4096])
+def test_a_layer_sees_weights_that_the_kernel_before_it_wrote(gpu, side):
+    """Our GEMM lets the next kernel start before it has stored its result."""
+    layer, x = tileweft.QuantLinear(tileweft.quantize(drawn(side, side)), device=gpu), drawn(1, side).to(gpu)
+    (packed,) = layer.buffers()
+    words = packed[: side * side // 8].view(-1, 64)
+    old, a, b = words.clone(), *((drawn(rows, 512) * 3).to(gpu, torch.int8).abs() for rows in words.shape)
+    before = layer(x)
+    tileweft.gemm(a, b, out=words)
+    torch.cuda.synchronize()
+    expected = layer(x)
+    assert not torch.equal(expected, before)
+    for _ in range(50):
+        words.copy_(old)
+        torch.cuda._sleep(500_000)  # So that the next two are queued together.
+        tileweft.gemm(a, b, out=words)
+        assert torch.equal(layer(x).view(torch.int16), expected.view(torch.int16))
