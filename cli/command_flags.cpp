@@ -248,7 +248,7 @@ void add_rank_flags(CLI::App& command, RankFlags& flags) {
       command, "--strategy", flags.strategy, strategies,
       "auto or unfused; fused; for all-gather-k, pull or push; for all-reduce, atomic, one-shot or two-shot; for "
       "all-scatter, also specialized, producer-consumer or bulk-synchronous");
-  command.add_flag("--f32-partials", flags.f32_partials, "Send the terms of a sum in fp32");
+  command.add_flag("--f32-partials", flags.f32_partials, "Send the terms of a bf16 sum in fp32 too");
   command.add_option("--trace", flags.trace, "Write a timeline of one call to this file, for Perfetto");
 }
 

@@ -71,7 +71,8 @@ struct GemmReduceScatterOptions {
   std::optional<ConstTensor> bias = std::nullopt;
   /// The result is split along this operand's rows: M for `a`, N for `b`.
   Operand scatter = Operand::a;
-  /// Partial products travel in the type of `d`, or in fp32 if this is set: twice the traffic, one rounding.
+  /// Partial products travel in fp32, but for a `d` of bf16 in that type unless this is set. It doubles the traffic,
+  /// and leaves a single rounding.
   bool f32_partials = false;
   Strategy strategy = Strategy::automatic;
   bool allow_tf32 = false;

@@ -16,7 +16,9 @@ Strategy quicker_sum(const Matrix& product, int ranks) {
 }  // namespace
 
 DType partial_type(DType result, bool f32_partials, Strategy strategy) {
-  return result != DType::i32 && (f32_partials || strategy == Strategy::atomic) ? DType::f32 : result;
+  // A term in f16 could overflow where the sum does not. bf16 has the range of f32.
+  const bool widens = result == DType::f16 || f32_partials || strategy == Strategy::atomic;
+  return widens && result != DType::i32 ? DType::f32 : result;
 }
 
 DeliveryPlan::DeliveryPlan(const Arguments& arguments, WorldState& world, const Queue& queue,

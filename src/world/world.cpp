@@ -28,6 +28,7 @@ std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks) {
     detail::fail(ErrorKind::invalid_argument, "heap_bytes_for: ranks is {}, but must be from 1 to {}", ranks,
                  detail::max_ranks);
   }
+  if (dtype == DType::f16) dtype = DType::f32;  // The type in which the terms of its sums travel.
   const std::int64_t batches = sizes.size() == 3 ? sizes[0] : 1;
   const detail::Matrix whole = detail::padded_matrix(dtype, batches, sizes[-2], sizes[-1]);
   std::size_t bytes = 0;

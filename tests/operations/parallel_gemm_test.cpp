@@ -37,6 +37,22 @@ TEST_P(ParallelGemm, RunsEveryStrategyOnRaggedSizesAndManyRanks) {
   for (const int ranks : {4, 8}) run_ragged(device(), ranks, 301);
 }
 
+TEST_P(ParallelGemm, SumsF16TermsThatWouldOverflow) {
+  // Two ranks have the terms 71680 and -57344.
+  const GemmSpec spec{.m = 523, .n = 301, .k = 2, .dtype = DType::f16, .out_dtype = DType::f16};
+  const auto rows_of = [](std::int64_t rows, std::array<float, 2> row) {
+    return Array::copy_of({row.data(), DType::f32, Device::cpu(), {rows, 2}, {0, 1}}, Device::cpu(), DType::f16);
+  };
+  for (const Sharding& sharding : every_way(2)) {
+    if (!sharding.sums()) continue;
+    Trial trial(spec, device(), {}, sharding);
+    trial.data = GemmData(spec, {.a = rows_of(spec.m, {8192, 8192}), .b = rows_of(spec.n, {8.75F, -7})});
+    for (const PlacedGemm& rank : trial.ranks) rank.load(trial.data);
+    EXPECT_TRUE(computes_in_world(trial, few_sms));
+    EXPECT_EQ(std::ranges::count(values_of(trial.ranks[1].d), 14336.0F), std::ssize(values_of(trial.ranks[1].d)));
+  }
+}
+
 // With no addends, couriers take their short ways. The tall product has the longest parcels, and the deep one more
 // steps than a held tile takes to leave.
 TEST_P(ParallelGemm, CarriesPlainProductsThatAreTallOrDeep) {
