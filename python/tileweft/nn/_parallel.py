@@ -1,18 +1,20 @@
 """Linear layers whose weights are split over the ranks of a world."""
 
 import math
-from collections.abc import Callable
-from typing import Literal, TypedDict
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from tileweft._eager import check_tensors
+from tileweft._eager import autocast, check_tensors, is_autocast
 from tileweft._quant_linear import QuantLinear
 from tileweft._quantized import QuantizedWeight
 from tileweft._world import Device, World, shard_range
+from tileweft.nn import _training_tools
 from tileweft.nn._products import Split, four_bit_product, product, shared
+from tileweft.nn._shard import Placement, as_shard, plain
 
 Result = Tensor | tuple[Tensor, Tensor | None]
 
@@ -21,6 +23,7 @@ class _Options(TypedDict, total=False):
     skip_bias_add: bool
     sequence_parallel: bool
     return_bias: bool
+    f32_partials: bool
 
 
 class _ParallelLinear(torch.nn.Module):
@@ -40,6 +43,7 @@ class _ParallelLinear(torch.nn.Module):
         skip_bias_add: bool,
         sequence_parallel: bool,
         return_bias: bool,
+        f32_partials: bool,
     ) -> None:
         """`whole_by` is the option, if any, by which the side that is split is whole on every rank."""
         super().__init__()
@@ -56,8 +60,9 @@ class _ParallelLinear(torch.nn.Module):
         self.skip_bias_add, self.sequence_parallel, self.return_bias = skip_bias_add, sequence_parallel, return_bias
         self._dim = int(self._along == "rows")
         form: Literal["plain", "whole", "tokens"] = "tokens" if sequence_parallel else "whole" if whole_by else "plain"
-        self._split = Split(world, self._along, form, (output_size, input_size)[self._dim])
+        self._split = Split(world, self._along, form, (output_size, input_size)[self._dim], f32_partials)
         self._own = range(*shard_range(self._split.features, world.rank, world.size))
+        self._register_state_dict_hook(_ParallelLinear._place_shards)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_post_hook(_ParallelLinear._mark)  # type: ignore[no-untyped-call]
 
     def _initialize(
@@ -111,11 +116,54 @@ class _ParallelLinear(torch.nn.Module):
         self._adopt(copied(weight) if isinstance(weight, Tensor) else weight, None if bias is None else copied(bias))
         return self
 
+    def _shards(self) -> Iterator[tuple[str, Tensor, Placement]]:
+        """The parameters of which each rank has a different part, by name."""
+        for name in ("weight", "bias") if self._along == "columns" else ("weight",):
+            if (parameter := self._parameters.get(name)) is not None:
+                yield name, parameter, Placement(self._dim, self._own.start, self._split.features)
+
     def _mark(self, *_: object) -> None:
         """By these marks Megatron's optimisers tell a shard from a copy. PyTorch drops them with a parameter."""
-        for shard in (self.weight, self.bias if self._along == "columns" else None):
-            if shard is not None:
-                vars(shard).update(tensor_model_parallel=True, partition_dim=self._dim, partition_stride=1)
+        for _, shard, _ in self._shards():
+            vars(shard).update(tensor_model_parallel=True, partition_dim=self._dim, partition_stride=1)
+        if self.world.size > 1:
+            _training_tools.register(self)
+
+    def _place_shards(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+        if self.world.size == 1:
+            return
+        metadata["rank"] = (self.world.rank, self.world.size)
+        for name, parameter, placement in self._shards():
+            if state[prefix + name] is not parameter:  # With `keep_vars`, the caller wants the parameter itself.
+                state[prefix + name] = as_shard(state[prefix + name], placement)
+        for key in [] if self.quantized is None else [key for key in state if key.startswith(f"{prefix}quantized.")]:
+            state[key] = as_shard(state[key], f"{key}, a shard of 4 bits; torch.save each rank's own state_dict")
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:  # noqa: ANN401
+        """Of a whole tensor, it takes this rank's part. No weight is skipped, even without `strict`."""
+        dense, packed = f"{prefix}weight", f"{prefix}quantized.qweight"
+        own, other = (dense, packed) if self.quantized is None else (packed, dense)
+        if other in state:
+            raise RuntimeError(f"{self._name}: the state_dict has {other}, but this layer takes {own}")
+        is_whole = dense in state and state[dense].shape == (self.output_size, self.input_size)
+        rank, ranks = metadata.get("rank", (self.world.rank, self.world.size))
+        if own in state and not is_whole and ranks == self.world.size and rank != self.world.rank:
+            raise RuntimeError(
+                f"{self._name}: the state_dict has rank {rank}'s shard of {own}, but this is rank {self.world.rank}; "
+                "every rank must save its own, or use torch.distributed.checkpoint"
+            )
+        parts = {
+            prefix + name: self._own_part(state[prefix + name])
+            for name, _, _ in self._shards()
+            if prefix + name in state
+        }
+        super()._load_from_state_dict(state | parts, prefix, metadata, *rest)
+
+    def _own_part(self, tensor: Tensor) -> Tensor:
+        tensor, features = plain(tensor), self._split.features
+        if tensor.shape[self._dim : self._dim + 1] != (features,) or len(self._own) == features:
+            return tensor
+        return tensor.narrow(self._dim, self._own.start, len(self._own)).clone(memory_format=torch.contiguous_format)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -137,8 +185,8 @@ class _ParallelLinear(torch.nn.Module):
             raise ValueError(
                 f"{self._name}: input is {list(input.shape)}, but {self.world.size} ranks must divide its first size"
             )
-        if torch.is_autocast_enabled(input.device.type):
-            return input.to(torch.get_autocast_dtype(input.device.type))
+        if is_autocast(input) and (self.weight is None or is_autocast(self.weight)):
+            return autocast(input)
         if self.weight is not None and input.dtype != self.weight.dtype:
             raise TypeError(f"{self._name}: input is {input.dtype}, but weight is {self.weight.dtype}")
         if input.is_cuda and input.dtype == torch.float32:
@@ -191,6 +239,7 @@ class ColumnParallelLinear(_ParallelLinear):
         init_method: Fills the whole weight, in float32. The bias starts at zero.
         params_dtype: It defaults to PyTorch's default type.
         return_bias: Whether a call returns a pair, as in Megatron.
+        f32_partials: Whether the terms of a sum over ranks travel in float32 for bfloat16 too. For float16 they do.
         device: It defaults to the world's.
     """
 
@@ -209,10 +258,13 @@ class ColumnParallelLinear(_ParallelLinear):
         init_method: Callable[[Tensor], object] = torch.nn.init.xavier_normal_,
         params_dtype: torch.dtype | None = None,
         return_bias: bool = True,
+        f32_partials: bool = False,
         device: Device = None,
     ) -> None:
         whole_by = "gather_output" if gather_output else None
-        super().__init__(input_size, output_size, world, whole_by, skip_bias_add, sequence_parallel, return_bias)
+        super().__init__(
+            input_size, output_size, world, whole_by, skip_bias_add, sequence_parallel, return_bias, f32_partials
+        )
         self.gather_output = gather_output
         self._initialize(bias, init_method, params_dtype, device)
 
@@ -259,10 +311,13 @@ class RowParallelLinear(_ParallelLinear):
         init_method: Callable[[Tensor], object] = torch.nn.init.xavier_normal_,
         params_dtype: torch.dtype | None = None,
         return_bias: bool = True,
+        f32_partials: bool = False,
         device: Device = None,
     ) -> None:
         whole_by = None if input_is_parallel else "input_is_parallel=False"
-        super().__init__(input_size, output_size, world, whole_by, skip_bias_add, sequence_parallel, return_bias)
+        super().__init__(
+            input_size, output_size, world, whole_by, skip_bias_add, sequence_parallel, return_bias, f32_partials
+        )
         self.input_is_parallel = input_is_parallel
         self._initialize(bias, init_method, params_dtype, device)
 

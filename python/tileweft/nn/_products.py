@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from tileweft._collectives import all_gather, all_reduce, reduce_scatter
+from tileweft._eager import refuse_second_derivatives
 from tileweft._gemm import gemm
 from tileweft._parallel_gemm import (
     all_gather_gemm,
@@ -36,6 +37,7 @@ class Split(NamedTuple):
     form: Literal["plain", "whole", "tokens"]
     features: int
     """Of the side that is split, over all ranks."""
+    f32_partials: bool
 
     def own(self, x: Tensor) -> Tensor:
         start, stop = shard_range(self.features, self.world.rank, self.world.size)
@@ -45,9 +47,9 @@ class Split(NamedTuple):
 def _forward(split: Split, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     world = split.world
     if split.along == "rows" and split.form == "tokens":
-        return gemm_reduce_scatter(world, x, weight, bias=bias)
+        return gemm_reduce_scatter(world, x, weight, bias=bias, f32_partials=split.f32_partials)
     if split.along == "rows":
-        return gemm_all_reduce(world, split.own(x), weight, bias=bias)
+        return gemm_all_reduce(world, split.own(x), weight, bias=bias, f32_partials=split.f32_partials)
     if split.form == "tokens":
         return cast(Tensor, all_gather_gemm(world, x, weight, bias=bias))
     if split.form == "whole":
@@ -61,7 +63,7 @@ def _backward(split: Split, dy: Tensor, weight: Tensor, is_needed: bool) -> tupl
     if split.along == "columns":
         dy = split.own(dy)
         summed = gemm_reduce_scatter if split.form == "tokens" else gemm_all_reduce
-        return summed(world, dy, weight.mT) if is_needed else None, dy
+        return summed(world, dy, weight.mT, f32_partials=split.f32_partials) if is_needed else None, dy
     if not is_needed:
         return None, all_gather(world, dy) if split.form == "tokens" else dy
     if split.form == "tokens":
@@ -109,8 +111,8 @@ class _Product(torch.autograd.Function):
         return _forward(split, x, rounded, bias)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401
+        refuse_second_derivatives("a parallel layer")
         x, weight = ctx.saved_tensors
         _, for_input, for_weight, for_bias = ctx.needs_input_grad
         dx, dy = _backward(ctx.split, dy, weight, for_input)
@@ -129,13 +131,15 @@ def four_bit_product(split: Split, x: Tensor, layer: QuantLinear, bias: Tensor |
     """It has no gradient. Only the sum over whole tokens has a fused kernel."""
     world = split.world
     if split.along == "rows" and split.form == "tokens":
-        y = reduce_scatter(world, layer(x))
-        return y if bias is None else y.add_(bias)
+        term = layer(x, out_dtype=torch.float32 if split.f32_partials or x.dtype == torch.float16 else x.dtype)
+        if bias is None:
+            return reduce_scatter(world, term, out_dtype=x.dtype)
+        return reduce_scatter(world, term, out_dtype=torch.float32).add_(bias).to(x.dtype)
     if split.form == "tokens":
         x = all_gather(world, x)
     c = None if bias is None else bias.expand(x.shape[0], -1)
     if split.along == "rows":
-        return w4a16_gemm_all_reduce(world, split.own(x), layer, c=c)
+        return w4a16_gemm_all_reduce(world, split.own(x), layer, c=c, f32_partials=split.f32_partials)
     y = layer(x, c=c)
     return all_gather(world, y, 1, size=split.features) if split.form == "whole" else y
 
