@@ -16,6 +16,18 @@ if grep -q '^cuda:0' "$scratch/info"; then
   done
 fi
 
+# The device API needs no flag but the language's version.
+if command -v nvcc >/dev/null; then
+  cat "$scratch/source/message_passing.cu" - >"$scratch/plain.cu" <<'CUDA'
+__global__ void atomics(tileweft::DeviceHandle world, tileweft::device::BF16* half, int* word) {
+  namespace device = tileweft::device;
+  device::atomic_sub(world, half, {}, 0);
+  if (device::grid::barrier(world) && device::block::barrier(world)) device::atomic_max(world, word, 1, 0);
+}
+CUDA
+  nvcc -std=c++20 --Werror=all-warnings -I"$scratch/prefix/include" -c "$scratch/plain.cu" -o "$scratch/plain.o"
+fi
+
 if nm --dynamic --defined-only --demangle "$1/libtileweft.so" | grep -vE ' (typeinfo (name )?for )?tileweft::'; then
   echo "the library exports the symbols above, which are not its own"
   exit 1

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "tileweft/detail/host_device.hpp"
+
 // The memory that ranks share, as the host and kernels both see it. Each rank owns one segment, in three parts:
 //
 //     signals   Control | arrivals[2][ranks] | progress[ranks][max_channels] | barriers[ranks][max_workers + 1]
@@ -51,7 +53,7 @@ struct Failure {
   int culprit;
   std::uint32_t call;  ///< 0 outside one.
 
-  [[nodiscard]] constexpr std::uint64_t pack() const {
+  [[nodiscard]] TILEWEFT_HOST_DEVICE constexpr std::uint64_t pack() const {
     return static_cast<std::uint64_t>(cause) << 61U | static_cast<std::uint64_t>(operation) << 56U |
            static_cast<std::uint64_t>(reporter) << 44U | static_cast<std::uint64_t>(culprit) << 32U | call;
   }
@@ -89,20 +91,22 @@ struct HostWords {
 /// A rank's word that it has begun a call, and so has finished with its heap's earlier contents. A rank cannot
 /// end a call before all have begun it, so none is ever two calls ahead: two slots are enough, and so is one byte of
 /// the call's number.
-constexpr std::uint64_t arrival_word(std::uint64_t call, std::uint64_t signature) {
+TILEWEFT_HOST_DEVICE constexpr std::uint64_t arrival_word(std::uint64_t call, std::uint64_t signature) {
   return signature << 8U | call % 256;
 }
-constexpr bool is_arrival_for(std::uint64_t word, std::uint64_t call) { return word % 256 == call % 256; }
+TILEWEFT_HOST_DEVICE constexpr bool is_arrival_for(std::uint64_t word, std::uint64_t call) {
+  return word % 256 == call % 256;
+}
 
 /// Whether a rising count has reached `target`, even across its wrap.
-constexpr bool reached(std::uint64_t count, std::uint64_t target) {
+TILEWEFT_HOST_DEVICE constexpr bool reached(std::uint64_t count, std::uint64_t target) {
   return static_cast<std::int64_t>(count - target) >= 0;
 }
 
 /// Where, in any segment, `sender` reports its progress on a channel.
-constexpr int progress_slot(int sender, int channel) { return sender * max_channels + channel; }
+TILEWEFT_HOST_DEVICE constexpr int progress_slot(int sender, int channel) { return sender * max_channels + channel; }
 /// Where a block of `sender` counts its barriers. Block `max_workers` stands for the whole grid.
-constexpr int barrier_slot(int sender, int block) { return sender * (max_workers + 1) + block; }
+TILEWEFT_HOST_DEVICE constexpr int barrier_slot(int sender, int block) { return sender * (max_workers + 1) + block; }
 
 /// Eight bytes of a message, each half beside a flag that is not 0, so that no fence is needed to trust them.
 struct alignas(16) Packet {
@@ -132,12 +136,12 @@ struct WorldHandle {
   const Segment* segments;  ///< By rank.
 
   /// Where, in any segment, `sender` announces call number `call`.
-  [[nodiscard]] constexpr int arrival_slot(std::uint64_t call, int sender) const {
+  [[nodiscard]] TILEWEFT_HOST_DEVICE constexpr int arrival_slot(std::uint64_t call, int sender) const {
     return static_cast<int>(call % 2) * size + sender;
   }
 
   /// The place in `peer`'s heap that `address` has in this rank's.
-  [[nodiscard]] constexpr std::byte* on_rank(const std::byte* address, int peer) const {
+  [[nodiscard]] TILEWEFT_HOST_DEVICE constexpr std::byte* on_rank(const std::byte* address, int peer) const {
     return segments[peer].heap + (address - own.heap);
   }
 };

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bit>
 #include <concepts>
 #include <cstdint>
 #include <type_traits>
@@ -51,8 +50,14 @@ template <class T>
 using BitsOf =
     std::conditional_t<sizeof(T) == 2, std::uint16_t, std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
 
+/// Plain nvcc refuses `std::bit_cast` in a kernel.
+template <class To, class From>
+TILEWEFT_DEVICE To bit_cast(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+
 template <class T>
-constexpr Change addition() {
+TILEWEFT_HOST_DEVICE constexpr Change addition() {
   if (AtomicInteger<T>) return Change::add;
   if (AtomicF16<T>) return Change::add_f16;
   return AtomicBf16<T> ? Change::add_bf16 : Change::add_f32;
@@ -64,13 +69,13 @@ TILEWEFT_DEVICE T change(const DeviceHandle& world, T* at, T value, int rank, T 
   using enum device::Order;
   if (!world.has_atomics) {
     Waiter{internals(world)}.fail(Failure::Cause::no_atomics, rank);
-    return std::bit_cast<T>(Bits{});
+    return detail::bit_cast<T>(Bits{});
   }
   if constexpr (O == release || O == acq_rel) ptx::fence<S>();
   const Bits old = ptx::modify<Kind, S>(*reinterpret_cast<Bits*>(device::on_rank(world, at, rank)),
-                                        std::bit_cast<Bits>(value), std::bit_cast<Bits>(expected));
+                                        detail::bit_cast<Bits>(value), detail::bit_cast<Bits>(expected));
   if constexpr (O == acquire || O == acq_rel) ptx::fence<S>();
-  return std::bit_cast<T>(old);
+  return detail::bit_cast<T>(old);
 }
 
 }  // namespace tileweft::detail
@@ -86,9 +91,9 @@ TILEWEFT_DEVICE T atomic_add(const DeviceHandle& world, T* at, std::type_identit
 template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicNumber T>
 TILEWEFT_DEVICE T atomic_sub(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
   using Bits = detail::BitsOf<T>;
-  const auto bits = std::bit_cast<Bits>(value);
+  const auto bits = detail::bit_cast<Bits>(value);
   const auto negated = static_cast<Bits>(std::integral<T> ? ~bits + 1 : bits ^ Bits{1} << (8 * sizeof(T) - 1));
-  return atomic_add<O, S>(world, at, std::bit_cast<T>(negated), rank);
+  return atomic_add<O, S>(world, at, detail::bit_cast<T>(negated), rank);
 }
 
 /// For any plain type of 4 or 8 bytes.

@@ -11,7 +11,7 @@ namespace tileweft {
 class DeviceHandle;
 
 namespace detail {
-constexpr const WorldHandle& internals(const DeviceHandle& handle);
+TILEWEFT_HOST_DEVICE constexpr const WorldHandle& internals(const DeviceHandle& handle);
 }
 
 /// All that a kernel needs to reach the other ranks. Get it from `World::device_handle()`, and pass it by value. It is
@@ -26,10 +26,12 @@ class DeviceHandle : private detail::WorldHandle {
   using WorldHandle::size;
 
  private:
-  friend constexpr const detail::WorldHandle& detail::internals(const DeviceHandle& handle);
+  friend TILEWEFT_HOST_DEVICE constexpr const detail::WorldHandle& detail::internals(const DeviceHandle& handle);
 };
 
-constexpr const detail::WorldHandle& detail::internals(const DeviceHandle& handle) { return handle; }
+TILEWEFT_HOST_DEVICE constexpr const detail::WorldHandle& detail::internals(const DeviceHandle& handle) {
+  return handle;
+}
 
 /// Counts the signals that pass between this rank and one peer. A *channel* is one for each rank, in symmetric memory
 /// as `World::allocate` leaves it. It never needs resetting.

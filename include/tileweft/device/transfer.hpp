@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -27,7 +26,7 @@ TILEWEFT_DEVICE void copy_words(std::byte* to_bytes, const std::byte* from_bytes
   std::size_t next = ptx::flat_thread_index();
   TILEWEFT_NO_UNROLL
   for (; next + (depth - 1) * threads < count; next += depth * threads) {
-    std::array<Word, depth> held;
+    Word held[depth];  // NOLINT(modernize-avoid-c-arrays): plain nvcc cannot index a std::array in a kernel.
     TILEWEFT_UNROLL
     for (int i = 0; i < depth; ++i) held[i] = from[next + i * threads];
     TILEWEFT_UNROLL
