@@ -43,7 +43,18 @@ __all__ = [
 cmake_prefix_path = str(Path(__file__).parent)
 """Add it to CMAKE_PREFIX_PATH for `find_package(tileweft)` to find the C++ library in this package."""
 
-if TYPE_CHECKING or find_spec("torch") is not None:
+
+def _why_pytorch_is_unusable() -> str | None:
+    if find_spec("torch") is None:
+        return "needs PyTorch, which is not installed: pip install torch"
+    from torch import __version__ as found
+
+    return None if found >= "2.10.dev0" else f"needs PyTorch 2.10 or later, not {found}"
+
+
+_unusable = _why_pytorch_is_unusable()
+
+if TYPE_CHECKING or _unusable is None:
     from tileweft import nn
     from tileweft._attention import attention
     from tileweft._checkpoint import Checkpoint, LayerInfo
@@ -67,5 +78,5 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            raise ImportError(f"tileweft.{name} needs PyTorch, which is not installed: pip install torch")
+            raise ImportError(f"tileweft.{name} {_unusable}")
         raise AttributeError(f"module 'tileweft' has no attribute {name!r}")
