@@ -1,8 +1,11 @@
 """One rank of a job that runs a model and trains an MLP. It prints its rank if all is right."""
 
 import sys
+from pathlib import Path
 
+import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from mlp_checks import FORMS, MODES, check_mlp
 from models import GPTQ_MODEL, assert_accurate, batch, expanded, in_16_bits, logits_of
 from transformers import StaticCache
@@ -47,11 +50,33 @@ def check_model(world):
     assert not torch.equal(first, second)
 
 
+def check_saving(world, folder):
+    """The ranks hold uneven parts of the MLP and the vocabulary, and with four, two hold each head of keys."""
+    torch.distributed.init_process_group("gloo")
+    ours, whole = load(folder / "model", world=world), load(folder / "model", device="cpu").state_dict()
+    dcp.save(ours.state_dict(), checkpoint_id=folder / "saved")
+    joined = {name: torch.zeros_like(x) for name, x in whole.items()}
+    dcp.load(joined, checkpoint_id=folder / "saved")
+    torch.testing.assert_close(joined, whole, rtol=0, atol=0)
+
+    tokens = batch(4)[0].to(world.device)
+    expected = ours(tokens).logits
+    for parameter in ours.parameters():
+        parameter.zero_()
+    dcp.load(state := ours.state_dict(), checkpoint_id=folder / "saved")
+    ours.load_state_dict(state)
+    assert torch.equal(ours(tokens).logits, expected)
+    with pytest.raises(dcp.CheckpointException, match="a shard of 4 bits"):
+        dcp.save(load(GPTQ_MODEL, world=world).state_dict(), checkpoint_id=folder / "packed")
+    torch.distributed.destroy_process_group()
+
+
 def main():
     with tileweft.World.from_environment(device="cpu" if sys.argv[1] == "cpu" else None, heap_bytes=8 << 20) as world:
         if world.device.type == "cuda":
             torch.cuda.set_device(world.device)
         check_model(world)
+        check_saving(world, Path(sys.argv[2]))
         for form in FORMS:
             for mode in MODES:
                 check_mlp(world, **form, **mode)

@@ -1,7 +1,9 @@
 """Tiny models with random weights, and the rule by which ours are held to them."""
 
 import copy
+import json
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -45,6 +47,21 @@ def expanded(folder):
             else tileweft.dequantize(checkpoint.weight(name.removesuffix(".weight")), torch.float32)
         )
     return model
+
+
+def change_config(folder, **settings):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def count_gemms(model):
+    """Those that one forward pass launches on one rank."""
+    with (
+        mock.patch.object(tileweft._core, "new_tall_gemm", wraps=tileweft._core.new_tall_gemm) as dense,
+        mock.patch.object(tileweft._core, "w4a16", wraps=tileweft._core.w4a16) as packed,
+    ):
+        model(torch.ones(1, 2, dtype=torch.int64, device=model.device))
+    return dense.call_count + packed.call_count
 
 
 def batch(length=40, padding=None, vocabulary=VOCABULARY):

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tileweft
+import tileweft.transformers
 from tileweft.flash_attn import flash_attn_func, flash_attn_with_kvcache
 from tileweft.nn import ColumnParallelLinear, RowParallelLinear
 
@@ -123,6 +124,12 @@ def operator_calls(world):
     with Recorder() as recorder:
         for call, shapes in public_calls(world):
             call(**{name: drawn(*shape) for name, shape in shapes.items()})
+        # Only a model of transformers calls these two.
+        torch.ops.tileweft.joined_linear(drawn(2, 8), *(drawn(4, 8) for _ in range(3)), *(drawn(4) for _ in range(3)))
+        places, cache = torch.arange(8, dtype=torch.int32)[None], drawn(1, 8, 2, 16)
+        torch.ops.tileweft.scattered_attention(
+            drawn(1, 1, 2, 16), cache, cache, places[:, 3], places, drawn(2), True, None, -1, -1, None
+        )
     for operator, arguments in list(recorder.calls.items()):
         if named := getattr(operator.overloadpacket, "named_dtype", None):
             recorder.calls[named] = [str(x)[len("torch.") :] if isinstance(x, torch.dtype) else x for x in arguments]

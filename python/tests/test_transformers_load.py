@@ -1,6 +1,5 @@
 import copy
 import gc
-import json
 import re
 import shutil
 import weakref
@@ -10,7 +9,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import GPTQ_MODEL, assert_accurate, assert_runs_like, batch, expanded, in_16_bits, logits_of, random_model
+from models import (
+    GPTQ_MODEL,
+    assert_accurate,
+    assert_runs_like,
+    batch,
+    change_config,
+    count_gemms,
+    expanded,
+    in_16_bits,
+    logits_of,
+    random_model,
+)
 from ranks import assert_right, launch, on_threads, output_of
 from safetensors.torch import load_file, save_file
 from transformers import DynamicCache, LlamaConfig
@@ -36,11 +46,6 @@ def saved(folder, kind="llama", **settings):
 
 def loaded_on(ranks, folder, body, **options):
     return on_threads(ranks, lambda world: body(load(folder, world=world, **options)))
-
-
-def change_config(folder, **settings):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -83,14 +88,9 @@ def test_every_query_finds_its_own_keys_on_its_rank(key_heads, group, data):
 )
 def test_checkpoints_of_real_quantisers_run(name, device):
     ours = load(FIXTURES / name, device=device)
-    layer = ours.model.layers[0]
     assert [type(x) for x in ours.model.modules() if isinstance(x, torch.nn.Linear)] == []
     # That one has a random order for each layer.
-    assert (
-        hasattr(layer.self_attn, "fused_proj")
-        == hasattr(layer.mlp, "fused_proj")
-        == (name[-17:] != "tensors-act-order")
-    )
+    assert count_gemms(ours) == 1 + len(ours.model.layers) * (7 if name == "compressed-tensors-act-order" else 4)
     assert_runs_like(ours, expanded(FIXTURES / name), ours.dtype)
 
 
@@ -130,7 +130,7 @@ def test_a_layer_left_in_16_bits_keeps_its_neighbours_apart(tmp_path):
     tensors = {key: x for key, x in load_file(tmp_path / "model.safetensors").items() if not key.startswith(name)}
     save_file(tensors | {f"{name}.weight": model.get_submodule(name).weight.half()}, tmp_path / "model.safetensors")
     ours = load(tmp_path, device="cpu")
-    assert [hasattr(layer.self_attn, "fused_proj") for layer in ours.model.layers] == [False, True]
+    assert count_gemms(ours) == 6 + 4 + 1
     assert_runs_like(ours, model, torch.float16)
 
 
@@ -152,6 +152,32 @@ def test_a_token_that_no_rank_has_is_refused_by_all():
     loaded_on(2, GPTQ_MODEL, body)
 
 
+def test_a_rule_that_stops_one_rank_stops_all():
+    def body(world):
+        def is_long(tokens, scores):
+            return torch.tensor([tokens.shape[1] >= 4])
+
+        ours, prompt = load(GPTQ_MODEL, world=world), torch.tensor([[5]])
+        length = {"min_new_tokens": 9, "max_new_tokens": 9}
+        by_time = ours.generate(prompt, **length, max_time=(1e9, 0.0)[world.rank])
+        by_rule = ours.generate(prompt, **length, stopping_criteria=[is_long] if world.rank == 0 else [])
+        return by_time.shape[1], by_rule.shape[1]
+
+    assert on_threads(2, body) == [(2, 4)] * 2
+
+
+def test_partial_sums_can_cross_in_float32(tmp_path):
+    saved(tmp_path)
+    x = torch.randn(4, 192, generator=torch.Generator().manual_seed(0)).bfloat16()
+    exact = x.float() @ load(tmp_path, device="cpu").model.layers[0].self_attn.o_proj.weight.float().T
+
+    def error(ours):
+        layer = ours.model.layers[0].self_attn.o_proj
+        return (layer(x.chunk(4, 1)[layer.world.rank]) - exact).norm()
+
+    assert loaded_on(4, tmp_path, error, f32_partials=True)[0] < 0.9 * loaded_on(4, tmp_path, error)[0]
+
+
 def test_a_model_is_freed_at_once_and_shows_progress(capsys):
     ours = load(GPTQ_MODEL, device="cpu")
     assert "2/2" in capsys.readouterr().err
@@ -162,8 +188,9 @@ def test_a_model_is_freed_at_once_and_shows_progress(capsys):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_processes_run_models_and_train_layers(ranks, device):
-    assert_right(launch("torchrun", ranks, "model_program.py", device), ranks)
+def test_processes_run_models_and_train_layers(ranks, device, tmp_path):
+    saved(tmp_path / "model", **MODELS["llama"])
+    assert_right(launch("torchrun", ranks, "model_program.py", device, tmp_path), ranks)
 
 
 def test_the_example_streams_text_once(device):
@@ -181,8 +208,7 @@ def test_the_example_streams_text_once(device):
         ({"vocab_size": "61"}, {}, ValueError, "vocab_size"),
         ({"head_dim": 512}, {}, ValueError, "heads of 512"),
         ({"num_key_value_heads": 5}, {}, ValueError, "5 heads of keys"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, ValueError, "quant_method 'bitsandbytes'"),
-        ({"quantization_config": {"transform_config": {"a": 1}}}, {}, ValueError, "rotating"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, ValueError, "bitsandbytes"),
         ({}, {"dtype": torch.float32}, TypeError, "dtype is torch.float32"),
         ({}, {"device": "meta"}, ValueError, "device is meta"),
         ({}, {"quantize": 4}, TypeError, "quantize is 4"),
@@ -190,7 +216,7 @@ def test_the_example_streams_text_once(device):
         ({}, {"gptq_zeros": "guess"}, ValueError, "gptq_zeros is 'guess'"),
         ({}, {"world": 2}, TypeError, "world must be"),
         ({}, {"device_map": "auto"}, TypeError, "device_map"),
-        ({}, {}, OSError, "has no safetensors file"),
+        ({}, {}, OSError, "no file named model.safetensors"),
     ],
 )
 def test_bad_input_is_named_without_any_weights(settings, options, error, words, tmp_path):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweft import _attention_ops
 from tileweft._attention import attention
 from tileweft._decode import decode
+from tileweft._operators import define
 from tileweft.transformers._mask import MOST_DECODED, OTHER_PATTERN, Mask
 
 _NAME = 'attn_implementation="tileweft"'
@@ -44,20 +44,12 @@ def _scattered(
 
 
 # An operator, since the view depends on strides that a compiler is free to choose.
-_library = torch.library.Library("tileweft", "FRAGMENT")
-_library.define(
+_scattered_op = define(
     "scattered_attention(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor places, Tensor? sinks, bool causal, "
     "float? scale, int left, int right, float? softcap) -> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.impl("scattered_attention", _scattered, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "tileweft::scattered_attention",
+    _scattered,
     lambda q, k, v, *rest: (q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(0)),
-    lib=_library,
 )
-_attention_ops.refuse_gradients("scattered_attention", _library)
-_scattered_op = torch.ops.tileweft.scattered_attention.default
 
 
 def _run(

@@ -76,6 +76,12 @@ def _padded(mask: Mask, is_token: Tensor, queries: int, keys: int, first_key: in
     return Mask(mask.causal, mask.window, None, is_key.sum(1, dtype=torch.int32), places, order)
 
 
+def _is_capturing(device: torch.device | str) -> bool:
+    """A compiler's own graphs do not count, since it checks what they assume before each replay."""
+    is_eager_on_gpu = not torch.compiler.is_compiling() and torch.device(device).type == "cuda"
+    return is_eager_on_gpu and torch.cuda.is_current_stream_capturing()
+
+
 def describe_mask(
     batch_size: int,
     q_length: int,
@@ -92,6 +98,11 @@ def describe_mask(
     """The mask function of transformers' interface. Under a compiler or a capture, it reads nothing from the device."""
     if isinstance(attention_mask, Mask):  # With a static cache, `generate` makes it before the model would.
         return attention_mask
+    if _is_capturing(device) and isinstance(q_offset, int) and q_offset > 0:
+        raise NotImplementedError(
+            "this cache counts its tokens on the host, so a CUDA graph would repeat one position for ever; capture a "
+            'model without sliding windows on a StaticCache, or use generate with cache_implementation="static"'
+        )
     causal = mask_function is not bidirectional_mask_function and "allow_is_bidirectional_skip" not in options
     # Any other size is that of chunks, which have no effect until the first is full.
     size = local_size if local_size == getattr(options.get("config"), "sliding_window", None) else None

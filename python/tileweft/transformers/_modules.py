@@ -1,9 +1,5 @@
 """The modules that take the place of a stock model's."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,7 +8,11 @@ from tileweft._collectives import all_reduce
 from tileweft._quant_linear import QuantLinear
 from tileweft._world import World
 from tileweft.nn import Linear
-from tileweft.transformers._reader import Part, joined
+from tileweft.transformers import _format_1
+from tileweft.transformers._reader import Part
+
+# The first release's pickles look for these here.
+Columns, _project = _format_1.Columns, _format_1.project
 
 
 def frozen(tensor: Tensor, device: torch.device) -> torch.nn.Parameter:
@@ -27,43 +27,6 @@ def local_linear(part: Part, device: torch.device) -> torch.nn.Module:
     if part.bias is not None:
         layer.bias = frozen(part.bias, device)
     return layer
-
-
-class Columns(torch.nn.Module):
-    """Stands for a projection that has run already, as part of a fused one."""
-
-    def __init__(self, start: int, stop: int) -> None:
-        super().__init__()
-        self.start, self.stop = start, stop
-
-    def forward(self, fused: Tensor) -> Tensor:
-        return fused[..., self.start : self.stop]
-
-    def extra_repr(self) -> str:
-        return f"{self.start}, {self.stop}"
-
-
-def _project(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:  # noqa: ANN401
-    if args:
-        return (module.fused_proj(args[0]), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": module.fused_proj(kwargs["hidden_states"])}
-
-
-def set_projections(module: torch.nn.Module, names: Sequence[str], parts: Sequence[Part], device: torch.device) -> None:
-    """Gives a module its layers that share an input, as one if they can be.
-
-    The stock `forward` stays. It uses its input only through these layers, so a hook hands it the fused product,
-    from which each takes its columns.
-    """
-    whole = joined(parts)
-    if whole is None:
-        for name, part in zip(names, parts, strict=True):
-            module.add_module(name, local_linear(part, device))
-        return
-    module.add_module("fused_proj", local_linear(whole, device))
-    for name, part, stop in zip(names, parts, accumulate(part.weight.shape[0] for part in parts), strict=True):
-        module.add_module(name, Columns(stop - part.weight.shape[0], stop))
-    module.register_forward_pre_hook(_project, with_kwargs=True)
 
 
 class SplitEmbedding(torch.nn.Module):

@@ -1,14 +1,18 @@
-"""Reading parts of a model's layers, in 16 bits or in 4."""
+"""Reading a rank's parts of a model's layers, in 16 bits or in 4."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from tileweft._checkpoint import Checkpoint, Span
-from tileweft._quantized import GptqZeros, QuantizedWeight, quantize
+from tileweft._quantized import QuantizedWeight
+from tileweft.transformers._adapter import Adapter, Update
+from tileweft.transformers._files import Weights
+from tileweft.transformers._names import stored_names
+from tileweft.transformers._shares import Placement
 
 
 @dataclass(frozen=True)
@@ -19,77 +23,54 @@ class Part:
     bias: Tensor | None
 
 
-def joined(parts: Sequence[Part]) -> Part | None:
-    """Their outputs side by side, unless they cannot run as one layer."""
-    if len(parts) == 1:
-        return parts[0]
-    dense = [part.weight for part in parts if isinstance(part.weight, Tensor)]
-    packed = [part.weight for part in parts if isinstance(part.weight, QuantizedWeight)]
-    if (dense and packed) or not all(packed[0].can_join(other) for other in packed):
-        return None
-    weight = torch.cat(dense) if dense else QuantizedWeight.join_columns(packed)
-    like = next((part.bias for part in parts if part.bias is not None), None)
-    if like is None:
-        return Part(weight, None)
-    return Part(weight, torch.cat([like.new_zeros(x.weight.shape[0]) if x.bias is None else x.bias for x in parts]))
-
-
 class Reader:
-    """With a `group_size`, it rounds the 16-bit layers that allow it to 4 bits."""
+    """Making one checks that the files fit the stock `model`. Its methods take that model's names."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, group_size: int | None, gptq_zeros: GptqZeros) -> None:
-        self._folder, self._dtype, self._group_size = folder, dtype, group_size
-        self._checkpoint = Checkpoint(folder, gptq_zeros=gptq_zeros)
-        self._packed = {layer.name: layer for layer in self._checkpoint.layers()}
+    def __init__(self, model: Any, weights: Weights, adapter: Adapter | None, dtype: torch.dtype | None) -> None:  # noqa: ANN401
+        self._weights, self._layers = weights, {f"{layer.name}.weight": layer for layer in weights.layers()}
+        self._names = stored_names(model, weights, self._layers, model.config.name_or_path)
+        table = self._names["model.embed_tokens.weight"]
+        self.is_tied = self._names["lm_head.weight"] == table
+        own_dtype = model.config.dtype or weights.tensor(table, outputs=(0, 1)).dtype
+        self.dtype = dtype or (torch.float16 if own_dtype == torch.float16 else torch.bfloat16)
+        self._updates = {} if adapter is None else self._updates_of(adapter, model)
 
-    def has(self, layer: str) -> bool:
-        return layer in self._packed or f"{layer}.weight" in self._checkpoint
+    def _updates_of(self, adapter: Adapter, model: torch.nn.Module) -> dict[str, Update]:
+        layers = {name: x for name, x in model.named_modules() if isinstance(x, torch.nn.Linear)}
+        updates = adapter.updates({name: (x.out_features, x.in_features) for name, x in layers.items()})
+        for name in updates:
+            if self.is_packed(name):
+                adapter.refuse(f"it changes {name}, which is stored in 4 bits")
+        self.is_tied = self.is_tied and "lm_head" not in updates
+        return updates
 
-    def require(self, model: torch.nn.Module, skipped: str | None) -> None:
-        """Checks that the files have all of a model's parameters, from their headers alone."""
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            owner, _, kind = name.rpartition(".")
-            if owner == skipped:
-                continue
-            layer = self._packed.get(owner) if kind == "weight" else None
-            if layer is None and name not in self._checkpoint:
-                raise OSError(f"load: {self._folder} has no tensor {name}")
-            if layer is not None and (layer.refusal or not isinstance(model.get_submodule(owner), torch.nn.Linear)):
-                why = layer.refusal or "only linear layers may be quantised"
-                raise ValueError(f"load: {owner} in {self._folder} cannot be read: {why}")
-            shape = self._checkpoint.shape(name) if layer is None else (layer.out_features, layer.in_features)
-            if shape != parameter.shape:
-                raise OSError(
-                    f"load: {name} in {self._folder} is {list(shape)}, but its config has {list(parameter.shape)}"
-                )
+    def is_packed(self, layer: str) -> bool:
+        return self._names[f"{layer}.weight"] in self._layers
 
-    def tensor(self, name: str, outputs: Span | None = None, inputs: Span | None = None) -> Tensor:
-        stored = self._checkpoint.tensor(name, outputs=outputs, inputs=inputs)
-        tensor = stored.to(self._dtype)
-        if self._dtype == torch.float16 != stored.dtype and tensor.isinf().any():
+    def tensor(self, name: str) -> Tensor:
+        return self._converted(name, self._weights.tensor(self._names[name]))
+
+    def part(self, layer: str, placement: Placement) -> Part:
+        weight: Tensor | QuantizedWeight
+        if self.is_packed(layer):
+            weight = placement.packed(partial(self._packed, layer))
+        else:
+            weight = placement.weight(f"load: {layer}.weight", partial(self._dense, layer))
+        bias = f"{layer}.bias"
+        return Part(weight, placement.bias(self.tensor(bias)) if bias in self._names else None)
+
+    def _packed(self, layer: str, outputs: Span, inputs: Span) -> QuantizedWeight:
+        stored = self._layers[self._names[f"{layer}.weight"]].name
+        return cast(Checkpoint, self._weights).weight(stored, outputs=outputs, inputs=inputs)
+
+    def _dense(self, layer: str, outputs: Span, inputs: Span) -> Tensor:
+        weight = self._weights.tensor(self._names[f"{layer}.weight"], outputs=outputs, inputs=inputs)
+        if layer in self._updates:
+            weight = self._updates[layer].added_to(weight, outputs, inputs)
+        return self._converted(f"{layer}.weight", weight)
+
+    def _converted(self, name: str, stored: Tensor) -> Tensor:
+        tensor = stored.to(self.dtype).contiguous()
+        if self.dtype == torch.float16 != stored.dtype and tensor.isinf().any():
             raise ValueError(f"load: {name} has values too large for float16; use dtype=torch.bfloat16")
         return tensor
-
-    def part(self, layer: str, outputs: Span | None = None, inputs: Span | None = None, rounds: bool = True) -> Part:
-        weight: Tensor | QuantizedWeight
-        if layer in self._packed:
-            weight = self._checkpoint.weight(layer, outputs=outputs, inputs=inputs)
-        elif rounds and self._group_size is not None:
-            weight = self._rounded(f"{layer}.weight", outputs, inputs, self._group_size)
-        else:
-            weight = self.tensor(f"{layer}.weight", outputs, inputs)
-        bias = self.tensor(f"{layer}.bias") if f"{layer}.bias" in self._checkpoint else None
-        # Older quantisers store zeros for a layer that has none.
-        return Part(weight, None if bias is None or not bias.any() else bias[slice(*outputs or (None,))])
-
-    def _rounded(self, name: str, outputs: Span | None, inputs: Span | None, group_size: int) -> QuantizedWeight:
-        """Whole groups are rounded, so that the result does not depend on where the ranks' parts end."""
-        size = self._checkpoint.shape(name)[1]
-        start, stop = inputs or (0, size)
-        length = size if group_size < 0 else group_size
-        first, end = start - start % length, min(-(-stop // length) * length, size)
-        try:
-            weight = quantize(self.tensor(name, outputs, (first, end)), group_size, symmetric=False)
-        except ValueError as error:
-            raise ValueError(f"load: in {name}, {error}") from None
-        return weight if (first, end) == (start, stop) else weight.shard_rows(start - first, stop - first)

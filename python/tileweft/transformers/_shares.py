@@ -1,11 +1,15 @@
 """Which part of a model a rank holds."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tileweft._checkpoint import Span
+from tileweft._quantized import QuantizedWeight, quantize
 from tileweft._world import shard_range
 from tileweft.transformers._source import head_size
 
@@ -52,3 +56,59 @@ def share_of(config: PreTrainedConfig, rank: int, ranks: int) -> Share:
         hidden=_aligned(config.intermediate_size, rank, ranks),
         vocabulary=shard_range(config.vocab_size, rank, ranks),
     )
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a layer's whole weight becomes what this rank holds. Each `read` takes spans of outputs and inputs."""
+
+    shape: tuple[int, int]
+    outputs: list[Span]
+    inputs: Span
+    group_size: int | None
+    """Set if the weight is rounded to 4 bits."""
+
+    @property
+    def own_shape(self) -> tuple[int, int]:
+        return sum(stop - start for start, stop in self.outputs), self.inputs[1] - self.inputs[0]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.outputs == [(0, self.shape[0])] and self.inputs == (0, self.shape[1])
+
+    def bias(self, whole: Tensor) -> Tensor:
+        return torch.cat([whole[start:stop] for start, stop in self.outputs])
+
+    def packed(self, read: Callable[[Span, Span], QuantizedWeight]) -> QuantizedWeight:
+        parts = [read(outputs, self.inputs) for outputs in self.outputs]
+        return parts[0] if len(parts) == 1 else QuantizedWeight.join_columns(parts)
+
+    def weight(self, name: str, read: Callable[[Span, Span], Tensor]) -> Tensor | QuantizedWeight:
+        """Whole groups are rounded, so that the result does not depend on where the ranks' parts end."""
+        (start, stop), size = self.inputs, self.shape[1]
+        length = 1 if self.group_size is None else size if self.group_size < 0 else self.group_size
+        first, end = start - start % length, min(-(-stop // length) * length, size)
+        parts = [read(outputs, (first, end)) for outputs in self.outputs]
+        dense = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if self.group_size is None:
+            return dense
+        try:
+            weight = quantize(dense, self.group_size, symmetric=False)
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be rounded to 4 bits: {error}") from None
+        return weight if (first, end) == (start, stop) else weight.shard_rows(start - first, stop - first)
+
+
+def placements_of(model: torch.nn.Module, share: Share, rounding: Callable[[str], int | None]) -> dict[str, Placement]:
+    """For the embedding and each linear layer of a stock model, by name."""
+    outputs = {"q_proj": [share.queries], "k_proj": share.keys, "v_proj": share.keys}
+    outputs |= {"gate_proj": [share.hidden], "up_proj": [share.hidden]}
+    outputs |= {"embed_tokens": [share.vocabulary], "lm_head": [share.vocabulary]}
+    inputs = {"o_proj": share.queries, "down_proj": share.hidden}
+    placements = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Embedding):
+            kind, (n, k) = name.rpartition(".")[2], layer.weight.shape
+            group_size = rounding(name) if kind.endswith("_proj") else None
+            placements[name] = Placement((n, k), outputs.get(kind, [(0, n)]), inputs.get(kind, (0, k)), group_size)
+    return placements

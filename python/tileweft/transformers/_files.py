@@ -1,0 +1,142 @@
+"""Opening the files of weights that transformers would open."""
+
+import os
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import _get_resolved_checkpoint_files, load_state_dict
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME
+
+from tileweft._checkpoint import Checkpoint, LayerInfo, Span
+from tileweft._quantized import GptqZeros
+from tileweft.transformers._source import Source
+
+# `Checkpoint` reads these beside config.json.
+_QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+_INDEX = ".safetensors.index.json"
+# Later versions of transformers prefer a distributed checkpoint, whose files have such names, to any other weights.
+_DISTRIBUTED = "shard-?????-model-?????-of-?????.safetensors"
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """They are mapped where the format allows it, and no code in a pickle is run."""
+    try:
+        tensors = load_state_dict(path, weights_only=True)
+    except Exception as error:  # A damaged file raises many kinds.
+        raise OSError(f"load: {path} cannot be read: {error}") from error
+    if not isinstance(tensors, dict) or not all(isinstance(x, Tensor) for x in tensors.values()):
+        raise OSError(f"load: {path} must hold only tensors, by name")
+    return tensors
+
+
+class PickledCheckpoint:
+    """The .bin files of `torch.save`, with the methods of a `Checkpoint` that is not quantised."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        for path in paths:
+            self._tensors |= read_tensors(path)
+
+    def layers(self) -> list[LayerInfo]:
+        return []
+
+    def tensor_names(self) -> list[str]:
+        return sorted(self._tensors)
+
+    def shape(self, name: str) -> torch.Size:
+        if (tensor := self._tensors[name]).dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            raise OSError(f"load: {name} is {tensor.dtype}, but must be float16, bfloat16 or float32")
+        return tensor.shape
+
+    def tensor(self, name: str, *, outputs: Span | None = None, inputs: Span | None = None) -> Tensor:
+        part = self._tensors[name].detach()[slice(*outputs or (None,))]
+        return (part if inputs is None else part[:, slice(*inputs)]).clone(memory_format=torch.contiguous_format)
+
+
+Weights = Checkpoint | PickledCheckpoint
+
+
+def _resolve(source: Source, variant: str | None, file_name: str | None) -> list[Path]:
+    try:
+        names, _ = _get_resolved_checkpoint_files(
+            pretrained_model_name_or_path=source.name,
+            variant=variant,
+            gguf_file=None,
+            use_safetensors=None,
+            user_agent=None,
+            is_remote_code=True,  # Or it would ask the Hub to convert a model of .bin files.
+            transformers_explicit_filename=file_name,
+            download_kwargs={"revision": source.revision, "token": source.token},
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise OSError(f"load: {source.name} has a bad index or transformers_weights: {error!r}") from error
+    folder = os.path.abspath(source.folder())  # noqa: PTH100 (the Hub's cache is made of links)
+    paths = [Path(os.path.abspath(name)) for name in names or ()]  # noqa: PTH100
+    if outside := [path for path in paths if not path.is_relative_to(folder)]:
+        raise OSError(f"load: the index of {source.name} lists {outside[0]}, which is outside the model's folder")
+    if not any(path.exists() for path in paths):
+        raise FileNotFoundError(f"{source.name} has none of the files {[path.name for path in paths]}.")
+    return paths
+
+
+def _quantizers_file(names: list[str], settings: list[object]) -> str | None:
+    """AutoGPTQ gave its file a name of its own, and often left the index of the 16-bit model beside it."""
+    stems = [each.get("model_file_base_name") for each in settings if isinstance(each, dict)]
+    for candidates in (
+        [name for name in names if any(name == f"{stem}{_INDEX}" for stem in stems)],
+        [name for name in names if any(name == f"{stem}.safetensors" for stem in stems)],
+        [name for name in names if name.endswith(_INDEX)],
+        [name for name in names if name.endswith(".safetensors")],
+    ):
+        candidates = [name for name in candidates if name not in (SAFE_WEIGHTS_INDEX_NAME, ADAPTER_SAFE_WEIGHTS_NAME)]
+        if candidates:
+            return candidates[0] if len(candidates) == 1 else None
+    return None
+
+
+def _choose(source: Source, variant: str | None, file_name: str | None, settings: list[object]) -> list[Path]:
+    if source.is_local and (shard := min(source.folder().glob(_DISTRIBUTED), default=None)):
+        raise ValueError(f"load: {shard} is of a distributed checkpoint; save the model with a plain save_pretrained")
+    try:
+        return _resolve(source, variant, file_name)
+    except OSError as error:
+        names = source.file_names()
+        if any(settings) and not (variant or file_name) and (own_name := _quantizers_file(names, settings)):
+            return _resolve(source, None, own_name)
+        others = [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".gguf"))]
+        hint = f" It has {', '.join(others[:8])}; choose with variant=, or transformers_weights in config.json."
+        raise OSError(f"load: {str(error).removeprefix('load: ')}{hint if others else ''}") from error
+
+
+def _require_readable_settings(folder: Path) -> None:
+    """`Checkpoint` judges them with an empty file, so that nothing large is downloaded in vain."""
+    with NamedTemporaryFile() as empty:
+        Path(empty.name).write_bytes(safetensors.torch.save({}))
+        try:
+            Checkpoint(folder, files=[empty.name])
+        except OSError as error:
+            raise ValueError(f"load: {error}") from None
+
+
+def open_weights(source: Source, config: PreTrainedConfig, variant: str | None, gptq_zeros: GptqZeros) -> Weights:
+    declared = getattr(config, "quantization_config", None)
+    settings = [declared, *(source.settings(name) for name in _QUANTIZATION_CONFIGS)]
+    if any(settings):
+        _require_readable_settings(source.folder())
+    paths = _choose(source, variant, getattr(config, "transformers_weights", None), settings)
+    weights: Weights
+    if paths[0].suffix == ".safetensors":
+        weights = Checkpoint(source.folder(), files=paths, gptq_zeros=gptq_zeros)
+    else:
+        weights = PickledCheckpoint(paths)
+    if declared and not weights.layers():
+        raise ValueError(
+            f"load: {source.name} has a quantization_config, but no 4-bit layer was found in {paths[0].name}; "
+            "such layers are read only from safetensors files"
+        )
+    return weights

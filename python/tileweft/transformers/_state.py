@@ -1,0 +1,98 @@
+"""The state_dict of a model that is split or rounded: it takes the stock one, and says where its own shards lie."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileweft._checkpoint import Span
+from tileweft._quant_linear import QuantLinear
+from tileweft._quantized import STATE_KEYS
+from tileweft.nn import _shard
+from tileweft.transformers._projections import QuantProjection, take_quantized, with_prefix
+from tileweft.transformers._shares import Placement
+
+
+@dataclass(frozen=True)
+class StateAdapter:
+    """A pre-hook of `load_state_dict` on the whole model, so what it refuses is refused before anything is written."""
+
+    placements: dict[str, Placement]
+
+    def __call__(self, model: Any, state: dict[str, Any], prefix: str, *_: object) -> None:  # noqa: ANN401
+        state |= {key: _shard.plain(value) for key, value in state.items() if key.startswith(prefix)}
+        layers = dict(model.named_modules(remove_duplicate=False))
+        is_whole = self._has_whole_layers(state, prefix)
+        for name, placement in self.placements.items():
+            key = f"{prefix}{name}."
+            if name not in layers or not any(key + kind in state for kind in ("weight", "qweight", "bias")):
+                continue
+            if is_whole is None and placement.own_shape == placement.shape and not placement.is_whole:
+                raise RuntimeError(
+                    f"load_state_dict: the tensors of {name} could be the whole layer's or this rank's part, which "
+                    "have the same shape; load them together with q_proj"
+                )
+            is_cut = not placement.is_whole and (placement.own_shape != placement.shape or bool(is_whole))
+            _adapt(layers[name], placement, state, key, is_cut, model.dtype)
+
+    def _has_whole_layers(self, state: dict[str, Any], prefix: str) -> bool | None:
+        """With repeated heads, a rank's keys can have the shape of all keys. Another layer tells which they are."""
+        for name, placement in self.placements.items():
+            for kind, dim in (("weight", 0), ("bias", 0), ("qweight", -1)):
+                tensor = state.get(f"{prefix}{name}.{kind}")
+                if isinstance(tensor, Tensor) and placement.own_shape[0] != placement.shape[0]:
+                    return tensor.shape[dim] == placement.shape[0]
+        return None
+
+
+def place_shards(placement: Placement, layer: torch.nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """A post-hook of a split layer's `state_dict`. Without it, torch.distributed.checkpoint keeps one rank's shard."""
+    is_row = placement.inputs != (0, placement.shape[1])
+    start = placement.inputs[0] if is_row else placement.outputs[0][0]
+    for key in (prefix + name for name in ("weight", *(() if is_row else ("bias",)), *STATE_KEYS)):
+        if key not in state or isinstance(state[key], torch.nn.Parameter):  # `keep_vars` asks for the parameter itself.
+            continue
+        where: _shard.Placement | str = _shard.Placement(int(is_row), start, placement.shape[is_row])
+        if key.removeprefix(prefix) in STATE_KEYS:
+            where = f"{key}, a shard of 4 bits; torch.save each rank's own state_dict"
+        elif len(placement.outputs) > 1:
+            where = f"{key}, in which this rank repeats a head; torch.save each rank's own state_dict"
+        state[key] = _shard.as_shard(state[key], where)
+
+
+def _adapt(
+    layer: torch.nn.Module, placement: Placement, state: dict[str, Any], key: str, is_cut: bool, dtype: torch.dtype
+) -> None:
+    inner = getattr(layer, "quantized", None)  # Of a parallel layer.
+    has_4_bits = isinstance(layer if inner is None else inner, QuantLinear | QuantProjection)
+    packed_key = key if inner is None else key + "quantized."
+    weight, bias = state.get(key + "weight"), state.get(key + "bias")
+    if not has_4_bits and (key + "qweight" in state or key + "quantized.qweight" in state):
+        raise RuntimeError(f"load_state_dict: {key}qweight has 4 bits, but this model's layer is not quantised")
+    if has_4_bits and weight is not None:
+        if placement.group_size is None:
+            raise RuntimeError(
+                f"load_state_dict: {key}weight is not quantised, but this model's layer is from a 4-bit checkpoint; "
+                "only a model that was loaded with quantize=True rounds new weights"
+            )
+        if weight.shape != placement.shape:
+            raise RuntimeError(
+                f"load_state_dict: {key}weight is {list(weight.shape)}, but must be the whole {list(placement.shape)}"
+            )
+
+    def read(outputs: Span, inputs: Span) -> Tensor:
+        part: Tensor = state[key + "weight"].detach()[slice(*outputs), slice(*inputs)]
+        return part.to(dtype) if has_4_bits else part.contiguous()
+
+    if weight is not None and (has_4_bits or (is_cut and weight.shape == placement.shape)):
+        own = placement.weight(key + "weight", read)
+        del state[key + "weight"]
+        state |= {key + "weight": own} if isinstance(own, Tensor) else with_prefix(packed_key, own)
+    elif is_cut and (packed := take_quantized(state, key)) is not None:
+        whole = packed
+        if whole.shape == placement.shape:
+            packed = placement.packed(lambda outputs, inputs: whole.shard_columns(*outputs).shard_rows(*inputs))
+        state |= with_prefix(packed_key, packed)
+    if is_cut and bias is not None and bias.shape == placement.shape[:1]:
+        state[key + "bias"] = placement.bias(bias)
