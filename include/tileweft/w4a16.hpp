@@ -30,7 +30,7 @@ class TILEWEFT_API PackedWeight {
   PackedWeight(const QuantizedWeight& weight, Device device, const Allocator& allocate = nullptr);
 
   /// For frameworks whose operators take only tensors and integers: the weight that lies in `memory`, given the
-  /// `description` that it had in this process. Nothing may be writing to that memory.
+  /// `description` that it had in this process. A call sees what its stream has written there before it.
   static PackedWeight view(std::span<const std::byte> memory, Device device, std::span<const std::int64_t> description);
   [[nodiscard]] std::vector<std::int64_t> description() const;
 

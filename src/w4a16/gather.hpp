@@ -6,7 +6,7 @@
 namespace tileweft::detail {
 
 /// to[row, position] = from[row, columns[position]], or 0 where that is negative. The elements have 16 bits. The rows
-/// of `to` are contiguous and aligned, and `columns` is constant.
+/// of `to` are contiguous and aligned.
 void gather_columns(const Queue& queue, const Matrix& from, const std::int32_t* columns, const Matrix& to);
 
 /// A block takes some rows, and of those one window of positions.

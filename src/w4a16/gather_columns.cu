@@ -1,5 +1,4 @@
 #include "kernels/describe.hpp"
-#include "tileweft/detail/ptx/constant.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 #include "w4a16/gather.hpp"
@@ -29,9 +28,10 @@ struct GatherColumns {
     const int start = (ptx::block_index() - first_row * params.windows.value()) * params.window_fours;
     const int begin = start + ptx::thread_index();
     const int end = std::min(start + params.window_fours, static_cast<int>(params.to.columns / 4));
-    const auto columns_at = [&](int four) { return four < end ? ptx::load_constant(params.columns[four]) : Vector{}; };
-    const Vector first_columns = columns_at(begin);
+    const auto columns_at = [&](int four) { return four < end ? params.columns[four] : Vector{}; };
+    if (begin < end) ptx::prefetch_line(reinterpret_cast<const std::byte*>(params.columns + begin));
     ptx::wait_for_earlier_kernel();
+    const Vector first_columns = columns_at(begin);
 
     // Rows are counted through the batches.
     int batch = 0;

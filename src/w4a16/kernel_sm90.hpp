@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "kernels/describe.hpp"
-#include "tileweft/detail/ptx/constant.hpp"
+#include "tileweft/detail/ptx/bulk_copy.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
 #include "w4a16/consumer.hpp"
@@ -15,8 +15,8 @@ namespace tileweft::detail {
 /// the weights take the side of 64, and the tokens the side that can be narrow.
 ///
 ///     warps 0-7    consumers: a slab of each brick -> registers -> tensor cores -> sink
-///     warp 8       loads bricks, from the start, since they are constant
-///     warp 9       loads x, once the earlier kernel has ended
+///     warp 8       loads bricks, once the earlier kernel has ended
+///     warp 9       loads x, likewise
 ///     warp 10      prepares for putting shared tiles together
 template <int Tokens, Half Type>
 struct W4Kernel {
@@ -43,6 +43,8 @@ struct W4Kernel {
     Seat::is_paired(params.work) ? ptx::sync_cluster() : ptx::sync_block();
 
     if (warp < consumers) {
+      if (warp == 0) prefetch_bricks(params);
+      ptx::sync_warp();
       ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
       Cursor cursor;
       consume_pieces<form, Type>(params, shared.shares, warp,
@@ -58,14 +60,29 @@ struct W4Kernel {
   }
 
  private:
+  /// The earlier kernel may be writing the weights, so until it ends they can come only as far as L2, which stays
+  /// coherent. Fetching more than this delays the first loads.
+  TILEWEFT_DEVICE static void prefetch_bricks(const Params& params) {
+    const int bytes = params.weight.brick_bytes;
+    int left = Tokens <= 32 ? params.stages : params.stages / 2;
+    for (const Piece piece : Seat::pieces(params.work)) {
+      const int steps = std::min(piece.end - piece.begin, left);
+      const std::byte* first = PieceStart<form>(params, piece).brick;
+      if (ptx::lane_index() < steps) ptx::bulk_prefetch(first + ptx::lane_index() * bytes, bytes);
+      left -= steps;
+      if (left == 0) return;
+    }
+  }
+
   TILEWEFT_DEVICE static void load_bricks(const Params& params, Shared& shared) {
     const BrickParams& weight = params.weight;
     Cursor cursor;
     for (const Piece piece : Seat::pieces(params.work)) {
       const std::byte* from = PieceStart<form>(params, piece).brick;
+      ptx::wait_for_earlier_kernel();
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         ptx::arrive_expecting(full, weight.brick_bytes);
-        ptx::copy_constant(shared.brick(params, stage), from, weight.brick_bytes, full, weight.read_once);
+        ptx::bulk_copy(shared.brick(params, stage), from, weight.brick_bytes, full, weight.read_once);
         from += weight.brick_bytes;
       });
     }

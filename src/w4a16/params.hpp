@@ -20,7 +20,7 @@ struct W4Form {
   int tokens;
   Tier tier = Tier::sm90;
 
-  /// With 2, a launch takes both places on each SM, or leaves one to the next launch, which then fills its stages with
+  /// With 2, a launch takes both places on each SM, or leaves one to the next launch, which then prefetches its
   /// weights while this one ends.
   [[nodiscard]] constexpr int blocks_per_sm() const { return tokens <= (tier == Tier::sm90 ? 64 : 8) ? 2 : 1; }
   /// How shared tiles are put together: see `Combiner`. Polling gains half a microsecond here, and nothing on more.

@@ -17,7 +17,7 @@ plant() {
   cmp -s "$file" original && { echo "$name: the edit no longer applies to $file"; exit 1; }
   cmake --build build --target tileweft_emulated_tests >log || { cat log; exit 1; }
   if { build/tileweft_emulated_tests --gtest_brief=1 --gtest_fail_fast \
-    --gtest_filter='Gemm.*/gpu:ParallelGemm.*/gpu:Sequence.*/gpu:Decode.*/gpu'; } >log 2>&1; then
+    --gtest_filter='Gemm.*/gpu:ParallelGemm.*/gpu:Sequence.*/gpu:Decode.*/gpu:W4a16.*/gpu'; } >log 2>&1; then
     echo "$name: MISSED"
     missed=1
   else
@@ -38,4 +38,5 @@ plant "no store wait before exit" $sink 's/await_strips<0>();//'
 plant "no signal wait" $gather 's/relay_.await_parcel([^;]*);/distance >= 0;/'
 plant "no buffer-reuse acknowledgement" src/parallel/relay.hpp '/Signals(params.call).part(/d'
 plant "no block waits for the earlier kernel" src/attention/decode_merge_kernel.hpp 's/ && ptx::block_index() > 0//'
+plant "weights are read early" src/w4a16/kernel_sm90.hpp '/(params, piece).brick;/{n;/wait_for_earlier/d}'
 exit $missed

@@ -6,7 +6,7 @@
 #include "runtime/driver.hpp"
 #include "runtime/numbers.hpp"
 #include "tests/emulator/global_memory.hpp"
-#include "tileweft/detail/ptx/constant.hpp"
+#include "tileweft/detail/ptx/bulk_copy.hpp"
 #include "tileweft/detail/ptx/im2col.hpp"
 
 namespace tileweft::detail::ptx {
@@ -127,10 +127,9 @@ std::vector<Piece> image_pieces(const emulator::Thread& thread, const TensorMap&
   return pieces;
 }
 
-void check_constant(const void* global, int bytes, const Site& site) {
+void require_whole_vectors(const void* global, int bytes) {
   require(bytes > 0 && (std::bit_cast<std::uintptr_t>(global) | bytes) % SharedMemory::unit == 0,
           "{} bytes at {} are not whole vectors", bytes, global);
-  emulator::check_global(emulator::at(site).block.grid.gpu, global, bytes);
 }
 
 void store(const TensorMap& map, std::span<const int> at, const void* from, const Site& site) {
@@ -174,14 +173,16 @@ void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site
   store(map, std::array{at.inner, at.outer, at.batch}, from, site);
 }
 
-Vector load_constant(const Vector& global, Site site) {
-  check_constant(&global, sizeof global, site);
-  return global;
+void bulk_prefetch(const std::byte* global, int bytes, Site site) {
+  require_whole_vectors(global, bytes);
+  emulator::check_global(emulator::at(site).block.grid.gpu, global, bytes);
 }
 
-void copy_constant(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool /*once*/, Site site) {
-  check_constant(global, bytes, site);
-  emulator::Block& block = emulator::at(site).block;
+void bulk_copy(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool /*once*/, Site site) {
+  const emulator::Thread& thread = emulator::at(site);
+  require_whole_vectors(global, bytes);
+  thread.check_access(global, bytes);
+  emulator::Block& block = thread.block;
   const std::uint32_t start = block.shared.offset_of(to);
   require(start % SharedMemory::unit == 0, "a copy to byte {} of shared memory is misaligned", start);
   std::vector<Piece> pieces;

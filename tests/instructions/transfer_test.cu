@@ -1,5 +1,5 @@
 #include "tests/instructions/probe.hpp"
-#include "tileweft/detail/ptx/constant.hpp"
+#include "tileweft/detail/ptx/bulk_copy.hpp"
 #include "tileweft/detail/ptx/exchange.hpp"
 #include "tileweft/detail/ptx/im2col.hpp"
 #include "tileweft/detail/ptx/mbarrier.hpp"
@@ -7,8 +7,8 @@
 namespace tileweft::test {
 namespace {
 
-/// Vectors 0 to 63 are constant. Vector 64 + i gets words of vectors i and 32 + i, which came in different ways.
-struct Constants : Probe<32> {
+/// Vectors 0 to 63 are copied. Vector 64 + i gets words of vectors i and 32 + i, which came with different hints.
+struct BulkCopy : Probe<32> {
   struct Shared {
     std::array<Vector, 64> copy;
     Mbarrier landed;
@@ -18,23 +18,23 @@ struct Constants : Probe<32> {
     auto* vectors = reinterpret_cast<Vector*>(params.words);
     const int lane = ptx::lane_index();
     if (lane == 0) {
+      ptx::bulk_prefetch(reinterpret_cast<std::byte*>(vectors), 512);
       ptx::init(shared.landed, 1);
       ptx::fence_barrier_init();
       ptx::arrive_expecting(shared.landed, sizeof shared.copy);
       for (const int first : {0, 32})
-        ptx::copy_constant(&shared.copy[first], reinterpret_cast<std::byte*>(vectors + first), 512, shared.landed,
-                           first == 0);
+        ptx::bulk_copy(&shared.copy[first], reinterpret_cast<std::byte*>(vectors + first), 512, shared.landed,
+                       first == 0);
     }
     ptx::sync_warp();
     ptx::wait(shared.landed, 0);
-    const Vector loaded = ptx::load_constant(vectors[lane]);
-    vectors[64 + lane] = {
-        {shared.copy[lane].words[0], loaded.words[1], loaded.words[2], shared.copy[32 + lane].words[3]}};
+    vectors[64 + lane] = shared.copy[lane];
+    vectors[64 + lane].words[3] = shared.copy[32 + lane].words[3];
   }
 };
 
-TEST_F(Instruction, ConstantsAreLoadedAndCopied) {
-  EXPECT_EQ(probe<Constants>(table(384, [](int i) { return i; })),
+TEST_F(Instruction, BulkCopiesLand) {
+  EXPECT_EQ(probe<BulkCopy>(table(384, [](int i) { return i; })),
             table(384, [](int i) { return i < 256 ? i : i - (i % 4 == 3 ? 128 : 256); }));
 }
 
