@@ -45,7 +45,7 @@ void Team::run(std::size_t heap_bytes, const std::function<void(World&)>& body) 
   if (!launcher_) return run_ranks(devices_, noting_transport, options);
   World world = World::from_environment(devices_[launcher_->rank], options);
   noting_transport(world);
-  world.synchronize();
+  world.close();
 }
 
 void Team::describe_in(Report& report) const {

@@ -20,6 +20,7 @@ add_library(tileweft_host OBJECT
   world/barrier.cpp world/collectives.cpp world/environment.cpp world/exchange.cpp world/heap.cpp
   world/host_meeting.cpp world/join.cpp world/mesh.cpp world/roster.cpp world/run_collective.cpp world/run_ranks.cpp
   world/segment_memory.cpp world/sockets.cpp world/state.cpp world/sum.cpp world/symmetric.cpp world/thread_group.cpp
+  world/agent_store.cpp world/claim.cpp world/lineage.cpp world/meeting.cpp world/token.cpp
   world/hub.cpp world/nccl_transport.cpp world/network.cpp world/tcp.cpp world/watcher.cpp world/world.cpp)
 target_link_libraries(tileweft_host PUBLIC tileweft_flags tileweft_fmt PRIVATE tileweft_eigen tileweft_json)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

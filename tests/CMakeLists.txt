@@ -20,7 +20,7 @@ target_link_libraries(tileweft_operation_tests PUBLIC tileweft_test_flags)
 add_executable(tileweft_tests
   support/main.cpp
   command/attention_command_test.cpp command/command_test.cpp command/decode_command_test.cpp
-  command/hosts_test.cpp command/processes_test.cpp
+  command/hosts_test.cpp command/jobs_test.cpp command/processes_test.cpp
   command/w4a16_command_test.cpp command/wgrad_command_test.cpp
   operations/large_test.cpp
   support/checkpoint_files.cpp unit/checkpoint_config_test.cpp unit/checkpoint_fixtures_test.cpp
@@ -28,7 +28,7 @@ add_executable(tileweft_tests
   support/plain_weight.cpp unit/quantized_formats_test.cpp unit/quantized_test.cpp
   unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
   unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp unit/w4a16_packing_test.cpp
-  unit/environment_test.cpp unit/hub_test.cpp unit/tier_test.cpp unit/w4a16_plan_test.cpp)
+  unit/environment_test.cpp unit/hub_test.cpp unit/tier_test.cpp unit/token_test.cpp unit/w4a16_plan_test.cpp)
 target_link_libraries(tileweft_tests PRIVATE
   tileweft_operation_tests tileweft_harness_kernels tileweft_host tileweft_back_end tileweft_json)
 target_compile_definitions(tileweft_tests PRIVATE TILEWEFT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")

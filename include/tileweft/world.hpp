@@ -61,7 +61,7 @@ struct Launcher {
   int rank = 0;
   int size = 1;
   int local_rank = 0;  ///< Among those of its machine.
-  std::string job;     ///< Tells this job from the user's others.
+  std::string job;     ///< Tells this job from others. Empty if nothing does.
   bool spans_machines = false;
   std::string root = {};  ///< If it does, the HOST:PORT at which rank 0 awaits the others. Empty if that is unknown.
 
@@ -85,12 +85,14 @@ class TILEWEFT_API World {
   /// Joins the ranks of this machine and user that give the same `name`. They need no launcher and no callback.
   static World meet(std::string_view name, int rank, int size, Device device, const WorldOptions& options = {});
   /// Joins the job that torchrun, mpirun or srun started. Without one, the world has a single rank. Unless `device` is
-  /// set, the local ranks take the visible GPUs in turn, or the CPU if there are none.
+  /// set, the local ranks take the visible GPUs in turn, or the CPU if there are none. It throws if the launcher gives
+  /// nothing that tells this job from others, and `TILEWEFT_JOB` does not either.
   static World from_environment(std::optional<Device> device = std::nullopt, const WorldOptions& options = {});
 
   World(World&& other) noexcept;
   World& operator=(World&& other) noexcept;
-  /// Waits for the world's own stream, or for the whole GPU if the ranks are processes. Other calls must have finished.
+  /// As `close`, but it writes a failure to stderr. If threads share the GPU as ranks, it waits only for the world's
+  /// own stream, and other calls must have finished.
   ~World();
 
   [[nodiscard]] int rank() const;
@@ -119,14 +121,20 @@ class TILEWEFT_API World {
   void synchronize(std::optional<Stream> stream = std::nullopt) const;
   /// Fails the world on every rank, so that none waits out the timeout for this one.
   void abandon();
+  /// Waits for this rank's whole GPU, so for its calls on any stream and in any graph, and leaves the world. It then
+  /// throws if the world has failed, unless this rank has been thrown that failure already or has called `abandon`.
+  /// A second `close` does nothing. Symmetric memory stays valid.
+  void close();
 
  private:
   friend detail::WorldState;
+  explicit World(std::unique_ptr<detail::WorldState> state);
+
   std::unique_ptr<detail::WorldState> state_;
 };
 
-/// Runs `body` as one rank for each of `devices`, each on its own thread, and waits for them and their streams.
-/// If a rank throws, the others are released and the first exception is rethrown.
+/// Runs `body` as one rank for each of `devices`, each on its own thread, and waits for them and their GPUs.
+/// If a rank throws, the others are released and the first exception is rethrown. It also throws if the world fails.
 TILEWEFT_API void run_ranks(const std::vector<Device>& devices, const std::function<void(World&)>& body,
                             const WorldOptions& options = {});
 

@@ -2,9 +2,11 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
 #include <bit>
+#include <utility>
 
 #include "python/native/bindings.hpp"
 
@@ -29,6 +31,14 @@ WorldHolder hold(const Make& make) {
              if (PyGILState_Check() != 0) while_ending.emplace();
              delete world;
            }}};
+}
+
+/// If another thread is in a call, the world ends when that does, as one that was dropped.
+void close(WorldHolder& holder) {
+  const std::shared_ptr<World> world = std::exchange(holder.world, nullptr);
+  if (world.use_count() != 1) return;
+  const nb::gil_scoped_release released;
+  world->close();
 }
 
 AllGatherBytes through(nb::handle callback) {
@@ -56,6 +66,12 @@ void bind_joining(nb::module_& module) {
           },
           nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("local_rank", [] { return Launcher::from_environment().value_or(Launcher{}).local_rank; });
+  module.def("stranded_place", []() -> std::optional<std::pair<int, int>> {
+    const std::optional launcher = Launcher::from_environment();
+    if (!launcher || launcher->size == 1) return std::nullopt;
+    const bool is_stranded = launcher->job.empty() || (launcher->spans_machines && launcher->root.empty());
+    return is_stranded ? std::optional(std::pair(launcher->rank, launcher->size)) : std::nullopt;
+  });
   module.def("launched_world", [](int gpu, const WorldOptions& options) {
     return hold([&] { return World::from_environment(device_of(gpu), options); });
   });
@@ -86,7 +102,8 @@ void bind_world(nb::module_& module) {
       .def_prop_ro("is_over_nccl", [](const WorldHolder& self) { return self.open()->transport() == Transport::nccl; })
       .def("check", [](const WorldHolder& self) { self.open()->check(); })
       .def("abandon", [](const WorldHolder& self) { self.open()->abandon(); })
-      .def("close", [](WorldHolder& self) { self.world.reset(); })
+      .def("close", close)
+      .def("drop", [](WorldHolder& self) { self.world.reset(); })
       .def(
           "synchronize",
           [](const WorldHolder& self, std::optional<std::uintptr_t> stream) {

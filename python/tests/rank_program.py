@@ -2,7 +2,9 @@
 
 import os
 import sys
+import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -161,6 +163,38 @@ def run_in_groups(device):
     return rank
 
 
+def run_deserted(device):
+    """Rank 1 leaves while rank 0's last call waits for it, so that only closing can tell."""
+
+    def call_on_a_side_stream(call):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            call()
+
+    def replay_on_a_side_stream(call):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            call()
+        call_on_a_side_stream(graph.replay)
+        return graph
+
+    def desert(make_last_call):
+        world = tileweft.World.from_environment(device=device, heap_bytes=8 << 20)
+        tokens = torch.tensor([7, 8], device=world.device)
+        gathered = tileweft.all_gather(world, tokens)
+        world.synchronize()
+        if world.rank == 1:
+            time.sleep(1)
+            world.close()
+            return
+        with pytest.raises(RuntimeError, match="rank 1 has left"), world:
+            _kept = make_last_call(lambda: tileweft.all_gather(world, tokens, out=gathered))
+
+    for make_last_call in (lambda call: call(), call_on_a_side_stream, replay_on_a_side_stream):
+        desert(make_last_call)
+    return int(os.environ["RANK"])
+
+
 if __name__ == "__main__":
-    finished = {"alone": run_alone, "groups": run_in_groups, "hosts": run_on_hosts}[sys.argv[1]](sys.argv[2])
+    runs = {"alone": run_alone, "groups": run_in_groups, "hosts": run_on_hosts, "deserted": run_deserted}
+    finished = runs[sys.argv[1]](sys.argv[2])
     sys.stdout.write(f"rank {finished} is right\n")

@@ -24,10 +24,13 @@ class StoreMeeting:
     def __call__(self, mine: bytes) -> list[bytes]:
         self._round += 1
         keys = [f"{self._attempt}/{self._round}/{rank}" for rank in range(self._size)]
-        self._store.set(keys[self._rank], mine)  # type: ignore[arg-type]
+        clash = f"{self._attempt}/clash"
         began = time.monotonic()
         try:
-            while not self._store.check(keys):
+            # Each process's first bytes hold a random number, so a second claim to a rank differs from the first.
+            if self._store.compare_set(keys[self._rank], "", mine) != mine:  # type: ignore[arg-type]
+                self._store.set(clash, str(self._rank))
+            while not self._store.check(keys) and not self._store.check([clash]):
                 waited = time.monotonic() - began
                 missing = [f"rank {rank}" for rank, key in enumerate(keys) if not self._store.check([key])]
                 if missing and waited > self._timeout:
@@ -36,4 +39,9 @@ class StoreMeeting:
                 time.sleep(min(waited / 10, 0.05))
         finally:
             self._store.compare_set("attempt", self._attempt, str(int(self._attempt) + 1))
+        if self._store.check([clash]):
+            raise RuntimeError(
+                f"World: two processes are rank {self._store.get(clash).decode()}, so another job uses this one's "
+                "store or has left a rank behind; end it, or give each job its own MASTER_PORT"
+            )
         return [self._store.get(key) for key in keys]

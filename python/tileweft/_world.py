@@ -1,8 +1,11 @@
 """A group of ranks, and the memory that they share."""
 
+import contextlib
 import itertools
 import math
+import multiprocessing.util
 import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Literal, NoReturn, TypedDict
@@ -94,7 +97,8 @@ class World:
 
     Every rank makes the same calls in the same order. They run on the current stream; if that changes, order the new
     stream after the old. If a rank is late, dies or makes a different call, the outputs that needed it hold NaN, and
-    `check`, `synchronize` and every later call raise `RuntimeError`, naming it.
+    `check`, `synchronize` and every later call raise `RuntimeError`, naming it. If none of those has raised, `close`
+    does, so use the world in a `with` block.
 
     Args:
         group: The ranks, or None for all those of `torch.distributed`. Only its store is used, and only here.
@@ -123,10 +127,14 @@ class World:
     def from_environment(cls, *, device: Device = None, **options: Unpack[WorldOptions]) -> Self:
         """Joins the job that torchrun, mpirun or srun started. Without one, the world has a single rank.
 
-        Unless `device` is given, the local ranks take the visible GPUs in turn.
+        Unless `device` is given, the local ranks take the visible GPUs in turn. If the launcher gives nothing that
+        tells this job from others, `TILEWEFT_JOB` must name it, or `torch.distributed` must be initialised.
         """
         if device is None and torch.cuda.is_available():
             device = _core.local_rank() % torch.cuda.device_count()
+        has_store = dist.is_available() and dist.is_initialized()
+        if has_store and _core.stranded_place() == (dist.get_rank(), dist.get_world_size()):
+            return cls(device=device, **options)
         world = cls.__new__(cls)
         world._open(lambda gpu: _core.launched_world(gpu, _native_options(**options)), device)
         return world
@@ -173,6 +181,8 @@ class World:
         self._name = str(next(_numbers))
         self._symmetric: weakref.WeakValueDictionary[int, _core.Symmetric] = weakref.WeakValueDictionary()
         _worlds[self._name] = self._native
+        # Python need not destroy what is alive at exit. Unlike `atexit`, this also runs in multiprocessing's children.
+        multiprocessing.util.Finalize(self, self._native.drop, exitpriority=0)
 
     def _stream(self) -> int | None:
         return torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else None
@@ -226,9 +236,11 @@ class World:
         self._native.abandon()
 
     def close(self) -> None:
-        """Waits for this rank's calls, and leaves. Symmetric tensors stay valid."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        """Waits for this rank's GPU, so for its calls on every stream, and leaves. Symmetric tensors stay valid.
+
+        Raises:
+            RuntimeError: The world has failed, and this rank has neither been told so nor called `abandon`.
+        """
         _worlds.pop(self._name, None)
         self._native.close()
 
@@ -236,12 +248,19 @@ class World:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        is_normal = (
-            error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
-        )
-        if not is_normal and self._name in _worlds:
+        is_normal = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+        if error is None or is_normal or self._name not in _worlds:
+            self.close()
+            return
+        try:
+            self.check()
+        except RuntimeError as failure:
+            # The error may have come of the NaN that the failure left.
+            if sys.version_info >= (3, 11) and str(failure) not in str(error):
+                error.add_note(f"The world had failed: {failure}")
+        with contextlib.suppress(RuntimeError):  # A broken CUDA context must not hide the first error.
             self.abandon()
-        self.close()
+            self.close()
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model that holds a world is on the same ranks."""

@@ -3,24 +3,15 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstring>
 #include <optional>
 #include <thread>
 
 #include "runtime/fail.hpp"
-#include "world/signature.hpp"
 
 namespace tileweft::detail {
 namespace {
 
 using namespace std::chrono_literals;
-
-/// What a rank first says.
-struct Greeting {
-  std::uint64_t token;
-  int rank;
-  int size;
-};
 
 /// What comes before each message.
 struct Header {
@@ -31,23 +22,14 @@ struct Header {
 /// The sender of a message that says why a rank gave up.
 constexpr int from_nobody = -1;
 
-template <class Value>
-std::optional<Value> peek(const tcp::Connection& connection) {
-  Value value{};
-  if (connection.received.size() < sizeof value) return std::nullopt;
-  std::memcpy(&value, connection.received.data(), sizeof value);
-  return value;
-}
-
 void send(tcp::Connection& connection, int from, std::span<const std::byte> bytes) {
-  const Header header{from, static_cast<std::uint32_t>(bytes.size())};
-  connection.send(std::as_bytes(std::span(&header, 1)));
+  connection.send_value(Header{from, static_cast<std::uint32_t>(bytes.size())});
   connection.send(bytes);
 }
 
 std::optional<Hub::Message> take(tcp::Connection& connection) {
   std::vector<std::byte>& received = connection.received;
-  const std::optional header = peek<Header>(connection);
+  const std::optional header = connection.peek<Header>();
   if (!header || received.size() < sizeof(Header) + header->bytes) return std::nullopt;
   const auto begin = received.begin() + sizeof(Header);
   Hub::Message message{header->from, {begin, begin + header->bytes}};
@@ -55,25 +37,20 @@ std::optional<Hub::Message> take(tcp::Connection& connection) {
   return message;
 }
 
+std::string reason_in(const Hub::Message& message) {
+  return {reinterpret_cast<const char*>(message.bytes.data()), message.bytes.size()};
+}
+
 }  // namespace
 
-Hub::Hub(const Place& place, const Descriptor& listener, double timeout_seconds)
+Hub::Hub(const Place& place, const tcp::Listener& listener, double timeout_seconds, Claim* claim)
     : place_(place),
       timeout_(timeout_seconds),
       connections_(place.rank == 0 ? place.size : 1),
       has_left_(connections_.size()),
       gathered_(place.size) {
-  place.rank == 0 ? await_others(listener) : call_root();
-}
-
-Hub Hub::at(const Launcher& launcher, double timeout_seconds) {
-  if (launcher.root.empty()) {
-    fail(ErrorKind::invalid_argument,
-         "World: this job spans several machines, so TILEWEFT_ROOT must be HOST:PORT, on rank 0's");
-  }
-  return {{launcher.root, signature_of(launcher.job), launcher.rank, launcher.size},
-          launcher.rank == 0 ? tcp::listen(launcher.root) : Descriptor(),
-          timeout_seconds};
+  place.rank == 0 ? await_others(listener, claim) : await_root(claim);
+  has_met_stranger_ = false;
 }
 
 // A socket that closes with messages unread drops those that it has yet to send.
@@ -88,12 +65,21 @@ Hub::~Hub() {
   }
 }
 
-void Hub::await_others(const Descriptor& listener) {
-  std::vector<tcp::Connection> callers;
+void Hub::await_others(const tcp::Listener& listener, Claim* claim) {
+  // Silent callers must not use up this process's descriptors. A rank that is dropped among them calls again.
+  const std::size_t most_callers = connections_.size() + 64;
+  std::deque<Caller> callers;
   for (const Clock::time_point end = deadline();; std::this_thread::sleep_for(1ms)) {
-    for (Descriptor caller = tcp::accept(listener); caller.is_open(); caller = tcp::accept(listener))
-      callers.emplace_back(std::move(caller));
-    std::erase_if(callers, [&](tcp::Connection& caller) { return admit(caller); });
+    for (std::size_t taken = 0; taken < most_callers / 2; ++taken) {
+      Descriptor socket = tcp::accept(listener);
+      if (!socket.is_open()) break;
+      if (callers.size() == most_callers) callers.pop_front();
+      Caller& caller = callers.emplace_back(Caller{tcp::Connection(std::move(socket)), random_number()});
+      caller.connection.send_value(caller.challenge);
+    }
+    for (tcp::Connection& connection : connections_) hears_from(connection);
+    std::erase_if(callers, [&](Caller& caller) { return admit(caller); });
+    check(claim);
     std::vector<int> missing;
     for (int rank = 1; rank < place_.size; ++rank) {
       if (!connections_[rank].is_open()) missing.push_back(rank);
@@ -101,47 +87,79 @@ void Hub::await_others(const Descriptor& listener) {
     if (missing.empty()) break;
     if (Clock::now() > end) give_up_on(missing);
   }
-  post(std::as_bytes(std::span(&place_.token, 1)));
+  post(std::as_bytes(std::span("all have come")));
   for (tcp::Connection& connection : connections_) connection.pump();
 }
 
-bool Hub::admit(tcp::Connection& caller) {
-  caller.pump();
-  const std::optional greeting = peek<Greeting>(caller);
-  if (!greeting || greeting->token != place_.token) return greeting || !caller.is_open();
+bool Hub::admit(Caller& caller) {
+  tcp::Connection& connection = caller.connection;
+  connection.pump();
+  const std::optional greeting = connection.take<Greeting>();
+  if (!greeting) return !connection.is_open();
+  if (!place_.token.admits(*greeting, caller.challenge)) {
+    has_met_stranger_ = true;
+    return true;
+  }
+  connection.send_value(place_.token.welcome(*greeting));
   std::string fault;
   if (greeting->size != place_.size) {
     fault = fmt::format("the size is {} on rank {}, but {} on rank 0", greeting->size, greeting->rank, place_.size);
   } else if (greeting->rank <= 0 || greeting->rank >= place_.size || connections_[greeting->rank].is_open()) {
-    fault = fmt::format("two processes are rank {}", greeting->rank);
+    fault = describe_second_claim(greeting->rank);
   }
-  caller.received.clear();
-  (fault.empty() ? connections_[greeting->rank] : connections_.front()) = std::move(caller);
+  (fault.empty() ? connections_[greeting->rank] : connections_.front()) = std::move(connection);
   if (!fault.empty()) give_up(fault);
   return true;
 }
 
-// Until rank 0 answers, whatever listens there may be another job's, or this job's last world's.
-void Hub::call_root() {
+void Hub::await_root(Claim* claim) {
   tcp::Connection& root = connections_.front();
-  const Greeting greeting{place_.token, place_.rank, place_.size};
   // Rank 0 knows better who is missing, so once it has been reached it has longer to say.
   for (const Clock::time_point end = deadline(); Clock::now() < end + (root.is_open() ? 5s : 0s);) {
-    if (!root.is_open()) {
-      root = tcp::Connection(tcp::connect(place_.address, 1s));
-      root.send(std::as_bytes(std::span(&greeting, 1)));
-    }
-    tcp::wait_for_any(connections_, 10ms);
-    root.pump();
-    const std::optional answer = take(root);
-    if (!answer) continue;
-    if (answer->from == from_nobody)
-      give_up({reinterpret_cast<const char*>(answer->bytes.data()), answer->bytes.size()});
-    if (std::ranges::equal(answer->bytes, std::as_bytes(std::span(&place_.token, 1)))) return;
-    root.close();
+    if (!root.is_open()) call_root(end, claim);
+    check(claim);
+    if (hears_from(root)) return;
+    tcp::wait_for_any(connections_, has_met_stranger_ && !root.is_open() ? 100ms : 10ms);
   }
-  give_up(
-      fmt::format("rank {} waited {:g} s for rank 0 to answer at {}", place_.rank, timeout_.count(), place_.address));
+  give_up(fmt::format("rank {} waited {:g} s for rank 0 to answer at {}{}", place_.rank, timeout_.count(),
+                      place_.address, hint()));
+}
+
+// Whatever listens there may be another job's, or this job's last world's.
+void Hub::call_root(Clock::time_point end, Claim* claim) {
+  tcp::Connection callee(tcp::connect(place_.address, 1s));
+  const auto next_word = [&] {
+    for (callee.pump(); callee.is_open() && !callee.peek<std::uint64_t>() && Clock::now() < end; callee.pump()) {
+      if (claim != nullptr && claim->is_contested()) break;
+      tcp::wait_for_any(std::span(&callee, 1), 10ms);
+    }
+    return callee.take<std::uint64_t>();
+  };
+  const std::optional challenge = next_word();
+  if (!challenge) return;
+  const Greeting greeting = place_.token.greet(*challenge, place_.rank, place_.size);
+  callee.send_value(greeting);
+  has_met_stranger_ = next_word() != place_.token.welcome(greeting);
+  if (!has_met_stranger_) connections_.front() = std::move(callee);
+}
+
+void Hub::check(Claim* claim) {
+  if (claim != nullptr && claim->is_contested()) give_up(describe_second_claim(place_.rank));
+}
+
+bool Hub::hears_from(tcp::Connection& connection) {
+  connection.pump();
+  const std::optional message = take(connection);
+  if (message && message->from == from_nobody) give_up(reason_in(*message));
+  return message.has_value();
+}
+
+std::string Hub::own_host() const {
+  std::string host;
+  for (const tcp::Connection& connection : connections_) {
+    if (connection.is_open() && (host.empty() || tcp::is_loopback(host))) host = tcp::host_of(connection.socket());
+  }
+  return host;
 }
 
 void Hub::pass_on(const Message& message) {
@@ -179,8 +197,7 @@ void Hub::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) 
     if (!missing.empty() && place_.rank != 0 && has_left_.front() != 0) give_up("rank 0 has left");
     if (Clock::now() > end) give_up_on(missing);
     for (Message& message : receive(10ms)) {
-      if (message.from == from_nobody)
-        give_up({reinterpret_cast<const char*>(message.bytes.data()), message.bytes.size()});
+      if (message.from == from_nobody) give_up(reason_in(message));
       gathered_[message.from].push_back(std::move(message.bytes));
     }
   }
@@ -196,8 +213,12 @@ void Hub::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) 
 Hub::Clock::time_point Hub::deadline() const { return Clock::now() + std::chrono::ceil<Clock::duration>(timeout_); }
 
 void Hub::give_up_on(const std::vector<int>& ranks) {
-  give_up(fmt::format("rank {} waited {:g} s for rank {} to join", place_.rank, timeout_.count(),
-                      fmt::join(ranks, " and rank ")));
+  give_up(fmt::format("rank {} waited {:g} s for rank {} to join{}", place_.rank, timeout_.count(),
+                      fmt::join(ranks, " and rank "), hint()));
+}
+
+std::string_view Hub::hint() const {
+  return has_met_stranger_ ? "; it met a process of another job, or one with another TILEWEFT_JOB" : "";
 }
 
 void Hub::give_up(const std::string& reason) {

@@ -7,8 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "tileweft/world.hpp"
+#include "world/claim.hpp"
 #include "world/tcp.hpp"
+#include "world/token.hpp"
 
 namespace tileweft::detail {
 
@@ -18,14 +19,14 @@ class Hub {
  public:
   struct Place {
     std::string address;
-    std::uint64_t token;  ///< Keeps other jobs' ranks out. It is no secret.
+    Token token;
     int rank;
     int size;
   };
 
-  /// Rank 0 waits at `listener` for the others. Every wait throws after the timeout, naming who is missing.
-  Hub(const Place& place, const Descriptor& listener, double timeout_seconds);
-  static Hub at(const Launcher& launcher, double timeout_seconds);
+  /// Rank 0 waits at `listener` for the others. All give up if a `claim` is contested meanwhile. Every wait throws
+  /// after the timeout, naming who is missing.
+  Hub(const Place& place, const tcp::Listener& listener, double timeout_seconds, Claim* claim = nullptr);
   Hub(Hub&&) = default;
   Hub& operator=(Hub&&) = delete;
   /// Gives what was posted a moment to arrive.
@@ -44,24 +45,40 @@ class Hub {
   /// An `AllGatherBytes`, for a hub that carries nothing else.
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all);
 
+  /// The numeric address at which the other ranks reach this one: loopback only if all of them do so.
+  [[nodiscard]] std::string own_host() const;
+
  private:
   using Clock = std::chrono::steady_clock;
 
-  void await_others(const Descriptor& listener);
+  struct Caller {
+    tcp::Connection connection;
+    std::uint64_t challenge;
+  };
+
+  void await_others(const tcp::Listener& listener, Claim* claim);
   /// Returns false if the caller has yet to say who it is.
-  bool admit(tcp::Connection& caller);
-  void call_root();
+  bool admit(Caller& caller);
+  void await_root(Claim* claim);
+  /// Leaves the connection to rank 0 open only if that has shown that it knows the token.
+  void call_root(Clock::time_point end, Claim* claim);
+  void check(Claim* claim);
+  /// Whether a message has come. Throws if it is a rank's reason for giving up.
+  bool hears_from(tcp::Connection& connection);
   void pass_on(const Message& message);
   [[nodiscard]] Clock::time_point deadline() const;
   /// Tells the others why, so that they do not blame this rank.
   [[noreturn]] void give_up(const std::string& reason);
   [[noreturn]] void give_up_on(const std::vector<int>& ranks);
+  /// For the end of the error of a wait to join.
+  [[nodiscard]] std::string_view hint() const;
 
   Place place_;
   std::chrono::duration<double> timeout_;
   std::vector<tcp::Connection> connections_;                  ///< By rank. Others than rank 0 have just the first.
   std::vector<char> has_left_;                                ///< Whether that has been told, for each of those.
   std::vector<std::deque<std::vector<std::byte>>> gathered_;  ///< By rank, and not yet used.
+  bool has_met_stranger_ = false;
 };
 
 }  // namespace tileweft::detail

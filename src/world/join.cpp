@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/fail.hpp"
+#include "world/environment.hpp"
 #include "world/roster.hpp"
 #include "world/state.hpp"
 
@@ -47,17 +48,23 @@ void open_segments(WorldState& state) {
   state.memory[state.rank]->initialize(state.segments, state.stream.get());
 }
 
+/// Where rank 0 listens for news of failures, if the ranks did not meet at an address.
+std::string default_host(std::span<const Member> members) {
+  const bool is_one_machine =
+      std::ranges::count(members, members.front().machine, &Member::machine) == std::ssize(members);
+  return is_one_machine ? "127.0.0.1" : tcp::own_hosts(from_this_process("NCCL_SOCKET_IFNAME")).front();
+}
+
 void connect_over_nccl(WorldState& state, const SegmentSpec& spec, std::span<const Member> members,
-                       const AllGatherBytes& all_gather_bytes) {
-  const bool spans_machines = std::ranges::count(members, members.front().machine, &Member::machine) < state.size;
-  Descriptor listener;
+                       const AllGatherBytes& all_gather_bytes, const std::string& host) {
+  tcp::Listener listener;
   const auto invitations = all_ranks(state.size, all_gather_bytes, [&] {
     driver::require_nccl();
     state.memory.resize(state.size);
     state.memory[state.rank] = SegmentMemory::create(spec);
     open_segments(state);
-    return state.rank == 0 ? NcclTransport::invite(listener, members.front().token, spans_machines)
-                           : NcclTransport::Invitation{};
+    if (state.rank != 0) return NcclTransport::Invitation{};
+    return NcclTransport::invite(listener, members.front().token, host.empty() ? default_host(members) : host);
   });
   all_ranks(state.size, all_gather_bytes, [&] {
     state.nccl = std::make_unique<NcclTransport>(invitations.front(), listener, state.handle(), state.device.index,
@@ -87,7 +94,7 @@ void connect_threads(WorldState& state, const SegmentSpec& spec, std::span<const
 
 /// From here on, they meet over sockets of their own, which carry descriptors and tell of a rank's end.
 void connect_processes(WorldState& state, const SegmentSpec& spec, std::uint64_t token) {
-  Mesh mesh(std::to_string(token), state.rank, state.size, state.timeout_seconds);
+  Mesh mesh(Token(std::to_string(token)), state.rank, state.size, state.timeout_seconds);
   const AllGatherBytes over_mesh = all_gather_over(mesh);
   std::vector<Descriptor> own;
   all_ranks(state.size, over_mesh, [&] {
@@ -117,7 +124,7 @@ void check_rank(int rank, int size) {
 }
 
 std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes,
-                                       const WorldOptions& options) {
+                                       const WorldOptions& options, const std::string& host) {
   check_rank(rank, size);
   if (!all_gather_bytes) fail(ErrorKind::invalid_argument, "World: the all-gather callback is empty");
   if (!device.is_cuda()) device = Device::cpu();
@@ -141,7 +148,7 @@ std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const 
 
   const SegmentSpec spec{device, size, options.heap_bytes, options.link};
   if (transport == Transport::nccl) {
-    connect_over_nccl(*state, spec, members, all_gather_bytes);
+    connect_over_nccl(*state, spec, members, all_gather_bytes, host);
   } else if (std::ranges::count(members, own.process, &Member::process) == size) {
     connect_threads(*state, spec, members, all_gather_bytes);
   } else {

@@ -5,90 +5,103 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 #include <set>
 
 #include "runtime/fail.hpp"
-#include "world/signature.hpp"
 #include "world/sockets.hpp"
 
 namespace tileweft::detail {
-namespace {
 
 using namespace std::chrono_literals;
 
-// The kinds of message.
-constexpr char greeting = 'g';
-constexpr char data = 'd';
-constexpr char farewell = 'f';
+/// Of a message.
+enum Mesh::Kind : char {
+  challenge = 'c',
+  greeting = 'g',
+  welcome = 'w',
+  data = 'd',
+  farewell = 'f',  ///< The sender has waited long enough, and may try again.
+  refusal = 'r',   ///< These ranks must not join.
+};
 
-std::string socket_name(std::string_view name, int rank) {
-  return fmt::format("tileweft/{}/{:016x}/{}", ::geteuid(), signature_of(name), rank);
-}
+namespace {
 
-/// Of a socket whose other end has closed.
-bool has_said_farewell(const Descriptor& socket) {
-  for (auto next = sockets::receive(socket); next && next->kind != 0; next = sockets::receive(socket)) {
-    if (next->kind == farewell) return true;
-  }
-  return false;
+std::string text_of(const sockets::Received& received) {
+  return {reinterpret_cast<const char*>(received.bytes.data()), received.bytes.size()};
 }
 
 }  // namespace
 
 // A rank calls those below it, and answers those above. Until it has all, one that closes may yet call again.
-Mesh::Mesh(std::string_view name, int rank, int size, double timeout_seconds)
+Mesh::Mesh(const Token& token, int rank, int size, double timeout_seconds, Claim* claim)
     : rank_(rank), timeout_(timeout_seconds), sockets_(size) {
-  const Descriptor listener = sockets::listen(socket_name(name, rank));
-  if (!listener.is_open())
-    fail(ErrorKind::invalid_argument, "World: another process is already rank {} of '{}'", rank, name);
-  std::vector<Descriptor> callers;
+  const Descriptor listener = sockets::listen(sockets::name_of(token.label(), rank));
+  if (!listener.is_open()) give_up(refusal, describe_second_claim(rank));
+  std::vector<Stranger> callers;
+  std::vector<Stranger> callees(rank);
   std::set<int> excused;
   for (const Clock::time_point end = deadline();;) {
-    for (Descriptor caller = sockets::accept(listener); caller.is_open(); caller = sockets::accept(listener))
-      callers.push_back(std::move(caller));
-    for (const int place : sockets::poll(callers, POLLIN, 0ms)) answer(std::move(callers[place]));
+    for (Descriptor caller = sockets::accept(listener); caller.is_open(); caller = sockets::accept(listener)) {
+      const std::uint64_t number = random_number();
+      sockets::send_value(caller, challenge, number);
+      callers.push_back({std::move(caller), number});
+    }
+    std::erase_if(callers, [&](Stranger& caller) { return answer(token, caller); });
 
-    std::vector<int> missing = call_missing(name);
+    std::vector<int> missing;
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer < rank && !sockets_[peer].is_open()) call(token, peer, callees[peer]);
+      if (peer != rank && !sockets_[peer].is_open()) missing.push_back(peer);
+    }
+    if (claim != nullptr && claim->is_contested()) give_up(refusal, describe_second_claim(rank));
     if (missing.empty()) return;
     if (Clock::now() > end) {
-      const auto is_excused = [&](int peer) { return excused.contains(peer); };
-      if (!std::ranges::all_of(missing, is_excused)) std::erase_if(missing, is_excused);
+      const auto has_excuse = [&](int peer) { return excused.contains(peer); };
+      if (!std::ranges::all_of(missing, has_excuse)) std::erase_if(missing, has_excuse);
       give_up_on(missing);
     }
-    for (const int peer : sockets::poll(sockets_, POLLRDHUP, 2ms)) {
-      if (has_said_farewell(std::exchange(sockets_[peer], Descriptor()))) excused.insert(peer);
+    for (const int peer : sockets::poll(sockets_, POLLRDHUP, 1ms)) {
+      if (is_excused(std::exchange(sockets_[peer], Descriptor()))) excused.insert(peer);
     }
   }
 }
 
-std::vector<int> Mesh::call_missing(std::string_view name) {
-  const std::array own{rank_, static_cast<int>(sockets_.size())};
-  std::vector<int> missing;
-  for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
-    Descriptor& socket = sockets_[peer];
-    if (peer == rank_ || socket.is_open()) continue;
-    if (peer < rank_) socket = sockets::connect(socket_name(name, peer));
-    socket.is_open() ? sockets::send(socket, greeting, std::as_bytes(std::span(own))) : missing.push_back(peer);
-  }
-  return missing;
-}
-
-void Mesh::answer(Descriptor socket) {
-  const std::optional<sockets::Received> received = sockets::receive(socket);
-  std::array<int, 2> theirs{};
-  if (!received || received->kind != greeting || received->bytes.size() != sizeof theirs) return;
-  std::memcpy(theirs.data(), received->bytes.data(), sizeof theirs);
-  const auto [peer, size] = theirs;
-  if (size == std::ssize(sockets_) && peer > rank_ && peer < size) {
-    sockets_[peer] = std::move(socket);
+void Mesh::call(const Token& token, int peer, Stranger& callee) {
+  if (!callee.socket.is_open()) callee = {sockets::connect(sockets::name_of(token.label(), peer)), std::nullopt};
+  const std::optional received = callee.socket.is_open() ? sockets::receive(callee.socket) : std::nullopt;
+  if (!received) return;
+  if (const std::optional number = received->value<std::uint64_t>(challenge); number && !callee.expected) {
+    const Greeting own = token.greet(*number, rank_, static_cast<int>(sockets_.size()));
+    sockets::send_value(callee.socket, greeting, own);
+    callee.expected = token.welcome(own);
     return;
   }
+  Descriptor socket = std::move(callee.socket);
+  if (callee.expected && received->value<std::uint64_t>(welcome) == callee.expected) sockets_[peer] = std::move(socket);
+}
+
+bool Mesh::answer(const Token& token, Stranger& caller) {
+  const std::optional received = sockets::receive(caller.socket);
+  if (!received) return false;
+  const std::optional theirs = received->value<Greeting>(greeting);
+  if (!theirs || !token.admits(*theirs, caller.expected.value_or(0))) return true;
+  sockets::send_value(caller.socket, welcome, token.welcome(*theirs));
+  if (theirs->size == std::ssize(sockets_) && theirs->rank > rank_ && theirs->rank < theirs->size) {
+    sockets_[theirs->rank] = std::move(caller.socket);
+    return true;
+  }
   const std::string reason =
-      fmt::format("the size is {} on rank {}, but {} on rank {}", size, peer, sockets_.size(), rank_);
-  sockets::send(socket, farewell, std::as_bytes(std::span(reason)));
-  give_up(reason);
+      fmt::format("the size is {} on rank {}, but {} on rank {}", theirs->size, theirs->rank, sockets_.size(), rank_);
+  sockets::send(caller.socket, refusal, std::as_bytes(std::span(reason)));
+  give_up(refusal, reason);
+}
+
+bool Mesh::is_excused(const Descriptor& socket) const {
+  for (auto next = sockets::receive(socket); next && next->kind != 0; next = sockets::receive(socket)) {
+    if (next->kind == refusal) give_up(refusal, text_of(*next));
+    if (next->kind == farewell) return true;
+  }
+  return false;
 }
 
 std::vector<Mesh::Message> Mesh::all_gather(std::span<const std::byte> bytes, std::span<const Descriptor> descriptors) {
@@ -105,9 +118,8 @@ std::vector<Mesh::Message> Mesh::all_gather(std::span<const std::byte> bytes, st
   const auto take = [&](int peer) {
     std::optional<sockets::Received> received = sockets::receive(sockets_[peer]);
     if (!received) return false;
-    if (received->kind == farewell)
-      give_up({reinterpret_cast<const char*>(received->bytes.data()), received->bytes.size()});
-    if (received->kind != data) give_up(fmt::format("rank {} has left", peer));
+    if (received->kind == farewell || received->kind == refusal) give_up(Kind{received->kind}, text_of(*received));
+    if (received->kind != data) give_up(farewell, fmt::format("rank {} has left", peer));
     messages[peer] = {std::move(received->bytes), std::move(received->descriptors)};
     return true;
   };
@@ -131,13 +143,13 @@ void Mesh::hang_up() const {
 Mesh::Clock::time_point Mesh::deadline() const { return Clock::now() + std::chrono::ceil<Clock::duration>(timeout_); }
 
 void Mesh::give_up_on(const std::vector<int>& ranks) const {
-  give_up(fmt::format("rank {} waited {:g} s for rank {} to join", rank_, timeout_.count(),
-                      fmt::join(ranks, " and rank ")));
+  give_up(farewell, fmt::format("rank {} waited {:g} s for rank {} to join", rank_, timeout_.count(),
+                                fmt::join(ranks, " and rank ")));
 }
 
-void Mesh::give_up(const std::string& reason) const {
+void Mesh::give_up(Kind kind, const std::string& reason) const {
   for (const Descriptor& socket : sockets_) {
-    if (socket.is_open()) sockets::send(socket, farewell, std::as_bytes(std::span(reason)));
+    if (socket.is_open()) sockets::send(socket, kind, std::as_bytes(std::span(reason)));
   }
   fail(ErrorKind::world_failed, "World: {}", reason);
 }

@@ -1,22 +1,25 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "runtime/descriptor.hpp"
 #include "tileweft/world.hpp"
+#include "world/claim.hpp"
+#include "world/token.hpp"
 
 namespace tileweft::detail {
 
 /// A socket from each rank to each other, on one machine. The sockets' names are abstract, so that nothing is left
-/// behind however a process ends, and each end checks that the other is the same user's.
+/// behind however a process ends, and each end checks that the other is the same user's, and knows the token.
 class Mesh {
  public:
-  /// Waits for the other ranks that give this name. Every wait throws after the timeout, naming who is missing.
-  Mesh(std::string_view name, int rank, int size, double timeout_seconds);
+  /// Waits for the other ranks that have this token, and gives up if `claim` is contested meanwhile. Every wait throws
+  /// after the timeout, naming who is missing.
+  Mesh(const Token& token, int rank, int size, double timeout_seconds, Claim* claim = nullptr);
 
   struct Message {
     std::vector<std::byte> bytes;
@@ -34,13 +37,24 @@ class Mesh {
  private:
   using Clock = std::chrono::steady_clock;
 
-  /// Returns the ranks that are missing still.
-  std::vector<int> call_missing(std::string_view name);
-  void answer(Descriptor socket);
+  enum Kind : char;
+
+  /// A socket whose other end has yet to show that it knows the token.
+  struct Stranger {
+    Descriptor socket;
+    std::optional<std::uint64_t> expected;  ///< The challenge that a caller was set, or the welcome that is due.
+  };
+
+  /// Takes a call to a lower rank one step further.
+  void call(const Token& token, int peer, Stranger& callee);
+  /// Returns false if the caller has yet to speak.
+  bool answer(const Token& token, Stranger& caller);
+  /// Whether a rank that has hung up gave a reason that leaves the others free to wait. Throws if it gave another.
+  [[nodiscard]] bool is_excused(const Descriptor& socket) const;
   [[nodiscard]] Clock::time_point deadline() const;
   [[noreturn]] void give_up_on(const std::vector<int>& ranks) const;
   /// Tells the others why, so that they do not blame this rank.
-  [[noreturn]] void give_up(const std::string& reason) const;
+  [[noreturn]] void give_up(Kind kind, const std::string& reason) const;
 
   int rank_;
   std::chrono::duration<double> timeout_;

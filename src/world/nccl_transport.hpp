@@ -20,11 +20,11 @@ class NcclTransport {
     std::uint64_t token;
   };
 
-  /// For rank 0, which must then keep `listener` open until it has joined.
-  static Invitation invite(Descriptor& listener, std::uint64_t token, bool spans_machines);
+  /// For rank 0, which must then keep `listener` open until it has joined. It listens only at the numeric `host`.
+  static Invitation invite(tcp::Listener& listener, std::uint64_t token, const std::string& host);
 
   /// Waits for the other ranks. `world` need only have its own segment.
-  NcclTransport(const Invitation& invitation, const Descriptor& listener, const WorldHandle& world, int gpu,
+  NcclTransport(const Invitation& invitation, const tcp::Listener& listener, const WorldHandle& world, int gpu,
                 double timeout_seconds);
 
   [[nodiscard]] HostWords& words_of(int rank) { return network_->words_of(rank); }

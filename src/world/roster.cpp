@@ -8,7 +8,6 @@
 #include <fstream>
 #include <limits>
 #include <optional>
-#include <random>
 #include <string_view>
 
 #include "kernels/tiling.hpp"
@@ -17,6 +16,7 @@
 #include "runtime/text.hpp"
 #include "world/environment.hpp"
 #include "world/signature.hpp"
+#include "world/token.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -30,11 +30,6 @@ std::optional<double> positive_setting(const char* name) {
   const auto [end, status] = std::from_chars(text.begin(), text.end(), value);
   if (status == std::errc() && end == text.end() && value > 0) return value;
   fail(ErrorKind::invalid_argument, "World: {} is '{}', but must be a positive number", name, text);
-}
-
-std::uint64_t random_number() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<std::uint64_t>()(entropy);
 }
 
 /// Ranks that share memory find each other by sockets of one network namespace. And what NCCL is told are two hosts

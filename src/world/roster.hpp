@@ -27,7 +27,7 @@ struct Member {
   std::optional<Transport> transport;
   std::uint64_t machine;
   std::uint64_t process;
-  std::uint64_t token;  ///< Random. Rank 0's names the world.
+  std::uint64_t token;  ///< Random. The `Token` of the world's own sockets is from rank 0's.
 };
 
 /// Throws if `device` or `options` will not do.

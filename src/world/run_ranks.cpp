@@ -1,4 +1,5 @@
 #include <exception>
+#include <latch>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -30,17 +31,30 @@ void run_ranks(const std::vector<Device>& devices, const std::function<void(Worl
     group.leave(rank);
   };
 
+  std::latch bodies(size);
   const auto run = [&](int rank) {
     std::optional<World> world;
-    try {
+    // The body may have closed its world or moved it away, and then answers for it.
+    const auto has_world = [&] { return world && detail::WorldState::exists(*world); };
+    const auto attempt = [&](const auto& step) {
+      try {
+        step();
+      } catch (...) {
+        give_up(rank);
+        if (has_world()) world->abandon();
+        world.reset();
+      }
+    };
+    attempt([&] {
       const auto meet = [&](auto mine, auto all) { group.all_gather(rank, mine, all); };
       body(world.emplace(rank, size, devices[rank], meet, options));
-      world->synchronize();
-    } catch (...) {
-      give_up(rank);
-      // The body may have moved its world away, and then answers for it.
-      if (world && detail::WorldState::exists(*world)) world->abandon();
-    }
+      if (has_world()) world->synchronize();
+    });
+    bodies.count_down();
+    if (!has_world()) return;
+    // Closing waits for the whole GPU, which must not come between the calls of other ranks that share it.
+    if (detail::WorldState::of(*world).shares_context) bodies.wait();
+    attempt([&] { world->close(); });
   };
 
   std::vector<std::jthread> threads;

@@ -38,10 +38,15 @@ bool with_address(Function function, const Descriptor& socket, const std::string
                   offsetof(sockaddr_un, sun_path) + 1 + length) == 0;
 }
 
-bool is_same_user(const Descriptor& socket) {
+std::optional<ucred> peer_of(const Descriptor& socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
-  return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == ::geteuid();
+  return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? std::optional(peer) : std::nullopt;
+}
+
+bool is_same_user(const Descriptor& socket) {
+  const std::optional peer = peer_of(socket);
+  return peer && peer->uid == ::geteuid();
 }
 
 /// A message's header, which points into itself.
@@ -65,6 +70,10 @@ struct Envelope {
 
 }  // namespace
 
+std::string name_of(std::uint64_t job_label, int rank) {
+  return fmt::format("tileweft/{}/{:016x}/{}", ::geteuid(), job_label, rank);
+}
+
 Descriptor listen(const std::string& name) {
   Descriptor socket = open_socket();
   if (with_address(::bind, socket, name) && ::listen(socket.get(), SOMAXCONN) == 0) return socket;
@@ -84,6 +93,8 @@ Descriptor connect(const std::string& name) {
   if (!is_same_user(socket)) fail(ErrorKind::world_failed, "World: another user holds the meeting point {}", name);
   return socket;
 }
+
+pid_t process_at(const Descriptor& socket) { return peer_of(socket).value_or(ucred{}).pid; }
 
 void send(const Descriptor& socket, char kind, std::span<const std::byte> bytes,
           std::span<const Descriptor> descriptors) {

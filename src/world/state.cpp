@@ -1,5 +1,7 @@
 #include "world/state.hpp"
 
+#include <pthread.h>
+
 #include <atomic>
 #include <string>
 #include <utility>
@@ -29,6 +31,8 @@ std::string describe(const Failure& failure, double timeout_seconds) {
     case Failure::Cause::transport:
       return fmt::format("{}: NCCL failed on rank {}{}; NCCL_DEBUG=WARN makes it say why", operation, failure.reporter,
                          call);
+    case Failure::Cause::claimed:
+      return "World: " + describe_second_claim(failure.culprit);
     case Failure::Cause::abandoned:
       break;
   }
@@ -56,8 +60,17 @@ std::string_view name_of(Operation operation) {
   return names.at(static_cast<int>(operation));
 }
 
+// Every call asks, so it must cost less than getpid does.
+int fork_depth() {
+  static int depth = 0;
+  [[maybe_unused]] static const int status = ::pthread_atfork(nullptr, nullptr, [] { ++depth; });
+  return depth;
+}
+
 WorldState& WorldState::of(const World& world) {
-  if (!exists(world)) fail(ErrorKind::invalid_argument, "World: this one has been moved from");
+  if (!exists(world)) fail(ErrorKind::invalid_argument, "World: this one has been closed or moved from");
+  if (world.state_->is_inherited())
+    fail(ErrorKind::world_failed, "World: a forked child cannot use its parent's world");
   return *world.state_;
 }
 
@@ -94,6 +107,7 @@ void WorldState::use_stream(Stream next) {
 void WorldState::check() const {
   const std::uint64_t word = std::atomic_ref(segment(rank).host->failure).load();
   if (word == 0) return;
+  knows_of_failure = true;
   Failure failure = Failure::unpack(word);
   // The rank that was waited for may itself have been waiting.
   if (watcher && failure.cause == Failure::Cause::timeout) failure.culprit = watcher->stopped_rank_or(failure.culprit);

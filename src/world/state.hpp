@@ -1,13 +1,16 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "runtime/device.hpp"
 #include "tileweft/world.hpp"
+#include "world/claim.hpp"
 #include "world/heap.hpp"
 #include "world/nccl_transport.hpp"
 #include "world/segment_memory.hpp"
@@ -17,6 +20,9 @@
 namespace tileweft::detail {
 
 std::string_view name_of(Operation operation);
+
+/// How many forks lie between this process and the first that asked.
+int fork_depth();
 
 /// What a `World` holds.
 struct WorldState {
@@ -41,11 +47,17 @@ struct WorldState {
   std::shared_ptr<CUstream_st> stream;
   std::optional<Stream> last_stream;
   std::mutex calling;
+  int made_at_fork_depth = fork_depth();
+  /// Whether this rank's program has been thrown the world's failure, or has caused it. Closing then stays quiet.
+  mutable std::atomic<bool> knows_of_failure = false;
+  std::unique_ptr<Claim> claim;  ///< If a launcher gave the rank. It may fail the world, so it ends first.
 
-  /// False once `world` has been moved from, when `of` throws.
+  /// False once `world` has been closed or moved from, when `of` throws.
   static bool exists(const World& world) { return world.state_ != nullptr; }
   static WorldState& of(const World& world);
 
+  /// Whether this is a forked child's copy. Using it would make two processes one rank, and it has none of its threads.
+  [[nodiscard]] bool is_inherited() const { return made_at_fork_depth != fork_depth(); }
   [[nodiscard]] const Segment& segment(int of_rank) const { return segments[of_rank]; }
   /// Whether one kernel can both compute and communicate.
   [[nodiscard]] bool can_fuse() const { return device.is_cuda() && !nccl; }
@@ -63,8 +75,9 @@ struct WorldState {
 
 void check_rank(int rank, int size);
 
-/// The steps of `World`'s constructor. Whatever goes wrong on one rank is thrown on all.
+/// The steps of `World`'s constructor. Whatever goes wrong on one rank is thrown on all. `host` is the
+/// numeric address at which the others reach rank 0, if that is known.
 std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes,
-                                       const WorldOptions& options);
+                                       const WorldOptions& options, const std::string& host = "");
 
 }  // namespace tileweft::detail

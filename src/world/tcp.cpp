@@ -8,6 +8,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdint>
@@ -43,8 +44,9 @@ HostAndPort parse(const std::string& address) {
 }
 
 /// Null if the name is not known, which it may not be until its machine is up.
-Addresses resolve(const std::string& host, const std::string& port) {
+Addresses resolve(const std::string& host, const std::string& port, int options = 0) {
   addrinfo hints{};
+  hints.ai_flags = options;
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   return {::getaddrinfo(host.c_str(), port.c_str(), &hints, &found) == 0 ? found : nullptr, ::freeaddrinfo};
@@ -63,6 +65,13 @@ std::string number_in(const sockaddr* address, bool of_host) {
   return of_host ? host.data() : port.data();
 }
 
+std::string own_number(const Descriptor& socket, bool of_host) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof address;
+  ::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  return number_in(reinterpret_cast<const sockaddr*>(&address), of_host);
+}
+
 bool is_picked(std::string_view name, std::string_view wanted) {
   const bool avoids = wanted.starts_with('^');
   wanted.remove_prefix(avoids ? 1 : 0);
@@ -76,49 +85,82 @@ bool is_picked(std::string_view name, std::string_view wanted) {
   return avoids;
 }
 
-/// IPv4 comes first. Empty if there is none.
-std::string first_host(const ifaddrs* interfaces, std::string_view wanted) {
+std::vector<std::string> picked_hosts(const ifaddrs* interfaces, std::string_view wanted) {
+  std::vector<std::string> hosts;
   for (const sa_family_t family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* each = interfaces; each != nullptr; each = each->ifa_next) {
       if (each->ifa_addr == nullptr || each->ifa_addr->sa_family != family || (each->ifa_flags & IFF_UP) == 0) continue;
       const std::string host = number_in(each->ifa_addr, true);
-      if (is_picked(each->ifa_name, wanted) && !host.starts_with("fe80:")) return host;
+      if (is_picked(each->ifa_name, wanted) && !host.starts_with("fe80:")) hosts.push_back(host);
     }
   }
-  return "";
+  return hosts;
+}
+
+/// Returns `errno`, or 0 if `listener` has gained a socket.
+int listen_also(Listener& listener, const addrinfo& address) {
+  Descriptor socket(::socket(address.ai_family, SOCK_STREAM | flags, 0));
+  if (!socket.is_open()) return errno;
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (address.ai_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  if (::bind(socket.get(), address.ai_addr, address.ai_addrlen) != 0 || ::listen(socket.get(), SOMAXCONN) != 0)
+    return errno;
+  listener.push_back(std::move(socket));
+  return 0;
 }
 
 }  // namespace
 
-Descriptor listen(const std::string& address) {
+std::vector<std::string> hosts_named(const std::string& host, std::string_view interfaces) {
+  std::vector<std::string> hosts;
+  const auto add = [&](const std::string& each) {
+    if (std::ranges::count(hosts, each) == 0) hosts.push_back(each);
+  };
+  const Addresses found = resolve(host, "0");
+  for (const addrinfo* each = found.get(); each != nullptr; each = each->ai_next) add(number_in(each->ai_addr, true));
+  const bool means_loopback = resolve(host, "0", AI_NUMERICHOST) ||
+                              ::strcasestr(host.c_str(), "localhost") != nullptr || host == "ip6-loopback";
+  if (found && !means_loopback && std::ranges::all_of(hosts, is_loopback))
+    std::ranges::for_each(own_hosts(interfaces), add);
+  return hosts;
+}
+
+Listener listen(const std::string& address, std::string_view interfaces) {
   const auto [host, port] = parse(address);
-  const bool is_loopback = host.starts_with("127.") || host == "::1";
-  int error = 0;
-  for (const std::string& own : is_loopback ? std::vector{host} : std::vector<std::string>{"::", "0.0.0.0"}) {
+  Listener listener;
+  for (const std::string& own : hosts_named(host, interfaces)) {
     const Addresses found = resolve(own, port);
-    if (!found) continue;
-    Descriptor socket(::socket(found->ai_family, SOCK_STREAM | flags, 0));
-    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-    if (found->ai_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    if (::bind(socket.get(), found->ai_addr, found->ai_addrlen) == 0 && ::listen(socket.get(), SOMAXCONN) == 0)
-      return socket;
-    error = errno;
+    const int error = found ? listen_also(listener, *found) : 0;
+    if (error == 0 || error == EADDRNOTAVAIL || error == EAFNOSUPPORT) continue;
+    fail(ErrorKind::world_failed, "World: rank 0 cannot listen at {}: {}; TILEWEFT_ROOT may name another port", address,
+         error == EADDRINUSE ? "the rank 0 of another job, or some other program, is there already"
+                             : std::generic_category().message(error));
   }
-  fail(ErrorKind::world_failed, "World: rank 0 cannot listen at {}: {}; TILEWEFT_ROOT may name another port", address,
-       std::generic_category().message(error));
+  if (!listener.empty()) return listener;
+  fail(ErrorKind::world_failed,
+       "World: rank 0 cannot listen at {}, which is not an address of its machine; set TILEWEFT_ROOT there to one that "
+       "is",
+       address);
 }
 
-int port_of(const Descriptor& listener) {
-  sockaddr_storage address{};
-  socklen_t size = sizeof address;
-  ::getsockname(listener.get(), reinterpret_cast<sockaddr*>(&address), &size);
-  return std::stoi(number_in(reinterpret_cast<const sockaddr*>(&address), false));
+int port_of(const Listener& listener) { return std::stoi(own_number(listener.front(), false)); }
+
+std::string host_of(const Descriptor& socket) {
+  constexpr std::string_view as_ipv6 = "::ffff:";
+  const std::string host = own_number(socket, true);
+  return host.starts_with(as_ipv6) ? host.substr(as_ipv6.size()) : host;
 }
 
-Descriptor accept(const Descriptor& listener) {
-  Descriptor socket(::accept4(listener.get(), nullptr, nullptr, flags));
-  if (socket.is_open()) set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-  return socket;
+bool is_loopback(std::string_view numeric_host) { return numeric_host.starts_with("127.") || numeric_host == "::1"; }
+
+Descriptor accept(const Listener& listener) {
+  for (const Descriptor& each : listener) {
+    Descriptor socket(::accept4(each.get(), nullptr, nullptr, flags));
+    if (!socket.is_open()) continue;
+    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    return socket;
+  }
+  return Descriptor();
 }
 
 Descriptor connect(const std::string& address, std::chrono::milliseconds moment) {
@@ -135,12 +177,12 @@ Descriptor connect(const std::string& address, std::chrono::milliseconds moment)
   return Descriptor();
 }
 
-std::string own_host(std::string_view wanted) {
+std::vector<std::string> own_hosts(std::string_view wanted) {
   ifaddrs* interfaces = nullptr;
   const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(::getifaddrs(&interfaces) == 0 ? interfaces : nullptr,
                                                                  ::freeifaddrs);
   for (const std::string_view rule : {"^docker,lo,virbr", "^lo", "lo"}) {
-    if (std::string host = first_host(owner.get(), wanted.empty() ? rule : wanted); !host.empty()) return host;
+    if (std::vector hosts = picked_hosts(owner.get(), wanted.empty() ? rule : wanted); !hosts.empty()) return hosts;
   }
   fail(ErrorKind::invalid_argument, "World: no network interface has an address and fits NCCL_SOCKET_IFNAME='{}'",
        wanted);

@@ -1,18 +1,40 @@
 #include "tileweft/world.hpp"
 
+#include <cstdio>
 #include <utility>
 
 #include "runtime/arguments.hpp"
 #include "runtime/driver_sharing.hpp"
 #include "world/environment.hpp"
 #include "world/exchange.hpp"
-#include "world/roster.hpp"
+#include "world/meeting.hpp"
 #include "world/split.hpp"
 #include "world/state.hpp"
 
 namespace tileweft {
 
 using detail::WorldState;
+
+namespace {
+
+/// Null for a world that has ended, and in a forked child, which must leave its parent's sockets and GPU alone.
+std::unique_ptr<WorldState> take_if_own(std::unique_ptr<WorldState>& state) {
+  WorldState* const taken = state.release();
+  return std::unique_ptr<WorldState>(taken != nullptr && !taken->is_inherited() ? taken : nullptr);
+}
+
+/// Waits for a rank's calls, and throws a failure that its program does not know of. Once the others see that the
+/// rank has left, they no longer wait for its kernels.
+void finish(const WorldState& state, bool waits_for_whole_gpu) {
+  if (state.device.is_cuda()) {
+    detail::driver::synchronize(state.device.index, state.stream.get());
+    // A graph may be replayed on any stream, and the world is not told.
+    if (waits_for_whole_gpu) detail::driver::synchronize_gpu(state.device.index);
+  }
+  if (!state.knows_of_failure) state.check();
+}
+
+}  // namespace
 
 Range shard_range(std::int64_t size, int rank, int ranks) {
   if (size < 0 || rank < 0 || rank >= ranks) {
@@ -43,26 +65,21 @@ std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks) {
 World::World(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes, const WorldOptions& options)
     : state_(detail::join_world(rank, size, device, all_gather_bytes, options)) {}
 
+World::World(std::unique_ptr<WorldState> state) : state_(std::move(state)) {}
+
 World World::meet(std::string_view name, int rank, int size, Device device, const WorldOptions& options) {
-  detail::check_rank(rank, size);
-  detail::Mesh mesh(name, rank, size, detail::timeout_seconds(options));
-  return {rank, size, device, all_gather_over(mesh), options};
+  return World(detail::meet_by_name(name, rank, size, device, options));
 }
 
 std::optional<Launcher> Launcher::from_environment() { return detail::find_launcher(detail::from_this_process); }
 
 World World::from_environment(std::optional<Device> device, const WorldOptions& options) {
-  const Launcher launcher = Launcher::from_environment().value_or(Launcher{});
+  const detail::Placement placement = detail::find_launcher(detail::from_this_process).value_or(detail::Placement{});
   if (!device) {
     const int gpus = detail::driver::gpu_count();
-    device = gpus == 0 ? Device::cpu() : Device::cuda(launcher.local_rank % gpus);
+    device = gpus == 0 ? Device::cpu() : Device::cuda(placement.local_rank % gpus);
   }
-  if (launcher.spans_machines) {
-    detail::Hub hub = detail::Hub::at(launcher, detail::timeout_seconds(options));
-    return {launcher.rank, launcher.size, *device, [&](auto mine, auto all) { hub.all_gather(mine, all); }, options};
-  }
-  if (launcher.size > 1) return meet(launcher.job, launcher.rank, launcher.size, *device, options);
-  return {0, 1, *device, [](auto mine, auto all) { std::ranges::copy(mine, all.begin()); }, options};
+  return World(detail::meet_as_launched(placement, *device, options));
 }
 
 World::World(World&& other) noexcept = default;
@@ -74,14 +91,21 @@ World& World::operator=(World&& other) noexcept {
 }
 
 World::~World() {
-  if (!state_ || !state_->stream) return;
+  const std::unique_ptr state = take_if_own(state_);
+  if (!state) return;
   try {
-    detail::driver::synchronize(state_->device.index, state_->stream.get());
-    // Once the others see that this rank has left, they no longer wait for its kernels.
-    if ((state_->watcher || state_->nccl) && !state_->shares_context)
-      detail::driver::synchronize_gpu(state_->device.index);
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken context has nothing left to wait for.
+    // A wait for the whole GPU could hold up the other threads' ranks, and a destructor may run at any point.
+    finish(*state, !state->shares_context);
+  } catch (const Error& error) {
+    // After the driver's error there may be no context left, as when the program is ending.
+    if (error.kind() != ErrorKind::world_failed) return;
+    std::fprintf(stderr, "tileweft: rank %d dropped a world that had failed, so its last results may be wrong: %s\n",
+                 state->rank, error.what());
   }
+}
+
+void World::close() {
+  if (const std::unique_ptr state = take_if_own(state_)) finish(*state, true);
 }
 
 int World::rank() const { return WorldState::of(*this).rank; }
@@ -107,7 +131,9 @@ void World::synchronize(std::optional<Stream> stream) const {
 }
 
 void World::abandon() {  // NOLINT(readability-make-member-function-const): it changes the world.
-  WorldState::of(*this).poison(
+  WorldState& state = WorldState::of(*this);
+  state.knows_of_failure = true;
+  state.poison(
       {.cause = detail::Failure::Cause::abandoned, .operation = {}, .reporter = rank(), .culprit = rank(), .call = 0});
 }
 

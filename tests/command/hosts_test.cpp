@@ -17,11 +17,11 @@ using TwoHosts = OnGpu;
 std::array<Outcome, 2> run_on_two_hosts(const std::string& arguments, const std::string& prelude = "") {
   const int port = detail::tcp::port_of(detail::tcp::listen("127.0.0.1:0"));
   const auto run_rank = [&](int rank) {
-    return run(
-        Scratch(), arguments,
-        fmt::format("TILEWEFT_RANK={0} TILEWEFT_WORLD_SIZE=2 TILEWEFT_LOCAL_RANK=0 TILEWEFT_LOCAL_SIZE=1 "
-                    "TILEWEFT_ROOT=127.0.0.1:{1} NCCL_HOSTID=host{0} NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 {2}",
-                    rank, port, prelude));
+    return run(Scratch(), arguments,
+               fmt::format("TILEWEFT_RANK={0} TILEWEFT_WORLD_SIZE=2 TILEWEFT_LOCAL_RANK=0 TILEWEFT_LOCAL_SIZE=1 "
+                           "TILEWEFT_JOB=hosts{1} TILEWEFT_ROOT=127.0.0.1:{1} NCCL_HOSTID=host{0} "
+                           "NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 {2}",
+                           rank, port, prelude));
   };
   std::future second = std::async(std::launch::async, run_rank, 1);
   return {run_rank(0), second.get()};
@@ -52,6 +52,11 @@ TEST(TwoHostsOnTheCpu, MeetAndAreRefused) {
   }
   EXPECT_THAT(run(Scratch(), "selftest --device cpu", "TILEWEFT_TRANSPORT=mail").error,
               HasSubstr("must be memory or nccl"));
+}
+
+TEST(TwoHostsOnTheCpu, NeedARoot) {
+  EXPECT_THAT(run(Scratch(), "selftest --device cpu", "RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1").error,
+              HasSubstr("TILEWEFT_ROOT must be"));
 }
 
 TEST_F(TwoHosts, SayWhenNcclIsMissing) {

@@ -7,7 +7,6 @@
 #include "tests/command/run.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/errors.hpp"
-#include "world/mesh.hpp"
 
 namespace tileweft::test {
 namespace {
@@ -91,18 +90,14 @@ TEST(MeetingPoints, RefuseASecondOfOneRankAndAnotherSize) {
   const std::string name = unique_name();
   const auto join = [&](int rank, int size) -> std::string {
     try {
-      detail::Mesh(name, rank, size, 60).all_gather({});
+      World::meet(name, rank, size, Device::cpu(), {.heap_bytes = 0});
       return "";
     } catch (const Error& error) {
       return error.what();
     }
   };
   std::array twins{std::async(std::launch::async, join, 0, 2), std::async(std::launch::async, join, 0, 2)};
-  int first = 0;
-  while (twins.at(first).wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) first = 1 - first;
-  EXPECT_THAT(twins.at(first).get(), HasSubstr("another process is already rank 0"));
-  EXPECT_THAT(join(1, 2), "");
-  EXPECT_THAT(twins.at(1 - first).get(), "");
+  for (std::future<std::string>& twin : twins) EXPECT_THAT(twin.get(), HasSubstr("two processes are rank 0"));
 
   auto larger = std::async(std::launch::async, join, 0, 3);
   EXPECT_THAT(join(1, 2), HasSubstr("the size is 2 on rank 1, but 3 on rank 0"));

@@ -1,5 +1,6 @@
 #include <cmath>
 #include <future>
+#include <latch>
 #include <stdexcept>
 #include <thread>
 
@@ -7,6 +8,7 @@
 #include "tests/support/devices.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/trial.hpp"
+#include "tileweft/collectives.hpp"
 #include "world/thread_group.hpp"
 
 namespace tileweft::test {
@@ -15,6 +17,7 @@ namespace {
 using namespace std::chrono_literals;
 
 TILEWEFT_SUITE_ON_EACH_DEVICE(Worlds);
+using WorldsOnAGpu = OnGpu;
 
 constexpr ErrorKind failed = ErrorKind::world_failed;
 constexpr WorldOptions patient{.heap_bytes = 1U << 20U, .timeout = 1000s};
@@ -72,6 +75,47 @@ TEST_P(Worlds, ReleaseTheOthersWhenARankThrows) {
     EXPECT_TRUE(refuses([&] { run_and_wait(trial, world); }, "rank 1 has left", failed));
   };
   EXPECT_THROW(run_ranks({device(), device()}, body, patient), std::logic_error);
+}
+
+TEST_P(Worlds, ReportAFailureOnceWhenTheyEnd) {
+  std::latch has_failed(4);
+  const auto body = [&](World& world) {
+    const int rank = world.rank();
+    if (rank == 0) world.abandon();
+    has_failed.arrive_and_wait();
+    if (rank == 1) {
+      EXPECT_TRUE(refuses([&] { world.check(); }, "rank 0 has left", failed));
+    } else if (rank == 2) {
+      EXPECT_TRUE(refuses([&] { world.close(); }, "rank 0 has left", failed));
+    } else if (rank == 3) {
+      const World dropped = std::move(world);
+      return;
+    }
+    world.close();
+    EXPECT_TRUE(refuses([&] { world.check(); }, "closed"));
+  };
+  testing::internal::CaptureStderr();
+  EXPECT_NO_THROW(run_ranks(std::vector(4, device()), body, patient));
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::MatchesRegex("tileweft: rank 3 dropped a world that had failed[^\n]*rank 0 has left[^\n]*\n"));
+}
+
+TEST_F(WorldsOnAGpu, ReportALastCallThatFailsOnAnotherStream) {
+  const std::shared_ptr stream = detail::driver::create_stream(gpu.index);
+  for (const bool is_replayed : {false, true}) {
+    for (const bool closes : {false, true}) {
+      std::function<void()> call;
+      const auto body = [&](World& world) {
+        if (world.rank() == 1) return;
+        call = [&] { barrier(world, {}, stream.get()); };
+        if (is_replayed) call = detail::driver::capture(gpu.index, stream.get(), call);
+        call();
+        if (!closes) return;
+        EXPECT_TRUE(refuses([&] { world.close(); }, "waited 0.2 s for rank 1", failed));
+      };
+      EXPECT_TRUE(refuses([&] { run_ranks({gpu, gpu}, body, {1U << 20U, 200ms}); }, "for rank 1", failed));
+    }
+  }
 }
 
 TEST_P(Worlds, ShareOneRanksSetUpErrorWithAll) {

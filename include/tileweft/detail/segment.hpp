@@ -45,7 +45,7 @@ enum class Operation : std::uint8_t {
 
 /// Why a world failed. It packs into one word, so that one store publishes all of it; 0 is a healthy world.
 struct Failure {
-  enum class Cause : std::uint8_t { timeout = 1, mismatch, abandoned, no_atomics, too_many_blocks, transport };
+  enum class Cause : std::uint8_t { timeout = 1, mismatch, abandoned, no_atomics, too_many_blocks, transport, claimed };
 
   Cause cause;
   Operation operation;

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+// The processes that started this one, as /proc tells of them.
+
+namespace tileweft::detail {
+
+struct Process {
+  pid_t id;
+  std::uint64_t start;  ///< In clock ticks since the machine started. Some sandboxes give 0 for every process.
+
+  [[nodiscard]] double age_seconds() const;
+};
+
+/// This process, its parent, and so on.
+std::vector<Process> lineage();
+
+/// How a launcher started this rank.
+struct Origin {
+  Process launcher;
+  Process child;  ///< This process, or the script that wraps it.
+};
+
+/// The launcher is the nearest ancestor that was not itself started with this value of the variable `name`. Nothing if
+/// this process was not started with it either.
+std::optional<Origin> origin_of(const std::string& name, const std::string& value);
+
+}  // namespace tileweft::detail
