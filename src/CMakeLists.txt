@@ -7,7 +7,8 @@ add_library(tileweft_host OBJECT
   conv/reference.cpp conv/wgrad.cpp
   cpu/parallel_for.cpp cpu/tiles.cpp cpu/vectorized.cpp
   gemm/choice.cpp gemm/cost_model.cpp gemm/cpu.cpp gemm/gemm.cpp gemm/plan.cpp gemm/problem.cpp gemm/reference.cpp
-  io/files.cpp io/json.cpp io/pattern.cpp io/safetensors.cpp io/settings.cpp io/tensor_folder.cpp
+  io/files.cpp io/json.cpp io/json_reader.cpp io/pattern.cpp io/pattern_list.cpp io/safetensors.cpp io/settings.cpp
+  io/tensor_folder.cpp
   kernels/copy.cpp kernels/loop_plan.cpp kernels/loop_setup.cpp kernels/placement.cpp
   parallel/delivery.cpp parallel/gather_gemm.cpp parallel/ranks_decode.cpp parallel/route.cpp
   parallel/scatter_gemm.cpp parallel/w4a16_all_reduce.cpp
@@ -17,6 +18,7 @@ add_library(tileweft_host OBJECT
   w4a16/cost_model.cpp w4a16/cpu.cpp w4a16/dequantize.cpp w4a16/export.cpp w4a16/formats.cpp w4a16/gather.cpp
   w4a16/host.cpp w4a16/layout.cpp w4a16/packed_weight.cpp w4a16/packing.cpp w4a16/plan.cpp w4a16/problem.cpp
   w4a16/quantize.cpp w4a16/reference.cpp w4a16/shard.cpp w4a16/w4a16.cpp w4a16/weight.cpp
+  w4a16/gptq_zeros.cpp w4a16/known_settings.cpp w4a16/zero_statistics.cpp
   world/barrier.cpp world/collectives.cpp world/environment.cpp world/exchange.cpp world/heap.cpp
   world/host_meeting.cpp world/join.cpp world/mesh.cpp world/roster.cpp world/run_collective.cpp world/run_ranks.cpp
   world/segment_memory.cpp world/sockets.cpp world/state.cpp world/sum.cpp world/symmetric.cpp world/thread_group.cpp

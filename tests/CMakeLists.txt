@@ -24,7 +24,8 @@ add_executable(tileweft_tests
   command/w4a16_command_test.cpp command/wgrad_command_test.cpp
   operations/large_test.cpp
   support/checkpoint_files.cpp unit/checkpoint_config_test.cpp unit/checkpoint_fixtures_test.cpp
-  unit/checkpoint_fuzz_test.cpp unit/checkpoint_test.cpp unit/pattern_test.cpp
+  unit/checkpoint_fuzz_test.cpp unit/checkpoint_test.cpp unit/gptq_zeros_test.cpp unit/json_test.cpp
+  unit/pattern_test.cpp
   support/plain_weight.cpp unit/quantized_formats_test.cpp unit/quantized_test.cpp
   unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
   unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp unit/w4a16_packing_test.cpp

@@ -16,7 +16,7 @@ struct CheckpointState;
 }
 
 struct CheckpointOptions {
-  /// It applies only if the checkpoint's format is `QuantFormat::gptq`.
+  /// It applies only to a checkpoint in GPTQ's layout.
   GptqZeros gptq_zeros = GptqZeros::automatic;
   /// Exactly the safetensors files to read, each absolute or relative to the folder. Empty: those that transformers
   /// would read.
@@ -27,6 +27,7 @@ struct CheckpointOptions {
 struct LayerInfo {
   /// As in "model.layers.0.mlp.down_proj".
   std::string name = {};
+  /// As the config names it. `weight` also judges the version of GPTQ by the tensors.
   QuantFormat format = QuantFormat::gptq;
   std::int64_t n = 0;
   std::int64_t k = 0;
@@ -35,7 +36,8 @@ struct LayerInfo {
   /// Whether its `g_idx` takes the inputs out of order, whatever the config says.
   bool act_order = false;
   bool has_bias = false;
-  /// Set if this is a kind of layer that `weight` refuses, such as one of 8 bits. The sizes are then 0.
+  /// Set if this is a kind of layer that `weight` refuses, such as one of 8 bits or with an adapter. The sizes are then
+  /// 0.
   std::optional<std::string> refusal = std::nullopt;
   /// The full names of the tensors that belong to it, its bias included.
   std::vector<std::string> tensors = {};
@@ -57,7 +59,7 @@ class TILEWEFT_API Checkpoint {
   /// The quantised layers by name, with layer 2 before layer 10. It checks their shapes, and reads no weights.
   [[nodiscard]] std::vector<LayerInfo> layers() const;
 
-  /// Reads one layer, or only a part of it, into memory of its own. Show its `warnings` to the user.
+  /// Reads one layer, or only a part of it, into memory of its own.
   [[nodiscard]] QuantizedWeight weight(const std::string& layer, const WeightPart& part = {}) const;
   /// [N], if the layer has one. It is a view like those of `tensor`.
   [[nodiscard]] std::optional<ConstTensor> bias(const std::string& layer) const;

@@ -26,13 +26,14 @@ struct WeightData;
 ///     float_zero           [N, K/8]     [N, groups, 2]   none              each pair is a zero and a scale
 enum class QuantFormat : std::uint8_t { gptq, gptq_v2, awq, compressed_tensors, float_zero };
 
-/// How to read the zeros of `QuantFormat::gptq`, whose writers disagree on what 0 less one is.
+/// How to read GPTQ's zeros. `borrow`, `wrap` and `add_one` are for version 1, whose writers disagree on what 0 less
+/// one is. They apply to `gptq_v2` only if its tensors look like version 1.
 enum class GptqZeros : std::uint8_t {
-  automatic,  ///< As `borrow`, with a warning if the stored zeros leave room for doubt.
+  automatic,  ///< As the tensors show, or else as the format says. Throws if that leaves doubt.
   borrow,     ///< Add 0x11111111 to each word: right for GPTQModel and auto-round.
   wrap,       ///< Add one to each zero, modulo 16.
   add_one,    ///< Add one to each zero, so that 15 is 16.
-  as_stored,  ///< Add nothing: the checkpoint is really `gptq_v2`.
+  as_stored,  ///< Add nothing: the tensors are version 2, whatever they look like.
 };
 
 /// A weight in a public layout: host tensors with any strides. For a batch of weights, `qweight` has a leading
@@ -45,7 +46,7 @@ struct QuantizedTensors {
   std::optional<ConstTensor> zeros = std::nullopt;
   /// [K], the group of each input. Unset: input k is in group k / `group_size`.
   std::optional<ConstTensor> g_idx = std::nullopt;
-  /// -1 for the whole row. Unset: K over the number of groups, which must then divide it.
+  /// -1 for the whole row. It may be unset if there is a `g_idx`, or if the shapes leave only one plausible size.
   std::optional<std::int64_t> group_size = std::nullopt;
   /// K, if it ends inside a word and there is no `g_idx`.
   std::optional<std::int64_t> k = std::nullopt;
@@ -65,7 +66,7 @@ class TILEWEFT_API QuantizedWeight {
   [[nodiscard]] Dims sizes() const;
   [[nodiscard]] std::int64_t groups() const;
   [[nodiscard]] DType scale_dtype() const;
-  /// What was doubtful about its tensors. A program should show these to its user.
+  /// What was rounded when its tensors were read. A program should show these to its user.
   [[nodiscard]] const std::vector<std::string>& warnings() const;
 
   /// The part for a column-parallel layer: these outputs.
@@ -76,7 +77,8 @@ class TILEWEFT_API QuantizedWeight {
   [[nodiscard]] bool can_join(const QuantizedWeight& other) const;
 
   /// Contiguous tensors from which this weight is made again exactly, always with a `g_idx`. They are `gptq_v2`, or
-  /// `float_zero` if a zero is not a whole number from 0 to 15.
+  /// `float_zero` if a zero is not a whole number from 0 to 15. Codes, zeros and scales that would look like GPTQ
+  /// version 1 are mirrored, which changes no value.
   [[nodiscard]] QuantizedTensors tensors() const;
 
   [[nodiscard]] const detail::WeightData& data() const { return *data_; }

@@ -1,4 +1,7 @@
+#include <filesystem>
+
 #include "python/native/bindings.hpp"
+#include "python/native/text.hpp"
 #include "tileweft/error.hpp"
 
 namespace tileweft::python {
@@ -10,11 +13,15 @@ PyObject* exception_for(ErrorKind kind) {
   return kind == ErrorKind::wrong_type ? PyExc_TypeError : PyExc_RuntimeError;
 }
 
+void set_error(PyObject* type, const char* message) { PyErr_SetObject(type, readable(message).ptr()); }
+
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    PyErr_SetString(exception_for(error.kind()), error.what());
+    set_error(exception_for(error.kind()), error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    set_error(PyExc_OSError, error.what());
   }
 }
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "python/native/bindings.hpp"
+#include "python/native/text.hpp"
 #include "python/native/views.hpp"
 #include "tileweft/checkpoint.hpp"
 
@@ -17,6 +18,12 @@ namespace {
 namespace nb = nanobind;
 
 std::vector<std::int64_t> as_list(const Dims& sizes) { return {sizes.begin(), sizes.end()}; }
+
+/// A name that is not Unicode, as `os.fsdecode` gives, is then reported like any other that the files lack.
+std::string name_of(const nb::str& name) {
+  const auto bytes = nb::cast<nb::bytes>(name.attr("encode")("utf-8", "backslashreplace"));
+  return {bytes.c_str(), bytes.size()};
+}
 
 using Span = std::optional<std::pair<std::int64_t, std::int64_t>>;
 
@@ -40,9 +47,9 @@ nb::object copy_of(const std::optional<ConstTensor>& from, nb::handle empty) {
   return copy;
 }
 
-nb::object read_tensor(const Checkpoint& checkpoint, const std::string& name, const Span& outputs, const Span& inputs,
+nb::object read_tensor(const Checkpoint& checkpoint, const nb::str& name, const Span& outputs, const Span& inputs,
                        nb::handle empty) {
-  ConstTensor view = checkpoint.tensor(name);
+  ConstTensor view = checkpoint.tensor(name_of(name));
   if (const std::optional<Range> range = range_of(outputs)) view = view.slice(0, *range);
   if (const std::optional<Range> range = range_of(inputs)) view = view.slice(1, *range);
   return copy_of(view, empty);
@@ -108,22 +115,25 @@ void bind_checkpoint(nb::module_& module) {
              nb::list layers;
              for (const LayerInfo& layer : checkpoint.layers())
                layers.append(nb::make_tuple(static_cast<int>(layer.format), layer.name, layer.n, layer.k,
-                                            layer.group_size, layer.act_order, layer.has_bias, layer.refusal,
-                                            layer.tensors));
+                                            layer.group_size, layer.act_order, layer.has_bias,
+                                            layer.refusal ? readable(*layer.refusal) : nb::none(), layer.tensors));
              return layers;
            })
       .def(
           "weight",
-          [](const Checkpoint& checkpoint, const std::string& layer, const Span& outputs, const Span& inputs) {
-            return checkpoint.weight(layer, {range_of(outputs), range_of(inputs)});
+          [](const Checkpoint& checkpoint, const nb::str& layer, const Span& outputs, const Span& inputs) {
+            const std::string name = name_of(layer);
+            const nb::gil_scoped_release released;
+            return checkpoint.weight(name, {range_of(outputs), range_of(inputs)});
           },
-          given, optional, optional, nb::call_guard<nb::gil_scoped_release>())
+          given, optional, optional)
       .def("tensor_names", &Checkpoint::tensor_names)
-      .def("contains", &Checkpoint::contains)
-      .def("bias", [](const Checkpoint& checkpoint, const std::string& layer,
-                      nb::handle empty) { return copy_of(checkpoint.bias(layer), empty); })
-      .def("sizes",
-           [](const Checkpoint& checkpoint, const std::string& name) { return as_list(checkpoint.tensor(name).sizes); })
+      .def("contains",
+           [](const Checkpoint& checkpoint, const nb::str& name) { return checkpoint.contains(name_of(name)); })
+      .def("bias", [](const Checkpoint& checkpoint, const nb::str& layer,
+                      nb::handle empty) { return copy_of(checkpoint.bias(name_of(layer)), empty); })
+      .def("sizes", [](const Checkpoint& checkpoint,
+                       const nb::str& name) { return as_list(checkpoint.tensor(name_of(name)).sizes); })
       .def("tensor", read_tensor, given, optional, optional, given);
   module.def("open_checkpoint",
              [](const std::filesystem::path& folder, int gptq_zeros, const std::vector<std::filesystem::path>& files) {

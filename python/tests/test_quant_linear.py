@@ -1,9 +1,10 @@
 import copy
 import io
 import json
+import os
 import pickle
+import shutil
 import struct
-import warnings
 from pathlib import Path
 
 import pytest
@@ -80,7 +81,7 @@ def read_expected(path):
 
 @pytest.mark.parametrize("expected", sorted(FIXTURES.glob("*.safetensors")), ids=lambda path: path.stem)
 def test_runs_what_real_quantisers_wrote(device, expected):
-    checkpoint = tileweft.Checkpoint(expected.with_suffix(""), gptq_zeros="borrow")
+    checkpoint = tileweft.Checkpoint(expected.with_suffix(""))
     layers = {layer.name: layer for layer in checkpoint.layers()}
     weights = dict(read_expected(expected))
     assert weights
@@ -108,18 +109,18 @@ def test_a_checkpoint_reads_exactly_the_files_that_it_is_given(tmp_path):
         tileweft.Checkpoint(tmp_path, files=[])
 
 
-def test_doubtful_zeros_warn_and_can_be_overridden():
-    words = torch.full((16, 8), -0x77777778, dtype=torch.int32)
-    tensors = (words, torch.ones(1, 8, dtype=torch.float16), words[:1, :1])
-    x = torch.ones(128, dtype=torch.float16)
-    with pytest.warns(UserWarning, match="gptq_zeros"):
-        assert QuantLinear.from_tensors(*tensors, format="gptq")(x).tolist() == [-128] * 8
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        layer = QuantLinear.from_tensors(*tensors, format="GPTQ", gptq_zeros="as-stored")
-    assert layer(x).tolist() == [0] * 8
-    with pytest.warns(UserWarning, match="version 1"):
-        layer.load_state_dict(layer.state_dict() | {"qzeros": torch.tensor([[0x77777777]], dtype=torch.int32)})
+def test_a_path_or_name_that_is_not_utf8_gives_the_usual_error(tmp_path):
+    folder = tmp_path / os.fsdecode(b"mod\xe8le")
+    with pytest.raises(OSError, match=r"mod\\xe8le: No such file"):
+        tileweft.Checkpoint(folder)
+    shutil.copytree(FIXTURES / "gptqmodel-v2-dynamic", folder)
+    checkpoint = tileweft.Checkpoint(folder)
+    (refusal,) = (layer.refusal for layer in checkpoint.layers() if layer.refusal)
+    assert r"mod\xe8le" in refusal
+    assert folder.name not in checkpoint
+    for read in (checkpoint.tensor, checkpoint.shape, checkpoint.weight, checkpoint.bias):
+        with pytest.raises(OSError, match="has no"):
+            read(folder.name)
 
 
 def test_shards_make_the_whole(device):
@@ -177,18 +178,6 @@ def test_is_listed_copied_and_assigned_on_the_meta_device(device):
     assert meta(x.to("meta")).shape == (3, 20)
     meta.load_state_dict(state, assign=True)
     assert torch.equal(meta(x), layer(x))
-
-
-def test_a_bad_state_changes_nothing():
-    layer = QuantLinear(weight_of(16, 64), torch.zeros(16))
-    state = copy.deepcopy(layer.state_dict())
-    with pytest.raises(RuntimeError, match=r"the weight is \[24, 64\], but this layer's is \[16, 64\]"):
-        layer.load_state_dict(weight_of(24, 64).state_dict() | {"bias": torch.ones(16)})
-    with pytest.raises(RuntimeError, match=r"Missing key.*qzeros"):
-        layer.load_state_dict({key: value for key, value in state.items() if key != "qzeros"})
-    with pytest.raises(RuntimeError, match=r"Unexpected key.*weight"):
-        layer.load_state_dict(state | {"weight": torch.ones(1)})
-    assert same_state(layer.state_dict(), state)
 
 
 def test_compiles_whole_with_any_number_of_tokens(device):

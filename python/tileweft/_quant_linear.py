@@ -1,6 +1,6 @@
 """A linear layer whose weight has 4 bits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from tileweft._eager import (
     may_skip_dispatcher,
     refuse_tangents,
 )
+from tileweft._graph_use import graph_that_uses, note_use
 from tileweft._quantized import STATE_KEYS, Format, GptqZeros, QuantizedWeight
 from tileweft._w4a16_ops import w4a16_op, w4a16_out_op
 
@@ -36,6 +37,42 @@ def _pack(weight: QuantizedWeight, device: torch.device) -> tuple[Tensor, tuple[
     return packed.to(device), tuple(description)
 
 
+def _require_whole_weight(given: Mapping[str, object], missing: list[str], unexpected: list[str]) -> None:
+    """Even a load that is not strict must not pass over a weight that it was given."""
+    if other := [name for name in unexpected if name.startswith("weight")]:
+        raise ValueError(
+            f"{other[0]} cannot be loaded into a 4-bit layer; load the state_dict() of a QuantizedWeight, which "
+            "tileweft.quantize makes from a dense weight, and QuantizedWeight.from_tensors from other layouts"
+        )
+    lacking = [name for name in missing if name != "bias"]
+    if lacking and any(name in given for name in STATE_KEYS):
+        raise ValueError(
+            f"the weight lacks {', '.join(lacking)}; for other layouts, load the state_dict() of what "
+            "QuantizedWeight.from_tensors makes"
+        )
+
+
+def _read_weight(state: Mapping[str, Tensor], version: int | None) -> QuantizedWeight:
+    """Version 1 of this module did not mirror a weight that looks like GPTQ version 1, so doubt is settled for it."""
+    try:
+        return QuantizedWeight.from_state_dict(state)
+    except ValueError as error:
+        if version == 1 and "look like version 1" in str(error):
+            return QuantizedWeight.from_state_dict(state, "as_stored")
+        if "gptq_zeros" in str(error):
+            raise ValueError(
+                f"{error}; pass it to QuantizedWeight.from_state_dict, and load that state_dict()"
+            ) from None
+        raise
+
+
+def _as_parameter(tensor: Tensor, requires_grad: bool) -> torch.nn.Parameter:
+    if isinstance(tensor, torch.nn.Parameter):
+        tensor.requires_grad_(requires_grad)
+        return tensor
+    return torch.nn.Parameter(tensor, requires_grad)
+
+
 class QuantLinear(torch.nn.Module):
     """`torch.nn.Linear` with a frozen weight of 4 bits, for inputs of float16 or bfloat16.
 
@@ -45,6 +82,8 @@ class QuantLinear(torch.nn.Module):
 
     bias: torch.nn.Parameter | None
     _packed: Tensor
+    _loads_strictly = False
+    _version = 2  # The state of version 1 may look like GPTQ's version 1; see `_read_weight`.
 
     def __init__(
         self, weight: QuantizedWeight, bias: Tensor | None = None, *, device: torch.device | str | int | None = None
@@ -99,6 +138,12 @@ class QuantLinear(torch.nn.Module):
             raise RuntimeError("QuantLinear: a layer on the meta device has no weight to copy")
         return QuantizedWeight(_core.unpack(self._packed, self._description))
 
+    def _operands(self) -> tuple[Tensor, tuple[int, ...]]:
+        """The packed words and their description, for a launch. It notes a graph that comes to depend on them."""
+        packed = self._packed
+        note_use(self, packed)
+        return packed, self._description
+
     def forward(
         self,
         input: Tensor,
@@ -110,7 +155,7 @@ class QuantLinear(torch.nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Returns `alpha * input @ W.mT + beta * c + bias`. The keywords are those of `tileweft.gemm`."""
-        packed, bias = self._packed, self.bias
+        (packed, _), bias = self._operands(), self.bias
         if not isinstance(input, Tensor) or input.dim() == 0:
             raise TypeError("QuantLinear: input must be a tensor of one dimension or more")
         if input.dim() == 1:
@@ -174,6 +219,14 @@ class QuantLinear(torch.nn.Module):
         destination.update({prefix + name: tensor for name, tensor in self._weight_state().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:  # noqa: ANN401
+        """As `torch.nn.Module`'s, but a load that fails changes nothing."""
+        self._loads_strictly = strict  # PyTorch tells `_load_from_state_dict` that every load is strict.
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        finally:
+            del self._loads_strictly
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -184,34 +237,66 @@ class QuantLinear(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        own = {name: state_dict[prefix + name] for name in STATE_KEYS if prefix + name in state_dict}
-        needed = ("qweight", "g_idx", *(() if "zero_scale" in own else ("qzeros", "scales")))
-        missing = [prefix + name for name in needed if name not in own]
-        missing_keys.extend(missing)
-        if not missing:
-            try:
-                self._load(own, state_dict.get(prefix + "bias"), local_metadata.get("assign_to_params_buffers", False))
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"{prefix}qweight: {error}")
-                return
-        rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in own}
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        """Checks and packs everything before it changes anything."""
+        errors = len(error_msgs)
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        biases = () if self.bias is None else ("bias",)
+        needed = ("qweight", "g_idx", *(("zero_scale",) if "zero_scale" in given else ("qzeros", "scales")), *biases)
+        missing = [name for name in needed if name not in given]
+        unexpected = [name for name in given if name not in needed]
+        missing_keys.extend(prefix + name for name in missing)
+        unexpected_keys.extend(prefix + name for name in unexpected)
+        try:
+            _require_whole_weight(given, missing, unexpected)
+            if len(error_msgs) == errors and not (self._loads_strictly and (missing or unexpected)):
+                bias = given.get("bias") if biases else None
+                weight = _read_weight(given, local_metadata.get("version")) if "qweight" in given else None
+                leader = given.get("qweight" if bias is None else "bias")
+                self._load(weight, bias, leader if local_metadata.get("assign_to_params_buffers") else None)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"{prefix}qweight: {error}")
 
-    def _load(self, state: dict[str, Tensor], bias: Tensor | None, assign: bool) -> None:
-        weight = QuantizedWeight.from_state_dict(state)
-        if weight.shape != self._shape:
-            raise ValueError(f"the weight is {list(weight.shape)}, but this layer's is {list(self._shape)}")
-        device = self._packed.device
-        if assign and (bias is not None or self._packed.is_meta):  # The weight goes where the bias is about to.
-            device = (state["qweight"] if bias is None else bias).device
-        packed, description = _pack(weight, device)
-        self._groups = weight._native.groups()
-        if assign or description != self._description:
+    def _load(self, weight: QuantizedWeight | None, bias: Tensor | None, assigned: Tensor | None) -> None:
+        """With `assign=True`, `assigned` is the tensor whose device the layer is to take."""
+        if bias is not None:
+            check_tensors(bias=bias)
+            if bias.shape != (self.out_features,):
+                raise ValueError(f"bias is {list(bias.shape)}, but this layer's is [{self.out_features}]")
+            if bias.is_meta and assigned is None and not self._packed.is_meta:
+                raise ValueError("bias is on the meta device, so it has no values to load")
+        graph = graph_that_uses(self, self._packed)
+        # A graph must see the new values, so its memory is kept.
+        replaces = assigned is not None and graph is None
+        packed, description, groups = self._packed, self._description, self._groups
+        if weight is not None:
+            if weight.shape != self._shape:
+                raise ValueError(f"the weight is {list(weight.shape)}, but this layer's is {list(self._shape)}")
+            device = packed.device
+            if assigned is not None and replaces and (bias is not None or packed.is_meta):
+                device = assigned.device
+            (packed, description), groups = _pack(weight, device), weight._native.groups()
+        packs_alike = description == self._description and packed.device == self._packed.device
+        if graph is not None and not packs_alike:
+            raise ValueError(
+                f"{graph} uses this layer's memory, but the new weight has other groups, zeros or type of scale and "
+                "does not fit there; load it into a copy.deepcopy of the layer, and capture or export that"
+            )
+
+        if bias is not None and self.bias is not None:
+            if replaces:
+                self.bias = _as_parameter(bias, self.bias.requires_grad)
+            else:
+                with torch.no_grad():
+                    self.bias.copy_(bias)
+        self._groups = groups
+        if not packs_alike or (replaces and weight is not None):
             self._packed, self._description = packed, description
-            return
-        self._packed.copy_(packed)  # In place, for the graphs that have captured it.
-        if packed.is_cuda:
-            torch.cuda.current_stream(packed.device).synchronize()
+        elif weight is not None:
+            self._packed.copy_(packed)
+            if packed.is_cuda:
+                torch.cuda.current_stream(packed.device).synchronize()
 
     def __getstate__(self) -> dict[str, Any]:
         """The weight goes as its tensors, with an empty one that marks the device, so that `map_location` moves it."""
@@ -226,7 +311,8 @@ class QuantLinear(torch.nn.Module):
         tensors = state.pop("weight", None)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if tensors is not None:
-            self._packed, self._description = _pack(QuantizedWeight.from_state_dict(tensors), self._packed.device)
+            weight = QuantizedWeight.from_state_dict(tensors, "as_stored")
+            self._packed, self._description = _pack(weight, self._packed.device)
 
 
 # Pickles name the class by this module.

@@ -67,10 +67,11 @@ class QuantizedWeight:
             scales: For `float_zero`, pairs of a zero and a scale.
             qzeros: None if every zero is 8.
             g_idx: The group of each input, if they are out of order.
-            format: `gptq` is version 1, whose zeros are stored less one.
-            group_size: -1 for the whole row. It is needed only if the last group is short and there is no `g_idx`.
+            format: `gptq` is version 1, whose zeros are stored less one. Tensors that plainly are of the other
+                version are read as that.
+            group_size: -1 for the whole row. It is needed if there is no `g_idx` and the shapes fit several sizes.
             in_features: Needed only if it is not a multiple of 8 and there is no `g_idx`.
-            gptq_zeros: Overrides how the zeros of `gptq` are read.
+            gptq_zeros: How GPTQ's zeros are read. It is needed where the tensors leave that in doubt.
         """
         optional = {name: x for name, x in (("qzeros", qzeros), ("g_idx", g_idx)) if x is not None}
         check_tensors(qweight=qweight, scales=scales, **optional)
@@ -90,14 +91,13 @@ class QuantizedWeight:
         )
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor]) -> "QuantizedWeight":
-        """The inverse of `state_dict`."""
+    def from_state_dict(cls, state: Mapping[str, Tensor], gptq_zeros: GptqZeros = "automatic") -> "QuantizedWeight":
+        """The inverse of `state_dict`. It also reads GPTQ version 1, if the tensors or `gptq_zeros` say so."""
         if "zero_scale" in state:
             return cls.from_tensors(state["qweight"], state["zero_scale"], None, state["g_idx"], format="float_zero")
-        zeros = state.get("qzeros")
-        if zeros is not None and zeros.numel() > 0 and zeros.dtype == torch.int32 and (zeros == 0x77777777).all():
-            warnings.warn("every zero is 7, as in GPTQ version 1; for that, use from_tensors", stacklevel=2)
-        return cls.from_tensors(state["qweight"], state["scales"], zeros, state["g_idx"], format="gptq_v2")
+        tensors = (state["qweight"], state["scales"], state.get("qzeros"), state["g_idx"])
+        is_automatic = value_of("gptq_zeros", gptq_zeros, GptqZeros) == 0
+        return cls.from_tensors(*tensors, format="gptq_v2" if is_automatic else "gptq", gptq_zeros=gptq_zeros)
 
     def state_dict(self) -> dict[str, Tensor]:
         """`qweight`, `qzeros`, `scales` and `g_idx` of `gptq_v2`.
@@ -131,7 +131,7 @@ class QuantizedWeight:
         return QuantizedWeight(_core.join_columns([_native_of("join_columns", weight) for weight in weights]))
 
     def __reduce__(self) -> tuple[Callable[..., "QuantizedWeight"], tuple[Any, ...]]:
-        return QuantizedWeight.from_state_dict, (self.state_dict(),)
+        return QuantizedWeight.from_state_dict, (self.state_dict(), "as_stored")
 
     def __repr__(self) -> str:
         return f"QuantizedWeight(shape={list(self.shape)}, groups={self._native.groups()})"

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string_view>
 
 namespace tileweft::detail {
 
@@ -13,6 +14,7 @@ class MappedFile {
   explicit MappedFile(const std::filesystem::path& path);
 
   [[nodiscard]] std::span<const std::byte> bytes() const { return {data_.get(), size_}; }
+  [[nodiscard]] std::string_view text() const { return {reinterpret_cast<const char*>(data_.get()), size_}; }
 
  private:
   std::shared_ptr<std::byte> data_;

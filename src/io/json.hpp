@@ -11,13 +11,11 @@ namespace tileweft::detail {
 /// Objects keep the order of their keys. Finding one key takes a search, so walk a large object instead.
 using Json = nlohmann::ordered_json;
 
-/// Throws, with a phrase such as "it is not a JSON object", on bad syntax, a repeated key or absurd nesting.
-Json parse_object(std::string_view text, std::string_view subject = "it");
-
-/// Reads a file of one object as Python writes it, in which NaN and Infinity may stand. They become null.
+/// Reads a file of one object. Throws on bad syntax, a repeated key, or more values than any config has.
 Json read_object(const std::filesystem::path& path);
 
-/// A value for a message: escaped so that it stays on one line, and cut short if it is long.
-std::string quote(const Json& value);
+/// A text for a message: escaped so that it stays on one line, and cut short if it is long.
+std::string quote(std::string_view text);
+std::string quote_value(const Json& value);
 
 }  // namespace tileweft::detail

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <charconv>
+#include <iterator>
+#include <utility>
 
 #include "io/json.hpp"
 #include "runtime/fail.hpp"
@@ -24,7 +26,7 @@ constexpr int unlimited = Pattern::max_name_bytes + 1;
 constexpr int max_steps = 100'000;
 
 Bytes between(unsigned char first, unsigned char last) { return ~Bytes() >> (255 - last + first) << first; }
-Bytes only(char byte) { return between(byte, byte); }
+Bytes only(char byte) { return Bytes().set(static_cast<unsigned char>(byte)); }
 Bytes word_bytes() { return between('0', '9') | between('a', 'z') | between('A', 'Z') | only('_'); }
 
 class Parser {
@@ -75,7 +77,10 @@ class Parser {
     if (take("\\b")) return {.kind = Kind::boundary};
     if (take(".")) return {.kind = Kind::byte, .bytes = ~Bytes()};
     if (take("*") || take("+") || take("?") || take("{")) refuse("a repeat has nothing to repeat");
-    return {.kind = Kind::byte, .bytes = literal()};
+    const Bytes bytes = literal();
+    const char last = *(rest_.data() - 1);
+    const bool is_plain = bytes == only(last) && last != Pattern::any_bytes;
+    return {.kind = Kind::byte, .plain = is_plain ? last : Pattern::any_byte, .bytes = bytes};
   }
 
   Node group(int depth) {
@@ -220,14 +225,51 @@ class Matcher {
   int steps_ = 0;
 };
 
+/// Adds `node` to the end of each outline. A choice multiplies the outlines while they stay within `most`.
+void extend(std::vector<std::string>& outlines, const Node& node, std::size_t most) {
+  if (node.kind == Kind::sequence || (node.kind == Kind::choice && node.parts.size() == 1)) {
+    for (const Node& part : node.parts) extend(outlines, part, most);
+  } else if (node.kind == Kind::choice && outlines.size() * node.parts.size() <= most) {
+    const std::vector<std::string> starts = std::exchange(outlines, {});
+    for (const Node& part : node.parts) {
+      std::vector<std::string> branch = starts;
+      extend(branch, part, most / node.parts.size());
+      std::ranges::move(branch, std::back_inserter(outlines));
+    }
+  } else if (node.kind == Kind::byte) {
+    for (std::string& outline : outlines) {
+      if (outline.size() < Pattern::max_name_bytes) outline += node.plain;
+    }
+  } else if (node.kind == Kind::choice || node.kind == Kind::repeat) {
+    for (std::string& outline : outlines) {
+      if (!outline.ends_with(Pattern::any_bytes)) outline += Pattern::any_bytes;
+    }
+  }
+}
+
 }  // namespace
 
 Pattern::Pattern(std::string text) : text_(std::move(text)), root_(Parser(text_).parse()) {}
 
-bool Pattern::matches(std::string_view name) const {
+void Pattern::require_short(std::string_view name) {
   if (name.size() > max_name_bytes) {
     fail(ErrorKind::file, "a name of more than {} bytes cannot be matched with a pattern", max_name_bytes);
   }
+}
+
+std::vector<std::string> Pattern::outlines() const {
+  // The outlines must not take much more memory than the text. Those of a list of whole names, a|b|c, are no longer.
+  const std::size_t most = std::min(std::max<std::size_t>(root_.parts.size(), 4), text_.size() / 16);
+  std::vector<std::string> outlines(1);
+  extend(outlines, root_, most);
+  for (std::string& outline : outlines) {
+    if (outline.ends_with(any_bytes)) outline.pop_back();
+  }
+  return outlines;
+}
+
+bool Pattern::matches(std::string_view name) const {
+  require_short(name);
   Matcher matcher(name);
   const bool found = matcher.ends(root_, Places(1)).any();
   if (matcher.gave_up()) fail(ErrorKind::file, "the pattern {} takes too long to match", quote(text_));

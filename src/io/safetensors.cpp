@@ -6,11 +6,10 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <limits>
 #include <optional>
 #include <string_view>
 
-#include "io/json.hpp"
+#include "io/json_reader.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/fail.hpp"
 
@@ -21,8 +20,11 @@ using Entry = SafetensorsFile::Entry;
 
 static_assert(std::endian::native == std::endian::little);
 constexpr std::size_t length_bytes = sizeof(std::uint64_t);
-/// The format's own limit.
-constexpr std::uint64_t max_header_bytes = 100'000'000;
+/// The largest models have about as many, in hundreds of files.
+constexpr std::size_t max_tensors = 300'000;
+/// As in NumPy.
+constexpr std::size_t max_dimensions = 64;
+constexpr std::size_t max_name_bytes = 4096;
 /// In the order of `DType`.
 constexpr std::array<std::string_view, 5> dtype_names{"F16", "BF16", "F32", "I32", "I8"};
 
@@ -40,42 +42,64 @@ template <class... Values>
   fail(ErrorKind::file, message, std::forward<Values>(values)...);
 }
 
-std::string_view header_text(std::span<const std::byte> file) {
-  const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
+std::string_view header_text(std::string_view text) {
   if (text.starts_with("version https://git-lfs")) damaged("it is a Git LFS pointer; fetch the file itself");
   if (text.starts_with("PK\3\4") && !text.substr(0, length_bytes + 1).ends_with('{')) {
     damaged("it is a zip archive, such as a PyTorch checkpoint");
   }
-  if (file.size() < length_bytes) damaged("it is truncated: {} bytes cannot hold a header", file.size());
+  if (text.size() < length_bytes) damaged("it is truncated: {} bytes cannot hold a header", text.size());
   std::uint64_t length = 0;
-  std::memcpy(&length, file.data(), length_bytes);
-  if (length > max_header_bytes) damaged("it does not start with the length of a header");
-  if (length > file.size() - length_bytes) {
-    damaged("it is truncated: its header takes {} bytes, and only {} follow", length, file.size() - length_bytes);
+  std::memcpy(&length, text.data(), length_bytes);
+  if (length > JsonReader::max_bytes) damaged("it does not start with the length of a header");
+  if (length > text.size() - length_bytes) {
+    damaged("it is truncated: its header takes {} bytes, and only {} follow", length, text.size() - length_bytes);
   }
   return text.substr(length_bytes, length);
 }
 
-Entry parse_entry(const std::string& name, const Json& json) {
-  const auto counts = [&](const char* field) {
-    const auto is_count = [](const Json& value) {
-      return value.is_number_unsigned() && value.get<std::uint64_t>() <= std::numeric_limits<std::int64_t>::max();
-    };
-    if (!json.contains(field) || !json[field].is_array() ||
-        !std::all_of(json[field].begin(), json[field].end(), is_count)) {
-      damaged("tensor {} needs a list of whole numbers as its {}", quote(name), field);
+using Counts = std::optional<std::vector<std::int64_t>>;
+
+/// Nothing unless the next value is a list of whole numbers.
+Counts read_counts(JsonReader& reader, const std::string& name, std::string_view field) {
+  if (!reader.is_at('[')) return reader.skip(), std::nullopt;
+  std::vector<std::int64_t> counts;
+  reader.elements([&] {
+    if (counts.size() == max_dimensions) {
+      damaged("tensor {} has more than {} numbers as its {}", quote(name), max_dimensions, field);
     }
-    return json[field].get<std::vector<std::int64_t>>();
+    counts.push_back(reader.count());
+  });
+  counts.shrink_to_fit();
+  return std::ranges::count(counts, -1) == 0 ? Counts(std::move(counts)) : std::nullopt;
+}
+
+Entry read_entry(JsonReader& reader, const std::string& name) {
+  std::optional<std::string> dtype;
+  Counts shape;
+  Counts offsets;
+  const auto read_field = [&](const std::string& field) {
+    const auto set = [&](auto& place, auto value) {
+      if (place) damaged("tensor {} has its {} twice", quote(name), field);
+      place = std::move(value);
+    };
+    if (field == "dtype" && reader.is_at('"')) return set(dtype, reader.string());
+    if (field == "shape") return set(shape, read_counts(reader, name, field));
+    if (field == "data_offsets") return set(offsets, read_counts(reader, name, field));
+    reader.skip();
   };
-  if (!json.contains("dtype") || !json["dtype"].is_string()) damaged("tensor {} has no dtype", quote(name));
-  const std::vector<std::int64_t> offsets = counts("data_offsets");
-  if (offsets.size() != 2 || offsets[0] > offsets[1]) {
-    damaged("tensor {} has data_offsets [{}], which are not a start and an end", quote(name), fmt::join(offsets, ", "));
+  reader.is_at('{') ? reader.members(read_field) : reader.skip();
+  if (!dtype) damaged("tensor {} has no dtype", quote(name));
+  if (!offsets || !shape) {
+    damaged("tensor {} needs a list of whole numbers as its {}", quote(name), offsets ? "shape" : "data_offsets");
   }
-  Entry entry{.dtype = json["dtype"].get<std::string>(),
-              .shape = counts("shape"),
-              .begin = static_cast<std::uint64_t>(offsets[0]),
-              .end = static_cast<std::uint64_t>(offsets[1])};
+  if (offsets->size() != 2 || offsets->front() > offsets->back()) {
+    damaged("tensor {} has data_offsets [{}], which are not a start and an end", quote(name),
+            fmt::join(*offsets, ", "));
+  }
+  Entry entry{.dtype = *std::move(dtype),
+              .shape = *std::move(shape),
+              .begin = static_cast<std::uint64_t>(offsets->front()),
+              .end = static_cast<std::uint64_t>(offsets->back())};
   if (const std::optional<int> element = element_bytes(entry.dtype)) {
     double bytes = *element;  // Exact for any file that can exist, and it cannot wrap.
     for (const std::int64_t size : entry.shape) bytes *= static_cast<double>(size);
@@ -89,8 +113,10 @@ Entry parse_entry(const std::string& name, const Json& json) {
 
 /// The tensors must cover the data exactly, with no gap and no overlap.
 void check_coverage(const std::map<std::string, Entry>& entries, std::uint64_t data_bytes) {
-  std::multimap<std::pair<std::uint64_t, std::uint64_t>, std::string> by_place;
-  for (const auto& [name, entry] : entries) by_place.emplace(std::pair(entry.begin, entry.end), name);
+  std::vector<std::pair<std::pair<std::uint64_t, std::uint64_t>, std::string_view>> by_place;
+  by_place.reserve(entries.size());
+  for (const auto& [name, entry] : entries) by_place.emplace_back(std::pair(entry.begin, entry.end), name);
+  std::ranges::stable_sort(by_place, {}, [](const auto& tensor) { return tensor.first; });
   std::uint64_t covered = 0;
   for (const auto& [place, name] : by_place) {
     if (place.first != covered) {
@@ -115,11 +141,17 @@ std::vector<std::int64_t> widened(std::span<const std::byte> bytes) {
 
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path), file_(path) {
   try {
-    const std::string_view text = header_text(file_.bytes());
-    const Json header = parse_object(text, "its header");
-    for (const auto& item : header.items()) {
-      if (item.key() != "__metadata__") entries_.emplace(item.key(), parse_entry(item.key(), item.value()));
-    }
+    const std::string_view text = header_text(file_.text());
+    JsonReader reader(text, "its header");
+    reader.members([&](std::string name) {
+      if (name == "__metadata__") return reader.skip();
+      if (name.size() > max_name_bytes) damaged("the name {} has more than {} bytes", quote(name), max_name_bytes);
+      if (entries_.size() == max_tensors) damaged("it has more than {} tensors", max_tensors);
+      const auto [place, is_new] = entries_.try_emplace(std::move(name));
+      if (!is_new) damaged("the key {} appears twice", quote(place->first));
+      place->second = read_entry(reader, place->first);
+    });
+    reader.finish();
     data_ = file_.bytes().subspan(length_bytes + text.size());
     check_coverage(entries_, data_.size());
   } catch (const Error& error) {
@@ -145,6 +177,13 @@ const Entry& SafetensorsFile::entry(const std::string& name) const {
   return found->second;
 }
 
+bool SafetensorsFile::has_same(const std::string& name, const SafetensorsFile& other) const {
+  const Entry& ours = entry(name);
+  const Entry& theirs = other.entry(name);
+  return ours.dtype == theirs.dtype && ours.shape == theirs.shape &&
+         std::ranges::equal(bytes(ours), other.bytes(theirs));
+}
+
 ConstTensor SafetensorsFile::tensor(const std::string& name, Kind kind) const {
   const Entry& entry = this->entry(name);
   const auto index = static_cast<std::size_t>(std::ranges::find(dtype_names, entry.dtype) - dtype_names.begin());
@@ -164,7 +203,7 @@ ConstTensor SafetensorsFile::tensor(const std::string& name, Kind kind) const {
 
 std::vector<std::int64_t> SafetensorsFile::integers(const std::string& name) const {
   const Entry& entry = this->entry(name);
-  const std::span<const std::byte> bytes = data_.subspan(entry.begin, entry.end - entry.begin);
+  const std::span<const std::byte> bytes = this->bytes(entry);
   if (entry.dtype == "I8") return widened<std::int8_t>(bytes);
   if (entry.dtype == "I32") return widened<std::int32_t>(bytes);
   if (entry.dtype == "I64") return widened<std::int64_t>(bytes);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,8 @@ class SafetensorsFile {
   /// Throws if there is no such tensor.
   [[nodiscard]] const Entry& entry(const std::string& name) const;
   [[nodiscard]] bool contains(const std::string& name) const { return entries_.contains(name); }
+  /// Whether both files give this tensor the same type, shape and bytes.
+  [[nodiscard]] bool has_same(const std::string& name, const SafetensorsFile& other) const;
   /// The first few names, for a message.
   [[nodiscard]] std::string summary() const;
   /// A view that lives as long as this object, and may start at any address. Throws if there is no such tensor, or
@@ -45,6 +48,10 @@ class SafetensorsFile {
   [[nodiscard]] std::vector<std::int64_t> integers(const std::string& name) const;
 
  private:
+  [[nodiscard]] std::span<const std::byte> bytes(const Entry& entry) const {
+    return data_.subspan(entry.begin, entry.end - entry.begin);
+  }
+
   std::filesystem::path path_;
   MappedFile file_;
   std::span<const std::byte> data_;

@@ -2,15 +2,17 @@
 
 #include <algorithm>
 #include <charconv>
+#include <tuple>
 
 #include "runtime/fail.hpp"
 
 namespace tileweft::detail {
 namespace {
 
-/// A string's contents, or any other value as it is written; trimmed, and in lower case.
+/// A string's contents, or any other value as it is written; trimmed, and in lower case. No setting that we know is
+/// long, so the rest is not copied.
 std::string plain_text(const Json& value) {
-  std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+  std::string text = value.is_string() ? value.get_ref<const std::string&>().substr(0, 300) : quote_value(value);
   text.erase(text.find_last_not_of(' ') + 1);
   text.erase(0, text.find_first_not_of(' '));
   for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
@@ -36,14 +38,14 @@ std::optional<bool> as_flag(const Json& value) {
 }
 
 [[noreturn]] void refuse(std::string_view place, std::string_view name, const Json& value, std::string_view kind) {
-  fail(ErrorKind::file, "{}: {} is {}, but must be {}", place, name, quote(value), kind);
+  fail(ErrorKind::file, "{}: {} is {}, but must be {}", place, name, quote_value(value), kind);
 }
 
 }  // namespace
 
 Settings::Settings(std::vector<Source> sources) : sources_(std::move(sources)) {
   for (const auto& [place, object] : sources_) {
-    if (!object->is_object()) fail(ErrorKind::file, "{} is {}, but must be an object", place, quote(*object));
+    if (!object->is_object()) fail(ErrorKind::file, "{} is {}, but must be an object", place, quote_value(*object));
   }
 }
 
@@ -51,15 +53,20 @@ template <class Value>
 std::optional<Value> Settings::get(Names names, std::string_view kind,
                                    std::optional<Value> (*convert)(const Json&)) const {
   std::optional<Value> result;
-  std::string origin;
+  using Statement = std::tuple<const char*, const Json*, const std::string*>;
+  const auto text_of = [](const Statement& statement) {
+    const auto& [name, value, place] = statement;
+    return fmt::format("{} is {} in {}", name, quote_value(*value), *place);
+  };
+  Statement origin;
   for (const auto& [place, object] : sources_) {
     for (const char* name : names) {
       const auto found = object->find(name);
       if (found == object->end() || found->is_null()) continue;
       const std::optional<Value> value = convert(*found);
       if (!value) refuse(place, name, *found, kind);
-      const std::string statement = fmt::format("{} is {} in {}", name, quote(*found), place);
-      if (result && result != value) fail(ErrorKind::file, "{}, but {}", origin, statement);
+      const Statement statement{name, &*found, &place};
+      if (result && result != value) fail(ErrorKind::file, "{}, but {}", text_of(origin), text_of(statement));
       result = value;
       origin = statement;
     }
@@ -74,11 +81,16 @@ std::optional<std::int64_t> Settings::integer(Names names) const { return get(na
 std::optional<bool> Settings::flag(Names names) const { return get(names, "true or false", as_flag); }
 
 const Json& Settings::raw(const char* name) const {
-  for (const auto& [place, object] : sources_) {
-    if (const auto found = object->find(name); found != object->end() && !found->is_null()) return *found;
-  }
   static const Json unset;
-  return unset;
+  const Json* result = &unset;
+  for (const auto& [place, object] : sources_) {
+    if (const auto found = object->find(name); found != object->end() && result->empty()) result = &*found;
+  }
+  return *result;
+}
+
+Settings Settings::nested(std::string_view key, const Json& object) const {
+  return Settings({{fmt::format("{} at {}", place(), quote(key)), &object}});
 }
 
 const Json::object_t& Settings::object(const char* name) const {

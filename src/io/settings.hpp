@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "io/json.hpp"
@@ -27,12 +28,16 @@ class Settings {
   /// The first source's place.
   [[nodiscard]] const std::string& place() const { return sources_.front().place; }
 
+  [[nodiscard]] const std::vector<Source>& sources() const { return sources_; }
+  /// The settings in `object`, which stands among these under `key`.
+  [[nodiscard]] Settings nested(std::string_view key, const Json& object) const;
+
   /// In lower case.
   [[nodiscard]] std::optional<std::string> word(Names names) const;
   [[nodiscard]] std::optional<std::int64_t> integer(Names names) const;
   [[nodiscard]] std::optional<bool> flag(Names names) const;
 
-  /// As it stands in the first source that has it, or null.
+  /// As it stands in the first source in which it is not empty, or null.
   [[nodiscard]] const Json& raw(const char* name) const;
   /// Empty if unset.
   [[nodiscard]] const Json::object_t& object(const char* name) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 #include <mutex>
 #include <set>
 
@@ -14,10 +15,14 @@ namespace detail {
 
 struct CheckpointState {
   std::string folder;
-  CheckpointOptions options;
+  GptqZeros gptq_zeros = GptqZeros::automatic;
   CheckpointConfig config;
   TensorFiles files;
   std::set<std::string> layers;
+
+  /// What all the layers say of GPTQ's zeros, worked out when a layer first needs it.
+  std::shared_future<ExcessSample> sample;
+  std::shared_future<double> borrow_odds;
 
   mutable std::mutex mutex;
   /// Copies of the tensors that were asked for and lie at unaligned addresses.
@@ -41,27 +46,35 @@ CheckpointLayer open_layer(const CheckpointState& state, const std::string& name
        quote(*state.layers.begin()));
 }
 
-TensorFiles open_files(const CheckpointState& state, std::string_view suffix) {
-  if (!state.options.files.empty()) return open_tensor_files(state.folder, state.options.files);
-  return open_tensor_folder(state.folder, suffix, state.config.base_name);
-}
-
-void open_quantized(CheckpointState& state) {
+void find_layers(CheckpointState& state) {
   const TensorSuffixes suffixes = suffixes_of(state.config.format);
-  state.files = open_files(state, suffixes.qweight);
   // A layer that has lost its codes is reported, not passed over. But other kinds of layer have scales and zeros too.
   for (const auto& [name, file] : state.files) {
     for (const std::string_view suffix : {suffixes.qweight, suffixes.scales, suffixes.zeros}) {
       if (!name.ends_with(suffix)) continue;
-      const std::string layer = name.substr(0, name.size() - suffix.size());
-      if (suffix == suffixes.qweight || !state.files.contains(layer + ".weight")) state.layers.insert(layer);
+      std::string layer(name.substr(0, name.size() - suffix.size()));
+      if (suffix == suffixes.qweight || !state.files.contains(layer + ".weight")) {
+        state.layers.insert(state.layers.end(), std::move(layer));
+      }
     }
   }
 }
 
-TensorFiles open_unquantized(const CheckpointState& state) {
-  TensorFiles files = open_files(state, "");
-  for (const auto& [name, file] : files) {
+/// AWQ's tensors have GPTQ's names, but its codes are packed along N, so they have fewer columns than its scales.
+bool has_awq_shapes(const CheckpointState& state) {
+  const auto columns = [&](const std::string& name) -> std::int64_t {
+    const auto found = state.files.find(name);
+    if (found == state.files.end() || found->second->entry(name).shape.size() != 2) return -1;
+    return found->second->entry(name).shape[1];
+  };
+  return std::ranges::any_of(state.layers, [&](const std::string& layer) {
+    const std::int64_t outputs = columns(layer + ".scales");
+    return outputs >= codes_per_word && columns(layer + ".qweight") == outputs / codes_per_word;
+  });
+}
+
+void require_unquantized(const CheckpointState& state) {
+  for (const auto& [name, file] : state.files) {
     for (const QuantFormat format : {QuantFormat::gptq, QuantFormat::compressed_tensors}) {
       if (!name.ends_with(suffixes_of(format).qweight)) continue;
       fail(ErrorKind::file,
@@ -69,7 +82,37 @@ TensorFiles open_unquantized(const CheckpointState& state) {
            state.folder, quote(name));
     }
   }
-  return files;
+}
+
+/// Visits at most `most` evenly spaced layers. One that cannot be read has no say, and is reported when it is asked
+/// for.
+void survey(const CheckpointState& state, std::size_t most, const std::function<void(const WeightLayout&)>& visit) {
+  const std::size_t count = state.layers.size();
+  std::size_t place = 0;
+  for (const std::string& name : state.layers) {
+    if (place++ * most % count >= most) continue;
+    std::optional<CheckpointLayer> layer;
+    try {
+      layer.emplace(name, state.config, state.files);
+    } catch (const Error&) {
+      continue;
+    }
+    if (!layer->info().refusal) visit(layer->layout());
+  }
+}
+
+void defer_surveys(CheckpointState& state) {
+  state.sample = std::async(std::launch::deferred, [&state] {
+    ExcessSample sample;
+    survey(state, 32, [&](const WeightLayout& layout) { sample.add(layout); });
+    return sample;
+  });
+  // Zeros that are in dispute are rare, so every layer is searched for them.
+  state.borrow_odds = std::async(std::launch::deferred, [&state] {
+    double odds = 0;
+    survey(state, state.layers.size(), [&](const WeightLayout& layout) { odds += weigh_disputed_zeros(layout).odds; });
+    return odds;
+  });
 }
 
 }  // namespace
@@ -81,13 +124,18 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const CheckpointOpti
   }
   const auto state = std::make_shared<CheckpointState>();
   state->folder = folder.string();
-  state->options = options;
-  if (std::optional<CheckpointConfig> config = read_checkpoint_config(folder)) {
-    state->config = *std::move(config);
-    if (options.gptq_zeros == GptqZeros::automatic) state->options.gptq_zeros = state->config.zeros;
-    open_quantized(*state);
+  state->gptq_zeros = options.gptq_zeros;
+  state->config = read_checkpoint_config(folder);
+  CheckpointConfig& config = state->config;
+  const FileHints hints{config.weights_name, config.base_name,
+                        config.is_quantized ? suffixes_of(config.format).qweight : ""};
+  state->files = options.files.empty() ? open_tensor_folder(folder, hints) : open_tensor_files(folder, options.files);
+  if (config.is_quantized) {
+    find_layers(*state);
+    if (config.may_be_awq && has_awq_shapes(*state)) config.format = QuantFormat::awq;
+    defer_surveys(*state);
   } else {
-    state->files = open_unquantized(*state);
+    require_unquantized(*state);
   }
   state_ = state;
 }
@@ -102,7 +150,11 @@ std::vector<LayerInfo> Checkpoint::layers() const {
 }
 
 QuantizedWeight Checkpoint::weight(const std::string& layer, const WeightPart& part) const {
-  return open_layer(*state_, layer).read(part, state_->options.gptq_zeros);
+  // Each thread must wait on a copy of a shared future.
+  return open_layer(*state_, layer)
+      .read(part, state_->gptq_zeros,
+            {.sample = [sample = state_->sample] { return sample.get(); },
+             .borrow_odds = [odds = state_->borrow_odds] { return odds.get(); }});
 }
 
 std::optional<ConstTensor> Checkpoint::bias(const std::string& layer) const {
@@ -112,7 +164,7 @@ std::optional<ConstTensor> Checkpoint::bias(const std::string& layer) const {
 std::vector<std::string> Checkpoint::tensor_names() const {
   std::vector<std::string> names;
   names.reserve(state_->files.size());
-  for (const auto& [name, file] : state_->files) names.push_back(name);
+  for (const auto& [name, file] : state_->files) names.emplace_back(name);
   return names;
 }
 

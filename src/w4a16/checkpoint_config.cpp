@@ -1,10 +1,13 @@
 #include "w4a16/checkpoint_config.hpp"
 
 #include <algorithm>
+#include <array>
 #include <list>
+#include <sstream>
 
 #include "io/settings.hpp"
 #include "runtime/fail.hpp"
+#include "w4a16/known_settings.hpp"
 
 namespace tileweft::detail {
 namespace {
@@ -12,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Tools repeat their settings in several files, and older ones leave some out of each, so all are read together.
-std::optional<Settings> find_settings(const fs::path& folder, std::list<Json>& documents) {
+std::optional<Settings> find_settings(const fs::path& folder, std::list<Json>& documents, CheckpointConfig& config) {
   std::error_code error;
   if (!fs::is_directory(folder, error)) {
     fail(ErrorKind::file, "cannot read the checkpoint {}: {}", folder.string(),
@@ -21,11 +24,13 @@ std::optional<Settings> find_settings(const fs::path& folder, std::list<Json>& d
   std::vector<Settings::Source> sources;
   if (const fs::path path = folder / "config.json"; fs::exists(fs::symlink_status(path, error))) {
     const Json& model = documents.emplace_back(read_object(path));
+    const Settings top({{path.string(), &model}});
+    require_no_rotation(top);
+    if (const Json& name = top.raw("transformers_weights"); name.is_string()) config.weights_name = name;
     for (const char* place : {"/quantization_config", "/text_config/quantization_config", "/compression_config"}) {
       const Json::json_pointer pointer(place);
-      if (sources.empty() && model.contains(pointer) && !model[pointer].is_null()) {
-        sources.push_back({path.string(), &model[pointer]});
-      }
+      if (!model.contains(pointer) || model[pointer].is_null()) continue;
+      sources.push_back({path.string(), &model[pointer]});
     }
   }
   for (const char* name : {"quantize_config.json", "quant_config.json", "quantization_config.json"}) {
@@ -42,10 +47,6 @@ std::optional<Settings> find_settings(const fs::path& folder, std::list<Json>& d
   fail(ErrorKind::file, "{}: {} {} is not supported; it must be {}", settings.place(), key, quote(value), supported);
 }
 
-Settings nested(const Settings& outer, const std::string& key, const Json& object) {
-  return Settings({{fmt::format("{} at {}", outer.place(), quote(key)), &object}});
-}
-
 /// The oldest configs name no method.
 std::string method_of(const Settings& settings) {
   if (const std::optional<std::string> method = settings.word({"quant_method", "method"})) return *method;
@@ -58,13 +59,15 @@ std::string method_of(const Settings& settings) {
   return is_awq ? "awq" : "gptq";
 }
 
-QuantFormat gptq_format(const Settings& settings) {
+/// Nothing if the config names none.
+std::optional<QuantFormat> gptq_format(const Settings& settings) {
   std::string format = settings.word({"checkpoint_format", "format"}).value_or("");
   // The older key may instead hold the release of the tool that wrote it.
   if (const std::string version = settings.word({"version"}).value_or(""); format.empty()) {
-    format = version.find_first_not_of("v0123456789.") == std::string::npos ? "gptq" : version;
+    format = version.find_first_not_of("v0123456789.") == std::string::npos ? "" : version;
   }
   if (settings.flag({"is_marlin_format"}).value_or(false)) format = "marlin";
+  if (format.empty()) return std::nullopt;
   if (format != "gptq" && format != "gptq_v2") refuse(settings, "the format", format, "gptq or gptq_v2");
   return format == "gptq" ? QuantFormat::gptq : QuantFormat::gptq_v2;
 }
@@ -86,12 +89,41 @@ QuantFormat awq_format(const Settings& settings) {
   return QuantFormat::awq;
 }
 
-QuantFormat auto_round_format(const Settings& settings) {
-  const std::string packing = settings.word({"packing_format"}).value_or("");
-  if (packing == "auto_round:auto_gptq" || packing == "auto_round:gptq") return QuantFormat::gptq;
-  if (packing == "auto_round:auto_awq" || packing == "auto_round:awq") return QuantFormat::awq;
-  if (packing == "auto_round:gptqmodel" || packing == "auto_round") return QuantFormat::gptq_v2;
-  refuse(settings, "packing_format", packing, "auto_round, alone or with :auto_gptq, :gptqmodel or :auto_awq");
+/// Before 0.5, auto-round named a kernel in `backend`, as in "auto_round:gptq:exllamav2", and the layout was that
+/// kernel's. Nothing if the config names no layout.
+std::optional<QuantFormat> auto_round_format(const Settings& settings) {
+  const char* key = settings.word({"packing_format"}) ? "packing_format" : "backend";
+  const std::string name = settings.word({key}).value_or("auto");
+  if (name == "auto") return std::nullopt;
+  constexpr std::array kernels{"auto_round", "auto-round", "autoround", "cuda",  "exllamav1", "exllamav2", "gemm",
+                               "gptqmodel",  "hpu",        "qbits",     "torch", "triton",    "tritonv2"};
+  QuantFormat format = QuantFormat::gptq_v2;
+  std::istringstream parts(name + ':');
+  for (std::string part; std::getline(parts, part, ':');) {
+    if (part.ends_with("awq")) {
+      format = QuantFormat::awq;
+    } else if (part.ends_with("gptq") || part.ends_with("_zp")) {
+      format = QuantFormat::gptq;
+    } else if (std::ranges::count(kernels, part) == 0) {
+      refuse(settings, key, name, "auto_round, alone or with :auto_gptq, :gptqmodel or :auto_awq");
+    }
+  }
+  return format;
+}
+
+bool is_auto_round(const Settings& settings) {
+  const std::string method = method_of(settings);
+  return method.ends_with("auto-round") || method.ends_with("auto_round");
+}
+
+/// Nothing if the config leaves it to the tensors.
+std::optional<QuantFormat> format_of(const Settings& settings) {
+  const std::string method = method_of(settings);
+  if (method == "compressed-tensors" || method == "compressed_tensors") return QuantFormat::compressed_tensors;
+  if (method == "gptq") return gptq_format(settings);
+  if (method == "awq") return awq_format(settings);
+  if (is_auto_round(settings)) return auto_round_format(settings);
+  refuse(settings, "quant_method", method, "gptq, awq, compressed-tensors or auto-round");
 }
 
 /// `scheme`, with whatever `settings` say instead.
@@ -114,45 +146,85 @@ LayerScheme overridden(LayerScheme scheme, const Settings& settings) {
   if (const std::string word = settings.word({"pack_dtype"}).value_or("int32"); !word.ends_with("int32")) {
     scheme.unsupported = fmt::format("pack_dtype {}", quote(word));
   }
+  // These two are compressed-tensors'.
+  const std::string strategy = settings.word({"strategy"}).value_or("group");
+  if (strategy == "channel") scheme.group_size = -1;
+  if (strategy != "channel" && strategy != "group")
+    scheme.unsupported = fmt::format("the strategy {}", quote(strategy));
+  if (const std::optional<std::string> order = settings.word({"actorder"})) {
+    scheme.needs_g_idx = order == "group" || order == "dynamic" || order == "true";
+  }
   return scheme;
 }
 
-void add_pattern(CheckpointConfig& config, const std::string& text, const LayerScheme& scheme) {
-  try {
-    config.by_pattern.emplace_back(Pattern(text), scheme);
-  } catch (const Error& error) {
-    fail(ErrorKind::file, "{}: {}", config.file, error.what());
+/// Gathers the schemes that a config gives to some of its layers.
+struct Rules {
+  void add_name(const std::string& name, const LayerScheme& scheme) {
+    count();
+    config.by_name.emplace(name, scheme);
   }
-}
+
+  void add_pattern(std::string text, const LayerScheme& scheme) {
+    count();
+    patterns.push_back(std::move(text));
+    config.by_pattern.push_back(scheme);
+  }
+
+  void count() const {
+    constexpr std::size_t most = 100'000;
+    if (config.by_name.size() + patterns.size() < most) return;
+    fail(ErrorKind::file, "{} has more than {} names and patterns of layers", config.file, most);
+  }
+
+  void finish() {
+    try {
+      config.patterns = PatternList(std::move(patterns));
+    } catch (const Error& error) {
+      fail(ErrorKind::file, "{}: {}", config.file, error.what());
+    }
+  }
+
+  CheckpointConfig& config;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+  std::vector<std::string> patterns = {};
+};
 
 /// GPTQModel's `dynamic` and auto-round's `extra_config`.
-void read_overrides(const Settings& settings, CheckpointConfig& config) {
-  config.otherwise = overridden({}, settings);
+void read_overrides(const Settings& settings, Rules& rules) {
+  const LayerScheme& otherwise = rules.config.otherwise = overridden({}, settings);
+  const auto scheme_at = [&](const std::string& key, const Json& value) {
+    const Settings own = settings.nested(key, value);
+    require_known_settings(own, SettingsLevel::layer);
+    return overridden(otherwise, own);
+  };
   for (const auto& [key, value] : settings.object("dynamic")) {
     const bool skips = key.starts_with("-:");
-    add_pattern(config, key.substr(skips || key.starts_with("+:") ? 2 : 0),
-                skips ? LayerScheme{.quantized = false} : overridden(config.otherwise, nested(settings, key, value)));
+    rules.add_pattern(key.substr(skips || key.starts_with("+:") ? 2 : 0),
+                      skips ? LayerScheme{.quantized = false} : scheme_at(key, value));
   }
   for (const auto& [key, value] : settings.object("extra_config")) {
-    const LayerScheme scheme = overridden(config.otherwise, nested(settings, key, value));
-    if (key.find_first_of("*+?^$|([\\") == std::string::npos) {
-      config.by_name.emplace(key, scheme);
+    const auto is_special = [](char c) {
+      return c == '*' || c == '+' || c == '?' || c == '^' || c == '$' || c == '|' || c == '(' || c == '[' || c == '\\';
+    };
+    if (std::ranges::none_of(key, is_special)) {
+      rules.add_name(key, scheme_at(key, value));
     } else {
-      add_pattern(config, fmt::format(".*(?:{})", key), scheme);  // These may match anywhere in a name.
+      rules.add_pattern(fmt::format(".*(?:{})", key), scheme_at(key, value));  // These may match anywhere in a name.
     }
   }
 }
 
 LayerScheme group_scheme(const Settings& group, const std::string& default_format) {
-  if (group.raw("weights").is_null()) return {.quantized = false};
-  const Settings weights = nested(group, "weights", group.raw("weights"));
+  require_known_settings(group, SettingsLevel::group);
+  const char* activations = group.raw("input_activations").empty() ? "output_activations" : "input_activations";
+  const bool quantizes_activations = !group.raw(activations).empty();
+  if (group.raw("weights").is_null()) {
+    if (!quantizes_activations) return {.quantized = false};
+    fail(ErrorKind::file, "{} sets {}, but quantising activations is not supported", group.place(), activations);
+  }
+  const Settings weights = group.nested("weights", group.raw("weights"));
+  require_known_settings(weights, SettingsLevel::layer);
   LayerScheme scheme = overridden({.symmetric = true}, weights);
-  const std::string strategy = weights.word({"strategy"}).value_or("group");
-  if (strategy == "channel") scheme.group_size = -1;
-  if (strategy != "channel" && strategy != "group")
-    scheme.unsupported = fmt::format("the strategy {}", quote(strategy));
-  const std::string order = weights.word({"actorder"}).value_or("");
-  scheme.needs_g_idx = order == "group" || order == "dynamic" || order == "true";
+  if (quantizes_activations) scheme.unsupported = fmt::format("a quantisation of its {}", activations);
   if (const std::string format = group.word({"format"}).value_or(default_format); format != "pack-quantized") {
     scheme.unsupported = fmt::format("the format {}", quote(format));
   }
@@ -160,30 +232,30 @@ LayerScheme group_scheme(const Settings& group, const std::string& default_forma
 }
 
 /// The config of compressed-tensors: groups, each with targets that are names, patterns or classes of module.
-void read_config_groups(const Settings& settings, CheckpointConfig& config) {
+void read_config_groups(const Settings& settings, Rules& rules) {
   const std::string format = settings.word({"format"}).value_or("pack-quantized");
   if (format != "pack-quantized" && format != "mixed-precision")
     refuse(settings, "the format", format, "pack-quantized");
   const auto add = [&](const std::string& target, const LayerScheme& scheme) {
-    if (target.starts_with("re:")) return add_pattern(config, target.substr(3), scheme);
-    config.by_name.emplace(target, scheme);
+    if (target.starts_with("re:")) return rules.add_pattern(target.substr(3), scheme);
+    rules.add_name(target, scheme);
   };
   for (const std::string& target : settings.strings("ignore")) add(target, {.quantized = false});
   const Json::object_t& groups = settings.object("config_groups");
   if (groups.empty()) fail(ErrorKind::file, "{} has no config_groups", settings.place());
-  config.otherwise = {.quantized = false};
+  LayerScheme& otherwise = rules.config.otherwise = {.quantized = false};
   for (const auto& [key, value] : groups) {
-    const Settings group = nested(settings, key, value);
+    const Settings group = settings.nested(key, value);
     const LayerScheme scheme = group_scheme(group, format);
     for (const std::string& target : group.strings("targets")) {
       // A file does not record the class of a module, so a layer that nothing names is taken to be a Linear.
       if (target == "Linear") {
-        config.otherwise = scheme;
+        otherwise = scheme;
       } else {
         add(target, scheme);
       }
     }
-    if (groups.size() == 1) config.otherwise = scheme;
+    if (groups.size() == 1) otherwise = scheme;
   }
 }
 
@@ -198,51 +270,46 @@ std::optional<std::string> LayerScheme::refusal() const {
 const LayerScheme& CheckpointConfig::scheme_of(const std::string& layer) const {
   if (const auto named = by_name.find(layer); named != by_name.end()) return named->second;
   try {
-    const auto rule = std::ranges::find_if(by_pattern, [&](const auto& pair) { return pair.first.matches(layer); });
-    return rule == by_pattern.end() ? otherwise : rule->second;
+    const std::optional<std::size_t> rule = patterns.first_match(layer);
+    return rule ? by_pattern[*rule] : otherwise;
   } catch (const Error& error) {
     fail(ErrorKind::file, "{}: for layer {}, {}", file, quote(layer), error.what());
   }
 }
 
-std::optional<CheckpointConfig> read_checkpoint_config(const fs::path& folder) {
+CheckpointConfig read_checkpoint_config(const fs::path& folder) {
+  CheckpointConfig config;
   std::list<Json> documents;
-  const std::optional<Settings> found = find_settings(folder, documents);
-  if (!found) return std::nullopt;
+  const std::optional<Settings> found = find_settings(folder, documents, config);
+  if (!found) return config;
   const Settings& settings = *found;
-  CheckpointConfig config{.file = settings.place()};
-  std::string method = method_of(settings);
-  std::ranges::replace(method, '_', '-');
-  if (method == "compressed-tensors") {
-    config.format = QuantFormat::compressed_tensors;
-    read_config_groups(settings, config);
-  } else if (method == "gptq" || method == "awq") {
-    config.format = method == "gptq" ? gptq_format(settings) : awq_format(settings);
-    read_overrides(settings, config);
-  } else if (method.ends_with("auto-round")) {
-    config.format = auto_round_format(settings);
-    read_overrides(settings, config);
-  } else {
-    refuse(settings, "quant_method", method_of(settings), "gptq, awq, compressed-tensors or auto-round");
-  }
+  config.is_quantized = true;
+  config.file = settings.place();
+  if (const Json& name = settings.raw("model_file_base_name"); name.is_string()) config.base_name = name;
 
-  if (method.ends_with("auto-round") || is_from_gptqmodel(settings)) config.zeros = GptqZeros::borrow;
+  const std::optional<QuantFormat> format = format_of(settings);
+  config.format = format.value_or(QuantFormat::gptq);
+  config.names_format = format.has_value();
+  config.may_be_awq = !format && is_auto_round(settings);
+  // Releases of auto-round that wrote no packing_format packed the zeros with AutoGPTQ's code.
+  config.borrows = is_from_gptqmodel(settings) || settings.word({"packing_format"}).has_value();
+
+  Rules rules{config};
+  if (format == QuantFormat::compressed_tensors) {
+    read_config_groups(settings, rules);
+  } else {
+    read_overrides(settings, rules);
+  }
+  rules.finish();
 
   // A few layers of another kind leave the rest of use. If all are, say so at once.
-  const auto is_readable = [](const auto& rule) { return rule.second.quantized && !rule.second.refusal(); };
+  const auto is_readable = [](const LayerScheme& scheme) { return scheme.quantized && !scheme.refusal(); };
   const std::optional<std::string> refusal = config.otherwise.refusal();
-  if (refusal && std::ranges::none_of(config.by_name, is_readable) &&
-      std::ranges::none_of(config.by_pattern, is_readable)) {
+  if (refusal && std::ranges::none_of(config.by_pattern, is_readable) &&
+      std::ranges::none_of(config.by_name, [&](const auto& rule) { return is_readable(rule.second); })) {
     fail(ErrorKind::file, "{} {}", config.file, *refusal);
   }
-
-  if (const Json& name = settings.raw("model_file_base_name"); name.is_string()) config.base_name = name;
-  for (const char* key : {"transform_config", "rotation_config", "rotation"}) {
-    if (settings.raw(key).empty()) continue;
-    config.warnings.push_back(
-        fmt::format("{} has a {}; a layer whose inputs must be rotated at run time needs that done by the caller",
-                    config.file, key));
-  }
+  require_known_settings(settings, SettingsLevel::model);
   return config;
 }
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "io/pattern.hpp"
+#include "io/pattern_list.hpp"
 #include "tileweft/quantized.hpp"
 
 namespace tileweft::detail {
@@ -27,24 +27,31 @@ struct LayerScheme {
   [[nodiscard]] std::optional<std::string> refusal() const;
 };
 
-/// What the config files of a folder say about its quantisation.
+/// What the config files of a folder say about its weights.
 struct CheckpointConfig {
+  bool is_quantized = false;
   std::string file = {};  ///< The main one, for messages.
+  /// As in `FileHints`.
+  std::string weights_name = {};
+  std::string base_name = {};
+
   QuantFormat format = QuantFormat::gptq;
-  std::string base_name = {};  ///< Of the weights' file, if it is given.
-  /// How the tool that it names stores the zeros of `gptq`, if that is known.
-  GptqZeros zeros = GptqZeros::automatic;
-  std::vector<std::string> warnings = {};
+  /// If not, `format` is only a default, and the tensors must show which version of GPTQ they are.
+  bool names_format = true;
+  /// Whether they may even be AWQ's.
+  bool may_be_awq = false;
+  /// Whether the tool that it names is known to need `GptqZeros::borrow`.
+  bool borrows = false;
 
   /// A layer's scheme is the first of these that applies to it.
   std::map<std::string, LayerScheme> by_name = {};
-  std::vector<std::pair<Pattern, LayerScheme>> by_pattern = {};
+  std::vector<LayerScheme> by_pattern = {};
   LayerScheme otherwise = {};
+  PatternList patterns = {};  ///< One for each of `by_pattern`.
 
   [[nodiscard]] const LayerScheme& scheme_of(const std::string& layer) const;
 };
 
-/// Nothing if no file there speaks of quantisation.
-std::optional<CheckpointConfig> read_checkpoint_config(const std::filesystem::path& folder);
+CheckpointConfig read_checkpoint_config(const std::filesystem::path& folder);
 
 }  // namespace tileweft::detail

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <bit>
 #include <set>
 #include <utility>
 
@@ -48,10 +47,18 @@ CheckpointLayer::CheckpointLayer(const std::string& name, const CheckpointConfig
   subject_ = fmt::format("layer {} in {}", quote(name), fmt::join(paths, " and "));
   info_.has_bias = find(".bias") != nullptr;
   if (!scheme_.quantized) reject(fmt::format("it is packed, but {} leaves it unquantised", config.file));
+  if (const SafetensorsFile* file = find(".scales");
+      file != nullptr && info_.tensors.size() == 1 && file->entry(full_name(".scales")).shape.size() == 1) {
+    fail(ErrorKind::file, "tensor {} of {} holds AWQ's scales of an activation, and applying those is not supported",
+         quote(full_name(".scales")), file->path().string());
+  }
   if (const std::optional<std::string> refusal = scheme_.refusal()) {
     info_.refusal = fmt::format("{} {}", config.file, *refusal);
   } else if (require(suffixes_.qweight).entry(full_name(suffixes_.qweight)).shape.size() == 3) {
     info_.refusal = "it is a stack of weights in one tensor, which is not supported";
+  } else if (const std::optional<std::string> tensor = unknown_tensor()) {
+    info_.refusal =
+        fmt::format("it has the tensor {}, which is not supported and may change its result", quote(*tensor));
   }
   if (info_.refusal) return;
 
@@ -64,13 +71,26 @@ CheckpointLayer::CheckpointLayer(const std::string& name, const CheckpointConfig
   info_.k = layout_.k;
 }
 
-QuantizedWeight CheckpointLayer::read(const WeightPart& part, GptqZeros gptq_zeros) const {
+QuantizedWeight CheckpointLayer::read(const WeightPart& part, GptqZeros gptq_zeros, GptqContext context) const {
   if (info_.refusal) reject(*info_.refusal);
   const Range outputs = part.outputs.value_or(Range{0, layout_.n});
   const Range inputs = part.inputs.value_or(Range{0, layout_.k});
   require_within(subject_, "outputs", outputs, layout_.n);
   require_within(subject_, "inputs", inputs, layout_.k);
-  if (outputs.size() == layout_.n && inputs.size() == layout_.k) return read(subject_, layout_, gptq_zeros);
+  context.is_labelled = config_->names_format;
+  context.is_symmetric = scheme_.symmetric.value_or(false);
+  context.borrows = config_->borrows;
+  // GPTQ's and AWQ's own loaders use the stored zeros whatever the config says, but compressed-tensors' does not.
+  if (info_.format == QuantFormat::compressed_tensors && context.is_symmetric && layout_.zeros &&
+      count_stored_zeros(layout_)[8] != layout_.n * layout_.groups()) {
+    reject(fmt::format("{} calls it symmetric, but its weight_zero_point is not all 0", config_->file));
+  }
+  const auto read = [&](const std::string& subject, const WeightLayout& layout) {
+    const auto reading = [&] { return choose_gptq_zeros(subject_, layout_, gptq_zeros, context); };
+    return blaming_the_file(
+        [&] { return QuantizedWeight(std::make_shared<WeightData>(read_weight(subject, layout, reading))); });
+  };
+  if (outputs.size() == layout_.n && inputs.size() == layout_.k) return read(subject_, layout_);
 
   // Whole words are read, and what precedes the part is then cut off.
   const Range kept_outputs{outputs.begin % codes_per_word, outputs.begin % codes_per_word + outputs.size()};
@@ -79,20 +99,20 @@ QuantizedWeight CheckpointLayer::read(const WeightPart& part, GptqZeros gptq_zer
   const Range read_inputs{inputs.begin - kept_inputs.begin, inputs.end};
   const QuantizedWeight weight =
       read(fmt::format("{}, from output {} and input {} on", subject_, read_outputs.begin, read_inputs.begin),
-           layout_.narrowed(read_outputs, read_inputs), gptq_zeros);
+           layout_.narrowed(read_outputs, read_inputs));
   return weight.shard_columns(kept_outputs).shard_rows(kept_inputs);
 }
 
-QuantizedWeight CheckpointLayer::read(const std::string& subject, const WeightLayout& layout,
-                                      GptqZeros gptq_zeros) const {
-  WeightData weight = blaming_the_file([&] { return read_weight(subject, layout, gptq_zeros); });
-  if (scheme_.symmetric.value_or(false) && !weight.zeros.empty() && weight.warnings.empty()) {
-    weight.warnings.push_back(
-        fmt::format("{}: {} calls it symmetric, but its zeros were not all read as 8; the format may be mislabelled",
-                    subject_, config_->file));
+/// A rotation, an adapter or a scale of activations would lie under the layer's name, or beside a layer that PEFT
+/// wraps.
+std::optional<std::string> CheckpointLayer::unknown_tensor() const {
+  const std::string_view name = info_.name;
+  const std::string prefix = std::string(name.ends_with(".base_layer") ? name.substr(0, name.rfind('.')) : name) + '.';
+  for (auto tensor = files_->lower_bound(prefix); tensor != files_->end() && tensor->first.starts_with(prefix);
+       ++tensor) {
+    if (std::ranges::count(info_.tensors, tensor->first) == 0) return std::string(tensor->first);
   }
-  weight.warnings.insert(weight.warnings.end(), config_->warnings.begin(), config_->warnings.end());
-  return QuantizedWeight(std::make_shared<WeightData>(std::move(weight)));
+  return std::nullopt;
 }
 
 const SafetensorsFile* CheckpointLayer::find(std::string_view suffix) const {
@@ -119,8 +139,8 @@ QuantizedTensors CheckpointLayer::gather() {
       reject(fmt::format("it has an empty tensor, {}", shape_text(tensor.sizes)));
   }
   // GPTQ stores its zeros even when they are all 8.
-  const bool is_gptq = info_.format == QuantFormat::gptq || info_.format == QuantFormat::gptq_v2;
-  if (is_gptq || !scheme_.symmetric.value_or(false) || find(suffixes_.zeros) != nullptr) tensors.zeros = zeros();
+  if (is_gptq(info_.format) || !scheme_.symmetric.value_or(false) || find(suffixes_.zeros) != nullptr)
+    tensors.zeros = zeros();
   if (find(suffixes_.g_idx) != nullptr) tensors.g_idx = g_idx();
   if (info_.format == QuantFormat::compressed_tensors) tensors.k = stated_k(tensors.scales);
   return tensors;
@@ -186,10 +206,6 @@ void CheckpointLayer::check_groups() {
     std::vector<std::int64_t> counts(groups);
     for (const std::int32_t group : layout_.g_idx) ++counts[group];
     length = std::ranges::max(counts);
-  } else if (!scheme_.group_size && groups > 1 && !std::has_single_bit(static_cast<std::uint64_t>(length))) {
-    // Two groups of 96 look the same as one of 128 and a short one.
-    reject(fmt::format("{} gives no group_size, and {} inputs in {} groups leave it in doubt", config_->file, layout_.k,
-                       groups));
   }
   info_.group_size = scheme_.group_size.value_or(groups == 1 ? -1 : length);
   const std::int64_t expected = ceil_div(layout_.k, group_length(info_.group_size, layout_.k));

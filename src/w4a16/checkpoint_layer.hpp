@@ -9,6 +9,7 @@
 #include "io/tensor_folder.hpp"
 #include "tileweft/checkpoint.hpp"
 #include "w4a16/checkpoint_config.hpp"
+#include "w4a16/gptq_zeros.hpp"
 #include "w4a16/layout.hpp"
 #include "w4a16/weight.hpp"
 
@@ -36,7 +37,10 @@ class CheckpointLayer {
   CheckpointLayer& operator=(const CheckpointLayer&) = delete;
 
   [[nodiscard]] const LayerInfo& info() const { return info_; }
-  [[nodiscard]] QuantizedWeight read(const WeightPart& part, GptqZeros gptq_zeros) const;
+  /// Only for a layer with no `refusal`.
+  [[nodiscard]] const WeightLayout& layout() const { return layout_; }
+  /// It adds what the config says to `context`. The zeros of any part are read as those of the whole layer would be.
+  [[nodiscard]] QuantizedWeight read(const WeightPart& part, GptqZeros gptq_zeros, GptqContext context) const;
 
  private:
   /// The file with the layer's tensor of this suffix, or null.
@@ -45,8 +49,7 @@ class CheckpointLayer {
   [[nodiscard]] std::string full_name(std::string_view suffix) const { return info_.name + std::string(suffix); }
   [[noreturn]] void reject(const std::string& why) const;
 
-  [[nodiscard]] QuantizedWeight read(const std::string& subject, const WeightLayout& layout,
-                                     GptqZeros gptq_zeros) const;
+  [[nodiscard]] std::optional<std::string> unknown_tensor() const;
   [[nodiscard]] QuantizedTensors gather();
   [[nodiscard]] ConstTensor zeros();
   [[nodiscard]] ConstTensor g_idx();

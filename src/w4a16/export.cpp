@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "runtime/numbers.hpp"
+#include "w4a16/gptq_zeros.hpp"
 #include "w4a16/host.hpp"
 #include "w4a16/nibbles.hpp"
 
@@ -28,7 +30,7 @@ QuantizedTensors as_gptq_v2(const WeightData& weight, Buffers& buffers) {
   const std::int64_t zero_words = ceil_div(weight.n, codes_per_word);
   const int scale_bytes = size_of(weight.scale_dtype);
   buffers.scales.resize(weight.scales.size() * scale_bytes);
-  buffers.zeros.resize(weight.batches * weight.groups * zero_words);
+  buffers.zeros.assign(weight.batches * weight.groups * zero_words, 0);
   for_each_band(weight, [&](std::int64_t batch, Range outputs) {
     // Sixteen rows at a time fill a cache line of the transpose.
     for (std::int64_t first = outputs.begin; first < outputs.end; first += 16) {
@@ -53,6 +55,17 @@ QuantizedTensors as_gptq_v2(const WeightData& weight, Buffers& buffers) {
           .qweight = view(weight, buffers.codes.data(), DType::i32, {words, weight.n}),
           .scales = view(weight, buffers.scales.data(), weight.scale_dtype, {weight.groups, weight.n}),
           .zeros = view(weight, buffers.zeros.data(), DType::i32, {weight.groups, zero_words})};
+}
+
+/// The same values as `-scale * ((15 - q) - (15 - zero))`, in which the codes' mean lies on the other side of the
+/// zeros.
+WeightData mirrored(WeightData weight) {
+  for (std::uint32_t& word : weight.codes) word = ~word;
+  for (std::int64_t row = 1; row <= weight.rows(); ++row)
+    weight.codes[row * weight.row_words() - 1] &= last_word_mask(weight.k);
+  for (float& scale : weight.scales) scale = -scale;
+  for (float& zero : weight.zeros) zero = 15 - zero;
+  return weight;
 }
 
 /// The scales' type holds the zeros exactly: each is a whole number up to 16, or came in a table of that type.
@@ -82,6 +95,11 @@ QuantizedTensors QuantizedWeight::tensors() const {
   QuantizedTensors result =
       std::ranges::all_of(weight.zeros, is_code) ? as_gptq_v2(weight, *buffers) : as_float_zero(weight, *buffers);
   result.g_idx = ConstTensor(buffers->g_idx.data(), DType::i32, Device::cpu(), {weight.k});
+  // Nothing marks tensors as version 2, so they must not look like version 1 when they are read again.
+  if (result.format == QuantFormat::gptq_v2 && !weight.zeros.empty() && weight.k > 0 &&
+      resembles_version_1(layout_of("tensors", result))) {
+    std::ignore = as_gptq_v2(mirrored(weight), *buffers);  // The views stay valid, since the sizes are the same.
+  }
   result.owner = buffers;
   return result;
 }

@@ -106,33 +106,9 @@ void read_floats(const Matrix& from, std::int64_t batch, Range outputs, float* t
 std::uint32_t integer_zero(std::uint32_t word, std::int64_t row, QuantFormat format, GptqZeros reading) {
   const auto own = [&](std::uint32_t codes) { return code_at(&codes, row % codes_per_word); };
   if (format == QuantFormat::awq) return own(deinterleaved(word));
-  if (format != QuantFormat::gptq || reading == GptqZeros::as_stored) return own(word);
+  if (reading == GptqZeros::as_stored) return own(word);
   if (reading == GptqZeros::add_one) return own(word) + 1;
   return reading == GptqZeros::wrap ? (own(word) + 1) % 16 : own(word + 0x11111111U);
-}
-
-/// Adds a warning if the stored zeros of a gptq weight could mean something else.
-void question_gptq_zeros(std::string_view operation, const Matrix& zeros, WeightData& weight) {
-  std::array<std::int64_t, 16> counts{};
-  for (std::int64_t batch = 0; batch < zeros.batches; ++batch) {
-    for_each_element(zeros, {0, zeros.rows}, [&](std::int64_t row, std::int64_t group) {
-      const std::uint32_t word = load_word(zeros.at(batch, row, group));
-      const std::int64_t used = std::min<std::int64_t>(codes_per_word, weight.n - row * codes_per_word);
-      for (std::int64_t index = 0; index < used; ++index) ++counts[code_at(&word, index)];
-    });
-  }
-  const std::int64_t all = zeros.batches * weight.n * weight.groups;
-  if (counts[15] > 0) {
-    weight.warnings.push_back(fmt::format(
-        "{}: {} of {} gptq zeros are stored as 15, whose meaning depends on the writer; they were read as GPTQModel "
-        "and auto-round mean them; set gptq_zeros to borrow to confirm that, or to wrap or add_one",
-        operation, counts[15], all));
-  } else if (counts[8] == all) {
-    weight.warnings.push_back(fmt::format(
-        "{}: every gptq zero is stored as 8 and was read as 9, but that is how a symmetric gptq_v2 weight looks; set "
-        "gptq_zeros to as_stored if it is one, or to borrow to confirm the 9s",
-        operation));
-  }
 }
 
 void require_finite(std::string_view operation, std::string_view name, const std::vector<float>& table,
@@ -162,7 +138,8 @@ void narrow_zeros(std::string_view operation, WeightData& weight) {
 
 }  // namespace
 
-WeightData read_weight(std::string_view operation, const WeightLayout& layout, GptqZeros gptq_zeros) {
+WeightData read_weight(std::string_view operation, const WeightLayout& layout,
+                       const std::function<GptqZeros()>& choose) {
   WeightData weight{.batched = layout.batched,
                     .batches = layout.codes.batches,
                     .n = layout.n,
@@ -170,6 +147,7 @@ WeightData read_weight(std::string_view operation, const WeightLayout& layout, G
                     .groups = layout.groups(),
                     .scale_dtype = layout.scales.dtype};
   allocate(operation, weight, layout.zeros.has_value());
+  const GptqZeros gptq_zeros = choose();
   for (std::int64_t input = 0; input < weight.k; ++input) {
     weight.group_of[input] =
         layout.g_idx.empty() ? static_cast<std::int32_t>(input / layout.group_length) : layout.g_idx[input];
@@ -190,10 +168,6 @@ WeightData read_weight(std::string_view operation, const WeightLayout& layout, G
   });
   require_finite(operation, "scale", weight.scales, weight, std::numeric_limits<float>::max());
   if (layout.format == QuantFormat::float_zero) narrow_zeros(operation, weight);
-  if (layout.format == QuantFormat::gptq && gptq_zeros == GptqZeros::automatic && layout.zeros &&
-      !weight.zeros.empty()) {
-    question_gptq_zeros(operation, *layout.zeros, weight);
-  }
   drop_symmetric_zeros(weight);
   return weight;
 }

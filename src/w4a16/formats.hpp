@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string_view>
 
 #include "w4a16/layout.hpp"
@@ -7,7 +8,9 @@
 
 namespace tileweft::detail {
 
-/// Copies a weight out of its public layout. Errors and warnings start with `operation`.
-WeightData read_weight(std::string_view operation, const WeightLayout& layout, GptqZeros gptq_zeros);
+/// Copies a weight out of its public layout. Errors and warnings start with `operation`. `choose` says how to
+/// read integer zeros. It may scan them, so it is called only once the weight is known to fit in memory.
+WeightData read_weight(std::string_view operation, const WeightLayout& layout,
+                       const std::function<GptqZeros()>& choose);
 
 }  // namespace tileweft::detail

@@ -1,6 +1,7 @@
 #include "w4a16/layout.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <string>
 
@@ -18,6 +19,19 @@ std::string other_width(const std::function<bool(int)>& fits) {
     if (fits(bits)) return fmt::format("; that fits codes of {} bits, and only 4 are supported", bits);
   }
   return "";
+}
+
+/// The size of a group, if only one is plausible. Quantisers use multiples of 8, and nearly always powers of two, so
+/// 960 inputs in 8 groups may be groups of 120, or of 128 with a short one.
+std::optional<std::int64_t> evident_group_length(std::int64_t k, std::int64_t groups) {
+  const auto is_power_of_two = [](std::int64_t size) { return std::has_single_bit(static_cast<std::uint64_t>(size)); };
+  const bool is_even = k % groups == 0;
+  if (groups == 1 || (is_even && is_power_of_two(k / groups))) return k / groups;
+  // The least multiple of 8 that leaves the last group short.
+  const std::int64_t longer = round_up(k / groups + 1, std::int64_t{8});
+  const auto fits = [&](std::int64_t size) { return ceil_div(k, size) == groups; };
+  if (is_even) return fits(longer) ? std::nullopt : std::optional(k / groups);
+  return is_power_of_two(longer) && fits(longer) && !fits(longer + 8) ? std::optional(longer) : std::nullopt;
 }
 
 class LayoutChecker {
@@ -163,11 +177,13 @@ class LayoutChecker {
     const std::int64_t groups = layout_.groups();
     if (k == 0) return;
     if (!tensors_.group_size) {
-      if (groups == 0 || k % groups != 0) {
-        arguments_.reject("scales has {} groups, which must divide the {} inputs unless group_size or g_idx is set",
-                          groups, k);
+      if (groups == 0 || groups > k) arguments_.reject("scales has {} groups, but there are {} inputs", groups, k);
+      const std::optional<std::int64_t> length = evident_group_length(k, groups);
+      if (!length) {
+        arguments_.reject(
+            "{} inputs in {} groups leave their size in doubt, since the last may be short; set group_size", k, groups);
       }
-      layout_.group_length = k / groups;
+      layout_.group_length = *length;
       return;
     }
     const std::int64_t size = *tensors_.group_size;

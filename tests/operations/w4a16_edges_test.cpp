@@ -29,7 +29,8 @@ std::vector<float> uniform_product(Device device, QuantFormat format, std::uint3
   };
   const PackedWeight weight(
       QuantizedWeight({format, everywhere(&codes, DType::i32, {k / 8, 8}), everywhere(&scale, DType::f32, {1, 8}),
-                       everywhere(&zeros, DType::i32, {1, 1})}),
+                       everywhere(&zeros, DType::i32, {1, 1}), std::nullopt, std::nullopt, std::nullopt,
+                       format == QuantFormat::gptq ? GptqZeros::borrow : GptqZeros::as_stored}),
       device);
   const Array y(device, DType::f32, {1, 8});
   w4a16_gemm(Array::copy_of({x.data(), DType::f32, Device::cpu(), {1, k}}, device, DType::f16).view(), weight,

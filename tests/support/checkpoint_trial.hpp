@@ -10,7 +10,7 @@ namespace tileweft::test {
 /// A folder with one layer, "a.layer", whose tensors and config a test may change before it saves them.
 struct CheckpointTrial {
   explicit CheckpointTrial(QuantFormat format = QuantFormat::gptq, const PlainWeight::Spec& spec = {.n = 16, .k = 192})
-      : plain(spec, dice), tensors(layer_tensors("a.layer", plain, format)) {
+      : plain(PlainWeight::trained(spec, dice)), tensors(layer_tensors("a.layer", plain, format)) {
     save();
     if (format == QuantFormat::compressed_tensors) {
       configure(R"({"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0":

@@ -1,5 +1,7 @@
 #include "tests/support/plain_weight.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <list>
@@ -76,6 +78,18 @@ PlainWeight::PlainWeight(const Spec& spec, Dice& dice) : spec(spec), groups(ceil
   }
 }
 
+PlainWeight PlainWeight::trained(const Spec& spec, Dice& dice, double mean) {
+  PlainWeight weight(spec, dice);
+  for (float& scale : weight.scales) scale = static_cast<float>(dice.between(48, 80)) / 64;
+  for (float& zero : weight.zeros) zero = static_cast<float>(spec.symmetric ? 8 : dice.between(6, 9));
+  for (std::int64_t index = 0; index < std::ssize(weight.codes); ++index) {
+    const std::int64_t cell = index / spec.k * weight.groups + weight.group_of[index % spec.k];
+    const double code = weight.zeros[cell] + mean / weight.scales[cell] + dice.between(-500, 500) / 100.0;
+    weight.codes[index] = std::clamp(static_cast<int>(std::lround(code)), 0, 15);
+  }
+  return weight;
+}
+
 PlainWeight PlainWeight::random(QuantFormat format, Dice& dice) {
   const auto size = [&] { return dice.between(0, 15) == 0 ? 0 : dice.size(dice.pick({40, 300})); };
   return {{.n = size(),
@@ -110,7 +124,11 @@ QuantizedTensors PlainWeight::as(QuantFormat format, Dice* dice) const {
   const auto code = [&](auto batch, auto n, auto k) { return codes[(batch * spec.n + n) * spec.k + k]; };
   const auto cell = [&](auto batch, auto n, auto group) { return (batch * spec.n + n) * groups + group; };
 
-  QuantizedTensors tensors{.format = format, .group_size = spec.group_size, .k = spec.k, .owner = blocks};
+  QuantizedTensors tensors{.format = format,
+                           .group_size = spec.group_size,
+                           .k = spec.k,
+                           .gptq_zeros = format == QuantFormat::gptq ? GptqZeros::borrow : GptqZeros::as_stored,
+                           .owner = blocks};
   if (awq) {
     tensors.qweight = matrix(DType::i32, false, ceil_div(spec.n, 8), spec.k, [&](auto batch, auto word, auto k, auto) {
       return pack(word, spec.n, true, padding, [&](auto n) { return code(batch, n, k); });

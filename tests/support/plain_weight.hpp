@@ -23,6 +23,8 @@ struct PlainWeight {
   };
 
   PlainWeight(const Spec& spec, Dice& dice);
+  /// With codes that spread around their zeros, as a trained model's do, about a `mean` of that many usual steps.
+  static PlainWeight trained(const Spec& spec, Dice& dice, double mean = 0);
   /// Of any shape that `format` can hold.
   static PlainWeight random(QuantFormat format, Dice& dice);
 

@@ -92,7 +92,7 @@ TEST(CheckpointConfig, NamesWhatIsMalformed) {
 TEST(CheckpointConfig, MustAgreeWithTheTensors) {
   EXPECT_TRUE(
       refuses_config(R"({"bits": 4, "group_size": 64})", "has 2 groups, but 192 inputs with a group_size of 64"));
-  EXPECT_TRUE(refuses_config(R"({"bits": 4})", "192 inputs in 2 groups leave it in doubt"));
+  EXPECT_TRUE(refuses_config(R"({"bits": 4})", "192 inputs in 2 groups leave their size in doubt"));
   EXPECT_TRUE(refuses_config(gptq(R"("desc_act": true)"), "g_idx is missing"));
   EXPECT_TRUE(reads(QuantFormat::gptq, gptq(R"("desc_act": true, "static_groups": true)")));
   EXPECT_TRUE(refuses_config(compressed(R"("group_size": 128, "actorder": "group")"), "weight_g_idx is missing",
@@ -119,7 +119,7 @@ TEST(CheckpointConfig, GroupsOfCompressedTensorsChooseTheirLayers) {
     return R"({"format": "mixed-precision", "ignore": [")" + ignored + R"("], "config_groups": {
         "a": {"targets": ["Linear"], "format": "float-quantized", "weights": {"num_bits": 8}},
         "b": {"targets": [")" +
-           target + R"("], "format": "pack-quantized", "weights": {"group_size": 128}}}})";
+           target + R"("], "format": "pack-quantized", "weights": {"group_size": 128, "symmetric": false}}}})";
   };
   constexpr QuantFormat format = QuantFormat::compressed_tensors;
   EXPECT_TRUE(reads(format, with("re:.*layer", "lm_head")));
@@ -128,10 +128,69 @@ TEST(CheckpointConfig, GroupsOfCompressedTensorsChooseTheirLayers) {
   EXPECT_TRUE(refuses_config(with("re:.*layer", "re:a"), "leaves it unquantised", format));
 }
 
-TEST(CheckpointConfig, WarnsOfRotations) {
-  const CheckpointTrial trial(QuantFormat::compressed_tensors);
-  trial.configure(compressed(R"("group_size": 128, "symmetric": false)", R"("transform_config": {"R4": {}}, )"));
-  EXPECT_THAT(trial.open().weight("a.layer").warnings(), testing::ElementsAre(testing::HasSubstr("transform_config")));
+TEST(CheckpointConfig, ReadsAutoRoundOfAnyAge) {
+  const auto with = [](const std::string& more) {
+    return R"({"quant_method": "intel/auto-round", "bits": 4, "group_size": 128, "act_bits": 16, "act_sym": true, "iters": 200, "autoround_version": "0.4", )" +
+           more + "}";
+  };
+  for (const auto& [backend, format] : {std::pair("auto_round:gptq:exllamav2", QuantFormat::gptq),
+                                        {"gptq:triton", QuantFormat::gptq},
+                                        {"auto_round:exllamav2", QuantFormat::gptq_v2},
+                                        {"auto_round:awq:gemm", QuantFormat::awq}}) {
+    const CheckpointTrial trial(format);
+    trial.configure(with(R"("backend": ")" + std::string(backend) + "\""));
+    EXPECT_EQ(trial.open().layers()[0].format, format);
+    EXPECT_TRUE(trial.is_read());
+    EXPECT_TRUE(reads(format, with(R"("backend": "auto")")));
+    EXPECT_TRUE(reads(format, with(R"("sym": false)")));
+  }
+  EXPECT_TRUE(reads(QuantFormat::gptq_v2, with(R"("backend": "marlin", "packing_format": "auto_round")")));
+  EXPECT_TRUE(refuses_config(with(R"("backend": "auto_gptq:marlin")"), R"(backend "auto_gptq:marlin" is not)"));
+}
+
+TEST(CheckpointConfig, RefusesByNameWhatWouldChangeTheResult) {
+  for (const auto& [key, value, why] :
+       {std::tuple("spinquant_config", R"({"r1": true, "r3": false, "r4": false})", "rotating"),
+        {"rotation", R"("hadamard")", "rotating"},
+        {"rotation_config", R"({"block_size": 32})", "rotating"},
+        {"transform_config", R"({"config_groups": {"R4": {"apply": [{"location": "input"}]}}})", "rotating"},
+        {"adapter", R"({"name": "lora", "rank": 32})", "adding an adapter"},
+        {"act_bits", "8", "quantising activations"},
+        {"activation", R"({"method": "fp8"})", "quantising activations"},
+        {"kv_cache_scheme", R"({"num_bits": 8})", "keys and values"},
+        {"static_kv_dtype", R"("fp8")", "keys and values"},
+        {"sparsity_config", R"({"format": "sparse-24-bitmask"})", "sparse storage"},
+        {"input_permutation", "true", "is unknown"}}) {
+    const std::string setting = "\"" + std::string(key) + "\": " + value;
+    EXPECT_TRUE(refuses_config(gptq(setting), why));
+    EXPECT_TRUE(refuses_config(gptq(R"("dynamic": {"b": {)" + setting + "}}"), key));
+    EXPECT_TRUE(refuses_config(compressed(setting), key, QuantFormat::compressed_tensors));
+    const CheckpointTrial trial;
+    trial.folder.write("quantize_config.json", "{" + setting + "}");
+    EXPECT_TRUE(trial.is_refused(R"(quantize_config.json sets ")" + std::string(key)));
+  }
+  const CheckpointTrial trial;
+  trial.folder.write("config.json", R"({"rotation_config": {"block_size": 32}})");
+  EXPECT_TRUE(trial.is_refused("rotating"));
+
+  const auto with_group = [](const std::string& group) {
+    return R"({"config_groups": {"a": {"targets": ["Linear"], "input_activations": {"num_bits": 8})" + group + "}}}";
+  };
+  EXPECT_TRUE(refuses_config(with_group(R"(, "weights": {})"), "input_activations", QuantFormat::compressed_tensors));
+  EXPECT_TRUE(refuses_config(with_group(""), "input_activations", QuantFormat::compressed_tensors));
+  EXPECT_TRUE(
+      refuses_config(compressed(R"("group_size": 128)"), "calls it symmetric", QuantFormat::compressed_tensors));
+}
+
+TEST(CheckpointConfig, PassesOverWhatChangesNothing) {
+  for (const char* settings :
+       {R"("a": null, "b": false, "c": {}, "d": [], "e": "", "f": 0, "_comment": "x", "calibration_set": "c4")",
+        R"("damp_percent": 0.1, "true_sequential": true, "exllama_config": {"version": 1}, "use_exllama": true)",
+        R"("sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}, "adapter": null)",
+        R"("transform_config": {"config_groups": {"R1": {"apply": [{"location": "weight_input"}]}}})",
+        R"("spinquant_config": {"r1": true, "online_r1_rotation": false, "r2": true, "r3": false, "r4": false})"}) {
+    EXPECT_TRUE(reads(QuantFormat::gptq, gptq(settings))) << settings;
+  }
 }
 
 }  // namespace

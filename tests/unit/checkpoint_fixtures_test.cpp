@@ -51,7 +51,6 @@ TEST(RealCheckpoints, AZeroOfZeroFromGptqModelNeedsTheBorrow) {
   const auto read = [](GptqZeros reading) {
     return Checkpoint(fixtures / "gptqmodel-act-order", {reading}).weight(keys);
   };
-  EXPECT_THAT(read(GptqZeros::automatic).warnings(), testing::IsEmpty());  // Its config names the tool.
   EXPECT_EQ(values_of(read(GptqZeros::borrow)), values_of(read(GptqZeros::automatic)));
   EXPECT_NE(values_of(read(GptqZeros::wrap)), values_of(read(GptqZeros::automatic)));
 }

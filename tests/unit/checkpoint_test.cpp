@@ -24,7 +24,7 @@ void split(CheckpointTrial& trial, const std::string& codes, const std::string& 
 TEST(Checkpoint, ListsItsLayersInOrder) {
   CheckpointTrial trial(QuantFormat::gptq, {.n = 12, .k = 200, .act_order = true});
   for (const char* name : {"a.10", "a.2"}) {
-    trial.tensors.merge(layer_tensors(name, PlainWeight({}, trial.dice), QuantFormat::gptq));
+    trial.tensors.merge(layer_tensors(name, PlainWeight::trained({}, trial.dice), QuantFormat::gptq));
   }
   trial.tensors["a.layer.bias"] = StoredTensor::of("F32", {12}, std::vector<float>(12));
   trial.save();
@@ -99,33 +99,6 @@ TEST(Checkpoint, GivesAlignedViewsOfOtherTensors) {
   EXPECT_TRUE(refuses([&] { std::ignore = checkpoint.weight("x"); }, R"(such as "a.layer")", ErrorKind::file));
 }
 
-TEST(Checkpoint, DoubtsAStoredFifteenOnlyFromAnUnknownTool) {
-  CheckpointTrial trial;
-  trial.tensors["a.layer.qzeros"].bytes[0] = '\x0f';
-  trial.save();
-  for (const auto& [meta, doubts] : {std::pair(R"({"quantizer": ["optimum:2", "gptqmodel:7.7.0"]})", 0),
-                                     {R"({"quantizer": "gptqmodel:1.0"})", 0},
-                                     {R"({"quantizer": ["auto_gptq:0.7", 3]})", 1},
-                                     {"7", 1}}) {
-    trial.configure(std::string(R"({"quant_method": "gptq", "bits": 4, "group_size": 128, "meta": )") + meta + "}");
-    EXPECT_THAT(trial.open().weight("a.layer").warnings(), testing::SizeIs(doubts)) << meta;
-  }
-}
-
-TEST(Checkpoint, PassesOnDoubtsAboutGptqZerosAndTakesTheOverride) {
-  const CheckpointTrial trial(QuantFormat::gptq_v2, {.symmetric = true});
-  trial.configure(R"({"quant_method": "gptq", "bits": 4, "sym": true, "checkpoint_format": "gptq"})");
-  EXPECT_THAT(trial.open().weight("a.layer").warnings(),
-              ElementsAre(testing::AllOf(HasSubstr(R"(layer "a.layer")"), HasSubstr("gptq_zeros to as_stored"))));
-  const QuantizedWeight weight = trial.open({.gptq_zeros = GptqZeros::as_stored}).weight("a.layer");
-  EXPECT_EQ(values_of(weight), trial.plain.values());
-  EXPECT_THAT(weight.warnings(), testing::IsEmpty());
-
-  const CheckpointTrial reverse(QuantFormat::gptq, {.symmetric = true});
-  reverse.configure(R"({"quant_method": "gptq", "bits": 4, "sym": true, "checkpoint_format": "gptq_v2"})");
-  EXPECT_THAT(reverse.open().weight("a.layer").warnings(), ElementsAre(HasSubstr("may be mislabelled")));
-}
-
 TEST(Checkpoint, ReadsALayerThatStraddlesFiles) {
   CheckpointTrial trial;
   split(trial, "1.safetensors", "2.safetensors");
@@ -133,8 +106,7 @@ TEST(Checkpoint, ReadsALayerThatStraddlesFiles) {
   EXPECT_TRUE(trial.is_read());
   for (const std::string& index :
        {index_of("1.safetensors", "2.safetensors"), index_of("2.safetensors", "1.safetensors"),
-        index_of("1.safetensors", "1.safetensors"), index_of("old-1", "old-2"),
-        std::string(R"({"weight_map": {"a.layer.weight": "old"}})")}) {
+        index_of("old-1", "old-2"), std::string(R"({"weight_map": {"a.layer.weight": "old"}})")}) {
     trial.folder.write("model.safetensors.index.json", index);
     EXPECT_TRUE(trial.is_read()) << index;
   }
@@ -142,6 +114,85 @@ TEST(Checkpoint, ReadsALayerThatStraddlesFiles) {
   trial.remove("1.safetensors");
   EXPECT_TRUE(
       trial.is_refused(R"(1.safetensors is missing; model.safetensors.index.json puts tensor "a.layer.qweight")"));
+  trial.folder.write("model.safetensors.index.json", index_of("2.safetensors", "2.safetensors"));
+  EXPECT_TRUE(trial.is_refused("lists 1 tensors whose names end in .qweight, but its files hold only 0"));
+}
+
+/// The bytes of a file with other weights under the same names.
+std::string rival_of(CheckpointTrial& trial) {
+  return file_of(layer_tensors("a.layer", PlainWeight::trained(trial.plain.spec, trial.dice), QuantFormat::gptq));
+}
+
+TEST(Checkpoint, ChoosesTheFilesThatTransformersWould) {
+  CheckpointTrial trial;
+  fs::create_directory(trial.folder.path("checkpoint-500"));
+  for (const char* name :
+       {"model.fp16.safetensors", "model (1).safetensors", "._model.safetensors", "consolidated.safetensors",
+        "old.safetensors", "pytorch_model.bin", "checkpoint-500/model.safetensors"}) {
+    trial.folder.write(name, rival_of(trial));
+  }
+  trial.folder.write("model.safetensors.index.json", index_of("old.safetensors", "old.safetensors"));
+  EXPECT_TRUE(trial.is_read());
+  split(trial, "1.safetensors", "2.safetensors");
+  trial.folder.write("model.safetensors.index.json", index_of("1.safetensors", "2.safetensors"));
+  EXPECT_TRUE(trial.is_read());
+  fs::rename(trial.folder.path("model.safetensors.index.json"), trial.folder.path("own.safetensors.index.json"));
+  EXPECT_TRUE(trial.is_refused("pytorch_model.bin, but only safetensors files are read"));
+  trial.remove("pytorch_model.bin");
+  EXPECT_TRUE(trial.is_read());
+  trial.folder.write("old.safetensors.index.json", index_of("old.safetensors", "old.safetensors"));
+  EXPECT_TRUE(trial.is_refused("own.safetensors.index.json each list a model"));
+  trial.folder.write("model.safetensors", rival_of(trial));
+  trial.folder.write(
+      "config.json",
+      R"({"transformers_weights": "own.safetensors.index.json", "quantization_config": {"bits": 4, "group_size": 128}})");
+  EXPECT_TRUE(trial.is_read());
+}
+
+TEST(Checkpoint, NeverTakesAnotherModelFromASubfolder) {
+  for (const std::string folder : {"checkpoint-500", "part"}) {
+    const CheckpointTrial trial;
+    fs::create_directory(trial.folder.path(folder));
+    fs::rename(trial.folder.path("model.safetensors"), trial.folder.path(folder + "/model.safetensors"));
+    EXPECT_TRUE(folder == "part" ? trial.is_read() : trial.is_refused("if the model is in a sub-folder, open that"));
+    trial.folder.write("weights.pt", "");
+    EXPECT_TRUE(trial.is_refused("weights.pt, but only safetensors"));
+    trial.folder.write("model.safetensors", file_of({{"a.layer.weight", trial.tensors.at("a.layer.scales")}}));
+    EXPECT_TRUE(trial.is_refused("end in .qweight, but " + trial.folder.path("model.safetensors") + " has none"));
+  }
+}
+
+TEST(Checkpoint, NoticesAMissingShardWithoutAnIndex) {
+  CheckpointTrial trial;
+  split(trial, "model-00001-of-00003.safetensors", "model-00003-of-00003.safetensors");
+  EXPECT_TRUE(trial.is_refused("only 2 of the 3 shards"));
+  trial.folder.write("model-00002-of-00003.safetensors", file_of(trial.tensors));  // Equal copies do no harm.
+  EXPECT_TRUE(trial.is_read());
+}
+
+TEST(Checkpoint, LeavesOutAnAdapterOnlyWhenItIsGivenTheFiles) {
+  const CheckpointTrial trial;
+  trial.folder.write("adapter_config.json", "{}");
+  EXPECT_TRUE(trial.is_refused("adapter_config.json describes an adapter"));
+  EXPECT_EQ(values_of(trial.open({.files = {"model.safetensors"}}).weight("a.layer")), trial.plain.values());
+}
+
+TEST(Checkpoint, RefusesALayerWithATensorThatItDoesNotKnow) {
+  const StoredTensor extra = StoredTensor::of("F32", {16}, std::vector<float>(16));
+  for (const std::string name : {"a.layer.spinquant_r1_size", "a.layer.lora_A.weight", "a.layer.input_scale"}) {
+    CheckpointTrial trial;
+    trial.tensors[name] = extra;
+    trial.save();
+    EXPECT_TRUE(trial.is_refused("it has the tensor \"" + name));
+    EXPECT_TRUE(trial.open().layers()[0].refusal);
+  }
+  CheckpointTrial trial(QuantFormat::awq);
+  trial.tensors.merge(layer_tensors("b.base_layer", trial.plain, QuantFormat::awq));
+  trial.tensors.insert({{"b.lora_A.weight", extra}, {"a.layer_norm.weight", extra}, {"a.act.scales", extra}});
+  trial.save();
+  EXPECT_TRUE(trial.is_read());
+  EXPECT_TRUE(refuses([&] { std::ignore = trial.open().weight("b.base_layer"); }, "b.lora_A.weight", ErrorKind::file));
+  EXPECT_TRUE(refuses([&] { std::ignore = trial.open().layers(); }, "scales of an activation", ErrorKind::file));
 }
 
 TEST(Checkpoint, FindsFilesInSubfoldersAndBehindLinks) {
@@ -162,6 +213,7 @@ TEST(Checkpoint, FindsFilesInSubfoldersAndBehindLinks) {
 
 TEST(Checkpoint, RefusesAnIndexThatLeavesTheFolder) {
   const CheckpointTrial trial;
+  trial.remove("model.safetensors");
   for (const std::string& path :
        std::vector<std::string>{trial.folder.path("model.safetensors"), "../model.safetensors", "a/../../b", "",
                                 "model.safetensors\\u0000x"}) {
@@ -176,9 +228,11 @@ TEST(Checkpoint, TakesOneOfTwoModelsOnlyWhenToldWhich) {
   EXPECT_TRUE(trial.is_read());
   Dice dice(9);
   trial.folder.write("a.safetensors", file_of(layer_tensors("a.layer", {trial.plain.spec, dice}, QuantFormat::gptq)));
-  EXPECT_TRUE(trial.is_refused("is in both"));
+  EXPECT_TRUE(trial.is_refused("with different contents"));
   trial.configure(R"({"bits": 4, "group_size": 128, "model_file_base_name": "gptq_model-4bit-128g"})");
   EXPECT_TRUE(trial.is_read());
+  fs::rename(trial.folder.path("a.safetensors"), trial.folder.path("model.safetensors"));
+  EXPECT_TRUE(trial.is_refused("is in both"));  // transformers and AutoGPTQ would each read another.
 }
 
 TEST(Checkpoint, NamesWhatAFolderLacks) {
@@ -188,7 +242,7 @@ TEST(Checkpoint, NamesWhatAFolderLacks) {
   EXPECT_TRUE(
       trial.is_refused(R"(model.safetensors is not a valid safetensors file: it is truncated: tensor "a.layer.)"));
   trial.folder.write("model.safetensors", file_of({}));
-  EXPECT_TRUE(trial.is_refused("ends in .qweight"));
+  EXPECT_TRUE(trial.is_refused("hold no tensor"));
   trial.remove("model.safetensors");
   EXPECT_TRUE(trial.is_refused("has no safetensors file"));
   trial.save();
@@ -217,6 +271,7 @@ TEST(Checkpoint, NamesTheLayerAndFileOfAMissingTensor) {
 TEST(Checkpoint, RefusesTensorsThatDisagree) {
   const auto refuses_tensor = [](const std::string& suffix, const StoredTensor& tensor, const std::string& words) {
     CheckpointTrial trial(suffix.starts_with("weight") ? QuantFormat::compressed_tensors : QuantFormat::gptq);
+    if (suffix == "scales") trial.configure(R"({"bits": 4, "group_size": 128, "format": "gptq"})");
     trial.tensors["a.layer." + suffix] = tensor;
     trial.save();
     return trial.is_refused(words);

@@ -2,6 +2,7 @@
 
 #include <regex>
 
+#include "io/pattern_list.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/trial.hpp"
 
@@ -42,6 +43,35 @@ TEST(Pattern, AgreesWithTheStandardLibrary) {
   }
   EXPECT_GT(matched, 500);
   EXPECT_LT(matched, 3500);
+}
+
+TEST(PatternList, FindsWhatTryingEachPatternInTurnFinds) {
+  Dice dice(2);
+  int matched = 0;
+  for (int round = 0; round < 100; ++round) {
+    std::vector<std::string> texts(dice.between(1, 12));
+    // An empty look-ahead makes a text long enough to be given several outlines.
+    for (std::string& text : texts)
+      text = dice.pick<std::string>({"", "(?=)(?=)(?=)(?=)(?=)(?=)(?=)(?=)(?=)(?=)(?=)(?=)"}) +
+             dice.pick({"a", ".*b", "1.", "(a1|b)"}) + random_pattern(dice, 2);
+    const detail::PatternList list(texts);
+    for (int trial = 0; trial < 30; ++trial) {
+      std::string name;
+      for (int count = dice.between(0, 8); count > 0; --count) name += dice.pick({'a', 'b', '1', '.', '\1', '\2'});
+      const auto first =
+          std::ranges::find_if(texts, [&](const std::string& text) { return Pattern(text).matches(name); });
+      ASSERT_EQ(list.first_match(name).value_or(texts.size()), first - texts.begin()) << name;
+      matched += first == texts.end() ? 0 : 1;
+    }
+  }
+  EXPECT_GT(matched, 500);
+}
+
+TEST(PatternList, DoesNotTryAPatternWhosePlainPartsDiffer) {
+  const detail::PatternList list({R"((((a?){99}){99}){99}\.12\..*up)", ".*13"});
+  EXPECT_EQ(list.first_match(std::string(200, 'a') + ".13.up"), 1);
+  EXPECT_TRUE(
+      refuses([&] { std::ignore = list.first_match(std::string(200, 'a') + ".12.up"); }, "too long", ErrorKind::file));
 }
 
 TEST(Pattern, KnowsTheEdgesOfNamesAndWords) {

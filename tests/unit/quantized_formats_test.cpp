@@ -73,7 +73,6 @@ TEST(QuantFormats, DecodeKnownZeros) {
   EXPECT_EQ(values_of(zeros_from(0x5617AF98, QuantFormat::awq)), zeros);
   EXPECT_THAT(values_of(zeros_from(0x5A6F3078, QuantFormat::compressed_tensors)),
               ElementsAre(8, 7, 0, 3, 15, 6, 10, 5));
-  EXPECT_THAT(zeros_from(0x495E0867, QuantFormat::gptq).warnings(), IsEmpty());
 }
 
 TEST(QuantFormats, SymmetricGptqHasZerosOfEightInBothVersions) {
@@ -83,28 +82,24 @@ TEST(QuantFormats, SymmetricGptqHasZerosOfEightInBothVersions) {
                                   .scales = view(Floats(8, 1), {1, 8}),
                                   .zeros = view(Words{word}, {1, 1})});
     EXPECT_EQ(values_of(weight), Floats(1024, 0));
-    EXPECT_THAT(weight.warnings(), IsEmpty());
     EXPECT_THAT(weight.data().zeros, IsEmpty());
   }
 }
 
-TEST(QuantFormats, GptqZerosStoredAsFifteenWarnUntilAReadingIsChosen) {
+TEST(QuantFormats, GptqZerosStoredAsFifteenAreReadAsChosen) {
   const Floats zeros{8, 7, 0, 3, 15, 6, 10, 5};
-  const QuantizedWeight unsure = zeros_from(0x495E1F67, QuantFormat::gptq);
-  EXPECT_EQ(values_of(unsure), zeros);
-  EXPECT_THAT(unsure.warnings(), ElementsAre(testing::AllOf(HasSubstr("1 of 8"), HasSubstr("set gptq_zeros"))));
-  const QuantizedWeight sure = zeros_from(0x495E1F67, QuantFormat::gptq, GptqZeros::borrow);
-  EXPECT_EQ(values_of(sure), zeros);
-  EXPECT_THAT(sure.warnings(), IsEmpty());
+  EXPECT_TRUE(refuses([] { zeros_from(0x495E1F67, QuantFormat::gptq); }, "set gptq_zeros"));
+  EXPECT_EQ(values_of(zeros_from(0x495E1F67, QuantFormat::gptq, GptqZeros::borrow)), zeros);
+  // Nothing follows the last zero of a word, so every writer means 0 by it.
+  EXPECT_THAT(values_of(zeros_from(0xF7777767, QuantFormat::gptq)), ElementsAre(8, 7, 8, 8, 8, 8, 8, 0));
   EXPECT_EQ(values_of(zeros_from(0x495E2F67, QuantFormat::gptq, GptqZeros::wrap)), zeros);
   EXPECT_THAT(values_of(zeros_from(0xFFFFFF67, QuantFormat::gptq, GptqZeros::add_one)),
               ElementsAre(8, 7, 16, 16, 16, 16, 16, 16));
 }
 
-TEST(QuantFormats, GptqZerosThatAreAllEightWarn) {
-  const QuantizedWeight unsure = zeros_from(0x88888888, QuantFormat::gptq);
-  EXPECT_THAT(values_of(unsure), Each(9));
-  EXPECT_THAT(unsure.warnings(), ElementsAre(HasSubstr("gptq_zeros to as_stored")));
+TEST(QuantFormats, AFewGptqZerosThatAreAllEightAreReadAsChosen) {
+  EXPECT_TRUE(refuses([] { zeros_from(0x88888888, QuantFormat::gptq); }, "as_stored if it is version 2"));
+  EXPECT_THAT(values_of(zeros_from(0x88888888, QuantFormat::gptq, GptqZeros::borrow)), Each(9));
   EXPECT_THAT(values_of(zeros_from(0x88888888, QuantFormat::gptq, GptqZeros::as_stored)), Each(8));
 }
 
@@ -113,7 +108,43 @@ TEST(QuantFormats, PaddingAmongGptqZerosRaisesNoDoubt) {
                                 .qweight = view(Words(3), {1, 3}),
                                 .scales = view(Floats(3, 1), {1, 3}),
                                 .zeros = view(Words{0xFFFFF777}, {1, 1})});
-  EXPECT_THAT(weight.warnings(), IsEmpty());
+  EXPECT_THAT(values_of(weight), Each(-8));
+}
+
+TEST(QuantFormats, TheSizeOfGroupsIsInferredOnlyIfOneIsPlausible) {
+  Dice dice(4);
+  for (const auto& [k, size, is_evident] : {std::tuple(4096, 128, true),
+                                            {256, 128, true},
+                                            {200, 200, true},
+                                            {1536, 96, true},
+                                            {96, 24, true},
+                                            {10944, 128, true},
+                                            {960, 128, false},
+                                            {960, 120, false},
+                                            {192, 96, false},
+                                            {1000, 128, false},
+                                            {1024, 100, false},
+                                            {208, 80, false}}) {
+    const PlainWeight plain({.n = 2, .k = k, .group_size = size}, dice);
+    QuantizedTensors tensors = plain.as(QuantFormat::awq);
+    tensors.group_size = std::nullopt;
+    if (is_evident) {
+      EXPECT_EQ(values_of(QuantizedWeight(tensors)), plain.values()) << k;
+    } else {
+      EXPECT_TRUE(is_refused(tensors, "set group_size")) << k;
+    }
+  }
+}
+
+TEST(QuantFormats, PaddingIsNotTakenForInputs) {
+  Dice dice(5);
+  for (const QuantFormat format : {QuantFormat::gptq, QuantFormat::compressed_tensors, QuantFormat::float_zero}) {
+    for (const int k : {121, 127}) {
+      QuantizedTensors tensors = PlainWeight({.k = k}, dice).as(format);
+      tensors.k = std::nullopt;
+      EXPECT_TRUE(is_refused(tensors, "from 121 to 128 inputs; set in_features"));
+    }
+  }
 }
 
 TEST(QuantFormats, ReadAnyShapeAndGiveItBack) {
@@ -224,7 +255,7 @@ TEST(QuantFormats, RefuseTensorsThatDisagree) {
   EXPECT_TRUE(is_refused(changed([](auto& t) { t.group_size = 64; }), "has 8 groups, but 256 inputs"));
   EXPECT_TRUE(is_refused(changed([](auto& t) { t.group_size = 0; }), "group_size is 0"));
   EXPECT_TRUE(is_refused(changed([](auto& t) { t.k = -1; }), "k is -1"));
-  EXPECT_TRUE(is_refused(changed([](auto& t) { t.k = 255, t.group_size = std::nullopt; }), "must divide the 255"));
+  EXPECT_TRUE(is_refused(changed([](auto& t) { t.k = 255, t.group_size = 31; }), "255 inputs with a group_size"));
   EXPECT_TRUE(is_refused(changed([](auto& t) { t.scales.sizes[2] = 1; }, QuantFormat::float_zero), "must end in 2"));
   EXPECT_TRUE(is_refused(changed([](auto& t) { t.zeros = t.qweight; }, QuantFormat::float_zero), "zeros is set"));
 

@@ -62,11 +62,25 @@ TEST(Safetensors, NamesWhatIsInconsistent) {
   EXPECT_TRUE(is_refused(with(R"("dtype":"F16","shape":[1],"data_offsets":[2,4])"), "starts at byte 2"));
   EXPECT_TRUE(is_refused(with(R"("dtype":"F16","shape":[1],"data_offsets":[0,2])"), "2 bytes follow"));
   EXPECT_TRUE(is_refused(with(R"("shape":[2],"data_offsets":[0,4])"), "has no dtype"));
-  EXPECT_TRUE(is_refused(file_of(R"({"w":{},"w":{}})", ""), R"(the key "w" appears twice)"));
+  EXPECT_TRUE(is_refused(file_of(R"({"w":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},"w":{}})", ""),
+                         R"(the key "w" appears twice)"));
+  EXPECT_TRUE(is_refused(with(R"("shape":[2],"shape":[2])"), "has its shape twice"));
+  EXPECT_TRUE(is_refused(file_of("{\"caf\xE9\":{}}", ""), "expected UTF-8 text"));
   EXPECT_TRUE(is_refused(file_of("{\"w\":" + std::string(1'000'000, '['), ""), "nested more than 64 deep"));
   EXPECT_TRUE(is_refused(file_of("[1]", ""), "not a JSON object"));
   EXPECT_TRUE(is_refused("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"));
   EXPECT_TRUE(is_refused("PK\3\4 and the rest", "zip archive"));
+}
+
+TEST(Safetensors, RefusesAnOutsizedHeaderWithoutHoldingIt) {
+  const auto repeated = [](const std::string& piece, int count) {
+    std::string text;
+    for (; count > 0; --count) text += piece;
+    return text;
+  };
+  EXPECT_TRUE(is_refused(file_of(R"({"w":{"shape":[)" + repeated("1,", 65), ""), "more than 64 numbers as its shape"));
+  EXPECT_TRUE(is_refused(file_of("{\"" + repeated("w", 5000) + "\":", ""), "has more than 4096 bytes"));
+  EXPECT_TRUE(is_refused(file_of(R"({"__metadata__":[)" + repeated("{},", 5'000'001), ""), "more than 5000000 values"));
 }
 
 TEST(Safetensors, ReadsOrRefusesAnyDamagedByte) {
