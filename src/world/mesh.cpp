@@ -30,6 +30,12 @@ std::string text_of(const sockets::Received& received) {
   return {reinterpret_cast<const char*>(received.bytes.data()), received.bytes.size()};
 }
 
+std::vector<int> to_blame(std::vector<int> missing, const std::set<int>& excused) {
+  const auto has_excuse = [&](int peer) { return excused.contains(peer); };
+  if (!std::ranges::all_of(missing, has_excuse)) std::erase_if(missing, has_excuse);
+  return missing;
+}
+
 }  // namespace
 
 // A rank calls those below it, and answers those above. Until it has all, one that closes may yet call again.
@@ -41,11 +47,7 @@ Mesh::Mesh(const Token& token, int rank, int size, double timeout_seconds, Claim
   std::vector<Stranger> callees(rank);
   std::set<int> excused;
   for (const Clock::time_point end = deadline();;) {
-    for (Descriptor caller = sockets::accept(listener); caller.is_open(); caller = sockets::accept(listener)) {
-      const std::uint64_t number = random_number();
-      sockets::send_value(caller, challenge, number);
-      callers.push_back({std::move(caller), number});
-    }
+    challenge_callers(listener, callers);
     std::erase_if(callers, [&](Stranger& caller) { return answer(token, caller); });
 
     std::vector<int> missing;
@@ -55,14 +57,18 @@ Mesh::Mesh(const Token& token, int rank, int size, double timeout_seconds, Claim
     }
     if (claim != nullptr && claim->is_contested()) give_up(refusal, describe_second_claim(rank));
     if (missing.empty()) return;
-    if (Clock::now() > end) {
-      const auto has_excuse = [&](int peer) { return excused.contains(peer); };
-      if (!std::ranges::all_of(missing, has_excuse)) std::erase_if(missing, has_excuse);
-      give_up_on(missing);
-    }
+    if (Clock::now() > end) give_up_on(to_blame(missing, excused));
     for (const int peer : sockets::poll(sockets_, POLLRDHUP, 1ms)) {
       if (is_excused(std::exchange(sockets_[peer], Descriptor()))) excused.insert(peer);
     }
+  }
+}
+
+void Mesh::challenge_callers(const Descriptor& listener, std::vector<Stranger>& callers) {
+  for (Descriptor caller = sockets::accept(listener); caller.is_open(); caller = sockets::accept(listener)) {
+    const std::uint64_t number = random_number();
+    sockets::send_value(caller, challenge, number);
+    callers.push_back({std::move(caller), number});
   }
 }
 

@@ -45,6 +45,7 @@ class Mesh {
     std::optional<std::uint64_t> expected;  ///< The challenge that a caller was set, or the welcome that is due.
   };
 
+  static void challenge_callers(const Descriptor& listener, std::vector<Stranger>& callers);
   /// Takes a call to a lower rank one step further.
   void call(const Token& token, int peer, Stranger& callee);
   /// Returns false if the caller has yet to speak.

@@ -75,6 +75,7 @@ TEST_F(Hubs, KnowTheAddressAtWhichTheyMet) {
   address = fmt::format("127.0.0.2:{}", tcp::port_of(listener));
   std::future other = join(1, 2);
   EXPECT_EQ(Hub({address, Token("ours"), 0, 2}, listener, 60).own_host(), "127.0.0.2");
+  EXPECT_THAT(other.get(), HasSubstr("rank 0 has left"));
 }
 
 TEST_F(Hubs, TellEveryRankWhoIsMissing) {
