@@ -209,6 +209,7 @@ def test_the_example_streams_text_once(device):
         ({"head_dim": 512}, {}, ValueError, "heads of 512"),
         ({"num_key_value_heads": 5}, {}, ValueError, "5 heads of keys"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, ValueError, "bitsandbytes"),
+        ({"quantization_config": {"bits": 4, "spinquant_config": {"r1": True}}}, {}, ValueError, "spinquant_config"),
         ({}, {"dtype": torch.float32}, TypeError, "dtype is torch.float32"),
         ({}, {"device": "meta"}, ValueError, "device is meta"),
         ({}, {"quantize": 4}, TypeError, "quantize is 4"),

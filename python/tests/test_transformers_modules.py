@@ -307,6 +307,15 @@ def test_one_4_bit_layer_loads_alone(folders, new_state):
     torch.testing.assert_close(ours.state_dict(), expected, rtol=0, atol=0)
 
 
+def test_a_4_bit_state_may_order_its_inputs_differently():
+    ours = load(Path(__file__).parents[2] / "tests" / "fixtures" / "gptqmodel-act-order", device="cpu")
+    state = {name: x.flip(0) if name.endswith("g_idx") else x for name, x in ours.state_dict().items()}
+    with pytest.raises(RuntimeError, match="the same g_idx"):
+        ours.load_state_dict({name: x for name, x in state.items() if "k_proj" in name}, strict=False)
+    ours.load_state_dict(state)
+    torch.testing.assert_close(ours.state_dict(), state, rtol=0, atol=0)
+
+
 def test_weights_of_other_bits_are_refused_before_any_is_written(folder):
     gptq, dense = load(GPTQ_MODEL), load(folder)
     for ours, state, words in (

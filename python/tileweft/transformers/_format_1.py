@@ -13,7 +13,7 @@ def split_fused_keys(module: Any, names: Sequence[str], state: dict[str, Any], p
     """Gives each projection of a state_dict its own outputs of `fused_proj`."""
     fused = prefix + "fused_proj."
     packed, weight, bias = (
-        take_quantized(state, fused),
+        take_quantized(state, fused, "as_stored"),
         state.pop(fused + "weight", None),
         state.pop(fused + "bias", None),
     )

@@ -11,7 +11,7 @@ from tileweft._eager import may_skip_dispatcher
 from tileweft._gemm import linear
 from tileweft._operators import define
 from tileweft._quant_linear import QuantLinear
-from tileweft._quantized import STATE_KEYS, QuantizedWeight
+from tileweft._quantized import STATE_KEYS, GptqZeros, QuantizedWeight
 from tileweft.nn import Linear
 from tileweft.transformers._adjacent import spanning
 
@@ -129,8 +129,8 @@ class QuantProjection(torch.nn.Module):
         missing_keys: list[str],
         *reports: Any,  # noqa: ANN401
     ) -> None:
-        if prefix + "weight" in state_dict:
-            raise RuntimeError(f"load_state_dict: {prefix}weight is not quantised, but this layer has 4 bits")
+        if other := [key for key in state_dict if key.startswith(prefix + "weight")]:
+            raise RuntimeError(f"load_state_dict: {other[0]} is not quantised as this layer is, which takes a qweight")
         if (weight := take_quantized(state_dict, prefix)) is not None:
             old, (start, stop) = self._whole.unpack(), self.columns
             self._require_shape(weight, prefix)
@@ -176,11 +176,11 @@ def is_constant(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and not (x.requires_grad and torch.is_grad_enabled())
 
 
-def take_quantized(state: dict[str, Any], prefix: str) -> QuantizedWeight | None:
+def take_quantized(state: dict[str, Any], prefix: str, zeros: GptqZeros = "automatic") -> QuantizedWeight | None:
     """Removes a layer's 4-bit weight from a state_dict, if it has one."""
     tensors = {key: state.pop(prefix + key) for key in STATE_KEYS if prefix + key in state}
     try:
-        return QuantizedWeight.from_state_dict(tensors) if tensors else None
+        return QuantizedWeight.from_state_dict(tensors, zeros) if tensors else None
     except (KeyError, TypeError, ValueError) as error:
         why = f"{error} is missing" if isinstance(error, KeyError) else error
         raise RuntimeError(f"load_state_dict: for {prefix}qweight, {why}") from None
