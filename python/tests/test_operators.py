@@ -212,6 +212,11 @@ def test_appending_what_requires_a_gradient_still_decodes(compiled):
         o.sum().backward()
 
 
+def test_torch_func_is_refused():
+    with pytest.raises(NotImplementedError, match=r"use torch\.autograd"):
+        torch.func.grad(lambda x: tileweft.linear(x, x).sum())(drawn(4, 8))
+
+
 def test_a_parallel_layer_refuses_second_derivatives(world):
     x = torch.ones(2, 4, requires_grad=True)
     with pytest.raises(NotImplementedError, match="second derivatives"):

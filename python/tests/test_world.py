@@ -175,6 +175,7 @@ def test_names_bad_arguments():
         (TypeError, "must be a tileweft.QuantLinear", lambda: tileweft.w4a16_gemm_all_reduce(world, x, x)),
         (RuntimeError, "no gradient", lambda: tileweft.all_gather_gemm(world, x.clone().requires_grad_(), x)),
         (ValueError, "not in this world", lambda: world.on_rank(x, 0)),
+        (RuntimeError, "no gradient", lambda: world.on_rank(world.zeros(2).requires_grad_(), 0)),
         (ValueError, "closed", lambda: (world.close(), tileweft.barrier(world))),
     ):
         with pytest.raises(error, match=words):

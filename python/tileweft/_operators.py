@@ -96,6 +96,8 @@ def _register_autograd(operator: Any, derivative: Derivative | None) -> None:
             refuse_tangents(name, *(x for x in arguments if isinstance(x, Tensor)))
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
             return run(*arguments)
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(f"{name}: torch.func cannot find its gradient; use torch.autograd")
         if not written:
             return record(*arguments)
         # Copying no elements is enough to lead the backward pass of each written tensor to the refusal.

@@ -258,7 +258,7 @@ def w4a16_gemm_all_reduce(
     operation = "w4a16_gemm_all_reduce"
     if not isinstance(layer, QuantLinear):
         raise TypeError(f"{operation}: layer must be a tileweft.QuantLinear, not {type(layer).__name__}")
-    packed, bias = layer._packed, layer.bias
+    (packed, description), bias = layer._operands(), layer.bias
     check_call(operation, world, input=input, c=c, bias=bias, out=out)
     if input.dim() < 2:
         raise ValueError(f"{operation}: input is {list(input.shape)}, but must have 2 dimensions or more")
@@ -268,7 +268,7 @@ def w4a16_gemm_all_reduce(
     product = (
         input if input.dim() <= 3 else input.contiguous(),
         packed,
-        layer._description,
+        description,
         c,
         bias,
         *alpha_and_beta(operation, alpha, beta, c),

@@ -219,6 +219,8 @@ class World:
         memory = self._symmetric.get(tensor.untyped_storage().data_ptr())
         if memory is None:
             raise ValueError("on_rank: the tensor is not in this world's symmetric memory")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError("on_rank: it has no gradient, but the tensor requires one; detach it")
         storage = memory.bytes_on(rank).untyped_storage()
         view = torch.empty(0, dtype=tensor.dtype, device=storage.device)
         return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

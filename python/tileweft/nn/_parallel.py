@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -122,7 +122,7 @@ class _ParallelLinear(torch.nn.Module):
             if (parameter := self._parameters.get(name)) is not None:
                 yield name, parameter, Placement(self._dim, self._own.start, self._split.features)
 
-    def _mark(self, *_: object) -> None:
+    def _mark(self, *_hook_arguments: object) -> None:
         """By these marks Megatron's optimisers tell a shard from a copy. PyTorch drops them with a parameter."""
         for _, shard, _ in self._shards():
             vars(shard).update(tensor_model_parallel=True, partition_dim=self._dim, partition_stride=1)
@@ -160,7 +160,7 @@ class _ParallelLinear(torch.nn.Module):
         super()._load_from_state_dict(state | parts, prefix, metadata, *rest)
 
     def _own_part(self, tensor: Tensor) -> Tensor:
-        tensor, features = plain(tensor), self._split.features
+        tensor, features = cast(Tensor, plain(tensor)), self._split.features
         if tensor.shape[self._dim : self._dim + 1] != (features,) or len(self._own) == features:
             return tensor
         return tensor.narrow(self._dim, self._own.start, len(self._own)).clone(memory_format=torch.contiguous_format)

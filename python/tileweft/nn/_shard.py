@@ -73,7 +73,7 @@ class Shard:
         return torch.Size(sizes)
 
     def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint import ChunkStorageMetadata
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         tensor: Any = plain(self)
         if hasattr(tensor, "__create_chunk_list__"):  # FSDP has cut the shard again.
@@ -100,7 +100,7 @@ class Shard:
 
 
 @cache
-def _shard_type(plain_type: type[Tensor]) -> type[Any]:
+def _shard_type(plain_type: Any) -> type[Any]:
     return type(f"{plain_type.__name__}Shard", (Shard, plain_type), {})
 
 
@@ -115,7 +115,7 @@ def plain(value: Any) -> Any:
 def as_shard(tensor: Tensor, placement: Placement | str) -> Tensor:
     """A view of the tensor. With words in place of a placement, a checkpoint refuses it as what they describe."""
     shard: Any = plain(tensor).detach()
-    shard.__class__ = _shard_type(type(shard))
+    shard.__class__ = _shard_type(shard.__class__)
     shard.placement = placement
     result: Tensor = shard
     return result
