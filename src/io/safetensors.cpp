@@ -116,7 +116,7 @@ void check_coverage(const std::map<std::string, Entry>& entries, std::uint64_t d
   std::vector<std::pair<std::pair<std::uint64_t, std::uint64_t>, std::string_view>> by_place;
   by_place.reserve(entries.size());
   for (const auto& [name, entry] : entries) by_place.emplace_back(std::pair(entry.begin, entry.end), name);
-  std::ranges::stable_sort(by_place, {}, [](const auto& tensor) { return tensor.first; });
+  std::ranges::sort(by_place, {}, [](const auto& tensor) { return tensor.first; });
   std::uint64_t covered = 0;
   for (const auto& [place, name] : by_place) {
     if (place.first != covered) {

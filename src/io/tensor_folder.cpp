@@ -86,10 +86,10 @@ Index read_index(const fs::path& path, std::string_view suffix) {
   const MappedFile text(path);
   JsonReader reader(text.text(), path.string());
   Index index;
-  const auto add = [&](std::string tensor) {
+  const auto add = [&](const std::string& tensor) {
     index.with_suffix += tensor.ends_with(suffix) ? 1 : 0;
     if (!reader.is_at('"')) fail(ErrorKind::file, "{} names no file for tensor {}", path.string(), quote(tensor));
-    const auto [place, is_new] = index.files.try_emplace(reader.string(), std::move(tensor));
+    const auto [place, is_new] = index.files.try_emplace(reader.string(), tensor);
     if (is_new && !stays_inside(place->first)) {
       fail(ErrorKind::file, "{} puts tensor {} in {}, which is not a path inside its folder", path.string(),
            quote(place->second), quote(place->first));

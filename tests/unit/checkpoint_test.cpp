@@ -5,7 +5,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using testing::ElementsAre;
-using testing::HasSubstr;
 
 std::string index_of(const std::string& codes, const std::string& rest) {
   return R"({"weight_map": {"a.layer.qweight": ")" + codes + R"(", "a.layer.scales": ")" + rest +
