@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 from tileweft import _core
 from tileweft._eager import HOOKS, alpha_and_beta, check_tensors, may_skip_dispatcher
 from tileweft._gemm_ops import result_type
+from tileweft._graph_use import note_capture
 from tileweft._operators import define
 from tileweft._quant_linear import QuantLinear
 from tileweft._rank_ops import check_call, check_result, choose, deliver, shard_size
@@ -57,6 +58,7 @@ def _four_bit(
     bias: Tensor | None, alpha: float, beta: float, strategy: int, in_f32: bool, shape: Sequence[int],
     dtype: torch.dtype, out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
+    note_capture(packed)
     out = x.new_empty(shape, dtype=dtype) if out is None else out
     product = (x, packed, description, c, bias, alpha, beta, strategy, in_f32, out)
     _core.w4a16_all_reduce(HOOKS, native_world(world), sm_limit, *product)

@@ -9,6 +9,7 @@ from torch import Tensor
 from tileweft import _core
 from tileweft._eager import HOOKS
 from tileweft._gemm_ops import addend_gradient, gemm_op
+from tileweft._graph_use import note_capture
 from tileweft._operators import Derivative, Gradients, define
 
 _ROWS_AT_ONCE = 2048
@@ -25,6 +26,7 @@ def _new(
     beta: float,
     dtype: torch.dtype,
 ) -> Tensor:
+    note_capture(packed)
     return _core.w4a16(HOOKS, x, packed, description, c, bias, alpha, beta, dtype, None)
 
 
@@ -38,6 +40,7 @@ def _into(
     beta: float,
     y: Tensor,
 ) -> None:
+    note_capture(packed)
     _core.w4a16(HOOKS, x, packed, description, c, bias, alpha, beta, y.dtype, y)
 
 
