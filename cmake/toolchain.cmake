@@ -43,10 +43,9 @@ if(TILEWEFT_CUDA)
   tileweft_choose_architectures()
   find_package(CUDAToolkit REQUIRED)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-  if(TILEWEFT_STRICT)
-    set(CMAKE_CUDA_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/scripts/compile-kernel.sh")
-  endif()
 endif()
+
+include(cmake/launchers.cmake)
 
 find_package(Threads REQUIRED)
 add_library(tileweft_flags INTERFACE)

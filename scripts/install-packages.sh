@@ -4,7 +4,7 @@ set -euo pipefail
 
 declare -A groups=(
   [build]="g++ cmake ninja-build libeigen3-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
-  [test]="libgtest-dev libgmock-dev libboost-context-dev openmpi-bin python3-dev python3-venv"
+  [test]="ccache libgtest-dev libgmock-dev libboost-context-dev openmpi-bin python3-dev python3-venv"
   [lint]="clang-format-22 clang-tidy-22"
 )
 wanted=()

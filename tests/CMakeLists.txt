@@ -69,8 +69,13 @@ add_test(NAME ThreadSanitizer.SeesNoRaceBetweenRanks COMMAND setarch --addr-no-r
 add_executable(tileweft_ptx_tests ptx/rules.cpp ptx/rules_test.cpp)
 target_link_libraries(tileweft_ptx_tests PRIVATE tileweft_flags GTest::gmock_main)
 target_include_directories(tileweft_ptx_tests PRIVATE "${PROJECT_SOURCE_DIR}")
-target_compile_definitions(tileweft_ptx_tests PRIVATE
-  TILEWEFT_PTX_DIRECTORY="$<$<BOOL:${TILEWEFT_CUDA}>:${PROJECT_BINARY_DIR}/ptx>")
+set(kernel_objects "$<TARGET_OBJECTS:tileweft_back_end>")
+if(TARGET tileweft_remote_kernels)
+  list(APPEND kernel_objects "$<TARGET_OBJECTS:tileweft_remote_kernels>")
+endif()
+set(object_list "${CMAKE_CURRENT_BINARY_DIR}/kernel_objects.txt")
+file(GENERATE OUTPUT "${object_list}" CONTENT "$<JOIN:${kernel_objects},\n>\n")
+target_compile_definitions(tileweft_ptx_tests PRIVATE TILEWEFT_OBJECT_LIST="$<$<BOOL:${TILEWEFT_CUDA}>:${object_list}>")
 gtest_discover_tests(tileweft_ptx_tests)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)

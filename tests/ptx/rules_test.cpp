@@ -2,9 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include <filesystem>
 #include <fstream>
-#include <sstream>
 
 namespace tileweft::test {
 namespace {
@@ -13,13 +11,15 @@ using testing::Contains;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-std::map<std::string, std::string> compiled_kernels() {
-  std::map<std::string, std::string> kernels;
-  std::error_code no_folder;
-  for (const auto& file : std::filesystem::directory_iterator(TILEWEFT_PTX_DIRECTORY, no_folder)) {
-    if (file.path().extension() != ".ptx") continue;
-    for (auto& [name, kernel] : kernels_in((std::ostringstream() << std::ifstream(file.path()).rdbuf()).str()))
-      kernels.emplace(file.path().stem().string() + " " + name, std::move(kernel));
+/// scripts/compile-kernel.sh leaves each PTX module in its object file, where a NUL ends it.
+std::multimap<std::string, std::string> compiled_kernels() {
+  std::multimap<std::string, std::string> kernels;
+  std::ifstream objects(TILEWEFT_OBJECT_LIST);
+  for (std::string path; std::getline(objects, path);) {
+    std::ifstream object(path, std::ios::binary);
+    for (std::string module; std::getline(object, module, '\0');) {
+      if (module.find("\n.address_size 64\n") != std::string::npos) kernels.merge(kernels_in(module));
+    }
   }
   return kernels;
 }
@@ -33,7 +33,7 @@ std::string replaced(std::string text, const std::string& from, const std::strin
 class Ptx : public testing::Test {
  protected:
   void SetUp() override {
-    if (std::string_view(TILEWEFT_PTX_DIRECTORY).empty()) GTEST_SKIP() << "this build has no CUDA";
+    if (std::string_view(TILEWEFT_OBJECT_LIST).empty()) GTEST_SKIP() << "this build has no CUDA";
   }
 };
 

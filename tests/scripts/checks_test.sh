@@ -29,7 +29,7 @@ expect fail layers_with src/world/x.cpp '#include <cuda_runtime.h>'
 expect fail layers_with src/gemm/x.cu 'asm volatile("nop;");'
 expect fail layers_with src/new/x.cpp ''
 
-compiler_saying() { "$scripts/compile-kernel.sh" bash -c "echo '$1'; exit ${2:-0}"; }
+compiler_saying() { "$scripts/compile-kernel.sh" bash -c "echo '$1'; exit ${2:-0}" --Werror=all-warnings; }
 expect pass compiler_saying '    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads'
 expect fail compiler_saying '    0 bytes stack frame, 280 bytes spill stores, 0 bytes spill loads'
 expect fail compiler_saying 'ptxas info    : (C7515) Potential Performance Loss: wgmma.mma_async instructions are serialized'
