@@ -9,11 +9,12 @@ option(TILEWEFT_TIERS_ON_HOPPER "Also compile the older tiers for Hopper, so tha
 
 include(GNUInstallDirs)
 include(cmake/toolchain.cmake)
+include(cmake/sources.cmake)
 include(cmake/dependencies.cmake)
 
 add_subdirectory(src)
-add_subdirectory(harness)
-add_subdirectory(cli)
+add_subdirectory(tools/harness)
+add_subdirectory(tools/cli)
 include(cmake/install.cmake)
 
 if(TILEWEFT_PYTHON)

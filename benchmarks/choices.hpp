@@ -8,8 +8,8 @@
 #include <map>
 #include <sstream>
 
-#include "harness/gemm_data.hpp"
-#include "harness/timing.hpp"
+#include "tools/harness/gemm/gemm_data.hpp"
+#include "tools/harness/timing.hpp"
 
 // The frame of the programs that time a family's choices of kernel, in bf16, beside its cost model's estimates. The
 // model's constants are fitted to their output, which is CSV. A summary goes to standard error.

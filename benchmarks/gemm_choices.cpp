@@ -1,8 +1,8 @@
 // gemm_choices 128x4096x4096 1024x1280x8192 ... > choices.csv
 
 #include "benchmarks/choices.hpp"
-#include "gemm/plan.hpp"
-#include "harness/placed_gemm.hpp"
+#include "gemm/dense/plan.hpp"
+#include "tools/harness/gemm/placed_gemm.hpp"
 
 namespace {
 

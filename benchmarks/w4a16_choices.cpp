@@ -1,8 +1,8 @@
 // w4a16_choices 1x4096x4096 64x1280x8192 ... > choices.csv
 
 #include "benchmarks/choices.hpp"
-#include "harness/w4a16_data.hpp"
-#include "w4a16/plan.hpp"
+#include "gemm/w4a16/plan.hpp"
+#include "tools/harness/gemm/w4a16_data.hpp"
 
 namespace {
 

@@ -2,7 +2,7 @@
 
 #include "benchmarks/choices.hpp"
 #include "conv/plan.hpp"
-#include "harness/wgrad_data.hpp"
+#include "tools/harness/conv/wgrad_data.hpp"
 
 namespace {
 

@@ -11,10 +11,12 @@ set -euo pipefail
                   "src/runtime/;" \
                   "src/cpu/ src/io/;" \
                   "src/kernels/;" \
-                  "src/attention/ src/conv/ src/gemm/ src/w4a16/ src/world/;" \
-                  "src/parallel/;" \
-                  "harness/;" \
-                  "cli/ tests/ benchmarks/ examples/ python/", layers, ";")
+                  "src/copy/;" \
+                  "src/planning/ src/quant/;" \
+                  "src/attention/ src/comm/ src/conv/ src/gemm/dense/ src/gemm/w4a16/;" \
+                  "src/distributed/;" \
+                  "tools/harness/;" \
+                  "tools/cli/ tests/ benchmarks/ examples/ python/", layers, ";")
     for (layer = 1; layer <= count; layer++) {
       for (i = split(layers[layer], names, " "); i > 0; i--) height[names[i]] = layer
     }
@@ -34,8 +36,11 @@ set -euo pipefail
     else if (to != from && height[to] >= height[from]) refuse(from " may not include " to)
     else if (from ~ /^(examples|python)/ && to != from && to !~ /^include\/tileweft\/(device\/)?$/) refuse(from " may use only the public API")
   }
-  /^#include <cu(da|blas)/ && FILENAME !~ /^(src\/runtime\/driver_cuda|examples\/)/ {
+  /^#include <cu(da|blas)/ && FILENAME !~ /^(src\/runtime\/driver\/cuda|examples\/)/ {
     refuse("only the driver may include CUDA")
+  }
+  /^#include <(sys\/socket|netdb)/ && FILENAME ~ /^src\// && FILENAME !~ /^src\/comm\/bootstrap\/sockets\// {
+    refuse("sockets belong in comm/bootstrap/sockets/")
   }
   /(^|[^a-z_])asm *(volatile)? *\(/ && FILENAME !~ /\/ptx\// { refuse("inline assembly belongs in ptx/") }
   END { exit failed }

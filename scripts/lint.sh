@@ -15,7 +15,7 @@ nvcc=$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt")
 skipped='^tests/instructions/'
 if [[ -z $nvcc ]]; then
   echo "Without CUDA, clang-tidy skips the kernels and the CUDA driver."
-  skipped+='|^src/runtime/driver_cuda'
+  skipped+='|^src/runtime/driver/cuda'
 fi
 tidy -p "$build" < <(scripts/sources.sh | grep '\.cpp$' | grep -vE "$skipped")
 

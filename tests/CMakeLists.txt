@@ -6,30 +6,19 @@ target_link_libraries(tileweft_test_flags INTERFACE tileweft_harness GTest::gmoc
 # The time goes into compiling tests, not into running their own code.
 target_compile_options(tileweft_test_flags INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 
-add_library(tileweft_operation_tests OBJECT
-  support/devices.cpp support/trial.cpp
-  operations/attention_edges_test.cpp operations/attention_errors_test.cpp operations/attention_test.cpp
-  operations/collectives_test.cpp operations/decode_edges_test.cpp operations/decode_test.cpp
-  operations/gemm_errors_test.cpp operations/gemm_test.cpp
-  operations/parallel_gemm_test.cpp operations/ranks_decode_test.cpp operations/sequence_test.cpp
-  operations/symmetric_test.cpp operations/trace_test.cpp operations/w4a16_all_reduce_test.cpp
-  operations/w4a16_edges_test.cpp operations/w4a16_errors_test.cpp operations/w4a16_test.cpp operations/wgrad_test.cpp
-  operations/world_test.cpp)
+# Tests of operations run on the CPU back end, the GPU and the emulator. The others need no emulator.
+tileweft_find_sources(operation_tests *_test.cpp)
+list(FILTER operation_tests INCLUDE REGEX "^(attention|conv|distributed|gemm|comm/(collectives|heap|world_test))")
+list(FILTER operation_tests EXCLUDE REGEX "/plan_test")
+tileweft_find_sources(other_tests *_test.cpp EXCLUDE "^(instructions|ptx|comm/nccl|comm/races_test)")
+list(REMOVE_ITEM other_tests ${operation_tests})
+
+add_library(tileweft_operation_tests OBJECT support/devices.cpp support/main.cpp support/trial.cpp ${operation_tests})
+tileweft_group_by_folder(tileweft_operation_tests)
 target_link_libraries(tileweft_operation_tests PUBLIC tileweft_test_flags)
 
-add_executable(tileweft_tests
-  support/main.cpp
-  command/attention_command_test.cpp command/command_test.cpp command/decode_command_test.cpp
-  command/hosts_test.cpp command/jobs_test.cpp command/processes_test.cpp
-  command/w4a16_command_test.cpp command/wgrad_command_test.cpp
-  operations/large_test.cpp
-  support/checkpoint_files.cpp unit/checkpoint_config_test.cpp unit/checkpoint_fixtures_test.cpp
-  unit/checkpoint_fuzz_test.cpp unit/checkpoint_test.cpp unit/gptq_zeros_test.cpp unit/json_test.cpp
-  unit/pattern_test.cpp
-  support/plain_weight.cpp unit/quantized_formats_test.cpp unit/quantized_test.cpp
-  unit/numbers_test.cpp unit/plan_test.cpp unit/roster_test.cpp unit/safetensors_test.cpp unit/tensor_test.cpp
-  unit/vectorized_test.cpp unit/verify_attention_test.cpp unit/verify_test.cpp unit/w4a16_packing_test.cpp
-  unit/environment_test.cpp unit/hub_test.cpp unit/tier_test.cpp unit/token_test.cpp unit/w4a16_plan_test.cpp)
+add_executable(tileweft_tests support/checkpoint_files.cpp support/plain_weight.cpp ${other_tests})
+tileweft_group_by_folder(tileweft_tests)
 target_link_libraries(tileweft_tests PRIVATE
   tileweft_operation_tests tileweft_harness_kernels tileweft_host tileweft_back_end tileweft_json)
 target_compile_definitions(tileweft_tests PRIVATE TILEWEFT_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
@@ -38,10 +27,7 @@ target_link_libraries(tileweft_test_rank PRIVATE tileweft_harness tileweft_host 
 add_dependencies(tileweft_tests tileweft_command tileweft_test_rank)
 gtest_discover_tests(tileweft_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300 RESOURCE_LOCK devices)
 
-set(probes
-  instructions/device_api_test.cu instructions/math_test.cu instructions/memory_test.cu instructions/pairs_test.cu
-  instructions/thread_test.cu instructions/tma_test.cu instructions/transfer_test.cu instructions/warp_product_test.cu
-  instructions/wgmma_test.cu)
+tileweft_find_sources(probes instructions/*.cu)
 if(TILEWEFT_CUDA)
   tileweft_kernels(tileweft_tests TIERS sm90 FILES ${probes})
 endif()
@@ -49,15 +35,15 @@ endif()
 # The host code that worlds use, compiled again under ThreadSanitizer. The tile product shares nothing, and is slow to
 # compile, so it is taken as it is.
 get_target_property(watched tileweft_host SOURCES)
-list(FILTER watched INCLUDE REGEX "^(cpu|gemm|kernels|parallel|runtime|world)/")
-list(REMOVE_ITEM watched cpu/vectorized.cpp parallel/ranks_decode.cpp parallel/w4a16_all_reduce.cpp)
+list(FILTER watched INCLUDE REGEX "^(comm|copy|cpu|distributed|gemm/dense|planning|runtime)/")
+list(FILTER watched EXCLUDE REGEX "vectorized|decode|w4a16")
 list(TRANSFORM watched PREPEND ../src/)
-foreach(name IN ITEMS array gemm_data payload placed_gemm random remote remote_step sharding shared_verdict stress timing
-                      verdict verify verify_ranks)
-  list(APPEND watched ../harness/${name}.cpp)
-endforeach()
-add_executable(tileweft_race_tests operations/races_test.cpp ${watched} ../src/runtime/driver_absent.cpp
-  "$<FILTER:$<TARGET_OBJECTS:tileweft_host>,INCLUDE,vectorized>")
+get_target_property(watched_harness tileweft_harness SOURCES)
+list(FILTER watched_harness EXCLUDE REGEX "^(attention|conv)/|w4a16|trace")
+list(TRANSFORM watched_harness PREPEND ../tools/harness/)
+add_executable(tileweft_race_tests comm/races_test.cpp ${watched} ${watched_harness} ../src/runtime/driver/absent.cpp)
+tileweft_group_by_folder(tileweft_race_tests)
+target_link_libraries(tileweft_race_tests PRIVATE "$<FILTER:$<TARGET_OBJECTS:tileweft_host>,INCLUDE,vectorized>")
 add_dependencies(tileweft_race_tests tileweft_host)
 target_include_directories(tileweft_race_tests PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(tileweft_race_tests PRIVATE tileweft_flags tileweft_fmt GTest::gtest_main)
@@ -81,8 +67,8 @@ gtest_discover_tests(tileweft_ptx_tests)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_subdirectory(emulator)
   tileweft_emulated_kernels(tileweft_emulated_kernels
-    ${TILEWEFT_KERNELS} ../harness/remote_step.cu ${probes} instructions/faults_test.cpp)
-  add_executable(tileweft_emulated_tests support/main.cpp operations/nccl_test.cpp)
+    ${TILEWEFT_KERNELS} ../tools/harness/comm/remote_step.cu ${probes} instructions/faults_test.cpp)
+  add_executable(tileweft_emulated_tests comm/nccl/nccl_test.cpp)
   target_link_libraries(tileweft_emulated_tests PRIVATE
     tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)
   gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated. TEST_FILTER -*/cpu NO_PRETTY_VALUES

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "conv/params.hpp"
-#include "kernels/loop_plan.hpp"
+#include "planning/mainloop_plan.hpp"
 #include "runtime/fail.hpp"
 
 namespace tileweft::detail {

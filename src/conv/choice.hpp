@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/scheduler.hpp"
+#include "kernels/scheduler/scheduler.hpp"
 #include "runtime/device.hpp"
 #include "runtime/matrix.hpp"
 

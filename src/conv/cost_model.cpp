@@ -5,7 +5,7 @@
 
 #include "conv/choice.hpp"
 #include "conv/params.hpp"
-#include "kernels/slowest.hpp"
+#include "planning/slowest.hpp"
 
 namespace tileweft::detail {
 namespace {

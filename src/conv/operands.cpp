@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/copy.hpp"
-#include "kernels/loop_plan.hpp"
+#include "copy/copy.hpp"
+#include "planning/mainloop_plan.hpp"
 
 namespace tileweft::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "conv/geometry.hpp"
-#include "kernels/gemm_params.hpp"
+#include "kernels/mainloop/params.hpp"
 
 // What the host and the kernels of a weight gradient agree on.
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "conv/geometry.hpp"
-#include "runtime/arguments.hpp"
+#include "runtime/args/arguments.hpp"
 #include "tileweft/conv.hpp"
 
 namespace tileweft::detail {

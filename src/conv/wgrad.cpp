@@ -3,8 +3,8 @@
 
 #include "conv/cpu.hpp"
 #include "conv/plan.hpp"
-#include "kernels/loop_setup.hpp"
 #include "kernels/streaming.hpp"
+#include "planning/mainloop_setup.hpp"
 #include "tileweft/conv.hpp"
 
 namespace tileweft {

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <system_error>
 
-#include "runtime/descriptor.hpp"
+#include "runtime/driver/descriptor.hpp"
 #include "runtime/fail.hpp"
 
 namespace tileweft::detail {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "runtime/kernel_table.hpp"
+#include "runtime/driver/kernel_table.hpp"
 #include "tileweft/detail/ptx/kernel.hpp"
 
 namespace tileweft::detail {

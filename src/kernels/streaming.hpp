@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "runtime/kernel_table.hpp"
+#include "runtime/driver/kernel_table.hpp"
 
 namespace tileweft::detail {
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "runtime/driver.hpp"
+#include "runtime/driver/driver.hpp"
 #include "tileweft/launch.hpp"
 #include "tileweft/tensor.hpp"
 

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/driver.hpp"
-#include "runtime/tier.hpp"
+#include "runtime/driver/driver.hpp"
+#include "runtime/driver/tier.hpp"
 #include "tileweft/tensor.hpp"
 
 // Which tier of kernels a GPU is given.

@@ -1,12 +1,12 @@
 // The driver of the emulated GPUs. It refuses what the real one refuses.
 
-#include "runtime/driver.hpp"
+#include "runtime/driver/driver.hpp"
 
 #include <cstring>
 #include <utility>
 
 #include "runtime/arithmetic.hpp"
-#include "runtime/driver_sharing.hpp"
+#include "runtime/driver/sharing.hpp"
 #include "runtime/fail.hpp"
 #include "tests/emulator/global_memory.hpp"
 #include "tests/emulator/streams.hpp"

@@ -15,7 +15,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/kernel_table.hpp"
+#include "runtime/driver/kernel_table.hpp"
 #include "tests/emulator/shared_memory.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 

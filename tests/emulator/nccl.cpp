@@ -1,5 +1,7 @@
 // A stand-in for NCCL between emulated GPUs. A transfer holds up its stream until the matching one heads another.
 
+#include "runtime/driver/nccl.hpp"
+
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -7,7 +9,6 @@
 #include <map>
 #include <tuple>
 
-#include "runtime/driver_nccl.hpp"
 #include "tests/emulator/global_memory.hpp"
 #include "tests/emulator/streams.hpp"
 

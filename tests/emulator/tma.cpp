@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/driver.hpp"
+#include "runtime/driver/driver.hpp"
 #include "runtime/numbers.hpp"
 #include "tests/emulator/global_memory.hpp"
-#include "tileweft/detail/ptx/bulk_copy.hpp"
-#include "tileweft/detail/ptx/im2col.hpp"
+#include "tileweft/detail/ptx/tma.hpp"
 
 namespace tileweft::detail::ptx {
 namespace {

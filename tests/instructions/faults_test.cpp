@@ -1,6 +1,6 @@
 // The emulator must catch these broken kernels. Some of them would pass on a GPU.
 
-#include "kernels/tiles.hpp"
+#include "kernels/tile/shared_tile.hpp"
 #include "tests/emulator/scheduler.hpp"
 #include "tests/instructions/probe.hpp"
 #include "tests/support/errors.hpp"

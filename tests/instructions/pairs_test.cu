@@ -1,7 +1,7 @@
-#include "harness/random.hpp"
 #include "runtime/numbers.hpp"
 #include "tests/instructions/probe.hpp"
 #include "tileweft/detail/ptx/pairs.hpp"
+#include "tools/harness/random.hpp"
 
 namespace tileweft::test {
 namespace {

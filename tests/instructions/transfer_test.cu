@@ -1,8 +1,7 @@
 #include "tests/instructions/probe.hpp"
-#include "tileweft/detail/ptx/bulk_copy.hpp"
 #include "tileweft/detail/ptx/exchange.hpp"
-#include "tileweft/detail/ptx/im2col.hpp"
 #include "tileweft/detail/ptx/mbarrier.hpp"
+#include "tileweft/detail/ptx/tma.hpp"
 
 namespace tileweft::test {
 namespace {

@@ -1,6 +1,6 @@
 #include <bit>
 
-#include "kernels/tiles.hpp"
+#include "kernels/tile/shared_tile.hpp"
 #include "tests/instructions/probe.hpp"
 #include "tileweft/detail/ptx/convert.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"

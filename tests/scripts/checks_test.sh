@@ -18,15 +18,16 @@ layers_with() (
   echo "$2" >"$1"
   "$scripts/check-layers.sh"
 )
-expect pass layers_with src/gemm/x.cpp '#include "kernels/y.hpp"'
-expect pass layers_with src/gemm/x.cpp '#include "gemm/y.hpp"'
-expect fail layers_with src/kernels/x.cpp '#include "gemm/y.hpp"'
-expect fail layers_with src/gemm/x.cpp '#include "world/y.hpp"'
-expect fail layers_with src/gemm/x.cpp '#include "gemm/../world/y.hpp"'
+expect pass layers_with src/conv/x.cpp '#include "kernels/y.hpp"'
+expect pass layers_with src/conv/x.cpp '#include "conv/y.hpp"'
+expect fail layers_with src/kernels/x.cpp '#include "conv/y.hpp"'
+expect fail layers_with src/conv/x.cpp '#include "comm/y.hpp"'
+expect fail layers_with src/conv/x.cpp '#include "conv/../comm/y.hpp"'
 expect fail layers_with include/tileweft/device/x.hpp '#include "tileweft/world.hpp"'
 expect fail layers_with examples/x.cpp '#include "runtime/y.hpp"'
-expect fail layers_with src/world/x.cpp '#include <cuda_runtime.h>'
-expect fail layers_with src/gemm/x.cu 'asm volatile("nop;");'
+expect fail layers_with src/comm/x.cpp '#include <cuda_runtime.h>'
+expect fail layers_with src/comm/x.cpp '#include <sys/socket.h>'
+expect fail layers_with src/conv/x.cu 'asm volatile("nop;");'
 expect fail layers_with src/new/x.cpp ''
 
 compiler_saying() { "$scripts/compile-kernel.sh" bash -c "echo '$1'; exit ${2:-0}" --Werror=all-warnings; }

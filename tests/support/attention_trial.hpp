@@ -1,8 +1,8 @@
 #pragma once
 
-#include "harness/placed_attention.hpp"
-#include "harness/verify_attention.hpp"
 #include "tests/support/trial.hpp"
+#include "tools/harness/attention/placed_attention.hpp"
+#include "tools/harness/attention/verify_attention.hpp"
 
 namespace tileweft::test {
 

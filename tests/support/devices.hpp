@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "runtime/tier.hpp"
+#include "runtime/driver/tier.hpp"
 #include "tileweft/tensor.hpp"
 
 namespace tileweft::test {

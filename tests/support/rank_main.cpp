@@ -6,10 +6,10 @@
 #include <csignal>
 #include <thread>
 
-#include "harness/stress.hpp"
+#include "comm/bootstrap/sockets/mesh.hpp"
 #include "runtime/memory.hpp"
 #include "tileweft/collectives.hpp"
-#include "world/mesh.hpp"
+#include "tools/harness/comm/stress.hpp"
 
 namespace {
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "harness/verify_ranks.hpp"
-#include "parallel/route.hpp"
+#include "distributed/common/route.hpp"
 #include "runtime/counters.hpp"
 #include "runtime/text.hpp"
+#include "tools/harness/gemm/verify_ranks.hpp"
 
 namespace tileweft::test {
 namespace {

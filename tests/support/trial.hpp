@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "harness/placed_gemm.hpp"
+#include "tools/harness/gemm/placed_gemm.hpp"
 
 namespace tileweft::test {
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "harness/verify.hpp"
-#include "harness/w4a16_data.hpp"
 #include "runtime/text.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/trial.hpp"
+#include "tools/harness/gemm/verify.hpp"
+#include "tools/harness/gemm/w4a16_data.hpp"
 
 namespace tileweft::test {
 

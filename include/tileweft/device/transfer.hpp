@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "tileweft/detail/ptx/shape.hpp"
+#include "tileweft/detail/ptx/thread.hpp"
 #include "tileweft/device/handle.hpp"
 
 // A pointer that goes with a rank points into this rank's own symmetric memory, and means the same place in that

@@ -80,4 +80,38 @@ TILEWEFT_DEVICE void fence_shared_for_tma() { asm volatile("fence.proxy.async.sh
 /// Orders ordinary writes to global memory, once acquired, before the copy engine's reads.
 TILEWEFT_DEVICE void fence_global_for_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+/// As `tma_load`, from a map of images: a line for each of 64 positions of the filter, through rows and images. If
+/// `blocks` is not 0, it is as `tma_load_multicast`.
+TILEWEFT_DEVICE void tma_load_im2col(void* to, const TensorMap& map, ImageCoordinates at, Mbarrier& barrier,
+                                     std::uint16_t blocks) {
+  asm volatile(
+      "{ .reg .pred many; setp.ne.b16 many, %9, 0;"
+      "  @many cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+      "    [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;"
+      "  @!many cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      "    [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}; }" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.image), "r"(shared_address(&barrier)), "h"(at.tap_w),
+      "h"(at.tap_h), "h"(blocks)
+      : "memory");
+}
+
+/// Copies whole, aligned vectors to shared memory in the background, and credits `barrier`. If `once`, the lines are
+/// the first to leave L2.
+TILEWEFT_DEVICE void bulk_copy(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool once) {
+  asm volatile(
+      "{ .reg .pred once; .reg .b64 policy; setp.ne.b32 once, %4, 0;"
+      "  createpolicy.fractional.L2::evict_first.b64 policy;"
+      "  @once cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "    [%0], [%1], %2, [%3], policy;"
+      "  @!once cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }" ::"r"(
+          shared_address(to)),
+      "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "r"(static_cast<int>(once))
+      : "memory");
+}
+
+/// Starts bringing whole, aligned vectors into L2.
+TILEWEFT_DEVICE void bulk_prefetch(const std::byte* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 }  // namespace tileweft::detail::ptx

@@ -43,4 +43,10 @@ inline void fence_global_for_tma(Site site = Site::current()) {
   thread.fenced_acquires = thread.warp.acquires;
 }
 
+void tma_load_im2col(void* to, const TensorMap& map, ImageCoordinates at, Mbarrier& barrier, std::uint16_t blocks,
+                     Site site = Site::current());
+
+void bulk_copy(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool once, Site site = Site::current());
+void bulk_prefetch(const std::byte* global, int bytes, Site site = Site::current());
+
 }  // namespace tileweft::detail::ptx

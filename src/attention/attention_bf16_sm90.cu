@@ -1,9 +1,0 @@
-#include "attention/kernel_sm90.hpp"
-
-namespace tileweft::detail {
-namespace {
-
-const KernelTable table = attention_table<attention_forms, Half::bf16>();
-
-}  // namespace
-}  // namespace tileweft::detail

@@ -1,9 +1,0 @@
-#include "attention/kernel_sm80.hpp"
-
-namespace tileweft::detail {
-namespace {
-
-const KernelTable table = portable_attention_table<portable_attention_forms<true>>();
-
-}  // namespace
-}  // namespace tileweft::detail

@@ -1,0 +1,97 @@
+#pragma once
+
+#include "attention/kv_cache/cache.hpp"
+#include "kernels/tile/lane_pointer.hpp"
+#include "kernels/tile/shared_tile.hpp"
+#include "tileweft/detail/ptx/async_copy.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+
+namespace tileweft::detail {
+
+/// Starts bringing a row of `source` into L2, unless it is null.
+template <int Columns>
+TILEWEFT_DEVICE void prefetch_row(const RowSource& source, const std::byte* row) {
+  TILEWEFT_UNROLL
+  for (int column = 0; column < Columns; column += line_bytes / 2) {
+    if (row != nullptr && source.is_aligned && column < source.columns) ptx::prefetch_line(row + 2 * column);
+  }
+}
+
+/// `Rows` tokens of one head in shared memory, as panels of 64 columns side by side.
+template <int Rows, int Columns, int Alignment = 8 * line_bytes>
+struct HeadTile {
+  static constexpr int panel_columns = line_bytes / 2;
+
+  SwizzledLines<Rows * Columns / panel_columns, Alignment> storage;
+
+  /// For one thread. `row` counts from `place`, and may be negative.
+  TILEWEFT_DEVICE void load(const TensorMap& map, const Place& place, int row, Mbarrier& full) {
+    ptx::arrive_expecting(full, sizeof storage);
+    TILEWEFT_UNROLL
+    for (int column = 0; column < Columns; column += panel_columns) {
+      ptx::tma_load_5d(&storage.lines[column / panel_columns * Rows], map,
+                       {column, row, place.row, place.head, place.layer}, full);
+    }
+  }
+
+  TILEWEFT_DEVICE static void prefetch(const TensorMap& map, const Place& place, int row) {
+    TILEWEFT_UNROLL
+    for (int column = 0; column < Columns; column += panel_columns)
+      ptx::tma_prefetch_5d(map, {column, row, place.row, place.head, place.layer});
+  }
+
+  /// Warp-wide: starts filling `Count` rows, from a `first` that is a multiple of 8. Lane i passes where the ith lies
+  /// in `source`, or null for zeros.
+  template <int Count>
+  TILEWEFT_DEVICE void gather(int first, const RowSource& source, const std::byte* own) {
+    if (!source.is_aligned) return gather_elements(first, Count, source, own);
+    const int lane = ptx::lane_index() & (warp_size - 1);
+    const int columns = source.columns - lane % 8 * 8;
+    auto* const lines = &storage.lines[first + lane / 8];
+    TILEWEFT_UNROLL
+    for (int pass = 0; pass < Count; pass += 4) {
+      const std::byte* const from = warp::pointer_of_lane(own, pass + lane / 8);
+      TILEWEFT_UNROLL
+      for (int column = 0; column < Columns; column += panel_columns) {
+        auto& line = lines[column / panel_columns * Rows + pass];
+        ptx::copy_async(line[lane % 8 ^ lane / 8 ^ pass % 8], from + 2 * (column + lane % 8 * 8),
+                        from != nullptr && column < columns);
+      }
+    }
+  }
+
+  /// The same for rows that are not whole vectors. A copy of a whole cache would cost more than this slow way.
+  TILEWEFT_DEVICE void gather_elements(int first, int count, const RowSource& source, const std::byte* own) {
+    TILEWEFT_NO_UNROLL
+    for (int row = 0; row < count; ++row) {
+      const auto* from = reinterpret_cast<const std::uint16_t*>(warp::pointer_of_lane(own, row));
+      TILEWEFT_NO_UNROLL
+      for (int column = ptx::lane_index(); column < Columns; column += warp_size) {
+        storage.template element<std::uint16_t>(column / panel_columns * Rows + first + row, column % panel_columns) =
+            from != nullptr && column < source.columns ? from[column * source.column_stride] : 0;
+      }
+    }
+  }
+
+  /// A lane's part of a square of 16 by 16: 8 columns of a row.
+  struct Part {
+    unsigned row;
+    unsigned half;
+  };
+
+  /// In the square of the `slice`th 16 columns that starts at row `first`. Only 4 addresses then depend on the lane.
+  TILEWEFT_DEVICE Vector& vector(int first, int slice, Part part) {
+    return (&storage.lines[part.row])[slice / 4 * Rows + first][slice % 4 * 2 ^ part.half ^ part.row % 8];
+  }
+
+  /// Names to `wgmma` the `slice`th 16 columns, K-major.
+  [[nodiscard]] TILEWEFT_DEVICE std::uint64_t columns(int slice) const {
+    return storage.descriptor(0, slice / 4 * Rows * line_bytes + slice % 4 * 32, Rows);
+  }
+  /// The `slice`th 16 rows, MN-major.
+  [[nodiscard]] TILEWEFT_DEVICE std::uint64_t rows(int slice) const {
+    return storage.descriptor(0, slice * 16 * line_bytes, Rows);
+  }
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <numbers>
+
+#include "attention/common/softmax.hpp"
+#include "kernels/tile/elements.hpp"
+
+// Results over some of the keys: how they are merged, and how a row is finished. All of it is for one thread.
+
+namespace tileweft::detail {
+
+/// What a row's sums are multiplied by, and its log-sum-exp.
+struct RowEnd {
+  float factor;
+  float lse;
+};
+
+/// For a row whose weights are 2^(factor * (score - base)). It takes in the head's sink.
+TILEWEFT_DEVICE RowEnd end_row(const AttentionSetting& setting, int head, float base, float sum) {
+  constexpr float ln2 = std::numbers::ln2_v<float>;
+  const RowEnd end{ptx::reciprocal(sum), std::fma(base, setting.scores.factor * ln2, ptx::log2(sum) * ln2)};
+  if (setting.sinks.data == nullptr) return end;
+  float sink = 0;
+  with_type(setting.sinks.dtype, [&]<DType Type>() { sink = Packed<Type, 1>::load(setting.sinks.at(0, 0, head))[0]; });
+  if (sink == -infinity) return end;
+  const float ratio = ptx::exp2(-std::abs(sink - end.lse) * std::numbers::log2e_v<float>);
+  return {end.factor * ((sink > end.lse ? ratio : 1) * ptx::reciprocal(1 + ratio)),
+          std::fmax(sink, end.lse) + ptx::log2(1 + ratio) * ln2};
+}
+
+/// Four neighbours in a row of the output.
+struct Quad {
+  int layer;
+  int token;
+  int head;
+  int column;
+
+  /// Rows are numbered by layer, then token, then head.
+  TILEWEFT_DEVICE static Quad in_row(const Side& queries, int row, int column) {
+    const int token = row / queries.heads;
+    return {token / queries.tokens, token % queries.tokens, row % queries.heads, column};
+  }
+};
+
+/// Where they go. By default that is nowhere.
+struct QuadTarget {
+  std::byte* o = nullptr;
+  float* lse = nullptr;
+  int columns = 0;  ///< That the row has from there on.
+  int head = 0;
+
+  [[nodiscard]] TILEWEFT_DEVICE bool exists() const { return columns > 0 || lse != nullptr; }
+
+  TILEWEFT_DEVICE static QuadTarget of(const AttentionSetting& setting, const Quad& quad) {
+    const bool has_lse = quad.column == 0 && setting.lse.data != nullptr;
+    return {setting.o[quad.layer].at(quad.head, quad.token, quad.column),
+            has_lse ? reinterpret_cast<float*>(setting.lse.at(quad.layer, quad.head, quad.token)) : nullptr,
+            static_cast<int>(setting.o.first.columns) - quad.column, quad.head};
+  }
+};
+
+/// Their weighted values, and the sum of the weights, which is NaN if the sequence is invalid.
+///
+/// In memory, the quads of a row share its base and sum, which follow its `size` values.
+struct Partial {
+  using Values = Packed<DType::f32, 4>;
+  using Totals = Packed<DType::f32, 2>;
+
+  float base = -infinity;
+  float sum = 0;
+  std::array<float, 4> values{};
+
+  TILEWEFT_DEVICE static Partial load(const float* row, int size, int column) {
+    const Totals totals = *reinterpret_cast<const Totals*>(row + size);
+    return {totals[0], totals[1], Values::load(reinterpret_cast<const std::byte*>(row + column)).words};
+  }
+
+  /// The totals fill a whole sector of 32 bytes, so that L2 has none of it to fetch from memory.
+  TILEWEFT_DEVICE void store(float* row, int size, int column) const {
+    Values::store(reinterpret_cast<std::byte*>(row + column), values.data());
+    if (column < 8) *reinterpret_cast<Values*>(row + size + column) = {{base, sum, base, sum}};
+  }
+
+  /// Merges `part(0)` to `part(count - 1)`, in that order, with `Depth` of them in flight.
+  template <int Depth, class Part>
+  TILEWEFT_DEVICE static Partial merge(int count, float factor, const Part& part) {
+    Partial total;
+    TILEWEFT_NO_UNROLL
+    for (int first = 0; first < count; first += Depth) {
+      std::array<Partial, Depth> parts{};
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Depth; ++i) {
+        if (first + i < count) parts[i] = part(std::ptrdiff_t{first} + i);
+      }
+      Partial next{total.base};
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Depth; ++i) next.base = std::fmax(next.base, parts[i].base);
+      next.add(total, factor);
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Depth; ++i) next.add(parts[i], factor);
+      total = next;
+    }
+    return total;
+  }
+
+  /// The same for rows that lie `Stride` floats apart.
+  template <int Depth, std::ptrdiff_t Stride>
+  TILEWEFT_DEVICE static Partial merge_rows(int count, float factor, const float* row, int size, int column) {
+    return merge<Depth>(count, factor, [&](std::ptrdiff_t i) { return load(row + i * Stride, size, column); });
+  }
+
+  /// Warp-wide: merges those of the lanes that are a multiple of `distance` apart, which is a power of two.
+  [[nodiscard]] TILEWEFT_DEVICE Partial across_lanes(int distance, float factor) const {
+    Partial total{base};
+    TILEWEFT_NO_UNROLL
+    for (int mask = distance; mask < warp_size; mask *= 2)
+      total.base = std::fmax(total.base, ptx::exchange(total.base, mask));
+    total.add(*this, factor);
+    TILEWEFT_NO_UNROLL
+    for (int mask = distance; mask < warp_size; mask *= 2) {
+      total.sum += ptx::exchange(total.sum, mask);
+      TILEWEFT_UNROLL
+      for (float& value : total.values) value += ptx::exchange(value, mask);
+    }
+    return total;
+  }
+
+  /// Normalises and stores a result over all the keys.
+  TILEWEFT_DEVICE void finish(const AttentionSetting& setting, bool o_is_aligned, const QuadTarget& target) const {
+    const RowEnd end = end_row(setting, target.head, base, sum);
+    std::array<float, 4> normal{};
+    TILEWEFT_UNROLL
+    for (int i = 0; i < 4; ++i) normal[i] = sum != 0 ? values[i] * end.factor : 0;
+    store_in_row(normal, target.columns, setting.o.first, target.o, o_is_aligned);
+    if (target.lse != nullptr) *target.lse = end.lse;
+  }
+
+ private:
+  TILEWEFT_DEVICE void add(const Partial& part, float factor) {
+    const float weight = ptx::exp2((part.base - (base == -infinity ? 0 : base)) * factor);
+    sum = std::fma(weight, part.sum, sum);
+    TILEWEFT_UNROLL
+    for (int i = 0; i < 4; ++i) values[i] = std::fma(weight, part.values[i], values[i]);
+  }
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+
+#include "attention/common/setting.hpp"
+#include "attention/kv_cache/cache.hpp"
+#include "runtime/args/arguments.hpp"
+#include "tileweft/attention.hpp"
+#include "tileweft/detail/hardware_types.hpp"
+
+namespace tileweft::detail {
+
+inline constexpr int max_head_size = 256;
+
+struct AttentionProblem : AttentionSetting {
+  Stack q;
+  Stack k;
+  Stack v;
+  float scale = 1;
+  float softcap = 0;
+  std::optional<Cache> cache;  ///< If `k` and `v` are one.
+
+  [[nodiscard]] Span key_span(int sequence) const { return cache ? cache->span(sequence) : keys.span(sequence); }
+
+  [[nodiscard]] Half type() const { return q.first.dtype == DType::f16 ? Half::f16 : Half::bf16; }
+  /// Whether there is no row to compute.
+  [[nodiscard]] bool empty() const { return sequences == 0 || queries.heads == 0 || queries.tokens == 0; }
+  /// No fewer than the tiles of `rows` queries that it has, whatever the sequences' lengths.
+  [[nodiscard]] double tile_bound(int rows) const;
+};
+
+AttentionProblem check_attention(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                                 const Tensor& o, const AttentionOptions& options);
+
+// The parts of that check, which other operations share.
+
+/// All but the lengths. `q` and `o` have `query_dims` dimensions, and `k` and `v` have `key_dims`.
+AttentionProblem check_tensors(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                               const Tensor& o, const AttentionOptions& options, int query_dims, int key_dims);
+
+/// Gives `side`, which is that of the tensor `name`, its starts. On the CPU, they must rise from 0 or more to at most
+/// the tokens that there are.
+void check_starts(Arguments& arguments, std::string_view name, const ConstTensor& starts, Side& side);
+
+void require_few_tiles(const Arguments& arguments, const AttentionProblem& problem, const Dims& q_sizes);
+
+/// Records a tensor of [B, S, H, D] or [tokens, H, D], and views it with heads for batches and tokens for rows.
+Stack heads_of(Arguments& arguments, std::string_view name, const ConstTensor& tensor, bool written = false);
+
+/// The sizes of the log-sum-exps for queries or outputs of those sizes.
+Dims lse_sizes(const Dims& sizes);
+Matrix check_lse(Arguments& arguments, const Tensor& lse, const Dims& q_sizes);
+
+}  // namespace tileweft::detail

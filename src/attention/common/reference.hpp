@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "attention/common/problem.hpp"
+
+namespace tileweft::detail {
+
+/// The definition of attention, in fp64, for one head of one sequence of a problem on the host.
+class AttentionReference {
+ public:
+  struct Value {
+    double value = 0;
+    /// How far a right result may be from it, before its own rounding.
+    double tolerance = 0;
+  };
+
+  struct Row {
+    std::vector<Value> o;
+    Value lse;
+  };
+
+  AttentionReference(const AttentionProblem& problem, int sequence, int head);
+
+  [[nodiscard]] Row row(int query) const;
+
+ private:
+  /// Those of the keys from `keys.begin` on.
+  [[nodiscard]] std::vector<Value> logits(int query, Range keys) const;
+
+  const AttentionProblem& problem_;
+  int query_count_;
+  int key_count_;
+  Matrix q_;
+  std::vector<float> k_;
+  std::vector<float> v_;
+  double sink_;
+};
+
+}  // namespace tileweft::detail

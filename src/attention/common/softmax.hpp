@@ -1,0 +1,181 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <type_traits>
+
+#include "attention/common/setting.hpp"
+#include "tileweft/detail/ptx/convert.hpp"
+#include "tileweft/detail/ptx/math.hpp"
+#include "tileweft/detail/ptx/thread.hpp"
+
+// The softmax of a warp's 16 rows, a block of keys at a time. Scores are laid out as a `Slab`'s sums: score i is in the
+// lane's row i / 2 % 2, and four neighbouring lanes share a row. All of it is warp-wide.
+
+namespace tileweft::detail {
+
+inline constexpr float infinity = std::numeric_limits<float>::infinity();
+
+/// Something for each of a lane's two rows.
+using RowPair = std::array<float, 2>;
+
+TILEWEFT_DEVICE constexpr int row_of(int score) { return score / 2 % 2; }
+
+template <std::size_t Count>
+TILEWEFT_DEVICE void prepare_scores(std::array<float, Count>& scores, const ScoreParams& params) {
+  if (params.prepare == ScoreParams::Prepare::nothing) return;
+  TILEWEFT_UNROLL
+  for (int i = 0; i < int{Count}; ++i) scores[i] *= params.inner;
+  if (params.prepare != ScoreParams::Prepare::cap) return;
+  TILEWEFT_UNROLL
+  for (int i = 0; i < int{Count}; ++i) scores[i] = ptx::tanh(scores[i]);
+}
+
+/// Whether `mask_scores` would hide any of so many columns.
+TILEWEFT_DEVICE bool hides_any(int columns, int first, int begin, int end) {
+  return std::max(first, begin + 15) > 0 || end < columns;
+}
+
+/// Hides all but the columns from `begin` + r up to `end` + r of the warp's row r, and any before `first`.
+template <std::size_t Count>
+TILEWEFT_DEVICE void mask_scores(std::array<float, Count>& scores, int first, int begin, int end) {
+  constexpr int columns = 2 * Count;
+  if (!hides_any(columns, first, begin, end)) return;
+  // With a bit for each score, one instruction sets seven predicates.
+  using Bits = std::conditional_t<columns <= 128, std::uint32_t, std::uint64_t>;
+  const int lane = ptx::lane_index();
+  const auto bits_before = [&](int column) {
+    const int own = std::min(std::max(column, 0), int{columns}) - lane % 4 * 2;
+    return static_cast<Bits>((std::uint64_t{1} << ((own >> 3) * 2 + std::min(own & 7, 2))) - 1);
+  };
+  TILEWEFT_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int row = lane / 4 + 8 * half;
+    const Bits visible = bits_before(end + row) & ~bits_before(std::max(first, begin + row));
+    TILEWEFT_UNROLL
+    for (int i = 0; i < columns / 4; ++i) {
+      if ((visible >> i & 1U) == 0) scores[i / 2 * 4 + 2 * half + i % 2] = -infinity;
+    }
+  }
+}
+
+/// Rows so far: their weights are 2^(factor * (score - base)).
+struct RowTotals {
+  RowPair base{-infinity, -infinity};
+  RowPair sum{};  ///< Of this lane's weights.
+
+  [[nodiscard]] TILEWEFT_DEVICE float row_sum(int row) const {
+    const float pair = sum[row] + ptx::exchange(sum[row], 1);
+    return pair + ptx::exchange(pair, 2);
+  }
+};
+
+/// The base need not be a row's greatest score, only near enough that no weight overflows. So it is set from the first
+/// block, and moves only if the weights grow large. Most blocks then need neither exact maxima, nor an exchange
+/// between lanes, nor a rescaling of the output, which are a third of the instructions.
+class Softmax {
+ public:
+  [[nodiscard]] TILEWEFT_DEVICE const RowTotals& totals() const { return totals_; }
+
+  /// Turns scores into weights. If it returns true, what was summed before must be multiplied by `correction`.
+  template <std::size_t Count>
+  TILEWEFT_DEVICE bool weigh(std::array<float, Count>& scores, float factor, bool must_move, RowPair& correction) {
+    RowPair offset = offset_;
+    const bool moves = must_move || !ptx::all_lanes(stays_low(scores, factor));
+    if (moves) offset = move_base(scores, factor, correction);
+    TILEWEFT_UNROLL
+    for (int i = 0; i < int{Count}; ++i) {
+      scores[i] = ptx::exp2(std::fma(scores[i], factor, offset[row_of(i)]));
+      totals_.sum[row_of(i)] += scores[i];
+    }
+    return moves;
+  }
+
+  /// Finds rounded weights on the guess that the base can stay, which needs no look at the scores first. If any lane's
+  /// come to more than 2^10, it returns false and has changed only `weights`. Before it writes those, it works out two
+  /// slices and calls `claim` with a sum that depends on them, and is never negative.
+  template <Half Type, std::size_t Count, class Claim>
+  TILEWEFT_DEVICE bool try_to_weigh(const std::array<float, Count>& scores, float factor,
+                                    std::array<Fragment, Count / 8>& weights, const Claim& claim) {
+    constexpr int early_slices = 2;
+    constexpr float most = 1024;
+    RowPair sum{-0.0F, -0.0F};
+    const auto weigh_slice = [&](int slice) {
+      Fragment rounded{};
+      TILEWEFT_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const float left = ptx::exp2(std::fma(scores[8 * slice + 2 * pair], factor, offset_[pair % 2]));
+        const float right = ptx::exp2(std::fma(scores[8 * slice + 2 * pair + 1], factor, offset_[pair % 2]));
+        sum[pair % 2] += left + right;
+        rounded[pair] = ptx::pack<Type>(left, right);
+      }
+      return rounded;
+    };
+    std::array<Fragment, early_slices> early{};
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < early_slices; ++slice) early[slice] = weigh_slice(slice);
+    // Without the last term, ptxas could prove the sign and drop the dependence.
+    claim(sum[0] + sum[1] + totals_.sum[0]);
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < int{Count} / 8; ++slice)
+      weights[slice] = slice < early_slices ? early[slice] : weigh_slice(slice);
+    if (!ptx::all_lanes(sum[0] + sum[1] <= most)) return false;
+    totals_.sum = {totals_.sum[0] + sum[0], totals_.sum[1] + sum[1]};
+    return true;
+  }
+
+ private:
+  /// Floats that are not negative are ordered as their bits are, and one instruction takes the greatest of three
+  /// integers.
+  template <std::size_t Count>
+  [[nodiscard]] TILEWEFT_DEVICE bool stays_low(const std::array<float, Count>& scores, float factor) const {
+    constexpr float headroom = 8;
+    std::array<int, 2> bound{};
+    TILEWEFT_UNROLL
+    for (int i = 0; i < int{Count}; i += 2) {
+      bound[row_of(i)] = ptx::max3(bound[row_of(i)], std::bit_cast<int>(scores[i]), std::bit_cast<int>(scores[i + 1]));
+    }
+    const bool first = std::fma(std::bit_cast<float>(bound[0]), factor, offset_[0]) <= headroom;
+    const bool second = std::fma(std::bit_cast<float>(bound[1]), factor, offset_[1]) <= headroom;
+    return first && second;
+  }
+
+  /// Raises the base to the greatest score. Returns this block's offset.
+  template <std::size_t Count>
+  TILEWEFT_DEVICE RowPair move_base(std::array<float, Count>& scores, float factor, RowPair& correction) {
+    RowPair greatest = totals_.base;
+    TILEWEFT_UNROLL
+    for (int i = 0; i < int{Count}; ++i) greatest[row_of(i)] = std::fmax(greatest[row_of(i)], scores[i]);
+    RowPair finite{};
+    RowPair offset{};
+    bool is_small = true;
+    TILEWEFT_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      greatest[row] = std::fmax(greatest[row], ptx::exchange(greatest[row], 1));
+      greatest[row] = std::fmax(greatest[row], ptx::exchange(greatest[row], 2));
+      const bool sees_any = greatest[row] > -infinity;
+      finite[row] = sees_any ? greatest[row] : 0;
+      correction[row] = ptx::exp2((totals_.base[row] - finite[row]) * factor);
+      totals_.sum[row] *= correction[row];
+      offset[row] = -finite[row] * factor;
+      // A larger offset is rounded so coarsely that the base's own weight would be far from 1.
+      const bool is_exact = std::abs(offset[row]) < 256;
+      offset_[row] = sees_any && is_exact ? offset[row] : float{infinity};
+      is_small = is_small && is_exact;
+    }
+    totals_.base = greatest;
+    if (ptx::all_lanes(is_small)) return offset;
+    TILEWEFT_UNROLL
+    for (int i = 0; i < int{Count}; ++i) scores[i] -= finite[row_of(i)];
+    return {};
+  }
+
+  RowTotals totals_;
+  /// -factor * base. Infinity makes the next block move the base.
+  RowPair offset_{infinity, infinity};
+};
+
+}  // namespace tileweft::detail

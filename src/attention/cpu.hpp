@@ -1,9 +1,0 @@
-#pragma once
-
-#include "attention/problem.hpp"
-
-namespace tileweft::detail {
-
-void attention_on_cpu(const AttentionProblem& problem, int threads);
-
-}  // namespace tileweft::detail

@@ -1,0 +1,161 @@
+#pragma once
+
+#include "attention/common/partial.hpp"
+#include "attention/decode/kernel/buffers.hpp"
+#include "attention/decode/kernel/scheduler.hpp"
+#include "kernels/tile/fragments.hpp"
+
+namespace tileweft::detail {
+
+/// A warp's work on one piece: it attends with one tile of rows to every slab of its turn.
+template <DecodeForm Form, Half Type>
+class DecodeConsumer {
+ public:
+  using Buffers = DecodeBuffers<Form>;
+
+  TILEWEFT_DEVICE DecodeConsumer(const DecodeParams& params, Buffers& shared, int warp, const Piece& piece)
+      : params_(params),
+        layout_(params.layout),
+        shared_(shared),
+        role_(ConsumerRole::of(warp, Form.consumers, params.layout)),
+        desk_(shared.desks_for(role_.head, role_.tile, layout_)[role_.turn >> layout_.head_bits]),
+        piece_(piece),
+        first_row_(piece.row + role_.tile * DecodeForm::tile_rows) {}
+
+  /// Those of the piece's first 32 rows, into L2.
+  TILEWEFT_DEVICE static void prefetch_queries(const DecodeParams& params, const Piece& piece) {
+    prefetch_row<Form.size>(params.q, query(params, piece.sequence, piece.head, piece.row + ptx::lane_index()));
+    ptx::sync_warp();
+  }
+
+  /// Leaves its results on its desk. The piece's slabs are numbered from `first_slab` on.
+  TILEWEFT_DEVICE void run(unsigned first_slab) {
+    load_queries();
+    find_visible_keys();
+    ptx::wait_for_copies();
+    ptx::sync_warp();
+    const int slabs = piece_.steps << layout_.head_bits;
+    TILEWEFT_NO_UNROLL
+    for (int slab = (role_.turn - first_slab) & (role_.turns - 1); slab < slabs; slab += role_.turns) {
+      const auto place = Buffers::place_of(first_slab + slab);
+      shared_.ring.wait_until_full(place);
+      ptx::sync_warp();
+      is_valid_ = is_valid_ && !shared_.lacks_page[place.stage];
+      Scores scores = multiply_keys(shared_.slabs[place.stage]);
+      weigh(scores, (slab >> layout_.head_bits) * DecodeForm::step_keys);
+      multiply_values(shared_.slabs[place.stage], scores);
+      if (ptx::elect_one()) ptx::arrive(shared_.ring.empty[place.stage]);
+      ptx::sync_warp();
+    }
+    leave_results();
+  }
+
+ private:
+  static constexpr int slices = Form.size / 16;
+  using Scores = std::array<float, DecodeForm::step_keys / 2>;
+
+  /// Null past the head's last row.
+  TILEWEFT_DEVICE static const std::byte* query(const DecodeParams& params, int sequence, int key_head, int row) {
+    const int token = params.layout.group.divide(row);
+    const int head = (key_head - token) * params.layout.group.value() + row;
+    return row < params.layout.rows ? params.q.row(sequence, head, token) : nullptr;
+  }
+
+  TILEWEFT_DEVICE void load_queries() {
+    const int row = first_row_ + ptx::lane_index() % DecodeForm::tile_rows;
+    desk_.queries.template gather<DecodeForm::tile_rows>(
+        0, params_.q, query(params_, piece_.sequence, piece_.head + role_.head, row));
+  }
+
+  TILEWEFT_DEVICE void find_visible_keys() {
+    const AttentionSetting& setting = params_.setting;
+    const Span span = params_.cache.span(piece_.sequence);
+    is_valid_ = span.is_valid;
+    TILEWEFT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int token = layout_.group.divide(std::min(first_row_ + own_row(half), layout_.rows - 1));
+      const Range keys = setting.band.visible(token, token, setting.queries.tokens, span);
+      begin_[half] = static_cast<int>(keys.begin) - piece_.first_key;
+      end_[half] = static_cast<int>(keys.end) - piece_.first_key;
+    }
+  }
+
+  TILEWEFT_DEVICE static int own_row(int half) { return ptx::lane_index() / 4 + 8 * half; }
+
+  TILEWEFT_DEVICE Scores multiply_keys(Buffers::Slab& slab) const {
+    const unsigned lane = ptx::lane_index();
+    Scores scores{};
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < slices; ++slice) {
+      const Fragment queries = ptx::load_matrices(desk_.queries.vector(0, slice, {lane % 16, lane / 16}));
+      TILEWEFT_UNROLL
+      for (int key = 0; key < DecodeForm::step_keys; key += 16) {
+        const Fragment keys =
+            ptx::load_matrices(slab.keys.vector(key, slice, {lane / 16 * 8 + lane % 8, lane / 8 % 2}));
+        mma_wide<Type>(&scores[key / 2], queries, keys);
+      }
+    }
+    return scores;
+  }
+
+  /// For the step that starts at the piece's `first` key.
+  TILEWEFT_DEVICE void weigh(Scores& scores, int first) {
+    prepare_scores(scores, params_.setting.scores);
+    if (first < begin_[1] || first + DecodeForm::step_keys > end_[0]) {
+      TILEWEFT_UNROLL
+      for (int i = 0; i < int{std::tuple_size_v<Scores>}; ++i) {
+        const int key = first + i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2;
+        if (key < begin_[row_of(i)] || key >= end_[row_of(i)]) scores[i] = -infinity;
+      }
+    }
+    ptx::sync_warp();
+    RowPair correction{};
+    if (!softmax_.weigh(scores, params_.setting.scores.factor, false, correction)) return;
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Form.size / 2; ++i) output_[i] *= correction[row_of(i)];
+  }
+
+  TILEWEFT_DEVICE void multiply_values(Buffers::Slab& slab, const Scores& weights) {
+    const unsigned lane = ptx::lane_index();
+    TILEWEFT_UNROLL
+    for (int key = 0; key < DecodeForm::step_keys; key += 16) {
+      const Fragment rounded = as_fragment<Type>(&weights[key / 2]);
+      TILEWEFT_UNROLL
+      for (int slice = 0; slice < slices; ++slice) {
+        const Fragment values = ptx::load_turned_matrices(slab.values.vector(key, slice, {lane % 16, lane / 16}));
+        mma_wide<Type>(&output_[8 * slice], rounded, values);
+      }
+    }
+  }
+
+  TILEWEFT_DEVICE void leave_results() {
+    const int column = ptx::lane_index() % 4 * 2;
+    TILEWEFT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float sum = softmax_.totals().row_sum(half);
+      if (first_row_ + own_row(half) >= layout_.rows) continue;
+      auto* pairs = reinterpret_cast<Partial::Totals*>(desk_.partials[own_row(half)].data() + column);
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Form.size / 8; ++i)
+        pairs[4 * i] = {{output_[4 * i + 2 * half], output_[4 * i + 2 * half + 1]}};
+      pairs[Form.size / 2] = {{softmax_.totals().base[half], is_valid_ ? sum : float{not_a_number}}};
+    }
+  }
+
+  const DecodeParams& params_;
+  const DecodeLayout& layout_;
+  Buffers& shared_;
+  ConsumerRole role_;
+  Buffers::Desk& desk_;
+  const Piece& piece_;
+  int first_row_;
+  bool is_valid_ = true;
+
+  /// The piece's keys that each of this lane's rows sees.
+  std::array<int, 2> begin_{};
+  std::array<int, 2> end_{};
+  Softmax softmax_;
+  std::array<float, Form.size / 2> output_{};
+};
+
+}  // namespace tileweft::detail

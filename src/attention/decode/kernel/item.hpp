@@ -1,0 +1,54 @@
+#pragma once
+
+#include "attention/common/partial.hpp"
+#include "attention/decode/kernel/scheduler.hpp"
+
+namespace tileweft::detail {
+
+/// Where the results of a piece's item go. Its rows are numbered over all its heads, as *lines*.
+///
+/// If several blocks have a piece of the item, each leaves a *part* in a slot of its own. The item's slots start at
+/// twice the number of its first block, and so end before those of the next such item.
+template <DecodeForm Form>
+class ItemResults {
+ public:
+  static constexpr int line_quads = Form.size / 4;
+
+  struct Line {
+    int number;
+    int head;  ///< Among the item's.
+    int row;   ///< Among the item's rows of that head.
+  };
+
+  TILEWEFT_DEVICE ItemResults(const DecodeParams& params, const Piece& piece) : params_(params), piece_(piece) {}
+
+  [[nodiscard]] TILEWEFT_DEVICE int parts() const { return piece_.blocks; }
+  [[nodiscard]] TILEWEFT_DEVICE int own_part() const { return ptx::block_index() - piece_.first_block; }
+
+  [[nodiscard]] TILEWEFT_DEVICE Line line(int number) const {
+    const int head = layout().item_rows.divide(number);
+    return {number, head, number - head * layout().item_rows.value()};
+  }
+  [[nodiscard]] TILEWEFT_DEVICE bool has(const Line& line) const {
+    return line.number < layout().slot_rows() && piece_.row + line.row < layout().rows;
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE Quad in_output(const Line& line, int column) const {
+    const int row = piece_.row + line.row;
+    const int token = layout().group.divide(row);
+    return {piece_.sequence, token, (piece_.head + line.head - token) * layout().group.value() + row, column};
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE float* in_slot(const Line& line, int part) const {
+    const int slot = 2 * piece_.first_block + part;
+    return params_.partials + (line.number * layout().slots() + slot) * Form.row_floats();
+  }
+
+ private:
+  [[nodiscard]] TILEWEFT_DEVICE const DecodeLayout& layout() const { return params_.layout; }
+
+  const DecodeParams& params_;
+  const Piece& piece_;
+};
+
+}  // namespace tileweft::detail

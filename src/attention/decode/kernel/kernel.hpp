@@ -1,0 +1,103 @@
+#pragma once
+
+#include "attention/decode/kernel/consumer.hpp"
+#include "attention/decode/kernel/item.hpp"
+#include "attention/decode/kernel/loader.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+
+namespace tileweft::detail {
+
+/// Attention for a few queries, which is bound by reading the cache. The loaders fetch it row by row, so that pages of
+/// any size cost the same, and run ahead into the next item while the consumers end one.
+///
+/// The first warps are the consumers. The rest are the loaders, which take the slabs in rotation. An item that
+/// several blocks share is finished by a `DecodeMergeKernel`.
+template <DecodeForm Form, Half Type, class Sink>
+struct DecodeKernel {
+  using Params = Sink::Params;
+  using Shared = DecodeBuffers<Form>;
+
+  static constexpr int threads = (Form.consumers + Form.loaders) * warp_size;
+  static constexpr int blocks_per_sm = 1;
+  static constexpr int register_limit =
+      Form.merges_beside() ? (65536 - DecodeForm::merge_threads * Form.merge_registers()) / threads / 8 * 8 : 0;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
+    // A loader's lanes arrive for their copies, and one again for its ordinary stores.
+    if (warp == 0 && ptx::elect_one()) shared.ring.init(warp_size + 1, 1 << params.layout.tile_bits);
+    if (warp == 1) Loader::prefetch_list(params.cache.lengths);
+    if (warp == 2) Loader::prefetch_list(params.cache.table);
+    params.cache.is_constant ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
+
+    PieceFinder finder(params);
+    Piece piece{};
+    bool has_piece = finder.next(piece);
+    ptx::sync_block();
+
+    const auto for_each_piece = [&](const auto& action) {
+      for (unsigned slab = 0; has_piece; has_piece = finder.next(piece)) {
+        action(slab);
+        slab += piece.steps << params.layout.head_bits;
+      }
+    };
+    if (warp >= Form.consumers) {
+      if constexpr (moves_registers) ptx::shrink_registers<loader_registers>();
+      for_each_piece([&](unsigned slab) { Loader::load(params, shared, piece, slab, warp - Form.consumers); });
+      if constexpr (!Form.merges_beside()) {
+        if (warp == Form.consumers) find_shared_pieces(params, params.shared_pieces[ptx::block_index()]);
+      }
+      ptx::wait_for_copies();
+    } else {
+      if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
+      if (params.cache.is_constant && has_piece) {
+        Loader::prefetch_slabs(params, piece, warp);
+        if (warp == Form.consumers - 1) Consumer::prefetch_queries(params, piece);
+      }
+      ptx::wait_for_earlier_kernel();
+      ptx::let_next_kernel_start();
+      Sink sink(params);
+      sink.open();
+      for_each_piece([&](unsigned slab) {
+        Consumer(params, shared, warp, piece).run(slab);
+        hand_in(params, shared, piece, sink);
+      });
+    }
+  }
+
+ private:
+  using Loader = DecodeLoader<Form>;
+  using Consumer = DecodeConsumer<Form, Type>;
+
+  /// Under that limit, eight consumers need some of the loaders'.
+  static constexpr bool moves_registers = register_limit > 0 && Form.consumers == 8;
+  static constexpr int loader_registers = 72;
+  static constexpr int consumer_registers = register_limit + (register_limit - loader_registers) / 2;
+
+  /// For all consumers: merges their desks, in order, into a part or into the item's result.
+  TILEWEFT_DEVICE static void hand_in(const DecodeParams& params, Shared& shared, const Piece& piece, Sink& sink) {
+    constexpr int consumer_threads = Form.consumers * warp_size;
+    constexpr int quads = ItemResults<Form>::line_quads;
+    constexpr int desk_floats = sizeof(typename Shared::Desk) / sizeof(float);
+    const DecodeLayout& layout = params.layout;
+    const ItemResults<Form> results(params, piece);
+    const unsigned thread = ptx::thread_index();
+    const int column = thread % quads * 4;
+    ptx::sync_named(1, consumer_threads);
+    if (results.parts() == 1) sink.prepare();
+    TILEWEFT_NO_UNROLL
+    for (int number = thread / quads; number < layout.slot_rows(); number += consumer_threads / quads) {
+      const auto line = results.line(number);
+      if (!results.has(line)) continue;
+      const auto* const desks = shared.desks_for(line.head, line.row / DecodeForm::tile_rows, layout);
+      const Partial partial = Partial::merge_rows<Form.consumers, desk_floats>(
+          Shared::sharers(layout), params.setting.scores.factor,
+          desks->partials[line.row % DecodeForm::tile_rows].data(), Form.size, column);
+      results.parts() == 1 ? sink.write(partial, sink.aim(results.in_output(line, column)))
+                           : partial.store(results.in_slot(line, results.own_part()), Form.size, column);
+    }
+    ptx::sync_named(1, consumer_threads);
+  }
+};
+
+}  // namespace tileweft::detail

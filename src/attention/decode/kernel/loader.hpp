@@ -1,0 +1,89 @@
+#pragma once
+
+#include "attention/decode/kernel/buffers.hpp"
+#include "attention/decode/kernel/scheduler.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+
+namespace tileweft::detail {
+
+/// Brings a decode's cache to the SM. All of it is warp-wide.
+template <DecodeForm Form>
+class DecodeLoader {
+ public:
+  using Shared = DecodeBuffers<Form>;
+
+  /// Each lane of each block takes a line, if there are so many.
+  TILEWEFT_DEVICE static void prefetch_list(const Integers& list) {
+    constexpr int per_line = line_bytes / sizeof(int);
+    if (list.columns == 0) return;
+    const int lines = ceil_div(list.columns, per_line);
+    const int own = ptx::lane_index() * ptx::block_count() + ptx::block_index();
+    if (own / lines < list.rows)
+      ptx::prefetch_line(reinterpret_cast<const std::byte*>(&list.at(own / lines, own % lines * per_line)));
+  }
+
+  /// For a consumer, while the earlier kernel ends: fetches a few slabs into L2. They are spread out, so that memory
+  /// has work while the SM takes them in.
+  TILEWEFT_DEVICE static void prefetch_slabs(const DecodeParams& params, const Piece& piece, int warp) {
+    if (warp >= params.layout.early_slabs) return;
+    const CachedKeys& cache = params.cache;
+    const int laps = (piece.steps << params.layout.head_bits) / Form.stages;
+    const SlabKey own(params.layout, piece, warp * std::min(std::max(laps, 1), 3));
+    const int page = own.page(cache, piece.sequence);
+    prefetch_row<Form.size>(cache.k, own.row(cache, cache.k, page));
+    prefetch_row<Form.size>(cache.v, own.row(cache, cache.v, page));
+    ptx::sync_warp();
+  }
+
+  /// For a loader: fills the ring with its slabs of the piece. It looks up each page a slab ahead.
+  TILEWEFT_DEVICE static void load(const DecodeParams& params, Shared& shared, const Piece& piece, unsigned first_slab,
+                                   int loader) {
+    const CachedKeys& cache = params.cache;
+    const auto page_in = [&](int slab) { return SlabKey(params.layout, piece, slab).page(cache, piece.sequence); };
+    int slab = (loader - first_slab) % Form.loaders;
+    int next_page = page_in(slab);
+    TILEWEFT_NO_UNROLL
+    for (; slab < piece.steps << params.layout.head_bits; slab += Form.loaders) {
+      const SlabKey own(params.layout, piece, slab);
+      const int page = std::exchange(next_page, page_in(slab + Form.loaders));
+      const std::byte* const keys = own.row(cache, cache.k, page);
+      const std::byte* const values = own.row(cache, cache.v, page);
+      const auto place = Shared::place_of(first_slab + slab);
+      ptx::wait_for_earlier_kernel();
+      shared.ring.wait_until_empty(place);
+      ptx::sync_warp();
+      shared.slabs[place.stage].keys.template gather<warp_size>(0, cache.k, keys);
+      shared.slabs[place.stage].values.template gather<warp_size>(0, cache.v, values);
+      ptx::arrive_after_copies(shared.ring.full[place.stage]);
+      const bool lacks_page = !ptx::all_lanes(cache.has_page(page) || !own.exists);
+      ptx::sync_warp();
+      if (ptx::elect_one()) {
+        shared.lacks_page[place.stage] = lacks_page;
+        ptx::arrive(shared.ring.full[place.stage]);
+      }
+      ptx::sync_warp();
+    }
+  }
+
+ private:
+  /// Lane i of a warp sees to key i of a slab.
+  struct SlabKey {
+    int key;
+    int head;
+    bool exists;
+
+    TILEWEFT_DEVICE SlabKey(const DecodeLayout& layout, const Piece& piece, int slab)
+        : key(piece.first_key + (slab >> layout.head_bits) * DecodeForm::step_keys + ptx::lane_index()),
+          head(piece.head + (slab & ((1 << layout.head_bits) - 1))),
+          exists(key - piece.first_key < piece.keys) {}
+
+    [[nodiscard]] TILEWEFT_DEVICE int page(const Cache& cache, int sequence) const {
+      return exists ? cache.page_of(sequence, key) : -1;
+    }
+    [[nodiscard]] TILEWEFT_DEVICE const std::byte* row(const Cache& cache, const RowSource& source, int page) const {
+      return cache.has_page(page) ? source.row(page, head, cache.row_of(key)) : nullptr;
+    }
+  };
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,80 @@
+#pragma once
+
+#include "attention/decode/kernel/item.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+
+namespace tileweft::detail {
+
+/// Merges the parts of the items that several blocks of a `DecodeKernel` shared. It has the same grid, and the same
+/// blocks share that work, since one SM would take microseconds to read all the parts.
+///
+/// On Hopper it starts beside that kernel, and works out its addresses while it waits. The merge is then one trip to
+/// L2.
+template <DecodeForm Form, class Sink>
+struct DecodeMergeKernel {
+  using Params = Sink::Params;
+  using Shared = SharedPieces;
+
+  static constexpr int threads = DecodeForm::merge_threads;
+  static constexpr int blocks_per_sm = 1;
+  static constexpr int register_limit = Form.merge_registers();
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    ptx::let_next_kernel_start();
+    // The earlier kernel has waited for whatever wrote the lengths.
+    ptx::expect_only_constants();
+    const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
+    if constexpr (Form.merges_beside()) {
+      if (warp == 0) find_shared_pieces(params, shared);
+    } else if (ptx::thread_index() == 0) {
+      shared = params.shared_pieces[ptx::block_index()];
+    }
+    ptx::sync_block();
+    // An idle block makes room for the next kernel's. One stays, so that this kernel ends after the earlier one.
+    if (shared.count == 0 && ptx::block_index() > 0 && !Sink::needs_every_block) return;
+    Sink sink(params);
+    TILEWEFT_NO_UNROLL
+    for (int i = 0; i < shared.count; ++i) {
+      // The warps that one piece leaves idle are the first to take the other.
+      merge(params, Results(params, shared.pieces[i]), i == 0 ? warp : warps - 1 - warp, sink);
+    }
+    ptx::wait_for_earlier_kernel();
+    sink.close();
+  }
+
+ private:
+  using Results = ItemResults<Form>;
+  static constexpr int warps = threads / warp_size;
+  static constexpr int depth = register_limit > 64 ? 9 : 4;  ///< The parts that a lane has in flight.
+
+  /// A warp is cut into *ways*, which share the parts of some neighbouring quads. Each merges a run of them in order,
+  /// and a tree joins those.
+  TILEWEFT_DEVICE static void merge(const Params& params, const Results& results, int warp, Sink& sink) {
+    const int parts = results.parts();
+    int way_bits = 0;
+    while (1 << way_bits < warp_size && depth << way_bits < parts) ++way_bits;
+    const int way_lanes = warp_size >> way_bits;
+    const int way = ptx::lane_index() / way_lanes;
+    const int way_parts = ((parts - 1) >> way_bits) + 1;
+    const float factor = params.setting.scores.factor;
+    TILEWEFT_NO_UNROLL
+    for (int first = (warp * parts + results.own_part()) * way_lanes;
+         first < params.layout.slot_rows() * Results::line_quads; first += warps * parts * way_lanes) {
+      const unsigned quad = first + ptx::lane_index() - way * way_lanes;
+      const auto line = results.line(quad / Results::line_quads);
+      const int column = quad % Results::line_quads * 4;
+      const int count = results.has(line) ? std::min(way_parts, parts - way * way_parts) : 0;
+      const float* const row = results.in_slot(line, way * way_parts);
+      const auto target = way == 0 && count > 0 ? sink.aim(results.in_output(line, column)) : typename Sink::Target{};
+      ptx::wait_for_earlier_kernel();
+      const Partial own = Partial::merge_rows<depth, Form.row_floats()>(count, factor, row, Form.size, column);
+      ptx::sync_warp();
+      const Partial total = own.across_lanes(way_lanes, factor);
+      sink.prepare();
+      if (target.exists()) sink.write(total, target);
+      ptx::sync_warp();
+    }
+  }
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "attention/common/head_tile.hpp"
+#include "attention/forward/kernel/scheduler.hpp"
+#include "kernels/mainloop/pipeline.hpp"
+
+// An attention block's shared memory.
+
+namespace tileweft::detail {
+
+template <AttentionForm Form>
+struct AttentionBuffers {
+  static constexpr int consumer_warps = Form.groups * warps_per_warpgroup;
+  /// Enough that the scheduler, which is paced by the keys, never waits for one.
+  static constexpr int work_stages = 4;
+
+  using Queries = HeadTile<AttentionForm::group_rows, Form.qk>;
+  using WorkCursor = Pipeline<work_stages>::Cursor;
+  using QueryCursor = Pipeline<Form.query_stages>::Cursor;
+  using BlockCursor = Pipeline<Form.stages>::Cursor;
+
+  std::array<Queries, Form.query_stages * Form.groups> queries;  ///< Stage by stage.
+  std::array<HeadTile<Form.keys, Form.qk>, Form.stages> keys;
+  std::array<HeadTile<Form.keys, Form.vo>, Form.stages> values;
+
+  std::array<Work, work_stages> work;
+
+  std::array<Pipeline<Form.query_stages>, Form.groups> query_pipelines;
+  Pipeline<Form.stages> key_pipeline;
+  Pipeline<Form.stages> value_pipeline;
+  Pipeline<work_stages> work_pipeline;
+
+  /// For one thread.
+  TILEWEFT_DEVICE void init() {
+    TILEWEFT_UNROLL
+    for (auto& pipeline : query_pipelines) pipeline.init(1, warps_per_warpgroup);
+    key_pipeline.init(1, consumer_warps);
+    value_pipeline.init(1, consumer_warps);
+    work_pipeline.init(1, consumer_warps + 2);  // And the loaders of queries and values.
+    ptx::fence_barrier_init();
+  }
+};
+
+}  // namespace tileweft::detail

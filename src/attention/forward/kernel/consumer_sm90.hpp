@@ -1,0 +1,221 @@
+#pragma once
+
+#include "attention/forward/kernel/buffers.hpp"
+#include "attention/forward/kernel/epilogue.hpp"
+#include "tileweft/detail/ptx/wgmma.hpp"
+
+namespace tileweft::detail {
+
+/// A warp that computes 16 rows of each of its block's tiles.
+///
+/// It sees one stream of blocks of keys. Each step multiplies a block's keys and the last block's values, even if those
+/// were another tile's, and starts weighing the scores while the values are under way. The warpgroups fall out of step
+/// by themselves, so one weighs while the tensor cores serve another. Making them take turns costs 1%. What
+/// bounds the speed is then the time that one warp takes over a step, so every instruction in it counts.
+///
+///     tensor cores   | A's keys | A's values | B's keys | B's values | A's keys |
+///     warpgroup A               |      weighs and rounds            |
+///     warpgroup B      ... weighs and rounds|           |   weighs ...
+template <AttentionForm Form, Half Type>
+class AttentionConsumer {
+ public:
+  using Buffers = AttentionBuffers<Form>;
+
+  TILEWEFT_DEVICE AttentionConsumer(const AttentionParams& params, Buffers& shared, int warp)
+      : params_(params),
+        shared_(shared),
+        group_(warp / warps_per_warpgroup),
+        first_row_(warp * Hopper::warp_rows),
+        sink_(params, first_row_) {}
+
+  TILEWEFT_DEVICE void run() {
+    if (!begin_tile()) return;
+    multiply_keys();
+    ptx::wgmma_wait<0>();
+    take_scores(true);
+    release(shared_.key_pipeline, key_);
+    move_base_and_weigh();
+    round_weights();
+
+    bool has_output = false;
+    while (true) {
+      const bool is_new_tile = blocks_left_ == 0;
+      if (is_new_tile && !begin_tile()) break;
+      multiply_keys();
+      multiply_values(has_output);
+      const bool is_special = changes_scores();
+      ptx::wgmma_wait<1>();
+      take_scores(is_special);
+      has_output = !is_new_tile;
+      if (is_new_tile) {
+        release(shared_.key_pipeline, key_);
+      } else if (try_to_weigh()) {
+        continue;
+      }
+      weigh_slowly(is_new_tile);
+    }
+
+    multiply_values(has_output);
+    await_output();
+    end_tile(softmax_.totals());
+  }
+
+ private:
+  template <int Stages>
+  TILEWEFT_DEVICE static void release(Pipeline<Stages>& pipeline, Pipeline<Stages>::Cursor& cursor) {
+    if (ptx::elect_one()) ptx::arrive(pipeline.empty[cursor.stage]);
+    ptx::sync_warp();
+    cursor.advance();
+  }
+
+  /// Returns false if there is none left.
+  TILEWEFT_DEVICE bool begin_tile() {
+    shared_.work_pipeline.wait_until_full(next_work_);
+    ptx::sync_warp();
+    const Work& work = shared_.work[next_work_.stage];
+    next_work_.advance();
+    // The syncs and broadcasts here let the compiler see that the whole warp takes one path. It then keeps cursors and
+    // descriptors in the registers that a warp shares; otherwise it spills.
+    blocks_left_ = ptx::broadcast(work.blocks, 0);
+    if (blocks_left_ == 0) return false;
+    block_key_ = ptx::broadcast(work.keys, 0) - blocks_left_ * Form.keys;
+    first_key_ = ptx::broadcast(work.first_key, 0) + first_row_;
+    end_key_ = ptx::broadcast(work.end_key, 0) + first_row_;
+    shared_.query_pipelines[group_].wait_until_full(query_);
+    ptx::sync_warp();
+    query_buffer_ = ptx::broadcast(query_.stage * Form.groups + group_, 0);
+    return true;
+  }
+
+  TILEWEFT_DEVICE void end_tile(const RowTotals& totals) {
+    sink_.write(output_, totals, shared_.work[ending_work_.stage]);
+    ptx::sync_warp();
+    release(shared_.work_pipeline, ending_work_);
+  }
+
+  TILEWEFT_DEVICE void multiply_keys() {
+    shared_.key_pipeline.wait_until_full(key_);
+    const auto& keys = shared_.keys[key_.stage];
+    ptx::wgmma_fence();
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < Form.qk / 16; ++slice) {
+      ptx::wgmma<Form.keys, Type, Major::k, Major::k>(scores_, shared_.queries[query_buffer_].columns(slice),
+                                                      keys.columns(slice), slice > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  TILEWEFT_DEVICE void multiply_values(bool accumulate) {
+    shared_.value_pipeline.wait_until_full(value_);
+    ptx::pin(output_.sums);
+    ptx::wgmma_fence();
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < Form.keys / 16; ++slice) {
+      ptx::wgmma<Form.vo, Type, Major::mn>(output_.sums, weights_[slice], shared_.values[value_.stage].rows(slice),
+                                           accumulate || slice > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  /// Whether the next block's scores are scaled, capped or masked.
+  [[nodiscard]] TILEWEFT_DEVICE bool changes_scores() const {
+    const bool is_masked = hides_any(Form.keys, -block_key_, first_key_ - block_key_, end_key_ - block_key_);
+    const bool is_prepared = params_.setting.scores.prepare != ScoreParams::Prepare::nothing;
+    return is_prepared || is_masked;
+  }
+
+  /// Once they have been waited for.
+  TILEWEFT_DEVICE void take_scores(bool may_change) {
+    ptx::pin(scores_);
+    if (--blocks_left_ == 0) release(shared_.query_pipelines[group_], query_);
+    if (may_change) {
+      prepare_scores(scores_, params_.setting.scores);
+      mask_scores(scores_, -block_key_, first_key_ - block_key_, end_key_ - block_key_);
+    }
+    block_key_ += Form.keys;
+  }
+
+  /// Releases the keys and the values, and returns whether the weights that it leaves are right.
+  TILEWEFT_DEVICE bool try_to_weigh() {
+    const auto pin_weights = [&] {
+      TILEWEFT_UNROLL
+      for (int slice = 0; slice < Form.keys / 16; ++slice) ptx::pin(weights_[slice]);
+    };
+    const auto claim_weights = [&](float sum) {
+      // ptxas would wait for the values before the first exponential, and lose 7%. It does keep that wait after an
+      // arrival, so this one is made to depend on the sum.
+      const bool never = sum < 0;
+      if (ptx::elect_one() && !never) ptx::arrive(shared_.key_pipeline.empty[key_.stage]);
+      ptx::sync_warp();
+      key_.advance();
+      await_output();
+      pin_weights();
+    };
+    const bool holds = softmax_.try_to_weigh<Type>(scores_, params_.setting.scores.factor, weights_, claim_weights);
+    pin_weights();
+    return holds;
+  }
+
+  /// Returns what the output is to be multiplied by.
+  TILEWEFT_DEVICE RowPair move_base_and_weigh() {
+    RowPair correction{};
+    softmax_.weigh(scores_, params_.setting.scores.factor, true, correction);
+    return correction;
+  }
+
+  /// For the first block of a new tile, which also ends the last tile, or else after a try that has failed.
+  TILEWEFT_DEVICE void weigh_slowly(bool is_new_tile) {
+    const RowTotals totals = softmax_.totals();
+    if (is_new_tile) softmax_ = {};
+    const RowPair correction = move_base_and_weigh();
+    ptx::wgmma_wait<0>();
+    ptx::pin(output_.sums);
+    if (is_new_tile) release(shared_.value_pipeline, value_);
+    round_weights();
+    if (is_new_tile) return end_tile(totals);
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Form.vo / 2; ++i) output_.sums[i] *= correction[row_of(i)];
+  }
+
+  TILEWEFT_DEVICE void await_output() {
+    ptx::wgmma_wait<0>();
+    ptx::pin(output_.sums);
+    release(shared_.value_pipeline, value_);
+  }
+
+  TILEWEFT_DEVICE void round_weights() {
+    TILEWEFT_UNROLL
+    for (int slice = 0; slice < Form.keys / 16; ++slice) {
+      TILEWEFT_UNROLL
+      for (int i = 0; i < 4; ++i)
+        weights_[slice][i] = ptx::pack<Type>(scores_[8 * slice + 2 * i], scores_[8 * slice + 2 * i + 1]);
+      ptx::pin(weights_[slice]);
+    }
+  }
+
+  const AttentionParams& params_;
+  Buffers& shared_;
+  int group_;
+  int first_row_;
+  AttentionSink<Form> sink_;
+
+  Buffers::WorkCursor next_work_;
+  Buffers::WorkCursor ending_work_;
+  Buffers::QueryCursor query_;
+  Buffers::BlockCursor key_;
+  Buffers::BlockCursor value_;
+
+  int query_buffer_ = 0;
+  int blocks_left_ = 0;
+  int block_key_ = 0;  ///< The next block's first, counted as `Work` counts.
+  int first_key_ = 0;  ///< That this warp's first row sees.
+  int end_key_ = 0;
+  Softmax softmax_;
+
+  // Each is written before it is read.
+  std::array<float, Form.keys / 2> scores_;
+  std::array<Fragment, Form.keys / 16> weights_;
+  Slab<Form.vo> output_;
+};
+
+}  // namespace tileweft::detail

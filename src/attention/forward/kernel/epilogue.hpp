@@ -1,0 +1,109 @@
+#pragma once
+
+#include "attention/common/partial.hpp"
+#include "attention/forward/kernel/scheduler.hpp"
+#include "kernels/tile/accumulator.hpp"
+
+namespace tileweft::detail {
+
+/// Finishes a warp's 16 rows: divides by their sums, and writes the output and the log-sum-exp. It is warp-wide.
+///
+/// The lanes store from their registers. Going through shared memory to the copy engine is no quicker, and that memory
+/// is better spent on stages.
+template <AttentionForm Form>
+class AttentionSink {
+ public:
+  /// `first_row` is the warp's, in a tile.
+  TILEWEFT_DEVICE AttentionSink(const AttentionParams& params, int first_row)
+      : params_(params), setting_(params.setting), first_row_(first_row) {}
+
+  TILEWEFT_DEVICE void write(Slab<Form.vo>& output, const RowTotals& totals, const Work& work) {
+    const int row = ptx::broadcast(work.row, 0) + first_row_;
+    if (row + Hopper::warp_rows <= 0) return;
+    normalize(output, totals, work, row);
+    const Matrix& o = setting_.o.first;
+    const Place& place = work.query_place;
+    const int own_row = row + ptx::lane_index() / 4;
+    std::byte* to = setting_.o[place.layer].at(place.head, std::int64_t{place.row} + own_row, 0);
+    with_type(o.dtype, [&]<DType Type>() {
+      TILEWEFT_UNROLL
+      for (int half = 0; half < 2; ++half, to += 8 * o.row_stride * size_of(Type)) {
+        const bool exists = own_row + 8 * half >= 0;
+        if (params_.o_is_aligned) {
+          store_sectors<Type>(&output.sums[2 * half], to, exists ? static_cast<int>(o.columns) : 0);
+        } else if (exists) {
+          store_elements<Type>(&output.sums[2 * half], to);
+        }
+      }
+    });
+    ptx::sync_warp();
+  }
+
+ private:
+  TILEWEFT_DEVICE void normalize(Slab<Form.vo>& output, const RowTotals& totals, const Work& work, int row) const {
+    RowPair factor{};
+    std::array<bool, 2> sees_any{};
+    TILEWEFT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float sum = totals.row_sum(half);
+      if (!work.is_valid) sum = not_a_number;
+      sees_any[half] = sum != 0;
+      const RowEnd end = end_row(setting_, work.head, totals.base[half], sum);
+      factor[half] = end.factor;
+      const int own_row = row + ptx::lane_index() / 4 + 8 * half;
+      if (setting_.lse.data != nullptr && own_row >= 0 && ptx::lane_index() % 4 == 0) {
+        *reinterpret_cast<float*>(setting_.lse.at(work.query_place.layer, work.head, work.start + own_row)) = end.lse;
+      }
+    }
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Form.vo / 2; ++i) output.sums[i] *= factor[row_of(i)];
+    if (ptx::all_lanes(sees_any[0] && sees_any[1])) return;
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Form.vo / 2; ++i) output.sums[i] = sees_any[row_of(i)] ? output.sums[i] : 0;
+  }
+
+  /// One row of each four lanes, whose pairs are 4 apart in `sums`. Those lanes store 32 bytes at a time, since L2
+  /// would have to merge anything less.
+  template <DType Type>
+  TILEWEFT_DEVICE static void store_sectors(const float* sums, std::byte* to, int columns) {
+    const int lane = ptx::lane_index() % 4;
+    if constexpr (Type == DType::f32) {
+      TILEWEFT_UNROLL
+      for (int column = 0; column < Form.vo; column += 8) {
+        if (column + 2 * lane < columns)
+          Packed<Type, 2>::store(to + sizeof(float) * (column + 2 * lane), &sums[column / 2]);
+      }
+    } else {
+      const bool is_odd = lane % 2 == 1;
+      const int first = (is_odd ? 8 : 0) + lane / 2 * 4;
+      auto* quads = reinterpret_cast<Packed<Type, 4>*>(to) + first / 4;
+      TILEWEFT_UNROLL
+      for (int column = 0; column < Form.vo; column += 16, sums += 8) {
+        const std::uint32_t left = ptx::pack<Packed<Type, 4>::half>(sums[0], sums[1]);
+        const std::uint32_t right = ptx::pack<Packed<Type, 4>::half>(sums[4], sums[5]);
+        const std::uint32_t other = ptx::exchange(is_odd ? left : right, 1);
+        if (column + first < columns) quads[column / 4] = {{is_odd ? other : left, is_odd ? right : other}};
+      }
+    }
+  }
+
+  template <DType Type>
+  TILEWEFT_DEVICE void store_elements(const float* sums, std::byte* to) const {
+    const int first = ptx::lane_index() % 4 * 2;
+    const int columns = static_cast<int>(setting_.o.first.columns) - first;
+    const std::int64_t step = setting_.o.first.column_stride * size_of(Type);
+    to += first * step;
+    TILEWEFT_UNROLL
+    for (int column = 0; column < Form.vo; column += 8, to += 8 * step) {
+      if (column < columns) Packed<Type, 1>::store(to, &sums[column / 2]);
+      if (column + 1 < columns) Packed<Type, 1>::store(to + step, &sums[column / 2 + 1]);
+    }
+  }
+
+  const AttentionParams& params_;
+  const AttentionSetting& setting_;
+
+  int first_row_;
+};
+
+}  // namespace tileweft::detail

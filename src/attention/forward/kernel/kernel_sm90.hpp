@@ -1,0 +1,150 @@
+#pragma once
+
+#include "attention/forward/kernel/consumer_sm90.hpp"
+#include "kernels/describe.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+
+namespace tileweft::detail {
+
+/// Attention on Hopper, with warps in fixed roles. Each loader has a ring of its own and runs as far ahead as that
+/// allows, into the next tile too.
+///
+///     warp 0      finds the tiles, tells the others, and loads keys
+///     warp 1      loads values
+///     warp 2      loads queries
+///     warps 4...  consumers
+template <AttentionForm Form, Half Type>
+struct AttentionKernel {
+  using Params = AttentionParams;
+  using Shared = AttentionBuffers<Form>;
+
+  static constexpr int threads = (warps_per_warpgroup + Shared::consumer_warps) * warp_size;
+  static constexpr int blocks_per_sm = 1;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
+    if (warp == 0 && ptx::elect_one()) {
+      ptx::prefetch_map(params.q);
+      if (!Form.reads_cache) ptx::prefetch_map(params.k);
+      if (!Form.reads_cache) ptx::prefetch_map(params.v);
+    }
+    if (warp == 1 && ptx::elect_one()) shared.init();
+    ptx::sync_block();
+    ptx::wait_for_earlier_kernel();
+
+    if (warp >= warps_per_warpgroup) {
+      ptx::grow_registers<Form.groups == 2 ? 232 : 160>();
+      AttentionConsumer<Form, Type>(params, shared, warp - warps_per_warpgroup).run();
+      return;
+    }
+    ptx::shrink_registers<Form.groups == 2 ? 40 : 32>();
+    if (warp == 0) {
+      lead(params, shared);
+    } else if (warp == 1 && (Form.reads_cache || ptx::elect_one())) {
+      typename Shared::BlockCursor cursor;
+      follow<Form.reads_cache>(shared, [&](const Work& work) {
+        load_blocks(params.v, params.cache, params.cache.v, work, shared.values, shared.value_pipeline, cursor);
+      });
+    } else if (warp == 2 && ptx::elect_one()) {
+      typename Shared::QueryCursor cursor;
+      follow<false>(shared, [&](const Work& work) { load_queries(params, shared, work, cursor); });
+    }
+  }
+
+ private:
+  /// It draws a tile only once the last one's keys are on their way. Any earlier would spoil the balance between SMs.
+  TILEWEFT_DEVICE static void lead(const Params& params, Shared& shared) {
+    WorkFinder<Form> finder(params);
+    typename Shared::WorkCursor cursor;
+    typename Shared::BlockCursor key;
+    for (bool is_first = true;; is_first = false, cursor.advance()) {
+      shared.work_pipeline.wait_until_empty(cursor);
+      const Work work = finder.next(is_first);
+      const bool is_elected = ptx::elect_one();
+      if (is_elected) {
+        shared.work[cursor.stage] = work;
+        ptx::arrive(shared.work_pipeline.full[cursor.stage]);
+      }
+      if (Form.reads_cache || is_elected)
+        load_blocks(params.k, params.cache, params.cache.k, work, shared.keys, shared.key_pipeline, key);
+      ptx::sync_warp();
+      if (work.blocks == 0) break;
+    }
+    ptx::let_next_kernel_start();
+    finder.finish();
+  }
+
+  /// Calls `load` with each tile.
+  template <bool IsWarpWide, class Load>
+  TILEWEFT_DEVICE static void follow(Shared& shared, const Load& load) {
+    for (typename Shared::WorkCursor cursor;; cursor.advance()) {
+      shared.work_pipeline.wait_until_full(cursor);
+      const Work work = shared.work[cursor.stage];
+      if (work.blocks == 0) return;
+      load(work);
+      if (!IsWarpWide || ptx::lane_index() == 0) ptx::arrive(shared.work_pipeline.empty[cursor.stage]);
+    }
+  }
+
+  /// For one thread, or from a cache for the warp.
+  template <class Ring>
+  TILEWEFT_DEVICE static void load_blocks(const TensorMap& map, const Cache& cache, const RowSource& source,
+                                          const Work& work, Ring& ring, Pipeline<Form.stages>& pipeline,
+                                          Shared::BlockCursor& cursor) {
+    TILEWEFT_NO_UNROLL
+    for (int row = work.keys - work.blocks * Form.keys; row < work.keys; row += Form.keys, cursor.advance()) {
+      pipeline.wait_until_empty(cursor);
+      if constexpr (Form.reads_cache) {
+        gather_block(cache, source, work.key_place, row, ring[cursor.stage]);
+        if (ptx::elect_one()) ptx::arrive(pipeline.full[cursor.stage]);
+      } else {
+        ring[cursor.stage].load(map, work.key_place, row, pipeline.full[cursor.stage]);
+      }
+    }
+  }
+
+  /// The `place`'s layer is its sequence. The rows have landed on return.
+  template <class Tile>
+  TILEWEFT_DEVICE static void gather_block(const Cache& cache, const RowSource& source, const Place& place, int row,
+                                           Tile& tile) {
+    constexpr int count = 16;
+    TILEWEFT_NO_UNROLL
+    for (int first = 0; first < Form.keys; first += count) {
+      const int key = place.row + row + first + ptx::lane_index() % count;
+      const std::byte* const own =
+          key >= place.row ? source.row(cache.page_of(place.layer, key), place.head, cache.row_of(key)) : nullptr;
+      tile.template gather<count>(first, source, own);
+    }
+    ptx::wait_for_copies();
+    ptx::fence_shared_for_tma();
+    ptx::sync_warp();
+  }
+
+  TILEWEFT_DEVICE static void load_queries(const Params& params, Shared& shared, const Work& work,
+                                           Shared::QueryCursor& cursor) {
+    // A single buffer falls free only just before it is needed again.
+    constexpr bool prefetches = Form.query_stages == 1;
+    TILEWEFT_UNROLL
+    for (int group = 0; prefetches && group < Form.groups; ++group) {
+      Shared::Queries::prefetch(params.q, work.query_place, work.row + group * AttentionForm::group_rows);
+    }
+    TILEWEFT_UNROLL
+    for (int group = 0; group < Form.groups; ++group) {
+      auto& pipeline = shared.query_pipelines[group];
+      pipeline.wait_until_empty(cursor);
+      shared.queries[cursor.stage * Form.groups + group].load(
+          params.q, work.query_place, work.row + group * AttentionForm::group_rows, pipeline.full[cursor.stage]);
+    }
+    cursor.advance();
+  }
+};
+
+/// The kernels of those forms, for one type.
+template <auto Forms, Half Type>
+KernelTable attention_table() {
+  return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {
+    return KernelTable{describe<AttentionKernel<Forms[I], Type>>(kernel_name(Forms[I], Type), {Tier::sm90})...};
+  }(std::make_index_sequence<Forms.size()>());
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,158 @@
+#pragma once
+
+#include "attention/forward/params.hpp"
+#include "attention/kv_cache/pages.hpp"
+#include "kernels/tile/scan.hpp"
+#include "tileweft/detail/ptx/atomic.hpp"
+#include "tileweft/detail/ptx/thread.hpp"
+
+namespace tileweft::detail {
+
+/// One tile of queries, and the keys that any of them sees.
+///
+/// Tiles are counted back from a sequence's end, and blocks of keys back from the last that the tile sees. So what is
+/// ragged comes first, where the copy engine fills it with zeros, and a causal diagonal runs from corner to corner:
+///
+///     0 0 # # | # # # # | # . . .
+///     0 0 # # | # # # # | # # . .      a tile of 4 rows that sees 10 keys, in blocks of 4
+///     0 0 # # | # # # # | # # # .
+///     0 0 # # | # # # # | # # # #
+struct Work {
+  int blocks;  ///< Of keys. 0 ends the work, so a tile that sees none has one block of zeros.
+  int keys;
+  /// Row r of the tile sees the keys from `first_key` + r up to `end_key` + r.
+  int first_key;
+  int end_key;
+  int row;  ///< The tile's first, in its sequence. It may be negative.
+  int head;
+  int start;      ///< Of its sequence's queries.
+  bool is_valid;  ///< If not, its output is NaN.
+  Place query_place;
+  Place key_place;  ///< Of the first key that it sees.
+};
+
+/// How far the search for a block's tiles has come.
+struct WorkSearch {
+  int passed_sequences = 0;
+  int passed_tiles = 0;     ///< Of one head, in those.
+  int sound_sequence = -1;  ///< The last that was found to have its pages.
+};
+
+/// Hands a block its tiles. The first is the block's own number; later ones are drawn from a counter, so SMs that had
+/// short tiles take more. All of it is warp-wide.
+template <AttentionForm Form>
+class WorkFinder {
+ public:
+  TILEWEFT_DEVICE explicit WorkFinder(const AttentionParams& params, const WorkSearch& search = {})
+      : params_(params), setting_(params.setting), search_(search) {}
+
+  [[nodiscard]] TILEWEFT_DEVICE const WorkSearch& search() const { return search_; }
+
+  TILEWEFT_DEVICE Work next(bool is_first) {
+    if (!is_first && params_.counters == nullptr) return {};
+    const int drawn = !is_first && ptx::lane_index() == 0 ? ptx::increment_global(params_.counters[0]) : 0;
+    return find(is_first ? ptx::block_index() : ptx::block_count() + ptx::broadcast(drawn, 0));
+  }
+
+  /// The last block to finish clears the counters.
+  TILEWEFT_DEVICE void finish() const {
+    if (params_.counters == nullptr || ptx::lane_index() != 0) return;
+    if (ptx::increment_global(params_.counters[1]) < ptx::block_count() - 1) return;
+    params_.counters[0] = 0;
+    params_.counters[1] = 0;
+  }
+
+ private:
+  struct Choice {
+    int head;
+    int tile;  ///< From the end.
+  };
+
+  TILEWEFT_DEVICE Work find(int number) {
+    if (number >= params_.tile_bound) return {};
+    const int heads = setting_.queries.heads;
+    const bool varies = setting_.queries.starts != nullptr;
+    int sequence = 0;
+    if (varies && !seek(number, sequence)) return {};
+    const Span queries = setting_.queries.span(sequence);
+    // Sequences of one length are ordered as one, with all their heads.
+    const Choice choice =
+        choose(number, ceil_div(queries.length, Form.rows()), varies ? heads : heads * setting_.sequences);
+    const int layer = choice.head / heads;
+    return describe(sequence + layer, queries, choice.head - layer * heads, choice.tile);
+  }
+
+  /// Finds the sequence of a tile, and renumbers the tile within it. Numbers only rise, so the search goes on from
+  /// where it was, 32 sequences at a time.
+  TILEWEFT_DEVICE bool seek(int& number, int& sequence) {
+    const int lane = ptx::lane_index();
+    const int slot = number / setting_.queries.heads;
+    for (; search_.passed_sequences < setting_.sequences; search_.passed_sequences += warp_size) {
+      const int own = search_.passed_sequences + lane;
+      const int tiles = own < setting_.sequences ? ceil_div(setting_.queries.span(own).length, Form.rows()) : 0;
+      const int through = warp::running_sum(tiles);
+      const int ended = ptx::count_lanes(search_.passed_tiles + through <= slot);
+      if (ended < warp_size) {
+        sequence = search_.passed_sequences + ended;
+        number -= (search_.passed_tiles + ptx::broadcast(through - tiles, ended)) * setting_.queries.heads;
+        return true;
+      }
+      search_.passed_tiles += ptx::broadcast(through, warp_size - 1);
+    }
+    return false;
+  }
+
+  /// A head's tiles go together, so that its keys are read from memory once. But the last heads go side by side,
+  /// longest tile first, so that all SMs end together.
+  [[nodiscard]] TILEWEFT_DEVICE Choice choose(int number, int tiles, int heads) const {
+    const int last_heads = std::min(heads, ceil_div(params_.sorted_tiles, tiles));
+    const int in_last = number - (heads - last_heads) * tiles;
+    if (in_last < 0) return {number / tiles, number % tiles};
+    return {heads - last_heads + in_last % last_heads, in_last / last_heads};
+  }
+
+  /// A sequence that lacks a page has none.
+  TILEWEFT_DEVICE Span keys_of(int sequence, int queries) {
+    if constexpr (Form.reads_cache) {
+      const Span keys = params_.cache.span(sequence);
+      if (sequence == search_.sound_sequence) return keys;
+      if (!warp::has_pages(params_.cache, sequence, setting_.band.visible(0, queries - 1, queries, keys)))
+        return {0, 0, false};
+      search_.sound_sequence = sequence;
+      return keys;
+    } else {
+      return setting_.keys.span(sequence);
+    }
+  }
+
+  TILEWEFT_DEVICE Work describe(int sequence, Span queries, int head, int tile) {
+    const Span keys = keys_of(sequence, queries.length);
+    const bool is_valid = queries.is_valid && keys.is_valid && !setting_.queries.is_contested(sequence);
+    const int row = queries.length - (tile + 1) * Form.rows();
+    const Range seen =
+        setting_.band.visible(std::max(row, 0), row + Form.rows() - 1, queries.length, is_valid ? keys : Span{});
+    const Range reach = setting_.band.reach(row, queries.length, keys);
+    const int count = static_cast<int>(seen.size());
+    const auto among_seen = [&](std::int64_t key) {
+      return static_cast<int>(std::min(std::max(key - seen.begin, std::int64_t{-Form.rows()}), std::int64_t{count}));
+    };
+    Place key_place = setting_.keys.place(sequence, keys, setting_.key_head(head));
+    key_place.row += static_cast<int>(seen.begin);
+    return {.blocks = std::max(ceil_div(count, Form.keys), 1),
+            .keys = count,
+            .first_key = among_seen(reach.begin),
+            .end_key = among_seen(reach.end),
+            .row = row,
+            .head = head,
+            .start = queries.start,
+            .is_valid = is_valid,
+            .query_place = setting_.queries.place(sequence, queries, head),
+            .key_place = key_place};
+  }
+
+  const AttentionParams& params_;
+  const AttentionSetting& setting_;
+  WorkSearch search_;
+};
+
+}  // namespace tileweft::detail

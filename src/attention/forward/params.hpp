@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "attention/common/setting.hpp"
+#include "attention/kv_cache/cache.hpp"
+#include "runtime/driver/tier.hpp"
+#include "tileweft/detail/hardware_types.hpp"
+
+// What the host and the attention kernels agree on.
+
+namespace tileweft::detail {
+
+/// What a kernel is compiled for, beside its type. Smaller heads are padded with zeros as they load.
+struct AttentionForm {
+  static constexpr int group_rows = 64;
+
+  int qk;
+  int vo;
+  int keys;    ///< In a block.
+  int groups;  ///< Of rows. On Hopper, each has a warpgroup of its own.
+  int stages;  ///< Of keys, and of values.
+  int query_stages;
+  bool reads_cache = false;  ///< Whether keys and values are gathered row by row, from a cache.
+  Tier tier = Tier::sm90;
+
+  [[nodiscard]] constexpr int rows() const { return groups * group_rows; }
+  /// That its registers allow. A smaller GPU's shared memory may not.
+  [[nodiscard]] constexpr int blocks_per_sm() const { return tier == Tier::sm90 ? 1 : 2; }
+};
+
+/// From the smallest heads up. The blocks are as large as registers allow, and the stages fill shared memory.
+inline constexpr std::array attention_forms{
+    AttentionForm{.qk = 64, .vo = 64, .keys = 128, .groups = 3, .stages = 4, .query_stages = 2},
+    AttentionForm{.qk = 64, .vo = 64, .keys = 128, .groups = 2, .stages = 4, .query_stages = 2},
+    AttentionForm{.qk = 128, .vo = 128, .keys = 128, .groups = 2, .stages = 3, .query_stages = 1},
+    AttentionForm{.qk = 192, .vo = 128, .keys = 128, .groups = 2, .stages = 2, .query_stages = 1},
+    AttentionForm{.qk = 256, .vo = 256, .keys = 80, .groups = 2, .stages = 2, .query_stages = 1}};
+
+/// A third warpgroup would leave the loaders too few registers to follow pages.
+inline constexpr auto cache_forms = [] {
+  std::array<AttentionForm, attention_forms.size() - 1> forms{};
+  std::ranges::copy_if(attention_forms, forms.begin(), [](const AttentionForm& form) { return form.groups == 2; });
+  for (AttentionForm& form : forms) form.reads_cache = true;
+  return forms;
+}();
+
+/// The portable tier's have one buffer of each kind, and fit in 99 KiB.
+template <bool ReadsCache>
+inline constexpr auto portable_attention_forms = [] {
+  const auto form = [](int qk, int vo, int keys, int groups) {
+    return AttentionForm{qk, vo, keys, groups, 1, 1, ReadsCache, Tier::sm80};
+  };
+  return std::array{form(64, 64, 96, 2), form(128, 128, 48, 2), form(192, 128, 64, 1), form(256, 256, 48, 1)};
+}();
+
+/// Such as attention_sm90_128x128_bf16_d192_128.
+inline std::string kernel_name(const AttentionForm& form, Half type) {
+  return (form.reads_cache ? "cache_attention_" : "attention_") + std::string(name_of(form.tier)) + "_" +
+         std::to_string(form.rows()) + "x" + std::to_string(form.keys) + (type == Half::f16 ? "_f16_d" : "_bf16_d") +
+         std::to_string(form.qk) + "_" + std::to_string(form.vo);
+}
+
+/// The maps have five dimensions: column, row, *first row*, head and layer. Both rows step by a token. The copy engine
+/// gives zeros for a negative row, so a box that starts before the first row loads nothing of another sequence.
+struct AttentionParams {
+  TensorMap q;
+  TensorMap k;
+  TensorMap v;
+
+  AttentionSetting setting;
+
+  bool o_is_aligned;  ///< Whether its rows are whole vectors.
+  int tile_bound;
+  int sorted_tiles;  ///< How many of the last tiles go longest first.
+  int* counters;     ///< Null if there is a block for each tile.
+
+  CachedKeys cache;  ///< For a form that reads one, in place of `k` and `v`.
+};
+
+}  // namespace tileweft::detail

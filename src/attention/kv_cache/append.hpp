@@ -1,0 +1,16 @@
+#pragma once
+
+#include "attention/kv_cache/cache.hpp"
+
+namespace tileweft::detail {
+
+/// A warp copies one head of one new token.
+struct AppendParams {
+  CachedKeys cache;
+  RowSource new_k;
+  RowSource new_v;
+  int heads;
+  std::int64_t rows;  ///< Over all sequences, tokens and heads.
+};
+
+}  // namespace tileweft::detail

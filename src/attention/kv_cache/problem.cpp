@@ -1,0 +1,100 @@
+#include "attention/kv_cache/problem.hpp"
+
+#include "runtime/text.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+Matrix check_lengths(Arguments& arguments, const ConstTensor& lengths, int sequences, CachePart part) {
+  const Dims of_all{part.ranks, sequences};
+  if (lengths.sizes == of_all)
+    return arguments.integers("cache_seqlens", lengths, 2).row_slice({part.rank, part.ranks});
+  if (lengths.sizes == Dims{sequences}) return arguments.integers("cache_seqlens", lengths);
+  arguments.reject("cache_seqlens is {}, but must be [{}], one length for each sequence{}", shape_text(lengths.sizes),
+                   sequences, part.ranks > 1 ? fmt::format(", or {} with every rank's", shape_text(of_all)) : "");
+}
+
+/// Whether a query may miss a key of its sequence, however many there are.
+bool hides_keys(const AttentionProblem& problem) {
+  return problem.band.left < Band::unbounded || problem.band.right < problem.queries.tokens - 1;
+}
+
+}  // namespace
+
+Cache check_cache(Arguments& arguments, const Stack& k, int sequences, const DecodeOptions& options, CachePart part) {
+  Cache cache{.page_size = Divisor(static_cast<int>(k.first.rows)), .pages = static_cast<int>(k.layers)};
+  std::int64_t pages = 1;
+  if (const std::optional<ConstTensor>& table = options.block_table) {
+    cache.table = Integers::of(arguments.integers("block_table", *table, 2));
+    pages = cache.table.columns;
+    if (cache.table.rows != sequences)
+      arguments.reject("block_table is {}, but must have a row for each of {} sequences", shape_text(table->sizes),
+                       sequences);
+  } else if (k.layers != sequences) {
+    arguments.reject("k holds {} sequences, but with no block_table it must hold {}", k.layers, sequences);
+  }
+  cache.capacity = static_cast<int>(std::min(pages * k.first.rows, max_extent));
+  cache.is_constant = options.constant_lists || (!options.cache_seqlens && !options.block_table);
+  if (options.appended < 0 || options.appended > max_extent)
+    arguments.reject("appended is {}, but must be from 0 to {}", options.appended, max_extent);
+  if (options.appended > 0 && !options.cache_seqlens)
+    arguments.reject("keys are appended, but there is no cache_seqlens");
+  (part.rank + 1 == part.ranks ? cache.appended : cache.appended_later) = static_cast<int>(options.appended);
+  if (options.cache_seqlens)
+    cache.lengths = Integers::of(check_lengths(arguments, *options.cache_seqlens, sequences, part));
+  return cache;
+}
+
+Span require_span(const Arguments& arguments, const Cache& cache, int sequence) {
+  const Span span = cache.span(sequence);
+  if (span.is_valid) return span;
+  const int length = cache.lengths.at(0, sequence);
+  if (length < 0) arguments.reject("cache_seqlens[{}] is {}, but must not be negative", sequence, length);
+  arguments.reject("cache_seqlens[{}] is {}{}, but the cache holds {} keys of a sequence", sequence, length,
+                   cache.appended > 0 ? fmt::format(" before appending {}", cache.appended) : "", cache.capacity);
+}
+
+void require_pages(const Arguments& arguments, const Cache& cache, int sequence, Range keys) {
+  const Range entries = cache.entries(keys);
+  for (auto entry = static_cast<int>(entries.begin); entry < entries.end; ++entry) {
+    if (const int page = cache.page(sequence, entry); !cache.has_page(page))
+      arguments.reject("block_table[{}, {}] is {}, but the cache has {} pages", sequence, entry, page, cache.pages);
+  }
+}
+
+AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                              const Tensor& o, const DecodeOptions& options, CachePart part) {
+  const AttentionOptions plain{.scale = options.scale,
+                               .causal = options.causal,
+                               .window = options.window,
+                               .softcap = options.softcap,
+                               .sinks = options.sinks,
+                               .lse = options.lse};
+  AttentionProblem problem = check_tensors(arguments, q, k, v, o, plain, options.cu_seqlens_q ? 3 : 4, 4);
+  if (options.cu_seqlens_q) {
+    if (part.ranks > 1) arguments.reject(ErrorKind::unsupported, "cu_seqlens_q is given, but works only on one rank");
+    check_starts(arguments, "q", *options.cu_seqlens_q, problem.queries);
+    problem.sequences = problem.queries.start_count - 1;
+    if (problem.sequences < 0)
+      arguments.reject("cu_seqlens_q is empty, but needs one more entry than there are sequences");
+  }
+  require_few_tiles(arguments, problem, q.sizes);
+  Cache& cache = problem.cache.emplace(check_cache(arguments, problem.k, problem.sequences, options, part));
+  problem.keys.tokens = cache.capacity;
+  if (part.ranks > 1 && hides_keys(problem) && (!options.cache_seqlens || options.cache_seqlens->sizes.size() == 1)) {
+    arguments.reject("a mask needs the keys' positions, so cache_seqlens must be [{}, {}], with every rank's lengths",
+                     part.ranks, problem.sequences);
+  }
+  if (!hides_keys(problem)) {
+    cache.lengths.rows = std::min(cache.lengths.rows, 1);
+    cache.appended_later = 0;
+  }
+  for (int sequence = 0; sequence < problem.sequences && !arguments.device().is_cuda(); ++sequence) {
+    const Span keys = require_span(arguments, cache, sequence);
+    if (const int queries = problem.queries.span(sequence).length; queries > 0)
+      require_pages(arguments, cache, sequence, problem.band.visible(0, queries - 1, queries, keys));
+  }
+  return problem;
+}
+
+}  // namespace tileweft::detail

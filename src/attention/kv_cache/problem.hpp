@@ -1,0 +1,28 @@
+#pragma once
+
+#include "attention/common/problem.hpp"
+#include "tileweft/decode.hpp"
+
+// The checks of calls that read or write a cache.
+
+namespace tileweft::detail {
+
+/// The place of a cache among those that hold the same sequences.
+struct CachePart {
+  int rank = 0;
+  int ranks = 1;
+};
+
+/// For the cache `k`, which holds so many sequences. Only the lists of `options`, and its `appended`, are used.
+Cache check_cache(Arguments& arguments, const Stack& k, int sequences, const DecodeOptions& options,
+                  CachePart part = {});
+
+/// For a cache on the CPU. Throws unless the sequence's length is in range.
+Span require_span(const Arguments& arguments, const Cache& cache, int sequence);
+/// Likewise, unless those keys have pages.
+void require_pages(const Arguments& arguments, const Cache& cache, int sequence, Range keys);
+
+AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                              const Tensor& o, const DecodeOptions& options, CachePart part = {});
+
+}  // namespace tileweft::detail

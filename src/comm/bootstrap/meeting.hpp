@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "comm/bootstrap/environment.hpp"
+#include "comm/state.hpp"
+
+// How ranks that have no callback find each other, and nobody else.
+
+namespace tileweft::detail {
+
+std::unique_ptr<WorldState> meet_by_name(std::string_view name, int rank, int size, Device device,
+                                         const WorldOptions& options);
+
+/// Throws if nothing tells the job from others.
+std::unique_ptr<WorldState> meet_as_launched(const Placement& placement, Device device, const WorldOptions& options);
+
+}  // namespace tileweft::detail

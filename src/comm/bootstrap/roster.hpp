@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+
+#include "runtime/driver/sharing.hpp"
+#include "tileweft/world.hpp"
+
+// Whether a set of ranks can form a world. Every rank judges the same roster, so all reach the same verdict.
+
+namespace tileweft::detail {
+
+/// What a rank tells the others about itself.
+struct Member {
+  int rank;
+  Device device;  ///< As its own process numbers them.
+  driver::GpuName gpu;
+  int processors;       ///< Of the whole device.
+  int hardware_queues;  ///< Streams that its process runs on a GPU without one waiting behind another.
+  std::size_t heap_bytes;
+  double timeout_seconds;
+  int sm_limit;
+  Link link;
+  std::optional<Transport> transport;
+  std::uint64_t machine;
+  std::uint64_t process;
+  std::uint64_t token;  ///< Random. The `Token` of the world's own sockets is from rank 0's.
+};
+
+/// Throws if `device` or `options` will not do.
+Member introduce(int rank, Device device, const WorldOptions& options);
+
+/// The deadline that `options` and the environment ask for.
+double timeout_seconds(const WorldOptions& options);
+
+/// How many of `members` are on the device of `member`, itself included.
+int ranks_beside(std::span<const Member> members, const Member& member, bool in_its_process = false);
+
+/// Throws if they cannot form a world. Returns the SMs or threads that each may use, which is the same for all.
+int check_roster(std::span<const Member> members);
+
+/// What this process knows of the links between GPUs.
+struct Topology {
+  std::function<std::optional<int>(const driver::GpuName&)> find;  ///< Nothing for a GPU that it cannot see.
+  std::function<bool(int gpu, int peer)> can_access_peer;
+  std::function<bool(int gpu, int peer)> has_peer_atomics;
+};
+
+Topology this_machine();
+
+/// How a rank stands to the others.
+struct Reach {
+  std::optional<int> stranger;  ///< The first rank whose memory it is known not to reach.
+  bool has_atomics;             ///< Whether it is known to have them on all.
+};
+
+Reach find_reach(const Member& own, std::span<const Member> members, const Topology& topology);
+
+/// Throws if the transport that they ask for, or need, will not do for them. `reaches` are every rank's.
+Transport choose_transport(std::span<const Member> members, std::span<const Reach> reaches);
+
+}  // namespace tileweft::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "comm/bootstrap/token.hpp"
+#include "runtime/driver/descriptor.hpp"
+
+namespace tileweft::detail {
+
+std::string describe_second_claim(int rank);
+
+/// This process's hold on one rank of a job, on this machine. If a second process claims that rank, nobody can say
+/// which of the two belongs to the job, so both are told.
+class Claim {
+ public:
+  enum class Holder : std::uint8_t {
+    caller,  ///< Any other claim is a second one.
+    family,  ///< This process and its descendants may claim the rank again, for more worlds.
+  };
+
+  /// Throws if the rank has a holder already.
+  Claim(const Token& token, int rank, Holder holder);
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+  ~Claim();
+
+  /// Whether a second claim has been made by now.
+  [[nodiscard]] bool is_contested();
+  /// From now on a thread asks that instead, and calls `tell` if so.
+  void watch(std::function<void()> tell);
+
+ private:
+  Token token_;
+  int rank_;
+  Descriptor listener_;  ///< Not open if the family has another.
+  std::vector<Descriptor> callers_;
+  bool is_contested_ = false;
+  std::jthread thread_;
+};
+
+}  // namespace tileweft::detail

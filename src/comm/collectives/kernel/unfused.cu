@@ -1,0 +1,94 @@
+#include "comm/collectives/barrier.hpp"
+#include "comm/collectives/kernel/sum_rectangle.hpp"
+#include "comm/nccl/phase.hpp"
+#include "comm/signals.hpp"
+#include "kernels/describe.hpp"
+#include "kernels/streaming.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+struct BarrierKernel : StreamingKernel {
+  using Params = Barrier;
+  struct Shared {};
+  static constexpr int threads = warp_size;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    const Signals signals(params.call);
+    if (params.kind != Barrier::Kind::closing) {
+      signals.announce();
+      static_cast<void>(signals.meet());  // The kernels that follow look for themselves.
+      if (params.kind == Barrier::Kind::alone && ptx::lane_index() == 0) Signals::finish(params.call);
+      return;
+    }
+    signals.part(0);
+    if (ptx::lane_index() == 0) Signals::finish(params.call);
+  }
+};
+
+struct BracketKernel : StreamingKernel {
+  using Params = Bracket;
+  struct Shared {};
+  static constexpr int threads = warp_size;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    const Call& call = params.call;
+    const Segment& own = call.world.own;
+    if (ptx::lane_index() != 0) return;
+    if (const std::uint64_t failure = ptx::load_relaxed(own.host->failure); failure != 0)
+      own.control->failure = failure;
+    const std::uint64_t number = own.control->calls + 1;
+    if (params.kind == Bracket::Kind::opening) {
+      own.arrivals[call.world.rank] = arrival_word(number, call.signature);
+      ptx::store_relaxed(own.host->phase, Phase{2 * number - 1, call.operation}.pack());
+    } else if (params.kind == Bracket::Kind::checking) {
+      TILEWEFT_NO_UNROLL
+      for (int peer = 0; peer < call.world.size; ++peer) {
+        if (own.arrivals[peer] != own.arrivals[call.world.rank])
+          Waiter{call.world, call.operation, number}.fail(Failure::Cause::mismatch, peer);
+      }
+    } else {
+      own.control->calls = number;
+      ptx::store_relaxed(own.host->phase, Phase{2 * number, call.operation}.pack());
+    }
+  }
+};
+
+struct NothingKernel : StreamingKernel {
+  using Params = Nothing;
+  struct Shared {};
+  static constexpr int threads = warp_size;
+
+  TILEWEFT_DEVICE static void run(const Params& /*params*/, Shared& /*shared*/) {}
+};
+
+struct SumHeaps : StreamingKernel {
+  using Params = SumParams;
+  struct Shared {};
+  static constexpr int blocks_per_sm = Params::blocks_per_sm;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    constexpr std::int64_t warps = threads / warp_size;
+    const Matrix& own = params.own;
+    const int terms = has_failed(params.world) ? 0 : params.world.size;
+    const std::int64_t down = ceil_div(own.rows, Params::rows);
+    const std::int64_t across = ceil_div(own.columns, Params::columns);
+    for (std::int64_t index = ptx::block_index() * warps + ptx::thread_index() / warp_size;
+         index < own.batches * down * across; index += ptx::block_count() * warps) {
+      const auto batch = static_cast<int>(index / across / down);
+      const int top = static_cast<int>(index / across % down) * Params::rows;
+      const int left = static_cast<int>(index % across) * Params::columns;
+      const Rectangle area{batch, top, left, std::min(int{Params::rows}, static_cast<int>(own.rows) - top),
+                           std::min(int{Params::columns}, static_cast<int>(own.columns) - left)};
+      sum_rectangle(
+          own, area, params.lanes_go_down, terms, [&](int rank) { return params.term_of(rank); },
+          [&](const Octet& sums, int row, int column) { store_neighbours(sums, params.output, batch, row, column); });
+    }
+  }
+};
+
+const KernelTable table{describe<BarrierKernel>("barrier"), describe<BracketKernel>("bracket"),
+                        describe<NothingKernel>("nothing"), describe<SumHeaps>("sum_heaps")};
+
+}  // namespace
+}  // namespace tileweft::detail

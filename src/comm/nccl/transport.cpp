@@ -1,0 +1,79 @@
+#include "comm/nccl/transport.hpp"
+
+#include <algorithm>
+#include <future>
+#include <thread>
+
+#include "runtime/fail.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+/// Brings every rank's word of the arrivals to every other.
+std::vector<driver::Transfer> swap_arrivals(const WorldHandle& world) {
+  const auto word = [&](int rank) { return std::as_writable_bytes(std::span(world.own.arrivals + rank, 1)); };
+  std::vector<driver::Transfer> transfers;
+  for (int peer = 0; peer < world.size; ++peer) {
+    if (peer == world.rank) continue;
+    transfers.push_back({driver::Transfer::Way::send, peer, word(world.rank)});
+    transfers.push_back({driver::Transfer::Way::receive, peer, word(peer)});
+  }
+  return transfers;
+}
+
+/// It also connects each pair of ranks, so that no later call waits for a peer on the host. NCCL sets no deadline on
+/// either, so they run on a thread that can be left behind, with all that it uses.
+std::unique_ptr<driver::Communicator> connect(const driver::NcclId& id, WorldHandle world, int gpu, double seconds) {
+  std::packaged_task task([=]() mutable {
+    const driver::Memory words = driver::allocate(gpu, world.size * sizeof(std::uint64_t));
+    const std::shared_ptr stream = driver::create_stream(gpu);
+    world.own.arrivals = reinterpret_cast<std::uint64_t*>(words.get());
+    std::unique_ptr communicator = driver::open_communicator(gpu, id, world.rank, world.size);
+    communicator->exchange(swap_arrivals(world), stream.get());
+    driver::synchronize(gpu, stream.get());
+    return communicator;
+  });
+  std::future connected = task.get_future();
+  std::thread(std::move(task)).detach();
+  if (connected.wait_for(std::chrono::duration<double>(seconds)) == std::future_status::ready) return connected.get();
+  fail(ErrorKind::world_failed,
+       "World: rank {} waited {:g} s for NCCL to join the ranks; NCCL_DEBUG=INFO shows how far it came", world.rank,
+       seconds);
+}
+
+}  // namespace
+
+NcclTransport::Invitation NcclTransport::invite(tcp::Listener& listener, std::uint64_t token, const std::string& host) {
+  listener = tcp::listen(host + ":0");
+  Invitation invitation{driver::make_nccl_id(), {}, token};
+  fmt::format_to_n(invitation.address.data(), invitation.address.size() - 1, "{}:{}", host, tcp::port_of(listener));
+  return invitation;
+}
+
+NcclTransport::NcclTransport(const Invitation& invitation, const tcp::Listener& listener, const WorldHandle& world,
+                             int gpu, double timeout_seconds) {
+  // NCCL takes seconds to start, which a deadline chosen for calls may not allow for.
+  const double set_up_seconds = std::max(timeout_seconds, 60.0);
+  Hub hub({invitation.address.data(), Token(std::to_string(invitation.token)), world.rank, world.size}, listener,
+          set_up_seconds);
+  communicator_ = connect(invitation.id, world, gpu, set_up_seconds);
+  network_ = std::make_unique<Network>(
+      std::move(hub), world.rank, world.size, *world.own.host, timeout_seconds,
+      Network::Carrier{[this] { return communicator_->has_failed(); }, [this] { communicator_->abort(); }});
+}
+
+void NcclTransport::exchange(const Queue& queue, const Call& call, std::span<const driver::Transfer> transfers) {
+  const auto bracket = [&](Bracket::Kind kind) { queue.launch("bracket", {.blocks = 1}, Bracket{call, kind}); };
+  bracket(Bracket::Kind::opening);
+  try {
+    communicator_->exchange(swap_arrivals(call.world), queue.stream);
+    bracket(Bracket::Kind::checking);
+    communicator_->exchange(transfers, queue.stream);
+  } catch (const Error&) {
+    // The call is half made, so the ranks are out of step for good.
+    network_->give_up(call.operation);
+  }
+  bracket(Bracket::Kind::closing);
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "comm/bootstrap/sockets/claim.hpp"
+#include "comm/bootstrap/watcher.hpp"
+#include "comm/heap/heap.hpp"
+#include "comm/heap/segment_memory.hpp"
+#include "comm/nccl/transport.hpp"
+#include "comm/trace.hpp"
+#include "runtime/device.hpp"
+#include "tileweft/world.hpp"
+
+namespace tileweft::detail {
+
+std::string_view name_of(Operation operation);
+
+/// How many forks lie between this process and the first that asked.
+int fork_depth();
+
+/// What a `World` holds.
+struct WorldState {
+  explicit WorldState(std::size_t heap_bytes) : heap(heap_bytes) {}
+
+  int rank = 0;
+  int size = 0;
+  Device device;
+  double timeout_seconds = 0;
+  int processors = 0;  ///< This rank's share of its device.
+  bool shares_gpu = false;
+  bool shares_context = false;  ///< Whether a rank that shares it is in this process.
+  bool has_atomics = false;
+  Link link = Link::direct;
+  Heap heap;
+  std::vector<std::shared_ptr<SegmentMemory>> memory;  ///< By rank. Over NCCL, the others' are null.
+  /// By rank. Over NCCL, each is this rank's own, but with a copy of that rank's `HostWords`.
+  std::vector<Segment> segments;
+  std::unique_ptr<Watcher> watcher;  ///< If the ranks are processes that share memory.
+  std::unique_ptr<NcclTransport> nccl;
+  Trace trace;  ///< Where the GEMMs across ranks record their work, if anywhere.
+  std::shared_ptr<CUstream_st> stream;
+  std::optional<Stream> last_stream;
+  std::mutex calling;
+  int made_at_fork_depth = fork_depth();
+  /// Whether this rank's program has been thrown the world's failure, or has caused it. Closing then stays quiet.
+  mutable std::atomic<bool> knows_of_failure = false;
+  std::unique_ptr<Claim> claim;  ///< If a launcher gave the rank. It may fail the world, so it ends first.
+
+  /// False once `world` has been closed or moved from, when `of` throws.
+  static bool exists(const World& world) { return world.state_ != nullptr; }
+  static WorldState& of(const World& world);
+
+  /// Whether this is a forked child's copy. Using it would make two processes one rank, and it has none of its threads.
+  [[nodiscard]] bool is_inherited() const { return made_at_fork_depth != fork_depth(); }
+  [[nodiscard]] const Segment& segment(int of_rank) const { return segments[of_rank]; }
+  /// Whether one kernel can both compute and communicate.
+  [[nodiscard]] bool can_fuse() const { return device.is_cuda() && !nccl; }
+  [[nodiscard]] WorldHandle handle() const;
+  [[nodiscard]] Queue queue(Operation operation, const Launch& launch) const;
+
+  /// Readies a stream to run beside those of the other ranks on this GPU.
+  void use_stream(Stream next);
+
+  /// Throws if the world has failed.
+  void check() const;
+  /// Fails the world from the host, on every rank where it has not failed yet.
+  void poison(const Failure& failure) const;
+};
+
+void check_rank(int rank, int size);
+
+/// The steps of `World`'s constructor. Whatever goes wrong on one rank is thrown on all. `host` is the
+/// numeric address at which the others reach rank 0, if that is known.
+std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes,
+                                       const WorldOptions& options, const std::string& host = "");
+
+}  // namespace tileweft::detail

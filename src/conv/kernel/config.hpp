@@ -1,0 +1,93 @@
+#pragma once
+
+#include "conv/kernel/scatter.hpp"
+#include "kernels/epilogue/store.hpp"
+#include "kernels/mainloop/config.hpp"
+
+// What the kernels of a weight gradient share, on every tier.
+
+namespace tileweft::detail {
+
+/// Of the filter.
+struct Position {
+  int image;
+  int p;
+  int q;
+
+  TILEWEFT_DEVICE Position(const WgradParams& params, int number) {
+    const int row = params.columns.divide(number);
+    image = params.rows.divide(row);
+    p = row - image * params.rows.value();
+    q = number - row * params.columns.value();
+  }
+};
+
+/// One of an operand's boxes.
+struct Box {
+  int channel = 0;
+  std::uint32_t tap = 0;  ///< How far it lies from the filter's corner: down in the high half, and across in the low.
+
+  TILEWEFT_DEVICE static Box of(const ImageParams& image, int bundle, int number) {
+    const int tap = image.boxes_of_tap.divide(number);
+    const int r = image.taps_of_row.divide(tap);
+    return {bundle * image.bundle_channels + (number - tap * image.boxes_of_tap.value()) * box_side,
+            static_cast<std::uint32_t>(r * image.h.dilation) << 16U | (tap - r * image.w.taps) * image.w.dilation};
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE std::uint16_t down() const { return static_cast<std::uint16_t>(tap >> 16U); }
+  [[nodiscard]] TILEWEFT_DEVICE std::uint16_t across() const { return static_cast<std::uint16_t>(tap); }
+};
+
+template <Tier T>
+class WgradSink : public StoreSink<T> {
+ public:
+  TILEWEFT_DEVICE WgradSink(const WgradParams& params, StripPair& strips)
+      : StoreSink<T>(params.store, strips), params_(params), strip_(strips[0]) {}
+  template <class LoopShared>
+  TILEWEFT_DEVICE WgradSink(const WgradParams& params, LoopShared& shared, int warp)
+      : WgradSink(params, shared.strips[warp]) {}
+
+  template <int Columns>
+  TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
+    if (params_.partials.data != nullptr) return store_partials(slab, tile, row);
+    if (!params_.scatters) return StoreSink<T>::write(slab, tile, row);
+    slab.emit(
+        DType::f32, Columns, [&]() -> Strip& { return strip_; },
+        [&](Strip& strip, int column, int /*width*/) {
+          const int lane = sink_lane<T>();
+          ptx::sync_warp();
+          TILEWEFT_NO_UNROLL
+          for (int i = 0; i < Hopper::warp_rows; ++i) {
+            scatter(params_.scatter, params_.store.alpha * strip.element<float>(i, lane), tile.batch, row + i,
+                    tile.column + column + lane);
+          }
+          ptx::sync_warp();
+        },
+        sink_lane<T>());
+  }
+
+ private:
+  template <int Columns>
+  TILEWEFT_DEVICE void store_partials(const Slab<Columns>& slab, const Tile& tile, int first_row) const {
+    const Matrix& partials = params_.partials;
+    const int lane = sink_lane<T>();
+    TILEWEFT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 8 * half + lane / 16 * patch_rows;
+      const int columns = row < partials.rows ? static_cast<int>(partials.row_stride) - tile.column : 0;
+      float* const to = reinterpret_cast<float*>(partials.data) + tile.batch * partials.batch_stride +
+                        row * partials.row_stride + tile.column * patch_rows + lane % 16 * 2;
+      TILEWEFT_UNROLL
+      for (int column = 0; column < Columns; column += patch_columns) {
+        if (column < columns)
+          Packed<DType::f32, 2>::store(reinterpret_cast<std::byte*>(to + column * patch_rows),
+                                       &slab.sums[column / 2 + 2 * half]);
+      }
+    }
+  }
+
+  const WgradParams& params_;
+  Strip& strip_;
+};
+
+}  // namespace tileweft::detail

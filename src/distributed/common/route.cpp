@@ -1,0 +1,119 @@
+#include "distributed/common/route.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "planning/mainloop_plan.hpp"
+
+namespace tileweft::detail {
+
+std::string_view name_of(Strategy strategy) {
+  constexpr std::array<std::string_view, static_cast<int>(Strategy::push) + 1> names{
+      "auto",     "fused",    "unfused", "specialized", "producer-consumer", "bulk-synchronous", "atomic",
+      "one-shot", "two-shot", "pull",    "push"};
+  return strategy > Strategy::push ? "unknown" : names.at(static_cast<int>(strategy));
+}
+
+std::span<const Strategy> strategies_of(Operation operation) {
+  using enum Strategy;
+  static constexpr std::array plain{automatic, fused, unfused};
+  static constexpr std::array all_scatter{automatic, fused, specialized, producer_consumer, bulk_synchronous, unfused};
+  static constexpr std::array all_reduce{automatic, atomic, one_shot, two_shot, unfused};
+  static constexpr std::array four_bit{automatic, one_shot, two_shot, unfused};
+  static constexpr std::array along_k{automatic, pull, push, unfused};
+  switch (operation) {
+    case Operation::gemm_all_scatter:
+      return all_scatter;
+    case Operation::gemm_all_reduce:
+      return all_reduce;
+    case Operation::w4a16_gemm_all_reduce:
+      return four_bit;
+    case Operation::all_gather_k_gemm:
+      return along_k;
+    default:
+      return plain;
+  }
+}
+
+bool is_small(const Matrix& product, const Queue& queue) {
+  return std::min(product.rows, product.columns) <= Hopper::rows ||
+         cell_count(product.batches, product.rows, product.columns) <= wide_clusters(queue.processors);
+}
+
+Route choose_route(const Arguments& arguments, const WorldState& world, Operation operation, Strategy strategy,
+                   bool is_small) {
+  using enum Strategy;
+  if (const std::span known = strategies_of(operation); std::ranges::count(known, strategy) == 0) {
+    std::vector<std::string_view> names;
+    for (const Strategy each : known) names.push_back(name_of(each));
+    arguments.reject("the strategy is {}, but must be one of {}", name_of(strategy), fmt::join(names, ", "));
+  }
+  if (strategy == atomic && !world.has_atomics) {
+    const char* const link = world.link == Link::host ? "host memory" : "the link between these GPUs";
+    arguments.reject(ErrorKind::unsupported, "the strategy is atomic, but {} has no atomics",
+                     world.nccl ? "NCCL" : link);
+  }
+  if (strategy == automatic && world.size == 1) return Route::local;
+  if (strategy == unfused || !world.can_fuse()) return Route::unfused;
+  // These say only how the data travels.
+  const bool is_free = strategy == automatic || strategy == one_shot || strategy == two_shot || strategy == pull;
+  return strategy == bulk_synchronous || (is_free && is_small) ? Route::apart : Route::fused;
+}
+
+void open_relay(RelayParams& relay, const WorldState& world, const Exchange& exchange, int waves) {
+  relay.call = exchange.call(std::max({ceil_div(std::ranges::max(relay.parcels), max_workers), waves, 1}));
+  relay.trace = world.trace;
+  for (int rank = 0; rank < std::min(world.size, RelayParams::copied_heaps); ++rank)
+    relay.heaps.at(rank) = world.segment(rank).heap;
+}
+
+void employ_spare_warps(RelayParams& relay, const WorldState& world, int spare, Receiving receiving) {
+  // A warp sends 2 GB/s, so on the host link one for every five SMs just fills it. Much of what a reduce-scatter's
+  // senders claim may be their own. The sums have the warps that are left.
+  const bool is_far = world.link == Link::host;
+  const int few = std::max(world.processors / 5, 1);
+  const auto share = [&](Leg leg, int far, int near) {
+    return relay.parcels.at(static_cast<int>(leg)) == 0 ? 0 : std::max(is_far ? std::min(far, spare / 3) : near, 1);
+  };
+  const int senders = share(Leg::send, receiving == Receiving::sums_shard ? 7 * few / 3 : few,
+                            relay.parcels[1] > 0 ? spare / 2 : spare);
+  const int collectors = share(Leg::collect, 2 * few, spare / 2);
+  const int rest = spare - senders - collectors;
+  relay.spare_warps = {senders, receiving == Receiving::copies ? share(Leg::receive, 2 * few, rest) : rest, collectors};
+  // Consumers that waited for parcels would crowd the host link with their polls.
+  if (!is_far) relay.assisted_leg = relay.first_leg();
+  if (is_far) relay.calm_nanoseconds = 6000;
+}
+
+std::optional<int> even_panel_width(int clusters, int leeway) {
+  const auto side = static_cast<int>(std::lround(std::sqrt(clusters)));
+  for (const int width : {side, side + leeway}) {
+    if (width > 0 && clusters % width == 0) return width;
+  }
+  return std::nullopt;
+}
+
+Grid courier_grid(const RelayParams& relay, const Queue& queue) {
+  // Few parcels are spread thinly, since an SM can have only so many loads in flight.
+  const int wanted = ceil_div(std::ranges::max(relay.parcels), 4 * CourierKernel::cluster_blocks);
+  return {.blocks = std::clamp(wanted, 1, wide_clusters(queue.processors)) * CourierKernel::cluster_blocks,
+          .cluster_blocks = CourierKernel::cluster_blocks,
+          .dependent = true};
+}
+
+GemmProblem check_and_turn(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                           const GemmOptions& options, Operand split) {
+  if (split > Operand::b) arguments.reject("the operand to split is {}, but must be a or b", static_cast<int>(split));
+  const GemmProblem problem = check_operands(arguments, a, b, d, options);
+  if (split == Operand::a) {
+    require_columns_match(arguments, problem);
+    return problem;
+  }
+  require_rows_match(arguments, problem);
+  return problem.transposed();
+}
+
+}  // namespace tileweft::detail

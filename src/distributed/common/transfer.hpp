@@ -1,0 +1,119 @@
+#pragma once
+
+#include "comm/signals.hpp"
+#include "distributed/common/stopwatch.hpp"
+#include "distributed/common/transfer_params.hpp"
+
+namespace tileweft::detail {
+
+/// The reports of a call whose data goes by courier. Its channels are in four sets:
+///
+///     tiles      block b reports its nth tile as step n of channel b
+///     send       parcel p is step p / 1024 of channel p % 1024
+///     receive    likewise
+///     parting    one, for the barrier that ends the call
+class Relay : public Signals {
+ public:
+  TILEWEFT_DEVICE explicit Relay(const RelayParams& params) : Signals(params.call), params_(params) {}
+
+  /// For one thread: waits until `sender` has taken that parcel through that leg.
+  [[nodiscard]] TILEWEFT_DEVICE bool await_parcel(int sender, Leg leg, int parcel) const {
+    return await(sender, channel_of(leg, parcel), parcel / max_workers);
+  }
+
+  /// Warp-wide: tells this rank, and perhaps the others, that this one has.
+  TILEWEFT_DEVICE void report_parcel(Leg leg, int parcel, bool to_peers) const {
+    // A report covers its channel's earlier parcels, and must not be overwritten by theirs. So it waits for this rank's
+    // copy of the one before, which is stored after the peers' copies.
+    const bool is_next =
+        parcel < max_workers || ptx::lane_index() != 0 || await_parcel(world().rank, leg, parcel - max_workers);
+    ptx::sync_warp();
+    if (!ptx::all_lanes(is_next)) return;
+    const bool is_last = parcel >= params_.parcels[static_cast<int>(leg)] - max_workers;
+    const int rest = to_peers ? report_and_pace(channel_of(leg, parcel), parcel / max_workers, is_last) : 0;
+    if ((!to_peers || !is_last) && ptx::lane_index() == 0)
+      report(world().rank, channel_of(leg, parcel), parcel / max_workers);
+    if (rest > 0) ptx::rest(rest);
+    ptx::sync_warp();
+  }
+
+  TILEWEFT_DEVICE void report_to_all(int channel, int step, bool to_self = true) const {
+    for (int peer = ptx::lane_index(); peer < world().size; peer += warp_size) {
+      if (to_self || peer != world().rank) report(peer, channel, step);
+    }
+    ptx::sync_warp();
+  }
+
+  /// Warp-wide. A rank that has failed may reuse its heap, so what was read from one counts only if this holds after.
+  [[nodiscard]] TILEWEFT_DEVICE bool is_healthy() const { return ptx::all_lanes(!has_failed(world())); }
+
+  /// Warp-wide: whether `has_come(i)`, which waits, holds for every i from `begin` up to `end`.
+  template <class HasCome>
+  [[nodiscard]] TILEWEFT_DEVICE static bool await_all(int begin, int end, const HasCome& has_come) {
+    bool arrived = true;
+    TILEWEFT_NO_UNROLL
+    for (int i = begin + ptx::lane_index(); i < end && arrived; i += warp_size) arrived = has_come(i);
+    ptx::sync_warp();
+    return ptx::all_lanes(arrived);
+  }
+
+  /// For every thread of every block, when it is done. The last block waits for the other ranks to be done too, since
+  /// until then they may use this one's heap.
+  TILEWEFT_DEVICE static void close(const RelayParams& params) {
+    ptx::sync_block();
+    if (ptx::thread_index() >= warp_size) return;
+    const bool stays = ptx::lane_index() != 0 || is_last_block(params.call, params.blocks);
+    ptx::sync_warp();
+    if (!ptx::all_lanes(stays)) return;
+    Signals(params.call).part(channel_of(Leg::collect, 0));
+    if (ptx::lane_index() != 0) return;
+    params.call.world.own.control->claims = {};
+    open_next(params.call);
+  }
+
+ private:
+  /// Returns the nanoseconds for which a sender should then rest. Stores that queue for the host link hold up the
+  /// GEMM's loads too, by half or more. A report lands behind them, so its time past that on a calm link measures the
+  /// queue.
+  [[nodiscard]] TILEWEFT_DEVICE int report_and_pace(int channel, int step, bool to_self) const {
+    const int calm = params_.calm_nanoseconds;
+    constexpr std::int64_t most_late = 10000;
+    constexpr int gain = 8;
+    const std::uint64_t start = calm > 0 ? ptx::nanoseconds() : 0;
+    report_to_all(channel, step, to_self);
+    if (calm == 0) return 0;
+    return gain * static_cast<int>(
+                      std::min(static_cast<std::int64_t>(ptx::nanoseconds() - start) - calm, std::int64_t{most_late}));
+  }
+
+  TILEWEFT_DEVICE static int channel_of(Leg leg, int parcel) {
+    return (static_cast<int>(leg) + 1) * max_workers + parcel % max_workers;
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return params_.call.world; }
+
+  const RelayParams& params_;
+};
+
+/// Warp-wide: carries parcels, from leg `first` on, until none is left. They are claimed in order, and a parcel waits
+/// only for tiles and for earlier legs, so this ends if some warp starts at each leg, or if all start at the first.
+template <class Courier, class Route>
+TILEWEFT_DEVICE void carry_parcels(const Route& route, int first, int first_block = 0) {
+  const RelayParams& params = route.relay;
+  if (first == leg_count) return;
+  const Relay relay(params);
+  Stopwatch stopwatch(params.trace, first_block);
+  const Courier courier{route, relay, stopwatch, relay.meet()};
+  TILEWEFT_NO_UNROLL
+  for (int leg = first; leg < leg_count && params.parcels[leg] > 0;) {
+    int& claims = params.call.world.own.control->claims[leg];
+    const int parcel = ptx::broadcast(ptx::lane_index() == 0 ? ptx::increment_relaxed(claims) : 0, 0);
+    if (parcel < params.parcels[leg]) {
+      courier.carry(static_cast<Leg>(leg), parcel);
+    } else {
+      ++leg;
+    }
+  }
+}
+
+}  // namespace tileweft::detail

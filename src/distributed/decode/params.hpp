@@ -1,0 +1,17 @@
+#pragma once
+
+#include "attention/decode/params.hpp"
+#include "tileweft/detail/segment.hpp"
+
+namespace tileweft::detail {
+
+/// Every heap receives a row of partial results from each rank for each row of the output: [ranks, B, Sq, Hq].
+struct RanksDecodeParams : DecodeParams {
+  static constexpr std::string_view name = "ranks_decode";
+
+  Call call;
+  int output_rows;
+  int* counter;  ///< Of the blocks that have sent all their results.
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "distributed/common/transfer.hpp"
+#include "distributed/common/warp_copy.hpp"
+#include "distributed/gemm/gather/params.hpp"
+
+namespace tileweft::detail {
+
+/// A warp that carries the parcels of a `Gathering`.
+struct GatherCourier {
+  const Gathering& route;
+  const Relay& relay;
+  Stopwatch& stopwatch;
+  bool met;
+
+  TILEWEFT_DEVICE void carry(Leg leg, int number) const {
+    const WorldHandle& world = route.relay.call.world;
+    const Gathering::Parcel parcel = route.parcel(leg, number);
+    const bool sends = leg == Leg::send;
+    const int peer = (world.rank + (sends ? world.size - parcel.distance : parcel.distance)) % world.size;
+    const Rectangle area = route.contents(parcel, sends ? world.rank : peer);
+    bool is_valid = met;
+    if (!sends && route.relay.parcels[0] > 0) {
+      is_valid = met && Relay::await_all(0, 1, [&](int) {
+                   return relay.await_parcel(peer, Leg::send, route.number(Leg::send, parcel));
+                 });
+      stopwatch.lap(Activity::wait, area.row, area.column);
+    }
+
+    const Matrix& whole = route.whole;
+    std::byte* const in_copy = whole.at(area.batch, area.row, area.column);
+    std::byte* const in_heap = route.relay.heap_of(sends == route.pulls ? world.rank : peer) + (in_copy - whole.data);
+    const std::int64_t element = size_of(whole.dtype);
+    const std::int64_t pitch = whole.row_stride * element;
+    TILEWEFT_NO_UNROLL
+    for (bool is_due = is_valid || !sends; is_due; is_valid = is_valid && !is_due) {
+      warp::copy(
+          {sends ? in_heap : in_copy, pitch, sends ? in_copy : in_heap, pitch, area.rows, area.columns * element},
+          is_valid);
+      is_due = is_valid && !sends && !relay.is_healthy();
+    }
+    if (is_valid) relay.report_parcel(leg, number, sends);
+    stopwatch.lap(sends ? Activity::send : Activity::receive, area.row, area.column);
+  }
+};
+
+}  // namespace tileweft::detail

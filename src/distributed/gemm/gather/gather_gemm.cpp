@@ -1,0 +1,233 @@
+#include <algorithm>
+#include <optional>
+
+#include "comm/collectives/exchange.hpp"
+#include "copy/copy.hpp"
+#include "distributed/common/route.hpp"
+#include "distributed/gemm/gather/params.hpp"
+#include "gemm/dense/plan.hpp"
+#include "planning/mainloop_setup.hpp"
+#include "runtime/text.hpp"
+
+namespace tileweft {
+namespace detail {
+namespace {
+
+/// Parcels of 32 KiB, or as little as 2 if there would not be one for each warp. A tile waits for all that hold its
+/// rows, so long rows still go four at a time.
+int chunk_rows_for(const Gathering& route, const WorldState& world) {
+  const Matrix& whole = route.whole;
+  const std::int64_t row_bytes = (route.splits_k ? route.split.longest() : whole.columns) * size_of(whole.dtype);
+  const std::int64_t share = static_cast<std::int64_t>(padded_bytes(whole)) / world.processors / CourierKernel::warps;
+  const std::int64_t least = share > 4 * row_bytes ? 4 : 1;
+  return static_cast<int>(
+      std::clamp<std::int64_t>(std::clamp<std::int64_t>(share, 2 << 10, 32 << 10) / row_bytes, least, Hopper::rows));
+}
+
+/// A call, checked and planned. It is turned so that `a` is the operand to gather.
+class GatherCall {
+ public:
+  GatherCall(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+             const AllGatherGemmOptions& options, const Launch& launch)
+      : GatherCall(world, Operation::all_gather_gemm, options.gather, options.strategy, launch) {
+    Arguments arguments(name_of(operation_), world_.device, "the world");
+    problem_ = check_and_turn(arguments, a, b, d, local_options(options), operand_);
+    if (problem_.a.rows != own_range().size()) {
+      arguments.reject("{} has {} rows, but rank {}'s shard of d's {} {} is {}", operand_ == Operand::a ? "a" : "b",
+                       problem_.a.rows, world_.rank, split_size(), operand_ == Operand::a ? "rows" : "columns",
+                       own_range().size());
+    }
+    plan(arguments, operand_ == Operand::a ? a : b, options.gathered, launch);
+  }
+
+  GatherCall(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+             const AllGatherKGemmOptions& options, const Launch& launch)
+      : GatherCall(world, Operation::all_gather_k_gemm, Operand::a, options.strategy, launch) {
+    Arguments arguments(name_of(operation_), world_.device, "the world");
+    problem_ = check_tensors(arguments, a, b, d, local_options(options));
+    require_rows_match(arguments, problem_);
+    require_columns_match(arguments, problem_);
+    if (problem_.a.columns != own_range().size()) {
+      arguments.reject("a has {} columns, but rank {}'s shard of b's {} is {}", problem_.a.columns, world_.rank,
+                       split_size(), own_range().size());
+    }
+    plan(arguments, a, options.gathered, launch);
+  }
+
+  [[nodiscard]] Needs needs() const { return {workspace_.bytes(), plan_.kernel}; }
+
+  void run(Workspace given) {
+    Matrix& whole = problem_.a;
+    // To the other ranks, `apart` is no different from `fused`.
+    const Exchange exchange(
+        world_, operation_, queue_,
+        {static_cast<int>(std::min(route_, Route::apart)), static_cast<int>(operand_), static_cast<int>(whole.dtype),
+         whole.batches, whole.rows, whole.columns, strategy_ == Strategy::push ? 1 : 0});
+    const bool uses_slots = route_ == Route::unfused && splits_k();
+    Matrix staged = whole;
+    if (route_ != Route::local) staged = uses_slots ? exchange.own_columns(whole) : exchange.in_heap(whole);
+    const Memory workspace = claim_workspace(name_of(operation_), workspace_, given, queue_);
+    whole.data = copy_at_ ? workspace.get() + *copy_at_ : staged.data;
+
+    if (uses_slots) {
+      copy_matrix(queue_, shard_, staged);
+      exchange.all_gather_columns(whole);
+    } else if (route_ == Route::unfused) {
+      exchange.all_gather(shard_, staged, whole);
+    } else if (route_ != Route::local) {
+      copy_matrix(queue_, shard_, splits_k() ? whole.column_slice(own_range()) : whole.row_slice(own_range()));
+      launch_couriers(exchange, workspace.get());
+    }
+    if (route_ != Route::fused) run_gemm(queue_, plan_, problem_, workspace.get());
+    // No NaN in the operand can tell of a failure.
+    if (whole.dtype == DType::i8 && (route_ == Route::apart || route_ == Route::unfused))
+      copy_matrix(queue_, problem_.d(), problem_.d(), exchange.failure());
+    if (gathered_) copy_matrix(queue_, whole, *gathered_, exchange.failure());
+    exchange.end();
+  }
+
+ private:
+  GatherCall(const World& world, Operation operation, Operand operand, Strategy strategy, const Launch& launch)
+      : world_(WorldState::of(world)),
+        operation_(operation),
+        operand_(operand),
+        strategy_(strategy),
+        queue_(world_.queue(operation, launch)) {}
+
+  [[nodiscard]] bool splits_k() const { return operation_ == Operation::all_gather_k_gemm; }
+  [[nodiscard]] std::int64_t split_size() const { return splits_k() ? problem_.b.columns : problem_.d().rows; }
+  [[nodiscard]] Range own_range() const { return shard_range(split_size(), world_.rank, world_.size); }
+
+  void check_gathered(Arguments& arguments, const Tensor& gathered, const ConstTensor& shard) {
+    gathered_ = arguments.any_matrix("gathered", gathered, true);
+    Dims expected = shard.sizes;
+    expected[splits_k() ? -1 : -2] = split_size();
+    if (gathered.sizes != expected || gathered.dtype != shard.dtype) {
+      arguments.reject(gathered.sizes == expected ? ErrorKind::wrong_type : ErrorKind::invalid_argument,
+                       "gathered is {} {}, but must be {} {}", name_of(gathered.dtype), shape_text(gathered.sizes),
+                       name_of(shard.dtype), shape_text(expected));
+    }
+  }
+
+  void plan(Arguments& arguments, const ConstTensor& shard, const std::optional<Tensor>& gathered,
+            const Launch& launch) {
+    shard_ = problem_.a;
+    if (gathered) check_gathered(arguments, *gathered, shard);
+    arguments.workspace(launch.workspace);
+    route_ = choose_route(arguments, world_, operation_, strategy_, is_small(problem_.d(), queue_));
+    if (route_ == Route::fused && problem_.d().empty()) route_ = Route::apart;
+    if (route_ != Route::local) {
+      problem_.a = padded_matrix(shard_.dtype, shard_.batches, problem_.d().rows, problem_.b.columns);
+      const bool is_far = world_.device.is_cuda() && world_.link == Link::host;
+      if (is_far || (route_ == Route::unfused && splits_k())) copy_at_ = workspace_.reserve(padded_bytes(problem_.a));
+    }
+    if (route_ >= Route::apart) plan_parcels(arguments);
+    if (route_ == Route::fused) {
+      plan_fused();
+    } else {
+      plan_ = plan_gemm(problem_, queue_, workspace_);
+    }
+  }
+
+  void plan_parcels(const Arguments& arguments) {
+    const Matrix& whole = problem_.a;
+    gathering_ = {.whole = whole,
+                  .split = {static_cast<int>(split_size()), world_.size},
+                  .splits_k = splits_k(),
+                  .pulls = strategy_ != Strategy::push};
+    if (whole.empty() || world_.size == 1) return;
+    gathering_.chunk_rows = chunk_rows_for(gathering_, world_);
+    gathering_.chunks =
+        static_cast<int>(ceil_div(splits_k() ? whole.rows : gathering_.split.longest(), gathering_.chunk_rows));
+    const std::int64_t chunks = whole.batches * gathering_.chunks;
+    if (chunks > max_cells / world_.size)
+      arguments.reject("{} batches over {} ranks are more than one call can send", whole.batches, world_.size);
+    const auto to_all = static_cast<int>(chunks) * (world_.size - 1);
+    const int to_heap = copy_at_ ? static_cast<int>(chunks) : 0;
+    gathering_.relay.parcels = {gathering_.pulls ? to_heap : to_all, gathering_.pulls || copy_at_ ? to_all : 0};
+  }
+
+  void plan_fused() {
+    const int clusters = wide_clusters(queue_.processors);
+    const Tiling tiling = fused_tiling(queue_.tier());
+    plan_.transposed = problem_.d().is_column_major();
+    const GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
+    // Panels lie across the gathered rows, starting at this rank's, so that a shard is not needed until its turn.
+    Schedule schedule = plan_schedule(tiling, turned.d().batches, turned.a.rows, turned.b.rows, depth_of(turned.a),
+                                      {.of_rows = !plan_.transposed, .width = even_panel_width(clusters, 1)}, clusters);
+    if (!splits_k())
+      schedule.order.across.start_from(static_cast<int>(own_range().begin),
+                                       plan_.transposed ? tiling.cell_columns() : tiling.cell_rows());
+    plan_.loop = plan_loop(turned.a, turned.b, schedule, workspace_, tiling != wide_tiling);
+    plan_.kernel = plan_.loop.kernel(GatherParams::name, queue_.tier());
+  }
+
+  /// Alone, or in the GEMM's kernel.
+  void launch_couriers(const Exchange& exchange, std::byte* workspace) {
+    RelayParams& relay = gathering_.relay;
+    const Grid grid = route_ == Route::fused ? plan_.loop.grid() : courier_grid(relay, queue_);
+    gathering_.whole = problem_.a;
+    open_relay(relay, world_, exchange);
+    relay.blocks = grid.blocks;
+    if (route_ == Route::apart)
+      return queue_.launch(CourierKernel::name(Gathering::kernel, queue_.tier()), grid, gathering_);
+
+    employ_spare_warps(relay, world_, grid.blocks * Hopper::courier_warps, Receiving::copies);
+    const GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
+    queue_.launch(plan_.kernel, grid,
+                  GatherParams{.loop = set_up_loop(queue_, plan_.loop, turned.a, turned.b, turned.d().dtype, workspace),
+                               .store = set_up_store(queue_, plan_.loop, turned.output, turned.alpha),
+                               .route = gathering_,
+                               .gathers_a = !plan_.transposed});
+  }
+
+  WorldState& world_;
+  Operation operation_;
+  Operand operand_;
+  Strategy strategy_;
+  Queue queue_;
+  GemmProblem problem_;  ///< Once planned, its `a` is the whole operand.
+  Matrix shard_;
+  std::optional<Matrix> gathered_;
+  Route route_ = Route::local;
+  WorkspaceLayout workspace_;
+  std::optional<std::size_t> copy_at_;  ///< Of the whole operand, if the heap will not do for it.
+  GemmPlan plan_;
+  Gathering gathering_{};
+};
+
+}  // namespace
+
+Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                const AllGatherGemmOptions& options) {
+  return needs_of<GatherCall>(world, a, b, d, options);
+}
+
+Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                const AllGatherKGemmOptions& options) {
+  return needs_of<GatherCall>(world, a, b, d, options);
+}
+
+}  // namespace detail
+
+void all_gather_gemm(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                     const AllGatherGemmOptions& options, const Launch& launch) {
+  detail::GatherCall(world, a, b, d, options, launch).run(launch.workspace);
+}
+
+void all_gather_k_gemm(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                       const AllGatherKGemmOptions& options, const Launch& launch) {
+  detail::GatherCall(world, a, b, d, options, launch).run(launch.workspace);
+}
+
+std::size_t all_gather_gemm_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
+                                            const Tensor& d, const AllGatherGemmOptions& options) {
+  return detail::needs_for(world, a, b, d, options).workspace_bytes;
+}
+
+std::size_t all_gather_k_gemm_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
+                                              const Tensor& d, const AllGatherKGemmOptions& options) {
+  return detail::needs_for(world, a, b, d, options).workspace_bytes;
+}
+
+}  // namespace tileweft

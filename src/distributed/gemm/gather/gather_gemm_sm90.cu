@@ -1,0 +1,12 @@
+#include "distributed/gemm/gather/config.hpp"
+#include "kernels/mainloop/kernel_sm90.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+constexpr std::array forms{TileForm{256}};
+const KernelTable table = gemm_table<Gather<Tier::sm90>, forms>();
+const KernelTable other_types = gemm_table<Gather<Tier::sm90>, forms, DType::i8, DType::f32>();
+
+}  // namespace
+}  // namespace tileweft::detail

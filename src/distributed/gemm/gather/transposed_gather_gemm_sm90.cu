@@ -1,0 +1,12 @@
+#include "distributed/gemm/gather/config.hpp"
+#include "kernels/mainloop/kernel_sm90.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+// The gathered operand is always K-major.
+constexpr std::array forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Major::mn, Major::k}};
+const KernelTable table = gemm_table<Gather<Tier::sm90>, forms>();
+
+}  // namespace
+}  // namespace tileweft::detail

@@ -1,0 +1,180 @@
+#pragma once
+
+#include "comm/collectives/kernel/sum_rectangle.hpp"
+#include "distributed/common/transfer.hpp"
+#include "distributed/common/warp_copy.hpp"
+#include "distributed/gemm/scatter/params.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
+
+namespace tileweft::detail {
+
+/// A warp that carries the parcels of a `Delivery`.
+struct ScatterCourier {
+  using Task = Delivery::Task;
+
+  const Delivery& route;
+  const Relay& relay;
+  Stopwatch& stopwatch;
+  bool met;
+
+  TILEWEFT_DEVICE void carry(Leg leg, int parcel) const {
+    const Rectangle area = contents(parcel);
+    const bool sums = leg == Leg::receive && route.task <= Task::sum_all;
+    if (sums && route.task == Task::sum_shard && route.share_of(world().rank, parcel, area).rows == 0) return;
+    bool is_valid = met && await(leg, parcel, area);
+    stopwatch.lap(Activity::wait, area.row, area.column);
+    if (leg == Leg::send) {
+      if (is_valid) send(parcel, area);
+    } else {
+      TILEWEFT_NO_UNROLL
+      for (bool is_due = true; is_due; is_valid = is_valid && !is_due) {
+        deliver(sums, parcel, is_valid);
+        is_due = is_valid && !relay.is_healthy();
+      }
+    }
+    if (is_valid && (leg == Leg::send || (sums && route.task == Task::sum_part)))
+      relay.report_parcel(leg, parcel, true);
+    const Activity taking = sums ? Activity::sum : Activity::receive;
+    const Rectangle carried = contents(parcel);
+    stopwatch.lap(leg == Leg::send ? Activity::send : taking, carried.row, carried.column);
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return route.relay.call.world; }
+
+  /// Worked out anew each time, to leave the registers to the loads.
+  [[nodiscard]] TILEWEFT_DEVICE Rectangle contents(int parcel) const { return route.contents(ptx::opaque(parcel)); }
+
+  /// Waits for the leg before, or for the tile.
+  [[nodiscard]] TILEWEFT_DEVICE bool await(Leg leg, int parcel, const Rectangle& area) const {
+    const int own = world().rank;
+    return Relay::await_all(leg == Leg::send ? own : 0, leg == Leg::send ? own + 1 : world().size, [&](int rank) {
+      if (leg == Leg::collect || (rank != own && route.relay.parcels[0] > 0))
+        return relay.await_parcel(rank, leg == Leg::collect ? Leg::receive : Leg::send, parcel);
+      if (route.clusters == 0) return true;
+      const int cell =
+          route.cells_of(rank).number({area.batch, area.row / wide_cell_side, area.column / route.tile_columns});
+      const int block = cell % route.clusters * wide_tiling.down + area.row % wide_cell_side / Hopper::rows;
+      return relay.await(rank, block, cell / route.clusters);
+    });
+  }
+
+  /// Copies this rank's term to every other heap, or else to its own, less the rows that no other rank will pull.
+  TILEWEFT_DEVICE void send(int parcel, const Rectangle& area) const {
+    const Rectangle kept = route.share_of(world().rank, parcel, area);
+    const bool keeps_rows = route.task <= Task::sum_part;
+    const int copies = route.pushes ? world().size - 1 : 1 + static_cast<int>(keeps_rows);
+    TILEWEFT_NO_UNROLL
+    for (int copy = 0; copy < copies; ++copy) {
+      Rectangle part = area;
+      if (keeps_rows) {
+        part.row = copy == 0 ? area.row : kept.row + kept.rows;
+        part.rows = (copy == 0 ? kept.row : area.row + area.rows) - part.row;
+      }
+      std::byte* const heap =
+          route.pushes ? route.relay.heap_of((world().rank + copy + 1) % world().size) + world().rank * route.slot_bytes
+                       : route.slot.data;
+      const std::int64_t offset = offset_of(part.batch, part.row, part.column);
+      warp::copy({heap + offset, pitch_of(route.slot), route.own + offset, pitch_of(route.slot), part.rows,
+                  std::int64_t{round_up(part.columns, 8)} * size_of(route.slot.dtype)});
+    }
+  }
+
+  /// Puts in the output the sum of this rank's share, or else the shares of the others.
+  TILEWEFT_DEVICE void deliver(bool sums, int parcel, bool is_valid) const {
+    const Output& output = route.output;
+    if (!sums && route.task == Task::sum_part && route.sums_plainly && is_valid && route.slot.columns % 8 == 0)
+      return collect_plainly(parcel);
+    const int shares = sums || route.task == Task::copy_total ? 1 : world().size;
+    TILEWEFT_NO_UNROLL
+    for (int distance = !sums && route.task == Task::sum_part ? 1 : 0; distance < shares; ++distance) {
+      const int rank = (world().rank + distance) % world().size;
+      const Rectangle share = route.share_of(rank, parcel, contents(parcel));
+      if (share.rows <= 0 || share.columns <= 0) continue;
+      const int shift = route.task == Task::join ? route.split.begin(rank) : 0;
+      const bool is_aligned =
+          output.aligned && shift * std::int64_t{size_of(output.matrix.dtype)} % sizeof(Vector) == 0;
+      const bool is_final = !sums && route.task != Task::copy_total;
+      if (is_final && is_aligned && output.matrix.dtype == route.slot.dtype) {
+        warp::copy({output.matrix.at(share.batch, share.row, share.column + shift), pitch_of(output.matrix),
+                    route.term_of(rank) + offset_of(share.batch, share.row, share.column), pitch_of(route.slot),
+                    share.rows, std::int64_t{share.columns} * size_of(route.slot.dtype)},
+                   is_valid);
+      } else {
+        const int terms = sums ? world().size : 1;
+        add_up(share, sums ? 0 : rank, is_valid ? terms : 0, {shift, is_aligned, is_final});
+      }
+    }
+  }
+
+  /// All the others' shares as one run of rows, of which each lane finds one at a time. Setting up a copy for each
+  /// share would take seven times the wide multiplications on 8 ranks.
+  TILEWEFT_DEVICE void collect_plainly(int parcel) const {
+    const int lane = ptx::lane_index();
+    const int ranks = world().size;
+    const Rectangle area = contents(parcel);
+    const Split parts(area.rows, ranks);
+    const int own = (world().rank + parcel) % ranks;
+    const int own_rows = parts.end(own) - parts.begin(own);
+    const int rows = area.rows - own_rows;
+    const std::byte* from = nullptr;
+    std::byte* to = nullptr;
+    TILEWEFT_NO_UNROLL
+    for (int first = 0; first < rows; first += Loads::depth) {
+      if (first % warp_size == 0) {
+        const int index = std::min(first + lane, rows - 1);
+        const int row = index < parts.begin(own) ? index : index + own_rows;
+        const int rank = world().rank + parts.owner(row) - own;
+        from = route.term_of(rank < 0 ? rank + ranks : rank - (rank < ranks ? 0 : ranks)) +
+               offset_of(area.batch, area.row + row, area.column);
+        to = route.output.matrix.at(area.batch, area.row + row, area.column);
+      }
+      const int count = 8 * lane < area.columns ? rows - first : 0;
+      const int offset = lane * int{sizeof(Vector)};
+      const Loads loads(from, offset, count, first % warp_size);
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Loads::depth; ++i) {
+        std::byte* const place = warp::pointer_of_lane(to, first % warp_size + i) + offset;
+        if (i < count) *reinterpret_cast<Vector*>(place) = loads[i];
+      }
+    }
+    ptx::sync_warp();
+  }
+
+  struct Landing {
+    int shift;  ///< Of the columns.
+    bool is_aligned;
+    bool is_final;  ///< Whether the addends have been added already.
+  };
+
+  /// For the terms of some ranks, from `first` on.
+  TILEWEFT_DEVICE void add_up(Rectangle share, int first, int terms, Landing landing) const {
+    const Matrix& d = route.output.matrix;
+    const int top = route.task == Task::sum_shard ? route.split.begin(world().rank) : 0;
+    const int left_out = route.pushes ? top : 0;  // Of the rows of a slot.
+    const auto start = [&](int term) { return route.term_of(first + term); };
+    const bool is_plain = route.sums_plainly && terms > 0 && !landing.is_final && share.columns % 8 == 0;
+    const PlainOutput plain{d.at(share.batch, share.row - top, share.column), pitch_of(d),
+                            route.task == Task::sum_part};
+    share.row -= left_out;
+    if (is_plain && d.dtype == DType::f16) return sum_plainly<DType::f16>(route.slot, share, terms, start, plain);
+    if (is_plain) return sum_plainly<DType::bf16>(route.slot, share, terms, start, plain);
+    sum_rectangle(route.slot, share, route.lanes_go_down, terms, start, [&](Octet& sums, int row_in_slot, int column) {
+      const int row = row_in_slot + left_out - top;
+      if (!landing.is_final) add_addends(sums, route.output, share.batch, row, column);
+      store_in_row(sums, share.column + share.columns - column, d, d.at(share.batch, row, column + landing.shift),
+                   landing.is_aligned);
+      if (landing.is_final || route.task != Task::sum_part) return;
+      with_type(route.slot.dtype,
+                [&]<DType Type>() { Packed<Type, 8>::store(route.slot.at(share.batch, row, column), sums.data()); });
+    });
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE std::int64_t offset_of(int batch, int row, int column) const {
+    return route.slot.at(batch, row, column) - route.slot.data;
+  }
+  TILEWEFT_DEVICE static std::int64_t pitch_of(const Matrix& matrix) {
+    return matrix.row_stride * size_of(matrix.dtype);
+  }
+};
+
+}  // namespace tileweft::detail

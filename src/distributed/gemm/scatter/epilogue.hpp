@@ -1,0 +1,139 @@
+#pragma once
+
+#include "distributed/common/stopwatch.hpp"
+#include "distributed/gemm/scatter/targets.hpp"
+#include "tileweft/detail/ptx/mbarrier.hpp"
+
+namespace tileweft::detail {
+
+/// Between a block's consumers and the warp that reports their tiles.
+struct Handover {
+  Mbarrier may_write;  ///< The last tile has been reported.
+  Mbarrier written;    ///< Every consumer has stored its part of a tile.
+  bool may_send;
+};
+
+/// Starts a warp's slabs on their journey.
+///
+/// On Hopper, a 16-bit slab leaves during the next tile's first steps, as with a `HoldingSink`. The couriers need the
+/// registers that half of it would take, so that half waits in the strips. A step makes only one pass: with a whole
+/// strip in each, the tensor cores would idle for 2,000 cycles a tile.
+template <Tier T>
+class ScatterSink {
+  static constexpr int strip_columns = line_bytes / 2;
+  static constexpr int strips = wide_tiling.columns / strip_columns;
+  static constexpr int buffers = std::tuple_size_v<StripPair>;
+  static constexpr int passes = ScatterTargets::passes;
+
+ public:
+  /// The first finds the targets.
+  static constexpr int storing_steps(int /*columns*/) { return 1 + strips * passes; }
+
+  template <class LoopShared>
+  TILEWEFT_DEVICE ScatterSink(const ScatterParams& params, LoopShared& shared, int warp)
+      : params_(params),
+        handover_(shared.pattern),
+        strips_(shared.strips[warp]),
+        stopwatch_(params.route.relay.trace) {}
+
+  template <int Columns>
+  TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
+    if (row == tile.row) stopwatch_.lap(Activity::compute, row, tile.column);
+    columns_ = slab.finish(params_.term, params_.alpha, tile, row);
+    corner_ = {tile.column, row, tile.batch};
+    // These tell the compiler that the last slab's registers are free.
+    held_ = {};
+    targets_ = {};
+    const DType dtype = params_.term.matrix.dtype;
+    if (T != Tier::sm90 || size_of(dtype) > 2) {
+      send(slab, T == Tier::sm90 ? DType::f32 : dtype);
+    } else if (dtype == DType::f16) {
+      hold<Half::f16>(slab);
+    } else {
+      hold<Half::bf16>(slab);
+    }
+    const bool keeps = params_.epilogue == ScatterParams::Epilogue::keeps;
+    if (row == tile.row) stopwatch_.lap(keeps ? Activity::store : Activity::send, row, tile.column);
+  }
+
+  /// Between two writes, it must be called for each step in turn. `step` must be known when compiling.
+  TILEWEFT_DEVICE void store_held(int step) {
+    if (!is_holding_) return;
+    if (step == 0) return begin(2);
+    const int number = (step - 1) / passes;
+    const int pass = (step - 1) % passes;
+    Strip& strip = strips_[number % buffers];
+    store<1>(strip, pass, number * strip_columns, 2);
+    if (pass < passes - 1) return;
+    TILEWEFT_UNROLL
+    for (int square = 0; square < 4 && number + buffers < strips; ++square)
+      put_square(strip, square, held_[4 * number + square], ScatterTargets::lane());
+    if (number == strips - 1) hand_over();
+  }
+
+  TILEWEFT_DEVICE void finish() {
+    TILEWEFT_UNROLL
+    for (int step = 0; step < storing_steps(0) && T == Tier::sm90; ++step) store_held(step);
+  }
+
+ private:
+  TILEWEFT_DEVICE void begin(int element_bytes) {
+    ptx::wait(handover_.may_write, parity_);
+    parity_ ^= 1;
+    targets_ = {params_, corner_, handover_.may_send ? columns_ : 0, element_bytes};
+  }
+
+  template <int Count>
+  TILEWEFT_DEVICE void store(Strip& strip, int first_pass, int column, int element_bytes) const {
+    ptx::sync_warp();
+    targets_.store<Count>(params_, strip, first_pass, column, element_bytes);
+    ptx::sync_warp();
+  }
+
+  TILEWEFT_DEVICE void hand_over() {
+    ptx::sync_warp();
+    if (ptx::lane_index() == 0) ptx::arrive(handover_.written);
+    ptx::sync_warp();
+    is_holding_ = false;
+  }
+
+  template <Half Type, int Columns>
+  TILEWEFT_DEVICE void hold(const Slab<Columns>& slab) {
+    is_holding_ = true;
+    TILEWEFT_UNROLL
+    for (int square = 0; square < Columns / 16; ++square) {
+      const Fragment fragment = slab.template square<Type>(square);
+      if (square < 4 * buffers) {
+        put_square(strips_[square / 4], square % 4, fragment, ScatterTargets::lane());
+      } else {
+        held_[square - 4 * buffers] = fragment;
+      }
+    }
+  }
+
+  /// All of it, at once.
+  template <int Columns>
+  TILEWEFT_DEVICE void send(const Slab<Columns>& slab, DType dtype) {
+    begin(size_of(dtype));
+    slab.emit(
+        dtype, columns_, [&]() -> Strip& { return strips_[0]; },
+        [&](Strip& strip, int column, int /*width*/) { store<passes>(strip, 0, column, size_of(dtype)); },
+        ScatterTargets::lane());
+    hand_over();
+  }
+
+  const ScatterParams& params_;
+  Handover& handover_;
+  StripPair& strips_;
+  Stopwatch stopwatch_;
+  int parity_ = 0;
+
+  // The slab that is on its way.
+  bool is_holding_ = false;
+  Coordinates corner_{};
+  int columns_ = 0;
+  ScatterTargets targets_;
+  std::array<Fragment, 4 * (strips - buffers)> held_{};
+};
+
+}  // namespace tileweft::detail

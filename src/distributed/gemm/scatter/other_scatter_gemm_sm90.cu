@@ -1,0 +1,14 @@
+#include "distributed/gemm/scatter/config.hpp"
+#include "kernels/mainloop/kernel_sm90.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+constexpr std::array both_transposed{TileForm{256, Major::mn, Major::mn}};
+const KernelTable table = gemm_table<Scatter<Tier::sm90>, both_transposed>();
+
+constexpr std::array k_major{TileForm{256}};
+const KernelTable other_types = gemm_table<Scatter<Tier::sm90>, k_major, DType::i8, DType::f32>();
+
+}  // namespace
+}  // namespace tileweft::detail

@@ -1,0 +1,217 @@
+#include "distributed/gemm/scatter/plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tileweft::detail {
+namespace {
+
+/// One shot has each rank read P - 1 whole terms, and two shots under 2. That pays while it is less than what a link
+/// carries during the second shot's signal.
+Strategy quicker_sum(const Matrix& product, int ranks) {
+  const bool is_short = ranks <= 2 || padded_bytes(product) <= (std::size_t{1} << 20U) / (ranks - 2);
+  return is_short ? Strategy::one_shot : Strategy::two_shot;
+}
+
+}  // namespace
+
+DType partial_type(DType result, bool f32_partials, Strategy strategy) {
+  // A term in f16 could overflow where the sum does not. bf16 has the range of f32.
+  const bool widens = result == DType::f16 || f32_partials || strategy == Strategy::atomic;
+  return widens && result != DType::i32 ? DType::f32 : result;
+}
+
+DeliveryPlan::DeliveryPlan(const Arguments& arguments, WorldState& world, const Queue& queue,
+                           const DeliveryProblem& problem, WorkspaceLayout& workspace)
+    : world_(world), queue_(queue), problem_(problem), strategy_(problem.strategy) {
+  const Matrix& product = problem.product;
+  require_few_tiles(arguments, product.batches, product.rows, product.columns);
+  const Matrix computed = problem.operation == Operation::gemm_all_scatter ? column_slot(product, world.size) : product;
+  route_ =
+      choose_route(arguments, world, problem.operation, strategy_, !problem.loop_type || is_small(computed, queue));
+  if (route_ == Route::fused && product.empty()) route_ = Route::apart;
+  choose_task();
+  if (route_ < Route::apart) return;
+  choose_shape();
+  if (world.link == Link::host && strategy_ != Strategy::fused) term_at_ = workspace.reserve(padded_bytes(slot()));
+}
+
+void DeliveryPlan::choose_task() {
+  using enum Strategy;
+  // A store to host memory holds up the warp that makes it, so there the couriers make them, and not the epilogue.
+  const bool may_push = world_.link == Link::direct && route_ == Route::fused;
+  const bool chooses = strategy_ == automatic && route_ >= Route::apart;
+  if (problem_.operation == Operation::gemm_reduce_scatter) {
+    task_ = Task::sum_shard;
+    if (chooses && may_push) strategy_ = fused;
+    pushes_ = strategy_ == fused;
+  } else if (problem_.operation == Operation::gemm_all_scatter) {
+    task_ = Task::join;
+    if (chooses && route_ == Route::apart) strategy_ = bulk_synchronous;
+    // The default pulls. Pushing stores each tile P times at once, which takes 5% longer on 8 ranks.
+    pushes_ = strategy_ == fused || (may_push && !chooses);
+  } else {
+    if (chooses) strategy_ = quicker_sum(problem_.product, world_.size);
+    if (strategy_ != one_shot) task_ = strategy_ == atomic ? Task::copy_total : Task::sum_part;
+  }
+  pushes_ = pushes_ && route_ == Route::fused;
+}
+
+void DeliveryPlan::choose_shape() {
+  const Matrix term = task_ == Task::join ? slot() : problem_.product;
+  const int warps = queue_.processors * CourierKernel::warps;
+  // So that a warp fills the sectors of a turned output.
+  int least_rows = problem_.is_turned ? 16 : 1;
+  if (route_ == Route::fused) {
+    const auto padded = [&](int tile) { return round_up(term.columns, tile); };
+    tile_columns_ = fused_tiling(queue_.tier()).columns;
+    if (queue_.tier() == Tier::sm90 && size_of(problem_.loop_type.value_or(DType::f32)) == 2 &&
+        100 * padded(ScatterParams::narrow_columns) < 92 * padded(tile_columns_))
+      tile_columns_ = ScatterParams::narrow_columns;
+    clusters_ = wide_clusters(queue_.processors);
+    const bool sets_aside = strategy_ == Strategy::specialized || strategy_ == Strategy::producer_consumer;
+    if (sets_aside && clusters_ > 1) courier_clusters_ = std::max(clusters_ / 16, 1);
+    clusters_ -= courier_clusters_;
+    least_rows = Hopper::warp_rows;
+  }
+  const std::int64_t row_pieces = term.batches * term.rows * ceil_div(term.columns, tile_columns_);
+  // Each parcel costs the GEMM some cycles, but on a slow link the last ones take long to land.
+  parcel_rows_ = world_.link == Link::direct ? Hopper::rows : Hopper::rows / 2;
+  while (parcel_rows_ > least_rows && row_pieces < std::int64_t{parcel_rows_} * warps) parcel_rows_ /= 2;
+}
+
+Matrix DeliveryPlan::slot() const {
+  if (task_ == Task::join) return column_slot(problem_.product, world_.size);
+  return row_slot(problem_.product, pushes_ ? world_.size : 1);
+}
+
+Output DeliveryPlan::term_at(std::byte* data) const {
+  if (route_ == Route::local) return problem_.output;
+  Output term(slot().placed_at(data));
+  // Where a slot holds one shard, the epilogue finds each row's own.
+  term.matrix.rows = problem_.product.rows;
+  if (task_ != Task::join) return term;
+  term.matrix.columns = problem_.output.matrix.columns;
+  term.addend_count = problem_.output.addend_count;
+  term.addends = problem_.output.addends;
+  return term;
+}
+
+Schedule DeliveryPlan::schedule(std::int64_t depth) const {
+  const Matrix& product = problem_.product;
+  // A product that is only a little wider than a square of clusters is better as one panel than as two.
+  const auto across = static_cast<int>(ceil_div(slot().columns, tile_columns_));
+  const Panels panels{.of_rows = false,
+                      .width = across <= 1.5 * std::sqrt(clusters_) ? across : even_panel_width(clusters_, -1)};
+  Schedule schedule = plan_schedule({.columns = tile_columns_, .down = wide_tiling.down}, product.batches, product.rows,
+                                    slot().columns, depth, panels, clusters_);
+  schedule.halved_cells = 0;
+  return schedule;
+}
+
+std::byte* DeliveryPlan::stage(const Exchange& exchange) const {
+  if (route_ == Route::local) return nullptr;
+  if (route_ == Route::unfused)
+    return (task_ == Task::join ? exchange.own_columns(problem_.product) : exchange.as_term(slot())).data;
+  const std::size_t bytes = padded_bytes(slot());
+  return pushes_ ? exchange.stage(world_.size * bytes) + world_.rank * bytes : exchange.stage(bytes);
+}
+
+Delivery DeliveryPlan::set_up(const Exchange& exchange, std::byte* own) const {
+  const Matrix& product = problem_.product;
+  const Output output = task_ == Task::join ? Output(problem_.joined) : problem_.output;
+  Delivery delivery{.task = task_,
+                    .pushes = pushes_,
+                    .rows = static_cast<int>(product.rows),
+                    .split = {static_cast<int>(task_ == Task::join ? product.columns : product.rows), world_.size},
+                    .slot = slot().placed_at(world_.segment(world_.rank).heap),
+                    .slot_bytes = static_cast<std::int64_t>(padded_bytes(slot())),
+                    .own = own,
+                    .output = output,
+                    .lanes_go_down = output.matrix.is_column_major(),
+                    .sums_plainly = output.aligned && output.addend_count == 0 &&
+                                    output.matrix.dtype == product.dtype && size_of(product.dtype) == 2,
+                    .parcel_rows = parcel_rows_,
+                    .tile_columns = tile_columns_,
+                    .clusters = clusters_};
+  if (!product.empty()) {
+    if (route_ == Route::fused) delivery.cells = schedule(0).order;
+    // Parcels are numbered as their tiles are finished.
+    const auto tiles_across = static_cast<int>(ceil_div(delivery.slot.columns, tile_columns_));
+    delivery.parcels = {.batches = static_cast<int>(product.batches),
+                        .across = {tiles_across},
+                        .along = {ceil_div(delivery.rows, parcel_rows_)},
+                        .rows_across = false,
+                        .panel_width = route_ == Route::fused ? delivery.cells.panel_width : Divisor(tiles_across)};
+  }
+  const int count = delivery.parcels.count();
+  const bool sends = term_at_ || (pushes_ && strategy_ != Strategy::fused);
+  delivery.relay.parcels = {sends ? count : 0, count, task_ == Task::sum_part ? count : 0};
+  open_relay(delivery.relay, world_, exchange, ceil_div(delivery.cells.count(), std::max(clusters_, 1)));
+  return delivery;
+}
+
+void DeliveryPlan::run(const WorkspaceLayout& layout, Workspace given, const Maker& maker) const {
+  const Matrix& product = problem_.product;
+  const Exchange exchange(world_, problem_.operation, queue_,
+                          {static_cast<int>(route_), static_cast<int>(strategy_), problem_.is_turned ? 1 : 0,
+                           static_cast<int>(product.dtype), static_cast<int>(problem_.output.matrix.dtype),
+                           product.batches, product.rows, product.columns, tile_columns_, parcel_rows_, clusters_});
+  std::byte* own = stage(exchange);
+  const Memory workspace = claim_workspace(name_of(problem_.operation), layout, given, queue_);
+  if (term_at_) own = workspace.get() + *term_at_;
+
+  if (route_ == Route::fused) {
+    run_fused(set_up(exchange, own), workspace.get(), maker);
+  } else {
+    maker.alone(term_at(own), workspace.get());
+  }
+  if (route_ == Route::unfused) finish_unfused(exchange, term_at(own).matrix);
+  if (route_ == Route::apart) {
+    Delivery delivery = set_up(exchange, own);
+    const Grid grid = courier_grid(delivery.relay, queue_);
+    delivery.relay.blocks = grid.blocks;
+    queue_.launch(CourierKernel::name(Delivery::kernel, queue_.tier()), grid, delivery);
+  }
+  exchange.end();
+}
+
+void DeliveryPlan::run_fused(Delivery delivery, std::byte* workspace, const Maker& maker) const {
+  using Epilogue = ScatterParams::Epilogue;
+  constexpr int cluster_blocks = wide_tiling.cluster_blocks();
+  RelayParams& relay = delivery.relay;
+  relay.blocks = (clusters_ + courier_clusters_) * cluster_blocks;
+  // Without dependent launches, the couriers' blocks are part of the GEMM's grid, as for `specialized`.
+  relay.runs_beside = strategy_ == Strategy::producer_consumer && courier_clusters_ > 0 && queue_.tier() == Tier::sm90;
+  if (courier_clusters_ == 0) {
+    const Receiving summing = task_ == Task::sum_shard ? Receiving::sums_shard : Receiving::sums;
+    employ_spare_warps(relay, world_, relay.blocks * (Hopper::courier_warps - 1),
+                       task_ == Task::join ? Receiving::copies : summing);
+  } else if (!relay.runs_beside && world_.link == Link::direct) {
+    relay.assisted_leg = relay.first_leg();
+  }
+
+  ScatterParams params{
+      .loop = {}, .alpha = 1, .term = term_at(delivery.own), .epilogue = Epilogue::keeps, .route = delivery};
+  if (strategy_ == Strategy::fused)
+    params.epilogue = task_ == Task::join ? Epilogue::pushes_to_all : Epilogue::pushes_to_owners;
+  if (strategy_ == Strategy::atomic) {
+    params.epilogue = Epilogue::adds_to_all;
+    driver::fill(queue_.device.index, delivery.own, std::byte{0}, delivery.slot_bytes, queue_.stream);
+  }
+  maker.fused(params, {relay.runs_beside ? clusters_ * cluster_blocks : relay.blocks, cluster_blocks}, workspace);
+  if (!relay.runs_beside) return;
+  // The two kernels together fit this rank's SMs, so the early start can take no other rank's.
+  Queue beside = queue_;
+  beside.allows_dependents = true;
+  beside.launch(CourierKernel::name(Delivery::kernel, Tier::sm90),
+                {courier_clusters_ * cluster_blocks, cluster_blocks, true}, delivery);
+}
+
+void DeliveryPlan::finish_unfused(const Exchange& exchange, const Matrix& term) const {
+  if (task_ == Task::join) return exchange.all_gather_columns(problem_.joined);
+  task_ == Task::sum_shard ? exchange.reduce_scatter(term, problem_.output)
+                           : exchange.all_reduce(term, problem_.output);
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,76 @@
+#include "distributed/gemm/scatter/plan.hpp"
+#include "gemm/w4a16/cpu.hpp"
+#include "gemm/w4a16/plan.hpp"
+
+namespace tileweft {
+namespace detail {
+namespace {
+
+constexpr Operation operation = Operation::w4a16_gemm_all_reduce;
+
+/// A call, checked and planned. The 4-bit kernel writes this rank's term, and couriers do the rest.
+class W4AllReduceCall {
+ public:
+  W4AllReduceCall(const World& world, const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
+                  const GemmAllReduceOptions& options, const Launch& launch)
+      : queue_(WorldState::of(world).queue(operation, launch)), delivery_([&] {
+          Arguments arguments(name_of(operation), queue_.device, "the world");
+          problem_ = check_w4a16(arguments, x, weight, y, local_options(options));
+          arguments.workspace(launch.workspace);
+          const Matrix& sum = problem_.y();
+          const DType partial = partial_type(sum.dtype, options.f32_partials, options.strategy);
+          return DeliveryPlan(arguments, WorldState::of(world), queue_,
+                              {operation, options.strategy, padded_matrix(partial, sum.batches, sum.rows, sum.columns),
+                               problem_.output},
+                              workspace_);
+        }()) {}
+
+  /// The plan for the whole GPU needs the most, even where a rank has only a part of it.
+  [[nodiscard]] std::size_t most_workspace_bytes() const {
+    WorkspaceLayout layout = workspace_;
+    plan({.device = queue_.device, .processors = processor_count(queue_.device)}, layout);
+    return layout.bytes();
+  }
+
+  void run(Workspace given) const {
+    WorkspaceLayout layout = workspace_;
+    const std::optional<W4Plan> chosen = plan(queue_, layout);
+    delivery_.run(layout, given, {[&](const Output& term, std::byte* workspace) {
+                    if (!queue_.device.is_cuda()) w4a16_on_cpu(into(term), queue_.processors);
+                    if (chosen) run_w4a16(queue_, *chosen, into(term), workspace);
+                  }});
+  }
+
+ private:
+  [[nodiscard]] W4Problem into(const Output& term) const {
+    W4Problem problem = problem_;
+    problem.output = term;
+    return problem;
+  }
+
+  /// Nothing unless a GPU has work to do.
+  std::optional<W4Plan> plan(const Queue& queue, WorkspaceLayout& layout) const {  // NOLINT(modernize-use-nodiscard)
+    if (!queue.device.is_cuda() || problem_.y().empty()) return std::nullopt;
+    return plan_w4a16(into(delivery_.term_at()), queue, layout);
+  }
+
+  Queue queue_;
+  W4Problem problem_;
+  WorkspaceLayout workspace_;
+  DeliveryPlan delivery_;
+};
+
+}  // namespace
+}  // namespace detail
+
+void w4a16_gemm_all_reduce(World& world, const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
+                           const GemmAllReduceOptions& options, const Launch& launch) {
+  detail::W4AllReduceCall(world, x, weight, y, options, launch).run(launch.workspace);
+}
+
+std::size_t w4a16_gemm_all_reduce_workspace_bytes(const World& world, const ConstTensor& x, const PackedWeight& weight,
+                                                  const Tensor& y, const GemmAllReduceOptions& options) {
+  return detail::W4AllReduceCall(world, x, weight, y, options, {}).most_workspace_bytes();
+}
+
+}  // namespace tileweft

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kernels/mainloop/params.hpp"
+#include "runtime/device.hpp"
+
+// Which kernel runs a dense GEMM, and how it is cut up. These are pure functions.
+
+namespace tileweft::detail {
+
+/// All that the choice depends on.
+struct GemmShape {
+  std::int64_t batches;
+  std::int64_t m;
+  std::int64_t n;
+  std::int64_t k;  ///< In 16-bit elements.
+  Major a;
+  Major b;
+  bool d_is_column_major;
+  int sms;  ///< That it may use.
+  bool is_16_bit = true;
+
+  /// The same sums, as d^T = b * a^T.
+  [[nodiscard]] GemmShape transposed() const { return {batches, n, m, k, b, a, !d_is_column_major, sms, is_16_bit}; }
+  friend auto operator<=>(const GemmShape&, const GemmShape&) = default;
+};
+
+enum class GemmPattern : std::uint8_t { dense, ping_pong, split };
+
+std::string_view name_of(GemmPattern pattern);
+
+struct GemmChoice {
+  GemmPattern pattern;
+  bool transposed;  ///< Whether b gives the tile its rows.
+  Tiling tiling;
+  /// Whether it waits to start on an empty GPU. That costs a microsecond or two. But it is then known which
+  /// clusters share a group of SMs, so each group can ask L2 for fewer different lines.
+  bool in_step = false;
+
+  [[nodiscard]] std::string text() const;
+};
+
+/// Every way in which the compiled kernels can run it.
+std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu);
+
+/// How many such clusters can run at once.
+int resident_clusters(const Tiling& tiling, const GemmShape& shape, const GpuModel& gpu);
+
+Schedule schedule_of(const GemmChoice& choice, const GemmShape& shape, const GpuModel& gpu);
+
+/// The cost model. It is meant for ranking choices, and is only a rough guide to their times.
+double estimate_microseconds(const GemmChoice& choice, const GemmShape& shape, const GpuModel& gpu);
+
+/// The choice with the least estimate.
+GemmChoice choose_gemm(const GemmShape& shape, const GpuModel& gpu);
+
+}  // namespace tileweft::detail

@@ -1,0 +1,63 @@
+#include "tileweft/gemm.hpp"
+
+#include "gemm/dense/cpu.hpp"
+#include "gemm/dense/params.hpp"
+#include "gemm/dense/plan.hpp"
+#include "planning/mainloop_setup.hpp"
+
+namespace tileweft {
+namespace detail {
+namespace {
+
+/// A call, checked and planned.
+struct GemmCall {
+  GemmProblem problem;
+  Queue queue;
+  WorkspaceLayout workspace;
+  GemmPlan plan;
+
+  GemmCall(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options,
+           const Launch& launch) {
+    Arguments arguments("gemm", a.device, "a");
+    problem = check_operands(arguments, a, b, d, options);
+    require_rows_match(arguments, problem);
+    require_columns_match(arguments, problem);
+    arguments.workspace(launch.workspace);
+    queue = make_queue("gemm", a.device, launch, processor_count(a.device));
+    plan = plan_gemm(problem, queue, workspace);
+  }
+};
+
+}  // namespace
+
+void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& problem, std::byte* workspace) {
+  if (problem.d().empty()) return;
+  const GemmProblem turned = plan.transposed ? problem.transposed() : problem;
+  if (!queue.device.is_cuda()) return gemm_on_cpu(turned, queue.processors);
+  LoopParams loop = set_up_loop(queue, plan.loop, turned.a, turned.b, turned.d().dtype, workspace);
+  if (plan.dependent)
+    loop.prefetch = plan_prefetch(turned.a, turned.b, plan.loop.schedule, model_of(queue.device.index));
+  Grid grid = plan.loop.grid();
+  grid.dependent = plan.dependent;
+  queue.launch(plan.kernel, grid, GemmParams{loop, set_up_store(queue, plan.loop, turned.output, turned.alpha)});
+}
+
+std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options) {
+  return GemmCall(a, b, d, options, {}).plan.kernel;
+}
+
+}  // namespace detail
+
+void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options,
+          const Launch& launch) {
+  const detail::GemmCall call(a, b, d, options, launch);
+  const detail::Memory workspace = claim_workspace("gemm", call.workspace, launch.workspace, call.queue);
+  run_gemm(call.queue, call.plan, call.problem, workspace.get());
+}
+
+std::size_t gemm_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                                 const GemmOptions& options) {
+  return detail::GemmCall(a, b, d, options, {}).workspace.bytes();
+}
+
+}  // namespace tileweft

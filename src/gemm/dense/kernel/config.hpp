@@ -1,0 +1,25 @@
+#pragma once
+
+#include "gemm/dense/params.hpp"
+#include "kernels/epilogue/store.hpp"
+#include "kernels/mainloop/config.hpp"
+
+namespace tileweft::detail {
+
+/// Its kernels are spread over several files, which compile in parallel.
+template <class Store>
+struct Dense : LocalPattern {
+  using Params = GemmParams;
+  static constexpr std::string_view name = dense_name;
+  static constexpr bool overlaps = true;
+
+  struct Shared {};
+
+  struct Sink : Store {
+    template <class LoopShared>
+    TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int warp)
+        : Store(params.store, shared.strips[warp]) {}
+  };
+};
+
+}  // namespace tileweft::detail

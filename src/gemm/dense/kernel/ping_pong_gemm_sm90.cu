@@ -1,0 +1,15 @@
+#include "gemm/dense/kernel/config.hpp"
+#include "kernels/mainloop/kernel_sm90.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+struct PingPong : Dense<StoreSink<Tier::sm90>> {
+  static constexpr std::string_view name = ping_pong_name;
+  static constexpr bool ping_pong = true;
+};
+
+const KernelTable table = gemm_table<PingPong, ping_pong_forms>();
+
+}  // namespace
+}  // namespace tileweft::detail

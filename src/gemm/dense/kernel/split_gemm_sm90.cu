@@ -1,0 +1,9 @@
+#include "gemm/dense/kernel/split_config.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+const KernelTable table = gemm_table<Split<Hopper::rows>, split_forms>();
+
+}  // namespace
+}  // namespace tileweft::detail

@@ -1,0 +1,11 @@
+#include "gemm/dense/kernel/config.hpp"
+#include "kernels/epilogue/deferred_store.hpp"
+#include "kernels/mainloop/kernel_sm90.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+const KernelTable table = gemm_table<Dense<HoldingSink>, transposed_forms>();
+
+}  // namespace
+}  // namespace tileweft::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "kernels/mainloop/params.hpp"
+
+namespace tileweft::detail {
+
+struct GemmParams {
+  LoopParams loop;
+  StoreParams store;
+};
+
+/// A persistent grid, whose tiles go straight to the output.
+inline constexpr std::string_view dense_name = "gemm";
+inline constexpr std::array dense_forms{TileForm{64},  TileForm{80},  TileForm{112}, TileForm{128},
+                                        TileForm{160}, TileForm{192}, TileForm{256}};
+inline constexpr std::array transposed_forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Major::mn, Major::k},
+                                             TileForm{256, Major::mn, Major::mn}};
+
+/// Those for i8 and TF32.
+inline constexpr std::array other_type_forms{TileForm{64}, TileForm{256}};
+
+/// The same, with the warpgroups taking turns at whole tiles.
+inline constexpr std::string_view ping_pong_name = "ping_pong_gemm";
+inline constexpr std::array ping_pong_forms{TileForm{128}};
+
+/// A cluster for each cell, which may split K.
+inline constexpr std::string_view split_name = "split_gemm";
+inline constexpr std::array split_forms{TileForm{16},
+                                        TileForm{32},
+                                        TileForm{64},
+                                        TileForm{80},
+                                        TileForm{128},
+                                        TileForm{32, Major::mn, Major::k},
+                                        TileForm{128, Major::mn, Major::k},
+                                        TileForm{128, Major::mn, Major::mn}};
+
+constexpr TileForm short_form(int columns) { return {.columns = columns, .rows = Hopper::short_rows}; }
+
+/// The same with one warpgroup. With few tokens, one of these widths fills the GPU with few splits or none.
+inline constexpr std::array short_split_forms{short_form(16), short_form(32),  short_form(48),  short_form(64),
+                                              short_form(96), short_form(112), short_form(128), short_form(160)};
+
+/// The portable tier has only the persistent grid. Its narrowest tile can also store a column-major output.
+inline constexpr int sideways_columns = 32;
+inline constexpr std::array portable_forms{TileForm{sideways_columns},
+                                           TileForm{128},
+                                           TileForm{256},
+                                           TileForm{256, Major::k, Major::mn},
+                                           TileForm{256, Major::mn, Major::k},
+                                           TileForm{256, Major::mn, Major::mn}};
+inline constexpr std::array portable_other_type_forms{TileForm{128}};
+
+}  // namespace tileweft::detail

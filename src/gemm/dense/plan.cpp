@@ -1,0 +1,50 @@
+#include "gemm/dense/plan.hpp"
+
+#include <tuple>
+
+#include "runtime/memo.hpp"
+
+namespace tileweft::detail {
+
+GemmShape shape_of(const GemmProblem& problem, int sms) {
+  return {.batches = problem.d().batches,
+          .m = problem.a.rows,
+          .n = problem.b.rows,
+          .k = depth_of(problem.a),
+          .a = major_of(problem.a),
+          .b = major_of(problem.b),
+          .d_is_column_major = problem.d().is_column_major(),
+          .sms = sms,
+          .is_16_bit = size_of(problem.a.dtype) == 2};
+}
+
+GemmPlan plan_gemm(const GemmProblem& problem, const GemmChoice& choice, const GpuModel& gpu, int sms,
+                   WorkspaceLayout& workspace) {
+  const Matrix& a = choice.transposed ? problem.b : problem.a;
+  const Matrix& b = choice.transposed ? problem.a : problem.b;
+  const LoopPlan loop = plan_loop(a, b, schedule_of(choice, shape_of(problem, sms), gpu), workspace);
+  return {.kernel = loop.kernel(name_of(choice.pattern), gpu.tier),
+          .transposed = choice.transposed,
+          .dependent = !choice.in_step,
+          .loop = loop};
+}
+
+GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {
+  if (problem.d().empty()) return {.kernel = "none"};
+  if (!queue.device.is_cuda()) return {.kernel = "gemm_cpu", .transposed = problem.d().is_column_major()};
+  const int gpu = queue.device.index;
+  const GemmShape shape = shape_of(problem, queue.processors);
+
+  struct Known {
+    GemmChoice choice;
+    GemmPlan in_place;  ///< For operands that need no copy, once there have been such.
+  };
+  thread_local Memo<std::tuple<GemmShape, DType, int>, Known> plans;
+  Known& known = plans.get({shape, problem.a.dtype, gpu}, [&] { return Known{choose_gemm(shape, model_of(gpu)), {}}; });
+  const auto plan = [&] { return plan_gemm(problem, known.choice, model_of(gpu), queue.processors, workspace); };
+  if (needs_staging(problem.a) || needs_staging(problem.b)) return plan();
+  if (known.in_place.kernel.empty()) known.in_place = plan();
+  return known.in_place;
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+
+#include "runtime/args/arguments.hpp"
+#include "runtime/output.hpp"
+#include "tileweft/gemm.hpp"
+
+namespace tileweft::detail {
+
+/// output = alpha * a * b^T, plus the output's addends.
+struct GemmProblem {
+  Matrix a;
+  Matrix b;
+  float alpha = 1;
+  Output output;
+
+  [[nodiscard]] const Matrix& d() const { return output.matrix; }
+
+  /// The same sums, as d^T = b * a^T.
+  [[nodiscard]] GemmProblem transposed() const { return {b, a, alpha, output.transposed()}; }
+};
+
+/// Checks all that holds for every kind of GEMM. That leaves how M, N and K relate, which differs across ranks. If
+/// `own_part` is given, the output is the part of `d` that it returns.
+GemmProblem check_tensors(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                          const GemmOptions& options, const std::function<Tensor()>& own_part = nullptr);
+/// The same, and that `a` and `b` have one K.
+GemmProblem check_operands(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                           const GemmOptions& options, const std::function<Tensor()>& own_part = nullptr);
+
+/// Throws if `a` is i8, and the sum of so many ranks' products could overflow.
+void require_exact_sums(const Arguments& arguments, const Matrix& a, int ranks = 1);
+/// Throws unless `d` has a row for each row of `a`.
+void require_rows_match(const Arguments& arguments, const GemmProblem& problem);
+/// Throws unless `d` has a column for each row of `b`.
+void require_columns_match(const Arguments& arguments, const GemmProblem& problem);
+/// Throws unless one launch can number the tiles of such a result.
+void require_few_tiles(const Arguments& arguments, std::int64_t batches, std::int64_t rows, std::int64_t columns);
+
+}  // namespace tileweft::detail

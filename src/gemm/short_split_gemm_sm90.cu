@@ -1,9 +1,0 @@
-#include "gemm/split_pattern.hpp"
-
-namespace tileweft::detail {
-namespace {
-
-const KernelTable table = gemm_table<Split<Hopper::short_rows>, short_split_forms>();
-
-}  // namespace
-}  // namespace tileweft::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "gemm/w4a16/params.hpp"
+#include "runtime/device.hpp"
+
+// The ways to run a 4-bit GEMM, and which is quickest. These are pure functions.
+
+namespace tileweft::detail {
+
+/// All that the choice depends on. No size is 0, except perhaps `steps`.
+struct W4Shape {
+  std::int64_t batches;
+  std::int64_t tokens;
+  std::int64_t lines;
+  std::int64_t steps;
+  int brick_bytes;
+  int sms;
+
+  friend auto operator<=>(const W4Shape&, const W4Shape&) = default;
+};
+
+struct W4Choice {
+  W4Form form;
+  int places;           ///< The blocks of a full wave: one or two for each SM.
+  int sharers;          ///< The blocks that share the tiles of a partial wave, or 0 to leave them whole.
+  bool paired = false;  ///< If so, those count pairs of blocks.
+
+  [[nodiscard]] std::string text() const;
+};
+
+Work work_of(const W4Choice& choice, const W4Shape& shape);
+/// The workspace that shared tiles take.
+std::size_t partial_bytes(const W4Form& form, const Work& work);
+
+std::vector<W4Choice> w4_choices(const W4Shape& shape, const GpuModel& gpu);
+double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const GpuModel& gpu);
+
+/// On fewer SMs than the GPU has, it needs no more workspace than on all.
+W4Choice choose_w4(const W4Shape& shape, const GpuModel& gpu);
+
+}  // namespace tileweft::detail

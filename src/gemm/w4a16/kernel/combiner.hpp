@@ -1,0 +1,217 @@
+#pragma once
+
+#include <bit>
+
+#include "gemm/w4a16/kernel/block_position.hpp"
+#include "gemm/w4a16/kernel/epilogue.hpp"
+#include "tileweft/detail/ptx/atomic.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+#include "tileweft/detail/ptx/exchange.hpp"
+#include "tileweft/detail/ptx/mbarrier.hpp"
+
+namespace tileweft::detail {
+
+/// What the consumers of a block need to know of its shared tiles, of which there are one or two.
+struct Shares {
+  struct Share {
+    int first_block;
+    int blocks;
+    bool sums_up;  ///< Only if the form polls.
+  };
+
+  std::array<Share, 2> shares;
+
+  Mbarrier ready;
+};
+
+/// Puts the pieces of shared tiles together, through the workspace. Every method is warp-wide, and a warp deals only
+/// with its own slab. Of the blocks that share a tile, one adds up all their pieces, in order of K.
+///
+/// With many tokens, that is the last to finish, and none waits. But a fence, a counter and the loads are then three
+/// round trips to L2, which take as long as a small product.
+///
+/// A form that polls has few. There, it is the last to start, which may wait for the others since they are running.
+/// Each marks its place as blank before it draws its ticket, while its consumers are multiplying. So sums need no flag,
+/// and cross in one trip.
+///
+/// Volta has no `Mbarrier`, so there the block must meet after `prepare`.
+template <W4Form Form>
+class Combiner {
+ public:
+  using Sums = SlabSums<Form.tokens>;
+
+  /// For a spare warp, at the start.
+  TILEWEFT_DEVICE static void prepare(const W4Params& params, Shares& shared) {
+    const Work& work = params.work;
+    const int block = W4Seat<Form>(work).block;
+    if (block >= work.sharers) return;
+    const int first = work.first_tile_of(block);
+    const int last = work.last_tile_of(block);
+    if constexpr (polls) {
+      const int used =
+          std::min(ceil_div(static_cast<int>(params.output.matrix.rows), 2), Form.tokens / 2) * pair_vectors;
+      ptx::wait_for_earlier_kernel();
+      TILEWEFT_NO_UNROLL
+      for (int tile = first; tile <= last; ++tile) {
+        Vector* piece = params.partials + (block + tile) * piece_vectors;
+        for (int i = ptx::lane_index(); i < used; i += warp_size) ptx::post(piece[i], {{blank, blank, blank, blank}});
+      }
+      ptx::sync_warp();
+    }
+    if (const int tile = first + ptx::lane_index(); tile <= last) {
+      const auto [first_block, blocks] = work.blocks_of(tile);
+      shared.shares[tile - first] = {first_block, blocks, polls && is_last(params.counters[tile], blocks)};
+    }
+    ptx::sync_warp();
+    if constexpr (Form.tier > Tier::sm70) {
+      if (ptx::elect_one()) ptx::arrive(shared.ready);
+    }
+  }
+
+  TILEWEFT_DEVICE Combiner(const W4Params& params, Shares& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
+
+  /// Takes the sums of a piece, and calls `finished(tile)` whenever it has left in `sums` those of a whole tile.
+  template <class Finished>
+  TILEWEFT_DEVICE void take(Sums& sums, int tile, const Finished& finished) const {
+    const bool is_shared = tile < params_.work.shared_tiles;
+    const Duties duties = is_shared ? hand_in(sums, tile) : Duties{.own = true, .kept = true};
+    TILEWEFT_NO_UNROLL
+    for (int back = duties.own ? 0 : 1; back < (duties.earlier ? 2 : 1); ++back) {
+      if (is_shared) add_up(sums, tile - back, duties.kept && back == 0);
+      finished(tile - back);
+    }
+  }
+
+ private:
+  /// A NaN that is never posted as a sum.
+  static constexpr std::uint32_t blank = ~0U;
+  static constexpr bool polls = Form.polls();
+  static constexpr int octets = Form.tokens / 8;
+  /// A piece is [tokens / 2][slabs][8] vectors, each of two tokens and two outputs.
+  static constexpr int pair_vectors = Brick::slabs * 8;
+  static constexpr int octet_vectors = 4 * pair_vectors;
+  static constexpr int piece_vectors = octets * octet_vectors;
+
+  /// The tiles that this warp is to add up now.
+  struct Duties {
+    bool own = false;
+    bool kept = false;     ///< Whether its piece of that one stayed in registers.
+    bool earlier = false;  ///< That of the block's first piece, if this is its second.
+  };
+
+  TILEWEFT_DEVICE static bool is_last(int& counter, int count) {
+    if (ptx::increment_global(counter) < count - 1) return false;
+    counter = 0;
+    return true;
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE W4Seat<Form> seat() const { return W4Seat<Form>(params_.work); }
+
+  /// Broadcasts show the compiler that the warp stays together. Otherwise the next piece's loop would take a tenth
+  /// longer.
+  [[nodiscard]] TILEWEFT_DEVICE Shares::Share share_of(int tile) const {
+    const Shares::Share share = shared_.shares[tile - params_.work.first_tile_of(seat().block)];
+    return {ptx::broadcast(share.first_block, 0), ptx::broadcast(share.blocks, 0), ptx::all_lanes(share.sums_up)};
+  }
+
+  /// This lane's first vector in a block's piece.
+  [[nodiscard]] TILEWEFT_DEVICE Vector* place(int tile, int block) const {
+    const int lane = ptx::lane_index();
+    const int piece = seat().side * params_.work.shared_pieces() + block + tile;
+    return params_.partials + (piece * piece_vectors + lane % 4 * pair_vectors + warp_ * 8 + lane / 4);
+  }
+
+  /// Of every 8 tokens, this lane has two. How many of those pairs may exist. Others are left out, which is most of a
+  /// piece when there is one token.
+  [[nodiscard]] TILEWEFT_DEVICE int own_octets() const {
+    return polls ? ceil_div(static_cast<int>(params_.output.matrix.rows) - ptx::lane_index() % 4 * 2, 8) : octets;
+  }
+
+  TILEWEFT_DEVICE void post(const Sums& sums, int tile) const {
+    Vector* to = place(tile, seat().block);
+    TILEWEFT_UNROLL
+    for (int i = 0; i < octets; ++i) {
+      const auto word = [&](int j) {
+        return std::min(std::bit_cast<std::uint32_t>(sums[4 * i + j]), polls ? blank - 1 : blank);
+      };
+      if (i < own_octets()) ptx::post(to[i * octet_vectors], {{word(0), word(1), word(2), word(3)}});
+    }
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE Duties hand_in(const Sums& sums, int tile) const {
+    if constexpr (Form.tier > Tier::sm70) ptx::wait(shared_.ready, 0);
+    ptx::sync_warp();
+    const Shares::Share share = share_of(tile);
+    // The first two terms of a sum commute, so either may stay in registers.
+    const bool may_keep = seat().block - share.first_block < 2;
+    if constexpr (polls) {
+      // A warp waits only once it has nothing more to post, so waits cannot form a chain.
+      const bool is_last_piece = tile == params_.work.last_tile_of(seat().block);
+      const bool own = is_last_piece && share.sums_up;
+      if (!own || !may_keep) post(sums, tile);
+      return {own, may_keep,
+              is_last_piece && tile > params_.work.first_tile_of(seat().block) && share_of(tile - 1).sums_up};
+    } else {
+      post(sums, tile);
+      ptx::sync_warp();
+      const int slab = (seat().side * params_.work.shared_tiles + tile) * Brick::slabs + warp_;
+      const bool sums_up = ptx::lane_index() == 0 && is_last(params_.counters[slab], share.blocks);
+      ptx::sync_warp();
+      return {ptx::count_lanes(sums_up) > 0, may_keep};
+    }
+  }
+
+  TILEWEFT_DEVICE void add_up(Sums& sums, int tile, bool kept) const {
+    // As many loads are in flight together as registers allow.
+    constexpr int together = octets > 8 ? octets / ceil_div(octets, 16) : 8;
+    constexpr int run = std::min(octets, together);
+    constexpr int terms = together / run;
+    const Shares::Share share = share_of(tile);
+    const int first = share.first_block;
+    const int count = share.blocks;
+    const int own = seat().block - first;
+    const Vector* start = place(tile, first);
+    if (!kept) sums = {};
+    TILEWEFT_NO_UNROLL
+    for (int next = kept ? 1 : 0; next < count; next += terms) {
+      TILEWEFT_UNROLL
+      for (int begin = 0; begin < octets; begin += run) {
+        const auto vectors = fetch<together>([&](int j) -> const Vector* {
+          const int term = next + j / run;
+          const int i = begin + j % run;
+          if ((terms > 1 && term >= count) || i >= own_octets()) return nullptr;
+          return start + (kept && term == 1 ? 1 - own : term) * piece_vectors + i * octet_vectors;
+        });
+        TILEWEFT_UNROLL
+        for (int j = 0; j < 4 * together; ++j) {
+          sums[4 * begin + j % (4 * run)] += std::bit_cast<float>(vectors[j / 4].words[j % 4]);
+        }
+      }
+    }
+    ptx::sync_warp();
+  }
+
+  /// Loads from `address(0)` and so on, once none is blank. A null address gives zeros.
+  template <int Count, class Address>
+  TILEWEFT_DEVICE static std::array<Vector, Count> fetch(const Address& address) {
+    std::array<Vector, Count> vectors{};
+    while (true) {
+      std::uint32_t highest = 0;
+      TILEWEFT_UNROLL
+      for (int j = 0; j < Count; ++j) {
+        if (const Vector* from = address(j)) vectors[j] = ptx::peek(*from);
+      }
+      TILEWEFT_UNROLL
+      for (int j = 0; j < 4 * Count; ++j) highest = std::max(highest, vectors[j / 4].words[j % 4]);
+      if (!polls || ptx::all_lanes(highest != blank)) return vectors;
+      ptx::before_peeking_again();
+    }
+  }
+
+  const W4Params& params_;
+  Shares& shared_;
+  int warp_;
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,91 @@
+#pragma once
+
+#include "kernels/tile/elements.hpp"
+#include "tileweft/detail/ptx/thread.hpp"
+
+namespace tileweft::detail {
+
+/// 16 outputs of each token. Of each 8 tokens, a lane has two, and of each of those two neighbouring outputs.
+template <int Tokens>
+using SlabSums = std::array<float, Tokens / 2>;
+
+/// Finishes a slab in the output: alpha, the addends, one rounding. Eight lanes write a whole sector, so it needs no
+/// shared memory.
+template <int Tokens>
+class SlabStore {
+ public:
+  /// For the slab whose corner is (`token`, `output`).
+  TILEWEFT_DEVICE SlabStore(const Output& output, int batch, int token, int column)
+      : output_(output),
+        batch_(batch),
+        token_(token + ptx::lane_index() % 4 * 2),
+        column_(column + ptx::lane_index() / 4 * 2),
+        tokens_(static_cast<int>(output.matrix.rows) - token_),
+        columns_(static_cast<int>(output.matrix.columns) - column_) {}
+
+  TILEWEFT_DEVICE void write(SlabSums<Tokens>& sums, float alpha) const {
+    if (tokens_ <= 0 || columns_ <= 0) return;
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Tokens / 2; ++i) sums[i] *= alpha;
+    TILEWEFT_NO_UNROLL
+    for (int term = 0; term < output_.addend_count; ++term) {
+      const Addend& addend = output_.addends[term];
+      with_type(addend.matrix.dtype, [&]<DType Type>() { add<Type>(sums, addend); });
+    }
+    with_type(output_.matrix.dtype, [&]<DType Type>() { store<Type>(sums); });
+  }
+
+ private:
+  /// Calls `action(address, first sum, second sum)` for each of this lane's tokens.
+  template <class Action>
+  TILEWEFT_DEVICE void for_each_token(SlabSums<Tokens>& sums, const Matrix& matrix, const Action& action) const {
+    std::byte* at = matrix.at(batch_, token_, column_);
+    const std::int64_t row_bytes = matrix.row_stride * size_of(matrix.dtype);
+    TILEWEFT_UNROLL
+    for (int token = 0; token < Tokens; token += 8, at += 8 * row_bytes) {
+      if (token < tokens_) action(at, sums[token / 2], sums[token / 2 + 2]);
+      if (token + 1 < tokens_) action(at + row_bytes, sums[token / 2 + 1], sums[token / 2 + 3]);
+    }
+  }
+
+  template <DType Type>
+  TILEWEFT_DEVICE void add(SlabSums<Tokens>& sums, const Addend& addend) const {
+    // An output past the edge repeats the last one. It is never stored.
+    const std::int64_t next = columns_ > 1 ? addend.matrix.column_stride * size_of(Type) : 0;
+    const auto load = [](const std::byte* at) { return Packed<Type, 1>::load(at)[0]; };
+    if (addend.matrix.row_stride == 0) {
+      const std::byte* at = addend.matrix.at(batch_, 0, column_);
+      const std::array bias{load(at), load(at + next)};
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Tokens / 2; ++i) sums[i] += addend.scale * bias[i / 2 % 2];
+      return;
+    }
+    for_each_token(sums, addend.matrix, [&](const std::byte* at, float& first, float& second) {
+      first += addend.scale * load(at);
+      second += addend.scale * load(at + next);
+    });
+  }
+
+  template <DType Type>
+  TILEWEFT_DEVICE void store(SlabSums<Tokens>& sums) const {
+    const Matrix& matrix = output_.matrix;
+    if (output_.aligned && columns_ > 1) {
+      return for_each_token(sums, matrix, [](std::byte* at, float first, float second) {
+        Packed<Type, 2>::store(at, std::array{first, second}.data());
+      });
+    }
+    for_each_token(sums, matrix, [&](std::byte* at, float first, float second) {
+      Packed<Type, 1>::store(at, &first);
+      if (columns_ > 1) Packed<Type, 1>::store(at + matrix.column_stride * size_of(Type), &second);
+    });
+  }
+
+  const Output& output_;
+  int batch_;
+  int token_;
+  int column_;
+  int tokens_;   ///< From this lane's first to the edge.
+  int columns_;  ///< Likewise.
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,190 @@
+#pragma once
+
+#include <utility>
+
+#include "gemm/w4a16/kernel/consumer.hpp"
+#include "gemm/w4a16/kernel/ring.hpp"
+#include "kernels/describe.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+#include "tileweft/detail/ptx/tma.hpp"
+#include "tileweft/detail/ptx/wgmma.hpp"
+
+namespace tileweft::detail {
+
+/// The 4-bit GEMM on Hopper. Only the first operand of `wgmma` can come from registers, so it computes y^T = W * x^T:
+/// the weights take the side of 64, and the tokens the side that can be narrow.
+///
+///     warps 0-7    consumers: a slab of each brick -> registers -> tensor cores -> sink
+///     warp 8       loads bricks, once the earlier kernel has ended
+///     warp 9       loads x, likewise
+///     warp 10      prepares for putting shared tiles together
+template <int Tokens, Half Type>
+struct W4Kernel {
+  using Params = W4Params;
+
+  static constexpr W4Form form{Tokens};
+  static constexpr int consumers = Brick::slabs;
+  static constexpr int threads = (consumers + warps_per_warpgroup) * warp_size;
+  static constexpr int blocks_per_sm = form.blocks_per_sm();
+  static constexpr int x_bytes = form.x_bytes();
+
+  using Shared = W4Ring<form>;
+  using Seat = W4Seat<form>;
+  using Cursor = Shared::Cursor;
+  using Lines = Shared::Lines;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
+    if (warp == consumers && ptx::elect_one()) {
+      shared.pipeline.init(2, Seat::is_paired(params.work) ? 2 * consumers : consumers);
+      ptx::init(shared.shares.ready, 1);
+      ptx::fence_barrier_init();
+    }
+    Seat::is_paired(params.work) ? ptx::sync_cluster() : ptx::sync_block();
+
+    if (warp < consumers) {
+      if (warp == 0) prefetch_bricks(params);
+      ptx::sync_warp();
+      ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
+      Cursor cursor;
+      consume_pieces<form, Type>(params, shared.shares, warp,
+                                 [&]<int Runs, bool Zeros>(auto& sums, const Piece& piece) {
+                                   multiply<Runs, Zeros>(sums, params, shared, cursor, piece.end - piece.begin, warp);
+                                 });
+    } else {
+      ptx::shrink_registers<blocks_per_sm == 1 ? 40 : 32>();
+      if (warp == consumers && ptx::elect_one()) load_bricks(params, shared);
+      if (warp == consumers + 1 && ptx::elect_one()) load_x(params, shared);
+      if (warp == consumers + 2) Combiner<form>::prepare(params, shared.shares);
+    }
+  }
+
+ private:
+  /// The earlier kernel may be writing the weights, so until it ends they can come only as far as L2, which stays
+  /// coherent. Fetching more than this delays the first loads.
+  TILEWEFT_DEVICE static void prefetch_bricks(const Params& params) {
+    const int bytes = params.weight.brick_bytes;
+    int left = Tokens <= 32 ? params.stages : params.stages / 2;
+    for (const Piece piece : Seat::pieces(params.work)) {
+      const int steps = std::min(piece.end - piece.begin, left);
+      const std::byte* first = PieceStart<form>(params, piece).brick;
+      if (ptx::lane_index() < steps) ptx::bulk_prefetch(first + ptx::lane_index() * bytes, bytes);
+      left -= steps;
+      if (left == 0) return;
+    }
+  }
+
+  TILEWEFT_DEVICE static void load_bricks(const Params& params, Shared& shared) {
+    const BrickParams& weight = params.weight;
+    Cursor cursor;
+    for (const Piece piece : Seat::pieces(params.work)) {
+      const std::byte* from = PieceStart<form>(params, piece).brick;
+      ptx::wait_for_earlier_kernel();
+      shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
+        ptx::arrive_expecting(full, weight.brick_bytes);
+        ptx::bulk_copy(shared.brick(params, stage), from, weight.brick_bytes, full, weight.read_once);
+        from += weight.brick_bytes;
+      });
+    }
+  }
+
+  TILEWEFT_DEVICE static void load_x(const Params& params, Shared& shared) {
+    if (params.work.steps > 0) ptx::prefetch_map(params.x);
+    const bool is_paired = Seat::is_paired(params.work);
+    const int side = Seat(params.work).side;
+    Cursor cursor;
+    for (const Piece piece : Seat::pieces(params.work)) {
+      Coordinates at = PieceStart<form>(params, piece).x;
+      ptx::wait_for_earlier_kernel();
+      ptx::let_next_kernel_start();
+      shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
+        ptx::arrive_expecting(full, x_bytes);
+        TILEWEFT_UNROLL
+        for (int i = 0; i < 2; ++i, at.inner += Brick::depth / 2) {
+          if (!is_paired) ptx::tma_load(shared.x(stage) + i, params.x, at, full);
+          if (is_paired && i == side) ptx::tma_load_multicast(shared.x(stage) + i, params.x, at, full, 0b11);
+        }
+      });
+    }
+    // A block must not leave while the other may still arrive on its barriers.
+    TILEWEFT_NO_UNROLL
+    for (int i = 0; is_paired && i < params.stages; ++i, cursor.advance(params.stages))
+      shared.pipeline.wait_until_empty(cursor);
+  }
+
+  TILEWEFT_DEVICE static void release(const Params& params, Mbarrier& empty) {
+    if (Seat::is_paired(params.work)) {
+      if (ptx::lane_index() < 2) ptx::arrive_in_block(empty, ptx::lane_index());
+    } else if (ptx::elect_one()) {
+      ptx::arrive(empty);
+    }
+    ptx::sync_warp();
+  }
+
+  /// A wide tile makes half of a step's fragments while the other half is in the tensor cores. A narrow one is bound by
+  /// the time that a warp takes over a step, which is shortest with one batch. Nothing is in flight when the loop
+  /// turns, or ptxas would set registers aside for it through the whole kernel, once for every layout.
+  template <int Runs, bool Zeros>
+  TILEWEFT_DEVICE static void multiply(SlabSums<Tokens>& sums, const Params& params, Shared& shared, Cursor& cursor,
+                                       int steps, int warp) {
+    constexpr int batches = Tokens > 64 ? 2 : 1;
+    constexpr int batch_slices = Brick::slices / batches;
+    SlabReader<Type, Runs, Zeros> reader(params.weight.brick, warp);
+    std::array<Fragment, Brick::slices> fragments{};
+
+    const auto read_stage = [&] {
+      shared.pipeline.wait_until_full(cursor);
+      reader.read(shared.brick(params, cursor.stage));
+    };
+    const auto make = [&](int batch) {
+      TILEWEFT_UNROLL
+      for (int slice = batch * batch_slices; slice < (batch + 1) * batch_slices; ++slice) {
+        fragments[slice] = reader.fragment(slice);
+        ptx::pin(fragments[slice]);
+      }
+    };
+    const auto issue = [&](int batch, const Lines& x) {
+      ptx::wgmma_fence();
+      TILEWEFT_UNROLL
+      for (int slice = batch * batch_slices; slice < (batch + 1) * batch_slices; ++slice)
+        ptx::wgmma<Tokens, Type, Major::k>(sums, fragments[slice],
+                                           x.descriptor(0, slice / 4 * int{sizeof x} + slice % 4 * 32, 0), true);
+      ptx::wgmma_commit();
+    };
+
+    read_stage();
+    make(0);
+    ptx::pin(sums);
+    TILEWEFT_NO_UNROLL
+    for (int left = steps; left > 0; --left) {
+      const int stage = cursor.stage;
+      cursor.advance(params.stages);
+      issue(0, *shared.x(stage));
+      if constexpr (batches == 2) make(1);
+      if (left > 1) read_stage();
+      if constexpr (batches == 2) {
+        ptx::wgmma_wait<0>();
+        issue(1, *shared.x(stage));
+        make(0);
+      }
+      ptx::wgmma_wait<0>();
+      release(params, shared.pipeline.empty[stage]);
+      if constexpr (batches == 1) make(0);
+    }
+    ptx::pin(sums);
+  }
+};
+
+template <int Tokens, Half Type>
+Kernel w4_kernel(bool alone) {
+  Kernel kernel = describe<W4Kernel<Tokens, Type>>(W4Form{Tokens}.kernel(Type, alone), {Tier::sm90});
+  if (alone && std::exchange(kernel.blocks_per_sm, 1) > 1) kernel.shared_bytes += 2048;
+  return kernel;
+}
+
+template <Half Type, std::size_t... I>
+KernelTable w4_table(std::index_sequence<I...> /*indices*/) {
+  return {w4_kernel<w4_forms[I].tokens, Type>(false)..., w4_kernel<w4_forms[I].tokens, Type>(true)...};
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "gemm/w4a16/kernel/combiner.hpp"
+#include "kernels/mainloop/pipeline.hpp"
+#include "kernels/tile/shared_tile.hpp"
+
+namespace tileweft::detail {
+
+/// The shared memory of a 4-bit kernel that has loaders. Bricks differ in size from weight to weight, so the number of
+/// stages is a run-time value.
+template <W4Form Form>
+struct W4Ring {
+  static_assert(Form.stages(largest_brick) >= 2);
+
+  using Cursor = Pipeline<W4Form::most_stages>::Cursor;
+  /// A step of x is two of these.
+  using Lines = SwizzledLines<Form.tokens>;
+
+  /// Every stage's x, and then every stage's brick.
+  alignas(Lines) std::array<std::byte, Form.ring_bytes()> ring;
+  Pipeline<W4Form::most_stages> pipeline;
+  Shares shares;
+
+  TILEWEFT_DEVICE Lines* x(int stage) { return reinterpret_cast<Lines*>(&ring[stage * Form.x_bytes()]); }
+  TILEWEFT_DEVICE std::byte* brick(const W4Params& params, int stage) {
+    return &ring[params.stages * Form.x_bytes() + stage * params.weight.brick_bytes];
+  }
+
+  /// For a loader: calls `load(stage, barrier)` for each step of a piece, once that stage is empty.
+  template <class Load>
+  TILEWEFT_DEVICE void fill(const W4Params& params, Cursor& cursor, const Piece& piece, const Load& load) {
+    TILEWEFT_NO_UNROLL
+    for (int step = piece.begin; step < piece.end; ++step, cursor.advance(params.stages)) {
+      pipeline.wait_until_empty(cursor);
+      load(cursor.stage, pipeline.full[cursor.stage]);
+    }
+  }
+};
+
+}  // namespace tileweft::detail

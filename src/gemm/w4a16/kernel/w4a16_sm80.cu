@@ -1,0 +1,119 @@
+#include "gemm/w4a16/kernel/consumer.hpp"
+#include "gemm/w4a16/kernel/ring.hpp"
+#include "kernels/describe.hpp"
+#include "kernels/loader/box_copy.hpp"
+#include "kernels/tile/fragments.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+/// The 4-bit GEMM on the portable tier. It is Hopper's, with `mma` for `wgmma` and loaders that copy vector by vector.
+///
+///     warps 0-7    consumers: a slab of each brick, and all of x -> registers -> tensor cores -> sink
+///     warps 8, 9   load x
+///     warp 10      loads bricks
+///     warp 11      prepares for putting shared tiles together
+template <W4Form Form, Half Type>
+struct PortableW4Kernel {
+  using Params = W4Params;
+  using Shared = W4Ring<Form>;
+  using Cursor = Shared::Cursor;
+
+  static constexpr int consumers = Brick::slabs;
+  static constexpr int x_loaders = 2;
+  static constexpr int threads = (consumers + warps_per_warpgroup) * warp_size;
+  static constexpr int blocks_per_sm = Form.blocks_per_sm();
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
+    if (warp == consumers && ptx::elect_one()) {
+      shared.pipeline.init((x_loaders + 1) * warp_size, consumers);
+      ptx::init(shared.shares.ready, 1);
+    }
+    ptx::sync_block();
+
+    if (warp < consumers) {
+      Cursor cursor;
+      consume_pieces<Form, Type>(params, shared.shares, warp,
+                                 [&]<int Runs, bool Zeros>(auto& sums, const Piece& piece) {
+                                   multiply<Runs, Zeros>(sums, params, shared, cursor, piece.end - piece.begin, warp);
+                                 });
+    } else if (warp < consumers + x_loaders) {
+      load_x(params, shared);
+    } else if (warp == consumers + x_loaders) {
+      load_bricks(params, shared);
+    } else {
+      Combiner<Form>::prepare(params, shared.shares);
+    }
+  }
+
+ private:
+  TILEWEFT_DEVICE static void load_x(const Params& params, Shared& shared) {
+    const BoxCopier<x_loaders * warp_size> copier(ptx::thread_index());
+    Cursor cursor;
+    for (const Piece piece : W4Seat<Form>::pieces(params.work)) {
+      Coordinates at = PieceStart<Form>(params, piece).x;
+      shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
+        TILEWEFT_UNROLL
+        for (int i = 0; i < 2; ++i, at.inner += Brick::depth / 2)
+          copier.load<Form.tokens, 2>(shared.x(stage)[i], 0, params.x, at);
+        ptx::arrive_after_copies(full);
+      });
+    }
+    ptx::wait_for_copies();
+  }
+
+  TILEWEFT_DEVICE static void load_bricks(const Params& params, Shared& shared) {
+    constexpr int sweep = warp_size * sizeof(Vector);
+    const int own = ptx::lane_index() * int{sizeof(Vector)};
+    Cursor cursor;
+    for (const Piece piece : W4Seat<Form>::pieces(params.work)) {
+      const std::byte* from = PieceStart<Form>(params, piece).brick + own;
+      shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
+        std::byte* const to = shared.brick(params, stage) + own;
+        const auto copy = [&](int at) { ptx::copy_async(*reinterpret_cast<Vector*>(to + at), from + at, true); };
+        TILEWEFT_UNROLL
+        for (int at = 0; at < Brick::code_bytes; at += sweep) copy(at);
+        TILEWEFT_NO_UNROLL
+        for (int at = Brick::code_bytes; at + own < params.weight.brick_bytes; at += sweep) copy(at);
+        ptx::arrive_after_copies(full);
+        from += params.weight.brick_bytes;
+      });
+    }
+    ptx::wait_for_copies();
+  }
+
+  template <int Runs, bool Zeros>
+  TILEWEFT_DEVICE static void multiply(SlabSums<Form.tokens>& sums, const Params& params, Shared& shared,
+                                       Cursor& cursor, int steps, int warp) {
+    SlabReader<Type, Runs, Zeros> reader(params.weight.brick, warp);
+    TILEWEFT_NO_UNROLL
+    for (int left = steps; left > 0; --left, cursor.advance(params.stages)) {
+      shared.pipeline.wait_until_full(cursor);
+      ptx::sync_warp();
+      reader.read(shared.brick(params, cursor.stage));
+      const auto* const x = shared.x(cursor.stage);
+      TILEWEFT_UNROLL
+      for (int slice = 0; slice < Brick::slices; ++slice) {
+        const Fragment weights = reader.fragment(slice);
+        TILEWEFT_UNROLL
+        for (int token = 0; token < Form.tokens; token += 16)
+          mma_wide<Type>(&sums[token / 2], weights, load_fragment<Factor::second>(x[slice / 4], 0, token, slice % 4));
+      }
+      if (ptx::elect_one()) ptx::arrive(shared.pipeline.empty[cursor.stage]);
+    }
+    ptx::sync_warp();
+  }
+};
+
+template <W4Form Form, Half Type>
+Kernel kernel_of() {
+  return describe<PortableW4Kernel<Form, Type>>(Form.kernel(Type), {Form.tier});
+}
+
+const KernelTable table = []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {
+  return KernelTable{kernel_of<portable_w4_forms[I], Half::f16>()..., kernel_of<portable_w4_forms[I], Half::bf16>()...};
+}(std::make_index_sequence<portable_w4_forms.size()>());
+
+}  // namespace
+}  // namespace tileweft::detail

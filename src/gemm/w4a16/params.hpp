@@ -1,0 +1,80 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+
+#include "gemm/w4a16/work.hpp"
+#include "quant/packing/weight_tile.hpp"
+#include "runtime/driver/tier.hpp"
+#include "runtime/output.hpp"
+
+// What the host and the 4-bit kernels agree on.
+
+namespace tileweft::detail {
+
+/// What the kernel is compiled for, beside its type: a tile of one brick's outputs by this many tokens.
+struct W4Form {
+  static constexpr int most_stages = 12;
+
+  int tokens;
+  Tier tier = Tier::sm90;
+
+  /// With 2, a launch takes both places on each SM, or leaves one to the next launch, which then prefetches its
+  /// weights while this one ends.
+  [[nodiscard]] constexpr int blocks_per_sm() const { return tokens <= (tier == Tier::sm90 ? 64 : 8) ? 2 : 1; }
+  /// How shared tiles are put together: see `Combiner`. Polling gains half a microsecond here, and nothing on more.
+  [[nodiscard]] constexpr bool polls() const { return tokens <= 16; }
+  /// With this many tokens, x is most of what a block loads.
+  [[nodiscard]] constexpr bool may_pair() const { return tier == Tier::sm90 && tokens >= 128; }
+
+  /// Of an SM's 228 KiB, each block gives one to the system and one to barriers.
+  [[nodiscard]] constexpr int ring_bytes() const {
+    return tier == Tier::sm90 ? (228 / blocks_per_sm() - 2) * 1024 : shared_bytes_of(tier) - 1024;
+  }
+  [[nodiscard]] constexpr int x_bytes() const { return tokens * Brick::depth * 2; }
+  [[nodiscard]] constexpr int stages(const Brick& brick) const {
+    return std::min(ring_bytes() / (x_bytes() + brick.bytes()), int{most_stages});
+  }
+
+  /// Such as w4a16_sm90_128x16_bf16. One that is `alone` is the same code, with too much shared memory for two blocks.
+  [[nodiscard]] std::string kernel(Half type, bool alone = false) const {
+    return "w4a16_" + std::string(name_of(tier)) + "_128x" + std::to_string(tokens) +
+           (type == Half::f16 ? "_f16" : "_bf16") +
+           (alone && tier == Tier::sm90 && blocks_per_sm() > 1 ? "_alone" : "");
+  }
+};
+
+inline constexpr std::array<W4Form, 7> w4_forms{{{8}, {16}, {32}, {64}, {128}, {192}, {256}}};
+inline constexpr std::array<W4Form, 4> portable_w4_forms{
+    {{16, Tier::sm80}, {32, Tier::sm80}, {64, Tier::sm80}, {128, Tier::sm80}}};
+/// Their sums take four times the registers.
+inline constexpr std::array<W4Form, 2> volta_w4_forms{{{8, Tier::sm70}, {32, Tier::sm70}}};
+
+constexpr std::span<const W4Form> w4_forms_of(Tier tier) {
+  if (tier == Tier::sm90) return w4_forms;
+  return tier == Tier::sm80 ? std::span<const W4Form>(portable_w4_forms) : volta_w4_forms;
+}
+
+/// The packed weight. A *line* of bricks is 128 outputs through all of K.
+struct BrickParams {
+  const std::byte* data;
+  Brick brick;
+  int brick_bytes;
+  int batch_lines;  ///< From one batch's weight to the next, or 0 if one serves them all.
+  bool read_once;   ///< Then it should not push all else out of L2, which gains 3%.
+};
+
+struct W4Params {
+  TensorMap x;
+  int x_batch_step;
+  BrickParams weight;
+  int stages;
+  Work work;
+  Vector* partials;  ///< A tile for each side of each shared piece.
+  int* counters;     ///< Up to one for each slab of each side of each shared tile.
+  float alpha;
+  Output output;
+};
+
+}  // namespace tileweft::detail

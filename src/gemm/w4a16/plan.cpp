@@ -1,0 +1,45 @@
+#include "gemm/w4a16/plan.hpp"
+
+#include <utility>
+
+#include "planning/mainloop_plan.hpp"
+#include "runtime/memo.hpp"
+
+namespace tileweft::detail {
+
+W4Shape shape_of(const W4Problem& problem, int sms) {
+  return {.batches = problem.y().batches,
+          .tokens = problem.y().rows,
+          .lines = problem.weight.lines(),
+          .steps = problem.weight.steps,
+          .brick_bytes = problem.weight.brick.bytes(),
+          .sms = std::max(sms, 2)};
+}
+
+Matrix staged_x(const W4Problem& problem) {
+  Matrix x = problem.x;
+  if (problem.weight.gathers) x.columns = problem.weight.positions();
+  return staged_layout(x);
+}
+
+W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, WorkspaceLayout& workspace) {
+  const Work work = work_of(choice, shape_of(problem, sms));
+  const bool stages = !problem.x.empty() && (problem.weight.gathers || !is_loadable(problem.x));
+  // After a gather, blocks are placed as SMs fall free. The first would take two, and the product last twice as long.
+  const bool alone = problem.weight.gathers && work.blocks <= sms;
+  return {.kernel = choice.form.kernel(problem.x.dtype == DType::f16 ? Half::f16 : Half::bf16, alone),
+          .form = choice.form,
+          .work = work,
+          .x_at = stages ? std::optional(workspace.reserve(padded_bytes(staged_x(problem)))) : std::nullopt,
+          .partials_at = workspace.reserve(partial_bytes(choice.form, work))};
+}
+
+W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace) {
+  thread_local Memo<std::pair<W4Shape, int>, W4Choice> choices;
+  const W4Shape shape = shape_of(problem, queue.processors);
+  const int gpu = queue.device.index;
+  const W4Choice choice = choices.get({shape, gpu}, [&] { return choose_w4(shape, model_of(gpu)); });
+  return plan_w4a16(problem, choice, queue.processors, workspace);
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "gemm/w4a16/choice.hpp"
+#include "gemm/w4a16/problem.hpp"
+
+namespace tileweft::detail {
+
+struct W4Plan {
+  std::string kernel;
+  W4Form form;
+  Work work;
+  /// Where x is gathered, or copied if the copy engine cannot read it where it lies.
+  std::optional<std::size_t> x_at;
+  std::size_t partials_at;
+};
+
+W4Shape shape_of(const W4Problem& problem, int sms);
+
+/// The layout of x in the workspace, not yet placed.
+Matrix staged_x(const W4Problem& problem);
+
+/// A pure function. What the plan needs of workspace is added to `workspace`.
+W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, WorkspaceLayout& workspace);
+
+/// The best plan for the queue's GPU, and a result that is not empty.
+W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace);
+
+/// Runs a plan. `workspace` is the start of the layout that it was made with.
+void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem, std::byte* workspace);
+
+/// The kernel that `w4a16_gemm` would choose.
+std::string w4a16_kernel_for(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
+                             const GemmOptions& options);
+
+}  // namespace tileweft::detail

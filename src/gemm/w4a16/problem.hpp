@@ -1,0 +1,28 @@
+#pragma once
+
+#include "quant/packing/packing.hpp"
+#include "runtime/args/arguments.hpp"
+#include "runtime/output.hpp"
+#include "tileweft/w4a16.hpp"
+
+namespace tileweft::detail {
+
+/// output = alpha * x * W^T, plus the output's addends.
+struct W4Problem {
+  Matrix x;
+  PackedLayout weight;
+  const std::byte* packed = nullptr;
+  float alpha = 1;
+  Output output;
+
+  [[nodiscard]] const Matrix& y() const { return output.matrix; }
+  /// The input at each position.
+  [[nodiscard]] const std::int32_t* columns() const {
+    return reinterpret_cast<const std::int32_t*>(packed + weight.columns_offset());
+  }
+};
+
+/// Leading dimensions become more rows where they can, since one tall product fills its tiles best.
+W4Problem check_w4a16(Arguments& arguments, ConstTensor x, const PackedWeight& weight, Tensor y, GemmOptions options);
+
+}  // namespace tileweft::detail

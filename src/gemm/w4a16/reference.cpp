@@ -1,0 +1,34 @@
+#include "gemm/w4a16/reference.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/parallel_for.hpp"
+#include "quant/packing/packing.hpp"
+
+namespace tileweft::detail {
+
+std::array<float, 16> reference_weights(float scale, float zero, DType dtype) {
+  scale = rounded(scale, dtype);
+  const float whole = std::nearbyint(std::clamp(zero, 0.0F, 16.0F));
+  const float remainder = fused(rounded(rounded(whole - zero, DType::f16), dtype), scale, 0, dtype);
+  std::array<float, 16> weights{};
+  for (int code = 0; code < 16; ++code)
+    weights.at(code) = fused(static_cast<float>(code) - whole, scale, remainder, dtype);
+  return weights;
+}
+
+void write_reference_weights(const WeightData& weight, const Matrix& out) {
+  const DType scale_type = dtype_of(packed_scale_type(weight));
+  cpu::parallel_for(weight.rows(), processor_count(Device::cpu()), [&](std::int64_t row) {
+    std::vector<std::array<float, 16>> tables(weight.groups);
+    for (std::int64_t group = 0; group < weight.groups; ++group)
+      tables[group] =
+          reference_weights(rounded(weight.scale(row, group), scale_type), weight.zero(row, group), out.dtype);
+    std::byte* to = out.at(row / weight.n, row % weight.n, 0);
+    for (std::int64_t k = 0; k < weight.k; ++k, to += out.column_stride * size_of(out.dtype))
+      store_element(to, out.dtype, tables[weight.group_of[k]][code_at(weight.row_codes(row), k)]);
+  });
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,91 @@
+#pragma once
+
+#include "kernels/scheduler/scheduler.hpp"
+
+namespace tileweft::detail {
+
+/// Some of the steps of one tile.
+struct Piece {
+  int tile;
+  int begin;
+  int end;
+};
+
+/// All the work of a launch. The tiles that would not make a full wave come first, and their steps are shared evenly:
+///
+///     tiles     |    0    |    1    |    2    |     then 3 4 5 6, 7 8 9 10 and so on, whole
+///     blocks    |  0   |   1  |   2   |   3   |
+///
+/// So the sums of a shared tile are put together while the weights of the next are streaming in.
+///
+/// If it is `paired`, a tile is two lines wide, and each of its blocks is a cluster of two that load x for each other.
+struct Work {
+  TileOrder order;  ///< Its rows are tokens, and its columns outputs.
+  int steps;        ///< Of a tile.
+  int blocks;
+  int shared_tiles = 0;
+  int sharers = 0;  ///< The first blocks: at least one for each such tile, and at most one for each step.
+  bool paired = false;
+  Divisor by_steps = Divisor(steps);
+  Divisor by_sharers = Divisor(sharers);
+  Divisor by_shared_steps = Divisor(shared_tiles * steps);
+
+  [[nodiscard]] constexpr int sides() const { return paired ? 2 : 1; }
+
+  /// Shared steps are counted through all their tiles.
+  [[nodiscard]] constexpr int first_step_of(int block) const {
+    return by_sharers.divide(std::min(block, sharers) * shared_tiles * steps);
+  }
+  /// A sharer has a piece of one tile, or of two.
+  [[nodiscard]] constexpr int first_tile_of(int block) const { return by_steps.divide(first_step_of(block)); }
+  [[nodiscard]] constexpr int last_tile_of(int block) const { return by_steps.divide(first_step_of(block + 1) - 1); }
+
+  struct Blocks {
+    int first;
+    int count;
+  };
+  [[nodiscard]] constexpr Blocks blocks_of(int shared_tile) const {
+    const int first = by_shared_steps.divide((shared_tile * steps + 1) * sharers - 1);
+    return {first, by_shared_steps.divide((shared_tile + 1) * steps * sharers - 1) - first + 1};
+  }
+
+  /// A block's piece of a shared tile is number `block + tile` of this many.
+  [[nodiscard]] constexpr int shared_pieces() const { return sharers + shared_tiles; }
+};
+
+/// Gives a block its pieces.
+class Pieces {
+ public:
+  constexpr Pieces(const Work& work, int block)
+      : work_(work),
+        next_(work.first_step_of(block)),
+        end_(work.first_step_of(block + 1)),
+        tile_(work.shared_tiles + block) {}
+
+  struct End {};
+  [[nodiscard]] constexpr Pieces begin() const { return *this; }
+  [[nodiscard]] static constexpr End end() { return {}; }
+  constexpr bool operator!=(End /*end*/) const { return next_ < end_ || tile_ < work_.order.count(); }
+
+  constexpr void operator++() {
+    if (next_ < end_) {
+      next_ = (work_.by_steps.divide(next_) + 1) * work_.steps;
+    } else {
+      tile_ += work_.blocks;
+    }
+  }
+
+  constexpr Piece operator*() const {
+    if (next_ >= end_) return {tile_, 0, work_.steps};
+    const int tile = work_.by_steps.divide(next_);
+    return {tile, next_ - tile * work_.steps, std::min(end_ - tile * work_.steps, work_.steps)};
+  }
+
+ private:
+  const Work& work_;
+  int next_;
+  int end_;
+  int tile_;
+};
+
+}  // namespace tileweft::detail

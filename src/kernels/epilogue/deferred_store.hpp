@@ -1,0 +1,68 @@
+#pragma once
+
+#include "kernels/epilogue/store.hpp"
+
+namespace tileweft::detail {
+
+/// A `StoreSink` for a persistent grid on Hopper. An SM takes over a microsecond to write a wide tile, during which its
+/// tensor cores would idle. So this only rounds a 16-bit slab and holds it in registers. The loop then has it store a
+/// strip during each of the next tile's first steps.
+class HoldingSink : StoreSink<Tier::sm90> {
+  static constexpr int strip_columns = line_bytes / 2;
+
+ public:
+  /// One for each strip of such tiles. A single strip is no slower to store than to hold.
+  static constexpr int storing_steps(int columns) {
+    return columns > strip_columns ? ceil_div(columns, strip_columns) : 0;
+  }
+
+  using StoreSink::StoreSink;
+
+  template <int Columns>
+  TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
+    const Output& output = params_.output;
+    const int columns = slab.finish(output, params_.alpha, tile, row);
+    const bool holds = storing_steps(Columns) > 0 && params_.way == Way::boxes && size_of(output.matrix.dtype) == 2;
+    if (!holds && columns > 0) store(slab, tile, row, columns);
+    held_ = {};
+    if (output.matrix.dtype == DType::f16) {
+      hold<Half::f16>(slab);
+    } else {
+      hold<Half::bf16>(slab);
+    }
+    corner_ = {tile.column, row, tile.batch};
+    tile_columns_ = Columns;
+    held_columns_ = holds ? columns : 0;
+  }
+
+  /// Between two writes, each of the strips held must be stored once. `number` must be known when compiling.
+  TILEWEFT_DEVICE void store_held(int number) {
+    const int column = number * strip_columns;
+    if (column >= held_columns_) return;
+    Strip& strip = claim();
+    const int lane = ptx::lane_index();
+    TILEWEFT_UNROLL
+    for (int square = 0; square < 4; ++square) put_square(strip, square, held_[4 * number + square], lane);
+    send_box(strip, {corner_.inner + column, corner_.outer, corner_.batch}, column + strip_columns <= tile_columns_);
+  }
+
+  TILEWEFT_DEVICE void finish() {
+    TILEWEFT_UNROLL
+    for (int number = 0; number < storing_steps(wide_tiling.columns); ++number) store_held(number);
+    StoreSink::finish();
+  }
+
+ private:
+  template <Half Type, int Columns>
+  TILEWEFT_DEVICE void hold(const Slab<Columns>& slab) {
+    TILEWEFT_UNROLL
+    for (int square = 0; square < Columns / 16; ++square) held_[square] = slab.template square<Type>(square);
+  }
+
+  std::array<Fragment, wide_tiling.columns / 16> held_{};
+  Coordinates corner_{};
+  int tile_columns_ = 0;
+  int held_columns_ = 0;
+};
+
+}  // namespace tileweft::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/tile/shared_tile.hpp"
+#include "runtime/driver/map_layouts.hpp"
+#include "tileweft/detail/ptx/async_copy.hpp"
+
+namespace tileweft::detail {
+
+/// What the copy engine does on Hopper, done by `Threads` threads together. Eight take a line, and each a vector of it.
+template <int Threads>
+class BoxCopier {
+ public:
+  /// From one of a thread's lines to its next.
+  static constexpr int line_step = Threads / 8;
+
+  // The mask shows the compiler that it is small, so that a thread's addresses differ only by constants.
+  TILEWEFT_DEVICE explicit BoxCopier(int thread) : thread_(thread & (Threads - 1)) {}
+
+  [[nodiscard]] TILEWEFT_DEVICE int first_line() const { return thread_ / 8; }
+
+  /// This thread's part of a line whose first element is number `start` of `size`.
+  struct Part {
+    int offset;  ///< Of its vector in the line.
+    int bytes;   ///< That exist.
+  };
+  template <int ElementBytes>
+  [[nodiscard]] TILEWEFT_DEVICE Part part(int start, int size) const {
+    constexpr int per_vector = sizeof(Vector) / ElementBytes;
+    const int elements = std::min(std::max(size - start - thread_ % 8 * per_vector, 0), int{per_vector});
+    return {thread_ % 8 * int{sizeof(Vector)}, elements * ElementBytes};
+  }
+
+  /// Starts filling this thread's vector of the line that lies `line` after its first.
+  template <int Count>
+  TILEWEFT_DEVICE void copy(SwizzledLines<Count>& to, int line, const std::byte* from, int bytes) const {
+    ptx::copy_async_part((&to.lines[first_line()])[line][(thread_ ^ first_line() ^ line) % 8], from, bytes);
+  }
+
+  /// Starts filling `Lines` lines, from the line `first` on, with the box at `at`. What lies outside the tensor is
+  /// zero, and so is all unless it `is_wanted`.
+  template <int Lines, int ElementBytes, int Count>
+  TILEWEFT_DEVICE void load(SwizzledLines<Count>& to, int first, const TensorMap& map, Coordinates at,
+                            bool is_wanted = true) const {
+    static_assert(Lines % line_step == 0);
+    const auto& layout = layout_in<TensorMapLayout>(map);
+    const auto [offset, bytes] = part<ElementBytes>(at.inner, static_cast<int>(layout.sizes[0]));
+    const int outer = at.outer + first_line();
+    const int left = is_wanted ? static_cast<int>(layout.sizes[1]) - outer : 0;
+    const std::byte* from = static_cast<const std::byte*>(layout.data) + at.batch * layout.stride_bytes[1] +
+                            outer * layout.stride_bytes[0] + std::int64_t{at.inner} * ElementBytes + offset;
+    TILEWEFT_UNROLL
+    for (int line = 0; line < Lines; line += line_step, from += line_step * layout.stride_bytes[0])
+      copy(to, first + line, from, line < left ? bytes : 0);
+  }
+
+ private:
+  int thread_;
+};
+
+}  // namespace tileweft::detail

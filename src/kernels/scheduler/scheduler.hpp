@@ -1,0 +1,178 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "kernels/scheduler/tiling.hpp"
+#include "runtime/arithmetic.hpp"
+
+namespace tileweft::detail {
+
+/// The part of the result that one cluster computes at a time, by its place in the grid of such cells.
+struct Cell {
+  int batch;
+  int row;
+  int column;
+
+  friend bool operator==(const Cell&, const Cell&) = default;
+};
+
+/// The order of the cells. Cluster c of C takes numbers c, c + C, c + 2C and so on, so cells that are numbered
+/// together run together. The order therefore keeps to panels a few cells wide, which makes the running cells a
+/// near square that shares its operands in L2:
+///
+///                 along ->
+///     across   |  0  2  4  6      panel 0
+///        |     |  1  3  5  7
+///        v     |  8 10 12 14      panel 1
+///              |  9 11 13 15
+///
+/// Each axis may start anywhere and wrap. That is how ranks begin at different shards.
+struct TileOrder {
+  struct Axis {
+    int cells;
+    int start = 0;
+
+    /// Starts at the first cell, of `side` elements, that begins at or after element `index`.
+    constexpr void start_from(int index, int side) {
+      start = ceil_div(index, side);
+      if (start >= cells) start = 0;
+    }
+
+    [[nodiscard]] constexpr int cell_at(int position) const {
+      return position + start < cells ? position + start : position + start - cells;
+    }
+    [[nodiscard]] constexpr int position_of(int cell) const {
+      return cell >= start ? cell - start : cell - start + cells;
+    }
+  };
+
+  int batches;
+  Axis across;
+  Axis along;
+  bool rows_across;  ///< As drawn, or with rows and columns exchanged.
+  Divisor panel_width = Divisor(1);
+  Divisor last_panel_width = Divisor(across.cells % panel_width.value());
+  Divisor panel_cells = Divisor(panel_width.value() * along.cells);
+  Divisor batch_cells = Divisor(across.cells * along.cells);
+
+  [[nodiscard]] constexpr int count() const { return batches * across.cells * along.cells; }
+
+  [[nodiscard]] constexpr Cell cell(int number) const {
+    const int batch = batch_cells.divide(number);
+    const int in_batch = number - batch * batch_cells.value();
+    const int panel_start = panel_cells.divide(in_batch) * panel_width.value();
+    const int in_panel = in_batch - panel_start * along.cells;
+    const Divisor width = panel_start + panel_width.value() <= across.cells ? panel_width : last_panel_width;
+    const int position = width.divide(in_panel);
+    const int first = across.cell_at(panel_start + in_panel - position * width.value());
+    const int second = along.cell_at(position);
+    return rows_across ? Cell{batch, first, second} : Cell{batch, second, first};
+  }
+
+  /// The inverse of `cell`.
+  [[nodiscard]] constexpr int number(Cell cell) const {
+    const int first = across.position_of(rows_across ? cell.row : cell.column);
+    const int second = along.position_of(rows_across ? cell.column : cell.row);
+    const int panel_start = panel_width.divide(first) * panel_width.value();
+    const int width = std::min(panel_width.value(), across.cells - panel_start);
+    return (cell.batch * across.cells + panel_start) * along.cells + second * width + first - panel_start;
+  }
+};
+
+/// One block's piece of work: where its tile starts in the result, and which steps along K it sums.
+struct Tile {
+  int number;  ///< Of its cell.
+  int batch;
+  int row;
+  int column;
+  int columns;
+  int k_begin;
+  int k_end;
+};
+
+/// Renumbers the first clusters of a grid.
+struct Deal {
+  int count = 0;
+  std::array<std::uint8_t, 68> numbers{};
+
+  [[nodiscard]] constexpr int number_of(int cluster) const { return cluster < count ? numbers[cluster] : cluster; }
+};
+
+/// All the work of a launch.
+struct Schedule {
+  Tiling tiling;
+  TileOrder order;
+  int k_steps;
+  Divisor splits = Divisor(tiling.splits);
+  /// Cells at the end of the order that are each run as a left and a right half, so that a last wave which would
+  /// leave most clusters idle takes half as long.
+  int halved_cells = 0;
+  int clusters = 0;  ///< In the grid, unless the pattern has `idle_clusters`.
+  Deal deal = {};
+  /// The first clusters may each take one item of `long_steps` steps, and leave all other items to the rest.
+  int long_items = 0;
+  int long_steps = 0;
+
+  [[nodiscard]] constexpr int items() const { return order.count() + halved_cells; }
+  [[nodiscard]] constexpr int blocks() const { return clusters * tiling.cluster_blocks(); }
+};
+
+/// Where a block stands in its cluster.
+struct Seat {
+  int down;
+  int across;
+  int split;
+
+  /// `down` and `across` of the tiling are 1, 2 or 4, which spares the kernel's start two divisions.
+  constexpr Seat(const Tiling& tiling, int block_in_cluster)
+      : down(block_in_cluster & (tiling.down - 1)),
+        across(block_in_cluster >> (tiling.down >> 1) & (tiling.across - 1)),
+        split(block_in_cluster >> ((tiling.down >> 1) + (tiling.across >> 1))) {}
+};
+
+/// Gives a block its tiles. The grid's clusters take the items in turn.
+class Scheduler {
+ public:
+  constexpr Scheduler(const Schedule& schedule, int cluster, Seat seat)
+      : schedule_(schedule), item_(schedule.deal.number_of(cluster)), seat_(seat) {}
+
+  /// One that gives no tiles.
+  [[nodiscard]] constexpr Scheduler idle() const {
+    Scheduler ended = *this;
+    ended.item_ = schedule_.items();
+    return ended;
+  }
+
+  struct End {};
+  [[nodiscard]] constexpr Scheduler begin() const { return *this; }
+  [[nodiscard]] static constexpr End end() { return {}; }
+  constexpr bool operator!=(End /*end*/) const { return item_ < schedule_.items(); }
+  constexpr void operator++() {
+    item_ = item_ < schedule_.long_items ? schedule_.items() : item_ + schedule_.clusters - schedule_.long_items;
+  }
+  constexpr Tile operator*() const {
+    const Tiling& tiling = schedule_.tiling;
+    const int whole_cells = schedule_.order.count() - schedule_.halved_cells;
+    const int half = item_ - whole_cells;
+    const int number = half < 0 ? item_ : whole_cells + half / 2;
+    const int columns = half < 0 ? tiling.columns : tiling.columns / 2;
+    const Cell cell = schedule_.order.cell(number);
+    const int steps = item_ < schedule_.long_items ? schedule_.long_steps : schedule_.k_steps;
+    return {.number = number,
+            .batch = cell.batch,
+            .row = cell.row * tiling.cell_rows() + seat_.down * tiling.rows,
+            .column = cell.column * tiling.cell_columns() + (seat_.across + (half < 0 ? 0 : half % 2)) * columns,
+            .columns = columns,
+            .k_begin = schedule_.splits.divide(steps * seat_.split),
+            .k_end = schedule_.splits.divide(steps * (seat_.split + 1))};
+  }
+
+ private:
+  const Schedule& schedule_;
+  int item_;
+  Seat seat_;
+};
+
+}  // namespace tileweft::detail

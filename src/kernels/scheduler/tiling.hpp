@@ -1,0 +1,60 @@
+#pragma once
+
+#include "runtime/arithmetic.hpp"
+#include "runtime/driver/tier.hpp"
+#include "tileweft/detail/hardware_types.hpp"
+
+namespace tileweft::detail {
+
+/// The sizes that every form of the GEMM loop has. They suit Hopper's instructions, and the portable tier keeps them.
+struct Hopper {
+  static constexpr int rows = 128;
+  static constexpr int short_rows = 64;  ///< Of the tiles that one warpgroup computes alone.
+  static constexpr int depth = 64;       ///< Of a step along K, in 16-bit elements: one swizzled line.
+  static constexpr int warp_rows = 16;
+  static constexpr int consumer_warps = rows / warp_rows;
+  static constexpr int courier_warps = warps_per_warpgroup - 1;
+};
+
+/// How a product is cut up. A block computes a tile of `rows` x `columns`, and a cluster a *cell* of `down` x `across`
+/// tiles, whose K it may also cut into `splits`. Blocks are numbered down first, then across, then by split. Those
+/// that need the same rows of an operand each load a part of them for all.
+struct Tiling {
+  int columns;
+  int down = 1;
+  int across = 1;
+  int splits = 1;
+  int rows = Hopper::rows;
+
+  [[nodiscard]] constexpr int cell_rows() const { return down * rows; }
+  [[nodiscard]] constexpr int cell_columns() const { return across * columns; }
+  [[nodiscard]] constexpr int cell_tiles() const { return down * across; }
+  [[nodiscard]] constexpr int cluster_blocks() const { return cell_tiles() * splits; }
+
+  friend bool operator==(const Tiling&, const Tiling&) = default;
+};
+
+/// The blocks that split a tile's K deal its slabs, of a warp's rows each, between them to be added up. This is the
+/// most that one is sent.
+constexpr int slabs_received(int rows, int splits) { return ceil_div(rows / Hopper::warp_rows, splits) * (splits - 1); }
+
+/// How many it has room for. They take that from its stages, so a wide tile cannot be split in every way.
+constexpr int slabs_receivable(int rows, int columns) {
+  const int in_40_kib = (40 << 10) / (Hopper::warp_rows * columns * 4);
+  return std::min(std::max(in_40_kib, rows / Hopper::warp_rows - 1),
+                  std::max(slabs_received(rows, 7), slabs_received(rows, 8)));
+}
+
+/// The best for large products. 128 x 256 is the largest tile whose sums fit in registers. Clusters of two keep all SMs
+/// of an H100 busy, where clusters of four would leave 12 idle.
+inline constexpr Tiling wide_tiling{.columns = 256, .down = 2};
+/// Its cells are square.
+inline constexpr int wide_cell_side = wide_tiling.cell_rows();
+static_assert(wide_cell_side == wide_tiling.cell_columns());
+
+/// The tiling of a GEMM that has couriers. Below Hopper they leave the consumers registers for only half its width.
+constexpr Tiling fused_tiling(Tier tier) {
+  return {.columns = tier == Tier::sm90 ? wide_tiling.columns : wide_tiling.columns / 2, .down = wide_tiling.down};
+}
+
+}  // namespace tileweft::detail

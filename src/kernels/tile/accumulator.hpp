@@ -1,0 +1,178 @@
+#pragma once
+
+#include <array>
+#include <numeric>
+
+#include "kernels/tile/elements.hpp"
+#include "kernels/tile/shared_tile.hpp"
+#include "tileweft/detail/ptx/matrix.hpp"
+#include "tileweft/detail/ptx/thread.hpp"
+
+namespace tileweft::detail {
+
+/// One line of each of a slab's rows, on its way from registers to global memory.
+using Strip = SwizzledLines<Hopper::warp_rows>;
+
+/// Warp-wide: writes the `number`th 16 columns of a 16-bit strip.
+TILEWEFT_DEVICE void put_square(Strip& strip, int number, const Fragment& square, int lane) {
+  ptx::store_matrices(strip.vector(lane % 16, number * 2 + lane / 16), square);
+}
+
+/// The 16 rows of a tile that one warp holds in registers. Of each 8 columns, lane l has two neighbours in row l/4
+/// and the two in row l/4 + 8 below them. Every method is warp-wide.
+template <int Columns>
+struct Slab {
+  std::array<float, Columns / 2> sums;
+
+  TILEWEFT_DEVICE void scale(float factor) {
+    if (factor == 1) return;
+    TILEWEFT_UNROLL
+    for (float& sum : sums) sum *= factor;
+  }
+
+  /// Applies `alpha` and the output's addends to the slab that starts at `row` of `tile`. Returns how many of its
+  /// columns are to be stored, which may be none.
+  TILEWEFT_DEVICE int finish(const Output& output, float alpha, const Tile& tile, int row) {
+    const int columns = std::min(Columns, static_cast<int>(output.matrix.columns) - tile.column);
+    if (row >= output.matrix.rows || columns <= 0) return 0;
+    scale(alpha);
+    TILEWEFT_NO_UNROLL
+    for (int term = 0; term < output.addend_count; ++term)
+      add(output.addends[term], tile.batch, row, tile.column, columns);
+    return columns;
+  }
+
+  /// The `number`th 16 columns, rounded.
+  template <Half Type>
+  [[nodiscard]] TILEWEFT_DEVICE Fragment square(int number) const {
+    const auto pair = [&](int i) { return ptx::pack<Type>(sums[8 * number + 2 * i], sums[8 * number + 2 * i + 1]); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+  /// Rounds the first `columns` and stores them one by one. Eight lanes write neighbours in a column.
+  TILEWEFT_DEVICE void store(const Matrix& matrix, int batch, int row, int column, int columns) const {
+    const int lane = ptx::lane_index();
+    const int first = lane % 4 * 2;
+    with_type(matrix.dtype, [&]<DType Type>() {
+      const std::int64_t column_bytes = matrix.column_stride * size_of(Type);
+      TILEWEFT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int own_row = row + lane / 4 + 8 * half;
+        if (own_row >= matrix.rows) break;
+        std::byte* to = matrix.at(batch, own_row, column + first);
+        TILEWEFT_UNROLL
+        for (int next = 0; next < Columns; next += 8, to += 8 * column_bytes) {
+          if (first + next < columns) Packed<Type, 1>::store(to, &sums[next / 2 + 2 * half]);
+          if (first + next + 1 < columns) Packed<Type, 1>::store(to + column_bytes, &sums[next / 2 + 2 * half + 1]);
+        }
+      }
+    });
+  }
+
+  /// Rounds the first `columns` to `dtype`, a strip at a time. `claim()` gives a strip that no lane is reading;
+  /// `send(strip, column, width)` follows this lane's writes to it.
+  template <class Claim, class Send>
+  TILEWEFT_DEVICE void emit(DType dtype, int columns, const Claim& claim, const Send& send,
+                            int lane = ptx::lane_index()) const {
+    with_type(dtype, [&]<DType Type>() {
+      constexpr int strip_columns = line_bytes / size_of(Type);
+      TILEWEFT_UNROLL
+      for (int column = 0; column < Columns; column += strip_columns) {
+        if (column >= columns) break;
+        Strip& strip = claim();
+        const int width = std::min(int{strip_columns}, Columns - column);
+        fill<Type>(strip, column, width, lane);
+        send(strip, column, width);
+      }
+    });
+  }
+
+ private:
+  /// Where this lane's two rows of an addend are.
+  using Rows = std::array<const std::byte*, 2>;
+  /// An addend's loads are in flight together for this many columns. More would not fit in registers.
+  static constexpr int group_columns = std::gcd(Columns, 128);
+
+  /// Adds `columns` columns of `addend`, from the corner (`row`, `column`).
+  TILEWEFT_DEVICE void add(const Addend& addend, int batch, int row, int column, int columns) {
+    const Matrix& matrix = addend.matrix;
+    const int lane = ptx::lane_index();
+    const int first = lane % 4 * 2;
+    const int last_row = static_cast<int>(matrix.rows) - 1;
+    // Rows past the edge repeat the last one. They are never stored.
+    const Rows starts{matrix.at(batch, std::min(row + lane / 4, last_row), column + first),
+                      matrix.at(batch, std::min(row + lane / 4 + 8, last_row), column + first)};
+    with_type(matrix.dtype, [&]<DType Type>() {
+      if (addend.aligned && columns % group_columns == 0) {
+        add_pairs<Type>(starts, addend.scale, columns);
+      } else {
+        add_singles<Type>(starts, addend.scale, matrix.column_stride * size_of(Type), columns - first);
+      }
+    });
+  }
+
+  template <DType Type>
+  TILEWEFT_DEVICE void add_pairs(const Rows& starts, float factor, int columns) {
+    TILEWEFT_UNROLL
+    for (int group = 0; group < Columns; group += group_columns) {
+      if (group >= columns) break;
+      TILEWEFT_UNROLL
+      for (int i = group / 2; i < (group + group_columns) / 2; i += 2) {
+        const auto pair = Packed<Type, 2>::load(starts[i / 2 % 2] + i / 4 * 8 * size_of(Type));
+        sums[i] += factor * pair[0];
+        sums[i + 1] += factor * pair[1];
+      }
+    }
+  }
+
+  template <DType Type>
+  TILEWEFT_DEVICE void add_singles(Rows at, float factor, std::int64_t column_bytes, int columns) {
+    TILEWEFT_UNROLL
+    for (int pair = 0; pair < Columns / 2; pair += 2) {
+      const std::byte*& from = at[pair / 2 % 2];
+      const int column = pair / 4 * 8;
+      if (column < columns) sums[pair] += factor * Packed<Type, 1>::load(from)[0];
+      if (column + 1 < columns) sums[pair + 1] += factor * Packed<Type, 1>::load(from + column_bytes)[0];
+      from += 8 * column_bytes;
+    }
+  }
+
+  template <DType Type>
+  TILEWEFT_DEVICE void fill(Strip& strip, int column, int width, int lane) const {
+    if constexpr (Type == DType::f32) {
+      const float* values = &sums[column / 2];
+      TILEWEFT_UNROLL
+      for (int i = 0; i < 16; i += 2) {
+        if (2 * i >= width) break;
+        strip.element<Packed<Type, 2>>(lane / 4 + i / 2 % 2 * 8, i / 4 * 4 + lane % 4) = {{values[i], values[i + 1]}};
+      }
+    } else {
+      TILEWEFT_UNROLL
+      for (int number = 0; number < 4; ++number) {
+        if (16 * number >= width) break;
+        put_square(strip, number, square<Packed<Type, 2>::half>(column / 16 + number), lane);
+      }
+    }
+  }
+};
+
+/// The same for the sums of i8.
+template <int Columns>
+struct IntegerSlab {
+  std::array<std::int32_t, Columns / 2> sums;
+
+  [[nodiscard]] TILEWEFT_DEVICE Slab<Columns> as_slab(bool keeps_bits) const {
+    Slab<Columns> slab;
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Columns / 2; ++i)
+      slab.sums[i] = keeps_bits ? std::bit_cast<float>(sums[i]) : static_cast<float>(sums[i]);
+    return slab;
+  }
+};
+
+/// A warp's two strips: it fills one while the other leaves.
+using StripPair = std::array<Strip, 2>;
+/// Those of all consumers.
+using Strips = std::array<StripPair, Hopper::consumer_warps>;
+
+}  // namespace tileweft::detail

@@ -1,0 +1,104 @@
+#include "planning/mainloop_plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tileweft::detail {
+namespace {
+
+OperandPlan plan_operand(const Matrix& operand, WorkspaceLayout& workspace, bool only_k_major) {
+  const Major major = major_of(operand);
+  if (!needs_staging(operand) && (major == Major::k || !only_k_major))
+    return {.major = major, .staged_at = std::nullopt};
+  return {.major = Major::k, .staged_at = workspace.reserve(padded_bytes(staged_layout(operand)))};
+}
+
+bool is_loadable_turned(const Matrix& operand) {
+  return size_of(operand.dtype) == 2 && is_loadable(operand.transposed());
+}
+
+/// Large tiles wait little for memory, and lose 1% by more than two steps. Small ones gain up to 15% by what memory
+/// delivers between two kernels, in about 3 microseconds, unless that is a large part of all.
+int prefetched_steps(std::int64_t rows, const Schedule& schedule, const GpuModel& gpu) {
+  const Tiling& tiling = schedule.tiling;
+  if (tiling.rows * tiling.columns >= Hopper::rows * Hopper::rows) return 2;
+  const double all_rows = static_cast<double>(rows) * schedule.order.batches;
+  const double first_wave = std::min(1.0, static_cast<double>(gpu.sms()) / tiling.cluster_blocks() / schedule.items());
+  const double bytes =
+      std::min(std::max(0.3 * all_rows * schedule.k_steps * line_bytes, 4e6), 3e-6 * gpu.memory_bytes_per_second);
+  return static_cast<int>(std::clamp(bytes / (all_rows * first_wave * tiling.splits * line_bytes), 2.0, 16.0));
+}
+
+}  // namespace
+
+std::int64_t cell_count(std::int64_t batches, std::int64_t rows, std::int64_t columns) {
+  return batches * ceil_div(rows, wide_cell_side) * ceil_div(columns, wide_cell_side);
+}
+
+bool is_loadable(const Matrix& matrix) {
+  const std::int64_t stride_limit = (std::int64_t{1} << 40) / size_of(matrix.dtype);
+  return matrix.has_aligned_rows() &&
+         (matrix.rows == 1 || (matrix.row_stride >= matrix.columns && matrix.row_stride < stride_limit)) &&
+         matrix.batch_stride >= 0 && matrix.batch_stride < stride_limit;
+}
+
+bool needs_staging(const Matrix& operand) {
+  return !operand.empty() && !is_loadable(operand) && !is_loadable_turned(operand);
+}
+
+Matrix staged_layout(const Matrix& operand) {
+  return padded_matrix(operand.dtype, operand.batch_stride == 0 ? 1 : operand.batches, operand.rows, operand.columns);
+}
+
+Major major_of(const Matrix& operand) {
+  return operand.empty() || is_loadable(operand) || !is_loadable_turned(operand) ? Major::k : Major::mn;
+}
+
+int wide_clusters(int sms) { return std::max(sms / wide_tiling.cluster_blocks(), 1); }
+
+Panels single_wave_panels(const Tiling& tiling) {
+  return {.of_rows = tiling.across == tiling.down ? tiling.columns <= tiling.rows : tiling.across < tiling.down,
+          .width = 1};
+}
+
+Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t rows, std::int64_t columns,
+                       std::int64_t depth, Panels panels, int clusters) {
+  const TileOrder::Axis down{.cells = static_cast<int>(ceil_div(rows, tiling.cell_rows()))};
+  const TileOrder::Axis across{.cells = static_cast<int>(ceil_div(columns, tiling.cell_columns()))};
+  const TileOrder::Axis& panel_axis = panels.of_rows ? down : across;
+  // The running cells load the least when they cover a square.
+  const double aspect = static_cast<double>(tiling.cell_columns()) / tiling.cell_rows();
+  const auto square_side = static_cast<int>(std::lround(std::sqrt(clusters * (panels.of_rows ? aspect : 1 / aspect))));
+  const TileOrder order{.batches = static_cast<int>(batches),
+                        .across = panel_axis,
+                        .along = panels.of_rows ? across : down,
+                        .rows_across = panels.of_rows,
+                        .panel_width = Divisor(std::min(panels.width.value_or(square_side), panel_axis.cells))};
+  const int last_wave = order.count() % clusters;
+  return {.tiling = tiling,
+          .order = order,
+          .k_steps = static_cast<int>(ceil_div(depth, Hopper::depth)),
+          .halved_cells = tiling == wide_tiling && 2 * last_wave <= clusters ? last_wave : 0,
+          .clusters = clusters};
+}
+
+PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Schedule& schedule, const GpuModel& gpu) {
+  const Tiling& tiling = schedule.tiling;
+  const auto operand = [](const Matrix& matrix, std::int64_t sharers) {
+    return PrefetchParams::Operand{is_loadable(matrix) ? matrix : Matrix{},
+                                   static_cast<int>(std::min<std::int64_t>(sharers, 256))};
+  };
+  return {.a = operand(a, ceil_div(b.rows, tiling.columns)),
+          .b = operand(b, ceil_div(a.rows, tiling.rows)),
+          .steps = prefetched_steps(a.rows + b.rows, schedule, gpu)};
+}
+
+LoopPlan plan_loop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,
+                   bool only_k_major) {
+  return {.type = a.dtype,
+          .a = plan_operand(a, workspace, only_k_major),
+          .b = plan_operand(b, workspace, only_k_major),
+          .schedule = schedule};
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "planning/mainloop_plan.hpp"
+
+// Turns a plan into the loop's parameters.
+
+namespace tileweft::detail {
+
+/// A map of a loadable matrix, whose boxes are `box_lines` tall.
+TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int box_bytes = line_bytes,
+                 bool rounds_to_tf32 = false);
+
+/// Also enqueues the copies of staged operands into `workspace`.
+LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a, const Matrix& b, DType result,
+                       std::byte* workspace);
+
+StoreParams set_up_store(const Queue& queue, const LoopPlan& plan, const Output& output, float alpha);
+
+}  // namespace tileweft::detail

@@ -1,0 +1,32 @@
+#include "planning/placement.hpp"
+
+#include <algorithm>
+
+namespace tileweft::detail {
+
+bool has_known_groups(const GpuModel& gpu) {
+  return gpu.clusters[2] == 66 && gpu.clusters[4] == 30 && gpu.clusters[8] == 15;
+}
+
+Deal deal_by_group(int pairs) {
+  // Four pairs go to SMs of no fixed group. Then there are four rounds of eight groups, and four of the seven that have
+  // room. Which group comes first in a round depends on the launch before.
+  struct Phase {
+    int groups;
+    int rounds;
+  };
+  constexpr std::array<Phase, 3> phases{{{4, 1}, {8, 4}, {7, 4}}};
+  Deal deal;
+  int first = 0;
+  for (const auto& [groups, rounds] : phases) {
+    const int end = std::min(first + groups * rounds, pairs);
+    for (int group = 0; group < groups; ++group) {
+      for (int pair = first + group; pair < end; pair += groups)
+        deal.numbers.at(pair) = static_cast<std::uint8_t>(deal.count++);
+    }
+    first = end;
+  }
+  return deal;
+}
+
+}  // namespace tileweft::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "quant/packing/weight_tile.hpp"
+
+namespace tileweft::detail {
+
+/// Where a weight's inputs go along K, so that each slot of its bricks holds inputs of one group.
+///
+/// They stay in order if groups change only at multiples of 32. Otherwise they are sorted by group, each group is
+/// padded to whole slots, and a call first gathers x to match. That one mechanism serves act-order, cuts inside a group
+/// and groups of any size.
+struct Arrangement {
+  Brick brick;
+  bool gathers = false;
+  std::vector<std::int32_t> columns = {};      ///< The input at each position, or -1.
+  std::vector<std::int32_t> slot_groups = {};  ///< The group of each slot, or -1.
+
+  [[nodiscard]] std::int64_t steps() const { return std::ssize(columns) / Brick::depth; }
+};
+
+/// The one that takes the fewest bytes. `brick` says whether there are zeros.
+Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups, Brick brick);
+
+}  // namespace tileweft::detail

@@ -1,0 +1,161 @@
+#include "quant/packing/packing.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "cpu/parallel_for.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+using Words = std::vector<std::uint32_t>;
+
+/// The words of four lanes, from the 16 codes that two outputs have in a slice.
+std::array<std::uint32_t, 4> interleave(const std::uint32_t* first, const std::uint32_t* second) {
+  constexpr std::uint32_t low = 0x0F0F'0F0F;
+  const auto even = [&](int i) { return (first[i] & low) | (second[i] & low) << 4U; };
+  const auto odd = [&](int i) { return (first[i] >> 4U & low) | (second[i] & ~low); };
+  const std::array bytes{even(0), even(1), odd(0), odd(1)};
+  std::array<std::uint32_t, 4> words{};
+  for (unsigned lane = 0; lane < 4; ++lane) {
+    for (unsigned i = 0; i < 4; ++i) words[lane] |= (bytes[i] >> (8 * lane) & 0xFFU) << (8 * i);
+  }
+  return words;
+}
+
+class Packer {
+ public:
+  Packer(const WeightData& weight, const Arrangement& arrangement) : weight_(weight), arrangement_(arrangement) {
+    for (std::int64_t position = 0; position < std::ssize(arrangement.columns); ++position) {
+      if (arrangement.columns[position] < 0) padding_.push_back(position);
+    }
+  }
+
+  /// Outputs past the edge are all zero bits.
+  void pack_line(std::int64_t batch, std::int64_t first_output, std::byte* line) const {
+    const Brick& brick = arrangement_.brick;
+    std::fill_n(line, arrangement_.steps() * brick.bytes(), std::byte{0});
+    const auto outputs = static_cast<int>(std::min<std::int64_t>(Brick::outputs, weight_.n - first_output));
+    const std::int64_t first_row = batch * weight_.n + first_output;
+    for (int output = 0; output < outputs; ++output) pack_groups(first_row + output, output, line);
+    for (int output = 0; output < outputs; output += 2) {
+      const Words first = codes_of(first_row + output);
+      const Words second = output + 1 < outputs ? codes_of(first_row + output + 1) : Words(first.size());
+      for (std::size_t slice = 0; slice < first.size() / 2; ++slice) {
+        std::byte* to = line + slice / Brick::slices * brick.bytes() +
+                        Brick::word_offset(output / Brick::slab_outputs, output % Brick::slab_outputs * 2,
+                                           static_cast<int>(slice % Brick::slices));
+        for (const std::uint32_t word : interleave(&first[2 * slice], &second[2 * slice])) {
+          std::memcpy(to, &word, sizeof word);
+          to += sizeof(Vector);
+        }
+      }
+    }
+  }
+
+ private:
+  /// A row's codes by position.
+  [[nodiscard]] Words codes_of(std::int64_t row) const {
+    const std::uint32_t* codes = weight_.row_codes(row);
+    Words words(arrangement_.columns.size() / codes_per_word);
+    if (arrangement_.gathers) {
+      const std::int32_t* column = arrangement_.columns.data();
+      for (std::uint32_t& word : words) {
+        for (unsigned shift = 0; shift < 32; shift += 4, ++column)
+          word |= *column < 0 ? 0 : code_at(codes, *column) << shift;
+      }
+    } else {
+      std::copy_n(codes, weight_.row_words(), words.begin());
+    }
+    // Padding meets zeros of x, but must not overflow, so it gets the code that is nearest to its zero.
+    const Brick& brick = arrangement_.brick;
+    for (const std::int64_t position : padding_) {
+      const int group = arrangement_.slot_groups[brick.slot_of(position)];
+      const float code = group < 0 ? 0 : std::clamp(weight_.zero(row, group) + 0.5F, 0.0F, 15.0F);
+      words[position / codes_per_word] |= static_cast<std::uint32_t>(code) << (position % codes_per_word * 4);
+    }
+    return words;
+  }
+
+  void pack_groups(std::int64_t row, int output, std::byte* line) const {
+    const Brick& brick = arrangement_.brick;
+    auto group = arrangement_.slot_groups.begin();
+    for (std::int64_t step = 0; step < arrangement_.steps(); ++step, line += brick.bytes()) {
+      for (int slot = 0; slot < brick.slots(); ++slot, ++group) {
+        if (*group < 0) continue;
+        store_element(line + brick.scale_offset(slot, output), dtype_of(brick.scale_type), weight_.scale(row, *group));
+        if (brick.has_zeros)
+          store_element(line + brick.zero_offset(slot, output), DType::f16, weight_.zero(row, *group));
+      }
+    }
+  }
+
+  const WeightData& weight_;
+  const Arrangement& arrangement_;
+  std::vector<std::int64_t> padding_;
+};
+
+void unpack_row(const PackedLayout& layout, const std::byte* packed, std::int64_t row, WeightData& weight) {
+  const Brick& brick = layout.brick;
+  const auto* column = reinterpret_cast<const std::int32_t*>(packed + layout.columns_offset());
+  const auto* group = reinterpret_cast<const std::int32_t*>(packed + layout.slot_groups_offset());
+  const auto output = static_cast<int>(row % layout.n % Brick::outputs);
+  std::uint32_t* codes = weight.codes.data() + row * weight.row_words();
+  for (std::int64_t step = 0; step < layout.steps; ++step) {
+    const std::byte* data = packed + layout.brick_offset(row / layout.n, row % layout.n, step);
+    for (int position = 0; position < Brick::depth; ++position, ++column) {
+      const auto code = static_cast<std::uint32_t>(Brick::code(data, output, position));
+      if (*column >= 0) codes[*column / codes_per_word] |= code << (*column % codes_per_word * 4);
+    }
+    for (int slot = 0; slot < brick.slots(); ++slot, ++group) {
+      if (*group < 0) continue;
+      weight.scales[row * layout.groups + *group] = scale_in(data, brick, slot, output);
+      if (brick.has_zeros) weight.zeros[row * layout.groups + *group] = zero_in(data, brick, slot, output);
+    }
+  }
+}
+
+}  // namespace
+
+Half packed_scale_type(const WeightData& weight) {
+  if (weight.scale_dtype != DType::f32) return weight.scale_dtype == DType::f16 ? Half::f16 : Half::bf16;
+  const auto squared_error = [&](DType dtype) {
+    double sum = 0;
+    for (const float scale : weight.scales) sum += std::pow(double{rounded(scale, dtype)} - scale, 2);
+    return sum;
+  };
+  return squared_error(DType::f16) <= squared_error(DType::bf16) ? Half::f16 : Half::bf16;
+}
+
+void pack(const WeightData& weight, const Arrangement& arrangement, const PackedLayout& layout, std::byte* packed) {
+  const Packer packer(weight, arrangement);
+  cpu::parallel_for(layout.batches * layout.lines(), processor_count(Device::cpu()), [&](std::int64_t line) {
+    const std::int64_t batch = line / layout.lines();
+    const std::int64_t output = line % layout.lines() * Brick::outputs;
+    packer.pack_line(batch, output, packed + layout.brick_offset(batch, output, 0));
+  });
+  std::ranges::copy(std::as_bytes(std::span(arrangement.columns)), packed + layout.columns_offset());
+  std::ranges::copy(std::as_bytes(std::span(arrangement.slot_groups)), packed + layout.slot_groups_offset());
+}
+
+WeightData unpack(const PackedLayout& layout, const std::byte* packed) {
+  const Brick& brick = layout.brick;
+  WeightData weight{layout.batched, layout.batches, layout.n, layout.k, layout.groups, dtype_of(brick.scale_type)};
+  weight.codes.resize(weight.rows() * weight.row_words());
+  weight.scales.resize(weight.rows() * weight.groups);
+  if (brick.has_zeros) weight.zeros.resize(weight.scales.size(), symmetric_zero);
+  weight.group_of.resize(layout.k);
+
+  const auto* columns = reinterpret_cast<const std::int32_t*>(packed + layout.columns_offset());
+  const auto* slot_groups = reinterpret_cast<const std::int32_t*>(packed + layout.slot_groups_offset());
+  for (std::int64_t position = 0; position < layout.positions(); ++position) {
+    if (columns[position] >= 0) weight.group_of.at(columns[position]) = slot_groups[brick.slot_of(position)];
+  }
+  cpu::parallel_for(weight.rows(), processor_count(Device::cpu()),
+                    [&](std::int64_t row) { unpack_row(layout, packed, row, weight); });
+  return weight;
+}
+
+}  // namespace tileweft::detail

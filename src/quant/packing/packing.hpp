@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "quant/formats/weight.hpp"
+#include "quant/packing/arrangement.hpp"
+#include "runtime/memory.hpp"
+#include "runtime/numbers.hpp"
+
+namespace tileweft::detail {
+
+/// A packed weight is its bricks, [batches][lines][steps], and then the two tables of its `Arrangement`.
+struct PackedLayout {
+  bool batched = false;
+  std::int64_t batches = 1;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+  std::int64_t groups = 0;
+  std::int64_t steps = 0;
+  Brick brick = {};
+  bool gathers = false;
+
+  [[nodiscard]] Dims sizes() const { return batched ? Dims{batches, n, k} : Dims{n, k}; }
+  [[nodiscard]] std::int64_t lines() const { return ceil_div(n, Brick::outputs); }
+  [[nodiscard]] std::int64_t positions() const { return steps * Brick::depth; }
+
+  /// Of the brick that holds this output's part of a step.
+  [[nodiscard]] std::size_t brick_offset(std::int64_t batch, std::int64_t output, std::int64_t step) const {
+    return ((batch * lines() + output / Brick::outputs) * steps + step) * brick.bytes();
+  }
+  [[nodiscard]] std::size_t columns_offset() const { return brick_offset(batches, 0, 0); }
+  [[nodiscard]] std::size_t slot_groups_offset() const { return columns_offset() + positions() * sizeof(std::int32_t); }
+  [[nodiscard]] std::size_t bytes() const {
+    return slot_groups_offset() + steps * brick.slots() * sizeof(std::int32_t);
+  }
+};
+
+struct PackedData {
+  PackedLayout layout;
+  Device device;
+  Memory memory;
+};
+
+constexpr DType dtype_of(Half type) { return type == Half::f16 ? DType::f16 : DType::bf16; }
+
+/// The type in which bricks hold this weight's scales.
+Half packed_scale_type(const WeightData& weight);
+
+/// A slot's scale and zero for one output of the brick at `data`.
+inline float scale_in(const std::byte* data, const Brick& brick, int slot, int output) {
+  return load_element(data + brick.scale_offset(slot, output), dtype_of(brick.scale_type));
+}
+inline float zero_in(const std::byte* data, const Brick& brick, int slot, int output) {
+  return brick.has_zeros ? load_element(data + brick.zero_offset(slot, output), DType::f16) : symmetric_zero;
+}
+
+/// Both work on host memory, of the layout's size.
+void pack(const WeightData& weight, const Arrangement& arrangement, const PackedLayout& layout, std::byte* packed);
+WeightData unpack(const PackedLayout& layout, const std::byte* packed);
+
+}  // namespace tileweft::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "runtime/driver/tier.hpp"
+
+namespace tileweft::detail {
+
+/// A compiled kernel and what it takes to launch.
+struct Kernel {
+  std::string name;
+  const void* entry;
+  int threads;
+  int blocks_per_sm;
+  std::size_t shared_bytes;
+  std::size_t params_bytes;
+  Tiers tiers;
+};
+
+/// The blocks of one launch.
+struct Grid {
+  int blocks;
+  int cluster_blocks = 0;  ///< 0 for a kernel that uses no instruction of clusters.
+  /// Whether it may start before the kernel ahead of it has ended. It must then `wait_for_earlier_kernel`.
+  bool dependent = false;
+};
+
+/// Each kernel file lists its kernels in one static `KernelTable`. Plans find them by name, and `info` and
+/// preloading see them all; a file that is not linked is simply not listed.
+struct KernelTable {
+  KernelTable(std::initializer_list<Kernel> kernels);
+};
+
+const std::map<std::string, Kernel, std::less<>>& all_kernels();
+const Kernel& find_kernel(std::string_view name);
+
+}  // namespace tileweft::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <array>
+
+#include "runtime/driver/descriptor.hpp"
+#include "runtime/driver/driver.hpp"
+
+// The part of the driver that only worlds need.
+
+namespace tileweft::detail::driver {
+
+/// Names a GPU alike in every process, whichever each can see.
+using GpuName = std::array<std::uint8_t, 16>;
+
+GpuName gpu_name(int gpu);
+bool has_peer_atomics(int gpu, int peer);
+void synchronize_gpu(int gpu);
+
+/// GPU memory that lives for as long as any process has it mapped, or holds such a descriptor.
+Descriptor create_shareable(int gpu, std::size_t bytes);
+/// Maps it for kernels on `gpu`, wherever it lies. Unmapping waits for every kernel on that GPU.
+Memory map_shareable(int gpu, const Descriptor& memory, std::size_t bytes);
+/// Lets kernels reach host memory, at the same address, for as long as the result lives.
+Memory pin(int gpu, const Memory& host, std::size_t bytes);
+
+}  // namespace tileweft::detail::driver

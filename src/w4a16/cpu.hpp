@@ -1,9 +1,0 @@
-#pragma once
-
-#include "w4a16/problem.hpp"
-
-namespace tileweft::detail {
-
-void w4a16_on_cpu(const W4Problem& problem, int threads);
-
-}  // namespace tileweft::detail

@@ -1,9 +1,0 @@
-#include "w4a16/kernel_sm90.hpp"
-
-namespace tileweft::detail {
-namespace {
-
-const KernelTable table = w4_table<Half::bf16>(std::make_index_sequence<w4_forms.size()>());
-
-}  // namespace
-}  // namespace tileweft::detail

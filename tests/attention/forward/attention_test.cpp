@@ -1,0 +1,179 @@
+#include <set>
+
+#include "runtime/driver/driver.hpp"
+#include "tests/support/attention_trial.hpp"
+#include "tests/support/devices.hpp"
+
+namespace tileweft::test {
+namespace {
+
+TILEWEFT_SUITE_ON_EACH_DEVICE(Attention);
+using AttentionOnGpu = OnGpu;
+
+AttentionSpec random_spec(Dice& dice, int longest) {
+  const int key_heads = dice.between(1, 2);
+  const int query_heads = key_heads * dice.pick({1, 1, 2, 3});
+  AttentionSpec spec{.batch = dice.between(1, 2),
+                     .queries = {query_heads, dice.size(longest)},
+                     .keys = {key_heads, dice.size(longest)},
+                     .qk_size = dice.pick({1, 20, 64, 64, 72, 80, 96, 128, 136, 192, 256}),
+                     .dtype = dice.pick({DType::f16, DType::bf16}),
+                     .out_dtype = dice.pick({DType::f16, DType::bf16, DType::f32}),
+                     .has_sinks = dice.between(0, 3) == 0,
+                     .seed = static_cast<std::uint64_t>(dice.between(0, 1000))};
+  spec.vo_size = dice.flip() ? spec.qk_size : dice.pick({3, 40, 64, 128, 200});
+  if (dice.flip()) {
+    std::array<std::vector<int>, 2> lengths;
+    for (int sequence = dice.between(1, 4); sequence > 0; --sequence) {
+      for (std::vector<int>& side : lengths) side.push_back(dice.between(0, 5) == 0 ? 0 : dice.size(longest));
+    }
+    spec.queries = varlen_side(query_heads, lengths[0]);
+    spec.keys = varlen_side(key_heads, lengths[dice.between(0, 1)]);
+  }
+  AttentionOptions& options = spec.options;
+  options.causal = dice.flip();
+  if (dice.flip()) options.window = {dice.pick({-1, 0, 5, 127, 130}), dice.pick({-1, 0, 1, 140})};
+  options.anchor = dice.pick({Anchor::bottom_right, Anchor::top_left});
+  if (dice.flip()) options.scale = dice.pick({0.0F, -0.2F, 1.0F, 30.0F});
+  options.softcap = dice.pick({0.0F, 0.0F, 0.0F, 2.0F, 50.0F});
+  options.scheduler =
+      dice.pick({AttentionScheduler::automatic, AttentionScheduler::individual, AttentionScheduler::persistent});
+  return spec;
+}
+
+AttentionStorage random_storage(Dice& dice, bool is_varlen) {
+  if (is_varlen && dice.between(0, 2) == 0) return {{.margin = dice.pick({0, 3})}, {.margin = 8}, Packing::heads};
+  const auto storage = [&] {
+    return Storage{dice.pick({Layout::row_major, Layout::row_major, Layout::heads_outside, Layout::heads_outside,
+                              Layout::column_major}),
+                   dice.pick({0, 0, 8, 3}), dice.pick({0, 64, 64, 1})};
+  };
+  return {storage(), storage()};
+}
+
+TEST_P(Attention, TakesRandomShapesStridesAndOptions) {
+  const bool is_quick = device().is_cuda() && !gpu_is_emulated();
+  for (int seed = 0; seed < (is_quick ? 300 : 60); ++seed) {
+    Dice dice(seed);
+    const AttentionSpec spec = random_spec(dice, is_quick ? 700 : 300);
+    const AttentionTrial trial(spec, device(), random_storage(dice, spec.is_varlen()));
+    ASSERT_TRUE(trial.computes(dice.pick({0, 0, 1, 3}))) << "seed " << seed;
+  }
+}
+
+TEST_F(AttentionOnGpu, ReachesEveryKernelWithManyTilesABlock) {
+  std::set<std::string> kernels;
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    for (const auto& [qk, vo, length] :
+         {std::array{64, 64, 570}, {64, 64, 250}, {128, 128, 520}, {192, 128, 300}, {256, 256, 300}}) {
+      const AttentionTrial trial({.queries = {2, length},
+                                  .keys = {1, length + 70},
+                                  .qk_size = qk,
+                                  .vo_size = vo,
+                                  .dtype = dtype,
+                                  .out_dtype = dtype,
+                                  .options = {.causal = true}},
+                                 gpu);
+      EXPECT_EQ(trial.placed.workspace_bytes(), 0);
+      EXPECT_TRUE(trial.computes(2));
+      EXPECT_TRUE(counters_are_zero({.device = gpu}));
+      kernels.insert(trial.placed.kernel());
+    }
+  }
+  for (const auto& [name, kernel] : detail::all_kernels())
+    EXPECT_TRUE(kernels.contains(name) || !name.starts_with("attention") || !kernel.tiers.has(gpu_tier())) << name;
+}
+
+TEST_P(Attention, FindsSequencesAmongManyEmptyOnes) {
+  std::vector<int> lengths(110);
+  for (const int sequence : {0, 31, 32, 33, 97, 108}) lengths[sequence] = 3 + 2 * sequence;
+  for (const auto scheduler : {AttentionScheduler::individual, AttentionScheduler::persistent}) {
+    EXPECT_TRUE(
+        AttentionTrial(
+            {.queries = varlen_side(1, lengths), .keys = varlen_side(1, lengths), .options = {.scheduler = scheduler}},
+            device())
+            .computes());
+  }
+}
+
+TEST_P(Attention, TakesEmptySizes) {
+  for (int empty = 0; empty < 6; ++empty) {
+    const auto size = [&](int which) { return which == empty ? 0 : 8; };
+    const AttentionSpec spec{.batch = size(0) / 8,
+                             .queries = {size(1) / 8, size(2)},
+                             .keys = {1, size(3)},
+                             .qk_size = size(4),
+                             .vo_size = size(5)};
+    EXPECT_TRUE(AttentionTrial(spec, device(), {.o = {.margin = 8}}).computes()) << empty;
+  }
+  EXPECT_TRUE(AttentionTrial({.queries = varlen_side(2, {}), .keys = varlen_side(2, {})}, device()).computes());
+}
+
+TEST_P(Attention, ReadsSlicesOfAPackedTensorAndSharedKeysInPlace) {
+  const AttentionSpec spec{.batch = 2, .queries = {4, 70}, .keys = {2, 70}, .options = {.causal = true}};
+  const Array host = random_array(spec.dtype, {2, 70, 8, 64}, Values::normal, 1);
+  const Array packed = Array::copy_of(host.view(), device(), spec.dtype);
+  const auto parts = [](const Array& whole) {
+    std::array views{whole.view().slice(2, {0, 4}), whole.view().slice(2, {4, 6}), whole.view().slice(2, {6, 8})};
+    views[1].strides[0] = 0;  // One sequence's keys serve both.
+    return views;
+  };
+  const auto own = [&](int part) { return Array::copy_of(parts(host).at(part), Device::cpu(), spec.dtype); };
+  const AttentionTrial trial(AttentionData(spec, {own(0), own(1), own(2)}), device());
+  const auto [q, k, v] = parts(packed);
+  const AttentionOptions options = trial.placed.options(spec.options);
+  EXPECT_EQ(attention_workspace_bytes(q, k, v, trial.placed.o.view(), options), 0);
+  attention(q, k, v, trial.placed.o.view(), options);
+  EXPECT_TRUE(trial.is_right());
+}
+
+TEST_P(Attention, UsesAGivenWorkspaceAtAnyAddress) {
+  const AttentionTrial trial({.batch = 3, .queries = {2, 33}, .keys = {2, 47}, .qk_size = 21, .vo_size = 13}, device());
+  const std::size_t bytes = trial.placed.workspace_bytes();
+  EXPECT_EQ(bytes > 0, device().is_cuda());
+  const Array workspace(device(), DType::f16, {static_cast<std::int64_t>(bytes / 2)}, {.margin = 13});
+  workspace.poison();
+  trial.placed.run({nullptr, {workspace.view().data, bytes}});
+  EXPECT_TRUE(trial.is_right());
+  EXPECT_TRUE(workspace.gaps_are_intact());
+}
+
+TEST_F(AttentionOnGpu, GivesTheSameBitsOnTwoStreamsAtOnceAndWithEitherScheduler) {
+  AttentionSpec spec{.batch = gpu_is_emulated() ? 3 : 300,
+                     .queries = {4, 200},
+                     .keys = {2, 200},
+                     .out_dtype = DType::f32,
+                     .options = {.causal = true}};
+  const std::array trials{AttentionTrial(spec, gpu), AttentionTrial(spec, gpu)};
+  const std::array streams{detail::driver::create_stream(gpu.index), detail::driver::create_stream(gpu.index)};
+  for (int call = 0; call < 4; ++call) trials.at(call % 2).placed.run({streams.at(call % 2).get(), {}, 5});
+  for (const auto& stream : streams) EXPECT_TRUE(counters_are_zero({.device = gpu, .stream = stream.get()}));
+  spec.options.scheduler = AttentionScheduler::individual;
+  const AttentionTrial individual(spec, gpu);
+  EXPECT_TRUE(individual.computes());
+  for (const AttentionTrial& trial : trials) EXPECT_TRUE(bytes_of(trial.placed.o) == bytes_of(individual.placed.o));
+}
+
+TEST_F(AttentionOnGpu, ReplaysAGraphWithOtherLengths) {
+  const auto spec_of = [](const std::vector<int>& lengths) {
+    return AttentionSpec{
+        .queries = varlen_side(2, lengths), .keys = varlen_side(1, lengths), .options = {.causal = true}};
+  };
+  AttentionTrial trial(spec_of({100, 100, 200}), gpu);
+  const auto stream = detail::driver::create_stream(gpu.index);
+  const auto replay =
+      detail::driver::capture(gpu.index, stream.get(), [&] { trial.placed.run({stream.get(), {}, 2}); });
+  for (const std::vector<int>& lengths : {std::vector{0, 399, 1}, {130, 0, 270}, {400, 0, 0}}) {
+    trial.data = AttentionData(spec_of(lengths));
+    const Array starts = integers_on(Device::cpu(), trial.data.spec.queries.starts);
+    for (const auto& list : {trial.placed.cu_seqlens_q, trial.placed.cu_seqlens_k})
+      list.value_or(Array()).assign(starts.view(), stream.get());
+    trial.placed.poison(stream.get());
+    replay();
+    detail::driver::synchronize(gpu.index, stream.get());
+    EXPECT_TRUE(trial.is_right());
+  }
+}
+
+}  // namespace
+}  // namespace tileweft::test

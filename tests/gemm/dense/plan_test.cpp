@@ -1,0 +1,158 @@
+#include "gemm/dense/plan.hpp"
+
+#include <fmt/format.h>
+
+#include <map>
+#include <set>
+#include <tuple>
+
+#include "distributed/gemm/gather/params.hpp"
+#include "planning/placement.hpp"
+#include "tests/support/trial.hpp"
+
+namespace tileweft::detail {
+namespace {
+
+using test::Dice;
+
+Matrix dense(std::int64_t rows, std::int64_t columns) {
+  return {.dtype = DType::bf16, .rows = rows, .columns = columns, .row_stride = columns};
+}
+
+const GpuModel h100{.clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}, .memory_bytes_per_second = 3.35e12};
+
+GemmPlan plan(const Matrix& a, const Matrix& b, const Matrix& d, WorkspaceLayout& workspace, int sms = 132) {
+  const GemmProblem problem{.a = a, .b = b, .output = Output(d)};
+  return plan_gemm(problem, choose_gemm(shape_of(problem, sms), h100), h100, sms, workspace);
+}
+
+TEST(Plan, ReadsAlignedOperandsInPlaceAndStagesOthers) {
+  WorkspaceLayout workspace;
+  const Matrix square = dense(8192, 8192);
+  EXPECT_EQ(plan(square, square.transposed(), square, workspace).kernel, "gemm_sm90_128x256_bf16_k_mn");
+  EXPECT_EQ(plan(square, square.transposed(), square.transposed(), workspace).kernel, "gemm_sm90_128x256_bf16_mn_k");
+  EXPECT_EQ(workspace.bytes(), 0);
+  EXPECT_TRUE(plan(dense(64, 33), dense(72, 33), dense(64, 72), workspace).loop.a.staged_at.has_value());
+  EXPECT_GE(workspace.bytes(), (64 + 72) * 40 * 2);
+}
+
+TEST(Plan, SuitsTheShape) {
+  const auto choice = [](int m, int n, int k) {
+    return choose_gemm({1, m, n, k, Major::k, Major::k, false, 132}, h100);
+  };
+  EXPECT_EQ(choice(16384, 16384, 16384).tiling, wide_tiling);
+  const Tiling few_tokens = choice(4, 20000, 5000).tiling;
+  EXPECT_LE(std::min(few_tokens.rows, few_tokens.columns), 64) << "few tokens go on a tile's narrow side";
+  EXPECT_GT(choice(100, 500, 20000).tiling.splits, 2) << "few tiles split K";
+}
+
+TEST(Plan, PicksEveryTileForSomeShape) {
+  std::set<std::string> unpicked;
+  const auto name = [](const GemmChoice& choice) {
+    return fmt::format("{} {}x{}", name_of(choice.pattern), choice.tiling.rows, choice.tiling.columns);
+  };
+  for (const GemmChoice& choice : gemm_choices({1, 1024, 1024, 1024, Major::k, Major::k, false, 132}, h100))
+    unpicked.insert(name(choice));
+  Dice dice(3);
+  for (int round = 0; round < 2000 && !unpicked.empty(); ++round) {
+    const int m = dice.between(1, 8) << dice.between(1, 10);
+    const int n = 128 * dice.between(4, 128);
+    unpicked.erase(name(choose_gemm({1, m, n, 512 << dice.between(0, 5), Major::k, Major::k, false, 132}, h100)));
+  }
+  EXPECT_EQ(unpicked, std::set<std::string>{});
+}
+
+TEST(Plan, GivesNeighbouringCellsToOneGroupOfSms) {
+  const Deal deal = deal_by_group(66);
+  for (int round = 0; round < 4; ++round) {
+    EXPECT_EQ(deal.number_of(5 + 8 * round), 8 + round);
+    EXPECT_EQ(deal.number_of(37 + 7 * round), 40 + round);
+  }
+}
+
+TEST(Plan, KeepsToALimitOnSms) {
+  for (int seed = 0; seed < 300; ++seed) {
+    Dice dice(seed);
+    const int m = dice.size(3000);
+    const int n = dice.size(9000);
+    const int k = dice.size(9000);
+    const int sms = dice.between(1, 131);
+    WorkspaceLayout workspace;
+    const Grid grid = plan(dense(m, k), dense(n, k), dense(m, n), workspace, sms).loop.grid();
+    ASSERT_TRUE(grid.blocks > 0 && grid.blocks <= std::max(sms, 2)) << "seed " << seed;
+    ASSERT_LE(grid.cluster_blocks, 2) << "seed " << seed;
+  }
+}
+
+TEST(Divisor, Divides) {
+  constexpr int largest = std::numeric_limits<int>::max();
+  Dice dice(2);
+  for (int round = 0; round < 5000; ++round) {
+    const int value = dice.between(1, largest >> dice.between(0, 30));
+    const int multiple = largest / value * value;
+    for (const int number : {0, value - 1, value, multiple - 1, multiple, largest})
+      ASSERT_EQ(Divisor(value).divide(number), number / value);
+  }
+}
+
+TEST(Plan, CoversEveryTileOnce) {
+  for (int seed = 0; seed < 200; ++seed) {
+    Dice dice(seed);
+    const int rows = dice.between(1, 9);
+    const int columns = dice.between(1, 9);
+    const int batches = dice.between(1, 2);
+    const bool rows_across = dice.flip();
+    Schedule schedule =
+        plan_schedule(wide_tiling, batches, rows * 256, columns * 256, 64, {rows_across}, dice.between(1, 66));
+    if (dice.flip()) schedule.deal = deal_by_group(schedule.clusters);
+    TileOrder& order = schedule.order;
+    order.across.start_from(dice.between(0, 2500), 256);
+    order.along.start_from(dice.between(0, 2500), 256);
+
+    std::map<std::tuple<int, int, int>, int> visits;
+    for (int block = 0; block < schedule.blocks(); ++block) {
+      for (const Tile tile : Scheduler(schedule, block / 2, Seat(wide_tiling, block % 2))) {
+        ASSERT_EQ(order.number({tile.batch, tile.row / 256, tile.column / 256}), tile.number);
+        ASSERT_TRUE(tile.batch < batches && tile.row < rows * 256 && tile.column < columns * 256);
+        for (int column = 0; column < tile.columns; column += 128) {
+          ASSERT_EQ((++visits[{tile.batch, tile.row, tile.column + column}]), 1);
+        }
+      }
+    }
+    ASSERT_EQ(visits.size(), batches * rows * columns * 4) << "seed " << seed;
+  }
+}
+
+TEST(Plan, ParcelsHoldEachOfTheOtherShardsOnce) {
+  for (int seed = 0; seed < 300; ++seed) {
+    Dice dice(seed);
+    const int ranks = dice.between(2, 8);
+    const int rank = dice.between(0, ranks - 1);
+    const bool splits_k = dice.flip();
+    const Matrix whole = padded_matrix(DType::f16, 2, dice.size(60), dice.size(30));
+    Gathering route{.whole = whole,
+                    .split = {static_cast<int>(splits_k ? whole.columns : whole.rows), ranks},
+                    .splits_k = splits_k,
+                    .pulls = true,
+                    .chunk_rows = dice.between(1, 9)};
+    route.relay.call.world.size = ranks;
+    route.chunks = ceil_div(splits_k ? static_cast<int>(whole.rows) : route.split.longest(), route.chunk_rows);
+
+    std::vector<int> visits(2 * whole.rows * whole.columns);
+    for (int number = 0; number < 2 * route.chunks * (ranks - 1); ++number) {
+      const Gathering::Parcel parcel = route.parcel(Leg::receive, number);
+      ASSERT_EQ(route.number(Leg::receive, parcel), number);
+      const Rectangle area = route.contents(parcel, (rank + parcel.distance) % ranks);
+      for (int i = 0; i < area.rows * area.columns; ++i)
+        ++visits.at((area.batch * whole.rows + area.row + i / area.columns) * whole.columns + area.column +
+                    i % area.columns);
+    }
+    for (int i = 0; i < std::ssize(visits); ++i) {
+      const auto index = static_cast<int>(splits_k ? i % whole.columns : i / whole.columns % whole.rows);
+      ASSERT_EQ(visits[i], route.split.owner(index) == rank ? 0 : 1) << "seed " << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tileweft::detail

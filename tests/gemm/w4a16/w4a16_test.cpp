@@ -1,0 +1,146 @@
+#include <ranges>
+#include <set>
+
+#include "gemm/w4a16/plan.hpp"
+#include "tests/support/devices.hpp"
+#include "tests/support/w4a16_trial.hpp"
+
+namespace tileweft::test {
+namespace {
+
+using namespace detail;
+
+TILEWEFT_SUITE_FROM_TIER(W4a16, sm70);
+using W4a16Kernels = OnGpuFrom<Tier::sm70>;
+
+TEST_P(W4a16, IsRightForAnyShapeLayoutAndQuantisation) {
+  for (int seed = 0; seed < (gpu_is_emulated() ? 80 : 300); ++seed) {
+    Dice dice(seed);
+    const GemmSpec spec = runnable(dice.gemm_spec(300, 600));
+    const W4Trial trial(spec, any_weight_spec(dice), device(), dice.gemm_storage());
+    ASSERT_TRUE(trial.runs_right({nullptr, {}, dice.pick({0, 0, 1, 3, 7})})) << "seed " << seed;
+  }
+}
+
+testing::AssertionResult runs_right_as(const W4Trial& trial, const W4Choice& choice) {
+  Arguments arguments("test", Device::cuda(), "x");
+  const PlacedW4a16& placed = trial.placed;
+  const W4Problem problem = check_w4a16(arguments, placed.x.view(), placed.weight, placed.y.view(), placed.options());
+  WorkspaceLayout layout;
+  const W4Plan plan = plan_w4a16(problem, choice, choice.places, layout);
+  const Queue queue{Device::cuda(), nullptr, processor_count(Device::cuda())};
+  placed.y.poison();
+  run_w4a16(queue, plan, problem, claim_workspace("test", layout, {}, queue).get());
+  if (!counters_are_zero(queue)) return testing::AssertionFailure() << "it left a counter set";
+  return trial.is_right() << " as " << plan.kernel;
+}
+
+QuantizedWeight weight_with_runs(const GemmSpec& spec, int runs, Zeros zeros, DType scale_dtype) {
+  WeightData data = random_weight(spec, {runs == 3 ? 8 : 128 / runs, zeros, false, scale_dtype}).data();
+  // Groups of 16, 12 and 4.
+  for (int k = 0; k < spec.k && runs == 3; ++k) data.group_of[k] = k / 32 * 3 + k % 32 / 16 + k % 32 / 28;
+  return QuantizedWeight(std::make_shared<const WeightData>(data));
+}
+
+TEST_F(W4a16Kernels, EveryKernelIsRightWithEveryKindOfBrick) {
+  int seed = 0;
+  for (const W4Form& form : w4_forms_of(gpu_tier())) {
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      for (const int runs : {1, 2, 3, 4}) {
+        for (const Zeros zeros : {Zeros::symmetric, Zeros::fractions}) {
+          Dice dice(++seed);
+          const GemmSpec spec{.m = form.tokens - 3,
+                              .n = 123,
+                              .k = 248,
+                              .dtype = dtype,
+                              .out_dtype = DType::f32,
+                              .seed = static_cast<std::uint64_t>(seed)};
+          const W4Trial trial(spec, weight_with_runs(spec, runs, zeros, dice.pick({DType::f16, DType::bf16})), gpu);
+          ASSERT_EQ(trial.placed.weight.data().layout.brick.runs, runs);
+          ASSERT_TRUE(runs_right_as(trial, {form, 2, dice.pick({0, 2})}));
+        }
+      }
+    }
+  }
+}
+
+TEST_F(W4a16Kernels, TilesAreSharedInEveryWayAndTheRingWraps) {
+  for (const W4Form& form : w4_forms_of(gpu_tier())) {
+    // Two tiles are shared, and then each of three blocks has a whole one.
+    const GemmSpec spec{.m = form.tokens / 2 + 1,
+                        .n = 4 * Brick::outputs + 8,
+                        .k = form.tokens > 64 ? 384 : 1024,
+                        .beta = 1,
+                        .bias = true,
+                        .values = Values::integers};
+    const W4Trial trial(spec, WeightSpec{}, gpu);
+    ASSERT_TRUE(runs_right_as(trial, {form, 3, 3}));
+    ASSERT_TRUE(runs_right_as(trial, {form, 14, 14}));
+  }
+  const W4Trial deep({.m = 5, .n = 100, .k = 15 * 128, .values = Values::integers}, WeightSpec{}, gpu);
+  for (int sharers = 2; sharers <= 15; ++sharers)
+    ASSERT_TRUE(runs_right_as(deep, {w4_forms_of(gpu_tier()).front(), 16, sharers}));
+}
+
+TEST_F(W4a16Kernels, PairsOfBlocksShareXWhetherOrNotTheyShareTiles) {
+  if (gpu_tier() != Tier::sm90) GTEST_SKIP() << "only Hopper has clusters";
+  for (const W4Form& form : w4_forms | std::views::filter(&W4Form::may_pair)) {
+    const W4Trial trial({.m = form.tokens / 2 + 1, .n = 9 * Brick::outputs + 8, .k = 384, .values = Values::integers},
+                        WeightSpec{}, gpu);
+    ASSERT_TRUE(runs_right_as(trial, {form, 2, 0, true}));
+    ASSERT_TRUE(runs_right_as(trial, {form, 3, 3, true}));
+  }
+}
+
+TEST_F(W4a16Kernels, SumsDoNotDependOnWhichBlockAddsThemUp) {
+  for (const W4Form& form : w4_forms_of(gpu_tier()).first(gpu_tier() == Tier::sm90 ? 3 : 2)) {
+    const W4Trial trial({.m = form.tokens, .n = 256, .k = 11 * 128, .out_dtype = DType::f32}, WeightSpec{}, gpu);
+    std::set<std::string> results;
+    for (int run = 0; run < (gpu_is_emulated() ? 10 : 100); ++run) {
+      ASSERT_TRUE(runs_right_as(trial, {form, 9, 9}));
+      results.insert(bytes_of(trial.placed.y));
+    }
+    EXPECT_EQ(results.size(), 1);
+  }
+}
+
+TEST_P(W4a16, GathersRowsOfEveryLengthAndStride) {
+  const auto runs_right = [&](std::int64_t m, std::int64_t k, Storage x) {
+    return W4Trial({.m = m, .n = 9, .k = k, .values = Values::integers}, {.act_order = true}, device(), {.a = x})
+        .runs_right();
+  };
+  EXPECT_TRUE(runs_right(2, 8192, {}));
+  EXPECT_TRUE(runs_right(1, 32768 + 8, {}));
+  EXPECT_TRUE(runs_right(70, 2560, {}));
+  EXPECT_TRUE(runs_right(3, 2560, {.layout = Layout::column_major}));
+}
+
+TEST_P(W4a16, TakesLeadingDimensionsWhetherOrNotTheyMakeRows) {
+  const GemmSpec spec{.m = 10, .n = 40, .k = 136, .batches = 6, .beta = 1};
+  const W4Trial trial(spec, {.batched = false}, device());
+  const PlacedW4a16& placed = trial.placed;
+  const auto split = [](const Tensor& view, Range rows) {
+    return Tensor(view.data, view.dtype, view.device, {2, 3, view.sizes[1], view.sizes[2]}).slice(2, rows);
+  };
+  for (const std::vector<Range>& parts : {std::vector<Range>{{0, 10}}, {{0, 3}, {3, 10}}}) {
+    placed.y.poison();
+    for (const Range rows : parts)
+      w4a16_gemm(split(placed.x.view(), rows), placed.weight, split(placed.y.view(), rows),
+                 {1, 1, split(placed.c.value_or(placed.y).view(), rows)});
+    EXPECT_TRUE(trial.is_right());
+  }
+}
+
+TEST_P(W4a16, OneInputServesABatchOfWeightsAndCMayBeTheOutput) {
+  const GemmSpec spec = runnable({.m = 5, .n = 130, .k = 300, .batches = 3, .beta = 2});
+  const QuantizedWeight weight = random_weight(spec, {.act_order = true});
+  const GemmData data = defining_gemm(spec, weight, {.a = random_array(spec.dtype, {5, 300}, spec.values, 1)});
+  const PlacedW4a16 placed(data, weight, device());
+  const Array c = placed.c.value_or(placed.y);
+  w4a16_gemm(placed.x.view(), placed.weight, c.view(), placed.options());
+  c.copy_to(data.d.view());
+  EXPECT_TRUE(verify(data).passed());
+}
+
+}  // namespace
+}  // namespace tileweft::test

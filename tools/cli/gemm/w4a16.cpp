@@ -1,0 +1,121 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "io/safetensors.hpp"
+#include "tileweft/checkpoint.hpp"
+#include "tools/cli/devices.hpp"
+#include "tools/cli/gemm/w4a16_inputs.hpp"
+#include "tools/cli/measure.hpp"
+#include "tools/harness/gemm/verify.hpp"
+
+namespace tileweft::cli {
+namespace {
+
+using harness::PlacedW4a16;
+using harness::ShardedW4a16;
+
+int list_layers(const Checkpoint& checkpoint, bool as_json) {
+  constexpr std::array formats{"gptq", "gptq_v2", "awq", "compressed-tensors", "float-zero"};
+  const std::vector<LayerInfo> layers = checkpoint.layers();
+  if (layers.empty())
+    detail::fail(ErrorKind::file, "--checkpoint has no quantised layer, and no config that speaks of one");
+  std::size_t width = 0;
+  for (const LayerInfo& layer : layers) width = std::max(width, layer.name.size());
+  Report::Json list = Report::Json::array();
+  std::string text;
+  for (const LayerInfo& layer : layers) {
+    const char* format = formats.at(static_cast<std::size_t>(layer.format));
+    const std::string facts = fmt::format("N={} K={}, {}, groups of {}{}{}", layer.n, layer.k, format,
+                                          layer.group_size < 0 ? layer.k : layer.group_size,
+                                          layer.act_order ? ", act-order" : "", layer.has_bias ? ", bias" : "");
+    text += fmt::format("{:<{}}  {}\n", layer.name, width, layer.refusal ? "refused: " + *layer.refusal : facts);
+    list.push_back(layer.refusal ? Report::Json{{"name", layer.name}, {"refusal", *layer.refusal}}
+                                 : Report::Json{{"name", layer.name},
+                                                {"format", format},
+                                                {"n", layer.n},
+                                                {"k", layer.k},
+                                                {"group_size", layer.group_size},
+                                                {"act_order", layer.act_order},
+                                                {"bias", layer.has_bias}});
+  }
+  fmt::print("{}", as_json ? Report::Json{{"layers", list}}.dump() + "\n" : text);
+  return exit_verified;
+}
+
+template <class Measure>
+double total(const ShardedW4a16& sharded, const Measure& measure) {
+  double sum = 0;
+  for (const PlacedW4a16& shard : sharded.shards) sum += static_cast<double>(measure(shard));
+  return sum;
+}
+
+/// Leaves the last result in `data.d`.
+std::optional<double> run_and_time(const ShardedW4a16& first, const W4a16Inputs& inputs, const W4a16Flags& flags,
+                                   Device device, Progress& progress) {
+  const CommonFlags& common = flags.gemm.common;
+  const int count = common.iterations == 0
+                        ? 1
+                        : harness::copies_to_defeat_cache(device, total(first, std::mem_fn(&PlacedW4a16::bytes)));
+  std::vector copies{first};
+  while (std::ssize(copies) < count) copies.emplace_back(inputs.data, inputs.weight, device, flags.ranks, flags.split);
+  std::size_t workspace_bytes = 0;
+  for (const PlacedW4a16& shard : first.shards) workspace_bytes = std::max(workspace_bytes, shard.workspace_bytes());
+  const Scratchpad scratch(device, workspace_bytes);
+  Stream stream = scratch.stream.get();
+
+  progress.show("running");
+  const auto poison = [&] {
+    for (const PlacedW4a16& shard : first.shards) shard.y.poison(stream);
+  };
+  const std::optional<double> seconds = measure(
+      {device, stream, count, [&](int copy) { copies[copy].run(scratch.launch()); }}, {poison}, common, progress);
+  first.collect(inputs.data, stream);
+  return seconds;
+}
+
+void add_weight(Report& report, const QuantizedWeight& weight, const ShardedW4a16& placed, const W4a16Flags& flags) {
+  double count = 1;
+  for (const std::int64_t size : weight.sizes()) count *= static_cast<double>(size);
+  const double bits =
+      8 * total(placed, [](const PlacedW4a16& shard) { return shard.weight.bytes(); }) / std::max(count, 1.0);
+  report.add("weight", fmt::format("{} groups, packed in {:.3f} bits each", weight.groups(), bits),
+             {{"groups", weight.groups()}, {"bits", bits}});
+  if (flags.ranks == 1) return;
+  const char* split = flags.split == harness::WeightSplit::rows ? "rows" : "columns";
+  const Dims local = placed.shards.front().weight.sizes();
+  report.add("shards",
+             fmt::format("{} by {}, run in turn; the first has N={} K={}", flags.ranks, split, local[-2], local[-1]),
+             {{"ranks", flags.ranks}, {"split", split}, {"local_n", local[-2]}, {"local_k", local[-1]}});
+}
+
+}  // namespace
+
+int run_w4a16(const W4a16Flags& flags) {
+  const CommonFlags& common = flags.gemm.common;
+  if (flags.checkpoint && !flags.layer) return list_layers(Checkpoint(*flags.checkpoint), common.json);
+  const Device device = choose_devices(common.device, 1).front();
+  if (common.output) detail::require_writable(*common.output);
+
+  const W4a16Inputs inputs = load_w4a16(flags, device);
+  const harness::GemmData& data = inputs.data;
+  Progress progress;
+  progress.show("packing");
+  const ShardedW4a16 placed(data, inputs.weight, device, flags.ranks, flags.split);
+  const std::optional<double> seconds = run_and_time(placed, inputs, flags, device, progress);
+  progress.show("verifying");
+  const harness::Verdict verdict = verify(data, {}, {.eps = common.eps});
+  if (verdict.passed() && common.output) detail::write_safetensors(*common.output, {{"y", data.d.view()}});
+  progress.show("");
+
+  Report report;
+  add_product(report, "w4a16", data.spec);
+  report.add("device", describe(device), {{"devices", {describe(device)}}});
+  add_weight(report, inputs.weight, placed, flags);
+  const std::string kernel = placed.shards.front().kernel();
+  report.add("kernel", kernel, {{"kernel", kernel}});
+  if (seconds) add_speed(report, *seconds, data.spec.flops(), total(placed, std::mem_fn(&PlacedW4a16::bytes)));
+  return conclude(report, verdict, common.json);
+}
+
+}  // namespace tileweft::cli

@@ -1,0 +1,70 @@
+#include "tools/harness/attention/placed_attention.hpp"
+
+#include "attention/forward/plan.hpp"
+#include "cpu/tiles.hpp"
+
+namespace tileweft::harness {
+namespace {
+
+/// Copies between contiguous host arrays, of which the one that `packs` names has each sequence as [H, length, D].
+void repack(const Array& from, const Array& to, const std::vector<int>& starts, const Array& packs) {
+  for (std::size_t sequence = 0; sequence + 1 < starts.size(); ++sequence) {
+    const auto part = [&](const Array& array) {
+      Tensor view = array.view().slice(0, {starts[sequence], starts[sequence + 1]});
+      if (&array == &packs) view.strides = {view.sizes[2], view.sizes[0] * view.sizes[2], 1};
+      return detail::as_matrix(view);
+    };
+    detail::cpu::copy(part(from), part(to), host_threads());
+  }
+}
+
+Array blank_like(const Array& array) {
+  Array blank(Device::cpu(), array.view().dtype, array.view().sizes);
+  blank.poison();
+  return blank;
+}
+
+}  // namespace
+
+PlacedAttention::PlacedAttention(const AttentionData& data, Device device, const AttentionStorage& storage)
+    : packs_heads_(data.spec.is_varlen() && storage.packing == Packing::heads) {
+  const auto place = [&](const Array& host, Storage how = {}) {
+    return Array::copy_of(host.view(), device, host.view().dtype, how);
+  };
+  const auto place_input = [&](const Array& host, const AttentionSpec::Side& side) {
+    if (!packs_heads_) return place(host, storage.inputs);
+    const Array packed = blank_like(host);
+    repack(host, packed, side.starts, packed);
+    return place(packed, storage.inputs);
+  };
+  q = place_input(data.q, data.spec.queries);
+  k = place_input(data.k, data.spec.keys);
+  v = place_input(data.v, data.spec.keys);
+  o = Array(device, data.spec.out_dtype, data.o.view().sizes, storage.o);
+  lse = Array(device, DType::f32, data.lse.view().sizes,
+              {.line_padding = storage.o.line_padding, .margin = storage.o.margin});
+  if (data.sinks) sinks = place(*data.sinks);
+  if (data.cu_seqlens_q) cu_seqlens_q = place(*data.cu_seqlens_q);
+  if (data.cu_seqlens_k) cu_seqlens_k = place(*data.cu_seqlens_k);
+  options_ = options(data.spec.options, storage.packing);
+  poison();
+}
+
+void PlacedAttention::poison(Stream stream) const {
+  o.poison(stream);
+  lse.poison(stream);
+}
+
+void PlacedAttention::collect(const AttentionData& data, Stream stream) const {
+  lse.copy_to(data.lse.view(), stream);
+  o.copy_to(data.o.view(), stream);
+  if (!packs_heads_) return;
+  const Array packed = Array::copy_of(data.o.view(), Device::cpu(), data.spec.out_dtype);
+  repack(packed, data.o, data.spec.queries.starts, packed);
+}
+
+std::string PlacedAttention::kernel() const {
+  return detail::attention_kernel_for(q.view(), k.view(), v.view(), o.view(), options_);
+}
+
+}  // namespace tileweft::harness
