@@ -8,6 +8,7 @@ namespace {
 
 using namespace tileweft;
 using namespace tileweft::detail;
+using namespace tileweft::detail::dense;
 using namespace tileweft::harness;
 
 void time_shape(const std::string& name, const Queue& queue) {

@@ -8,6 +8,7 @@ namespace {
 
 using namespace tileweft;
 using namespace tileweft::detail;
+using namespace tileweft::detail::conv;
 using namespace tileweft::harness;
 
 WgradSpec parse_layer(std::string text) {

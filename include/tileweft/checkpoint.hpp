@@ -11,7 +11,7 @@
 
 namespace tileweft {
 
-namespace detail {
+namespace detail::quant {
 struct CheckpointState;
 }
 
@@ -72,7 +72,7 @@ class TILEWEFT_API Checkpoint {
   [[nodiscard]] ConstTensor tensor(const std::string& name) const;
 
  private:
-  std::shared_ptr<const detail::CheckpointState> state_;
+  std::shared_ptr<const detail::quant::CheckpointState> state_;
 };
 
 }  // namespace tileweft

@@ -13,7 +13,7 @@
 
 namespace tileweft {
 
-namespace detail {
+namespace detail::quant {
 struct WeightData;
 }
 
@@ -60,7 +60,7 @@ class TILEWEFT_API QuantizedWeight {
  public:
   /// Copies the tensors.
   explicit QuantizedWeight(const QuantizedTensors& tensors);
-  explicit QuantizedWeight(std::shared_ptr<const detail::WeightData> data) : data_(std::move(data)) {}
+  explicit QuantizedWeight(std::shared_ptr<const detail::quant::WeightData> data) : data_(std::move(data)) {}
 
   /// [N, K] or [L, N, K].
   [[nodiscard]] Dims sizes() const;
@@ -81,10 +81,10 @@ class TILEWEFT_API QuantizedWeight {
   /// version 1 are mirrored, which changes no value.
   [[nodiscard]] QuantizedTensors tensors() const;
 
-  [[nodiscard]] const detail::WeightData& data() const { return *data_; }
+  [[nodiscard]] const detail::quant::WeightData& data() const { return *data_; }
 
  private:
-  std::shared_ptr<const detail::WeightData> data_;
+  std::shared_ptr<const detail::quant::WeightData> data_;
 };
 
 /// One weight with the outputs of each in turn, so that layers with the same input run as one.

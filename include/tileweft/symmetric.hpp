@@ -7,7 +7,7 @@
 
 namespace tileweft {
 
-namespace detail {
+namespace detail::comm {
 struct SymmetricBlock;
 }
 
@@ -15,7 +15,7 @@ struct SymmetricBlock;
 /// its world. It is used again only once every rank has let go, so each need only wait for its own kernels first.
 class TILEWEFT_API Symmetric {
  public:
-  explicit Symmetric(std::shared_ptr<const detail::SymmetricBlock> block) : block_(std::move(block)) {}
+  explicit Symmetric(std::shared_ptr<const detail::comm::SymmetricBlock> block) : block_(std::move(block)) {}
 
   /// This rank's. Memory that was asked for in bytes is viewed as i32.
   [[nodiscard]] const Tensor& view() const;
@@ -29,7 +29,7 @@ class TILEWEFT_API Symmetric {
   }
 
  private:
-  std::shared_ptr<const detail::SymmetricBlock> block_;
+  std::shared_ptr<const detail::comm::SymmetricBlock> block_;
 };
 
 }  // namespace tileweft

@@ -12,7 +12,7 @@
 
 namespace tileweft {
 
-namespace detail {
+namespace detail::quant {
 struct PackedData;
 }
 
@@ -42,12 +42,12 @@ class TILEWEFT_API PackedWeight {
   /// Copies it back to the host.
   [[nodiscard]] QuantizedWeight unpack() const;
 
-  [[nodiscard]] const detail::PackedData& data() const { return *data_; }
+  [[nodiscard]] const detail::quant::PackedData& data() const { return *data_; }
 
  private:
   PackedWeight() = default;
 
-  std::shared_ptr<const detail::PackedData> data_;
+  std::shared_ptr<const detail::quant::PackedData> data_;
 };
 
 /// y = alpha * x * W^T + beta * c + bias. Each weight is rounded to the type of `x`, as is its scale before that; the

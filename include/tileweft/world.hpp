@@ -18,7 +18,7 @@
 
 namespace tileweft {
 
-namespace detail {
+namespace detail::comm {
 struct WorldState;
 }
 
@@ -127,10 +127,10 @@ class TILEWEFT_API World {
   void close();
 
  private:
-  friend detail::WorldState;
-  explicit World(std::unique_ptr<detail::WorldState> state);
+  friend detail::comm::WorldState;
+  explicit World(std::unique_ptr<detail::comm::WorldState> state);
 
-  std::unique_ptr<detail::WorldState> state_;
+  std::unique_ptr<detail::comm::WorldState> state_;
 };
 
 /// Runs `body` as one rank for each of `devices`, each on its own thread, and waits for them and their GPUs.

@@ -22,7 +22,7 @@ void run_ranks(const std::vector<Device>& devices, const std::function<void(Worl
   const int size = static_cast<int>(devices.size());
   // Set-up loads kernels and allocates heaps, which a deadline chosen for calls may not allow for.
   constexpr double least_set_up_seconds = 60;
-  detail::ThreadGroup group(size, std::max(detail::timeout_seconds(options), least_set_up_seconds));
+  detail::comm::ThreadGroup group(size, std::max(detail::comm::timeout_seconds(options), least_set_up_seconds));
   std::mutex mutex;
   std::exception_ptr first_error;
   const auto give_up = [&](int rank) {
@@ -35,7 +35,7 @@ void run_ranks(const std::vector<Device>& devices, const std::function<void(Worl
   const auto run = [&](int rank) {
     std::optional<World> world;
     // The body may have closed its world or moved it away, and then answers for it.
-    const auto has_world = [&] { return world && detail::WorldState::exists(*world); };
+    const auto has_world = [&] { return world && detail::comm::WorldState::exists(*world); };
     const auto attempt = [&](const auto& step) {
       try {
         step();
@@ -53,7 +53,7 @@ void run_ranks(const std::vector<Device>& devices, const std::function<void(Worl
     bodies.count_down();
     if (!has_world()) return;
     // Closing waits for the whole GPU, which must not come between the calls of other ranks that share it.
-    if (detail::WorldState::of(*world).shares_context) bodies.wait();
+    if (detail::comm::WorldState::of(*world).shares_context) bodies.wait();
     attempt([&] { world->close(); });
   };
 

@@ -5,7 +5,7 @@
 #include "tileweft/detail/ptx/thread.hpp"
 #include "tileweft/detail/waiter.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// A thread's access to the signals of one call. In every call, one warp of the grid `announce`s, at least one
 /// `meet`s, and each block ends with `finish`. Every wait ends at the world's deadline or at its failure. A
@@ -108,4 +108,4 @@ class Signals {
   std::uint64_t epoch_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

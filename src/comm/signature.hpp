@@ -6,7 +6,7 @@
 
 // Hashes that are the same in every process.
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// Every bit of the result depends on all of both.
 constexpr std::uint64_t with_fact(std::uint64_t hash, std::uint64_t fact) {
@@ -26,4 +26,4 @@ constexpr std::uint64_t signature_of(std::string_view text) {
   return hash;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -4,7 +4,7 @@
 
 #include "tileweft/tensor.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// The rule of `shard_range`, and its inverse. Kernels use it with `int`.
 template <class Integer>
@@ -31,4 +31,4 @@ class Split {
   Integer longer_ = 0;  ///< Shards that hold one item more than `base_`.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -9,7 +9,7 @@
 #include "comm/collectives/barrier.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 std::string describe(const Failure& failure, double timeout_seconds) {
@@ -40,25 +40,6 @@ std::string describe(const Failure& failure, double timeout_seconds) {
 }
 
 }  // namespace
-
-std::string_view name_of(Operation operation) {
-  constexpr std::array<std::string_view, static_cast<int>(Operation::user_kernel) + 1> names{"all_gather",
-                                                                                             "reduce_scatter",
-                                                                                             "all_reduce",
-                                                                                             "broadcast",
-                                                                                             "barrier",
-                                                                                             "all_gather_gemm",
-                                                                                             "gemm_reduce_scatter",
-                                                                                             "all_gather_k_gemm",
-                                                                                             "gemm_all_scatter",
-                                                                                             "gemm_all_reduce",
-                                                                                             "w4a16_gemm_all_reduce",
-                                                                                             "decode",
-                                                                                             "allocate",
-                                                                                             "World",
-                                                                                             "a kernel"};
-  return names.at(static_cast<int>(operation));
-}
 
 // Every call asks, so it must cost less than getpid does.
 int fork_depth() {
@@ -121,4 +102,4 @@ void WorldState::poison(const Failure& failure) const {
   }
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -15,11 +15,10 @@
 #include "comm/nccl/transport.hpp"
 #include "comm/trace.hpp"
 #include "runtime/device.hpp"
+#include "runtime/text.hpp"
 #include "tileweft/world.hpp"
 
-namespace tileweft::detail {
-
-std::string_view name_of(Operation operation);
+namespace tileweft::detail::comm {
 
 /// How many forks lie between this process and the first that asked.
 int fork_depth();
@@ -80,4 +79,4 @@ void check_rank(int rank, int size);
 std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes,
                                        const WorldOptions& options, const std::string& host = "");
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

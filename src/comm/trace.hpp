@@ -4,7 +4,7 @@
 
 // A record of what the warps of the GEMMs across ranks spend their time on.
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 enum class Activity : std::uint8_t {
   compute,
@@ -32,4 +32,4 @@ struct Trace {
   int capacity = 0;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -13,7 +13,7 @@
 
 namespace tileweft {
 
-using detail::WorldState;
+using detail::comm::WorldState;
 
 namespace {
 
@@ -41,7 +41,7 @@ Range shard_range(std::int64_t size, int rank, int ranks) {
     detail::fail(ErrorKind::invalid_argument, "shard_range: there is no shard {} of {} in a size of {}", rank, ranks,
                  size);
   }
-  return detail::Split(size, ranks).range(rank);
+  return detail::comm::Split(size, ranks).range(rank);
 }
 
 std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks) {
@@ -56,30 +56,33 @@ std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks) {
   std::size_t bytes = 0;
   for (const detail::Matrix& slot :
        {row_slot(whole, ranks), row_slot(whole.transposed(), ranks), column_slot(whole, ranks)}) {
-    const detail::Matrix flat = detail::flat_slots(dtype, 1, slot.batches * slot.rows * slot.columns);
+    const detail::Matrix flat = detail::comm::flat_slots(dtype, 1, slot.batches * slot.rows * slot.columns);
     bytes = std::max({bytes, padded_bytes(slot), padded_bytes(flat)});
   }
   return ranks * bytes;
 }
 
 World::World(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes, const WorldOptions& options)
-    : state_(detail::join_world(rank, size, device, all_gather_bytes, options)) {}
+    : state_(detail::comm::join_world(rank, size, device, all_gather_bytes, options)) {}
 
 World::World(std::unique_ptr<WorldState> state) : state_(std::move(state)) {}
 
 World World::meet(std::string_view name, int rank, int size, Device device, const WorldOptions& options) {
-  return World(detail::meet_by_name(name, rank, size, device, options));
+  return World(detail::comm::meet_by_name(name, rank, size, device, options));
 }
 
-std::optional<Launcher> Launcher::from_environment() { return detail::find_launcher(detail::from_this_process); }
+std::optional<Launcher> Launcher::from_environment() {
+  return detail::comm::find_launcher(detail::comm::from_this_process);
+}
 
 World World::from_environment(std::optional<Device> device, const WorldOptions& options) {
-  const detail::Placement placement = detail::find_launcher(detail::from_this_process).value_or(detail::Placement{});
+  const detail::comm::Placement placement =
+      detail::comm::find_launcher(detail::comm::from_this_process).value_or(detail::comm::Placement{});
   if (!device) {
     const int gpus = detail::driver::gpu_count();
     device = gpus == 0 ? Device::cpu() : Device::cuda(placement.local_rank % gpus);
   }
-  return World(detail::meet_as_launched(placement, *device, options));
+  return World(detail::comm::meet_as_launched(placement, *device, options));
 }
 
 World::World(World&& other) noexcept = default;

@@ -10,7 +10,7 @@
 #include "planning/mainloop_plan.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 /// More slices are chosen only while their partial sums stay within this.
@@ -140,4 +140,4 @@ WgradChoice choose_wgrad(const WgradShape& shape, const GpuModel& gpu) {
   return shape == whole ? best : quickest(shape, gpu, padded_bytes(partials_of(best, whole)));
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

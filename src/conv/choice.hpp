@@ -10,7 +10,7 @@
 
 // The ways to run a weight gradient, and which is quickest. These are pure functions.
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 /// All that the choice depends on.
 struct WgradShape {
@@ -45,4 +45,4 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
 /// On fewer SMs than the GPU has, it needs no more workspace than on all.
 WgradChoice choose_wgrad(const WgradShape& shape, const GpuModel& gpu);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -7,7 +7,7 @@
 #include "conv/params.hpp"
 #include "planning/slowest.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 double portable_step(const Tiling& tiling) { return 0.35 + 0.0045 * tiling.columns; }
@@ -52,4 +52,4 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   return 1.50 + slowest_of({compute, memory, l2}) + 0.0714 * l2 + store + (partial_bytes > 0 ? sum : 0);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -8,7 +8,7 @@
 #include "cpu/vectorized.hpp"
 #include "runtime/numbers.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 void wgrad_on_cpu(const WgradProblem& problem, int threads) {
   const Matrix shape{.batches = problem.groups, .rows = problem.group_filters(), .columns = problem.filter_size()};
@@ -35,4 +35,4 @@ void wgrad_on_cpu(const WgradProblem& problem, int threads) {
   });
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -2,8 +2,8 @@
 
 #include "conv/problem.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 void wgrad_on_cpu(const WgradProblem& problem, int threads);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -6,7 +6,7 @@
 
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 std::string DepthwiseForm::kernel(DType type) const {
   return fmt::format("depthwise_wgrad_{}_{}", name_of(type), taps);
@@ -45,4 +45,4 @@ std::optional<DepthwiseWork> depthwise_work_of(const WgradProblem& problem, int 
                        .rows = Divisor(problem.h.positions())};
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

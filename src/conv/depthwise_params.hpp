@@ -5,7 +5,7 @@
 #include "conv/geometry.hpp"
 #include "runtime/matrix.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 /// A thread sums one row of the filters of a few neighbouring channels. Both extents are compiled in.
 struct DepthwiseForm {
@@ -43,4 +43,4 @@ struct DepthwiseParams {
   Matrix partials;  ///< [slices, taps, channels]
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -3,7 +3,7 @@
 #include <compare>
 #include <cstdint>
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 /// How a filter moves along one axis of an image.
 struct ConvAxis {
@@ -25,4 +25,4 @@ struct ConvAxis {
   friend auto operator<=>(const ConvAxis&, const ConvAxis&) = default;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -6,7 +6,7 @@
 #include "copy/copy.hpp"
 #include "planning/mainloop_plan.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 /// As many as fill a box, and so that every bundle starts at a multiple of 16 bytes.
@@ -210,4 +210,4 @@ ImagePrefetch prefetch_of(const ImageOperand& operand, std::int64_t pixels) {
   return {operand.source, Divisor(lines), operand.staged_bytes() > 0 ? 0 : static_cast<int>(pixels * lines)};
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -8,7 +8,7 @@
 
 // How x and dy become operands that the copy engine can load.
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 struct ImageOperand {
   Stack source;
@@ -62,4 +62,4 @@ ImageParams params_of(const ImageOperand& operand);
 /// For that many pixels, over all slices.
 ImagePrefetch prefetch_of(const ImageOperand& operand, std::int64_t pixels);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -5,7 +5,7 @@
 
 // What the host and the kernels of a weight gradient agree on.
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 /// The copy engine loads *boxes* of this many pixels by this many channels.
 inline constexpr int box_side = 64;
@@ -120,4 +120,4 @@ struct SumSlicesParams {
   Scatter scatter;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -3,7 +3,7 @@
 #include "conv/depthwise.hpp"
 #include "runtime/memo.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 /// As [groups, filters, weights], if the strides allow.
@@ -114,4 +114,4 @@ WgradPlan plan_wgrad(const WgradProblem& problem, const Queue& queue, WorkspaceL
   return plan_wgrad(problem, choice, queue.processors, queue.tier(), workspace);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -8,7 +8,7 @@
 #include "conv/depthwise_params.hpp"
 #include "conv/operands.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 struct WgradPlan {
   std::string kernel;
@@ -41,4 +41,4 @@ void run_wgrad(const Queue& queue, const WgradPlan& plan, const WgradProblem& pr
 std::pair<std::string, int> wgrad_kernel_for(const ConstTensor& x, const ConstTensor& dy, const Tensor& dw,
                                              const WgradOptions& options);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

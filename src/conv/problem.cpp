@@ -4,7 +4,7 @@
 
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 /// Sizes, padding and reach are then added up in 32 bits.
@@ -105,4 +105,4 @@ WgradProblem check_wgrad(Arguments& arguments, const ConstTensor& x, const Const
   return problem;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -6,7 +6,7 @@
 #include "runtime/args/arguments.hpp"
 #include "tileweft/conv.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 /// Each `Stack` has the four dimensions of its tensor, in order.
 struct WgradProblem {
@@ -35,4 +35,4 @@ Dims wgrad_dy_sizes(std::string_view operation, const Dims& x, const Dims& dw, c
 WgradProblem check_wgrad(Arguments& arguments, const ConstTensor& x, const ConstTensor& dy, const Tensor& dw,
                          const WgradOptions& options);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

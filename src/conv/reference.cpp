@@ -2,7 +2,7 @@
 
 #include "runtime/numbers.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 template <class Term>
@@ -40,4 +40,4 @@ std::byte* weight_at(const Stack& weights, int filter, int weight) {
   return weights[filter].at(tap / weights.first.rows, tap % weights.first.rows, weight % weights.first.columns);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -5,7 +5,7 @@
 // The definition of a weight gradient, as a GEMM: weight j of a filter is the sum over pixels of its term of dy times
 // its term of x. All tensors are on the host.
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 /// Each writes the terms of some pixels, which are counted through the positions of all images.
 void dy_terms(const WgradProblem& problem, int filter, Range pixels, float* terms);
@@ -14,4 +14,4 @@ void x_terms(const WgradProblem& problem, int group, int weight, Range pixels, f
 /// Where a filter's weight lies in dw or c.
 std::byte* weight_at(const Stack& weights, int filter, int weight);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

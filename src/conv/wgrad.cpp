@@ -8,7 +8,7 @@
 #include "tileweft/conv.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::conv {
 namespace {
 
 constexpr std::string_view operation = "conv2d_wgrad";
@@ -181,19 +181,20 @@ std::pair<std::string, int> wgrad_kernel_for(const ConstTensor& x, const ConstTe
   return {call.plan->kernel, call.plan->choice.slices};
 }
 
-}  // namespace detail
+}  // namespace detail::conv
 
 void conv2d_wgrad(const ConstTensor& x, const ConstTensor& dy, const Tensor& dw, const WgradOptions& options,
                   const Launch& launch) {
-  const detail::WgradCall call(x, dy, dw, options, launch);
+  const detail::conv::WgradCall call(x, dy, dw, options, launch);
   if (!call.plan) return wgrad_on_cpu(call.problem, call.queue.processors);
-  const detail::Memory workspace = claim_workspace(detail::operation, call.workspace, launch.workspace, call.queue);
+  const detail::Memory workspace =
+      claim_workspace(detail::conv::operation, call.workspace, launch.workspace, call.queue);
   run_wgrad(call.queue, *call.plan, call.problem, workspace.get());
 }
 
 std::size_t conv2d_wgrad_workspace_bytes(const ConstTensor& x, const ConstTensor& dy, const Tensor& dw,
                                          const WgradOptions& options) {
-  return detail::WgradCall(x, dy, dw, options, {}).workspace.bytes();
+  return detail::conv::WgradCall(x, dy, dw, options, {}).workspace.bytes();
 }
 
 }  // namespace tileweft

@@ -121,7 +121,7 @@ TEST_F(WorldsOnAGpu, ReportALastCallThatFailsOnAnotherStream) {
 TEST_P(Worlds, ShareOneRanksSetUpErrorWithAll) {
   const auto expect_on_both = [](const WorldOptions& second, const std::string& words, ErrorKind kind,
                                  const WorldOptions& first = patient) {
-    detail::ThreadGroup group(2, 1000);
+    detail::comm::ThreadGroup group(2, 1000);
     const auto join = [&](int rank) {
       const auto meet = [&](auto mine, auto all) { group.all_gather(rank, mine, all); };
       return refuses([&] { const World world(rank, 2, device(), meet, rank == 0 ? first : second); }, words, kind);
@@ -148,7 +148,7 @@ TEST_P(Worlds, CanBeMoved) {
 }
 
 TEST(ThreadGroup, NamesARankThatNeverJoins) {
-  detail::ThreadGroup group(2, 0.01);
+  detail::comm::ThreadGroup group(2, 0.01);
   EXPECT_TRUE(refuses([&] { group.all_gather(0); }, "rank 0 waited 0.01 s for rank 1", failed));
   EXPECT_TRUE(refuses([&] { group.all_gather(1); }, "for rank 1", failed));
 }

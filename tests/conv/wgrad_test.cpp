@@ -13,6 +13,7 @@ namespace tileweft::test {
 namespace {
 
 using namespace detail;
+using namespace detail::conv;
 
 TILEWEFT_SUITE_ON_EACH_DEVICE(Wgrad);
 using WgradKernels = OnGpu;

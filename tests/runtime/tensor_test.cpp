@@ -31,7 +31,7 @@ TEST(ShardRange, GivesTheFirstRanksOneMore) {
 TEST(ShardRange, IsInvertedByOwner) {
   for (int size = 0; size < 40; ++size) {
     for (int ranks = 1; ranks < 10; ++ranks) {
-      const detail::Split split(size, ranks);
+      const detail::comm::Split split(size, ranks);
       ASSERT_EQ(split.end(ranks - 1), size);
       for (int index = 0; index < size; ++index) {
         const Range shard = shard_range(size, split.owner(index), ranks);

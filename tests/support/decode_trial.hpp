@@ -66,7 +66,7 @@ struct DecodeTrial {
   /// On one device, with a workspace full of NaN.
   [[nodiscard]] testing::AssertionResult computes(int sm_limit = 0) const {
     const PlacedDecode& own = ranks.front();
-    const detail::Needs needs = own.needs();
+    const detail::distributed::Needs needs = own.needs();
     const Array workspace(own.q.view().device, DType::f16, {static_cast<std::int64_t>(needs.workspace_bytes / 2)},
                           {.margin = 13});
     workspace.poison();

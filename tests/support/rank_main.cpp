@@ -42,13 +42,13 @@ int main(int argc, char** argv) try {
 
   // Starting CUDA takes longer than the deadline.
   static_cast<void>(detail::processor_count(device));
-  detail::Mesh(detail::Token(name + " ready"), rank, size, 100).all_gather({});
+  detail::comm::Mesh(detail::comm::Token(name + " ready"), rank, size, 100).all_gather({});
   if (rank == victim && signal == 0) return 0;
 
   const auto start = std::chrono::steady_clock::now();
   try {
     if (rank == victim && while_joining) {
-      const detail::Mesh mesh(detail::Token(name), rank, size, 100);
+      const detail::comm::Mesh mesh(detail::comm::Token(name), rank, size, 100);
       std::raise(signal);
     }
     World world = World::meet(name, rank, size, device, brief);

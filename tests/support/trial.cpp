@@ -58,7 +58,7 @@ GemmSpec Dice::other_type_spec(int most_rows, int most_depth) {
 Sharding Dice::sharding(int ranks, bool has_atomics) {
   Sharding sharding{
       .schedule = all_schedules.at(between(0, all_schedules.size() - 1)), .ranks = ranks, .f32_partials = flip()};
-  const std::span strategies = detail::strategies_of(sharding.operation());
+  const std::span strategies = detail::distributed::strategies_of(sharding.operation());
   sharding.strategy = strategies[between(0, static_cast<int>(strategies.size()) - 1)];
   if (sharding.strategy == Strategy::atomic && !has_atomics) sharding.strategy = Strategy::automatic;
   return sharding;

@@ -128,7 +128,7 @@ void add_bytes(CLI::App& command, std::optional<std::int64_t>& bytes, std::int64
 /// Those that attention and decode share. The texts give their defaults.
 void add_head_flags(CLI::App& command, AttentionFlags& flags, const std::array<std::string, 4>& defaults) {
   constexpr std::int64_t zero = 0;
-  constexpr std::int64_t widest = detail::max_head_size;
+  constexpr std::int64_t widest = detail::attention::max_head_size;
   constexpr float largest = std::numeric_limits<float>::max();
   AttentionOptions& options = flags.options;
   add_number(command, "--batch", flags.batch, zero, detail::max_extent, "Sequences");

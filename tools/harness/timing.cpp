@@ -55,8 +55,8 @@ std::vector<double> Sampler::time(const std::function<void()>& enqueue, int call
   own.end = Clock::now();
   if (is_over_nccl) own = {{}, Clock::time_point(own.end - own.start)};  // Machines share no clock.
 
-  std::vector all =
-      workload_.world == nullptr ? std::vector{own} : gather_on_host(detail::WorldState::of(*workload_.world), own);
+  std::vector all = workload_.world == nullptr ? std::vector{own}
+                                               : gather_on_host(detail::comm::WorldState::of(*workload_.world), own);
   all.push_back({std::ranges::min(all, {}, &Interval::start).start, std::ranges::max(all, {}, &Interval::end).end});
   std::vector<double> seconds;
   seconds.reserve(all.size());
@@ -64,7 +64,7 @@ std::vector<double> Sampler::time(const std::function<void()>& enqueue, int call
   return seconds;
 }
 
-void meet_hosts(const World& world) { meet_on_host(detail::WorldState::of(world)); }
+void meet_hosts(const World& world) { meet_on_host(detail::comm::WorldState::of(world)); }
 
 std::vector<double> median_seconds(const Workload& workload, Repeats repeats) {
   if (repeats.samples == 0) return {};

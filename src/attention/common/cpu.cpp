@@ -12,7 +12,7 @@
 #include "cpu/vectorized.hpp"
 #include "runtime/numbers.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 constexpr int tile_rows = 128;
@@ -132,4 +132,4 @@ void attention_on_cpu(const AttentionProblem& problem, int threads) {
   });
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

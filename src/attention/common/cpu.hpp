@@ -2,8 +2,8 @@
 
 #include "attention/common/problem.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 void attention_on_cpu(const AttentionProblem& problem, int threads);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -7,7 +7,7 @@
 
 // Where sequences lie, and which keys a query sees. The host and the kernels share these rules.
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// The tokens of one sequence, among those of its layer.
 struct Span {
@@ -97,4 +97,4 @@ struct Band {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

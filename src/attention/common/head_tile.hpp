@@ -6,7 +6,7 @@
 #include "tileweft/detail/ptx/async_copy.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Starts bringing a row of `source` into L2, unless it is null.
 template <int Columns>
@@ -94,4 +94,4 @@ struct HeadTile {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -7,7 +7,7 @@
 
 // Results over some of the keys: how they are merged, and how a row is finished. All of it is for one thread.
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// What a row's sums are multiplied by, and its log-sum-exp.
 struct RowEnd {
@@ -144,4 +144,4 @@ struct Partial {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -7,7 +7,7 @@
 
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 /// Tiles are numbered with 32 bits, and have at least this many rows.
@@ -219,4 +219,4 @@ AttentionProblem check_attention(Arguments& arguments, const ConstTensor& q, con
   return problem;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

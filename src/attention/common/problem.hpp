@@ -8,7 +8,7 @@
 #include "tileweft/attention.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 inline constexpr int max_head_size = 256;
 
@@ -51,4 +51,4 @@ Stack heads_of(Arguments& arguments, std::string_view name, const ConstTensor& t
 Dims lse_sizes(const Dims& sizes);
 Matrix check_lse(Arguments& arguments, const Tensor& lse, const Dims& q_sizes);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -7,7 +7,7 @@
 #include "cpu/tiles.hpp"
 #include "runtime/numbers.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
@@ -87,4 +87,4 @@ AttentionReference::Row AttentionReference::row(int query) const {
   return row;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

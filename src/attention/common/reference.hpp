@@ -4,7 +4,7 @@
 
 #include "attention/common/problem.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// The definition of attention, in fp64, for one head of one sequence of a problem on the host.
 class AttentionReference {
@@ -37,4 +37,4 @@ class AttentionReference {
   double sink_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

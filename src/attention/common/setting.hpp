@@ -2,7 +2,7 @@
 
 #include "attention/common/geometry.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Turns products into the exponents of 2 whose powers are the weights: `factor` times the product, after `prepare`.
 struct ScoreParams {
@@ -31,4 +31,4 @@ struct AttentionSetting {
   [[nodiscard]] constexpr int key_head(int head) const { return head / (queries.heads / keys.heads); }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -15,7 +15,7 @@
 // The softmax of a warp's 16 rows, a block of keys at a time. Scores are laid out as a `Slab`'s sums: score i is in the
 // lane's row i / 2 % 2, and four neighbouring lanes share a row. All of it is warp-wide.
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 inline constexpr float infinity = std::numeric_limits<float>::infinity();
 
@@ -178,4 +178,4 @@ class Softmax {
   RowPair offset_{infinity, infinity};
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -4,7 +4,7 @@
 #include "attention/kv_cache/problem.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::attention {
 namespace {
 
 /// A call, checked and planned.
@@ -32,17 +32,17 @@ std::string decode_kernel_for(const ConstTensor& q, const ConstTensor& k, const 
   return DecodeCall(q, k, v, o, options, {}).plan.kernel();
 }
 
-}  // namespace detail
+}  // namespace detail::attention
 
 void decode(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
             const DecodeOptions& options, const Launch& launch) {
-  const detail::DecodeCall call(q, k, v, o, options, launch);
+  const detail::attention::DecodeCall call(q, k, v, o, options, launch);
   call.plan.run(call.problem, claim_workspace("decode", call.workspace, launch.workspace, call.queue).get());
 }
 
 std::size_t decode_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                                    const DecodeOptions& options) {
-  return detail::DecodeCall(q, k, v, o, options, {}).workspace.bytes();
+  return detail::attention::DecodeCall(q, k, v, o, options, {}).workspace.bytes();
 }
 
 }  // namespace tileweft

@@ -14,7 +14,7 @@
 // at once: some tiles of those rows, for some neighbouring heads of one sequence. It does so in *steps* of 32 keys. The
 // keys and values of one head in one step are a *slab*.
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// What a kernel is compiled for, beside its type. Smaller heads are padded with zeros as they load.
 struct DecodeForm {
@@ -127,4 +127,4 @@ struct DecodeParams {
   SharedPieces* shared_pieces;  ///< Of each block, unless the form `merges_beside`.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -5,7 +5,7 @@
 
 #include "attention/common/cpu.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 /// The kernel counts steps with 32 bits.
@@ -105,4 +105,4 @@ void DecodePlan::run(const AttentionProblem& problem, std::byte* workspace) cons
   if (!problem.empty()) attention_on_cpu(problem, queue_.processors);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -4,7 +4,7 @@
 #include "attention/forward/plan.hpp"
 #include "tileweft/decode.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// More queries than this in a sequence run on the attention kernel.
 inline constexpr int most_decode_tokens = 16;
@@ -39,4 +39,4 @@ class DecodePlan {
 std::string decode_kernel_for(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                               const DecodeOptions& options);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

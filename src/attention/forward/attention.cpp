@@ -7,7 +7,7 @@
 #include "runtime/counters.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::attention {
 namespace {
 
 /// The same elements, with layers for batches and batches for layers.
@@ -100,17 +100,17 @@ std::string attention_kernel_for(const ConstTensor& q, const ConstTensor& k, con
   return AttentionCall(q, k, v, o, options, {}).plan.kernel;
 }
 
-}  // namespace detail
+}  // namespace detail::attention
 
 void attention(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                const AttentionOptions& options, const Launch& launch) {
-  const detail::AttentionCall call(q, k, v, o, options, launch);
+  const detail::attention::AttentionCall call(q, k, v, o, options, launch);
   call.run(claim_workspace("attention", call.workspace, launch.workspace, call.queue).get());
 }
 
 std::size_t attention_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                                       const AttentionOptions& options) {
-  return detail::AttentionCall(q, k, v, o, options, {}).workspace.bytes();
+  return detail::attention::AttentionCall(q, k, v, o, options, {}).workspace.bytes();
 }
 
 }  // namespace tileweft

@@ -10,7 +10,7 @@
 
 // What the host and the attention kernels agree on.
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// What a kernel is compiled for, beside its type. Smaller heads are padded with zeros as they load.
 struct AttentionForm {
@@ -79,4 +79,4 @@ struct AttentionParams {
   CachedKeys cache;  ///< For a form that reads one, in place of `k` and `v`.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

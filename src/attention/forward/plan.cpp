@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 std::span<const AttentionForm> forms_of(Tier tier, bool reads_cache) {
@@ -78,4 +78,4 @@ AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler
           .staged_at = {stage(problem.q), stage(problem.k), stage(problem.v)}};
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

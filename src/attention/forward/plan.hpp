@@ -8,7 +8,7 @@
 #include "attention/forward/params.hpp"
 #include "runtime/memory.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 struct AttentionPlan {
   std::string kernel;
@@ -43,4 +43,4 @@ void run_attention(const Queue& queue, const AttentionPlan& plan, const Attentio
 std::string attention_kernel_for(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                                  const AttentionOptions& options);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -7,7 +7,7 @@
 #include "runtime/text.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::attention {
 namespace {
 
 void require_fit(const Arguments& arguments, std::string_view name, const ConstTensor& added, const Tensor& cache) {
@@ -52,11 +52,12 @@ void append_on_cpu(const Arguments& arguments, const Cache& cache, const Stack& 
 }
 
 }  // namespace
-}  // namespace detail
+}  // namespace detail::attention
 
 void append_to_cache(const ConstTensor& new_k, const ConstTensor& new_v, const ConstTensor& cache_seqlens,
                      const Tensor& k, const Tensor& v, const AppendOptions& options, const Launch& launch) {
   using namespace detail;
+  using namespace detail::attention;
   Arguments arguments("append_to_cache", k.device, "k");
   require_fit(arguments, "k", new_k, k);
   require_fit(arguments, "v", new_v, v);

@@ -4,7 +4,7 @@
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 struct Append : StreamingKernel {
@@ -50,4 +50,4 @@ struct Append : StreamingKernel {
 const KernelTable table{describe<Append>("append_to_cache")};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

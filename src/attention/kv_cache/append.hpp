@@ -2,7 +2,7 @@
 
 #include "attention/kv_cache/cache.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// A warp copies one head of one new token.
 struct AppendParams {
@@ -13,4 +13,4 @@ struct AppendParams {
   std::int64_t rows;  ///< Over all sequences, tokens and heads.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

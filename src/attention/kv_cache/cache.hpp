@@ -2,7 +2,7 @@
 
 #include "attention/common/geometry.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// A matrix of i32, in the form that a kernel indexes most quickly.
 struct Integers {
@@ -82,4 +82,4 @@ struct CachedKeys : Cache {
   RowSource v;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -3,9 +3,9 @@
 #include "attention/kv_cache/cache.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail::warp {
+namespace tileweft::detail::attention {
 
-/// Whether the table gives a page to each of those keys of a sequence.
+/// Warp-wide: whether the table gives a page to each of those keys of a sequence.
 TILEWEFT_DEVICE bool has_pages(const Cache& cache, int sequence, Range keys) {
   const Range entries = cache.entries(keys);
   int missing = 0;
@@ -15,4 +15,4 @@ TILEWEFT_DEVICE bool has_pages(const Cache& cache, int sequence, Range keys) {
   return ptx::all_lanes(missing == 0);
 }
 
-}  // namespace tileweft::detail::warp
+}  // namespace tileweft::detail::attention

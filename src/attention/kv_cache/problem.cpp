@@ -2,7 +2,7 @@
 
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 Matrix check_lengths(Arguments& arguments, const ConstTensor& lengths, int sequences, CachePart part) {
@@ -97,4 +97,4 @@ AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const 
   return problem;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

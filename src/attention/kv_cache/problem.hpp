@@ -5,7 +5,7 @@
 
 // The checks of calls that read or write a cache.
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// The place of a cache among those that hold the same sequences.
 struct CachePart {
@@ -25,4 +25,4 @@ void require_pages(const Arguments& arguments, const Cache& cache, int sequence,
 AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                               const Tensor& o, const DecodeOptions& options, CachePart part = {});
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -14,7 +14,7 @@
 #include "tileweft/decode.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::attention {
 namespace {
 
 constexpr std::int64_t most_parts = 4096;
@@ -84,11 +84,12 @@ void merge_parts(const Queue& queue, MergeParams params) {
   queue.launch("merge_attention", StreamingKernel::grid_for(blocks, queue.processors), params);
 }
 
-}  // namespace detail
+}  // namespace detail::attention
 
 void merge_attention(const ConstTensor& outputs, const ConstTensor& lses, const Tensor& o,
                      const MergeAttentionOptions& options, const Launch& launch) {
   using namespace detail;
+  using namespace detail::attention;
   Arguments arguments("merge_attention", o.device, "o");
   if (o.sizes.size() != 3 && o.sizes.size() != 4)
     arguments.reject("o is {}, but must be [batch, length, heads, head size] or [tokens, heads, head size]",

@@ -3,7 +3,7 @@
 #include "kernels/describe.hpp"
 #include "kernels/streaming.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 struct Merge : StreamingKernel {
@@ -45,4 +45,4 @@ struct Merge : StreamingKernel {
 const KernelTable table{describe<Merge>("merge_attention")};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -3,7 +3,7 @@
 #include "attention/common/setting.hpp"
 #include "runtime/device.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Results over separate keys, which lie at regular steps.
 struct MergeParams {
@@ -27,4 +27,4 @@ struct MergeParams {
 /// On either back end.
 void merge_parts(const Queue& queue, MergeParams params);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

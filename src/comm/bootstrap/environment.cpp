@@ -7,7 +7,7 @@
 #include "comm/bootstrap/lineage.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 /// Those of the variables that are set, with their values.
@@ -128,4 +128,4 @@ std::optional<Placement> find_launcher(const Environment& environment) {
   return std::nullopt;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

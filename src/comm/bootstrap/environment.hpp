@@ -6,7 +6,7 @@
 
 #include "tileweft/world.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// A variable's value, or "" if it is unset.
 using Environment = std::function<std::string(const std::string& name)>;
@@ -22,4 +22,4 @@ struct Placement : Launcher {
 /// Throws if the variables make no sense.
 std::optional<Placement> find_launcher(const Environment& environment);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -9,7 +9,7 @@
 #include "comm/state.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 /// Runs `step` and gathers its result from every rank. If it throws on any, the first such error is thrown on all,
@@ -157,4 +157,4 @@ std::unique_ptr<WorldState> join_world(int rank, int size, Device device, const 
   return state;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -8,7 +8,7 @@
 #include <fstream>
 #include <sstream>
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 bool was_started_with(const Process& process, const std::string& setting) {
@@ -54,4 +54,4 @@ std::optional<Origin> origin_of(const std::string& name, const std::string& valu
   return Origin{*launcher, *std::prev(launcher)};
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

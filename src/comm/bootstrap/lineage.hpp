@@ -9,7 +9,7 @@
 
 // The processes that started this one, as /proc tells of them.
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 struct Process {
   pid_t id;
@@ -31,4 +31,4 @@ struct Origin {
 /// this process was not started with it either.
 std::optional<Origin> origin_of(const std::string& name, const std::string& value);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

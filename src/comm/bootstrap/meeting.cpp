@@ -11,7 +11,7 @@
 #include "comm/bootstrap/sockets/mesh.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 /// Ranks that met over Unix sockets share a network namespace.
@@ -116,4 +116,4 @@ std::unique_ptr<WorldState> meet_as_launched(const Placement& placement, Device 
   return join([&](auto mine, auto all) { hub.all_gather(mine, all); }, hub.own_host());
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

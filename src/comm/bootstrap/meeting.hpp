@@ -8,7 +8,7 @@
 
 // How ranks that have no callback find each other, and nobody else.
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 std::unique_ptr<WorldState> meet_by_name(std::string_view name, int rank, int size, Device device,
                                          const WorldOptions& options);
@@ -16,4 +16,4 @@ std::unique_ptr<WorldState> meet_by_name(std::string_view name, int rank, int si
 /// Throws if nothing tells the job from others.
 std::unique_ptr<WorldState> meet_as_launched(const Placement& placement, Device device, const WorldOptions& options);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -18,7 +18,7 @@
 #include "runtime/fail.hpp"
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 /// A positive number, or nothing if the variable is unset or empty.
@@ -182,4 +182,4 @@ Transport choose_transport(std::span<const Member> members, std::span<const Reac
   return Transport::nccl;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -11,7 +11,7 @@
 
 // Whether a set of ranks can form a world. Every rank judges the same roster, so all reach the same verdict.
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// What a rank tells the others about itself.
 struct Member {
@@ -62,4 +62,4 @@ Reach find_reach(const Member& own, std::span<const Member> members, const Topol
 /// Throws if the transport that they ask for, or need, will not do for them. `reaches` are every rank's.
 Transport choose_transport(std::span<const Member> members, std::span<const Reach> reaches);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -4,7 +4,7 @@
 
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 void ThreadGroup::all_gather(int rank, std::span<const std::byte> mine, std::span<std::byte> all) {
   std::unique_lock lock(mutex_);
@@ -33,4 +33,4 @@ void ThreadGroup::leave(int rank) {
   changed_.notify_all();
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// Where the threads of one process meet, as ranks.
 class ThreadGroup {
@@ -34,4 +34,4 @@ class ThreadGroup {
   std::string failure_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 std::uint64_t random_number() {
   std::random_device entropy;
@@ -70,4 +70,4 @@ std::uint64_t Token::proof(const Greeting& greeting, std::uint64_t challenge) co
                                 static_cast<std::uint64_t>(greeting.size)});
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -15,7 +15,7 @@
 //
 // Neither side sends anything else until it has checked the other's proof.
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 std::uint64_t random_number();
 
@@ -51,4 +51,4 @@ class Token {
   std::array<std::uint64_t, 2> key_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 using namespace std::chrono_literals;
 
@@ -36,4 +36,4 @@ void Watcher::watch(const std::stop_token& stop) {
   mesh_.hang_up();
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -8,7 +8,7 @@
 #include "comm/bootstrap/sockets/mesh.hpp"
 #include "tileweft/detail/segment.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// A thread that keeps watch over ranks that are processes. It marks those that have ended, so that a wait for one
 /// need not last until the deadline, and notes those that have stopped, so that the right one is blamed.
@@ -31,4 +31,4 @@ class Watcher {
   std::jthread thread_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -4,7 +4,7 @@
 
 #include "comm/heap/host_meeting.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 /// The protocol of `Signals`, for ranks on the CPU.
@@ -59,4 +59,4 @@ void pass_barrier(const WorldState& world, const Queue& queue, const Barrier& ba
   if (barrier.kind != Barrier::Kind::opening) host.finish();
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

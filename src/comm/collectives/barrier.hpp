@@ -5,8 +5,11 @@
 #include "tileweft/detail/segment.hpp"
 
 namespace tileweft::detail {
-
 struct Queue;
+}
+
+namespace tileweft::detail::comm {
+
 struct WorldState;
 
 /// An unfused call is two barriers, between which the ranks may read each other's heaps.
@@ -27,4 +30,4 @@ struct Nothing {};
 /// On either back end. If a rank is late or disagrees, it fails the world and returns.
 void pass_barrier(const WorldState& world, const Queue& queue, const Barrier& barrier);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -6,7 +6,7 @@
 #include "runtime/text.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::comm {
 namespace {
 
 /// What only moves bits can take integers for floats.
@@ -91,9 +91,10 @@ void run(WorldState& world, const Collective& collective, const ConstTensor& who
 }
 
 }  // namespace
-}  // namespace detail
+}  // namespace detail::comm
 
 using namespace detail;
+using namespace detail::comm;
 
 void all_reduce(World& world, const ConstTensor& term, const Tensor& sum, const AllReduceOptions& options,
                 const Launch& launch) {

@@ -9,7 +9,7 @@
 #include "runtime/fail.hpp"
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 using Way = driver::Transfer::Way;
@@ -179,4 +179,4 @@ void Exchange::end() const {
   if (!queue_.device.is_cuda()) world_.check();
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

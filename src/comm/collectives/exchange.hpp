@@ -9,7 +9,7 @@
 #include "comm/state.hpp"
 #include "runtime/output.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// The layout of room for any rank's shard of a matrix, not yet placed. Such slots lie one after another.
 constexpr Matrix row_slot(const Matrix& whole, int ranks) {
@@ -84,4 +84,4 @@ class Exchange {
   std::uint64_t signature_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

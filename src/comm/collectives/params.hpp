@@ -11,7 +11,7 @@
 // What the host and the kernels of a collective agree on. Elements travel in row-major order, whatever the strides on
 // each rank, so the ranks need not agree on those.
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// Some consecutive elements of a matrix, in that order.
 struct Run {
@@ -71,4 +71,4 @@ inline std::string collective_kernel(std::string_view algorithm, DType dtype) {
   return std::string(algorithm) + "_" + std::string(name_of(dtype));
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

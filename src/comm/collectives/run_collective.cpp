@@ -6,7 +6,7 @@
 #include "comm/signature.hpp"
 #include "copy/copy.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 void launch_one_shot(const Collective& collective, const Exchange& exchange, const Queue& queue, int ranks,
@@ -141,4 +141,4 @@ void run_unfused(const Collective& collective, const Exchange& exchange, const Q
                                                 : sum_shards(collective, exchange, queue, rank, ranks);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -4,7 +4,7 @@
 #include "comm/collectives/params.hpp"
 #include "tileweft/collectives.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// A collective whose arguments have been checked.
 struct Collective {
@@ -26,4 +26,4 @@ void run_in_one_kernel(const Collective& collective, const Exchange& exchange, c
 /// As copies and barriers, with room in the heap for the whole tensor.
 void run_unfused(const Collective& collective, const Exchange& exchange, const Queue& queue, int rank, int ranks);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -9,7 +9,7 @@
 #include "kernels/streaming.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 void sum_on_cpu(const SumParams& params, int threads) {
@@ -44,4 +44,4 @@ void sum_heaps(const Queue& queue, const SumParams& params) {
       params);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

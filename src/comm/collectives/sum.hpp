@@ -4,7 +4,7 @@
 #include "runtime/output.hpp"
 #include "tileweft/detail/segment.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// A part of one matrix of a batch.
 struct Rectangle {
@@ -37,4 +37,4 @@ struct SumParams {
 /// Sums the ranks' terms in fp32 (or i32) and in rank order, on either back end. A failed world's sum is NaN.
 void sum_heaps(const Queue& queue, const SumParams& params);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -3,7 +3,7 @@
 #include "runtime/arithmetic.hpp"
 #include "runtime/memory.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 std::size_t padded(std::size_t bytes) { return round_up(std::max<std::size_t>(bytes, 1), memory_alignment); }
@@ -43,4 +43,4 @@ void Heap::reclaim(std::span<const std::uint8_t> all_holdings) {
   }
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// The books of a heap, which are the same on every rank. Calls stage their data at its start, and blocks of symmetric
 /// memory are taken from its end. What a call has once staged in stays theirs, since a graph may repeat the call.
@@ -43,4 +43,4 @@ class Heap {
   std::map<std::size_t, Block> blocks_;  ///< By offset.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

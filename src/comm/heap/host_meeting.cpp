@@ -5,7 +5,7 @@
 #include <chrono>
 #include <thread>
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 bool HostWaiter::has_failed() const { return std::atomic_ref(world.segment(world.rank).host->failure) != 0; }
 
@@ -48,4 +48,4 @@ void meet_on_host(const WorldState& world, std::span<const std::byte> mine, std:
   }
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -8,7 +8,7 @@
 
 // How the host of one rank waits for another.
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// As `Waiter`, for a host.
 struct HostWaiter {
@@ -36,4 +36,4 @@ std::vector<Value> gather_on_host(const WorldState& world, const Value& mine,
   return all;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -12,7 +12,7 @@
 #include "runtime/driver/sharing.hpp"
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 struct Registry {
@@ -159,4 +159,4 @@ void SegmentMemory::clear(std::size_t offset, std::size_t bytes, Stream stream) 
   set_to_zero(spec_, segment_.heap + offset, bytes, stream);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

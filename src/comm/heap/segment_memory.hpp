@@ -10,7 +10,7 @@
 #include "runtime/memory.hpp"
 #include "tileweft/world.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// What the sizes and places of a segment's parts depend on.
 struct SegmentSpec {
@@ -52,4 +52,4 @@ class SegmentMemory {
   std::uint64_t id_ = 0;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -9,7 +9,7 @@
 #include "runtime/text.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::comm {
 
 struct SymmetricBlock {
   Tensor view;
@@ -78,7 +78,7 @@ const SymmetricBlock& block_of(const std::shared_ptr<const SymmetricBlock>& bloc
 
 void reclaim_symmetric(WorldState& world, Stream stream) { reclaim_after(world, "room for a call", stream); }
 
-}  // namespace detail
+}  // namespace detail::comm
 
 // NOLINTBEGIN(readability-make-member-function-const): they change the world.
 Symmetric World::allocate(DType dtype, const Dims& sizes, std::optional<Stream> stream) {
@@ -87,23 +87,25 @@ Symmetric World::allocate(DType dtype, const Dims& sizes, std::optional<Stream> 
     detail::fail(ErrorKind::wrong_type, "allocate: the type {} is unknown", static_cast<int>(dtype));
   std::size_t bytes = size_of(dtype);
   for (const std::int64_t size : sizes) bytes *= size;
-  return detail::allocate_symmetric(detail::WorldState::of(*this), {nullptr, dtype, device(), sizes}, bytes,
-                                    fmt::format("{} {}", detail::name_of(dtype), detail::shape_text(sizes)), stream);
+  return detail::comm::allocate_symmetric(detail::comm::WorldState::of(*this), {nullptr, dtype, device(), sizes}, bytes,
+                                          fmt::format("{} {}", detail::name_of(dtype), detail::shape_text(sizes)),
+                                          stream);
 }
 
 Symmetric World::allocate_bytes(std::size_t bytes, std::string_view label, std::optional<Stream> stream) {
   if (bytes > detail::max_elements)
     detail::fail(ErrorKind::out_of_memory, "allocate: no memory can hold {} bytes", bytes);
   const auto words = static_cast<std::int64_t>(detail::ceil_div(bytes, 4));
-  return detail::allocate_symmetric(detail::WorldState::of(*this), {nullptr, DType::i32, device(), {words}}, 4 * words,
-                                    fmt::format("{} bytes{}{}", bytes, label.empty() ? "" : " of ", label), stream);
+  return detail::comm::allocate_symmetric(
+      detail::comm::WorldState::of(*this), {nullptr, DType::i32, device(), {words}}, 4 * words,
+      fmt::format("{} bytes{}{}", bytes, label.empty() ? "" : " of ", label), stream);
 }
 // NOLINTEND(readability-make-member-function-const)
 
-const Tensor& Symmetric::view() const { return detail::block_of(block_).view; }
+const Tensor& Symmetric::view() const { return detail::comm::block_of(block_).view; }
 
 Tensor Symmetric::on_rank(int rank) const {
-  const detail::SymmetricBlock& block = detail::block_of(block_);
+  const detail::comm::SymmetricBlock& block = detail::comm::block_of(block_);
   if (rank < 0 || rank >= std::ssize(block.memory))
     detail::fail(ErrorKind::invalid_argument, "on_rank: rank is {}, but must be from 0 to {}", rank,
                  block.memory.size() - 1);

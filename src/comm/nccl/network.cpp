@@ -4,7 +4,7 @@
 #include <atomic>
 #include <cstring>
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 using namespace std::chrono_literals;
@@ -156,4 +156,4 @@ std::optional<int> Network::rank_behind(std::uint64_t edges, bool is_gone) {
   return std::nullopt;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -9,7 +9,7 @@
 #include "comm/bootstrap/sockets/hub.hpp"
 #include "comm/nccl/phase.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// A thread that stands in for shared memory between hosts. It tells the other ranks of this one's `HostWords`, and
 /// keeps copies of theirs. It also keeps the deadline, since NCCL's kernels have none.
@@ -63,4 +63,4 @@ class Network {
   std::jthread thread_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

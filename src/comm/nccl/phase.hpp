@@ -4,7 +4,7 @@
 
 #include "tileweft/detail/segment.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// How far a GPU has come through its calls over NCCL. Kernels write it for the host, which keeps the deadline.
 struct Phase {
@@ -30,4 +30,4 @@ struct Bracket {
   Kind kind;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -6,7 +6,7 @@
 
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 /// Brings every rank's word of the arrivals to every other.
@@ -76,4 +76,4 @@ void NcclTransport::exchange(const Queue& queue, const Call& call, std::span<con
   bracket(Bracket::Kind::closing);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -8,7 +8,7 @@
 #include "runtime/device.hpp"
 #include "runtime/driver/nccl.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// What joins ranks that cannot reach each other's memory: NCCL between the GPUs, and a `Network` between the hosts.
 class NcclTransport {
@@ -37,4 +37,4 @@ class NcclTransport {
   std::unique_ptr<Network> network_;  ///< It ends first.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -6,7 +6,7 @@
 
 // What the kernels of a weight gradient share, on every tier.
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 /// Of the filter.
 struct Position {
@@ -90,4 +90,4 @@ class WgradSink : public StoreSink<T> {
   Strip& strip_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -4,7 +4,7 @@
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 /// A thread slides its row of taps along a run in registers, so a pixel that it loads serves all of them:
@@ -112,4 +112,4 @@ const KernelTable table{kernel_of<DType::f16, 0>(), kernel_of<DType::f16, 1>(), 
                         kernel_of<DType::bf16, 1>()};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -3,7 +3,7 @@
 #include "conv/params.hpp"
 #include "kernels/tile/elements.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 
 /// Finishes one sum of the GEMM in dw. Drops the sums of padding, and those that pair one group's filter with another's
 /// channel.
@@ -34,4 +34,4 @@ TILEWEFT_DEVICE void scatter(const Scatter& to, float sum, int bundle, int row, 
   with_type(to.dw.first.dtype, [&]<DType Type>() { Packed<Type, 1>::store(at(to.dw), &sum); });
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -5,7 +5,7 @@
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 /// A warp is cut into *ways*, which share the slices of some neighbouring quads of sums: each adds up every so many
@@ -130,4 +130,4 @@ struct SumSlices : StreamingKernel {
 const KernelTable table{describe<SumSlices>("sum_slices")};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -3,7 +3,7 @@
 #include "kernels/streaming.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 /// A thread keeps to eight channels of the result, so it works out where they come from once, for many pixels.
@@ -67,4 +67,4 @@ struct Unfold : StreamingKernel {
 const KernelTable table{describe<Unfold>("unfold_images")};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

@@ -1,7 +1,7 @@
 #include "conv/kernel/config.hpp"
 #include "kernels/mainloop/kernel_sm80.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 /// Loads one operand's part of a tile, pixel by pixel. Boxes past its edge are zero.
@@ -109,4 +109,4 @@ struct PortableWgrad : LocalPattern {
 const KernelTable table = portable_gemm_table<PortableWgrad, portable_wgrad_forms>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

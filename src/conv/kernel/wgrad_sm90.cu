@@ -2,7 +2,7 @@
 #include "kernels/mainloop/kernel_sm90.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::conv {
 namespace {
 
 /// The consumers of all blocks share the first pixels of all slices, so that no line is asked for twice.
@@ -137,4 +137,4 @@ const KernelTable table = gemm_table<Wgrad<Hopper::rows>, wgrad_forms>();
 const KernelTable short_table = gemm_table<Wgrad<box_side>, short_wgrad_forms>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::conv

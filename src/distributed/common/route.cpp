@@ -8,14 +8,7 @@
 
 #include "planning/mainloop_plan.hpp"
 
-namespace tileweft::detail {
-
-std::string_view name_of(Strategy strategy) {
-  constexpr std::array<std::string_view, static_cast<int>(Strategy::push) + 1> names{
-      "auto",     "fused",    "unfused", "specialized", "producer-consumer", "bulk-synchronous", "atomic",
-      "one-shot", "two-shot", "pull",    "push"};
-  return strategy > Strategy::push ? "unknown" : names.at(static_cast<int>(strategy));
-}
+namespace tileweft::detail::distributed {
 
 std::span<const Strategy> strategies_of(Operation operation) {
   using enum Strategy;
@@ -43,7 +36,7 @@ bool is_small(const Matrix& product, const Queue& queue) {
          cell_count(product.batches, product.rows, product.columns) <= wide_clusters(queue.processors);
 }
 
-Route choose_route(const Arguments& arguments, const WorldState& world, Operation operation, Strategy strategy,
+Route choose_route(const Arguments& arguments, const comm::WorldState& world, Operation operation, Strategy strategy,
                    bool is_small) {
   using enum Strategy;
   if (const std::span known = strategies_of(operation); std::ranges::count(known, strategy) == 0) {
@@ -63,14 +56,14 @@ Route choose_route(const Arguments& arguments, const WorldState& world, Operatio
   return strategy == bulk_synchronous || (is_free && is_small) ? Route::apart : Route::fused;
 }
 
-void open_relay(RelayParams& relay, const WorldState& world, const Exchange& exchange, int waves) {
+void open_relay(RelayParams& relay, const comm::WorldState& world, const comm::Exchange& exchange, int waves) {
   relay.call = exchange.call(std::max({ceil_div(std::ranges::max(relay.parcels), max_workers), waves, 1}));
   relay.trace = world.trace;
   for (int rank = 0; rank < std::min(world.size, RelayParams::copied_heaps); ++rank)
     relay.heaps.at(rank) = world.segment(rank).heap;
 }
 
-void employ_spare_warps(RelayParams& relay, const WorldState& world, int spare, Receiving receiving) {
+void employ_spare_warps(RelayParams& relay, const comm::WorldState& world, int spare, Receiving receiving) {
   // A warp sends 2 GB/s, so on the host link one for every five SMs just fills it. Much of what a reduce-scatter's
   // senders claim may be their own. The sums have the warps that are left.
   const bool is_far = world.link == Link::host;
@@ -104,16 +97,16 @@ Grid courier_grid(const RelayParams& relay, const Queue& queue) {
           .dependent = true};
 }
 
-GemmProblem check_and_turn(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                           const GemmOptions& options, Operand split) {
+dense::GemmProblem check_and_turn(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                                  const GemmOptions& options, Operand split) {
   if (split > Operand::b) arguments.reject("the operand to split is {}, but must be a or b", static_cast<int>(split));
-  const GemmProblem problem = check_operands(arguments, a, b, d, options);
+  const dense::GemmProblem problem = dense::check_operands(arguments, a, b, d, options);
   if (split == Operand::a) {
-    require_columns_match(arguments, problem);
+    dense::require_columns_match(arguments, problem);
     return problem;
   }
-  require_rows_match(arguments, problem);
+  dense::require_rows_match(arguments, problem);
   return problem.transposed();
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

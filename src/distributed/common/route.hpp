@@ -13,7 +13,7 @@
 
 // What the operations across ranks check and decide alike.
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 enum class Route : std::uint8_t {
   local,    ///< One rank has it all.
@@ -22,7 +22,6 @@ enum class Route : std::uint8_t {
   fused,    ///< The couriers work while the GEMM does.
 };
 
-std::string_view name_of(Strategy strategy);
 /// Those that an operation has, `automatic` first.
 std::span<const Strategy> strategies_of(Operation operation);
 
@@ -31,12 +30,12 @@ std::span<const Strategy> strategies_of(Operation operation);
 bool is_small(const Matrix& product, const Queue& queue);
 
 /// Throws unless the operation has that strategy, and the world can run it.
-Route choose_route(const Arguments& arguments, const WorldState& world, Operation operation, Strategy strategy,
+Route choose_route(const Arguments& arguments, const comm::WorldState& world, Operation operation, Strategy strategy,
                    bool is_small);
 
 /// Checks all but the size of `d` along the rows of `split`, and turns the problem so that `split` is its `a`.
-GemmProblem check_and_turn(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                           const GemmOptions& options, Operand split);
+dense::GemmProblem check_and_turn(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                                  const GemmOptions& options, Operand split);
 
 template <class Options>
 GemmOptions local_options(const Options& options) {
@@ -44,13 +43,13 @@ GemmOptions local_options(const Options& options) {
 }
 
 /// Joins a relay whose parcels are known to its call, which has so many waves of tiles.
-void open_relay(RelayParams& relay, const WorldState& world, const Exchange& exchange, int waves = 0);
+void open_relay(RelayParams& relay, const comm::WorldState& world, const comm::Exchange& exchange, int waves = 0);
 
 /// What becomes of a parcel where it arrives.
 enum class Receiving : std::uint8_t { copies, sums, sums_shard };
 
 /// Shares out the `spare` warps of a GEMM among the legs.
-void employ_spare_warps(RelayParams& relay, const WorldState& world, int spare, Receiving receiving);
+void employ_spare_warps(RelayParams& relay, const comm::WorldState& world, int spare, Receiving receiving);
 
 /// Clusters share operands in L2 only while they keep in step, and one that follows another catches up. If the width of
 /// a panel divides their number, each has the same partners in every wave. Unset, if neither the side of their square
@@ -90,4 +89,4 @@ Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, 
 Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                 const GemmAllScatterOptions& options);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

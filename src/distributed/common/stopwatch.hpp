@@ -5,13 +5,13 @@
 #include "tileweft/detail/ptx/clock.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// Adds a warp's laps to a trace, if there is one.
 class Stopwatch {
  public:
   /// The kernel's blocks are numbered from `first_block`.
-  TILEWEFT_DEVICE explicit Stopwatch(const Trace& trace, int first_block = 0)
+  TILEWEFT_DEVICE explicit Stopwatch(const comm::Trace& trace, int first_block = 0)
       : trace_(trace), first_block_(first_block) {
     restart();
   }
@@ -21,7 +21,7 @@ class Stopwatch {
   }
 
   /// Warp-wide: records what it has been doing since the last lap.
-  TILEWEFT_DEVICE void lap(Activity activity, int row, int column) {
+  TILEWEFT_DEVICE void lap(comm::Activity activity, int row, int column) {
     if (trace_.events == nullptr) return;
     const std::uint64_t end = ptx::nanoseconds();
     if (ptx::lane_index() == 0) {
@@ -40,9 +40,9 @@ class Stopwatch {
   }
 
  private:
-  const Trace& trace_;
+  const comm::Trace& trace_;
   int first_block_;
   std::uint32_t start_ = 0;  ///< The low half, to save a register. Laps therefore wrap at 4 seconds.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

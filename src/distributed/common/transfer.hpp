@@ -4,7 +4,7 @@
 #include "distributed/common/stopwatch.hpp"
 #include "distributed/common/transfer_params.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// The reports of a call whose data goes by courier. Its channels are in four sets:
 ///
@@ -12,9 +12,9 @@ namespace tileweft::detail {
 ///     send       parcel p is step p / 1024 of channel p % 1024
 ///     receive    likewise
 ///     parting    one, for the barrier that ends the call
-class Relay : public Signals {
+class Relay : public comm::Signals {
  public:
-  TILEWEFT_DEVICE explicit Relay(const RelayParams& params) : Signals(params.call), params_(params) {}
+  TILEWEFT_DEVICE explicit Relay(const RelayParams& params) : comm::Signals(params.call), params_(params) {}
 
   /// For one thread: waits until `sender` has taken that parcel through that leg.
   [[nodiscard]] TILEWEFT_DEVICE bool await_parcel(int sender, Leg leg, int parcel) const {
@@ -65,7 +65,7 @@ class Relay : public Signals {
     const bool stays = ptx::lane_index() != 0 || is_last_block(params.call, params.blocks);
     ptx::sync_warp();
     if (!ptx::all_lanes(stays)) return;
-    Signals(params.call).part(channel_of(Leg::collect, 0));
+    comm::Signals(params.call).part(channel_of(Leg::collect, 0));
     if (ptx::lane_index() != 0) return;
     params.call.world.own.control->claims = {};
     open_next(params.call);
@@ -116,4 +116,4 @@ TILEWEFT_DEVICE void carry_parcels(const Route& route, int first, int first_bloc
   }
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -11,7 +11,7 @@
 // Couriers move a matrix in numbered *parcels*, over up to three *legs*. Any warp may carry any parcel, so the same
 // journey can be made by a GEMM's spare warps, by blocks that compute nothing, or by a kernel of its own.
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// In the order in which a parcel goes through them.
 enum class Leg : std::uint8_t { send, receive, collect };
@@ -30,7 +30,7 @@ struct RelayParams {
   bool runs_beside = false;
   /// If it is not 0, senders rest when a report takes longer than this, since the link is then full.
   int calm_nanoseconds = 0;
-  Trace trace = {};
+  comm::Trace trace = {};
   /// A copy of the first ranks' pointers. Polling keeps emptying L1, so each use of the world's would wait for L2.
   static constexpr int copied_heaps = 8;
   std::array<std::byte*, copied_heaps> heaps = {};
@@ -66,4 +66,4 @@ struct CourierKernel {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -4,11 +4,11 @@
 #include "distributed/common/transfer.hpp"
 #include "distributed/decode/params.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// Sends each of this rank's results to every rank as soon as it is whole. Once all have been sent, the blocks share
 /// out the rows and merge them in rank order. No rank reads another's heap, so the call needs no closing barrier.
-template <DecodeForm Form>
+template <attention::DecodeForm Form>
 class RanksSink {
  public:
   using Params = RanksDecodeParams;
@@ -25,36 +25,36 @@ class RanksSink {
   TILEWEFT_DEVICE explicit RanksSink(const Params& params) : params_(params) {}
 
   TILEWEFT_DEVICE void open() const {
-    if (ptx::block_index() == 0 && ptx::thread_index() < warp_size) Signals(params_.call).announce();
+    if (ptx::block_index() == 0 && ptx::thread_index() < warp_size) comm::Signals(params_.call).announce();
     ptx::sync_warp();
   }
 
-  TILEWEFT_DEVICE void prepare() { has_met_ = has_met_ || Signals(params_.call).meet(); }
+  TILEWEFT_DEVICE void prepare() { has_met_ = has_met_ || comm::Signals(params_.call).meet(); }
 
-  [[nodiscard]] TILEWEFT_DEVICE Target aim(const Quad& quad) const {
-    const Side& queries = params_.setting.queries;
+  [[nodiscard]] TILEWEFT_DEVICE Target aim(const attention::Quad& quad) const {
+    const attention::Side& queries = params_.setting.queries;
     return {(quad.layer * queries.tokens + quad.token) * queries.heads + quad.head, quad.column};
   }
 
-  TILEWEFT_DEVICE void write(const Partial& partial, const Target& target) const {
+  TILEWEFT_DEVICE void write(const attention::Partial& partial, const Target& target) const {
     TILEWEFT_NO_UNROLL
     for (int peer = 0; has_met_ && peer < world().size; ++peer)
       partial.store(row_in(world().segments[peer].heap, world().rank, target.row), Form.size, target.column);
   }
 
   TILEWEFT_DEVICE void close() {
-    const Signals signals(params_.call);
+    const comm::Signals signals(params_.call);
     prepare();
     ptx::sync_block();
     if (ptx::thread_index() < warp_size) report_if_last(signals);
     if (ptx::block_index() * rows_at_once < params_.output_rows) merge_ranks(signals);
     ptx::sync_block();
-    if (ptx::thread_index() == 0) Signals::finish(params_.call);
+    if (ptx::thread_index() == 0) comm::Signals::finish(params_.call);
   }
 
  private:
   static constexpr int quads = Form.size / 4;
-  static constexpr int rows_at_once = DecodeForm::merge_threads / quads;
+  static constexpr int rows_at_once = attention::DecodeForm::merge_threads / quads;
 
   [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return params_.call.world; }
 
@@ -62,7 +62,7 @@ class RanksSink {
     return reinterpret_cast<float*>(heap) + (sender * params_.output_rows + row) * Form.row_floats();
   }
 
-  TILEWEFT_DEVICE void report_if_last(const Signals& signals) const {
+  TILEWEFT_DEVICE void report_if_last(const comm::Signals& signals) const {
     int& counter = *params_.counter;
     const bool is_last = ptx::lane_index() != 0 || ptx::increment_global(counter) + 1 == ptx::block_count();
     ptx::sync_warp();
@@ -73,19 +73,21 @@ class RanksSink {
     ptx::sync_warp();
   }
 
-  TILEWEFT_DEVICE void merge_ranks(const Signals& signals) const {
-    const AttentionSetting& setting = params_.setting;
+  TILEWEFT_DEVICE void merge_ranks(const comm::Signals& signals) const {
+    const attention::AttentionSetting& setting = params_.setting;
     const bool is_valid =
         has_met_ && Relay::await_all(0, world().size, [&](int rank) { return signals.await(rank, 0, 0); });
     const int column = ptx::thread_index() % quads * 4;
     TILEWEFT_NO_UNROLL
     for (int row = ptx::block_index() * rows_at_once + ptx::thread_index() / quads; row < params_.output_rows;
          row += ptx::block_count() * rows_at_once) {
-      Partial total = Partial::merge<4>(is_valid ? world().size : 0, setting.scores.factor, [&](std::ptrdiff_t rank) {
-        return Partial::load(row_in(world().own.heap, rank, row), Form.size, column);
-      });
+      attention::Partial total =
+          attention::Partial::merge<4>(is_valid ? world().size : 0, setting.scores.factor, [&](std::ptrdiff_t rank) {
+            return attention::Partial::load(row_in(world().own.heap, rank, row), Form.size, column);
+          });
       if (!is_valid) total.sum = not_a_number;
-      total.finish(setting, params_.o_is_aligned, QuadTarget::of(setting, Quad::in_row(setting.queries, row, column)));
+      total.finish(setting, params_.o_is_aligned,
+                   attention::QuadTarget::of(setting, attention::Quad::in_row(setting.queries, row, column)));
     }
   }
 
@@ -93,4 +95,4 @@ class RanksSink {
   bool has_met_ = false;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -3,10 +3,10 @@
 #include "attention/decode/params.hpp"
 #include "tileweft/detail/segment.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// Every heap receives a row of partial results from each rank for each row of the output: [ranks, B, Sq, Hq].
-struct RanksDecodeParams : DecodeParams {
+struct RanksDecodeParams : attention::DecodeParams {
   static constexpr std::string_view name = "ranks_decode";
 
   Call call;
@@ -14,4 +14,4 @@ struct RanksDecodeParams : DecodeParams {
   int* counter;  ///< Of the blocks that have sent all their results.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

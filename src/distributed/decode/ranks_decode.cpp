@@ -10,7 +10,7 @@
 #include "runtime/text.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::distributed {
 namespace {
 
 /// A call, checked and planned.
@@ -18,9 +18,9 @@ class RanksDecodeCall {
  public:
   RanksDecodeCall(const World& world, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                   const DecodeOptions& options, const Launch& launch)
-      : world_(WorldState::of(world)),
+      : world_(comm::WorldState::of(world)),
         arguments_("decode", world_.device, "the world"),
-        problem_(check_decode(arguments_, q, k, v, o, options, {world_.rank, world_.size})),
+        problem_(attention::check_decode(arguments_, q, k, v, o, options, {world_.rank, world_.size})),
         queue_(world_.queue(Operation::decode, launch)),
         plan_(arguments_, problem_, queue_, workspace_) {
     arguments_.workspace(launch.workspace);
@@ -29,26 +29,27 @@ class RanksDecodeCall {
   }
 
   [[nodiscard]] Needs needs() const {
-    const std::optional<DecodeForm> form = fused_form();
+    const std::optional<attention::DecodeForm> form = fused_form();
     return {workspace_.bytes(), form ? kernel_name(RanksDecodeParams::name, *form, problem_.type()) : plan_.kernel()};
   }
 
   void run(Workspace given) const {
     const auto bits = [](float value) { return std::bit_cast<int>(value); };
-    const Exchange exchange(world_, Operation::decode, queue_,
-                            {problem_.sequences, problem_.queries.tokens, problem_.queries.heads,
-                             problem_.q.first.columns, problem_.o.first.columns, static_cast<int>(problem_.type()),
-                             static_cast<int>(problem_.o.first.dtype), problem_.band.left, problem_.band.right,
-                             bits(problem_.scale), bits(problem_.softcap), problem_.sinks.data == nullptr ? 0 : 1});
+    const comm::Exchange exchange(
+        world_, Operation::decode, queue_,
+        {problem_.sequences, problem_.queries.tokens, problem_.queries.heads, problem_.q.first.columns,
+         problem_.o.first.columns, static_cast<int>(problem_.type()), static_cast<int>(problem_.o.first.dtype),
+         problem_.band.left, problem_.band.right, bits(problem_.scale), bits(problem_.softcap),
+         problem_.sinks.data == nullptr ? 0 : 1});
     const Memory workspace = claim_workspace("decode", workspace_, given, queue_);
     if (world_.size == 1) {
       plan_.run(problem_, workspace.get());
-    } else if (const std::optional<DecodeForm> form = fused_form()) {
+    } else if (const std::optional<attention::DecodeForm> form = fused_form()) {
       static_cast<void>(exchange.stage(sizeof(float) * form->row_floats() * rows() * world_.size));
       const RanksDecodeParams params{plan_.params(problem_, workspace.get()), exchange.call(1), rows(),
                                      counters_of(queue_)};
       queue_.launch(needs().kernel, plan_.grid(), params);
-      queue_.launch(merge_kernel_name(RanksDecodeParams::name, *form), plan_.grid(), params);
+      queue_.launch(attention::merge_kernel_name(RanksDecodeParams::name, *form), plan_.grid(), params);
     } else {
       run_unfused(exchange, workspace.get());
     }
@@ -56,13 +57,13 @@ class RanksDecodeCall {
   }
 
  private:
-  [[nodiscard]] std::optional<DecodeForm> fused_form() const {
+  [[nodiscard]] std::optional<attention::DecodeForm> fused_form() const {
     return world_.size > 1 && world_.can_fuse() ? plan_.form() : std::nullopt;
   }
   [[nodiscard]] int rows() const { return problem_.sequences * problem_.queries.tokens * problem_.queries.heads; }
 
   /// Each row of a rank's result has its log-sum-exp after its values. The ranks gather them all, and merge them.
-  void run_unfused(const Exchange& exchange, std::byte* workspace) const {
+  void run_unfused(const comm::Exchange& exchange, std::byte* workspace) const {
     const std::int64_t size = problem_.o.first.columns;
     const Matrix all = exchange.in_heap(padded_matrix(DType::f32, 1, std::int64_t{world_.size} * rows(), size + 1));
     const Matrix own = all.row_slice(shard_range(all.rows, world_.rank, world_.size));
@@ -79,23 +80,23 @@ class RanksDecodeCall {
                     tokens * heads * pitch, pitch,      heads * pitch};
     };
 
-    AttentionProblem local = problem_;
+    attention::AttentionProblem local = problem_;
     local.o = o_in(own);
     local.lse = lse_in(own);
     local.sinks = {};
     plan_.run(local, workspace);
     exchange.all_gather(own, all, all);
     const std::int64_t step = rows() * pitch * size_of(DType::f32);
-    merge_parts(queue_,
-                {static_cast<const AttentionSetting&>(problem_), world_.size, o_in(all), lse_in(all), step, step});
+    attention::merge_parts(queue_, {static_cast<const attention::AttentionSetting&>(problem_), world_.size, o_in(all),
+                                    lse_in(all), step, step});
   }
 
-  WorldState& world_;
+  comm::WorldState& world_;
   Arguments arguments_;
-  AttentionProblem problem_;
+  attention::AttentionProblem problem_;
   Queue queue_;
   WorkspaceLayout workspace_;
-  DecodePlan plan_;
+  attention::DecodePlan plan_;
 };
 
 }  // namespace
@@ -105,16 +106,16 @@ Needs needs_for(const World& world, const ConstTensor& q, const ConstTensor& k, 
   return RanksDecodeCall(world, q, k, v, o, options, {}).needs();
 }
 
-}  // namespace detail
+}  // namespace detail::distributed
 
 void decode(World& world, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
             const DecodeOptions& options, const Launch& launch) {
-  detail::RanksDecodeCall(world, q, k, v, o, options, launch).run(launch.workspace);
+  detail::distributed::RanksDecodeCall(world, q, k, v, o, options, launch).run(launch.workspace);
 }
 
 std::size_t decode_workspace_bytes(const World& world, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                                    const Tensor& o, const DecodeOptions& options) {
-  return detail::needs_for(world, q, k, v, o, options).workspace_bytes;
+  return detail::distributed::needs_for(world, q, k, v, o, options).workspace_bytes;
 }
 
 }  // namespace tileweft

@@ -1,10 +1,10 @@
 #include "attention/decode/kernel/table.hpp"
 #include "distributed/decode/epilogue.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 namespace {
 
-const KernelTable table = decode_table<portable_decode_forms, RanksSink>();
+const KernelTable table = attention::decode_table<attention::portable_decode_forms, RanksSink>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

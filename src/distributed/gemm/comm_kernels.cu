@@ -4,7 +4,7 @@
 #include "tileweft/detail/ptx/companion.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 namespace {
 
 /// Carries all the parcels of a call: before its GEMM, after it, or beside it.
@@ -22,7 +22,7 @@ struct Couriers {
       ptx::run_beside_earlier_kernel();
     } else {
       ptx::wait_for_earlier_kernel();
-      if (ptx::block_index() == 0 && warp == 0) Signals(relay.call).announce();
+      if (ptx::block_index() == 0 && warp == 0) comm::Signals(relay.call).announce();
     }
     carry_parcels<Courier>(route, relay.leg_in_turn(warp), relay.blocks - ptx::block_count());
     Relay::close(relay);
@@ -43,4 +43,4 @@ const KernelTable table{couriers<GatherCourier, Gathering>(Tier::sm80), couriers
                         couriers<GatherCourier, Gathering>(Tier::sm90), couriers<ScatterCourier, Delivery>(Tier::sm90)};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

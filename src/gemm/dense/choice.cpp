@@ -11,7 +11,7 @@
 #include "planning/placement.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 namespace {
 
 std::int64_t cells_of(const Tiling& tiling, const GemmShape& turned) {
@@ -87,13 +87,13 @@ int resident_clusters(const Tiling& tiling, const GemmShape& shape, const GpuMod
   return std::min(gpu.clusters.at(size), std::max(shape.sms, 2) / size);
 }
 
-std::string_view name_of(GemmPattern pattern) {
+std::string_view kernel_prefix(GemmPattern pattern) {
   if (pattern == GemmPattern::ping_pong) return ping_pong_name;
   return pattern == GemmPattern::dense ? dense_name : split_name;
 }
 
 std::string GemmChoice::text() const {
-  return fmt::format("{} {} {}x{} {}x{}x{}{}", name_of(pattern), transposed ? "b*a" : "a*b", tiling.rows,
+  return fmt::format("{} {} {}x{} {}x{}x{}{}", kernel_prefix(pattern), transposed ? "b*a" : "a*b", tiling.rows,
                      tiling.columns, tiling.down, tiling.across, tiling.splits, in_step ? " in step" : "");
 }
 
@@ -142,4 +142,4 @@ GemmChoice choose_gemm(const GemmShape& shape, const GpuModel& gpu) {
   return by_time.begin()->second;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -9,7 +9,7 @@
 
 // Which kernel runs a dense GEMM, and how it is cut up. These are pure functions.
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 /// All that the choice depends on.
 struct GemmShape {
@@ -30,7 +30,7 @@ struct GemmShape {
 
 enum class GemmPattern : std::uint8_t { dense, ping_pong, split };
 
-std::string_view name_of(GemmPattern pattern);
+std::string_view kernel_prefix(GemmPattern pattern);
 
 struct GemmChoice {
   GemmPattern pattern;
@@ -57,4 +57,4 @@ double estimate_microseconds(const GemmChoice& choice, const GemmShape& shape, c
 /// The choice with the least estimate.
 GemmChoice choose_gemm(const GemmShape& shape, const GpuModel& gpu);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -7,7 +7,7 @@
 #include "gemm/dense/choice.hpp"
 #include "planning/slowest.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 namespace {
 
 class Estimate {
@@ -163,4 +163,4 @@ double estimate_microseconds(const GemmChoice& choice, const GemmShape& shape, c
   return Estimate(choice, shape, gpu).total();
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -7,7 +7,7 @@
 #include "cpu/tiles.hpp"
 #include "cpu/vectorized.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 namespace {
 
@@ -52,4 +52,4 @@ void gemm_on_cpu(const GemmProblem& problem, int threads) {
   });
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -6,7 +6,7 @@
 #include "planning/mainloop_setup.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::dense {
 namespace {
 
 /// A call, checked and planned.
@@ -46,18 +46,18 @@ std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Te
   return GemmCall(a, b, d, options, {}).plan.kernel;
 }
 
-}  // namespace detail
+}  // namespace detail::dense
 
 void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options,
           const Launch& launch) {
-  const detail::GemmCall call(a, b, d, options, launch);
+  const detail::dense::GemmCall call(a, b, d, options, launch);
   const detail::Memory workspace = claim_workspace("gemm", call.workspace, launch.workspace, call.queue);
   run_gemm(call.queue, call.plan, call.problem, workspace.get());
 }
 
 std::size_t gemm_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                  const GemmOptions& options) {
-  return detail::GemmCall(a, b, d, options, {}).workspace.bytes();
+  return detail::dense::GemmCall(a, b, d, options, {}).workspace.bytes();
 }
 
 }  // namespace tileweft

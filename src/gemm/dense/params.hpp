@@ -5,7 +5,7 @@
 
 #include "kernels/mainloop/params.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 struct GemmParams {
   LoopParams loop;
@@ -53,4 +53,4 @@ inline constexpr std::array portable_forms{TileForm{sideways_columns},
                                            TileForm{256, Major::mn, Major::mn}};
 inline constexpr std::array portable_other_type_forms{TileForm{128}};
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

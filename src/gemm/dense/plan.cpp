@@ -4,7 +4,7 @@
 
 #include "runtime/memo.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 GemmShape shape_of(const GemmProblem& problem, int sms) {
   return {.batches = problem.d().batches,
@@ -23,7 +23,7 @@ GemmPlan plan_gemm(const GemmProblem& problem, const GemmChoice& choice, const G
   const Matrix& a = choice.transposed ? problem.b : problem.a;
   const Matrix& b = choice.transposed ? problem.a : problem.b;
   const LoopPlan loop = plan_loop(a, b, schedule_of(choice, shape_of(problem, sms), gpu), workspace);
-  return {.kernel = loop.kernel(name_of(choice.pattern), gpu.tier),
+  return {.kernel = loop.kernel(kernel_prefix(choice.pattern), gpu.tier),
           .transposed = choice.transposed,
           .dependent = !choice.in_step,
           .loop = loop};
@@ -47,4 +47,4 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayo
   return known.in_place;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -6,7 +6,7 @@
 #include "gemm/dense/problem.hpp"
 #include "planning/mainloop_plan.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 struct GemmPlan {
   std::string kernel;
@@ -31,4 +31,4 @@ void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& probl
 /// The kernel that `gemm` would choose.
 std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -6,7 +6,7 @@
 #include "runtime/args/addends.hpp"
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 namespace {
 
@@ -73,4 +73,4 @@ void require_few_tiles(const Arguments& arguments, std::int64_t batches, std::in
                    columns);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -8,7 +8,7 @@
 #include "runtime/output.hpp"
 #include "tileweft/gemm.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 /// output = alpha * a * b^T, plus the output's addends.
 struct GemmProblem {
@@ -40,4 +40,4 @@ void require_columns_match(const Arguments& arguments, const GemmProblem& proble
 /// Throws unless one launch can number the tiles of such a result.
 void require_few_tiles(const Arguments& arguments, std::int64_t batches, std::int64_t rows, std::int64_t columns);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

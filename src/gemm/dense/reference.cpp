@@ -5,7 +5,7 @@
 
 #include "runtime/numbers.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 namespace {
 
 /// The most that rounding a value of this size to `dtype` can change it.
@@ -60,4 +60,4 @@ Expected reference_output(const GemmProblem& problem, const KSplit& split, std::
           .typical = std::abs(problem.alpha) * magnitudes / std::sqrt(std::max<std::size_t>(a_row.size(), 1))};
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

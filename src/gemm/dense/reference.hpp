@@ -8,7 +8,7 @@
 
 // The definition of a GEMM, in fp64, one output at a time. All matrices are on the host.
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 /// What an output should be before its last rounding, and how far from that fp32 arithmetic may land.
 struct Expected {
@@ -31,4 +31,4 @@ std::vector<float> reference_row(const Matrix& operand, std::int64_t batch, std:
 Expected reference_output(const GemmProblem& problem, const KSplit& split, std::int64_t batch, std::int64_t row,
                           std::int64_t column, std::span<const float> a_row, std::span<const float> b_row);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -7,7 +7,7 @@
 
 #include "runtime/counters.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 namespace {
 
 /// The tokens of a panel. A tile's x is several times the size of its weights, so a wave should span few.
@@ -30,7 +30,7 @@ void add_choices(std::vector<W4Choice>& choices, const W4Form& form, int places,
   add(0);
   const int left = tiles % places;
   const std::int64_t steps = left * shape.steps;
-  if (left == 0 || left * (paired ? 2 : 1) * Brick::slabs > counter_count ||
+  if (left == 0 || left * (paired ? 2 : 1) * quant::Brick::slabs > counter_count ||
       steps * places > std::numeric_limits<int>::max())
     return;
   // A multiple of the tiles leaves each block a single piece.
@@ -65,7 +65,7 @@ Work work_of(const W4Choice& choice, const W4Shape& shape) {
 }
 
 std::size_t partial_bytes(const W4Form& form, const Work& work) {
-  return sizeof(float) * work.sides() * work.shared_pieces() * Brick::outputs * form.tokens;
+  return sizeof(float) * work.sides() * work.shared_pieces() * quant::Brick::outputs * form.tokens;
 }
 
 std::vector<W4Choice> w4_choices(const W4Shape& shape, const GpuModel& gpu) {
@@ -88,4 +88,4 @@ W4Choice choose_w4(const W4Shape& shape, const GpuModel& gpu) {
   return shape == whole ? best : quickest(shape, gpu, partial_bytes(best.form, work_of(best, whole)));
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

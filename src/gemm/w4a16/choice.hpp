@@ -10,7 +10,7 @@
 
 // The ways to run a 4-bit GEMM, and which is quickest. These are pure functions.
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// All that the choice depends on. No size is 0, except perhaps `steps`.
 struct W4Shape {
@@ -43,4 +43,4 @@ double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const
 /// On fewer SMs than the GPU has, it needs no more workspace than on all.
 W4Choice choose_w4(const W4Shape& shape, const GpuModel& gpu);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

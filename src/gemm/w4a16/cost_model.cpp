@@ -5,7 +5,7 @@
 
 #include "gemm/w4a16/choice.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 namespace {
 
 /// To start a piece, and to store or post it.
@@ -47,10 +47,10 @@ double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const
   const double memory =
       1.93 + 1e6 * number(shape.batches * shape.lines * shape.steps * shape.brick_bytes) / gpu.memory_bytes_per_second;
   const double step_bytes = work.sides() * shape.brick_bytes +
-                            number(std::min<std::int64_t>(choice.form.tokens, shape.tokens)) * Brick::depth * 2;
+                            number(std::min<std::int64_t>(choice.form.tokens, shape.tokens)) * quant::Brick::depth * 2;
   const double l2 = 0.0885e-6 * work.order.count() * work.steps * step_bytes;
   // The three overlap, but not fully.
   return std::cbrt(std::pow(compute, 3) + std::pow(memory, 3) + std::pow(l2, 3));
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -6,34 +6,34 @@
 #include "cpu/vectorized.hpp"
 #include "gemm/w4a16/reference.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 namespace {
 
 /// One step of the window's tokens, by position.
 void load_x(const W4Problem& problem, const cpu::Window& window, std::int64_t step, std::vector<float>& tile) {
-  const std::int32_t* columns = problem.columns() + step * Brick::depth;
+  const std::int32_t* columns = problem.columns() + step * quant::Brick::depth;
   tile.clear();
   for (std::int64_t row = window.row; row < window.row + window.rows; ++row) {
-    for (const std::int32_t column : std::span(columns, Brick::depth))
+    for (const std::int32_t column : std::span(columns, quant::Brick::depth))
       tile.push_back(column < 0 ? 0 : load_element(problem.x.at(window.batch, row, column), problem.x.dtype));
   }
 }
 
 /// The same of its outputs' weights.
 void load_weights(const W4Problem& problem, const cpu::Window& window, std::int64_t step, std::vector<float>& tile) {
-  const PackedLayout& layout = problem.weight;
-  const Brick brick = layout.brick;
-  tile.resize(std::size_t{Brick::depth} * window.columns);
+  const quant::PackedLayout& layout = problem.weight;
+  const quant::Brick brick = layout.brick;
+  tile.resize(std::size_t{quant::Brick::depth} * window.columns);
   auto next = tile.begin();
-  std::array<std::array<float, 16>, largest_brick.slots()> tables{};
+  std::array<std::array<float, 16>, quant::largest_brick.slots()> tables{};
   for (std::int64_t column = window.column; column < window.column + window.columns; ++column) {
     const std::byte* data = problem.packed + layout.brick_offset(layout.batched ? window.batch : 0, column, step);
-    const auto output = static_cast<int>(column % Brick::outputs);
+    const auto output = static_cast<int>(column % quant::Brick::outputs);
     for (int slot = 0; slot < brick.slots(); ++slot)
-      tables[slot] =
-          reference_weights(scale_in(data, brick, slot, output), zero_in(data, brick, slot, output), problem.x.dtype);
-    for (int position = 0; position < Brick::depth; ++position)
-      *next++ = tables[brick.slot_of(position)][Brick::code(data, output, position)];
+      tables[slot] = reference_weights(quant::scale_in(data, brick, slot, output),
+                                       quant::zero_in(data, brick, slot, output), problem.x.dtype);
+    for (int position = 0; position < quant::Brick::depth; ++position)
+      *next++ = tables[brick.slot_of(position)][quant::Brick::code(data, output, position)];
   }
 }
 
@@ -47,11 +47,11 @@ void w4a16_on_cpu(const W4Problem& problem, int threads) {
     for (std::int64_t step = 0; step < problem.weight.steps; ++step) {
       load_x(problem, window, step, x);
       load_weights(problem, window, step, weights);
-      cpu::multiply_add(x.data(), weights.data(), sums.data(), window.rows, window.columns, Brick::depth);
+      cpu::multiply_add(x.data(), weights.data(), sums.data(), window.rows, window.columns, quant::Brick::depth);
     }
     for (float& sum : sums) sum *= problem.alpha;
     cpu::store_tile(sums, window, problem.output);
   });
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

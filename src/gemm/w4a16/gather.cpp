@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 void gather_columns(const Queue& queue, const Matrix& from, const std::int32_t* columns, const Matrix& to) {
   using Params = GatherColumnsParams;
@@ -23,4 +23,4 @@ void gather_columns(const Queue& queue, const Matrix& from, const std::int32_t* 
                       .window_fours = round_up(ceil_div(fours, windows), 4)});
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -3,7 +3,7 @@
 #include "runtime/device.hpp"
 #include "runtime/matrix.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// to[row, position] = from[row, columns[position]], or 0 where that is negative. The elements have 16 bits. The rows
 /// of `to` are contiguous and aligned.
@@ -26,4 +26,4 @@ struct GatherColumnsParams {
   int window_fours;  ///< A thread takes four positions at a time.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -11,7 +11,7 @@
 
 // What the host and the 4-bit kernels agree on.
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// What the kernel is compiled for, beside its type: a tile of one brick's outputs by this many tokens.
 struct W4Form {
@@ -32,8 +32,8 @@ struct W4Form {
   [[nodiscard]] constexpr int ring_bytes() const {
     return tier == Tier::sm90 ? (228 / blocks_per_sm() - 2) * 1024 : shared_bytes_of(tier) - 1024;
   }
-  [[nodiscard]] constexpr int x_bytes() const { return tokens * Brick::depth * 2; }
-  [[nodiscard]] constexpr int stages(const Brick& brick) const {
+  [[nodiscard]] constexpr int x_bytes() const { return tokens * quant::Brick::depth * 2; }
+  [[nodiscard]] constexpr int stages(const quant::Brick& brick) const {
     return std::min(ring_bytes() / (x_bytes() + brick.bytes()), int{most_stages});
   }
 
@@ -59,7 +59,7 @@ constexpr std::span<const W4Form> w4_forms_of(Tier tier) {
 /// The packed weight. A *line* of bricks is 128 outputs through all of K.
 struct BrickParams {
   const std::byte* data;
-  Brick brick;
+  quant::Brick brick;
   int brick_bytes;
   int batch_lines;  ///< From one batch's weight to the next, or 0 if one serves them all.
   bool read_once;   ///< Then it should not push all else out of L2, which gains 3%.
@@ -77,4 +77,4 @@ struct W4Params {
   Output output;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -5,7 +5,7 @@
 #include "planning/mainloop_plan.hpp"
 #include "runtime/memo.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 W4Shape shape_of(const W4Problem& problem, int sms) {
   return {.batches = problem.y().batches,
@@ -42,4 +42,4 @@ W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout&
   return plan_w4a16(problem, choice, queue.processors, workspace);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

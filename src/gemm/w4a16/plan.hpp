@@ -6,7 +6,7 @@
 #include "gemm/w4a16/choice.hpp"
 #include "gemm/w4a16/problem.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 struct W4Plan {
   std::string kernel;
@@ -35,4 +35,4 @@ void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem,
 std::string w4a16_kernel_for(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
                              const GemmOptions& options);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

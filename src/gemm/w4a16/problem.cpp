@@ -6,7 +6,7 @@
 #include "runtime/args/addends.hpp"
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 namespace {
 
 /// The same elements, with all but the last `kept` dimensions viewed as one, if the strides allow.
@@ -42,7 +42,7 @@ bool merge(ConstTensor& x, Tensor& y, std::optional<ConstTensor>& c, int kept) {
   return true;
 }
 
-void check_shapes(const Arguments& arguments, const Dims& x, const PackedLayout& weight, const Dims& y) {
+void check_shapes(const Arguments& arguments, const Dims& x, const quant::PackedLayout& weight, const Dims& y) {
   require_sizes(arguments.operation(), "x", x);
   if (x.size() < 2 || x[-1] != weight.k) {
     arguments.reject("x is {}, but must be [..., M, {}] for a weight of {}", shape_text(x), weight.k,
@@ -61,7 +61,7 @@ void check_shapes(const Arguments& arguments, const Dims& x, const PackedLayout&
 }  // namespace
 
 W4Problem check_w4a16(Arguments& arguments, ConstTensor x, const PackedWeight& weight, Tensor y, GemmOptions options) {
-  const PackedData& packed = weight.data();
+  const quant::PackedData& packed = weight.data();
   check_shapes(arguments, x.sizes, packed.layout, y.sizes);
   if (!packed.layout.batched && x.sizes.size() > 2 && !merge(x, y, options.c, 1) && x.sizes.size() > 3 &&
       !merge(x, y, options.c, 2)) {
@@ -83,4 +83,4 @@ W4Problem check_w4a16(Arguments& arguments, ConstTensor x, const PackedWeight& w
   return problem;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -5,12 +5,12 @@
 #include "runtime/output.hpp"
 #include "tileweft/w4a16.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// output = alpha * x * W^T, plus the output's addends.
 struct W4Problem {
   Matrix x;
-  PackedLayout weight;
+  quant::PackedLayout weight;
   const std::byte* packed = nullptr;
   float alpha = 1;
   Output output;
@@ -25,4 +25,4 @@ struct W4Problem {
 /// Leading dimensions become more rows where they can, since one tall product fills its tiles best.
 W4Problem check_w4a16(Arguments& arguments, ConstTensor x, const PackedWeight& weight, Tensor y, GemmOptions options);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -6,7 +6,7 @@
 #include "cpu/parallel_for.hpp"
 #include "quant/packing/packing.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 std::array<float, 16> reference_weights(float scale, float zero, DType dtype) {
   scale = rounded(scale, dtype);
@@ -18,8 +18,8 @@ std::array<float, 16> reference_weights(float scale, float zero, DType dtype) {
   return weights;
 }
 
-void write_reference_weights(const WeightData& weight, const Matrix& out) {
-  const DType scale_type = dtype_of(packed_scale_type(weight));
+void write_reference_weights(const quant::WeightData& weight, const Matrix& out) {
+  const DType scale_type = quant::dtype_of(quant::packed_scale_type(weight));
   cpu::parallel_for(weight.rows(), processor_count(Device::cpu()), [&](std::int64_t row) {
     std::vector<std::array<float, 16>> tables(weight.groups);
     for (std::int64_t group = 0; group < weight.groups; ++group)
@@ -27,8 +27,8 @@ void write_reference_weights(const WeightData& weight, const Matrix& out) {
           reference_weights(rounded(weight.scale(row, group), scale_type), weight.zero(row, group), out.dtype);
     std::byte* to = out.at(row / weight.n, row % weight.n, 0);
     for (std::int64_t k = 0; k < weight.k; ++k, to += out.column_stride * size_of(out.dtype))
-      store_element(to, out.dtype, tables[weight.group_of[k]][code_at(weight.row_codes(row), k)]);
+      store_element(to, out.dtype, tables[weight.group_of[k]][quant::code_at(weight.row_codes(row), k)]);
   });
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

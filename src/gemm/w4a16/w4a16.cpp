@@ -8,7 +8,7 @@
 #include "runtime/counters.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::w4a16 {
 namespace {
 
 constexpr std::string_view operation = "w4a16_gemm";
@@ -45,7 +45,7 @@ void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem,
     }
     x = staged;
   }
-  const PackedLayout& weight = problem.weight;
+  const quant::PackedLayout& weight = problem.weight;
   const W4Params params{
       .x = x.empty() ? TensorMap{} : map_of(queue, x, plan.form.tokens),
       .x_batch_step = x.batch_stride == 0 ? 0 : 1,
@@ -73,19 +73,20 @@ std::string w4a16_kernel_for(const ConstTensor& x, const PackedWeight& weight, c
   return call.plan ? call.plan->kernel : "w4a16_cpu";
 }
 
-}  // namespace detail
+}  // namespace detail::w4a16
 
 void w4a16_gemm(const ConstTensor& x, const PackedWeight& weight, const Tensor& y, const GemmOptions& options,
                 const Launch& launch) {
-  const detail::W4Call call(x, weight, y, options, launch);
+  const detail::w4a16::W4Call call(x, weight, y, options, launch);
   if (!x.device.is_cuda()) return w4a16_on_cpu(call.problem, call.queue.processors);
-  const detail::Memory workspace = claim_workspace(detail::operation, call.workspace, launch.workspace, call.queue);
+  const detail::Memory workspace =
+      claim_workspace(detail::w4a16::operation, call.workspace, launch.workspace, call.queue);
   if (call.plan) run_w4a16(call.queue, *call.plan, call.problem, workspace.get());
 }
 
 std::size_t w4a16_gemm_workspace_bytes(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
                                        const GemmOptions& options) {
-  return detail::W4Call(x, weight, y, options, {}).workspace.bytes();
+  return detail::w4a16::W4Call(x, weight, y, options, {}).workspace.bytes();
 }
 
 }  // namespace tileweft

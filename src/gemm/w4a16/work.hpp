@@ -2,7 +2,7 @@
 
 #include "kernels/scheduler/scheduler.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// Some of the steps of one tile.
 struct Piece {
@@ -88,4 +88,4 @@ class Pieces {
   int tile_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

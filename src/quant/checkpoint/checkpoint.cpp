@@ -11,7 +11,7 @@
 #include "runtime/fail.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::quant {
 
 struct CheckpointState {
   std::string folder;
@@ -29,11 +29,12 @@ struct CheckpointState {
   mutable std::map<std::string, std::vector<std::byte>> aligned;
 };
 
-}  // namespace detail
+}  // namespace detail::quant
 
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
 
 CheckpointLayer open_layer(const CheckpointState& state, const std::string& name) {
   if (state.layers.contains(name)) return {name, state.config, state.files};

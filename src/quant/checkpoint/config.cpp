@@ -9,7 +9,7 @@
 #include "quant/checkpoint/known_settings.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 namespace fs = std::filesystem;
@@ -313,4 +313,4 @@ CheckpointConfig read_checkpoint_config(const fs::path& folder) {
   return config;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -10,7 +10,7 @@
 #include "io/pattern_list.hpp"
 #include "tileweft/quantized.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 /// What a config says of one layer.
 struct LayerScheme {
@@ -54,4 +54,4 @@ struct CheckpointConfig {
 
 CheckpointConfig read_checkpoint_config(const std::filesystem::path& folder);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

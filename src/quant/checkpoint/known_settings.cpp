@@ -5,7 +5,7 @@
 
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 using Keys = std::set<std::string_view>;
@@ -138,4 +138,4 @@ void require_no_rotation(const Settings& model) {
   }
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

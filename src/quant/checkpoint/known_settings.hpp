@@ -4,7 +4,7 @@
 
 #include "io/settings.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 /// Where in a quantisation config some settings stand.
 enum class SettingsLevel : std::uint8_t {
@@ -19,4 +19,4 @@ void require_known_settings(const Settings& settings, SettingsLevel level);
 /// Throws if auto-round has put a rotation at the top of config.json, outside any quantisation config.
 void require_no_rotation(const Settings& model);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -11,7 +11,7 @@
 #include "quant/formats/host.hpp"
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 using Kind = SafetensorsFile::Kind;
@@ -224,4 +224,4 @@ void CheckpointLayer::check_bias() const {
   }
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

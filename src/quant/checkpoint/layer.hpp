@@ -13,7 +13,7 @@
 #include "quant/formats/weight.hpp"
 #include "tileweft/checkpoint.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 /// What follows a layer's name in the names of its tensors.
 struct TensorSuffixes {
@@ -69,4 +69,4 @@ class CheckpointLayer {
   std::vector<std::int32_t> narrow_g_idx_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

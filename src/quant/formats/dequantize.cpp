@@ -9,6 +9,7 @@ namespace tileweft {
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
 
 /// A float that rounds to `dtype` as `exact` does. For the narrower types, an inexact one is given an odd last bit,
 /// so that it is never taken for a tie.

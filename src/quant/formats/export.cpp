@@ -11,6 +11,7 @@ namespace tileweft {
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
 
 struct Buffers {
   std::vector<std::uint32_t> codes;

@@ -9,7 +9,7 @@
 #include "quant/formats/nibbles.hpp"
 #include "runtime/numbers.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 /// The words in a cache line. A transposition moves this many columns at a time, so that it uses whole lines.
@@ -172,4 +172,4 @@ WeightData read_weight(std::string_view operation, const WeightLayout& layout,
   return weight;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -7,7 +7,7 @@
 #include "quant/formats/weight.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 using Counts = std::array<std::int64_t, 16>;
@@ -111,4 +111,4 @@ bool resembles_version_1(const WeightLayout& layout) {
   return total(counts) > 0 && judge(layout, counts, {}).version == 1;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -5,7 +5,7 @@
 
 #include "quant/formats/zero_statistics.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 constexpr bool is_gptq(QuantFormat format) { return format == QuantFormat::gptq || format == QuantFormat::gptq_v2; }
 
@@ -28,4 +28,4 @@ GptqZeros choose_gptq_zeros(std::string_view operation, const WeightLayout& layo
 /// Whether `choose_gptq_zeros` would correct or refuse these tensors of version 2.
 bool resembles_version_1(const WeightLayout& layout);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

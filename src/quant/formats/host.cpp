@@ -7,7 +7,7 @@
 #include "runtime/device.hpp"
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 /// A task takes 1 KiB from each row of a layout whose rows run along N, or 128 bytes if it also packs along N.
@@ -86,4 +86,4 @@ void for_each_band(const WeightData& weight, const std::function<void(std::int64
   });
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

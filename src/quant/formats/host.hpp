@@ -10,7 +10,7 @@
 
 // What the code that makes weights on the host has in common.
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 inline Arguments host_arguments(std::string_view operation) { return {operation, Device::cpu(), "the weight"}; }
 
@@ -46,4 +46,4 @@ constexpr std::uint32_t last_word_mask(std::int64_t count) {
   return count % codes_per_word == 0 ? ~0U : (1U << (count % codes_per_word * 4)) - 1;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

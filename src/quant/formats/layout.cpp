@@ -8,7 +8,7 @@
 #include "quant/formats/host.hpp"
 #include "runtime/text.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 constexpr std::int64_t words_for(std::int64_t count, int bits = 4) { return ceil_div(count * bits, 32); }
@@ -228,4 +228,4 @@ WeightLayout layout_of(std::string_view operation, const QuantizedTensors& tenso
   return LayoutChecker(operation, tensors).check();
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -8,7 +8,7 @@
 #include "runtime/matrix.hpp"
 #include "tileweft/quantized.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 /// The tensors of any public layout, found to agree, and turned so that their rows run over the outputs.
 struct WeightLayout {
@@ -31,4 +31,4 @@ struct WeightLayout {
 /// Checks all but the values of the scales and zeros. It reads no tensor but `g_idx`.
 WeightLayout layout_of(std::string_view operation, const QuantizedTensors& tensors);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -4,7 +4,7 @@
 
 // AWQ and float_zero words hold codes 0, 2, 4, 6, 1, 3, 5, 7, from the lowest bits up. The others hold them in order.
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 /// Exchanges the bits in `mask` with those `distance` above them.
 constexpr std::uint32_t swap_bits(std::uint32_t word, std::uint32_t mask, unsigned distance) {
@@ -22,4 +22,4 @@ constexpr std::uint32_t deinterleaved(std::uint32_t word) {
 
 static_assert(interleaved(0x76543210U) == 0x75316420U && deinterleaved(0x75316420U) == 0x76543210U);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

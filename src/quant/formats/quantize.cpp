@@ -11,6 +11,7 @@ namespace tileweft {
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
 
 /// The least value of a 16-bit type that is not below `value`. With a scale rounded down, the extremes would be
 /// clipped.

@@ -7,6 +7,7 @@ namespace tileweft {
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
 
 /// A weight like `whole` but for these sizes, still to be filled.
 WeightData blank_part(std::string_view operation, const WeightData& whole, std::int64_t n, std::int64_t k,

@@ -8,6 +8,7 @@ namespace tileweft {
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
 
 /// Writers fill a row's last word with codes of 0. So K may end inside that word if its last code is 0 in every row,
 /// while its first, which is always an input, is not.

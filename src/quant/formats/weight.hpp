@@ -8,7 +8,7 @@
 #include "runtime/arithmetic.hpp"
 #include "tileweft/quantized.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 inline constexpr int codes_per_word = 8;
 inline constexpr float symmetric_zero = 8;
@@ -42,4 +42,4 @@ struct WeightData {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

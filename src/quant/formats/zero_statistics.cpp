@@ -6,7 +6,7 @@
 #include "quant/formats/host.hpp"
 #include "runtime/numbers.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 using Group = ExcessSample::Group;
@@ -168,4 +168,4 @@ DisputedZeros weigh_disputed_zeros(const WeightLayout& layout) {
   return disputed;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

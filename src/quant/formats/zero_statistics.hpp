@@ -9,7 +9,7 @@
 // What the codes of a weight in GPTQ's layout say about its stored zeros. Trained weights have a mean near 0, so the
 // codes of each group have a mean near its true zero. Odds are natural logarithms, and distances are in steps of code.
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 /// How often each value is stored among the integer zeros, without their padding.
 std::array<std::int64_t, 16> count_stored_zeros(const WeightLayout& layout);
@@ -63,4 +63,4 @@ struct DisputedZeros {
 
 DisputedZeros weigh_disputed_zeros(const WeightLayout& layout);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -9,7 +9,7 @@
 
 #include "runtime/arithmetic.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 Arrangement blank(const Brick& brick, bool gathers, std::int64_t steps) {
@@ -120,4 +120,4 @@ Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups,
   return std::ranges::min_element(ways, {}, &Allotment::bytes)->arrange(members);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

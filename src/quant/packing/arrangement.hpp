@@ -6,7 +6,7 @@
 
 #include "quant/packing/weight_tile.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 /// Where a weight's inputs go along K, so that each slot of its bricks holds inputs of one group.
 ///
@@ -25,4 +25,4 @@ struct Arrangement {
 /// The one that takes the fewest bytes. `brick` says whether there are zeros.
 Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups, Brick brick);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -8,7 +8,7 @@
 #include "tileweft/w4a16.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::quant {
 namespace {
 
 constexpr std::string_view operation = "PackedWeight";
@@ -76,23 +76,23 @@ void require_packable(const WeightData& weight, const Arrangement& arrangement) 
 }
 
 }  // namespace
-}  // namespace detail
+}  // namespace detail::quant
 
-using detail::PackedData;
+using detail::quant::PackedData;
 
 PackedWeight::PackedWeight(const QuantizedWeight& weight, Device device, const Allocator& allocate) {
-  detail::require_usable(detail::operation, device);
-  const detail::WeightData& from = weight.data();
-  const detail::Arrangement arrangement =
+  detail::require_usable(detail::quant::operation, device);
+  const detail::quant::WeightData& from = weight.data();
+  const detail::quant::Arrangement arrangement =
       arrange(from.group_of, from.groups,
-              detail::Brick{.has_zeros = !from.zeros.empty(), .scale_type = packed_scale_type(from)});
-  detail::require_packable(from, arrangement);
-  const detail::PackedLayout layout{
+              detail::quant::Brick{.has_zeros = !from.zeros.empty(), .scale_type = packed_scale_type(from)});
+  detail::quant::require_packable(from, arrangement);
+  const detail::quant::PackedLayout layout{
       from.batched,      from.batches,       from.n, from.k, from.groups, arrangement.steps(),
       arrangement.brick, arrangement.gathers};
   const std::size_t size = layout.bytes();
   const detail::Memory memory =
-      allocate ? detail::borrow(allocate(size), size, device) : detail::allocate(device, size);
+      allocate ? detail::quant::borrow(allocate(size), size, device) : detail::allocate(device, size);
   const detail::Memory host = device.is_cuda() ? detail::allocate(Device::cpu(), size) : memory;
   pack(from, arrangement, layout, host.get());
   if (device.is_cuda()) detail::copy_and_wait(device, memory.get(), host.get(), size, nullptr);
@@ -101,20 +101,20 @@ PackedWeight::PackedWeight(const QuantizedWeight& weight, Device device, const A
 
 PackedWeight PackedWeight::view(std::span<const std::byte> memory, Device device,
                                 std::span<const std::int64_t> description) {
-  detail::require_usable(detail::operation, device);
-  const detail::PackedLayout layout = detail::layout_of(description);
+  detail::require_usable(detail::quant::operation, device);
+  const detail::quant::PackedLayout layout = detail::quant::layout_of(description);
   if (memory.size() < layout.bytes()) {
-    detail::fail(ErrorKind::invalid_argument, "{}: the memory has {} bytes, but the weight takes {}", detail::operation,
-                 memory.size(), layout.bytes());
+    detail::fail(ErrorKind::invalid_argument, "{}: the memory has {} bytes, but the weight takes {}",
+                 detail::quant::operation, memory.size(), layout.bytes());
   }
   PackedWeight result;
   result.data_ = std::make_shared<const PackedData>(
-      PackedData{layout, device, detail::borrow(memory.data(), layout.bytes(), device)});
+      PackedData{layout, device, detail::quant::borrow(memory.data(), layout.bytes(), device)});
   return result;
 }
 
 std::vector<std::int64_t> PackedWeight::description() const {
-  const detail::Description words = detail::describe(data_->layout);
+  const detail::quant::Description words = detail::quant::describe(data_->layout);
   return {words.begin(), words.end()};
 }
 
@@ -125,7 +125,8 @@ std::size_t PackedWeight::bytes() const { return data_->layout.bytes(); }
 QuantizedWeight PackedWeight::unpack() const {
   const detail::Memory host = device().is_cuda() ? detail::allocate(Device::cpu(), bytes()) : data_->memory;
   if (device().is_cuda()) detail::copy_and_wait(device(), host.get(), data_->memory.get(), bytes(), nullptr);
-  return QuantizedWeight(std::make_shared<const detail::WeightData>(detail::unpack(data_->layout, host.get())));
+  return QuantizedWeight(
+      std::make_shared<const detail::quant::WeightData>(detail::quant::unpack(data_->layout, host.get())));
 }
 
 }  // namespace tileweft

@@ -7,7 +7,7 @@
 
 #include "cpu/parallel_for.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 namespace {
 
 using Words = std::vector<std::uint32_t>;
@@ -158,4 +158,4 @@ WeightData unpack(const PackedLayout& layout, const std::byte* packed) {
   return weight;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

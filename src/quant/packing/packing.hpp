@@ -9,7 +9,7 @@
 #include "runtime/memory.hpp"
 #include "runtime/numbers.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 /// A packed weight is its bricks, [batches][lines][steps], and then the two tables of its `Arrangement`.
 struct PackedLayout {
@@ -60,4 +60,4 @@ inline float zero_in(const std::byte* data, const Brick& brick, int slot, int ou
 void pack(const WeightData& weight, const Arrangement& arrangement, const PackedLayout& layout, std::byte* packed);
 WeightData unpack(const PackedLayout& layout, const std::byte* packed);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -4,7 +4,7 @@
 
 #include "tileweft/detail/hardware_types.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::quant {
 
 /// The unit of a packed weight: 128 outputs by one *step* of 128 positions along K, in the order that lanes take them.
 ///
@@ -66,4 +66,4 @@ struct Brick {
 
 inline constexpr Brick largest_brick{.runs = 4, .by_lane = true, .has_zeros = true};
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::quant

@@ -4,7 +4,7 @@
 
 #include "tests/support/errors.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 using test::refuses;
@@ -83,4 +83,4 @@ TEST(Launchers, TellOfSeveralMachinesAndWhereTheyMeet) {
 }
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

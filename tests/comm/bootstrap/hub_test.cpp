@@ -8,7 +8,7 @@
 #include "comm/nccl/network.hpp"
 #include "tests/support/errors.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 using namespace std::chrono_literals;
@@ -145,4 +145,4 @@ TEST(Interfaces, ArePickedAsNcclPicksThem) {
 }
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -3,7 +3,7 @@
 #include "runtime/device.hpp"
 #include "tests/support/errors.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 using test::refuses;
@@ -85,4 +85,4 @@ TEST(Roster, RefusesRanksThatDisagree) {
 }
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 TEST(SipHash, GivesThePublishedValues) {
@@ -30,4 +30,4 @@ TEST(Tokens, AdmitAGreetingOnlyForItsOwnJobChallengeAndRank) {
 }
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

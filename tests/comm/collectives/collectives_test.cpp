@@ -143,7 +143,7 @@ TEST_P(Collectives, AMixWithDelaysIsRightAcrossTheWrapOfTheEpoch) {
     EXPECT_TRUE(verdict.passed()) << verdict.first_wrong;
     EXPECT_GT(verdict.checked, spec.calls * 100);
     detail::Control control{};
-    detail::copy_and_wait(device(), &control, detail::WorldState::of(world).handle().own.control, sizeof control,
+    detail::copy_and_wait(device(), &control, detail::comm::WorldState::of(world).handle().own.control, sizeof control,
                           world.stream());
     EXPECT_GE(control.calls, spec.calls);
     EXPECT_LT(control.epoch, detail::first_epoch);

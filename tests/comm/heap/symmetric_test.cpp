@@ -71,7 +71,7 @@ TEST(Heap, NeverGivesOutAByteTwice) {
     std::shared_ptr<int> holder;
   };
   Dice dice(0);
-  detail::Heap heap(100'000);
+  detail::comm::Heap heap(100'000);
   heap.stage(10'001);
   std::map<std::size_t, Held> held;
   int taken = 0;

@@ -9,7 +9,7 @@
 namespace tileweft::test {
 namespace {
 
-using detail::Activity;
+using detail::comm::Activity;
 using Traces = OnGpu;
 
 std::vector<RankTrace> trace_of(const Trial& trial, int capacity) {
@@ -35,7 +35,7 @@ TEST_F(Traces, HaveEachTileAndEachStageOfItsJourney) {
     for (const RankTrace& trace : traces) {
       std::set<Activity> seen;
       std::multiset<std::pair<int, int>> tiles;
-      for (const detail::TraceEvent& event : trace.events) {
+      for (const detail::comm::TraceEvent& event : trace.events) {
         EXPECT_LE(event.begin, event.end);
         seen.insert(event.activity);
         if (event.activity == compute) tiles.emplace(event.row, event.column);

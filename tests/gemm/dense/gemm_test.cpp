@@ -98,16 +98,17 @@ TEST_F(GemmChoices, AreAllRightAndReachEveryKernel) {
                       gpu, {.a = layout(0), .b = layout(1), .d = {.margin = 64}});
     const PlacedGemm& placed = trial.ranks[0];
     detail::Arguments arguments("gemm", gpu, "a");
-    const detail::GemmProblem problem = check_operands(arguments, placed.a.view(), placed.b.view(), placed.d.view(),
-                                                       {1, 2, view_of(placed.c), view_of(placed.bias)});
-    std::vector<detail::GemmChoice> choices = gemm_choices(shape_of(problem, queue.processors), model);
+    const detail::dense::GemmProblem problem = detail::dense::check_operands(
+        arguments, placed.a.view(), placed.b.view(), placed.d.view(), {1, 2, view_of(placed.c), view_of(placed.bias)});
+    std::vector<detail::dense::GemmChoice> choices = gemm_choices(shape_of(problem, queue.processors), model);
     while (!choices.empty()) {
       std::swap(choices[dice.between(0, static_cast<int>(choices.size()) - 1)], choices.back());
-      const detail::GemmChoice choice = choices.back();
+      const detail::dense::GemmChoice choice = choices.back();
       choices.pop_back();
       detail::WorkspaceLayout unused;
-      const detail::GemmPlan plan = plan_gemm(
-          problem, choice, model, choice.pattern == detail::GemmPattern::split ? queue.processors : few_sms, unused);
+      const detail::dense::GemmPlan plan =
+          plan_gemm(problem, choice, model,
+                    choice.pattern == detail::dense::GemmPattern::split ? queue.processors : few_sms, unused);
       // The emulator has time for each kernel once, and for a few more arrangements of it.
       if (!kernels.insert(plan.kernel).second && gpu_is_emulated() && dice.between(0, 19) > 0) continue;
       placed.d.poison();

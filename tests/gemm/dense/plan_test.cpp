@@ -6,16 +6,15 @@
 #include <set>
 #include <tuple>
 
-#include "distributed/gemm/gather/params.hpp"
 #include "planning/placement.hpp"
 #include "tests/support/trial.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 namespace {
 
 using test::Dice;
 
-Matrix dense(std::int64_t rows, std::int64_t columns) {
+Matrix row_major(std::int64_t rows, std::int64_t columns) {
   return {.dtype = DType::bf16, .rows = rows, .columns = columns, .row_stride = columns};
 }
 
@@ -28,11 +27,11 @@ GemmPlan plan(const Matrix& a, const Matrix& b, const Matrix& d, WorkspaceLayout
 
 TEST(Plan, ReadsAlignedOperandsInPlaceAndStagesOthers) {
   WorkspaceLayout workspace;
-  const Matrix square = dense(8192, 8192);
+  const Matrix square = row_major(8192, 8192);
   EXPECT_EQ(plan(square, square.transposed(), square, workspace).kernel, "gemm_sm90_128x256_bf16_k_mn");
   EXPECT_EQ(plan(square, square.transposed(), square.transposed(), workspace).kernel, "gemm_sm90_128x256_bf16_mn_k");
   EXPECT_EQ(workspace.bytes(), 0);
-  EXPECT_TRUE(plan(dense(64, 33), dense(72, 33), dense(64, 72), workspace).loop.a.staged_at.has_value());
+  EXPECT_TRUE(plan(row_major(64, 33), row_major(72, 33), row_major(64, 72), workspace).loop.a.staged_at.has_value());
   EXPECT_GE(workspace.bytes(), (64 + 72) * 40 * 2);
 }
 
@@ -49,7 +48,7 @@ TEST(Plan, SuitsTheShape) {
 TEST(Plan, PicksEveryTileForSomeShape) {
   std::set<std::string> unpicked;
   const auto name = [](const GemmChoice& choice) {
-    return fmt::format("{} {}x{}", name_of(choice.pattern), choice.tiling.rows, choice.tiling.columns);
+    return fmt::format("{} {}x{}", kernel_prefix(choice.pattern), choice.tiling.rows, choice.tiling.columns);
   };
   for (const GemmChoice& choice : gemm_choices({1, 1024, 1024, 1024, Major::k, Major::k, false, 132}, h100))
     unpicked.insert(name(choice));
@@ -78,7 +77,7 @@ TEST(Plan, KeepsToALimitOnSms) {
     const int k = dice.size(9000);
     const int sms = dice.between(1, 131);
     WorkspaceLayout workspace;
-    const Grid grid = plan(dense(m, k), dense(n, k), dense(m, n), workspace, sms).loop.grid();
+    const Grid grid = plan(row_major(m, k), row_major(n, k), row_major(m, n), workspace, sms).loop.grid();
     ASSERT_TRUE(grid.blocks > 0 && grid.blocks <= std::max(sms, 2)) << "seed " << seed;
     ASSERT_LE(grid.cluster_blocks, 2) << "seed " << seed;
   }
@@ -123,36 +122,5 @@ TEST(Plan, CoversEveryTileOnce) {
   }
 }
 
-TEST(Plan, ParcelsHoldEachOfTheOtherShardsOnce) {
-  for (int seed = 0; seed < 300; ++seed) {
-    Dice dice(seed);
-    const int ranks = dice.between(2, 8);
-    const int rank = dice.between(0, ranks - 1);
-    const bool splits_k = dice.flip();
-    const Matrix whole = padded_matrix(DType::f16, 2, dice.size(60), dice.size(30));
-    Gathering route{.whole = whole,
-                    .split = {static_cast<int>(splits_k ? whole.columns : whole.rows), ranks},
-                    .splits_k = splits_k,
-                    .pulls = true,
-                    .chunk_rows = dice.between(1, 9)};
-    route.relay.call.world.size = ranks;
-    route.chunks = ceil_div(splits_k ? static_cast<int>(whole.rows) : route.split.longest(), route.chunk_rows);
-
-    std::vector<int> visits(2 * whole.rows * whole.columns);
-    for (int number = 0; number < 2 * route.chunks * (ranks - 1); ++number) {
-      const Gathering::Parcel parcel = route.parcel(Leg::receive, number);
-      ASSERT_EQ(route.number(Leg::receive, parcel), number);
-      const Rectangle area = route.contents(parcel, (rank + parcel.distance) % ranks);
-      for (int i = 0; i < area.rows * area.columns; ++i)
-        ++visits.at((area.batch * whole.rows + area.row + i / area.columns) * whole.columns + area.column +
-                    i % area.columns);
-    }
-    for (int i = 0; i < std::ssize(visits); ++i) {
-      const auto index = static_cast<int>(splits_k ? i % whole.columns : i / whole.columns % whole.rows);
-      ASSERT_EQ(visits[i], route.split.owner(index) == rank ? 0 : 1) << "seed " << seed;
-    }
-  }
-}
-
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

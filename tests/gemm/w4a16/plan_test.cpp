@@ -8,6 +8,8 @@ namespace tileweft::test {
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
+using namespace detail::w4a16;
 
 GpuModel gpu_of(int sms) { return {.clusters = {0, sms, sms / 2}, .memory_bytes_per_second = 3352e9}; }
 

@@ -16,6 +16,7 @@ namespace tileweft::test {
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
 
 TILEWEFT_SUITE_FROM_TIER(W4a16Edges, sm70);
 using W4a16Streams = OnGpuFrom<Tier::sm70>;

@@ -72,11 +72,11 @@ TEST_P(W4a16Errors, AWeightInTheCallersMemoryIsChecked) {
       refuses([&] { return PackedWeight(weight, device(), [&](std::size_t /*bytes*/) { return memory.get() + 4; }); },
               "a multiple of 16"));
 
-  detail::WeightData huge = random_weight({.n = 8, .k = 64}, {.scale_dtype = DType::bf16}).data();
+  detail::quant::WeightData huge = random_weight({.n = 8, .k = 64}, {.scale_dtype = DType::bf16}).data();
   huge.scales[3] = -131072;
-  EXPECT_TRUE(
-      refuses([&] { return PackedWeight(QuantizedWeight(std::make_shared<const detail::WeightData>(huge)), device()); },
-              "a scale is -131072"));
+  EXPECT_TRUE(refuses(
+      [&] { return PackedWeight(QuantizedWeight(std::make_shared<const detail::quant::WeightData>(huge)), device()); },
+      "a scale is -131072"));
 }
 
 }  // namespace

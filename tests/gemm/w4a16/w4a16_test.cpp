@@ -9,6 +9,8 @@ namespace tileweft::test {
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
+using namespace detail::w4a16;
 
 TILEWEFT_SUITE_FROM_TIER(W4a16, sm70);
 using W4a16Kernels = OnGpuFrom<Tier::sm70>;

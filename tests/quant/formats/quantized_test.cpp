@@ -96,7 +96,7 @@ TEST(Shards, JoinOnlyIfTheirInputsAgree) {
 
 /// Whether each value moved by at most half a step, and each step is about as small as its group allows.
 testing::AssertionResult is_nearest(const std::vector<float>& exact, const QuantizedWeight& weight, bool symmetric) {
-  const detail::WeightData& data = weight.data();
+  const detail::quant::WeightData& data = weight.data();
   const std::vector<float> values = values_of(weight);
   std::vector<std::pair<float, float>> ranges(data.scales.size());
   for (std::int64_t index = 0; index < std::ssize(exact); ++index) {

@@ -6,6 +6,7 @@ namespace tileweft::test {
 namespace {
 
 using namespace detail;
+using namespace detail::quant;
 
 double bits_each(const QuantizedWeight& weight) {
   return 8 * static_cast<double>(PackedWeight(weight, Device::cpu()).bytes()) /

@@ -15,7 +15,7 @@ using testing::HasSubstr;
 using TwoHosts = OnGpu;
 
 std::array<Outcome, 2> run_on_two_hosts(const std::string& arguments, const std::string& prelude = "") {
-  const int port = detail::tcp::port_of(detail::tcp::listen("127.0.0.1:0"));
+  const int port = detail::comm::tcp::port_of(detail::comm::tcp::listen("127.0.0.1:0"));
   const auto run_rank = [&](int rank) {
     return run(Scratch(), arguments,
                fmt::format("TILEWEFT_RANK={0} TILEWEFT_WORLD_SIZE=2 TILEWEFT_LOCAL_RANK=0 TILEWEFT_LOCAL_SIZE=1 "

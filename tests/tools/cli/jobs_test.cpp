@@ -18,14 +18,14 @@ namespace tileweft::test {
 namespace {
 
 using namespace std::chrono_literals;
-using detail::Claim;
+using detail::comm::Claim;
 using testing::HasSubstr;
 
-namespace sockets = detail::sockets;
+namespace sockets = detail::comm::sockets;
 
 constexpr ErrorKind failed = ErrorKind::world_failed;
 
-std::string new_name() { return std::to_string(detail::random_number()); }
+std::string new_name() { return std::to_string(detail::comm::random_number()); }
 
 /// The parameter says whether the ranks meet over TCP.
 class Jobs : public testing::TestWithParam<bool> {
@@ -40,7 +40,7 @@ class Jobs : public testing::TestWithParam<bool> {
     });
   }
 
-  static int free_port() { return detail::tcp::port_of(detail::tcp::listen("127.0.0.1:0")); }
+  static int free_port() { return detail::comm::tcp::port_of(detail::comm::tcp::listen("127.0.0.1:0")); }
 
   int port = free_port();
   int closed_port = free_port();
@@ -81,20 +81,20 @@ TEST_P(Jobs, FailOnEveryRankAtASecondClaimThatComesLate) {
   const std::string name = new_name();
   const auto join = [&](int rank) {
     const Launcher launcher{rank, 2, rank, name, GetParam(), fmt::format("127.0.0.1:{}", port)};
-    return detail::meet_as_launched({launcher, ""}, Device::cpu(), {.heap_bytes = 0, .timeout = 60s});
+    return detail::comm::meet_as_launched({launcher, ""}, Device::cpu(), {.heap_bytes = 0, .timeout = 60s});
   };
   std::future second = std::async(std::launch::async, join, 1);
   const std::array worlds{join(0), second.get()};
   const std::string words = "two processes are rank 1";
-  EXPECT_TRUE(refuses([&] { const Claim late(detail::Token(name), 1, Claim::Holder::caller); }, words, failed));
+  EXPECT_TRUE(refuses([&] { const Claim late(detail::comm::Token(name), 1, Claim::Holder::caller); }, words, failed));
   // Rank 1 never comes, so only a failure ends this. The rank that was claimed is the last to be told.
-  EXPECT_TRUE(refuses([&] { detail::meet_on_host(*worlds[0]); }, words, failed));
+  EXPECT_TRUE(refuses([&] { detail::comm::meet_on_host(*worlds[0]); }, words, failed));
   worlds[1]->claim.reset();
   EXPECT_TRUE(refuses([&] { worlds[1]->check(); }, words, failed));
 }
 
 TEST_P(Jobs, OfTorchrunRefuseARankThatIsOlderThanItsAgents) {
-  if (detail::lineage().front().start == 0) GTEST_SKIP() << "this sandbox does not say when a process began";
+  if (detail::comm::lineage().front().start == 0) GTEST_SKIP() << "this sandbox does not say when a process began";
   const std::string as_torchrun = "TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_ERROR_FILE=error.json ";
   std::future orphan = start(1, as_torchrun);
   const std::string name = "TILEWEFT_JOB=" + new_name();
@@ -114,8 +114,8 @@ std::string kinds_sent_to(const detail::Descriptor& socket) {
 }
 
 TEST(Meshes, TellNothingToAnEndThatLacksTheToken) {
-  const detail::Token token(new_name());
-  const auto join = [&](int rank) { return detail::Mesh(token, rank, 2, 60).all_gather({}).size(); };
+  const detail::comm::Token token(new_name());
+  const auto join = [&](int rank) { return detail::comm::Mesh(token, rank, 2, 60).all_gather({}).size(); };
   const std::string name = sockets::name_of(token.label(), 0);
 
   detail::Descriptor listener = sockets::listen(name);
@@ -132,13 +132,13 @@ TEST(Meshes, TellNothingToAnEndThatLacksTheToken) {
   first = std::async(std::launch::async, join, 0);
   detail::Descriptor caller;
   while (!caller.is_open()) caller = sockets::connect(name);
-  sockets::send_value(caller, 'g', detail::Token("another").greet(0, 1, 2));
+  sockets::send_value(caller, 'g', detail::comm::Token("another").greet(0, 1, 2));
   EXPECT_EQ(kinds_sent_to(caller), "c");
   EXPECT_EQ(join(1) + first.get(), 4);
 }
 
 TEST(Claims, OfOneProcessClashOnlyInAMeetingByName) {
-  const detail::Token token(new_name());
+  const detail::comm::Token token(new_name());
   Claim first(token, 3, Claim::Holder::family);
   const Claim for_another_world(token, 3, Claim::Holder::family);
   EXPECT_FALSE(first.is_contested());

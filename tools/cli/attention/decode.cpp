@@ -26,7 +26,7 @@ struct Rank {
 
   void run(harness::Workload workload, const CommonFlags& flags, Progress& progress) {
     World* const world = workload.world;
-    const detail::Needs needs = copies.front().needs(world);
+    const detail::distributed::Needs needs = copies.front().needs(world);
     kernel = needs.kernel;
     workspace = detail::allocate(workload.device, needs.workspace_bytes);
     if (world != nullptr) harness::meet_hosts(*world);

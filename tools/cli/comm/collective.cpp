@@ -22,7 +22,7 @@ std::vector<Timing> sizes_for(const Team& team, const CollectiveFlags& flags) {
   if (flags.operation == detail::Operation::barrier) return {{0, {}}};
   if (flags.bytes) return {{*flags.bytes, {}}};
   std::int64_t most = team.devices().front().is_cuda() ? 64 << 20 : 1 << 20;
-  if (flags.algorithm == AllReduceAlgorithm::one_shot) most = detail::most_one_shot_bytes(team.size());
+  if (flags.algorithm == AllReduceAlgorithm::one_shot) most = detail::comm::most_one_shot_bytes(team.size());
   std::vector<Timing> sizes;
   for (std::int64_t bytes = 256; bytes <= most; bytes *= 4) sizes.push_back({bytes, {}});
   return sizes;

@@ -42,7 +42,7 @@ void run_part(World& world, Part& part, const CommonFlags& common) {
       part.units += part.round_units;
     }
     const char is_over = round + 1 >= common.iterations || std::chrono::steady_clock::now() > end ? 1 : 0;
-    if (gather_on_host(detail::WorldState::of(world), is_over).front() != 0) return;
+    if (gather_on_host(detail::comm::WorldState::of(world), is_over).front() != 0) return;
   }
 }
 

@@ -23,8 +23,8 @@ bool Team::may_need_nccl() const {
     return device != devices_.front() && !detail::driver::can_access_peer(devices_.front().index, device.index);
   };
   return devices_.front().is_cuda() &&
-         ((launcher_ && launcher_->spans_machines) || detail::from_this_process("TILEWEFT_TRANSPORT") == "nccl" ||
-          !detail::from_this_process("NCCL_HOSTID").empty() || std::ranges::any_of(devices_, is_stranger));
+         ((launcher_ && launcher_->spans_machines) || detail::comm::from_this_process("TILEWEFT_TRANSPORT") == "nccl" ||
+          !detail::comm::from_this_process("NCCL_HOSTID").empty() || std::ranges::any_of(devices_, is_stranger));
 }
 
 void Team::require_room(double heap_bytes, double other_bytes) const {

@@ -65,7 +65,7 @@ WgradRun run_one(const WgradFlags& flags, Device device) {
   const WgradData host(spec, inputs.load("x", spec.dtype), inputs.load("dy", spec.dtype), inputs.load("c"));
   const WgradData placed(host, device);
   const auto [kernel, slices] =
-      detail::wgrad_kernel_for(placed.x.view(), placed.dy.view(), placed.dw.view(), placed.options());
+      detail::conv::wgrad_kernel_for(placed.x.view(), placed.dy.view(), placed.dw.view(), placed.options());
   const std::optional<double> seconds = run_and_time(host, placed, flags.common, progress);
   progress.show("verifying");
   const harness::Verdict verdict = verify(host, {.eps = flags.common.eps});

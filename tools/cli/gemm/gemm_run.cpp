@@ -48,7 +48,7 @@ std::vector<Variant> variants_of(const RankData& own, World* world, bool is_unfu
   };
   variants.push_back({own.local_copies, nullptr});
   add([](const PlacedGemm& copy) { return copy.without_arithmetic(); });
-  if (detail::WorldState::of(*world).can_fuse())
+  if (detail::comm::WorldState::of(*world).can_fuse())
     add([&](const PlacedGemm& copy) {
       return copy.with_strategy(is_unfused ? Strategy::automatic : Strategy::unfused);
     });
@@ -86,7 +86,7 @@ void run_rank(RankData& own, const harness::Workload& where, const Placement& pl
   if (seconds.size() == 4)
     own.run.overlap = {seconds[1], seconds[2], seconds[is_unfused ? 0 : 3], seconds[is_unfused ? 3 : 0]};
   if (!placement.traces) return;
-  if (!detail::WorldState::of(*world).can_fuse() || is_unfused)
+  if (!detail::comm::WorldState::of(*world).can_fuse() || is_unfused)
     detail::fail(ErrorKind::invalid_argument, "--trace records kernels that communicate, and an unfused call has none");
   own.run.trace = harness::record_trace(*world, [&] { first.run(world, launch); });
 }

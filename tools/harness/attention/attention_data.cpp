@@ -63,17 +63,17 @@ AttentionData::AttentionData(const AttentionSpec& spec, const Given& given) : sp
   static_cast<void>(problem());
 }
 
-detail::AttentionProblem AttentionData::problem() const {
+detail::attention::AttentionProblem AttentionData::problem() const {
   detail::Arguments arguments("attention", Device::cpu(), "q");
-  return check_attention(arguments, q.view(), k.view(), v.view(), o.view(), options(spec.options));
+  return detail::attention::check_attention(arguments, q.view(), k.view(), v.view(), o.view(), options(spec.options));
 }
 
 double AttentionData::flops() const {
-  const detail::AttentionProblem checked = problem();
+  const detail::attention::AttentionProblem checked = problem();
   double pairs = 0;
   for (int sequence = 0; sequence < checked.sequences; ++sequence) {
     const int queries = checked.queries.span(sequence).length;
-    const detail::Span keys = checked.keys.span(sequence);
+    const detail::attention::Span keys = checked.keys.span(sequence);
     for (int query = 0; query < queries; ++query)
       pairs += static_cast<double>(checked.band.visible(query, query, queries, keys).size());
   }
@@ -81,7 +81,7 @@ double AttentionData::flops() const {
 }
 
 double AttentionData::bytes() const {
-  const detail::AttentionProblem checked = problem();
+  const detail::attention::AttentionProblem checked = problem();
   const std::int64_t query_bytes =
       spec.qk_size * size_of(spec.dtype) + spec.vo_size * size_of(spec.out_dtype) + size_of(DType::f32);
   const std::int64_t key_bytes = (spec.qk_size + spec.vo_size) * size_of(spec.dtype);

@@ -66,7 +66,7 @@ struct AttentionData : AttentionArrays {
   AttentionData(const AttentionSpec& spec, const Given& given);
   explicit AttentionData(const AttentionSpec& spec) : AttentionData(spec, {}) {}
 
-  [[nodiscard]] detail::AttentionProblem problem() const;
+  [[nodiscard]] detail::attention::AttentionProblem problem() const;
   /// Counting only the keys that each query sees.
   [[nodiscard]] double flops() const;
   /// That must be read or written: of the keys and values, those that some query sees.

@@ -64,7 +64,7 @@ void PlacedAttention::collect(const AttentionData& data, Stream stream) const {
 }
 
 std::string PlacedAttention::kernel() const {
-  return detail::attention_kernel_for(q.view(), k.view(), v.view(), o.view(), options_);
+  return detail::attention::attention_kernel_for(q.view(), k.view(), v.view(), o.view(), options_);
 }
 
 }  // namespace tileweft::harness

@@ -49,12 +49,12 @@ void PlacedDecode::run(World* world, const Launch& launch) const {
   decode(*world, q.view(), cache.k.view(), cache.v.view(), o.view(), options, launch);
 }
 
-detail::Needs PlacedDecode::needs(const World* world) const {
+detail::distributed::Needs PlacedDecode::needs(const World* world) const {
   const Tensor& k = cache.k.view();
   const Tensor& v = cache.v.view();
-  if (world != nullptr) return detail::needs_for(*world, q.view(), k, v, o.view(), options);
+  if (world != nullptr) return detail::distributed::needs_for(*world, q.view(), k, v, o.view(), options);
   return {decode_workspace_bytes(q.view(), k, v, o.view(), options),
-          detail::decode_kernel_for(q.view(), k, v, o.view(), options)};
+          detail::attention::decode_kernel_for(q.view(), k, v, o.view(), options)};
 }
 
 std::size_t decode_heap_bytes(const AttentionSpec& spec, int ranks) {

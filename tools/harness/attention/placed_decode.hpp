@@ -20,7 +20,7 @@ class PlacedDecode {
 
   /// `world` is null for a decode on one device.
   void run(World* world = nullptr, const Launch& launch = {}) const;
-  [[nodiscard]] detail::Needs needs(const World* world = nullptr) const;
+  [[nodiscard]] detail::distributed::Needs needs(const World* world = nullptr) const;
 
   KeyCache cache;
   Array q;

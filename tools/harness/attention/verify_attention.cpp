@@ -14,7 +14,7 @@
 namespace tileweft::harness {
 namespace {
 
-using detail::AttentionReference;
+using detail::attention::AttentionReference;
 
 /// No tile has fewer rows. Runs are counted from a sequence's end, as tiles are.
 constexpr int widest_spacing = 128;
@@ -22,7 +22,7 @@ constexpr int widest_spacing = 128;
 /// Checks one head of one sequence.
 class HeadChecker {
  public:
-  HeadChecker(const detail::AttentionProblem& problem, int sequence, int head, std::optional<double> eps)
+  HeadChecker(const detail::attention::AttentionProblem& problem, int sequence, int head, std::optional<double> eps)
       : sequence_(sequence),
         head_(head),
         eps_(eps),
@@ -79,8 +79,8 @@ class HeadChecker {
   int sequence_;
   int head_;
   std::optional<double> eps_;
-  detail::Span span_;
-  detail::Place place_;
+  detail::attention::Span span_;
+  detail::attention::Place place_;
   detail::Matrix o_;
   detail::Matrix lse_;
   AttentionReference reference_;
@@ -90,7 +90,7 @@ class HeadChecker {
 }  // namespace
 
 Verdict verify(const AttentionData& data, const VerifyOptions& options) {
-  const detail::AttentionProblem problem = data.problem();
+  const detail::attention::AttentionProblem problem = data.problem();
   const double products = data.flops() / 2;
   Verdict total;
   while (total.spacing < widest_spacing && products / total.spacing > options.full_check_products) total.spacing *= 2;

@@ -86,7 +86,8 @@ const std::byte* Payload::expected(const CollectiveCall& call, std::int64_t row,
   int source = ranks_;
   if (call.operation == Operation::broadcast) source = call.root;
   if (call.operation == Operation::all_gather)
-    source = detail::Split(call.dim == -1 ? call.columns : call.rows, ranks_).owner(call.dim == -1 ? column : row);
+    source =
+        detail::comm::Split(call.dim == -1 ? call.columns : call.rows, ranks_).owner(call.dim == -1 ? column : row);
   return &periods_[source][(call.first + row * call.columns + column) % period * size_of(dtype_)];
 }
 

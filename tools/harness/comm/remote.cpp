@@ -139,7 +139,7 @@ class Bench {
     for (int target = 0; target < world_.size(); ++target) {
       const double seconds = access_pair(actor == world_.rank(), target);
       row.bytes_per_second.push_back(static_cast<double>(pairs_ * sizeof(WordPair)) /
-                                     gather_on_host(detail::WorldState::of(world_), seconds)[actor]);
+                                     gather_on_host(detail::comm::WorldState::of(world_), seconds)[actor]);
     }
     if (spec_.repeats.samples > 0) table_.rows.push_back(row);
   }

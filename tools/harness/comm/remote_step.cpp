@@ -10,7 +10,7 @@
 namespace tileweft::harness {
 namespace {
 
-using detail::WorldState;
+using detail::comm::WorldState;
 using Kind = RemoteStep::Kind;
 
 template <class T>
@@ -80,8 +80,8 @@ void message_on_cpu(const WorldState& world, const RemoteStep& step) {
   const auto hand_over = [&](Signal* channel, int to, int from) {
     std::atomic_ref(on_rank(world, channel + world.rank, to)->arrived) = ++channel[to].sent;
     const std::uint64_t count = ++channel[from].taken;
-    detail::HostWaiter{world}.until(from,
-                                    [&] { return detail::reached(std::atomic_ref(channel[from].arrived), count); });
+    detail::comm::HostWaiter{world}.until(
+        from, [&] { return detail::reached(std::atomic_ref(channel[from].arrived), count); });
     world.check();
   };
   const bool pushes = step.kind == Kind::store || step.kind == Kind::put;

@@ -19,7 +19,7 @@ Verdict share_verdict(const World& world, const Verdict& own) {
   Summary summary{own.outputs, own.checked, own.wrong, own.spacing, {}};
   own.first_wrong.copy(summary.first_wrong.data(), summary.first_wrong.size() - 1);
   Verdict all;
-  for (int rank = 0; const Summary& each : gather_on_host(detail::WorldState::of(world), summary))
+  for (int rank = 0; const Summary& each : gather_on_host(detail::comm::WorldState::of(world), summary))
     all.add({each.outputs, each.checked, each.wrong, each.spacing,
              fmt::format("on rank {}, {}", rank++, each.first_wrong.data())});
   return all;

@@ -36,7 +36,7 @@ CollectiveCall any_call(const StressSpec& spec, int number, int ranks, DType dty
   call.first = roll(std::int64_t{1} << spec.largest_log2) / unit * unit;
   call.dim = roll(2) == 0 ? -1 : -2;
   call.root = static_cast<int>(roll(ranks));
-  const bool is_small = call.elements() * size_of(dtype) <= detail::most_one_shot_bytes(ranks);
+  const bool is_small = call.elements() * size_of(dtype) <= detail::comm::most_one_shot_bytes(ranks);
   if (is_small && roll(3) == 0) call.algorithm = AllReduceAlgorithm::two_shot;
   return call;
 }
@@ -85,7 +85,7 @@ Verdict stress_schedules(World& world, int most_size, std::uint64_t seed) {
   };
   std::vector<Trial> trials;
   for (const Sharding& sharding : every_strategy(world.size(), true)) {
-    if (sharding.strategy == Strategy::atomic && !detail::WorldState::of(world).has_atomics) continue;
+    if (sharding.strategy == Strategy::atomic && !detail::comm::WorldState::of(world).has_atomics) continue;
     const std::uint64_t own_seed = random_bits(seed, trials.size());
     const auto size = [&](int which) {
       return 1 + static_cast<std::int64_t>(random_bits(own_seed, which) % most_size);

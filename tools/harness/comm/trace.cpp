@@ -15,7 +15,7 @@
 namespace tileweft::harness {
 namespace {
 
-using detail::TraceEvent;
+using detail::comm::TraceEvent;
 
 struct Summary {
   int count;
@@ -25,14 +25,14 @@ struct Summary {
 
 /// Returns the count of events, kept or not.
 int record_own(World& world, const std::function<void()>& enqueue, std::vector<TraceEvent>& events) {
-  detail::WorldState& state = detail::WorldState::of(world);
+  detail::comm::WorldState& state = detail::comm::WorldState::of(world);
   const std::size_t bytes = events.size() * sizeof(TraceEvent);
   const detail::Memory room = detail::driver::allocate_zeroed(state.device.index, bytes + sizeof(int));
   meet_hosts(world);
   state.trace = {reinterpret_cast<TraceEvent*>(room.get()), reinterpret_cast<int*>(room.get() + bytes),
                  static_cast<int>(events.size())};
-  const std::unique_ptr<detail::Trace, void (*)(detail::Trace*)> ending(&state.trace,
-                                                                        [](detail::Trace* trace) { *trace = {}; });
+  const std::unique_ptr<detail::comm::Trace, void (*)(detail::comm::Trace*)> ending(
+      &state.trace, [](detail::comm::Trace* trace) { *trace = {}; });
   enqueue();
   world.synchronize();
   int count = 0;
@@ -46,7 +46,7 @@ int record_own(World& world, const std::function<void()>& enqueue, std::vector<T
 }  // namespace
 
 std::vector<RankTrace> record_trace(World& world, const std::function<void()>& enqueue, int capacity) {
-  const detail::WorldState& state = detail::WorldState::of(world);
+  const detail::comm::WorldState& state = detail::comm::WorldState::of(world);
   std::vector<TraceEvent> own(capacity);
   Summary summary{record_own(world, enqueue, own), std::numeric_limits<std::uint64_t>::max(),
                   detail::driver::gpu_name(state.device.index)};

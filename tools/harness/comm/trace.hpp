@@ -11,8 +11,8 @@
 namespace tileweft::harness {
 
 struct RankTrace {
-  std::vector<detail::TraceEvent> events;  ///< Their times count from the first event on that GPU.
-  int dropped = 0;                         ///< For lack of room.
+  std::vector<detail::comm::TraceEvent> events;  ///< Their times count from the first event on that GPU.
+  int dropped = 0;                               ///< For lack of room.
 };
 
 /// Every rank calls it, and gets every rank's record of the GEMM that `enqueue` puts on the world's stream.

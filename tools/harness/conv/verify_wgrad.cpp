@@ -12,6 +12,8 @@ namespace tileweft::harness {
 namespace {
 
 using namespace detail;
+using namespace detail::conv;
+using namespace detail::dense;
 
 /// One index at random from each run of `spacing`, which start anew every `period`.
 std::vector<int> sample(int size, int period, int spacing, std::uint64_t seed) {

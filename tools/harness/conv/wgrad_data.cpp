@@ -4,7 +4,7 @@
 
 namespace tileweft::harness {
 
-Dims WgradSpec::dy() const { return detail::wgrad_dy_sizes("wgrad", x, dw, options); }
+Dims WgradSpec::dy() const { return detail::conv::wgrad_dy_sizes("wgrad", x, dw, options); }
 
 double WgradSpec::flops() const {
   double count = 2;

@@ -18,10 +18,10 @@ GemmData::GemmData(const GemmSpec& spec, const GemmInputs& given)
   if (!bias && spec.bias) bias = random(spec.out_dtype, {spec.n}, 3);
 }
 
-detail::GemmProblem GemmData::problem() const {
+detail::dense::GemmProblem GemmData::problem() const {
   detail::Arguments arguments("gemm", Device::cpu(), "a");
-  const detail::GemmProblem problem =
-      check_operands(arguments, a.view(), b.view(), d.view(), {spec.alpha, spec.beta, view_of(c), view_of(bias)});
+  const detail::dense::GemmProblem problem = detail::dense::check_operands(
+      arguments, a.view(), b.view(), d.view(), {spec.alpha, spec.beta, view_of(c), view_of(bias)});
   require_rows_match(arguments, problem);
   require_columns_match(arguments, problem);
   return problem;

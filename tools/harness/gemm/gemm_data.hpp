@@ -43,7 +43,7 @@ struct GemmData {
   explicit GemmData(const GemmSpec& spec, const GemmInputs& given = {});
 
   /// Checks the tensors as `gemm` does.
-  [[nodiscard]] detail::GemmProblem problem() const;
+  [[nodiscard]] detail::dense::GemmProblem problem() const;
   /// Each input read once and the result written once.
   [[nodiscard]] double bytes() const;
 

@@ -15,15 +15,15 @@ Tensor block_of(const Array& whole, const Sharding::Block& block) {
   return columns.sizes.size() == 1 ? columns : columns.slice(-2, block.rows);
 }
 
-detail::Needs needs_of(const World* /*world*/, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                       const GemmOptions& options) {
-  return {gemm_workspace_bytes(a, b, d, options), detail::gemm_kernel_for(a, b, d, options)};
+detail::distributed::Needs needs_of(const World* /*world*/, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                                    const GemmOptions& options) {
+  return {gemm_workspace_bytes(a, b, d, options), detail::dense::gemm_kernel_for(a, b, d, options)};
 }
 
 template <class Options>
-detail::Needs needs_of(const World* world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                       const Options& options) {
-  return detail::needs_for(*world, a, b, d, options);
+detail::distributed::Needs needs_of(const World* world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                                    const Options& options) {
+  return detail::distributed::needs_for(*world, a, b, d, options);
 }
 
 }  // namespace

@@ -35,11 +35,12 @@ Sharding::Part Sharding::part(const GemmSpec& spec, int rank) const {
   return part;
 }
 
-detail::KSplit Sharding::k_split(const GemmSpec& spec) const {
+detail::dense::KSplit Sharding::k_split(const GemmSpec& spec) const {
   if (!sums() || (ranks == 1 && strategy == Strategy::automatic)) return {.shards = {{0, spec.k}}};
-  detail::KSplit split{.shards = {},
-                       .partial_dtype = detail::partial_type(spec.out_dtype, f32_partials, strategy),
-                       .is_in_order = strategy != Strategy::atomic};
+  detail::dense::KSplit split{
+      .shards = {},
+      .partial_dtype = detail::distributed::partial_type(spec.out_dtype, f32_partials, strategy),
+      .is_in_order = strategy != Strategy::atomic};
   for (int rank = 0; rank < ranks; ++rank) split.shards.push_back(shard_range(spec.k, rank, ranks));
   return split;
 }
@@ -48,14 +49,14 @@ std::size_t Sharding::heap_bytes(const GemmSpec& spec) const {
   if (gathers())
     return heap_bytes_for(spec.sizes(operand() == Operand::a ? spec.m : spec.n, spec.k), spec.dtype, ranks);
   return heap_bytes_for(spec.sizes(spec.m, spec.n),
-                        detail::partial_type(spec.out_dtype, f32_partials && sums(), strategy), ranks);
+                        detail::distributed::partial_type(spec.out_dtype, f32_partials && sums(), strategy), ranks);
 }
 
 std::vector<Sharding> every_strategy(int ranks, bool f32_partials) {
   std::vector<Sharding> all;
   for (int number = 0; number <= static_cast<int>(Schedule::all_scatter); ++number) {
     const auto schedule = static_cast<Schedule>(number);
-    for (const Strategy strategy : detail::strategies_of(Sharding{schedule}.operation()).subspan(1))
+    for (const Strategy strategy : detail::distributed::strategies_of(Sharding{schedule}.operation()).subspan(1))
       all.push_back({schedule, ranks, strategy, f32_partials});
   }
   return all;

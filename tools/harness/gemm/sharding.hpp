@@ -58,7 +58,7 @@ struct Sharding {
   [[nodiscard]] Part part(const GemmSpec& spec, int rank) const;
   /// The plain GEMM that the rank computes.
   [[nodiscard]] Part local_part(const GemmSpec& spec, int rank) const;
-  [[nodiscard]] detail::KSplit k_split(const GemmSpec& spec) const;
+  [[nodiscard]] detail::dense::KSplit k_split(const GemmSpec& spec) const;
   [[nodiscard]] std::size_t heap_bytes(const GemmSpec& spec) const;
 };
 

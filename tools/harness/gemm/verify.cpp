@@ -47,9 +47,9 @@ class Checker {
   void check(std::int64_t batch, std::span<const std::int64_t> rows, std::span<const std::int64_t> columns) {
     std::vector<std::vector<float>> b_rows;
     for (const std::int64_t column : columns)
-      b_rows.push_back(detail::reference_row(problem_.b, batch, column, as_tf32_));
+      b_rows.push_back(detail::dense::reference_row(problem_.b, batch, column, as_tf32_));
     for (const std::int64_t row : rows) {
-      const std::vector<float> a_row = detail::reference_row(problem_.a, batch, row, as_tf32_);
+      const std::vector<float> a_row = detail::dense::reference_row(problem_.a, batch, row, as_tf32_);
       for (std::size_t i = 0; i < columns.size(); ++i) {
         compare({batch, row, columns[i]}, reference_output(problem_, split_, batch, row, columns[i], a_row, b_rows[i]));
       }
@@ -78,7 +78,7 @@ class Checker {
 
   [[nodiscard]] bool is_exact() const { return problem_.d().dtype == DType::i32; }
 
-  void compare(const Place& place, const detail::Expected& expected) {
+  void compare(const Place& place, const detail::dense::Expected& expected) {
     const detail::Matrix& d = problem_.d();
     const float got = detail::load_element(d.at(place[0], place[1], place[2]), d.dtype);
     const double tolerance = eps_ ? *eps_ * std::max(std::abs(expected.value), expected.typical) : expected.tolerance;
@@ -92,8 +92,8 @@ class Checker {
         is_exact() ? std::to_string(std::bit_cast<int>(got)) : fmt::to_string(got), expected.value, tolerance);
   }
 
-  detail::GemmProblem problem_;
-  detail::KSplit split_;
+  detail::dense::GemmProblem problem_;
+  detail::dense::KSplit split_;
   std::optional<double> eps_;
   bool as_tf32_;
   std::mutex mutex_;

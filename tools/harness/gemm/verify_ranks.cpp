@@ -45,7 +45,7 @@ Verdict verify_in_world(World& world, const GemmData& data, const Sharding& shar
     const Verdict of_all = share_verdict(world, verify(data, sharding, options));
     return world.rank() == judge ? of_all : Verdict{};
   }
-  const std::vector hashes = gather_on_host(detail::WorldState::of(world), hash_of(data.d));
+  const std::vector hashes = gather_on_host(detail::comm::WorldState::of(world), hash_of(data.d));
   if (world.rank() != judge) return {};
   Verdict verdict = verify(data, sharding, options);
   require_same_bits(verdict, hashes);

@@ -10,13 +10,13 @@
 namespace tileweft::harness {
 namespace {
 
-using detail::WeightData;
+using detail::quant::WeightData;
 
 void make_row(WeightData& weight, std::int64_t row, Values values, Zeros zeros, std::uint64_t seed) {
   const std::int64_t words = weight.row_words();
   std::uint32_t* codes = weight.codes.data() + row * words;
   for (std::int64_t i = 0; i < words; ++i) codes[i] = static_cast<std::uint32_t>(random_bits(seed, row * words + i));
-  if (words > 0) codes[words - 1] &= ~0U >> (4 * (words * detail::codes_per_word - weight.k));
+  if (words > 0) codes[words - 1] &= ~0U >> (4 * (words * detail::quant::codes_per_word - weight.k));
 
   const bool exact = values == Values::integers;
   for (std::int64_t i = row * weight.groups; i < (row + 1) * weight.groups; ++i) {
@@ -56,7 +56,7 @@ QuantizedWeight random_weight(const GemmSpec& spec, const WeightSpec& how) {
 
 GemmData defining_gemm(const GemmSpec& spec, const QuantizedWeight& weight, GemmInputs given) {
   const Array& b = given.b.emplace(Device::cpu(), spec.dtype, weight.sizes());
-  write_reference_weights(weight.data(), detail::as_matrix(b.view()));
+  detail::w4a16::write_reference_weights(weight.data(), detail::as_matrix(b.view()));
   return GemmData(spec, given);
 }
 
@@ -72,7 +72,9 @@ PlacedW4a16::PlacedW4a16(const ConstTensor& host_x, const QuantizedWeight& quant
   y.poison();
 }
 
-std::string PlacedW4a16::kernel() const { return detail::w4a16_kernel_for(x.view(), weight, y.view(), options()); }
+std::string PlacedW4a16::kernel() const {
+  return detail::w4a16::w4a16_kernel_for(x.view(), weight, y.view(), options());
+}
 
 double PlacedW4a16::bytes() const {
   return static_cast<double>(x.bytes() + weight.bytes() + y.bytes() + (c && beta != 0 ? c->bytes() : 0) +

@@ -4,7 +4,7 @@
 #include "attention/decode/params.hpp"
 #include "kernels/mainloop/pipeline.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// A decode block's shared memory.
 template <DecodeForm Form>
@@ -56,4 +56,4 @@ struct ConsumerRole {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -5,7 +5,7 @@
 #include "attention/decode/kernel/scheduler.hpp"
 #include "kernels/tile/fragments.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// A warp's work on one piece: it attends with one tile of rows to every slab of its turn.
 template <DecodeForm Form, Half Type>
@@ -158,4 +158,4 @@ class DecodeConsumer {
   std::array<float, Form.size / 2> output_{};
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

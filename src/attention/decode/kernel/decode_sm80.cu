@@ -1,10 +1,10 @@
 #include "attention/decode/kernel/epilogue.hpp"
 #include "attention/decode/kernel/table.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 const KernelTable table = decode_table<portable_decode_forms, DecodeSink>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

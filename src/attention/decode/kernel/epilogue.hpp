@@ -3,7 +3,7 @@
 #include "attention/common/partial.hpp"
 #include "attention/decode/params.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Where a decode's results go on one rank. Both of its kernels give every thread that may write a sink.
 ///
@@ -31,4 +31,4 @@ class DecodeSink {
   const Params& params_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

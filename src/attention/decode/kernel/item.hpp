@@ -3,7 +3,7 @@
 #include "attention/common/partial.hpp"
 #include "attention/decode/kernel/scheduler.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Where the results of a piece's item go. Its rows are numbered over all its heads, as *lines*.
 ///
@@ -51,4 +51,4 @@ class ItemResults {
   const Piece& piece_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

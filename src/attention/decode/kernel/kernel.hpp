@@ -5,7 +5,7 @@
 #include "attention/decode/kernel/loader.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Attention for a few queries, which is bound by reading the cache. The loaders fetch it row by row, so that pages of
 /// any size cost the same, and run ahead into the next item while the consumers end one.
@@ -100,4 +100,4 @@ struct DecodeKernel {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

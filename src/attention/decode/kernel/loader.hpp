@@ -4,7 +4,7 @@
 #include "attention/decode/kernel/scheduler.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Brings a decode's cache to the SM. All of it is warp-wide.
 template <DecodeForm Form>
@@ -86,4 +86,4 @@ class DecodeLoader {
   };
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -3,7 +3,7 @@
 #include "attention/decode/kernel/item.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Merges the parts of the items that several blocks of a `DecodeKernel` shared. It has the same grid, and the same
 /// blocks share that work, since one SM would take microseconds to read all the parts.
@@ -77,4 +77,4 @@ struct DecodeMergeKernel {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

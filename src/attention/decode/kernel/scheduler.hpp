@@ -3,7 +3,7 @@
 #include "attention/decode/params.hpp"
 #include "kernels/tile/scan.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Lays the steps of all items end to end, and gives each block an equal *share* of that line:
 ///
@@ -142,4 +142,4 @@ TILEWEFT_DEVICE void find_shared_pieces(const DecodeParams& params, SharedPieces
   if (ptx::lane_index() == 0) found.count = count;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -4,7 +4,7 @@
 #include "attention/decode/kernel/merge_kernel.hpp"
 #include "kernels/describe.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 template <DecodeForm Form, Half Type, class Sink>
 Kernel describe_decode() {
@@ -26,4 +26,4 @@ KernelTable decode_table() {
   }(std::make_index_sequence<Forms.size()>());
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

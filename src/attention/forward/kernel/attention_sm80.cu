@@ -1,9 +1,9 @@
 #include "attention/forward/kernel/kernel_sm80.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 namespace {
 
 const KernelTable table = portable_attention_table<portable_attention_forms<false>>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -6,7 +6,7 @@
 
 // An attention block's shared memory.
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 template <AttentionForm Form>
 struct AttentionBuffers {
@@ -41,4 +41,4 @@ struct AttentionBuffers {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -4,7 +4,7 @@
 #include "attention/forward/kernel/epilogue.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// A warp that computes 16 rows of each of its block's tiles.
 ///
@@ -218,4 +218,4 @@ class AttentionConsumer {
   Slab<Form.vo> output_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

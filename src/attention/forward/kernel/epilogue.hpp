@@ -4,7 +4,7 @@
 #include "attention/forward/kernel/scheduler.hpp"
 #include "kernels/tile/accumulator.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Finishes a warp's 16 rows: divides by their sums, and writes the output and the log-sum-exp. It is warp-wide.
 ///
@@ -106,4 +106,4 @@ class AttentionSink {
   int first_row_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -9,7 +9,7 @@
 #include "kernels/tile/fragments.hpp"
 #include "tileweft/detail/ptx/opaque.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Attention on the portable tier. Its four warps all load and multiply, each with a slab of every group of rows. A
 /// block of values loads while the scores are worked out, and the next keys while those are weighed and used:
@@ -214,4 +214,4 @@ KernelTable portable_attention_table() {
   }(std::make_index_sequence<Forms.size()>());
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -4,7 +4,7 @@
 #include "kernels/describe.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// Attention on Hopper, with warps in fixed roles. Each loader has a ring of its own and runs as far ahead as that
 /// allows, into the next tile too.
@@ -147,4 +147,4 @@ KernelTable attention_table() {
   }(std::make_index_sequence<Forms.size()>());
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -6,7 +6,7 @@
 #include "tileweft/detail/ptx/atomic.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::attention {
 
 /// One tile of queries, and the keys that any of them sees.
 ///
@@ -116,7 +116,7 @@ class WorkFinder {
     if constexpr (Form.reads_cache) {
       const Span keys = params_.cache.span(sequence);
       if (sequence == search_.sound_sequence) return keys;
-      if (!warp::has_pages(params_.cache, sequence, setting_.band.visible(0, queries - 1, queries, keys)))
+      if (!has_pages(params_.cache, sequence, setting_.band.visible(0, queries - 1, queries, keys)))
         return {0, 0, false};
       search_.sound_sequence = sequence;
       return keys;
@@ -155,4 +155,4 @@ class WorkFinder {
   WorkSearch search_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::attention

@@ -11,7 +11,7 @@
 #include "comm/bootstrap/sockets/tcp.hpp"
 #include "comm/bootstrap/token.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 using namespace std::chrono_literals;
@@ -57,4 +57,4 @@ std::optional<std::string> name_from_agent_store(const std::string& address) {
   return name;
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -10,7 +10,7 @@
 #include "comm/bootstrap/sockets/local.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 using namespace std::chrono_literals;
@@ -74,4 +74,4 @@ void Claim::watch(std::function<void()> tell) {
   });
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -8,7 +8,7 @@
 #include "comm/bootstrap/token.hpp"
 #include "runtime/driver/descriptor.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 std::string describe_second_claim(int rank);
 
@@ -41,4 +41,4 @@ class Claim {
   std::jthread thread_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

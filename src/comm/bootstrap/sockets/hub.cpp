@@ -8,7 +8,7 @@
 
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 using namespace std::chrono_literals;
@@ -229,4 +229,4 @@ void Hub::give_up(const std::string& reason) {
   fail(ErrorKind::world_failed, "World: {}", reason);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -11,7 +11,7 @@
 #include "comm/bootstrap/sockets/tcp.hpp"
 #include "comm/bootstrap/token.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// Carries small messages from each rank to all the others, on any machines. Each has one connection, to rank 0, which
 /// passes them on. So nothing passes unless rank 0 is in one of these calls.
@@ -81,4 +81,4 @@ class Hub {
   bool has_met_stranger_ = false;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -10,7 +10,7 @@
 
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail::sockets {
+namespace tileweft::detail::comm::sockets {
 namespace {
 
 constexpr std::size_t most_bytes = 16384;
@@ -147,4 +147,4 @@ std::vector<int> poll(std::span<const Descriptor> sockets, short events, std::ch
   return places;
 }
 
-}  // namespace tileweft::detail::sockets
+}  // namespace tileweft::detail::comm::sockets

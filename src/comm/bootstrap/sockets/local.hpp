@@ -12,7 +12,7 @@
 
 // Unix sockets that keep the bounds of messages and can carry descriptors. No call blocks.
 
-namespace tileweft::detail::sockets {
+namespace tileweft::detail::comm::sockets {
 
 /// Of a rank of one of this user's jobs. Every user can read it.
 std::string name_of(std::uint64_t job_label, int rank);
@@ -54,4 +54,4 @@ std::optional<Received> receive(const Descriptor& socket);
 /// Waits up to `moment` for any of the open ones to have one of poll's `events`, or to close. Returns their places.
 std::vector<int> poll(std::span<const Descriptor> sockets, short events, std::chrono::milliseconds moment);
 
-}  // namespace tileweft::detail::sockets
+}  // namespace tileweft::detail::comm::sockets

@@ -10,7 +10,7 @@
 #include "comm/bootstrap/sockets/local.hpp"
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 using namespace std::chrono_literals;
 
@@ -170,4 +170,4 @@ AllGatherBytes all_gather_over(Mesh& mesh) {
   };
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -11,7 +11,7 @@
 #include "runtime/driver/descriptor.hpp"
 #include "tileweft/world.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// A socket from each rank to each other, on one machine. The sockets' names are abstract, so that nothing is left
 /// behind however a process ends, and each end checks that the other is the same user's, and knows the token.
@@ -65,4 +65,4 @@ class Mesh {
 /// Good for as long as `mesh` stays where it is.
 AllGatherBytes all_gather_over(Mesh& mesh);
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -17,7 +17,7 @@
 
 #include "runtime/fail.hpp"
 
-namespace tileweft::detail::tcp {
+namespace tileweft::detail::comm::tcp {
 namespace {
 
 constexpr int flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
@@ -217,4 +217,4 @@ void wait_for_any(std::span<const Connection> connections, std::chrono::millisec
   ::poll(polled.data(), polled.size(), static_cast<int>(moment.count()));
 }
 
-}  // namespace tileweft::detail::tcp
+}  // namespace tileweft::detail::comm::tcp

@@ -12,7 +12,7 @@
 
 // Sockets between machines. An address is HOST:PORT, with an IPv6 host in brackets or not.
 
-namespace tileweft::detail::tcp {
+namespace tileweft::detail::comm::tcp {
 
 /// A socket for each of the numeric addresses that a host's name stands for.
 using Listener = std::vector<Descriptor>;
@@ -83,4 +83,4 @@ class Connection {
 /// Waits up to `moment` for any of them to have something to pump.
 void wait_for_any(std::span<const Connection> connections, std::chrono::milliseconds moment);
 
-}  // namespace tileweft::detail::tcp
+}  // namespace tileweft::detail::comm::tcp

@@ -3,7 +3,7 @@
 #include "kernels/describe.hpp"
 #include "tileweft/detail/ptx/packet.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 /// An all-reduce in one hop, with no fence and no handshake. Each thread sends one packet to every rank's inbox, and
@@ -131,4 +131,4 @@ const KernelTable table{describe<OneShot<DType::f16>>("one_shot_f16"), describe<
                         describe<OneShot<DType::f32>>("one_shot_f32")};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -5,7 +5,7 @@
 #include "comm/collectives/params.hpp"
 #include "kernels/tile/elements.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// Reads and writes a `Run` in *groups* of `Count` elements, of which the last may be short. A group takes one access
 /// where the strides allow.
@@ -102,4 +102,4 @@ class RunAccess {
   bool is_aligned_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

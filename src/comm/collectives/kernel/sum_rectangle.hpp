@@ -8,7 +8,7 @@
 #include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 
 /// The loads that a lane has in flight. With few warps, latency sets the rate.
 class Loads {
@@ -132,4 +132,4 @@ TILEWEFT_DEVICE void sum_plainly(const Matrix& layout, const Rectangle& area, in
   ptx::sync_warp();
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -3,7 +3,7 @@
 #include "kernels/describe.hpp"
 #include "tileweft/device/transfer.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 /// A collective of any size in a bounded part of the heap. Blocks of the same number work together, in rounds, on one
@@ -187,4 +187,4 @@ const KernelTable table{describe<TwoShot<DType::f16>>("two_shot_f16"), describe<
                         describe<TwoShot<DType::f32>>("two_shot_f32")};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

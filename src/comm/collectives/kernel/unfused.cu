@@ -5,7 +5,7 @@
 #include "kernels/describe.hpp"
 #include "kernels/streaming.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::comm {
 namespace {
 
 struct BarrierKernel : StreamingKernel {
@@ -91,4 +91,4 @@ const KernelTable table{describe<BarrierKernel>("barrier"), describe<BracketKern
                         describe<NothingKernel>("nothing"), describe<SumHeaps>("sum_heaps")};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::comm

@@ -4,7 +4,7 @@
 #include "distributed/common/warp_copy.hpp"
 #include "distributed/gemm/gather/params.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// A warp that carries the parcels of a `Gathering`.
 struct GatherCourier {
@@ -18,13 +18,13 @@ struct GatherCourier {
     const Gathering::Parcel parcel = route.parcel(leg, number);
     const bool sends = leg == Leg::send;
     const int peer = (world.rank + (sends ? world.size - parcel.distance : parcel.distance)) % world.size;
-    const Rectangle area = route.contents(parcel, sends ? world.rank : peer);
+    const comm::Rectangle area = route.contents(parcel, sends ? world.rank : peer);
     bool is_valid = met;
     if (!sends && route.relay.parcels[0] > 0) {
       is_valid = met && Relay::await_all(0, 1, [&](int) {
                    return relay.await_parcel(peer, Leg::send, route.number(Leg::send, parcel));
                  });
-      stopwatch.lap(Activity::wait, area.row, area.column);
+      stopwatch.lap(comm::Activity::wait, area.row, area.column);
     }
 
     const Matrix& whole = route.whole;
@@ -40,8 +40,8 @@ struct GatherCourier {
       is_due = is_valid && !sends && !relay.is_healthy();
     }
     if (is_valid) relay.report_parcel(leg, number, sends);
-    stopwatch.lap(sends ? Activity::send : Activity::receive, area.row, area.column);
+    stopwatch.lap(sends ? comm::Activity::send : comm::Activity::receive, area.row, area.column);
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

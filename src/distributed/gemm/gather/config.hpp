@@ -4,7 +4,7 @@
 #include "kernels/epilogue/store.hpp"
 #include "kernels/mainloop/config.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// Couriers bring the other ranks' shards, while the loader waits, tile by tile, for the rows that it needs.
 template <Tier T>
@@ -35,7 +35,7 @@ struct Gather : LocalPattern {
       stopwatch_.restart();
       if (route_.chunks > 0 && begin < end && !await_rows(route_.whole.batches > 1 ? tile.batch : 0, begin, end))
         shared_.spoiled = true;
-      stopwatch_.lap(Activity::wait, tile.row, tile.column);
+      stopwatch_.lap(comm::Activity::wait, tile.row, tile.column);
       ptx::sync_warp();
       if constexpr (T == Tier::sm90) ptx::fence_global_for_tma();
     }
@@ -57,7 +57,7 @@ struct Gather : LocalPattern {
     [[nodiscard]] TILEWEFT_DEVICE bool await_rows(int batch, int begin, int end) {
       if (route_.splits_k) return await_panel(batch, begin);
       const WorldHandle& world = route_.relay.call.world;
-      const Split<int>& split = route_.split;
+      const comm::Split<int>& split = route_.split;
       bool arrived = true;
       TILEWEFT_NO_UNROLL
       for (int owner = split.owner(begin); owner < world.size && split.begin(owner) < end; ++owner) {
@@ -101,9 +101,9 @@ struct Gather : LocalPattern {
 
     template <int Columns>
     TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
-      if (row == tile.row) stopwatch_.lap(Activity::compute, row, tile.column);
+      if (row == tile.row) stopwatch_.lap(comm::Activity::compute, row, tile.column);
       StoreSink<T>::write(slab, tile, row, shared_.spoiled);
-      if (row == tile.row) stopwatch_.lap(Activity::store, row, tile.column);
+      if (row == tile.row) stopwatch_.lap(comm::Activity::store, row, tile.column);
     }
 
     /// The call ends in a signal.
@@ -121,7 +121,7 @@ struct Gather : LocalPattern {
 
     TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/, int warp) {
       const int number = warp * ptx::block_count() + ptx::block_index();
-      if (number == 0) Signals(params.route.relay.call).announce();
+      if (number == 0) comm::Signals(params.route.relay.call).announce();
       carry_parcels<GatherCourier>(params.route, params.route.relay.leg_of_spare(number));
     }
 
@@ -129,4 +129,4 @@ struct Gather : LocalPattern {
   };
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -10,12 +10,12 @@
 #include "runtime/text.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::distributed {
 namespace {
 
 /// Parcels of 32 KiB, or as little as 2 if there would not be one for each warp. A tile waits for all that hold its
 /// rows, so long rows still go four at a time.
-int chunk_rows_for(const Gathering& route, const WorldState& world) {
+int chunk_rows_for(const Gathering& route, const comm::WorldState& world) {
   const Matrix& whole = route.whole;
   const std::int64_t row_bytes = (route.splits_k ? route.split.longest() : whole.columns) * size_of(whole.dtype);
   const std::int64_t share = static_cast<std::int64_t>(padded_bytes(whole)) / world.processors / CourierKernel::warps;
@@ -44,9 +44,9 @@ class GatherCall {
              const AllGatherKGemmOptions& options, const Launch& launch)
       : GatherCall(world, Operation::all_gather_k_gemm, Operand::a, options.strategy, launch) {
     Arguments arguments(name_of(operation_), world_.device, "the world");
-    problem_ = check_tensors(arguments, a, b, d, local_options(options));
-    require_rows_match(arguments, problem_);
-    require_columns_match(arguments, problem_);
+    problem_ = dense::check_tensors(arguments, a, b, d, local_options(options));
+    dense::require_rows_match(arguments, problem_);
+    dense::require_columns_match(arguments, problem_);
     if (problem_.a.columns != own_range().size()) {
       arguments.reject("a has {} columns, but rank {}'s shard of b's {} is {}", problem_.a.columns, world_.rank,
                        split_size(), own_range().size());
@@ -59,7 +59,7 @@ class GatherCall {
   void run(Workspace given) {
     Matrix& whole = problem_.a;
     // To the other ranks, `apart` is no different from `fused`.
-    const Exchange exchange(
+    const comm::Exchange exchange(
         world_, operation_, queue_,
         {static_cast<int>(std::min(route_, Route::apart)), static_cast<int>(operand_), static_cast<int>(whole.dtype),
          whole.batches, whole.rows, whole.columns, strategy_ == Strategy::push ? 1 : 0});
@@ -78,7 +78,7 @@ class GatherCall {
       copy_matrix(queue_, shard_, splits_k() ? whole.column_slice(own_range()) : whole.row_slice(own_range()));
       launch_couriers(exchange, workspace.get());
     }
-    if (route_ != Route::fused) run_gemm(queue_, plan_, problem_, workspace.get());
+    if (route_ != Route::fused) dense::run_gemm(queue_, plan_, problem_, workspace.get());
     // No NaN in the operand can tell of a failure.
     if (whole.dtype == DType::i8 && (route_ == Route::apart || route_ == Route::unfused))
       copy_matrix(queue_, problem_.d(), problem_.d(), exchange.failure());
@@ -88,7 +88,7 @@ class GatherCall {
 
  private:
   GatherCall(const World& world, Operation operation, Operand operand, Strategy strategy, const Launch& launch)
-      : world_(WorldState::of(world)),
+      : world_(comm::WorldState::of(world)),
         operation_(operation),
         operand_(operand),
         strategy_(strategy),
@@ -125,7 +125,7 @@ class GatherCall {
     if (route_ == Route::fused) {
       plan_fused();
     } else {
-      plan_ = plan_gemm(problem_, queue_, workspace_);
+      plan_ = dense::plan_gemm(problem_, queue_, workspace_);
     }
   }
 
@@ -151,7 +151,7 @@ class GatherCall {
     const int clusters = wide_clusters(queue_.processors);
     const Tiling tiling = fused_tiling(queue_.tier());
     plan_.transposed = problem_.d().is_column_major();
-    const GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
+    const dense::GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
     // Panels lie across the gathered rows, starting at this rank's, so that a shard is not needed until its turn.
     Schedule schedule = plan_schedule(tiling, turned.d().batches, turned.a.rows, turned.b.rows, depth_of(turned.a),
                                       {.of_rows = !plan_.transposed, .width = even_panel_width(clusters, 1)}, clusters);
@@ -163,7 +163,7 @@ class GatherCall {
   }
 
   /// Alone, or in the GEMM's kernel.
-  void launch_couriers(const Exchange& exchange, std::byte* workspace) {
+  void launch_couriers(const comm::Exchange& exchange, std::byte* workspace) {
     RelayParams& relay = gathering_.relay;
     const Grid grid = route_ == Route::fused ? plan_.loop.grid() : courier_grid(relay, queue_);
     gathering_.whole = problem_.a;
@@ -173,7 +173,7 @@ class GatherCall {
       return queue_.launch(CourierKernel::name(Gathering::kernel, queue_.tier()), grid, gathering_);
 
     employ_spare_warps(relay, world_, grid.blocks * Hopper::courier_warps, Receiving::copies);
-    const GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
+    const dense::GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
     queue_.launch(plan_.kernel, grid,
                   GatherParams{.loop = set_up_loop(queue_, plan_.loop, turned.a, turned.b, turned.d().dtype, workspace),
                                .store = set_up_store(queue_, plan_.loop, turned.output, turned.alpha),
@@ -181,18 +181,18 @@ class GatherCall {
                                .gathers_a = !plan_.transposed});
   }
 
-  WorldState& world_;
+  comm::WorldState& world_;
   Operation operation_;
   Operand operand_;
   Strategy strategy_;
   Queue queue_;
-  GemmProblem problem_;  ///< Once planned, its `a` is the whole operand.
+  dense::GemmProblem problem_;  ///< Once planned, its `a` is the whole operand.
   Matrix shard_;
   std::optional<Matrix> gathered_;
   Route route_ = Route::local;
   WorkspaceLayout workspace_;
   std::optional<std::size_t> copy_at_;  ///< Of the whole operand, if the heap will not do for it.
-  GemmPlan plan_;
+  dense::GemmPlan plan_;
   Gathering gathering_{};
 };
 
@@ -208,26 +208,26 @@ Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, 
   return needs_of<GatherCall>(world, a, b, d, options);
 }
 
-}  // namespace detail
+}  // namespace detail::distributed
 
 void all_gather_gemm(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                      const AllGatherGemmOptions& options, const Launch& launch) {
-  detail::GatherCall(world, a, b, d, options, launch).run(launch.workspace);
+  detail::distributed::GatherCall(world, a, b, d, options, launch).run(launch.workspace);
 }
 
 void all_gather_k_gemm(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                        const AllGatherKGemmOptions& options, const Launch& launch) {
-  detail::GatherCall(world, a, b, d, options, launch).run(launch.workspace);
+  detail::distributed::GatherCall(world, a, b, d, options, launch).run(launch.workspace);
 }
 
 std::size_t all_gather_gemm_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
                                             const Tensor& d, const AllGatherGemmOptions& options) {
-  return detail::needs_for(world, a, b, d, options).workspace_bytes;
+  return detail::distributed::needs_for(world, a, b, d, options).workspace_bytes;
 }
 
 std::size_t all_gather_k_gemm_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
                                               const Tensor& d, const AllGatherKGemmOptions& options) {
-  return detail::needs_for(world, a, b, d, options).workspace_bytes;
+  return detail::distributed::needs_for(world, a, b, d, options).workspace_bytes;
 }
 
 }  // namespace tileweft

@@ -1,7 +1,7 @@
 #include "distributed/gemm/gather/config.hpp"
 #include "kernels/mainloop/kernel_sm90.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 namespace {
 
 constexpr std::array forms{TileForm{256}};
@@ -9,4 +9,4 @@ const KernelTable table = gemm_table<Gather<Tier::sm90>, forms>();
 const KernelTable other_types = gemm_table<Gather<Tier::sm90>, forms, DType::i8, DType::f32>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -6,7 +6,7 @@
 #include "comm/split.hpp"
 #include "distributed/common/transfer_params.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// How the shards of an operand travel. Each rank has a padded copy of the whole, with its own shard in place, and
 /// every heap has room for one.
@@ -30,7 +30,7 @@ struct Gathering {
 
   RelayParams relay = {};
   Matrix whole;
-  Split<int> split;
+  comm::Split<int> split;
   bool splits_k;
   bool pulls;
   int chunk_rows = 1;
@@ -57,13 +57,13 @@ struct Gathering {
   }
 
   /// What a parcel holds of `owner`'s shard.
-  [[nodiscard]] constexpr Rectangle contents(Parcel parcel, int owner) const {
+  [[nodiscard]] constexpr comm::Rectangle contents(Parcel parcel, int owner) const {
     const int begin = split.begin(owner);
     const int size = split.end(owner) - begin;
     const int first = parcel.chunk * chunk_rows;
     const int rows = std::min(int{chunk_rows}, (splits_k ? static_cast<int>(whole.rows) : size) - first);
-    return splits_k ? Rectangle{parcel.batch, first, begin, rows, size}
-                    : Rectangle{parcel.batch, begin + first, 0, rows, static_cast<int>(whole.columns)};
+    return splits_k ? comm::Rectangle{parcel.batch, first, begin, rows, size}
+                    : comm::Rectangle{parcel.batch, begin + first, 0, rows, static_cast<int>(whole.columns)};
   }
 };
 
@@ -76,4 +76,4 @@ struct GatherParams {
   bool gathers_a;  ///< Whether the gathered operand is the loop's A or its B.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -1,7 +1,7 @@
 #include "distributed/gemm/gather/config.hpp"
 #include "kernels/mainloop/kernel_sm90.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 namespace {
 
 // The gathered operand is always K-major.
@@ -9,4 +9,4 @@ constexpr std::array forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Maj
 const KernelTable table = gemm_table<Gather<Tier::sm90>, forms>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -6,7 +6,7 @@
 #include "distributed/gemm/scatter/params.hpp"
 #include "tileweft/detail/ptx/opaque.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// A warp that carries the parcels of a `Delivery`.
 struct ScatterCourier {
@@ -18,11 +18,11 @@ struct ScatterCourier {
   bool met;
 
   TILEWEFT_DEVICE void carry(Leg leg, int parcel) const {
-    const Rectangle area = contents(parcel);
+    const comm::Rectangle area = contents(parcel);
     const bool sums = leg == Leg::receive && route.task <= Task::sum_all;
     if (sums && route.task == Task::sum_shard && route.share_of(world().rank, parcel, area).rows == 0) return;
     bool is_valid = met && await(leg, parcel, area);
-    stopwatch.lap(Activity::wait, area.row, area.column);
+    stopwatch.lap(comm::Activity::wait, area.row, area.column);
     if (leg == Leg::send) {
       if (is_valid) send(parcel, area);
     } else {
@@ -34,18 +34,20 @@ struct ScatterCourier {
     }
     if (is_valid && (leg == Leg::send || (sums && route.task == Task::sum_part)))
       relay.report_parcel(leg, parcel, true);
-    const Activity taking = sums ? Activity::sum : Activity::receive;
-    const Rectangle carried = contents(parcel);
-    stopwatch.lap(leg == Leg::send ? Activity::send : taking, carried.row, carried.column);
+    const comm::Activity taking = sums ? comm::Activity::sum : comm::Activity::receive;
+    const comm::Rectangle carried = contents(parcel);
+    stopwatch.lap(leg == Leg::send ? comm::Activity::send : taking, carried.row, carried.column);
   }
 
   [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return route.relay.call.world; }
 
   /// Worked out anew each time, to leave the registers to the loads.
-  [[nodiscard]] TILEWEFT_DEVICE Rectangle contents(int parcel) const { return route.contents(ptx::opaque(parcel)); }
+  [[nodiscard]] TILEWEFT_DEVICE comm::Rectangle contents(int parcel) const {
+    return route.contents(ptx::opaque(parcel));
+  }
 
   /// Waits for the leg before, or for the tile.
-  [[nodiscard]] TILEWEFT_DEVICE bool await(Leg leg, int parcel, const Rectangle& area) const {
+  [[nodiscard]] TILEWEFT_DEVICE bool await(Leg leg, int parcel, const comm::Rectangle& area) const {
     const int own = world().rank;
     return Relay::await_all(leg == Leg::send ? own : 0, leg == Leg::send ? own + 1 : world().size, [&](int rank) {
       if (leg == Leg::collect || (rank != own && route.relay.parcels[0] > 0))
@@ -59,13 +61,13 @@ struct ScatterCourier {
   }
 
   /// Copies this rank's term to every other heap, or else to its own, less the rows that no other rank will pull.
-  TILEWEFT_DEVICE void send(int parcel, const Rectangle& area) const {
-    const Rectangle kept = route.share_of(world().rank, parcel, area);
+  TILEWEFT_DEVICE void send(int parcel, const comm::Rectangle& area) const {
+    const comm::Rectangle kept = route.share_of(world().rank, parcel, area);
     const bool keeps_rows = route.task <= Task::sum_part;
     const int copies = route.pushes ? world().size - 1 : 1 + static_cast<int>(keeps_rows);
     TILEWEFT_NO_UNROLL
     for (int copy = 0; copy < copies; ++copy) {
-      Rectangle part = area;
+      comm::Rectangle part = area;
       if (keeps_rows) {
         part.row = copy == 0 ? area.row : kept.row + kept.rows;
         part.rows = (copy == 0 ? kept.row : area.row + area.rows) - part.row;
@@ -88,7 +90,7 @@ struct ScatterCourier {
     TILEWEFT_NO_UNROLL
     for (int distance = !sums && route.task == Task::sum_part ? 1 : 0; distance < shares; ++distance) {
       const int rank = (world().rank + distance) % world().size;
-      const Rectangle share = route.share_of(rank, parcel, contents(parcel));
+      const comm::Rectangle share = route.share_of(rank, parcel, contents(parcel));
       if (share.rows <= 0 || share.columns <= 0) continue;
       const int shift = route.task == Task::join ? route.split.begin(rank) : 0;
       const bool is_aligned =
@@ -111,15 +113,15 @@ struct ScatterCourier {
   TILEWEFT_DEVICE void collect_plainly(int parcel) const {
     const int lane = ptx::lane_index();
     const int ranks = world().size;
-    const Rectangle area = contents(parcel);
-    const Split parts(area.rows, ranks);
+    const comm::Rectangle area = contents(parcel);
+    const comm::Split parts(area.rows, ranks);
     const int own = (world().rank + parcel) % ranks;
     const int own_rows = parts.end(own) - parts.begin(own);
     const int rows = area.rows - own_rows;
     const std::byte* from = nullptr;
     std::byte* to = nullptr;
     TILEWEFT_NO_UNROLL
-    for (int first = 0; first < rows; first += Loads::depth) {
+    for (int first = 0; first < rows; first += comm::Loads::depth) {
       if (first % warp_size == 0) {
         const int index = std::min(first + lane, rows - 1);
         const int row = index < parts.begin(own) ? index : index + own_rows;
@@ -130,9 +132,9 @@ struct ScatterCourier {
       }
       const int count = 8 * lane < area.columns ? rows - first : 0;
       const int offset = lane * int{sizeof(Vector)};
-      const Loads loads(from, offset, count, first % warp_size);
+      const comm::Loads loads(from, offset, count, first % warp_size);
       TILEWEFT_UNROLL
-      for (int i = 0; i < Loads::depth; ++i) {
+      for (int i = 0; i < comm::Loads::depth; ++i) {
         std::byte* const place = warp::pointer_of_lane(to, first % warp_size + i) + offset;
         if (i < count) *reinterpret_cast<Vector*>(place) = loads[i];
       }
@@ -147,26 +149,28 @@ struct ScatterCourier {
   };
 
   /// For the terms of some ranks, from `first` on.
-  TILEWEFT_DEVICE void add_up(Rectangle share, int first, int terms, Landing landing) const {
+  TILEWEFT_DEVICE void add_up(comm::Rectangle share, int first, int terms, Landing landing) const {
     const Matrix& d = route.output.matrix;
     const int top = route.task == Task::sum_shard ? route.split.begin(world().rank) : 0;
     const int left_out = route.pushes ? top : 0;  // Of the rows of a slot.
     const auto start = [&](int term) { return route.term_of(first + term); };
     const bool is_plain = route.sums_plainly && terms > 0 && !landing.is_final && share.columns % 8 == 0;
-    const PlainOutput plain{d.at(share.batch, share.row - top, share.column), pitch_of(d),
-                            route.task == Task::sum_part};
+    const comm::PlainOutput plain{d.at(share.batch, share.row - top, share.column), pitch_of(d),
+                                  route.task == Task::sum_part};
     share.row -= left_out;
-    if (is_plain && d.dtype == DType::f16) return sum_plainly<DType::f16>(route.slot, share, terms, start, plain);
-    if (is_plain) return sum_plainly<DType::bf16>(route.slot, share, terms, start, plain);
-    sum_rectangle(route.slot, share, route.lanes_go_down, terms, start, [&](Octet& sums, int row_in_slot, int column) {
-      const int row = row_in_slot + left_out - top;
-      if (!landing.is_final) add_addends(sums, route.output, share.batch, row, column);
-      store_in_row(sums, share.column + share.columns - column, d, d.at(share.batch, row, column + landing.shift),
-                   landing.is_aligned);
-      if (landing.is_final || route.task != Task::sum_part) return;
-      with_type(route.slot.dtype,
-                [&]<DType Type>() { Packed<Type, 8>::store(route.slot.at(share.batch, row, column), sums.data()); });
-    });
+    if (is_plain && d.dtype == DType::f16) return comm::sum_plainly<DType::f16>(route.slot, share, terms, start, plain);
+    if (is_plain) return comm::sum_plainly<DType::bf16>(route.slot, share, terms, start, plain);
+    comm::sum_rectangle(route.slot, share, route.lanes_go_down, terms, start,
+                        [&](Octet& sums, int row_in_slot, int column) {
+                          const int row = row_in_slot + left_out - top;
+                          if (!landing.is_final) add_addends(sums, route.output, share.batch, row, column);
+                          store_in_row(sums, share.column + share.columns - column, d,
+                                       d.at(share.batch, row, column + landing.shift), landing.is_aligned);
+                          if (landing.is_final || route.task != Task::sum_part) return;
+                          with_type(route.slot.dtype, [&]<DType Type>() {
+                            Packed<Type, 8>::store(route.slot.at(share.batch, row, column), sums.data());
+                          });
+                        });
   }
 
   [[nodiscard]] TILEWEFT_DEVICE std::int64_t offset_of(int batch, int row, int column) const {
@@ -177,4 +181,4 @@ struct ScatterCourier {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -5,7 +5,7 @@
 #include "kernels/mainloop/config.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// Consumers store each finished tile in this rank's term, or in other ranks' heaps. One spare warp reports the tiles.
 /// The other two may carry parcels, as the consumers do once they have no more tiles.
@@ -70,4 +70,4 @@ struct Scatter : LocalPattern {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

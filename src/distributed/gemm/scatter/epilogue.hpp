@@ -4,7 +4,7 @@
 #include "distributed/gemm/scatter/targets.hpp"
 #include "tileweft/detail/ptx/mbarrier.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// Between a block's consumers and the warp that reports their tiles.
 struct Handover {
@@ -38,7 +38,7 @@ class ScatterSink {
 
   template <int Columns>
   TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
-    if (row == tile.row) stopwatch_.lap(Activity::compute, row, tile.column);
+    if (row == tile.row) stopwatch_.lap(comm::Activity::compute, row, tile.column);
     columns_ = slab.finish(params_.term, params_.alpha, tile, row);
     corner_ = {tile.column, row, tile.batch};
     // These tell the compiler that the last slab's registers are free.
@@ -53,7 +53,7 @@ class ScatterSink {
       hold<Half::bf16>(slab);
     }
     const bool keeps = params_.epilogue == ScatterParams::Epilogue::keeps;
-    if (row == tile.row) stopwatch_.lap(keeps ? Activity::store : Activity::send, row, tile.column);
+    if (row == tile.row) stopwatch_.lap(keeps ? comm::Activity::store : comm::Activity::send, row, tile.column);
   }
 
   /// Between two writes, it must be called for each step in turn. `step` must be known when compiling.
@@ -136,4 +136,4 @@ class ScatterSink {
   std::array<Fragment, 4 * (strips - buffers)> held_{};
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

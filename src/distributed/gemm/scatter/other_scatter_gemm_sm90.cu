@@ -1,7 +1,7 @@
 #include "distributed/gemm/scatter/config.hpp"
 #include "kernels/mainloop/kernel_sm90.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 namespace {
 
 constexpr std::array both_transposed{TileForm{256, Major::mn, Major::mn}};
@@ -11,4 +11,4 @@ constexpr std::array k_major{TileForm{256}};
 const KernelTable other_types = gemm_table<Scatter<Tier::sm90>, k_major, DType::i8, DType::f32>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -4,7 +4,7 @@
 #include "comm/split.hpp"
 #include "distributed/common/transfer_params.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// How the ranks' products travel. Each is stored once, as a padded *term*. Terms are pushed into a slot of each heap
 /// that needs them, or else lie in their maker's heap until they are pulled.
@@ -28,7 +28,7 @@ struct Delivery {
   Task task;
   bool pushes = false;
   int rows;
-  Split<int> split;  ///< Of the rows for `sum_shard`, and of the columns for `join`.
+  comm::Split<int> split;  ///< Of the rows for `sum_shard`, and of the columns for `join`.
 
   Matrix slot = {};             ///< The layout of a term, at the start of this rank's heap.
   std::int64_t slot_bytes = 0;  ///< From one rank's pushed term to the next.
@@ -59,7 +59,7 @@ struct Delivery {
     return pushes ? slot.data + rank * slot_bytes : relay.heap_of(rank);
   }
 
-  [[nodiscard]] constexpr Rectangle contents(int parcel) const {
+  [[nodiscard]] constexpr comm::Rectangle contents(int parcel) const {
     const Cell cell = parcels.cell(parcel);
     const int row = cell.row * parcel_rows;
     const int column = cell.column * tile_columns;
@@ -68,7 +68,7 @@ struct Delivery {
   }
 
   /// What `rank` sums of a parcel with those contents, or has computed of it. That may be nothing.
-  [[nodiscard]] constexpr Rectangle share_of(int rank, int parcel, Rectangle area) const {
+  [[nodiscard]] constexpr comm::Rectangle share_of(int rank, int parcel, comm::Rectangle area) const {
     if (task == Task::sum_shard) {
       const int end = area.row + area.rows;
       const int first = std::min(std::max(area.row, split.begin(rank)), int{end});
@@ -77,7 +77,7 @@ struct Delivery {
     } else if (task == Task::sum_part) {
       // The parts go round, so that every rank has work even if a parcel has few rows.
       const int ranks = relay.call.world.size;
-      const Range part = Split(area.rows, ranks).range((rank + parcel) % ranks);
+      const Range part = comm::Split(area.rows, ranks).range((rank + parcel) % ranks);
       area.row += static_cast<int>(part.begin);
       area.rows = static_cast<int>(part.size());
     } else if (task == Task::join) {
@@ -102,4 +102,4 @@ struct ScatterParams {
   Delivery route;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

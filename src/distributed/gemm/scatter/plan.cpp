@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 namespace {
 
 /// One shot has each rank read P - 1 whole terms, and two shots under 2. That pays while it is less than what a link
@@ -21,12 +21,13 @@ DType partial_type(DType result, bool f32_partials, Strategy strategy) {
   return widens && result != DType::i32 ? DType::f32 : result;
 }
 
-DeliveryPlan::DeliveryPlan(const Arguments& arguments, WorldState& world, const Queue& queue,
+DeliveryPlan::DeliveryPlan(const Arguments& arguments, comm::WorldState& world, const Queue& queue,
                            const DeliveryProblem& problem, WorkspaceLayout& workspace)
     : world_(world), queue_(queue), problem_(problem), strategy_(problem.strategy) {
   const Matrix& product = problem.product;
-  require_few_tiles(arguments, product.batches, product.rows, product.columns);
-  const Matrix computed = problem.operation == Operation::gemm_all_scatter ? column_slot(product, world.size) : product;
+  dense::require_few_tiles(arguments, product.batches, product.rows, product.columns);
+  const Matrix computed =
+      problem.operation == Operation::gemm_all_scatter ? comm::column_slot(product, world.size) : product;
   route_ =
       choose_route(arguments, world, problem.operation, strategy_, !problem.loop_type || is_small(computed, queue));
   if (route_ == Route::fused && product.empty()) route_ = Route::apart;
@@ -81,8 +82,8 @@ void DeliveryPlan::choose_shape() {
 }
 
 Matrix DeliveryPlan::slot() const {
-  if (task_ == Task::join) return column_slot(problem_.product, world_.size);
-  return row_slot(problem_.product, pushes_ ? world_.size : 1);
+  if (task_ == Task::join) return comm::column_slot(problem_.product, world_.size);
+  return comm::row_slot(problem_.product, pushes_ ? world_.size : 1);
 }
 
 Output DeliveryPlan::term_at(std::byte* data) const {
@@ -109,7 +110,7 @@ Schedule DeliveryPlan::schedule(std::int64_t depth) const {
   return schedule;
 }
 
-std::byte* DeliveryPlan::stage(const Exchange& exchange) const {
+std::byte* DeliveryPlan::stage(const comm::Exchange& exchange) const {
   if (route_ == Route::local) return nullptr;
   if (route_ == Route::unfused)
     return (task_ == Task::join ? exchange.own_columns(problem_.product) : exchange.as_term(slot())).data;
@@ -117,7 +118,7 @@ std::byte* DeliveryPlan::stage(const Exchange& exchange) const {
   return pushes_ ? exchange.stage(world_.size * bytes) + world_.rank * bytes : exchange.stage(bytes);
 }
 
-Delivery DeliveryPlan::set_up(const Exchange& exchange, std::byte* own) const {
+Delivery DeliveryPlan::set_up(const comm::Exchange& exchange, std::byte* own) const {
   const Matrix& product = problem_.product;
   const Output output = task_ == Task::join ? Output(problem_.joined) : problem_.output;
   Delivery delivery{.task = task_,
@@ -153,10 +154,11 @@ Delivery DeliveryPlan::set_up(const Exchange& exchange, std::byte* own) const {
 
 void DeliveryPlan::run(const WorkspaceLayout& layout, Workspace given, const Maker& maker) const {
   const Matrix& product = problem_.product;
-  const Exchange exchange(world_, problem_.operation, queue_,
-                          {static_cast<int>(route_), static_cast<int>(strategy_), problem_.is_turned ? 1 : 0,
-                           static_cast<int>(product.dtype), static_cast<int>(problem_.output.matrix.dtype),
-                           product.batches, product.rows, product.columns, tile_columns_, parcel_rows_, clusters_});
+  const comm::Exchange exchange(
+      world_, problem_.operation, queue_,
+      {static_cast<int>(route_), static_cast<int>(strategy_), problem_.is_turned ? 1 : 0,
+       static_cast<int>(product.dtype), static_cast<int>(problem_.output.matrix.dtype), product.batches, product.rows,
+       product.columns, tile_columns_, parcel_rows_, clusters_});
   std::byte* own = stage(exchange);
   const Memory workspace = claim_workspace(name_of(problem_.operation), layout, given, queue_);
   if (term_at_) own = workspace.get() + *term_at_;
@@ -208,10 +210,10 @@ void DeliveryPlan::run_fused(Delivery delivery, std::byte* workspace, const Make
                 {courier_clusters_ * cluster_blocks, cluster_blocks, true}, delivery);
 }
 
-void DeliveryPlan::finish_unfused(const Exchange& exchange, const Matrix& term) const {
+void DeliveryPlan::finish_unfused(const comm::Exchange& exchange, const Matrix& term) const {
   if (task_ == Task::join) return exchange.all_gather_columns(problem_.joined);
   task_ == Task::sum_shard ? exchange.reduce_scatter(term, problem_.output)
                            : exchange.all_reduce(term, problem_.output);
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -8,7 +8,7 @@
 #include "distributed/gemm/scatter/params.hpp"
 #include "planning/mainloop_plan.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// What is to become of a rank's product.
 struct DeliveryProblem {
@@ -31,7 +31,7 @@ DType partial_type(DType result, bool f32_partials, Strategy strategy);
 class DeliveryPlan {
  public:
   /// What it needs of workspace is added to `workspace`.
-  DeliveryPlan(const Arguments& arguments, WorldState& world, const Queue& queue, const DeliveryProblem& problem,
+  DeliveryPlan(const Arguments& arguments, comm::WorldState& world, const Queue& queue, const DeliveryProblem& problem,
                WorkspaceLayout& workspace);
 
   [[nodiscard]] Route route() const { return route_; }
@@ -55,12 +55,12 @@ class DeliveryPlan {
   void choose_task();
   void choose_shape();
   [[nodiscard]] Matrix slot() const;
-  [[nodiscard]] std::byte* stage(const Exchange& exchange) const;
-  [[nodiscard]] Delivery set_up(const Exchange& exchange, std::byte* own) const;
+  [[nodiscard]] std::byte* stage(const comm::Exchange& exchange) const;
+  [[nodiscard]] Delivery set_up(const comm::Exchange& exchange, std::byte* own) const;
   void run_fused(Delivery delivery, std::byte* workspace, const Maker& maker) const;
-  void finish_unfused(const Exchange& exchange, const Matrix& term) const;
+  void finish_unfused(const comm::Exchange& exchange, const Matrix& term) const;
 
-  WorldState& world_;
+  comm::WorldState& world_;
   Queue queue_;
   DeliveryProblem problem_;
   Route route_;
@@ -74,4 +74,4 @@ class DeliveryPlan {
   int courier_clusters_ = 0;  ///< That do not.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -5,11 +5,11 @@
 #include "planning/mainloop_setup.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::distributed {
 namespace {
 
 struct Checked {
-  GemmProblem gemm;
+  dense::GemmProblem gemm;
   DeliveryProblem delivery;
 };
 
@@ -18,9 +18,9 @@ constexpr Operation operation_of(const GemmAllReduceOptions& /*options*/) { retu
 constexpr Operation operation_of(const GemmAllScatterOptions& /*options*/) { return Operation::gemm_all_scatter; }
 
 template <class Options>
-Checked as_sum(const Arguments& arguments, const WorldState& world, const GemmProblem& problem,
+Checked as_sum(const Arguments& arguments, const comm::WorldState& world, const dense::GemmProblem& problem,
                const Options& options) {
-  require_exact_sums(arguments, problem.a, world.size);
+  dense::require_exact_sums(arguments, problem.a, world.size);
   const DType partial = partial_type(problem.d().dtype, options.f32_partials, options.strategy);
   return {problem,
           {operation_of(options), options.strategy,
@@ -28,9 +28,9 @@ Checked as_sum(const Arguments& arguments, const WorldState& world, const GemmPr
 }
 
 /// The problem is turned so that the product is split by rows.
-Checked check(Arguments& arguments, const WorldState& world, const ConstTensor& a, const ConstTensor& b,
+Checked check(Arguments& arguments, const comm::WorldState& world, const ConstTensor& a, const ConstTensor& b,
               const Tensor& d, const GemmReduceScatterOptions& options) {
-  const GemmProblem problem = check_and_turn(arguments, a, b, d, local_options(options), options.scatter);
+  const dense::GemmProblem problem = check_and_turn(arguments, a, b, d, local_options(options), options.scatter);
   const bool is_turned = options.scatter == Operand::b;
   if (const std::int64_t own = shard_range(problem.a.rows, world.rank, world.size).size(); problem.d().rows != own) {
     arguments.reject("d has {} {}, but rank {}'s shard of {}'s {} rows is {}", problem.d().rows,
@@ -41,20 +41,20 @@ Checked check(Arguments& arguments, const WorldState& world, const ConstTensor& 
   return checked;
 }
 
-Checked check(Arguments& arguments, const WorldState& world, const ConstTensor& a, const ConstTensor& b,
+Checked check(Arguments& arguments, const comm::WorldState& world, const ConstTensor& a, const ConstTensor& b,
               const Tensor& d, const GemmAllReduceOptions& options) {
-  const GemmProblem problem = check_operands(arguments, a, b, d, local_options(options));
-  require_rows_match(arguments, problem);
-  require_columns_match(arguments, problem);
+  const dense::GemmProblem problem = dense::check_operands(arguments, a, b, d, local_options(options));
+  dense::require_rows_match(arguments, problem);
+  dense::require_columns_match(arguments, problem);
   return as_sum(arguments, world, problem, options);
 }
 
-Checked check(Arguments& arguments, const WorldState& world, const ConstTensor& a, const ConstTensor& b,
+Checked check(Arguments& arguments, const comm::WorldState& world, const ConstTensor& a, const ConstTensor& b,
               const Tensor& d, const GemmAllScatterOptions& options) {
-  const GemmProblem problem = check_operands(arguments, a, b, d, local_options(options), [&] {
+  const dense::GemmProblem problem = dense::check_operands(arguments, a, b, d, local_options(options), [&] {
     return d.slice(-1, shard_range(d.sizes[-1], world.rank, world.size));
   });
-  require_rows_match(arguments, problem);
+  dense::require_rows_match(arguments, problem);
   const Matrix whole = as_matrix(d);
   if (problem.b.rows != problem.d().columns) {
     arguments.reject("b has {} rows, but rank {}'s shard of d's {} columns is {}", problem.b.rows, world.rank,
@@ -71,8 +71,8 @@ class ScatterCall {
   template <class Options>
   ScatterCall(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d, const Options& options,
               const Launch& launch)
-      : queue_(WorldState::of(world).queue(operation_of(options), launch)), delivery_([&] {
-          WorldState& state = WorldState::of(world);
+      : queue_(comm::WorldState::of(world).queue(operation_of(options), launch)), delivery_([&] {
+          comm::WorldState& state = comm::WorldState::of(world);
           Arguments arguments(name_of(operation_of(options)), state.device, "the world");
           Checked checked = check(arguments, state, a, b, d, options);
           arguments.workspace(launch.workspace);
@@ -81,7 +81,7 @@ class ScatterCall {
           return DeliveryPlan(arguments, state, queue_, checked.delivery, workspace_);
         }()) {
     if (delivery_.route() != Route::fused) {
-      plan_ = plan_gemm(into(delivery_.term_at()), queue_, workspace_);
+      plan_ = dense::plan_gemm(into(delivery_.term_at()), queue_, workspace_);
       return;
     }
     // A rank with no columns of its own still reports as many tiles as the others.
@@ -94,7 +94,7 @@ class ScatterCall {
 
   void run(Workspace given) const {
     const auto alone = [&](const Output& term, std::byte* workspace) {
-      run_gemm(queue_, plan_, into(term), workspace);
+      dense::run_gemm(queue_, plan_, into(term), workspace);
     };
     const auto fused = [&](ScatterParams& params, const Grid& grid, std::byte* workspace) {
       params.loop = set_up_loop(queue_, plan_.loop, problem_.a, problem_.b, params.term.matrix.dtype, workspace);
@@ -106,13 +106,15 @@ class ScatterCall {
   }
 
  private:
-  [[nodiscard]] GemmProblem into(const Output& term) const { return {problem_.a, problem_.b, problem_.alpha, term}; }
+  [[nodiscard]] dense::GemmProblem into(const Output& term) const {
+    return {problem_.a, problem_.b, problem_.alpha, term};
+  }
 
   Queue queue_;
-  GemmProblem problem_;
+  dense::GemmProblem problem_;
   WorkspaceLayout workspace_;
   DeliveryPlan delivery_;
-  GemmPlan plan_;
+  dense::GemmPlan plan_;
 };
 
 }  // namespace
@@ -132,36 +134,36 @@ Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, 
   return needs_of<ScatterCall>(world, a, b, d, options);
 }
 
-}  // namespace detail
+}  // namespace detail::distributed
 
 void gemm_reduce_scatter(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                          const GemmReduceScatterOptions& options, const Launch& launch) {
-  detail::ScatterCall(world, a, b, d, options, launch).run(launch.workspace);
+  detail::distributed::ScatterCall(world, a, b, d, options, launch).run(launch.workspace);
 }
 
 std::size_t gemm_reduce_scatter_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
                                                 const Tensor& d, const GemmReduceScatterOptions& options) {
-  return detail::needs_for(world, a, b, d, options).workspace_bytes;
+  return detail::distributed::needs_for(world, a, b, d, options).workspace_bytes;
 }
 
 void gemm_all_reduce(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                      const GemmAllReduceOptions& options, const Launch& launch) {
-  detail::ScatterCall(world, a, b, d, options, launch).run(launch.workspace);
+  detail::distributed::ScatterCall(world, a, b, d, options, launch).run(launch.workspace);
 }
 
 std::size_t gemm_all_reduce_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
                                             const Tensor& d, const GemmAllReduceOptions& options) {
-  return detail::needs_for(world, a, b, d, options).workspace_bytes;
+  return detail::distributed::needs_for(world, a, b, d, options).workspace_bytes;
 }
 
 void gemm_all_scatter(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                       const GemmAllScatterOptions& options, const Launch& launch) {
-  detail::ScatterCall(world, a, b, d, options, launch).run(launch.workspace);
+  detail::distributed::ScatterCall(world, a, b, d, options, launch).run(launch.workspace);
 }
 
 std::size_t gemm_all_scatter_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
                                              const Tensor& d, const GemmAllScatterOptions& options) {
-  return detail::needs_for(world, a, b, d, options).workspace_bytes;
+  return detail::distributed::needs_for(world, a, b, d, options).workspace_bytes;
 }
 
 }  // namespace tileweft

@@ -1,7 +1,7 @@
 #include "distributed/gemm/scatter/config.hpp"
 #include "kernels/mainloop/kernel_sm80.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 namespace {
 
 constexpr std::array forms{TileForm{fused_tiling(Tier::sm80).columns}};
@@ -9,4 +9,4 @@ const KernelTable table = portable_gemm_table<Scatter<Tier::sm80>, forms>();
 const KernelTable other_types = portable_gemm_table<Scatter<Tier::sm80>, forms, DType::i8, DType::f32>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -1,11 +1,11 @@
 #include "distributed/gemm/scatter/config.hpp"
 #include "kernels/mainloop/kernel_sm90.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 namespace {
 
 constexpr std::array forms{TileForm{256}, TileForm{ScatterParams::narrow_columns}};
 const KernelTable table = gemm_table<Scatter<Tier::sm90>, forms>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -5,7 +5,7 @@
 #include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/reduce.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::distributed {
 
 /// Where a lane's vectors of one slab go: to this rank's term, or to other ranks' heaps. A warp stores a strip in
 /// *passes* of four lines. The stores are ordinary ones, because a slab's rows may have several owners, and a link
@@ -83,4 +83,4 @@ class ScatterTargets {
   std::array<std::byte*, passes> places_{};  ///< In the first strip. They are null below the last row.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::distributed

@@ -3,7 +3,7 @@
 #include "gemm/w4a16/plan.hpp"
 
 namespace tileweft {
-namespace detail {
+namespace detail::distributed {
 namespace {
 
 constexpr Operation operation = Operation::w4a16_gemm_all_reduce;
@@ -13,13 +13,13 @@ class W4AllReduceCall {
  public:
   W4AllReduceCall(const World& world, const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
                   const GemmAllReduceOptions& options, const Launch& launch)
-      : queue_(WorldState::of(world).queue(operation, launch)), delivery_([&] {
+      : queue_(comm::WorldState::of(world).queue(operation, launch)), delivery_([&] {
           Arguments arguments(name_of(operation), queue_.device, "the world");
-          problem_ = check_w4a16(arguments, x, weight, y, local_options(options));
+          problem_ = w4a16::check_w4a16(arguments, x, weight, y, local_options(options));
           arguments.workspace(launch.workspace);
           const Matrix& sum = problem_.y();
           const DType partial = partial_type(sum.dtype, options.f32_partials, options.strategy);
-          return DeliveryPlan(arguments, WorldState::of(world), queue_,
+          return DeliveryPlan(arguments, comm::WorldState::of(world), queue_,
                               {operation, options.strategy, padded_matrix(partial, sum.batches, sum.rows, sum.columns),
                                problem_.output},
                               workspace_);
@@ -34,43 +34,44 @@ class W4AllReduceCall {
 
   void run(Workspace given) const {
     WorkspaceLayout layout = workspace_;
-    const std::optional<W4Plan> chosen = plan(queue_, layout);
+    const std::optional<w4a16::W4Plan> chosen = plan(queue_, layout);
     delivery_.run(layout, given, {[&](const Output& term, std::byte* workspace) {
-                    if (!queue_.device.is_cuda()) w4a16_on_cpu(into(term), queue_.processors);
-                    if (chosen) run_w4a16(queue_, *chosen, into(term), workspace);
+                    if (!queue_.device.is_cuda()) w4a16::w4a16_on_cpu(into(term), queue_.processors);
+                    if (chosen) w4a16::run_w4a16(queue_, *chosen, into(term), workspace);
                   }});
   }
 
  private:
-  [[nodiscard]] W4Problem into(const Output& term) const {
-    W4Problem problem = problem_;
+  [[nodiscard]] w4a16::W4Problem into(const Output& term) const {
+    w4a16::W4Problem problem = problem_;
     problem.output = term;
     return problem;
   }
 
   /// Nothing unless a GPU has work to do.
-  std::optional<W4Plan> plan(const Queue& queue, WorkspaceLayout& layout) const {  // NOLINT(modernize-use-nodiscard)
+  std::optional<w4a16::W4Plan> plan(const Queue& queue,
+                                    WorkspaceLayout& layout) const {  // NOLINT(modernize-use-nodiscard)
     if (!queue.device.is_cuda() || problem_.y().empty()) return std::nullopt;
-    return plan_w4a16(into(delivery_.term_at()), queue, layout);
+    return w4a16::plan_w4a16(into(delivery_.term_at()), queue, layout);
   }
 
   Queue queue_;
-  W4Problem problem_;
+  w4a16::W4Problem problem_;
   WorkspaceLayout workspace_;
   DeliveryPlan delivery_;
 };
 
 }  // namespace
-}  // namespace detail
+}  // namespace detail::distributed
 
 void w4a16_gemm_all_reduce(World& world, const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
                            const GemmAllReduceOptions& options, const Launch& launch) {
-  detail::W4AllReduceCall(world, x, weight, y, options, launch).run(launch.workspace);
+  detail::distributed::W4AllReduceCall(world, x, weight, y, options, launch).run(launch.workspace);
 }
 
 std::size_t w4a16_gemm_all_reduce_workspace_bytes(const World& world, const ConstTensor& x, const PackedWeight& weight,
                                                   const Tensor& y, const GemmAllReduceOptions& options) {
-  return detail::W4AllReduceCall(world, x, weight, y, options, {}).most_workspace_bytes();
+  return detail::distributed::W4AllReduceCall(world, x, weight, y, options, {}).most_workspace_bytes();
 }
 
 }  // namespace tileweft

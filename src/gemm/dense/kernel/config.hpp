@@ -4,7 +4,7 @@
 #include "kernels/epilogue/store.hpp"
 #include "kernels/mainloop/config.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 /// Its kernels are spread over several files, which compile in parallel.
 template <class Store>
@@ -22,4 +22,4 @@ struct Dense : LocalPattern {
   };
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -1,7 +1,7 @@
 #include "gemm/dense/kernel/config.hpp"
 #include "kernels/mainloop/kernel_sm80.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 namespace {
 
 /// Few tokens should take the tile's narrow side, which makes the output column-major.
@@ -20,4 +20,4 @@ const KernelTable table = portable_gemm_table<Portable, portable_forms>();
 const KernelTable other_types = portable_gemm_table<Portable, portable_other_type_forms, DType::i8, DType::f32>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -1,10 +1,10 @@
 #include "gemm/dense/kernel/config.hpp"
 #include "kernels/mainloop/kernel_sm90.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 namespace {
 
 const KernelTable table = gemm_table<Dense<StoreSink<Tier::sm90>>, other_type_forms, DType::i8, DType::f32>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -1,7 +1,7 @@
 #include "gemm/dense/kernel/config.hpp"
 #include "kernels/mainloop/kernel_sm90.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 namespace {
 
 struct PingPong : Dense<StoreSink<Tier::sm90>> {
@@ -12,4 +12,4 @@ struct PingPong : Dense<StoreSink<Tier::sm90>> {
 const KernelTable table = gemm_table<PingPong, ping_pong_forms>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

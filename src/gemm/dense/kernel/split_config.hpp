@@ -3,7 +3,7 @@
 #include "gemm/dense/params.hpp"
 #include "kernels/epilogue/cluster_reduce.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 
 /// A cluster for each cell, which may split K.
 template <int Rows>
@@ -32,4 +32,4 @@ struct Split : LocalPattern {
   };
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -2,10 +2,10 @@
 #include "kernels/epilogue/deferred_store.hpp"
 #include "kernels/mainloop/kernel_sm90.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::dense {
 namespace {
 
 const KernelTable table = gemm_table<Dense<HoldingSink>, transposed_forms>();
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::dense

@@ -3,7 +3,7 @@
 #include "gemm/w4a16/params.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// A block's part in the `Work`.
 template <W4Form Form>
@@ -26,4 +26,4 @@ struct W4Seat {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -9,7 +9,7 @@
 #include "tileweft/detail/ptx/exchange.hpp"
 #include "tileweft/detail/ptx/mbarrier.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// What the consumers of a block need to know of its shared tiles, of which there are one or two.
 struct Shares {
@@ -89,7 +89,7 @@ class Combiner {
   static constexpr bool polls = Form.polls();
   static constexpr int octets = Form.tokens / 8;
   /// A piece is [tokens / 2][slabs][8] vectors, each of two tokens and two outputs.
-  static constexpr int pair_vectors = Brick::slabs * 8;
+  static constexpr int pair_vectors = quant::Brick::slabs * 8;
   static constexpr int octet_vectors = 4 * pair_vectors;
   static constexpr int piece_vectors = octets * octet_vectors;
 
@@ -155,7 +155,7 @@ class Combiner {
     } else {
       post(sums, tile);
       ptx::sync_warp();
-      const int slab = (seat().side * params_.work.shared_tiles + tile) * Brick::slabs + warp_;
+      const int slab = (seat().side * params_.work.shared_tiles + tile) * quant::Brick::slabs + warp_;
       const bool sums_up = ptx::lane_index() == 0 && is_last(params_.counters[slab], share.blocks);
       ptx::sync_warp();
       return {ptx::count_lanes(sums_up) > 0, may_keep};
@@ -214,4 +214,4 @@ class Combiner {
   int warp_;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -5,11 +5,11 @@
 
 // What the 4-bit kernels of all tiers share.
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// Calls `action.operator()<Runs, Zeros>()`, so that the branches stay outside its loop.
 template <class Action>
-TILEWEFT_DEVICE void with_layout(const Brick& brick, const Action& action) {
+TILEWEFT_DEVICE void with_layout(const quant::Brick& brick, const Action& action) {
   const auto with_zeros = [&]<int Runs>() {
     if (brick.has_zeros) return action.template operator()<Runs, true>();
     action.template operator()<Runs, false>();
@@ -30,7 +30,7 @@ struct PieceStart {
     const Cell cell = W4Seat<Form>::cell(params.work, piece.tile);
     const std::int64_t line = cell.batch * params.weight.batch_lines + cell.column;
     brick = params.weight.data + (line * params.work.steps + piece.begin) * params.weight.brick_bytes;
-    x = {piece.begin * Brick::depth, cell.row * Form.tokens, cell.batch * params.x_batch_step};
+    x = {piece.begin * quant::Brick::depth, cell.row * Form.tokens, cell.batch * params.x_batch_step};
   }
 };
 
@@ -48,11 +48,11 @@ TILEWEFT_DEVICE void consume_pieces(const W4Params& params, Shares& shares, int 
     combiner.take(sums, piece.tile, [&](int tile) {
       const Cell cell = W4Seat<Form>::cell(params.work, tile);
       SlabStore<Form.tokens>(params.output, cell.batch, cell.row * Form.tokens,
-                             cell.column * Brick::outputs + warp * Brick::slab_outputs)
+                             cell.column * quant::Brick::outputs + warp * quant::Brick::slab_outputs)
           .write(sums, params.alpha * weight_unit(Type));
       ptx::sync_warp();
     });
   }
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

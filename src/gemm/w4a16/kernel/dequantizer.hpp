@@ -3,7 +3,7 @@
 #include "tileweft/detail/ptx/convert.hpp"
 #include "tileweft/detail/ptx/pairs.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// What a 1 in a fragment stands for.
 constexpr float weight_unit(Half type) { return type == Half::f16 ? 1 : 0x1p22F; }
@@ -92,4 +92,4 @@ class Dequantizer {
   std::uint32_t remainder_ = 0;
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

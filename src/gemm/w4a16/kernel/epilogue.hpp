@@ -3,7 +3,7 @@
 #include "kernels/tile/elements.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// 16 outputs of each token. Of each 8 tokens, a lane has two, and of each of those two neighbouring outputs.
 template <int Tokens>
@@ -88,4 +88,4 @@ class SlabStore {
   int columns_;  ///< Likewise.
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -3,7 +3,7 @@
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 namespace {
 
 /// With few tokens, all that counts is the time from the earlier kernel's end to this one's: one trip to L2, and
@@ -83,4 +83,4 @@ struct GatherColumns {
 const KernelTable table{describe<GatherColumns>("gather_columns", every_tier)};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -9,7 +9,7 @@
 #include "tileweft/detail/ptx/tma.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// The 4-bit GEMM on Hopper. Only the first operand of `wgmma` can come from registers, so it computes y^T = W * x^T:
 /// the weights take the side of 64, and the tokens the side that can be narrow.
@@ -23,7 +23,7 @@ struct W4Kernel {
   using Params = W4Params;
 
   static constexpr W4Form form{Tokens};
-  static constexpr int consumers = Brick::slabs;
+  static constexpr int consumers = quant::Brick::slabs;
   static constexpr int threads = (consumers + warps_per_warpgroup) * warp_size;
   static constexpr int blocks_per_sm = form.blocks_per_sm();
   static constexpr int x_bytes = form.x_bytes();
@@ -100,7 +100,7 @@ struct W4Kernel {
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         ptx::arrive_expecting(full, x_bytes);
         TILEWEFT_UNROLL
-        for (int i = 0; i < 2; ++i, at.inner += Brick::depth / 2) {
+        for (int i = 0; i < 2; ++i, at.inner += quant::Brick::depth / 2) {
           if (!is_paired) ptx::tma_load(shared.x(stage) + i, params.x, at, full);
           if (is_paired && i == side) ptx::tma_load_multicast(shared.x(stage) + i, params.x, at, full, 0b11);
         }
@@ -128,9 +128,9 @@ struct W4Kernel {
   TILEWEFT_DEVICE static void multiply(SlabSums<Tokens>& sums, const Params& params, Shared& shared, Cursor& cursor,
                                        int steps, int warp) {
     constexpr int batches = Tokens > 64 ? 2 : 1;
-    constexpr int batch_slices = Brick::slices / batches;
+    constexpr int batch_slices = quant::Brick::slices / batches;
     SlabReader<Type, Runs, Zeros> reader(params.weight.brick, warp);
-    std::array<Fragment, Brick::slices> fragments{};
+    std::array<Fragment, quant::Brick::slices> fragments{};
 
     const auto read_stage = [&] {
       shared.pipeline.wait_until_full(cursor);
@@ -187,4 +187,4 @@ KernelTable w4_table(std::index_sequence<I...> /*indices*/) {
   return {w4_kernel<w4_forms[I].tokens, Type>(false)..., w4_kernel<w4_forms[I].tokens, Type>(true)...};
 }
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

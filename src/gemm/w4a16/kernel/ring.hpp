@@ -4,13 +4,13 @@
 #include "kernels/mainloop/pipeline.hpp"
 #include "kernels/tile/shared_tile.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 
 /// The shared memory of a 4-bit kernel that has loaders. Bricks differ in size from weight to weight, so the number of
 /// stages is a run-time value.
 template <W4Form Form>
 struct W4Ring {
-  static_assert(Form.stages(largest_brick) >= 2);
+  static_assert(Form.stages(quant::largest_brick) >= 2);
 
   using Cursor = Pipeline<W4Form::most_stages>::Cursor;
   /// A step of x is two of these.
@@ -37,4 +37,4 @@ struct W4Ring {
   }
 };
 
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -4,7 +4,7 @@
 #include "runtime/driver/map_layouts.hpp"
 #include "tileweft/detail/ptx/mma.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 namespace {
 
 /// The 4-bit GEMM on Volta and Turing, which have no copies that run in the background. While a step is multiplied, the
@@ -16,7 +16,7 @@ template <W4Form Form>
 struct VoltaW4Kernel {
   using Params = W4Params;
 
-  static constexpr int threads = Brick::slabs * warp_size;
+  static constexpr int threads = quant::Brick::slabs * warp_size;
   static constexpr int blocks_per_sm = Form.blocks_per_sm();
 
   /// Two lines of each token.
@@ -39,7 +39,7 @@ struct VoltaW4Kernel {
 
  private:
   static constexpr int octets = Form.tokens / 8;
-  static constexpr int token_vectors = Brick::depth / 8;
+  static constexpr int token_vectors = quant::Brick::depth / 8;
   static constexpr int token_step = threads / token_vectors;
 
   /// A thread's share of a step of x.
@@ -68,12 +68,13 @@ struct VoltaW4Kernel {
       ptx::sync_block();
       if (left > 1) {
         at.brick += params.weight.brick_bytes;
-        at.x.inner += Brick::depth;
+        at.x.inner += quant::Brick::depth;
         next.read(at.brick);
         held = fetch(params.x, at.x);
       }
       TILEWEFT_UNROLL
-      for (int slice = 0; slice < Brick::slices; ++slice) add_product(quarters, reader.fragment(slice), x, slice);
+      for (int slice = 0; slice < quant::Brick::slices; ++slice)
+        add_product(quarters, reader.fragment(slice), x, slice);
     }
     TILEWEFT_UNROLL
     for (int i = 0; i < 2 * octets; ++i) add_quarters(quarters[i], &sums[2 * i]);
@@ -151,4 +152,4 @@ Kernel kernel_of() {
 const KernelTable table{kernel_of<volta_w4_forms[0]>(), kernel_of<volta_w4_forms[1]>()};
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -4,7 +4,7 @@
 #include "kernels/loader/box_copy.hpp"
 #include "kernels/tile/fragments.hpp"
 
-namespace tileweft::detail {
+namespace tileweft::detail::w4a16 {
 namespace {
 
 /// The 4-bit GEMM on the portable tier. It is Hopper's, with `mma` for `wgmma` and loaders that copy vector by vector.
@@ -19,7 +19,7 @@ struct PortableW4Kernel {
   using Shared = W4Ring<Form>;
   using Cursor = Shared::Cursor;
 
-  static constexpr int consumers = Brick::slabs;
+  static constexpr int consumers = quant::Brick::slabs;
   static constexpr int x_loaders = 2;
   static constexpr int threads = (consumers + warps_per_warpgroup) * warp_size;
   static constexpr int blocks_per_sm = Form.blocks_per_sm();
@@ -55,7 +55,7 @@ struct PortableW4Kernel {
       Coordinates at = PieceStart<Form>(params, piece).x;
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         TILEWEFT_UNROLL
-        for (int i = 0; i < 2; ++i, at.inner += Brick::depth / 2)
+        for (int i = 0; i < 2; ++i, at.inner += quant::Brick::depth / 2)
           copier.load<Form.tokens, 2>(shared.x(stage)[i], 0, params.x, at);
         ptx::arrive_after_copies(full);
       });
@@ -73,9 +73,9 @@ struct PortableW4Kernel {
         std::byte* const to = shared.brick(params, stage) + own;
         const auto copy = [&](int at) { ptx::copy_async(*reinterpret_cast<Vector*>(to + at), from + at, true); };
         TILEWEFT_UNROLL
-        for (int at = 0; at < Brick::code_bytes; at += sweep) copy(at);
+        for (int at = 0; at < quant::Brick::code_bytes; at += sweep) copy(at);
         TILEWEFT_NO_UNROLL
-        for (int at = Brick::code_bytes; at + own < params.weight.brick_bytes; at += sweep) copy(at);
+        for (int at = quant::Brick::code_bytes; at + own < params.weight.brick_bytes; at += sweep) copy(at);
         ptx::arrive_after_copies(full);
         from += params.weight.brick_bytes;
       });
@@ -94,7 +94,7 @@ struct PortableW4Kernel {
       reader.read(shared.brick(params, cursor.stage));
       const auto* const x = shared.x(cursor.stage);
       TILEWEFT_UNROLL
-      for (int slice = 0; slice < Brick::slices; ++slice) {
+      for (int slice = 0; slice < quant::Brick::slices; ++slice) {
         const Fragment weights = reader.fragment(slice);
         TILEWEFT_UNROLL
         for (int token = 0; token < Form.tokens; token += 16)
@@ -116,4 +116,4 @@ const KernelTable table = []<std::size_t... I>(std::index_sequence<I...> /*indic
 }(std::make_index_sequence<portable_w4_forms.size()>());
 
 }  // namespace
-}  // namespace tileweft::detail
+}  // namespace tileweft::detail::w4a16

@@ -1,0 +1,41 @@
+#include "distributed/gemm/gather/params.hpp"
+#include "tests/support/trial.hpp"
+
+namespace tileweft::detail::distributed {
+namespace {
+
+using test::Dice;
+
+TEST(Plan, ParcelsHoldEachOfTheOtherShardsOnce) {
+  for (int seed = 0; seed < 300; ++seed) {
+    Dice dice(seed);
+    const int ranks = dice.between(2, 8);
+    const int rank = dice.between(0, ranks - 1);
+    const bool splits_k = dice.flip();
+    const Matrix whole = padded_matrix(DType::f16, 2, dice.size(60), dice.size(30));
+    Gathering route{.whole = whole,
+                    .split = {static_cast<int>(splits_k ? whole.columns : whole.rows), ranks},
+                    .splits_k = splits_k,
+                    .pulls = true,
+                    .chunk_rows = dice.between(1, 9)};
+    route.relay.call.world.size = ranks;
+    route.chunks = ceil_div(splits_k ? static_cast<int>(whole.rows) : route.split.longest(), route.chunk_rows);
+
+    std::vector<int> visits(2 * whole.rows * whole.columns);
+    for (int number = 0; number < 2 * route.chunks * (ranks - 1); ++number) {
+      const Gathering::Parcel parcel = route.parcel(Leg::receive, number);
+      ASSERT_EQ(route.number(Leg::receive, parcel), number);
+      const comm::Rectangle area = route.contents(parcel, (rank + parcel.distance) % ranks);
+      for (int i = 0; i < area.rows * area.columns; ++i)
+        ++visits.at((area.batch * whole.rows + area.row + i / area.columns) * whole.columns + area.column +
+                    i % area.columns);
+    }
+    for (int i = 0; i < std::ssize(visits); ++i) {
+      const auto index = static_cast<int>(splits_k ? i % whole.columns : i / whole.columns % whole.rows);
+      ASSERT_EQ(visits[i], route.split.owner(index) == rank ? 0 : 1) << "seed " << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tileweft::detail::distributed
