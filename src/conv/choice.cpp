@@ -20,10 +20,10 @@ std::pair<int, int> sides_of(const WgradChoice& choice, const WgradShape& shape)
   return choice.swapped ? std::pair(shape.weights, shape.filters) : std::pair(shape.filters, shape.weights);
 }
 
-std::int64_t cells_of_slice(const WgradChoice& choice, const WgradShape& shape) {
+std::int64_t cluster_tiles_of_slice(const WgradChoice& choice, const WgradShape& shape) {
   const auto [rows, columns] = sides_of(choice, shape);
-  return std::int64_t{shape.bundles} * ceil_div(rows, choice.tiling.cell_rows()) *
-         ceil_div(columns, choice.tiling.cell_columns());
+  return std::int64_t{shape.bundles} * ceil_div(rows, choice.tiling.cluster_rows()) *
+         ceil_div(columns, choice.tiling.cluster_columns());
 }
 
 int clusters_of(const Tiling& tiling, const WgradShape& shape) {
@@ -31,19 +31,21 @@ int clusters_of(const Tiling& tiling, const WgradShape& shape) {
 }
 
 void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const WgradShape& shape) {
-  const std::int64_t cells = cells_of_slice(choice, shape);
+  const std::int64_t cluster_tiles = cluster_tiles_of_slice(choice, shape);
   const std::int64_t wave = clusters_of(choice.tiling, shape);
-  const bool can_slice = cells <= 1 << 16;  // Then 32 bits number the sums of a slice.
+  const bool can_slice = cluster_tiles <= 1 << 16;  // Then 32 bits number the sums of a slice.
   const std::set<std::int64_t> wanted =
       shape.slices > 0 ? std::set{can_slice ? shape.slices : 1}
-                       : std::set<std::int64_t>{1, wave / 2 / cells, wave / cells, wave / cells + 1, 2 * wave / cells};
+                       : std::set<std::int64_t>{1, wave / 2 / cluster_tiles, wave / cluster_tiles,
+                                                wave / cluster_tiles + 1, 2 * wave / cluster_tiles};
   const std::int64_t steps = std::max(shape.steps, 1);
   for (const std::int64_t slices : wanted) {
     if (slices == 0) continue;
     const int before =
         std::exchange(choice.slices, static_cast<int>(ceil_div(steps, ceil_div(steps, std::min(slices, steps)))));
     const bool is_small = shape.slices > 0 || padded_bytes(partials_of(choice, shape)) <= most_partial_bytes;
-    if (choice.slices != before && is_small && cells <= max_cells / choice.slices) choices.push_back(choice);
+    if (choice.slices != before && is_small && cluster_tiles <= max_cluster_tiles / choice.slices)
+      choices.push_back(choice);
   }
 }
 
@@ -52,19 +54,19 @@ void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const W
 ///
 ///     clusters 0-3   | one cell of slice 0            |
 ///     clusters 4-5   | cell of slice 1 | and another  |
-void shorten_last_slice(Schedule& schedule, int cells, int slices, int steps) {
+void shorten_last_slice(Schedule& schedule, int cluster_tiles, int slices, int steps) {
   constexpr int store_steps = 4;  // What the end of a tile costs.
   const int long_slices = slices - 1;
-  const int spare = schedule.clusters - long_slices * cells;
-  if (long_slices == 0 || spare <= 0 || spare >= cells) return;
-  const int turns = ceil_div(cells, spare);
+  const int spare = schedule.clusters - long_slices * cluster_tiles;
+  if (long_slices == 0 || spare <= 0 || spare >= cluster_tiles) return;
+  const int turns = ceil_div(cluster_tiles, spare);
   const int wanted = (steps - long_slices * (turns - 1) * store_steps) / (long_slices * turns + 1);
   const int long_steps = ceil_div(steps - std::max(wanted, 0), long_slices);
   if (long_slices * long_steps >= steps) return;
-  schedule.long_items = long_slices * cells;
+  schedule.long_items = long_slices * cluster_tiles;
   schedule.long_steps = long_steps;
   schedule.k_steps = steps - long_slices * long_steps;
-  schedule.clusters = schedule.long_items + ceil_div(cells, turns);
+  schedule.clusters = schedule.long_items + ceil_div(cluster_tiles, turns);
 }
 
 std::vector<Tiling> wgrad_tilings(Tier tier) {
@@ -102,13 +104,15 @@ std::string WgradChoice::text() const {
 Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape) {
   const auto [rows, columns] = sides_of(choice, shape);
   const auto clusters = static_cast<int>(
-      std::min<std::int64_t>(clusters_of(choice.tiling, shape), cells_of_slice(choice, shape) * choice.slices));
-  const Panels panels =
-      cells_of_slice(choice, shape) <= clusters ? single_wave_panels(choice.tiling) : Panels{.of_rows = true};
-  Schedule schedule = plan_schedule(choice.tiling, std::int64_t{shape.bundles} * choice.slices, rows, columns,
-                                    std::int64_t{box_side} * ceil_div(shape.steps, choice.slices), panels, clusters);
-  schedule.halved_cells = 0;
-  shorten_last_slice(schedule, static_cast<int>(cells_of_slice(choice, shape)), choice.slices, shape.steps);
+      std::min<std::int64_t>(clusters_of(choice.tiling, shape), cluster_tiles_of_slice(choice, shape) * choice.slices));
+  const SwizzleGroups swizzle_groups = cluster_tiles_of_slice(choice, shape) <= clusters
+                                           ? single_wave_swizzle_groups(choice.tiling)
+                                           : SwizzleGroups{.of_rows = true};
+  Schedule schedule =
+      plan_schedule(choice.tiling, std::int64_t{shape.bundles} * choice.slices, rows, columns,
+                    std::int64_t{box_side} * ceil_div(shape.steps, choice.slices), swizzle_groups, clusters);
+  schedule.halved_tiles = 0;
+  shorten_last_slice(schedule, static_cast<int>(cluster_tiles_of_slice(choice, shape)), choice.slices, shape.steps);
   return schedule;
 }
 
@@ -126,7 +130,7 @@ std::vector<WgradChoice> wgrad_choices(const WgradShape& shape) {
       const WgradChoice choice{tiling, swapped, 0};
       const auto [rows, columns] = sides_of(choice, shape);
       const bool has_idle_part =
-          (tiling.down > 1 && rows <= tiling.rows) || tiling.cell_columns() - box_side >= columns;
+          (tiling.down > 1 && rows <= tiling.rows) || tiling.cluster_columns() - box_side >= columns;
       if (!has_idle_part) add_slicings(choices, choice, shape);
     }
   }

@@ -20,8 +20,8 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   const int rows = choice.swapped ? shape.weights : shape.filters;
   const int columns = choice.swapped ? shape.filters : shape.weights;
   const auto boxes = [](int side) { return static_cast<double>(ceil_div(side, box_side)); };
-  const double cells_down = ceil_div(rows, tiling.cell_rows());
-  const double cells_across = ceil_div(columns, tiling.cell_columns());
+  const double cluster_tiles_down = ceil_div(rows, tiling.cluster_rows());
+  const double cluster_tiles_across = ceil_div(columns, tiling.cluster_columns());
   const double load = static_cast<double>(schedule.blocks()) / shape.sms;  // The clock falls as more SMs work.
   // A step is bound by the tensor cores, or by the boxes that a block receives.
   const double multiply = shape.tier == Tier::sm90
@@ -39,11 +39,12 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   const auto requests = [&](int side, double readers, int sharers) {
     return boxes(side) * (sharers > 1 ? 0.000991 * readers : 0.00118 * std::pow(readers, 0.665));
   };
-  const double l2 = shape.bundles *
-                    (requests(rows, cells_across, tiling.across) + requests(columns, cells_down, tiling.down)) *
-                    shape.steps;
+  const double l2 =
+      shape.bundles *
+      (requests(rows, cluster_tiles_across, tiling.across) + requests(columns, cluster_tiles_down, tiling.down)) *
+      shape.steps;
   // Fewer blocks keep fewer bytes in flight, and those that need the same line each hold a place for it.
-  const double readers = cells_down * cells_across * tiling.cell_tiles();
+  const double readers = cluster_tiles_down * cluster_tiles_across * tiling.tiles_per_cluster();
   const double memory = 1e6 * (1.07 + 0.00964 / load + 0.0339 * std::log2(readers)) *
                         static_cast<double>(shape.input_bytes) / gpu.memory_bytes_per_second;
   const auto partial_bytes = static_cast<double>(padded_bytes(partials_of(choice, shape)));

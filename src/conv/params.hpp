@@ -54,7 +54,7 @@ inline constexpr int patch_columns = 8;
 
 /// The batches of the GEMM are [slices][bundles].
 struct WgradParams {
-  LoopParams loop;
+  MainloopParams mainloop;
   StoreParams store;
   ImageParams a;
   ImageParams b;

@@ -50,8 +50,8 @@ Scatter scatter_of(const WgradPlan& plan, const WgradProblem& problem) {
 }
 
 StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem) {
-  const LoopPlan loop{.type = {}, .a = {}, .b = {}, .schedule = std::get<Schedule>(plan.work)};
-  if (plan.stores_output && plan.output) return set_up_store(queue, loop, *plan.output, problem.alpha);
+  const MainloopPlan mainloop{.type = {}, .a = {}, .b = {}, .schedule = std::get<Schedule>(plan.work)};
+  if (plan.stores_output && plan.output) return set_up_store(queue, mainloop, *plan.output, problem.alpha);
   return {.map = {}, .last_map = {}, .way = StoreParams::Way::lines, .alpha = problem.alpha, .output = Output()};
 }
 
@@ -72,13 +72,13 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
   const std::optional<Matrix> a_matrix = a.as_matrix();
   const std::optional<Matrix> b_matrix = b.as_matrix();
   const bool is_pointwise = a_matrix && b_matrix && queue.tier() == Tier::sm90;
-  LoopParams loop{.a = {}, .b = {}, .schedule = schedule};
+  MainloopParams mainloop{.a = {}, .b = {}, .schedule = schedule};
   if (is_pointwise) {
-    loop.a = {map_of(queue, *a_matrix, box_side / tiling.across), 0, b.extent() <= tiling.columns};
-    loop.b = {map_of(queue, *b_matrix, box_side / tiling.down), 0, a.extent() <= tiling.rows};
+    mainloop.a = {map_of(queue, *a_matrix, box_side / tiling.across), 0, b.extent() <= tiling.columns};
+    mainloop.b = {map_of(queue, *b_matrix, box_side / tiling.down), 0, a.extent() <= tiling.rows};
   } else {
-    loop.a.map = set_up_images(queue, a, workspace + (swapped ? plan.x_at : plan.dy_at));
-    loop.b.map = set_up_images(queue, b, workspace + (swapped ? plan.dy_at : plan.x_at));
+    mainloop.a.map = set_up_images(queue, a, workspace + (swapped ? plan.x_at : plan.dy_at));
+    mainloop.b.map = set_up_images(queue, b, workspace + (swapped ? plan.dy_at : plan.x_at));
   }
   const int slice_steps = std::max(schedule.long_steps, schedule.k_steps);
   // About what memory delivers while the slices of an earlier call are added up. Where it does not set the pace, so
@@ -88,7 +88,7 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
   const std::int64_t pixels =
       std::min(prefetch_bytes / pixel_bytes, std::int64_t{plan.choice.slices} * slice_steps * box_side);
   queue.launch(plan.kernel, {schedule.blocks(), plan.choice.tiling.cluster_blocks(), true},
-               WgradParams{.loop = loop,
+               WgradParams{.mainloop = mainloop,
                            .store = store_of(queue, plan, problem),
                            .a = params_of(a),
                            .b = params_of(b),

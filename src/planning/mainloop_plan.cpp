@@ -31,8 +31,8 @@ int prefetched_steps(std::int64_t rows, const Schedule& schedule, const GpuModel
 
 }  // namespace
 
-std::int64_t cell_count(std::int64_t batches, std::int64_t rows, std::int64_t columns) {
-  return batches * ceil_div(rows, wide_cell_side) * ceil_div(columns, wide_cell_side);
+std::int64_t cluster_tile_count(std::int64_t batches, std::int64_t rows, std::int64_t columns) {
+  return batches * ceil_div(rows, wide_cluster_side) * ceil_div(columns, wide_cluster_side);
 }
 
 bool is_loadable(const Matrix& matrix) {
@@ -56,29 +56,31 @@ Major major_of(const Matrix& operand) {
 
 int wide_clusters(int sms) { return std::max(sms / wide_tiling.cluster_blocks(), 1); }
 
-Panels single_wave_panels(const Tiling& tiling) {
+SwizzleGroups single_wave_swizzle_groups(const Tiling& tiling) {
   return {.of_rows = tiling.across == tiling.down ? tiling.columns <= tiling.rows : tiling.across < tiling.down,
           .width = 1};
 }
 
 Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t rows, std::int64_t columns,
-                       std::int64_t depth, Panels panels, int clusters) {
-  const TileOrder::Axis down{.cells = static_cast<int>(ceil_div(rows, tiling.cell_rows()))};
-  const TileOrder::Axis across{.cells = static_cast<int>(ceil_div(columns, tiling.cell_columns()))};
-  const TileOrder::Axis& panel_axis = panels.of_rows ? down : across;
+                       std::int64_t depth, SwizzleGroups swizzle_groups, int clusters) {
+  const TileOrder::Axis down{.cluster_tiles = static_cast<int>(ceil_div(rows, tiling.cluster_rows()))};
+  const TileOrder::Axis across{.cluster_tiles = static_cast<int>(ceil_div(columns, tiling.cluster_columns()))};
+  const TileOrder::Axis& swizzle_group_axis = swizzle_groups.of_rows ? down : across;
   // The running cells load the least when they cover a square.
-  const double aspect = static_cast<double>(tiling.cell_columns()) / tiling.cell_rows();
-  const auto square_side = static_cast<int>(std::lround(std::sqrt(clusters * (panels.of_rows ? aspect : 1 / aspect))));
-  const TileOrder order{.batches = static_cast<int>(batches),
-                        .across = panel_axis,
-                        .along = panels.of_rows ? across : down,
-                        .rows_across = panels.of_rows,
-                        .panel_width = Divisor(std::min(panels.width.value_or(square_side), panel_axis.cells))};
+  const double aspect = static_cast<double>(tiling.cluster_columns()) / tiling.cluster_rows();
+  const auto square_side =
+      static_cast<int>(std::lround(std::sqrt(clusters * (swizzle_groups.of_rows ? aspect : 1 / aspect))));
+  const TileOrder order{
+      .batches = static_cast<int>(batches),
+      .across = swizzle_group_axis,
+      .along = swizzle_groups.of_rows ? across : down,
+      .rows_across = swizzle_groups.of_rows,
+      .swizzle_width = Divisor(std::min(swizzle_groups.width.value_or(square_side), swizzle_group_axis.cluster_tiles))};
   const int last_wave = order.count() % clusters;
   return {.tiling = tiling,
           .order = order,
           .k_steps = static_cast<int>(ceil_div(depth, Hopper::depth)),
-          .halved_cells = tiling == wide_tiling && 2 * last_wave <= clusters ? last_wave : 0,
+          .halved_tiles = tiling == wide_tiling && 2 * last_wave <= clusters ? last_wave : 0,
           .clusters = clusters};
 }
 
@@ -93,8 +95,8 @@ PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Schedule& s
           .steps = prefetched_steps(a.rows + b.rows, schedule, gpu)};
 }
 
-LoopPlan plan_loop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,
-                   bool only_k_major) {
+MainloopPlan plan_mainloop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,
+                           bool only_k_major) {
   return {.type = a.dtype,
           .a = plan_operand(a, workspace, only_k_major),
           .b = plan_operand(b, workspace, only_k_major),

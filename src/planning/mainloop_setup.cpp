@@ -15,7 +15,7 @@ OperandParams set_up_operand(const Queue& queue, const OperandPlan& plan, Matrix
     copy_matrix(queue, operand, staged);
     operand = staged;
   }
-  const bool can_shorten = plan.major == Major::k && tile_rows < wide_cell_side && queue.tier() == Tier::sm90;
+  const bool can_shorten = plan.major == Major::k && tile_rows < wide_cluster_side && queue.tier() == Tier::sm90;
   const auto rows = static_cast<int>(std::min<std::int64_t>(round_up(operand.rows, 8 * sharers), tile_rows));
   const int loaded_rows = can_shorten ? rows : tile_rows;
   return {.map = plan.major == Major::k
@@ -40,13 +40,13 @@ TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int bo
                                    .rounds_to_tf32 = rounds_to_tf32});
 }
 
-LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a, const Matrix& b, DType result,
-                       std::byte* workspace) {
+MainloopParams set_up_mainloop(const Queue& queue, const MainloopPlan& plan, const Matrix& a, const Matrix& b,
+                               DType result, std::byte* workspace) {
   const Tiling& tiling = plan.schedule.tiling;
-  LoopParams params{.a = set_up_operand(queue, plan.a, a, tiling.rows, tiling.across, workspace),
-                    .b = set_up_operand(queue, plan.b, b, tiling.columns, tiling.down, workspace),
-                    .schedule = plan.schedule,
-                    .keeps_integers = result == DType::i32};
+  MainloopParams params{.a = set_up_operand(queue, plan.a, a, tiling.rows, tiling.across, workspace),
+                        .b = set_up_operand(queue, plan.b, b, tiling.columns, tiling.down, workspace),
+                        .schedule = plan.schedule,
+                        .keeps_integers = result == DType::i32};
   // Weights that stream past a few tokens should not push all else out of L2. That gains 3%.
   const bool unbatched = plan.schedule.order.batches == 1;
   params.a.read_once = unbatched && a.rows > b.rows && b.rows <= tiling.columns && tiling.across == 1;
@@ -54,7 +54,7 @@ LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a
   return params;
 }
 
-StoreParams set_up_store(const Queue& queue, const LoopPlan& plan, const Output& output, float alpha) {
+StoreParams set_up_store(const Queue& queue, const MainloopPlan& plan, const Output& output, float alpha) {
   const Matrix& d = output.matrix;
   StoreParams params{.map = {},
                      .last_map = {},

@@ -11,9 +11,9 @@ TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int bo
                  bool rounds_to_tf32 = false);
 
 /// Also enqueues the copies of staged operands into `workspace`.
-LoopParams set_up_loop(const Queue& queue, const LoopPlan& plan, const Matrix& a, const Matrix& b, DType result,
-                       std::byte* workspace);
+MainloopParams set_up_mainloop(const Queue& queue, const MainloopPlan& plan, const Matrix& a, const Matrix& b,
+                               DType result, std::byte* workspace);
 
-StoreParams set_up_store(const Queue& queue, const LoopPlan& plan, const Output& output, float alpha);
+StoreParams set_up_store(const Queue& queue, const MainloopPlan& plan, const Output& output, float alpha);
 
 }  // namespace tileweft::detail

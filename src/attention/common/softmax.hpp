@@ -12,8 +12,8 @@
 #include "tileweft/detail/ptx/math.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-// The softmax of a warp's 16 rows, a block of keys at a time. Scores are laid out as a `Slab`'s sums: score i is in the
-// lane's row i / 2 % 2, and four neighbouring lanes share a row. All of it is warp-wide.
+// The softmax of a warp's 16 rows, a block of keys at a time. Scores are laid out as a `Accumulator`'s sums: score i is
+// in the lane's row i / 2 % 2, and four neighbouring lanes share a row. All of it is warp-wide.
 
 namespace tileweft::detail::attention {
 

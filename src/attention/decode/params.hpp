@@ -75,9 +75,9 @@ struct DecodeLayout {
   int items = 0;           ///< Of a sequence.
   std::int64_t reach = 0;  ///< The queries see so many keys, counted back from a sequence's last.
   Divisor blocks{1};
-  int least_share = 0;  ///< The fewest steps that are worth a block.
-  int early_slabs = 0;  ///< That a block fetches into L2 while the earlier kernel ends. A consumer takes one.
-  int item_steps = 0;   ///< What starting and ending an item costs.
+  int least_share = 0;      ///< The fewest steps that are worth a block.
+  int early_kv_blocks = 0;  ///< That a block fetches into L2 while the earlier kernel ends. A consumer takes one.
+  int item_steps = 0;       ///< What starting and ending an item costs.
 
   /// Of a line of `total` steps, what a block takes if all take the same, and the most that it may take.
   [[nodiscard]] constexpr int even_share(int total) const {

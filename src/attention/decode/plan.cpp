@@ -38,7 +38,7 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
   layout.items = (problem.keys.heads >> layout.head_bits) * layout.head_items.value();
   layout.item_steps = layout.head_bits == 0 ? 2 : 1;
   // About 48 KiB. Twice that is slower, by up to 7% for a short cache.
-  if (form.tier == Tier::sm90) layout.early_slabs = ceil_div(384, form.size);
+  if (form.tier == Tier::sm90) layout.early_kv_blocks = ceil_div(384, form.size);
   layout.reach = problem.band.left + problem.queries.tokens;
 
   const std::int64_t keys = most_keys(problem, layout);

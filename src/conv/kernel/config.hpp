@@ -39,22 +39,22 @@ struct Box {
 };
 
 template <Tier T>
-class WgradSink : public StoreSink<T> {
+class WgradEpilogue : public StoreEpilogue<T> {
  public:
-  TILEWEFT_DEVICE WgradSink(const WgradParams& params, StripPair& strips)
-      : StoreSink<T>(params.store, strips), params_(params), strip_(strips[0]) {}
-  template <class LoopShared>
-  TILEWEFT_DEVICE WgradSink(const WgradParams& params, LoopShared& shared, int warp)
-      : WgradSink(params, shared.strips[warp]) {}
+  TILEWEFT_DEVICE WgradEpilogue(const WgradParams& params, StripPair& strips)
+      : StoreEpilogue<T>(params.store, strips), params_(params), strip_(strips[0]) {}
+  template <class KernelShared>
+  TILEWEFT_DEVICE WgradEpilogue(const WgradParams& params, KernelShared& shared, int warp)
+      : WgradEpilogue(params, shared.strips[warp]) {}
 
   template <int Columns>
-  TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
-    if (params_.partials.data != nullptr) return store_partials(slab, tile, row);
-    if (!params_.scatters) return StoreSink<T>::write(slab, tile, row);
-    slab.emit(
+  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
+    if (params_.partials.data != nullptr) return store_partials(accumulator, tile, row);
+    if (!params_.scatters) return StoreEpilogue<T>::write(accumulator, tile, row);
+    accumulator.emit(
         DType::f32, Columns, [&]() -> Strip& { return strip_; },
         [&](Strip& strip, int column, int /*width*/) {
-          const int lane = sink_lane<T>();
+          const int lane = epilogue_lane<T>();
           ptx::sync_warp();
           TILEWEFT_NO_UNROLL
           for (int i = 0; i < Hopper::warp_rows; ++i) {
@@ -63,14 +63,14 @@ class WgradSink : public StoreSink<T> {
           }
           ptx::sync_warp();
         },
-        sink_lane<T>());
+        epilogue_lane<T>());
   }
 
  private:
   template <int Columns>
-  TILEWEFT_DEVICE void store_partials(const Slab<Columns>& slab, const Tile& tile, int first_row) const {
+  TILEWEFT_DEVICE void store_partials(const Accumulator<Columns>& accumulator, const Tile& tile, int first_row) const {
     const Matrix& partials = params_.partials;
-    const int lane = sink_lane<T>();
+    const int lane = epilogue_lane<T>();
     TILEWEFT_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 8 * half + lane / 16 * patch_rows;
@@ -81,7 +81,7 @@ class WgradSink : public StoreSink<T> {
       for (int column = 0; column < Columns; column += patch_columns) {
         if (column < columns)
           Packed<DType::f32, 2>::store(reinterpret_cast<std::byte*>(to + column * patch_rows),
-                                       &slab.sums[column / 2 + 2 * half]);
+                                       &accumulator.sums[column / 2 + 2 * half]);
       }
     }
   }

@@ -33,13 +33,13 @@ struct Depthwise {
     const DepthwiseWork& work = params.work;
     const int way_threads = params.h.taps * work.lanes;
     const int way = ptx::thread_index() / way_threads;
-    const int seat = ptx::thread_index() % way_threads;
-    const int filter_row = seat / work.lanes;
+    const int position = ptx::thread_index() % way_threads;
+    const int filter_row = position / work.lanes;
     ptx::let_next_kernel_start();
     ptx::wait_for_earlier_kernel();
     for (int item = ptx::block_index(); item < work.tiles * work.slices; item += ptx::block_count()) {
       const int slice = item / work.tiles;
-      const int channel = (item % work.tiles * work.lanes + seat % work.lanes) * channels;
+      const int channel = (item % work.tiles * work.lanes + position % work.lanes) * channels;
       const bool has_work = way < work.ways && channel < params.partials.columns;
       Sums sums{};
       const std::int64_t first = std::int64_t{slice * work.ways + way} * work.way_runs;
@@ -54,7 +54,7 @@ struct Depthwise {
       for (int tap = way; has_work && tap < params.w.taps; tap += work.ways) {
         TapSums total{};
         add_in_order<DType::f32, 4>(total, work.ways, [&](int i) {
-          return reinterpret_cast<const std::byte*>(&shared.sums[tap][i * way_threads + seat]);
+          return reinterpret_cast<const std::byte*>(&shared.sums[tap][i * way_threads + position]);
         });
         Packed<DType::f32, channels>::store(params.partials.at(slice, filter_row * params.w.taps + tap, channel),
                                             total.data());

@@ -56,23 +56,24 @@ class ImageLoader {
 };
 
 /// As on Hopper, except that a pointwise layer is loaded like any other.
-struct PortableWgrad : LocalPattern {
+struct PortableWgrad : LocalConfig {
   using Params = WgradParams;
   static constexpr std::string_view name = wgrad_name;
-  static constexpr bool source_loads = true;
+  static constexpr bool has_own_loader = true;
 
   struct Shared {};
 
   /// It keeps nothing between slabs, for the widest tile has no register to spare.
-  class Sink {
+  class Epilogue {
    public:
-    template <class LoopShared>
-    TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int /*warp*/)
+    template <class KernelShared>
+    TILEWEFT_DEVICE Epilogue(const Params& params, KernelShared& shared, int /*warp*/)
         : params_(params), strips_(shared.strips) {}
 
     template <int Columns>
-    TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
-      WgradSink<Tier::sm80>(params_, strips_[ptx::opaque(ptx::thread_index()) / warp_size]).write(slab, tile, row);
+    TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
+      WgradEpilogue<Tier::sm80>(params_, strips_[ptx::opaque(ptx::thread_index()) / warp_size])
+          .write(accumulator, tile, row);
     }
     TILEWEFT_DEVICE static void finish() {}
 
@@ -81,17 +82,17 @@ struct PortableWgrad : LocalPattern {
     Strips& strips_;
   };
 
-  struct Source {
+  struct Loader {
     const Params& params;
 
-    TILEWEFT_DEVICE Source(const Params& params, Shared& /*shared*/) : params(params) {}
+    TILEWEFT_DEVICE Loader(const Params& params, Shared& /*shared*/) : params(params) {}
 
     template <int Columns>
-    [[nodiscard]] TILEWEFT_DEVICE auto loader(const Tile& tile, const StageCopier& copier) const {
+    [[nodiscard]] TILEWEFT_DEVICE auto step_loader(const Tile& tile, const StageCopier& copier) const {
       const int slice = params.bundles.divide(tile.batch);
       const int bundle = tile.batch - slice * params.bundles.value();
-      const ImageLoader<Hopper::rows> a(params.a, params.loop.a.map, copier, bundle, tile.row);
-      const ImageLoader<Columns> b(params.b, params.loop.b.map, copier, bundle, tile.column);
+      const ImageLoader<Hopper::rows> a(params.a, params.mainloop.a.map, copier, bundle, tile.row);
+      const ImageLoader<Columns> b(params.b, params.mainloop.b.map, copier, bundle, tile.column);
       return [&params = params, &copier, slice, a, b](auto& stage, int step, bool is_wanted) {
         // The last slice may run past the last image, where all is zero.
         const int first = std::min(slice * params.slice_steps + step, params.steps) * box_side + copier.first_line();

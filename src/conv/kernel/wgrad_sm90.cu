@@ -60,12 +60,12 @@ class Boxes {
 
 /// dy^T times the patches of x, or the transpose of that, over one slice of the pixels.
 template <int Rows>
-struct Wgrad : LocalPattern {
+struct Wgrad : LocalConfig {
   using Params = WgradParams;
   static constexpr std::string_view name = wgrad_name;
   static constexpr int rows = Rows;
   static constexpr int consumers = Rows / Hopper::warp_rows * warp_size;
-  static constexpr bool source_loads = true;
+  static constexpr bool has_own_loader = true;
   static constexpr bool halves = false;
   static constexpr bool overlaps = true;
   static constexpr int producer_registers = 56;
@@ -74,11 +74,11 @@ struct Wgrad : LocalPattern {
 
   struct Shared {};
 
-  struct Source : LocalPattern::Source {
+  struct Loader : LocalConfig::Loader {
     const Params& params;
 
-    TILEWEFT_DEVICE Source(const Params& params, Shared& shared)
-        : LocalPattern::Source(params, shared), params(params) {}
+    TILEWEFT_DEVICE Loader(const Params& params, Shared& shared)
+        : LocalConfig::Loader(params, shared), params(params) {}
 
     template <int Columns, class ForEachStep>
     TILEWEFT_DEVICE void load(const Tile& tile, const Sharing& a_sharing, const Sharing& b_sharing,
@@ -91,8 +91,8 @@ struct Wgrad : LocalPattern {
       for_each_step(a.bytes() + b.bytes(), [&](auto& stage, int step, Mbarrier& full) {
         // The last slice may run past the last image, where all is zero.
         const Position at(params, std::min(slice * params.slice_steps + step, params.steps) * box_side);
-        a.load(stage.a.storage, params.loop.a.map, at, full);
-        b.load(stage.b.storage, params.loop.b.map, at, full);
+        a.load(stage.a.storage, params.mainloop.a.map, at, full);
+        b.load(stage.b.storage, params.mainloop.b.map, at, full);
       });
     }
 
@@ -100,16 +100,16 @@ struct Wgrad : LocalPattern {
     template <int Columns, class ForEachStep>
     TILEWEFT_DEVICE void load_matrices(const Tile& tile, const Sharing& a, const Sharing& b,
                                        const ForEachStep& for_each_step) const {
-      const LoopParams& loop = params.loop;
+      const MainloopParams& mainloop = params.mainloop;
       const int height = std::clamp(params.a.boxes * box_side - tile.row, 0, Rows);
       const int columns = std::clamp(params.b.boxes * box_side - tile.column, 0, Columns);
       const auto load = [&](int a_rows, int b_rows) {
-        a.with_request(loop.a, [&]<Request A>() {
-          b.with_request(loop.b, [&]<Request B>() {
+        a.with_request(mainloop.a, [&]<Request A>() {
+          b.with_request(mainloop.b, [&]<Request B>() {
             for_each_step((a_rows + b_rows) * line_bytes, [&](auto& stage, int step, Mbarrier& full) {
               const int pixel = std::min(tile.batch * params.slice_steps + step, params.steps) * box_side;
-              stage.a.template load<A>(loop.a, a, 0, tile.row, a_rows, pixel, full);
-              stage.b.template load<B>(loop.b, b, 0, tile.column, b_rows, pixel, full);
+              stage.a.template load<A>(mainloop.a, a, 0, tile.row, a_rows, pixel, full);
+              stage.b.template load<B>(mainloop.b, b, 0, tile.column, b_rows, pixel, full);
             });
           });
         });
@@ -130,7 +130,7 @@ struct Wgrad : LocalPattern {
     }
   };
 
-  using Sink = WgradSink<Tier::sm90>;
+  using Epilogue = WgradEpilogue<Tier::sm90>;
 };
 
 const KernelTable table = gemm_table<Wgrad<Hopper::rows>, wgrad_forms>();

@@ -33,7 +33,7 @@ std::span<const Strategy> strategies_of(Operation operation) {
 
 bool is_small(const Matrix& product, const Queue& queue) {
   return std::min(product.rows, product.columns) <= Hopper::rows ||
-         cell_count(product.batches, product.rows, product.columns) <= wide_clusters(queue.processors);
+         cluster_tile_count(product.batches, product.rows, product.columns) <= wide_clusters(queue.processors);
 }
 
 Route choose_route(const Arguments& arguments, const comm::WorldState& world, Operation operation, Strategy strategy,
@@ -56,32 +56,33 @@ Route choose_route(const Arguments& arguments, const comm::WorldState& world, Op
   return strategy == bulk_synchronous || (is_free && is_small) ? Route::apart : Route::fused;
 }
 
-void open_relay(RelayParams& relay, const comm::WorldState& world, const comm::Exchange& exchange, int waves) {
-  relay.call = exchange.call(std::max({ceil_div(std::ranges::max(relay.parcels), max_workers), waves, 1}));
-  relay.trace = world.trace;
-  for (int rank = 0; rank < std::min(world.size, RelayParams::copied_heaps); ++rank)
-    relay.heaps.at(rank) = world.segment(rank).heap;
+void open_transfer(TransferParams& transfer, const comm::WorldState& world, const comm::Exchange& exchange, int waves) {
+  transfer.call = exchange.call(std::max({ceil_div(std::ranges::max(transfer.chunks), max_workers), waves, 1}));
+  transfer.trace = world.trace;
+  for (int rank = 0; rank < std::min(world.size, TransferParams::copied_heaps); ++rank)
+    transfer.heaps.at(rank) = world.segment(rank).heap;
 }
 
-void employ_spare_warps(RelayParams& relay, const comm::WorldState& world, int spare, Receiving receiving) {
+void employ_spare_warps(TransferParams& transfer, const comm::WorldState& world, int spare, Receiving receiving) {
   // A warp sends 2 GB/s, so on the host link one for every five SMs just fills it. Much of what a reduce-scatter's
   // senders claim may be their own. The sums have the warps that are left.
   const bool is_far = world.link == Link::host;
   const int few = std::max(world.processors / 5, 1);
-  const auto share = [&](Leg leg, int far, int near) {
-    return relay.parcels.at(static_cast<int>(leg)) == 0 ? 0 : std::max(is_far ? std::min(far, spare / 3) : near, 1);
+  const auto share = [&](Phase phase, int far, int near) {
+    return transfer.chunks.at(static_cast<int>(phase)) == 0 ? 0 : std::max(is_far ? std::min(far, spare / 3) : near, 1);
   };
-  const int senders = share(Leg::send, receiving == Receiving::sums_shard ? 7 * few / 3 : few,
-                            relay.parcels[1] > 0 ? spare / 2 : spare);
-  const int collectors = share(Leg::collect, 2 * few, spare / 2);
+  const int senders = share(Phase::send, receiving == Receiving::sums_shard ? 7 * few / 3 : few,
+                            transfer.chunks[1] > 0 ? spare / 2 : spare);
+  const int collectors = share(Phase::collect, 2 * few, spare / 2);
   const int rest = spare - senders - collectors;
-  relay.spare_warps = {senders, receiving == Receiving::copies ? share(Leg::receive, 2 * few, rest) : rest, collectors};
+  transfer.spare_warps = {senders, receiving == Receiving::copies ? share(Phase::receive, 2 * few, rest) : rest,
+                          collectors};
   // Consumers that waited for parcels would crowd the host link with their polls.
-  if (!is_far) relay.assisted_leg = relay.first_leg();
-  if (is_far) relay.calm_nanoseconds = 6000;
+  if (!is_far) transfer.assisted_phase = transfer.first_phase();
+  if (is_far) transfer.calm_nanoseconds = 6000;
 }
 
-std::optional<int> even_panel_width(int clusters, int leeway) {
+std::optional<int> even_swizzle_width(int clusters, int leeway) {
   const auto side = static_cast<int>(std::lround(std::sqrt(clusters)));
   for (const int width : {side, side + leeway}) {
     if (width > 0 && clusters % width == 0) return width;
@@ -89,11 +90,11 @@ std::optional<int> even_panel_width(int clusters, int leeway) {
   return std::nullopt;
 }
 
-Grid courier_grid(const RelayParams& relay, const Queue& queue) {
+Grid comm_grid(const TransferParams& transfer, const Queue& queue) {
   // Few parcels are spread thinly, since an SM can have only so many loads in flight.
-  const int wanted = ceil_div(std::ranges::max(relay.parcels), 4 * CourierKernel::cluster_blocks);
-  return {.blocks = std::clamp(wanted, 1, wide_clusters(queue.processors)) * CourierKernel::cluster_blocks,
-          .cluster_blocks = CourierKernel::cluster_blocks,
+  const int wanted = ceil_div(std::ranges::max(transfer.chunks), 4 * CommKernel::cluster_blocks);
+  return {.blocks = std::clamp(wanted, 1, wide_clusters(queue.processors)) * CommKernel::cluster_blocks,
+          .cluster_blocks = CommKernel::cluster_blocks,
           .dependent = true};
 }
 

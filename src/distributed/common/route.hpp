@@ -43,21 +43,22 @@ GemmOptions local_options(const Options& options) {
 }
 
 /// Joins a relay whose parcels are known to its call, which has so many waves of tiles.
-void open_relay(RelayParams& relay, const comm::WorldState& world, const comm::Exchange& exchange, int waves = 0);
+void open_transfer(TransferParams& transfer, const comm::WorldState& world, const comm::Exchange& exchange,
+                   int waves = 0);
 
 /// What becomes of a parcel where it arrives.
 enum class Receiving : std::uint8_t { copies, sums, sums_shard };
 
 /// Shares out the `spare` warps of a GEMM among the legs.
-void employ_spare_warps(RelayParams& relay, const comm::WorldState& world, int spare, Receiving receiving);
+void employ_spare_warps(TransferParams& transfer, const comm::WorldState& world, int spare, Receiving receiving);
 
 /// Clusters share operands in L2 only while they keep in step, and one that follows another catches up. If the width of
 /// a panel divides their number, each has the same partners in every wave. Unset, if neither the side of their square
 /// does, nor that plus `leeway`.
-std::optional<int> even_panel_width(int clusters, int leeway);
+std::optional<int> even_swizzle_width(int clusters, int leeway);
 
 /// For a kernel of couriers that has the rank's SMs to itself.
-Grid courier_grid(const RelayParams& relay, const Queue& queue);
+Grid comm_grid(const TransferParams& transfer, const Queue& queue);
 
 /// What a call would use.
 struct Needs {

@@ -12,27 +12,27 @@ namespace tileweft::detail::distributed {
 ///     send       parcel p is step p / 1024 of channel p % 1024
 ///     receive    likewise
 ///     parting    one, for the barrier that ends the call
-class Relay : public comm::Signals {
+class Transfer : public comm::Signals {
  public:
-  TILEWEFT_DEVICE explicit Relay(const RelayParams& params) : comm::Signals(params.call), params_(params) {}
+  TILEWEFT_DEVICE explicit Transfer(const TransferParams& params) : comm::Signals(params.call), params_(params) {}
 
   /// For one thread: waits until `sender` has taken that parcel through that leg.
-  [[nodiscard]] TILEWEFT_DEVICE bool await_parcel(int sender, Leg leg, int parcel) const {
-    return await(sender, channel_of(leg, parcel), parcel / max_workers);
+  [[nodiscard]] TILEWEFT_DEVICE bool await_chunk(int sender, Phase phase, int chunk) const {
+    return await(sender, channel_of(phase, chunk), chunk / max_workers);
   }
 
   /// Warp-wide: tells this rank, and perhaps the others, that this one has.
-  TILEWEFT_DEVICE void report_parcel(Leg leg, int parcel, bool to_peers) const {
+  TILEWEFT_DEVICE void report_chunk(Phase phase, int chunk, bool to_peers) const {
     // A report covers its channel's earlier parcels, and must not be overwritten by theirs. So it waits for this rank's
     // copy of the one before, which is stored after the peers' copies.
     const bool is_next =
-        parcel < max_workers || ptx::lane_index() != 0 || await_parcel(world().rank, leg, parcel - max_workers);
+        chunk < max_workers || ptx::lane_index() != 0 || await_chunk(world().rank, phase, chunk - max_workers);
     ptx::sync_warp();
     if (!ptx::all_lanes(is_next)) return;
-    const bool is_last = parcel >= params_.parcels[static_cast<int>(leg)] - max_workers;
-    const int rest = to_peers ? report_and_pace(channel_of(leg, parcel), parcel / max_workers, is_last) : 0;
+    const bool is_last = chunk >= params_.chunks[static_cast<int>(phase)] - max_workers;
+    const int rest = to_peers ? report_and_pace(channel_of(phase, chunk), chunk / max_workers, is_last) : 0;
     if ((!to_peers || !is_last) && ptx::lane_index() == 0)
-      report(world().rank, channel_of(leg, parcel), parcel / max_workers);
+      report(world().rank, channel_of(phase, chunk), chunk / max_workers);
     if (rest > 0) ptx::rest(rest);
     ptx::sync_warp();
   }
@@ -59,13 +59,13 @@ class Relay : public comm::Signals {
 
   /// For every thread of every block, when it is done. The last block waits for the other ranks to be done too, since
   /// until then they may use this one's heap.
-  TILEWEFT_DEVICE static void close(const RelayParams& params) {
+  TILEWEFT_DEVICE static void close(const TransferParams& params) {
     ptx::sync_block();
     if (ptx::thread_index() >= warp_size) return;
     const bool stays = ptx::lane_index() != 0 || is_last_block(params.call, params.blocks);
     ptx::sync_warp();
     if (!ptx::all_lanes(stays)) return;
-    comm::Signals(params.call).part(channel_of(Leg::collect, 0));
+    comm::Signals(params.call).part(channel_of(Phase::collect, 0));
     if (ptx::lane_index() != 0) return;
     params.call.world.own.control->claims = {};
     open_next(params.call);
@@ -86,32 +86,32 @@ class Relay : public comm::Signals {
                       std::min(static_cast<std::int64_t>(ptx::nanoseconds() - start) - calm, std::int64_t{most_late}));
   }
 
-  TILEWEFT_DEVICE static int channel_of(Leg leg, int parcel) {
-    return (static_cast<int>(leg) + 1) * max_workers + parcel % max_workers;
+  TILEWEFT_DEVICE static int channel_of(Phase phase, int chunk) {
+    return (static_cast<int>(phase) + 1) * max_workers + chunk % max_workers;
   }
 
   [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return params_.call.world; }
 
-  const RelayParams& params_;
+  const TransferParams& params_;
 };
 
 /// Warp-wide: carries parcels, from leg `first` on, until none is left. They are claimed in order, and a parcel waits
 /// only for tiles and for earlier legs, so this ends if some warp starts at each leg, or if all start at the first.
-template <class Courier, class Route>
-TILEWEFT_DEVICE void carry_parcels(const Route& route, int first, int first_block = 0) {
-  const RelayParams& params = route.relay;
-  if (first == leg_count) return;
-  const Relay relay(params);
+template <class CommWarp, class Route>
+TILEWEFT_DEVICE void carry_chunks(const Route& route, int first, int first_block = 0) {
+  const TransferParams& params = route.transfer;
+  if (first == phase_count) return;
+  const Transfer transfer(params);
   Stopwatch stopwatch(params.trace, first_block);
-  const Courier courier{route, relay, stopwatch, relay.meet()};
+  const CommWarp comm_warp{route, transfer, stopwatch, transfer.meet()};
   TILEWEFT_NO_UNROLL
-  for (int leg = first; leg < leg_count && params.parcels[leg] > 0;) {
-    int& claims = params.call.world.own.control->claims[leg];
-    const int parcel = ptx::broadcast(ptx::lane_index() == 0 ? ptx::increment_relaxed(claims) : 0, 0);
-    if (parcel < params.parcels[leg]) {
-      courier.carry(static_cast<Leg>(leg), parcel);
+  for (int phase = first; phase < phase_count && params.chunks[phase] > 0;) {
+    int& claims = params.call.world.own.control->claims[phase];
+    const int chunk = ptx::broadcast(ptx::lane_index() == 0 ? ptx::increment_relaxed(claims) : 0, 0);
+    if (chunk < params.chunks[phase]) {
+      comm_warp.carry(static_cast<Phase>(phase), chunk);
     } else {
-      ++leg;
+      ++phase;
     }
   }
 }

@@ -9,7 +9,7 @@ namespace tileweft::detail::distributed {
 /// Sends each of this rank's results to every rank as soon as it is whole. Once all have been sent, the blocks share
 /// out the rows and merge them in rank order. No rank reads another's heap, so the call needs no closing barrier.
 template <attention::DecodeForm Form>
-class RanksSink {
+class RanksEpilogue {
  public:
   using Params = RanksDecodeParams;
 
@@ -22,7 +22,7 @@ class RanksSink {
     [[nodiscard]] TILEWEFT_DEVICE bool exists() const { return row >= 0; }
   };
 
-  TILEWEFT_DEVICE explicit RanksSink(const Params& params) : params_(params) {}
+  TILEWEFT_DEVICE explicit RanksEpilogue(const Params& params) : params_(params) {}
 
   TILEWEFT_DEVICE void open() const {
     if (ptx::block_index() == 0 && ptx::thread_index() < warp_size) comm::Signals(params_.call).announce();
@@ -76,7 +76,7 @@ class RanksSink {
   TILEWEFT_DEVICE void merge_ranks(const comm::Signals& signals) const {
     const attention::AttentionSetting& setting = params_.setting;
     const bool is_valid =
-        has_met_ && Relay::await_all(0, world().size, [&](int rank) { return signals.await(rank, 0, 0); });
+        has_met_ && Transfer::await_all(0, world().size, [&](int rank) { return signals.await(rank, 0, 0); });
     const int column = ptx::thread_index() % quads * 4;
     TILEWEFT_NO_UNROLL
     for (int row = ptx::block_index() * rows_at_once + ptx::thread_index() / quads; row < params_.output_rows;

@@ -4,7 +4,7 @@
 namespace tileweft::detail::distributed {
 namespace {
 
-const KernelTable table = attention::decode_table<attention::decode_forms, RanksSink>();
+const KernelTable table = attention::decode_table<attention::decode_forms, RanksEpilogue>();
 
 }  // namespace
 }  // namespace tileweft::detail::distributed

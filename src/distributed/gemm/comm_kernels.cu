@@ -8,39 +8,40 @@ namespace tileweft::detail::distributed {
 namespace {
 
 /// Carries all the parcels of a call: before its GEMM, after it, or beside it.
-template <class Courier, class Route>
-struct Couriers {
+template <class CommWarp, class Route>
+struct CommBlocks {
   using Params = Route;
   struct Shared {};
-  static constexpr int threads = CourierKernel::warps * warp_size;
+  static constexpr int threads = CommKernel::warps * warp_size;
   static constexpr int blocks_per_sm = 1;
 
   TILEWEFT_DEVICE static void run(const Params& route, Shared& /*shared*/) {
-    const RelayParams& relay = route.relay;
+    const TransferParams& transfer = route.transfer;
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    if (relay.runs_beside) {
+    if (transfer.runs_beside) {
       ptx::run_beside_earlier_kernel();
     } else {
       ptx::wait_for_earlier_kernel();
-      if (ptx::block_index() == 0 && warp == 0) comm::Signals(relay.call).announce();
+      if (ptx::block_index() == 0 && warp == 0) comm::Signals(transfer.call).announce();
     }
-    carry_parcels<Courier>(route, relay.leg_in_turn(warp), relay.blocks - ptx::block_count());
-    Relay::close(relay);
+    carry_chunks<CommWarp>(route, transfer.phase_in_turn(warp), transfer.blocks - ptx::block_count());
+    Transfer::close(transfer);
     // What follows in the stream waits for this kernel alone.
     ptx::wait_for_earlier_kernel();
   }
 };
 
 /// Its shared memory only keeps two blocks from sharing an SM.
-template <class Courier, class Route>
-Kernel couriers(Tier tier) {
-  Kernel kernel = describe<Couriers<Courier, Route>>(CourierKernel::name(Route::kernel, tier), {tier});
+template <class CommWarp, class Route>
+Kernel comm_warps(Tier tier) {
+  Kernel kernel = describe<CommBlocks<CommWarp, Route>>(CommKernel::name(Route::kernel, tier), {tier});
   kernel.shared_bytes = std::min(116 << 10, shared_bytes_of(tier));
   return kernel;
 }
 
-const KernelTable table{couriers<GatherCourier, Gathering>(Tier::sm80), couriers<ScatterCourier, Delivery>(Tier::sm80),
-                        couriers<GatherCourier, Gathering>(Tier::sm90), couriers<ScatterCourier, Delivery>(Tier::sm90)};
+const KernelTable table{
+    comm_warps<GatherCommWarp, Gathering>(Tier::sm80), comm_warps<ScatterCommWarp, Delivery>(Tier::sm80),
+    comm_warps<GatherCommWarp, Gathering>(Tier::sm90), comm_warps<ScatterCommWarp, Delivery>(Tier::sm90)};
 
 }  // namespace
 }  // namespace tileweft::detail::distributed

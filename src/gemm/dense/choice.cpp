@@ -14,8 +14,8 @@
 namespace tileweft::detail::dense {
 namespace {
 
-std::int64_t cells_of(const Tiling& tiling, const GemmShape& turned) {
-  return turned.batches * ceil_div(turned.m, tiling.cell_rows()) * ceil_div(turned.n, tiling.cell_columns());
+std::int64_t tile_order_of(const Tiling& tiling, const GemmShape& turned) {
+  return turned.batches * ceil_div(turned.m, tiling.cluster_rows()) * ceil_div(turned.n, tiling.cluster_columns());
 }
 
 /// Whether every block of a cluster would have something to do.
@@ -29,38 +29,39 @@ void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, cons
                 const GpuModel& gpu) {
   const GemmShape turned = choice.transposed ? shape.transposed() : shape;
   const Tiling& tiling = choice.tiling;
-  const bool is_split = choice.pattern == GemmPattern::split;
+  const bool is_split = choice.kind == KernelKind::split;
   const int resident = resident_clusters(tiling, shape, gpu);
-  const std::int64_t count = cells_of(tiling, turned);
+  const std::int64_t count = tile_order_of(tiling, turned);
   // Only a persistent grid can keep to a limit on SMs over several waves.
   const bool keeps_limit = !is_split || shape.sms >= gpu.sms() || count <= resident;
   // Whoever has the other SMs may leave ours scattered in pairs, where a larger cluster would never start.
   const bool finds_room = shape.sms >= gpu.sms() || tiling.cluster_blocks() <= 2;
   const bool fits =
-      resident > 0 && keeps_limit && finds_room && count <= max_cells / (is_split ? max_cluster_blocks : 1);
-  const bool always = choice.pattern == GemmPattern::dense && tiling == wide_tiling;
+      resident > 0 && keeps_limit && finds_room && count <= max_cluster_tiles / (is_split ? max_cluster_blocks : 1);
+  const bool always = choice.kind == KernelKind::dense && tiling == wide_tiling;
   if (!always && (!fits || !suits(tiling, turned))) return;
   choices.push_back(choice);
   // A start in step merges one operand's requests, so the other must be multicast.
-  const bool is_pair = tiling.cell_tiles() == 2 && tiling.splits == 1;
+  const bool is_pair = tiling.tiles_per_cluster() == 2 && tiling.splits == 1;
   if (is_pair && has_known_groups(gpu) && count <= resident && turned.m > tiling.rows && turned.n > tiling.columns) {
-    choices.push_back({choice.pattern, choice.transposed, tiling, true});
+    choices.push_back({choice.kind, choice.transposed, tiling, true});
   }
 }
 
 /// Adds every cluster that this kernel can run in.
 void add_tilings(std::vector<GemmChoice>& choices, GemmChoice choice, const GemmShape& shape, const GpuModel& gpu) {
-  constexpr std::array<std::pair<int, int>, 6> cells{{{1, 1}, {2, 1}, {1, 2}, {4, 1}, {2, 2}, {1, 4}}};
-  for (const auto& [down, across] : cells) {
+  constexpr std::array<std::pair<int, int>, 6> cluster_tiles{{{1, 1}, {2, 1}, {1, 2}, {4, 1}, {2, 2}, {1, 4}}};
+  for (const auto& [down, across] : cluster_tiles) {
     // A block's part of a tile must be whole groups of 8 lines.
     if (choice.tiling.columns / down % 8 != 0) continue;
     // Cells of four never gain by taking turns or by splitting K.
     const bool is_four = down * across == 4;
-    if (is_four && choice.pattern == GemmPattern::ping_pong) continue;
-    const int most_splits = choice.pattern == GemmPattern::split && !is_four ? max_cluster_blocks / (down * across) : 1;
+    if (is_four && choice.kind == KernelKind::ping_pong) continue;
+    const int most_splits = choice.kind == KernelKind::split && !is_four ? max_cluster_blocks / (down * across) : 1;
     for (int splits = 1; splits <= most_splits; ++splits) {
       choice.tiling = {choice.tiling.columns, down, across, splits, choice.tiling.rows};
-      if (slabs_received(choice.tiling.rows, splits) <= slabs_receivable(choice.tiling.rows, choice.tiling.columns))
+      if (accumulators_received(choice.tiling.rows, splits) <=
+          accumulators_receivable(choice.tiling.rows, choice.tiling.columns))
         add_choice(choices, choice, shape, gpu);
     }
   }
@@ -72,8 +73,9 @@ std::vector<GemmChoice> portable_choices(const GemmShape& shape) {
     for (const bool transposed : {false, true}) {
       const GemmShape turned = transposed ? shape.transposed() : shape;
       const bool can_store = transposed == shape.d_is_column_major || form.columns == sideways_columns;
-      if (form.a == turned.a && form.b == turned.b && can_store && cells_of({form.columns}, turned) < INT32_MAX - 4096)
-        choices.push_back({GemmPattern::dense, transposed, {form.columns}});
+      if (form.a == turned.a && form.b == turned.b && can_store &&
+          tile_order_of({form.columns}, turned) < INT32_MAX - 4096)
+        choices.push_back({KernelKind::dense, transposed, {form.columns}});
     }
   }
   if (choices.empty()) fail(ErrorKind::invalid_argument, "gemm: the result has more than 2^31 tiles");
@@ -87,37 +89,37 @@ int resident_clusters(const Tiling& tiling, const GemmShape& shape, const GpuMod
   return std::min(gpu.clusters.at(size), std::max(shape.sms, 2) / size);
 }
 
-std::string_view kernel_prefix(GemmPattern pattern) {
-  if (pattern == GemmPattern::ping_pong) return ping_pong_name;
-  return pattern == GemmPattern::dense ? dense_name : split_name;
+std::string_view kernel_prefix(KernelKind kind) {
+  if (kind == KernelKind::ping_pong) return ping_pong_name;
+  return kind == KernelKind::dense ? dense_name : split_name;
 }
 
 std::string GemmChoice::text() const {
-  return fmt::format("{} {} {}x{} {}x{}x{}{}", kernel_prefix(pattern), transposed ? "b*a" : "a*b", tiling.rows,
+  return fmt::format("{} {} {}x{} {}x{}x{}{}", kernel_prefix(kind), transposed ? "b*a" : "a*b", tiling.rows,
                      tiling.columns, tiling.down, tiling.across, tiling.splits, in_step ? " in step" : "");
 }
 
 std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu) {
   if (gpu.tier != Tier::sm90) return portable_choices(shape);
   std::vector<GemmChoice> choices;
-  const auto add = [&](GemmPattern pattern, std::span<const TileForm> forms, bool transposed) {
+  const auto add = [&](KernelKind kind, std::span<const TileForm> forms, bool transposed) {
     const GemmShape turned = transposed ? shape.transposed() : shape;
     for (const TileForm& form : forms) {
       if (form.a == turned.a && form.b == turned.b)
-        add_tilings(choices, {pattern, transposed, {.columns = form.columns, .rows = form.rows}}, shape, gpu);
+        add_tilings(choices, {kind, transposed, {.columns = form.columns, .rows = form.rows}}, shape, gpu);
     }
   };
   if (!shape.is_16_bit) {
-    add(GemmPattern::dense, other_type_forms, shape.d_is_column_major);
+    add(KernelKind::dense, other_type_forms, shape.d_is_column_major);
     return choices;
   }
   // The copy engine stores along rows, so these have no choice of side.
-  add(GemmPattern::dense, dense_forms, shape.d_is_column_major);
-  add(GemmPattern::dense, transposed_forms, shape.d_is_column_major);
-  add(GemmPattern::ping_pong, ping_pong_forms, shape.d_is_column_major);
+  add(KernelKind::dense, dense_forms, shape.d_is_column_major);
+  add(KernelKind::dense, transposed_forms, shape.d_is_column_major);
+  add(KernelKind::ping_pong, ping_pong_forms, shape.d_is_column_major);
   for (const bool transposed : {false, true}) {
-    add(GemmPattern::split, split_forms, transposed);
-    add(GemmPattern::split, short_split_forms, transposed);
+    add(KernelKind::split, split_forms, transposed);
+    add(KernelKind::split, short_split_forms, transposed);
   }
   return choices;
 }
@@ -126,10 +128,11 @@ Schedule schedule_of(const GemmChoice& choice, const GemmShape& shape, const Gpu
   const GemmShape turned = choice.transposed ? shape.transposed() : shape;
   const Tiling& tiling = choice.tiling;
   const int resident = resident_clusters(tiling, shape, gpu);
-  const Panels panels = cells_of(tiling, turned) <= resident ? single_wave_panels(tiling) : Panels{.of_rows = true};
-  Schedule schedule = plan_schedule(tiling, shape.batches, turned.m, turned.n, shape.k, panels, resident);
-  const bool persistent = choice.pattern != GemmPattern::split;
-  if (!persistent) schedule.halved_cells = 0;
+  const SwizzleGroups swizzle_groups =
+      tile_order_of(tiling, turned) <= resident ? single_wave_swizzle_groups(tiling) : SwizzleGroups{.of_rows = true};
+  Schedule schedule = plan_schedule(tiling, shape.batches, turned.m, turned.n, shape.k, swizzle_groups, resident);
+  const bool persistent = choice.kind != KernelKind::split;
+  if (!persistent) schedule.halved_tiles = 0;
   schedule.clusters = persistent ? std::min(resident, schedule.items()) : schedule.items();
   if (choice.in_step) schedule.deal = deal_by_group(schedule.clusters);
   return schedule;

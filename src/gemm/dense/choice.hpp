@@ -28,12 +28,12 @@ struct GemmShape {
   friend auto operator<=>(const GemmShape&, const GemmShape&) = default;
 };
 
-enum class GemmPattern : std::uint8_t { dense, ping_pong, split };
+enum class KernelKind : std::uint8_t { dense, ping_pong, split };
 
-std::string_view kernel_prefix(GemmPattern pattern);
+std::string_view kernel_prefix(KernelKind kind);
 
 struct GemmChoice {
-  GemmPattern pattern;
+  KernelKind kind;
   bool transposed;  ///< Whether b gives the tile its rows.
   Tiling tiling;
   /// Whether it waits to start on an empty GPU. That costs a microsecond or two. But it is then known which

@@ -22,12 +22,12 @@ class Estimate {
         columns_(static_cast<double>(choice.transposed ? shape.m : shape.n)),
         depth_(static_cast<double>(shape.k)),
         sideways_(choice.transposed != shape.d_is_column_major),
-        cells_down_(std::ceil(rows_ / tiling_.cell_rows())),
-        cells_across_(std::ceil(columns_ / tiling_.cell_columns())),
-        cells_(schedule_.order.count()),
-        waves_(std::ceil(cells_ / resident_clusters(tiling_, shape, gpu))),
+        cluster_tiles_down_(std::ceil(rows_ / tiling_.cluster_rows())),
+        cluster_tiles_across_(std::ceil(columns_ / tiling_.cluster_columns())),
+        cluster_tiles_(schedule_.order.count()),
+        waves_(std::ceil(cluster_tiles_ / resident_clusters(tiling_, shape, gpu))),
         share_(std::min(static_cast<double>(shape.sms) / gpu.sms(), 1.0)),
-        blocks_(cells_ * tiling_.cluster_blocks() / waves_ / share_) {}
+        blocks_(cluster_tiles_ * tiling_.cluster_blocks() / waves_ / share_) {}
 
   [[nodiscard]] double total() const {
     // What blocks read from L2 again delays what comes from memory. It also costs power, and so clock.
@@ -46,13 +46,13 @@ class Estimate {
 
   [[nodiscard]] double start() const {
     const double late = starts_early() ? 0 : 0.165;
-    return 1.50 + (choice_.in_step ? 1.07 : late) + 0.308 * (tiling_.cell_tiles() - 1) +
-           (choice_.pattern == GemmPattern::split ? 0.297 : 0);
+    return 1.50 + (choice_.in_step ? 1.07 : late) + 0.308 * (tiling_.tiles_per_cluster() - 1) +
+           (choice_.kind == KernelKind::split ? 0.297 : 0);
   }
 
   [[nodiscard]] double on_sms() const {
     const double steps =
-        (waves_ - (schedule_.halved_cells > 0 ? 0.35 : 0)) * ceil_div(schedule_.k_steps, tiling_.splits);
+        (waves_ - (schedule_.halved_tiles > 0 ? 0.35 : 0)) * ceil_div(schedule_.k_steps, tiling_.splits);
     return steps * step() + (waves_ - 1) * between_tiles();
   }
 
@@ -66,33 +66,34 @@ class Estimate {
         lines_of(rows_, tiling_.rows, tiling_.down) + lines_of(columns_, tiling_.columns, tiling_.across);
     const double receive = 0.000752 * lines * (1 + 0.669 * load());
     // One warp asks for the steps, which takes longer than the narrowest tiles do.
-    const double ask = tiling_.cell_tiles() > 1 ? 0.139 : 0.148;
+    const double ask = tiling_.tiles_per_cluster() > 1 ? 0.139 : 0.148;
     return std::max(multiply, slowest_of({read, receive, ask}));
   }
 
   /// What a block's part of an operand is worth, if a cell is `tiles` long. The copy engine is slow to make up rows
   /// that lie past the edge, but is not asked for them if there is one tile.
   [[nodiscard]] double lines_of(double extent, int side, int tiles) const {
-    if (extent <= side && side < wide_cell_side) return extent;
-    const double cells = std::ceil(extent / (side * tiles));
+    if (extent <= side && side < wide_cluster_side) return extent;
+    const double cluster_tiles = std::ceil(extent / (side * tiles));
     // A cluster meets the edge in every wave if their number is a multiple of the cells.
-    const double period = schedule_.clusters % static_cast<int>(cells) == 0 ? 1 : std::min(waves_, cells);
-    const double missing = (cells * side * tiles - extent) / period / tiling_.cell_tiles();
-    return side + (cells > 8 ? 0.593 : 4.3) * std::max(missing - 12, 0.0);
+    const double period =
+        schedule_.clusters % static_cast<int>(cluster_tiles) == 0 ? 1 : std::min(waves_, cluster_tiles);
+    const double missing = (cluster_tiles * side * tiles - extent) / period / tiling_.tiles_per_cluster();
+    return side + (cluster_tiles > 8 ? 0.593 : 4.3) * std::max(missing - 12, 0.0);
   }
 
   [[nodiscard]] double between_tiles() const {
-    if (choice_.pattern == GemmPattern::ping_pong) return 0;
-    return choice_.pattern == GemmPattern::dense ? 0.616 + 0.00229 * tiling_.columns : 4.52 + combine();
+    if (choice_.kind == KernelKind::ping_pong) return 0;
+    return choice_.kind == KernelKind::dense ? 0.616 + 0.00229 * tiling_.columns : 4.52 + combine();
   }
 
   [[nodiscard]] double in_l2(bool counts_first_reads) const {
-    const auto lines = [&](double extent, double cells, int sharers, double readers) {
-      return extent / cells * (line_cost(sharers, readers) - (counts_first_reads ? 0 : 1 / readers));
+    const auto lines = [&](double extent, double cluster_tiles, int sharers, double readers) {
+      return extent / cluster_tiles * (line_cost(sharers, readers) - (counts_first_reads ? 0 : 1 / readers));
     };
-    const double all = lines(rows_, cells_down_, tiling_.across, cells_across_) +
-                       lines(columns_, cells_across_, tiling_.down, cells_down_);
-    return cells_ * schedule_.k_steps * std::max(all, 0.0) * line_bytes / (11.9e6 * share_);
+    const double all = lines(rows_, cluster_tiles_down_, tiling_.across, cluster_tiles_across_) +
+                       lines(columns_, cluster_tiles_across_, tiling_.down, cluster_tiles_down_);
+    return cluster_tiles_ * schedule_.k_steps * std::max(all, 0.0) * line_bytes / (11.9e6 * share_);
   }
 
   /// Of a line that `sharers` blocks of a cluster load together, and `readers` clusters need. Requests for one line
@@ -111,7 +112,7 @@ class Estimate {
   [[nodiscard]] double in_memory() const {
     const double bytes = 2 * batches_ * ((rows_ + columns_) * depth_ + 0.377 * rows_ * columns_);
     // SMs do not get equal shares of the bandwidth, which many short blocks even out.
-    const double blocks = choice_.pattern == GemmPattern::split ? blocks_ * waves_ : blocks_;
+    const double blocks = choice_.kind == KernelKind::split ? blocks_ * waves_ : blocks_;
     // Those that start late crowd into the groups of SMs that fall idle first.
     const double crowding = starts_early() ? 0 : 2.01 * (1 - fill()) * (1 - fill());
     return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1.07 + 3.66 / blocks + crowding);
@@ -120,15 +121,15 @@ class Estimate {
   /// Adding up the splits, and storing sideways.
   [[nodiscard]] double combine() const {
     const double width = tiling_.columns;
-    const int slabs = ceil_div(tiling_.rows / Hopper::warp_rows, tiling_.splits);  // That a block adds up.
+    const int accumulators = ceil_div(tiling_.rows / Hopper::warp_rows, tiling_.splits);  // That a block adds up.
     const double adding =
-        0.0139 + (0.000544 + 0.000526 * slabs) * width * (tiling_.splits - 1) + 0.126 * tiling_.splits;
+        0.0139 + (0.000544 + 0.000526 * accumulators) * width * (tiling_.splits - 1) + 0.126 * tiling_.splits;
     return (tiling_.splits > 1 ? adding : 0) + (sideways_ ? 0.00386 * width : 0);
   }
 
   /// From the last multiplication until the output is stored.
   [[nodiscard]] double end() const {
-    return combine() + 0.00288 * tiling_.columns * (choice_.pattern == GemmPattern::ping_pong ? 2 : 1);
+    return combine() + 0.00288 * tiling_.columns * (choice_.kind == KernelKind::ping_pong ? 2 : 1);
   }
 
   const GemmChoice& choice_;
@@ -140,9 +141,9 @@ class Estimate {
   double columns_;
   double depth_;
   bool sideways_;
-  double cells_down_;
-  double cells_across_;
-  double cells_;
+  double cluster_tiles_down_;
+  double cluster_tiles_across_;
+  double cluster_tiles_;
   double waves_;
   /// Of the GPU. Under a limit, the other SMs are taken to be as busy as ours, and to use their part of each stream.
   double share_;

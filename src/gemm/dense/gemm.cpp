@@ -34,12 +34,13 @@ void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& probl
   if (problem.d().empty()) return;
   const GemmProblem turned = plan.transposed ? problem.transposed() : problem;
   if (!queue.device.is_cuda()) return gemm_on_cpu(turned, queue.processors);
-  LoopParams loop = set_up_loop(queue, plan.loop, turned.a, turned.b, turned.d().dtype, workspace);
+  MainloopParams mainloop = set_up_mainloop(queue, plan.mainloop, turned.a, turned.b, turned.d().dtype, workspace);
   if (plan.dependent)
-    loop.prefetch = plan_prefetch(turned.a, turned.b, plan.loop.schedule, model_of(queue.device.index));
-  Grid grid = plan.loop.grid();
+    mainloop.prefetch = plan_prefetch(turned.a, turned.b, plan.mainloop.schedule, model_of(queue.device.index));
+  Grid grid = plan.mainloop.grid();
   grid.dependent = plan.dependent;
-  queue.launch(plan.kernel, grid, GemmParams{loop, set_up_store(queue, plan.loop, turned.output, turned.alpha)});
+  queue.launch(plan.kernel, grid,
+               GemmParams{mainloop, set_up_store(queue, plan.mainloop, turned.output, turned.alpha)});
 }
 
 std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options) {

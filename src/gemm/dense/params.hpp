@@ -8,7 +8,7 @@
 namespace tileweft::detail::dense {
 
 struct GemmParams {
-  LoopParams loop;
+  MainloopParams mainloop;
   StoreParams store;
 };
 

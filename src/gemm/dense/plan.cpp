@@ -22,11 +22,11 @@ GemmPlan plan_gemm(const GemmProblem& problem, const GemmChoice& choice, const G
                    WorkspaceLayout& workspace) {
   const Matrix& a = choice.transposed ? problem.b : problem.a;
   const Matrix& b = choice.transposed ? problem.a : problem.b;
-  const LoopPlan loop = plan_loop(a, b, schedule_of(choice, shape_of(problem, sms), gpu), workspace);
-  return {.kernel = loop.kernel(kernel_prefix(choice.pattern), gpu.tier),
+  const MainloopPlan mainloop = plan_mainloop(a, b, schedule_of(choice, shape_of(problem, sms), gpu), workspace);
+  return {.kernel = mainloop.kernel(kernel_prefix(choice.kind), gpu.tier),
           .transposed = choice.transposed,
           .dependent = !choice.in_step,
-          .loop = loop};
+          .mainloop = mainloop};
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {

@@ -13,7 +13,7 @@ struct GemmPlan {
   /// Whether the result is computed as its transpose, b * a^T.
   bool transposed = false;
   bool dependent = false;
-  LoopPlan loop{};
+  MainloopPlan mainloop{};
 };
 
 GemmShape shape_of(const GemmProblem& problem, int sms);

@@ -68,7 +68,9 @@ void require_columns_match(const Arguments& arguments, const GemmProblem& proble
 }
 
 void require_few_tiles(const Arguments& arguments, std::int64_t batches, std::int64_t rows, std::int64_t columns) {
-  if (cell_count(1, rows, columns) <= max_cells && cell_count(batches, rows, columns) <= max_cells) return;
+  if (cluster_tile_count(1, rows, columns) <= max_cluster_tiles &&
+      cluster_tile_count(batches, rows, columns) <= max_cluster_tiles)
+    return;
   arguments.reject("the product is [{}, {}, {}], but must have at most 2^30 tiles of 256 x 256", batches, rows,
                    columns);
 }

@@ -11,15 +11,15 @@ namespace tileweft::detail::w4a16 {
 namespace {
 
 /// The tokens of a panel. A tile's x is several times the size of its weights, so a wave should span few.
-constexpr int panel_tokens = 1024;
+constexpr int swizzle_group_tokens = 1024;
 
 TileOrder order_of(const W4Form& form, bool paired, const W4Shape& shape) {
   return {.batches = static_cast<int>(shape.batches),
           .across = {static_cast<int>(ceil_div(shape.tokens, form.tokens))},
           .along = {static_cast<int>(shape.lines / (paired ? 2 : 1))},
           .rows_across = true,
-          .panel_width = Divisor(static_cast<int>(
-              std::min<std::int64_t>(panel_tokens / form.tokens, ceil_div(shape.tokens, form.tokens))))};
+          .swizzle_width = Divisor(static_cast<int>(
+              std::min<std::int64_t>(swizzle_group_tokens / form.tokens, ceil_div(shape.tokens, form.tokens))))};
 }
 
 void add_choices(std::vector<W4Choice>& choices, const W4Form& form, int places, bool paired, const W4Shape& shape) {
@@ -30,7 +30,7 @@ void add_choices(std::vector<W4Choice>& choices, const W4Form& form, int places,
   add(0);
   const int left = tiles % places;
   const std::int64_t steps = left * shape.steps;
-  if (left == 0 || left * (paired ? 2 : 1) * quant::Brick::slabs > counter_count ||
+  if (left == 0 || left * (paired ? 2 : 1) * quant::WeightTile::warp_tiles > counter_count ||
       steps * places > std::numeric_limits<int>::max())
     return;
   // A multiple of the tiles leaves each block a single piece.
@@ -65,7 +65,7 @@ Work work_of(const W4Choice& choice, const W4Shape& shape) {
 }
 
 std::size_t partial_bytes(const W4Form& form, const Work& work) {
-  return sizeof(float) * work.sides() * work.shared_pieces() * quant::Brick::outputs * form.tokens;
+  return sizeof(float) * work.sides() * work.shared_pieces() * quant::WeightTile::outputs * form.tokens;
 }
 
 std::vector<W4Choice> w4_choices(const W4Shape& shape, const GpuModel& gpu) {

@@ -18,7 +18,7 @@ struct W4Shape {
   std::int64_t tokens;
   std::int64_t lines;
   std::int64_t steps;
-  int brick_bytes;
+  int weight_tile_bytes;
   int sms;
 
   friend auto operator<=>(const W4Shape&, const W4Shape&) = default;

@@ -44,10 +44,11 @@ double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const
     compute += ceil_div(work.shared_tiles * work.steps, work.sharers) * step + sharing_time(choice.form, work, shape);
 
   const auto number = [](std::int64_t value) { return static_cast<double>(value); };
-  const double memory =
-      1.93 + 1e6 * number(shape.batches * shape.lines * shape.steps * shape.brick_bytes) / gpu.memory_bytes_per_second;
-  const double step_bytes = work.sides() * shape.brick_bytes +
-                            number(std::min<std::int64_t>(choice.form.tokens, shape.tokens)) * quant::Brick::depth * 2;
+  const double memory = 1.93 + 1e6 * number(shape.batches * shape.lines * shape.steps * shape.weight_tile_bytes) /
+                                   gpu.memory_bytes_per_second;
+  const double step_bytes =
+      work.sides() * shape.weight_tile_bytes +
+      number(std::min<std::int64_t>(choice.form.tokens, shape.tokens)) * quant::WeightTile::depth * 2;
   const double l2 = 0.0885e-6 * work.order.count() * work.steps * step_bytes;
   // The three overlap, but not fully.
   return std::cbrt(std::pow(compute, 3) + std::pow(memory, 3) + std::pow(l2, 3));

@@ -11,10 +11,10 @@ namespace {
 
 /// One step of the window's tokens, by position.
 void load_x(const W4Problem& problem, const cpu::Window& window, std::int64_t step, std::vector<float>& tile) {
-  const std::int32_t* columns = problem.columns() + step * quant::Brick::depth;
+  const std::int32_t* columns = problem.columns() + step * quant::WeightTile::depth;
   tile.clear();
   for (std::int64_t row = window.row; row < window.row + window.rows; ++row) {
-    for (const std::int32_t column : std::span(columns, quant::Brick::depth))
+    for (const std::int32_t column : std::span(columns, quant::WeightTile::depth))
       tile.push_back(column < 0 ? 0 : load_element(problem.x.at(window.batch, row, column), problem.x.dtype));
   }
 }
@@ -22,18 +22,18 @@ void load_x(const W4Problem& problem, const cpu::Window& window, std::int64_t st
 /// The same of its outputs' weights.
 void load_weights(const W4Problem& problem, const cpu::Window& window, std::int64_t step, std::vector<float>& tile) {
   const quant::PackedLayout& layout = problem.weight;
-  const quant::Brick brick = layout.brick;
-  tile.resize(std::size_t{quant::Brick::depth} * window.columns);
+  const quant::WeightTile weight_tile = layout.weight_tile;
+  tile.resize(std::size_t{quant::WeightTile::depth} * window.columns);
   auto next = tile.begin();
-  std::array<std::array<float, 16>, quant::largest_brick.slots()> tables{};
+  std::array<std::array<float, 16>, quant::largest_weight_tile.slots()> tables{};
   for (std::int64_t column = window.column; column < window.column + window.columns; ++column) {
-    const std::byte* data = problem.packed + layout.brick_offset(layout.batched ? window.batch : 0, column, step);
-    const auto output = static_cast<int>(column % quant::Brick::outputs);
-    for (int slot = 0; slot < brick.slots(); ++slot)
-      tables[slot] = reference_weights(quant::scale_in(data, brick, slot, output),
-                                       quant::zero_in(data, brick, slot, output), problem.x.dtype);
-    for (int position = 0; position < quant::Brick::depth; ++position)
-      *next++ = tables[brick.slot_of(position)][quant::Brick::code(data, output, position)];
+    const std::byte* data = problem.packed + layout.weight_tile_offset(layout.batched ? window.batch : 0, column, step);
+    const auto output = static_cast<int>(column % quant::WeightTile::outputs);
+    for (int slot = 0; slot < weight_tile.slots(); ++slot)
+      tables[slot] = reference_weights(quant::scale_in(data, weight_tile, slot, output),
+                                       quant::zero_in(data, weight_tile, slot, output), problem.x.dtype);
+    for (int position = 0; position < quant::WeightTile::depth; ++position)
+      *next++ = tables[weight_tile.slot_of(position)][quant::WeightTile::code(data, output, position)];
   }
 }
 
@@ -47,7 +47,7 @@ void w4a16_on_cpu(const W4Problem& problem, int threads) {
     for (std::int64_t step = 0; step < problem.weight.steps; ++step) {
       load_x(problem, window, step, x);
       load_weights(problem, window, step, weights);
-      cpu::multiply_add(x.data(), weights.data(), sums.data(), window.rows, window.columns, quant::Brick::depth);
+      cpu::multiply_add(x.data(), weights.data(), sums.data(), window.rows, window.columns, quant::WeightTile::depth);
     }
     for (float& sum : sums) sum *= problem.alpha;
     cpu::store_tile(sums, window, problem.output);

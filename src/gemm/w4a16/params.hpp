@@ -32,9 +32,9 @@ struct W4Form {
   [[nodiscard]] constexpr int ring_bytes() const {
     return tier == Tier::sm90 ? (228 / blocks_per_sm() - 2) * 1024 : shared_bytes_of(tier) - 1024;
   }
-  [[nodiscard]] constexpr int x_bytes() const { return tokens * quant::Brick::depth * 2; }
-  [[nodiscard]] constexpr int stages(const quant::Brick& brick) const {
-    return std::min(ring_bytes() / (x_bytes() + brick.bytes()), int{most_stages});
+  [[nodiscard]] constexpr int x_bytes() const { return tokens * quant::WeightTile::depth * 2; }
+  [[nodiscard]] constexpr int stages(const quant::WeightTile& weight_tile) const {
+    return std::min(ring_bytes() / (x_bytes() + weight_tile.bytes()), int{most_stages});
   }
 
   /// Such as w4a16_sm90_128x16_bf16. One that is `alone` is the same code, with too much shared memory for two blocks.
@@ -57,10 +57,10 @@ constexpr std::span<const W4Form> w4_forms_of(Tier tier) {
 }
 
 /// The packed weight. A *line* of bricks is 128 outputs through all of K.
-struct BrickParams {
+struct WeightTileParams {
   const std::byte* data;
-  quant::Brick brick;
-  int brick_bytes;
+  quant::WeightTile weight_tile;
+  int weight_tile_bytes;
   int batch_lines;  ///< From one batch's weight to the next, or 0 if one serves them all.
   bool read_once;   ///< Then it should not push all else out of L2, which gains 3%.
 };
@@ -68,7 +68,7 @@ struct BrickParams {
 struct W4Params {
   TensorMap x;
   int x_batch_step;
-  BrickParams weight;
+  WeightTileParams weight;
   int stages;
   Work work;
   Vector* partials;  ///< A tile for each side of each shared piece.

@@ -12,7 +12,7 @@ W4Shape shape_of(const W4Problem& problem, int sms) {
           .tokens = problem.y().rows,
           .lines = problem.weight.lines(),
           .steps = problem.weight.steps,
-          .brick_bytes = problem.weight.brick.bytes(),
+          .weight_tile_bytes = problem.weight.weight_tile.bytes(),
           .sms = std::max(sms, 2)};
 }
 

@@ -4,10 +4,10 @@
 
 namespace tileweft::detail {
 
-/// A `StoreSink` for a persistent grid on Hopper. An SM takes over a microsecond to write a wide tile, during which its
-/// tensor cores would idle. So this only rounds a 16-bit slab and holds it in registers. The loop then has it store a
-/// strip during each of the next tile's first steps.
-class HoldingSink : StoreSink<Tier::sm90> {
+/// A `StoreEpilogue` for a persistent grid on Hopper. An SM takes over a microsecond to write a wide tile, during which
+/// its tensor cores would idle. So this only rounds a 16-bit slab and holds it in registers. The loop then has it store
+/// a strip during each of the next tile's first steps.
+class DeferredStoreEpilogue : StoreEpilogue<Tier::sm90> {
   static constexpr int strip_columns = line_bytes / 2;
 
  public:
@@ -16,19 +16,19 @@ class HoldingSink : StoreSink<Tier::sm90> {
     return columns > strip_columns ? ceil_div(columns, strip_columns) : 0;
   }
 
-  using StoreSink::StoreSink;
+  using StoreEpilogue::StoreEpilogue;
 
   template <int Columns>
-  TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
+  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
     const Output& output = params_.output;
-    const int columns = slab.finish(output, params_.alpha, tile, row);
+    const int columns = accumulator.finish(output, params_.alpha, tile, row);
     const bool holds = storing_steps(Columns) > 0 && params_.way == Way::boxes && size_of(output.matrix.dtype) == 2;
-    if (!holds && columns > 0) store(slab, tile, row, columns);
+    if (!holds && columns > 0) store(accumulator, tile, row, columns);
     held_ = {};
     if (output.matrix.dtype == DType::f16) {
-      hold<Half::f16>(slab);
+      hold<Half::f16>(accumulator);
     } else {
-      hold<Half::bf16>(slab);
+      hold<Half::bf16>(accumulator);
     }
     corner_ = {tile.column, row, tile.batch};
     tile_columns_ = Columns;
@@ -49,14 +49,14 @@ class HoldingSink : StoreSink<Tier::sm90> {
   TILEWEFT_DEVICE void finish() {
     TILEWEFT_UNROLL
     for (int number = 0; number < storing_steps(wide_tiling.columns); ++number) store_held(number);
-    StoreSink::finish();
+    StoreEpilogue::finish();
   }
 
  private:
   template <Half Type, int Columns>
-  TILEWEFT_DEVICE void hold(const Slab<Columns>& slab) {
+  TILEWEFT_DEVICE void hold(const Accumulator<Columns>& accumulator) {
     TILEWEFT_UNROLL
-    for (int square = 0; square < Columns / 16; ++square) held_[square] = slab.template square<Type>(square);
+    for (int square = 0; square < Columns / 16; ++square) held_[square] = accumulator.template square<Type>(square);
   }
 
   std::array<Fragment, wide_tiling.columns / 16> held_{};

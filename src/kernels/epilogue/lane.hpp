@@ -9,7 +9,7 @@ namespace tileweft::detail {
 /// The lane, for a sink's swizzled addresses. The compiler would work those out ahead of the loop over tiles, and the
 /// portable tier has no registers to keep them in.
 template <Tier T>
-TILEWEFT_DEVICE int sink_lane() {
+TILEWEFT_DEVICE int epilogue_lane() {
   return T == Tier::sm90 ? ptx::lane_index() : ptx::opaque(ptx::lane_index()) & (warp_size - 1);
 }
 

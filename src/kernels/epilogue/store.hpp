@@ -8,9 +8,9 @@ namespace tileweft::detail {
 /// The sink that finishes a tile in this rank's own output: alpha, the addends, one rounding. Each warp has its
 /// own, and waits for no other.
 template <Tier T>
-class StoreSink {
+class StoreEpilogue {
  public:
-  TILEWEFT_DEVICE StoreSink(const StoreParams& params, StripPair& strips) : params_(params), strips_(strips) {
+  TILEWEFT_DEVICE StoreEpilogue(const StoreParams& params, StripPair& strips) : params_(params), strips_(strips) {
     if constexpr (has_engine) {
       if (params.way == Way::boxes && ptx::lane_index() == 0) ptx::prefetch_map(params.map);
     }
@@ -20,13 +20,13 @@ class StoreSink {
   /// `row` is the slab's first. If `spoiled`, NaN is stored instead. Only a kernel that is `MayBeSideways` can take a
   /// column-major output.
   template <bool MayBeSideways = false, int Columns>
-  TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row, bool spoiled = false) {
+  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row, bool spoiled = false) {
     const Output& output = params_.output;
-    const int columns = slab.finish(output, spoiled ? not_a_number : params_.alpha, tile, row);
+    const int columns = accumulator.finish(output, spoiled ? not_a_number : params_.alpha, tile, row);
     if (columns == 0) return;
     if (MayBeSideways && params_.way == Way::sideways)
-      return slab.store(output.matrix, tile.batch, row, tile.column, columns);
-    store(slab, tile, row, columns);
+      return accumulator.store(output.matrix, tile.batch, row, tile.column, columns);
+    store(accumulator, tile, row, columns);
   }
 
   /// Shared memory must outlive the stores that read it.
@@ -38,11 +38,11 @@ class StoreSink {
 
   /// The first `columns` of a finished slab.
   template <int Columns>
-  TILEWEFT_DEVICE void store(const Slab<Columns>& slab, const Tile& tile, int row, int columns) {
-    slab.emit(
+  TILEWEFT_DEVICE void store(const Accumulator<Columns>& accumulator, const Tile& tile, int row, int columns) {
+    accumulator.emit(
         params_.output.matrix.dtype, columns, [&]() -> Strip& { return claim(); },
         [&](Strip& strip, int column, int width) { send(strip, {tile.column + column, row, tile.batch}, width); },
-        sink_lane<T>());
+        epilogue_lane<T>());
   }
 
   template <int Pending>
@@ -88,8 +88,8 @@ class StoreSink {
   TILEWEFT_DEVICE void send_vectors(Strip& strip, Coordinates at, int bytes) const {
     constexpr int lines_at_once = warp_size / Strip::vectors_per_line;
     const Matrix& matrix = params_.output.matrix;
-    const int line = sink_lane<T>() / Strip::vectors_per_line;
-    const int place = sink_lane<T>() % Strip::vectors_per_line;
+    const int line = epilogue_lane<T>() / Strip::vectors_per_line;
+    const int place = epilogue_lane<T>() % Strip::vectors_per_line;
     const int offset = place * int{sizeof(Vector)};
     if (offset >= bytes || offset >= (matrix.columns - at.inner) * size_of(matrix.dtype)) return;
     const int rows = static_cast<int>(matrix.rows) - at.outer - line;

@@ -35,21 +35,21 @@ TILEWEFT_DEVICE void load_operand(OperandTile<Rows, Order>& tile, const StageCop
 ///     registers      | read 1  | read 2  | read 3  | read the next stage's 0
 ///     copies                                       ^ meet, then refill the stage that has just been read
 ///
-/// Only a pattern that `has_couriers` has four more warps, which come first as they do on Hopper.
-template <class Pattern, int Columns, DType Type, Major AMajor, Major BMajor>
-struct PortableGemmLoop {
-  using Params = Pattern::Params;
-  using Courier = Pattern::Courier;
+/// Only a pattern that `has_comm_warps` has four more warps, which come first as they do on Hopper.
+template <class Config, int Columns, DType Type, Major AMajor, Major BMajor>
+struct PortableGemmKernel {
+  using Params = Config::Params;
+  using CommWarp = Config::CommWarp;
 
-  static constexpr int spare_warps = Pattern::has_couriers ? warps_per_warpgroup : 0;
+  static constexpr int spare_warps = Config::has_comm_warps ? warps_per_warpgroup : 0;
   static constexpr int consumer_threads = Hopper::consumer_warps * warp_size;
   static constexpr int threads = spare_warps * warp_size + consumer_threads;
   static constexpr int blocks_per_sm = 1;
 
   /// The squarer a warp's part, the less it reads of shared memory. But couriers count on one slab from each warp.
-  static constexpr int warp_columns = Pattern::has_couriers ? Columns : std::min(Columns, 64);
+  static constexpr int warp_columns = Config::has_comm_warps ? Columns : std::min(Columns, 64);
   static constexpr int warps_across = Columns / warp_columns;
-  static constexpr int slabs = warps_across;
+  static constexpr int accumulators = warps_across;
 
   struct Stage {
     OperandTile<Hopper::rows, AMajor> a;
@@ -64,27 +64,27 @@ struct PortableGemmLoop {
       std::array<Stage, stages> ring;
       Strips strips;
     };
-    Pattern::Shared pattern;
+    Config::Shared config;
   };
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    if constexpr (Pattern::has_couriers) {
-      if (warp == 1 && ptx::elect_one()) Courier::open(params, shared.pattern);
+    if constexpr (Config::has_comm_warps) {
+      if (warp == 1 && ptx::elect_one()) CommWarp::open(params, shared.config);
       ptx::sync_block();
     }
     if (warp >= spare_warps) {
       consume(params, shared, warp - spare_warps);
     } else if (warp > 0) {
-      Courier::run(params, shared.pattern, warp - 1);
+      CommWarp::run(params, shared.config, warp - 1);
     }
-    Courier::assist(params, shared.pattern);
-    Courier::close(params);
+    CommWarp::assist(params, shared.config);
+    CommWarp::close(params);
   }
 
  private:
   static constexpr int slices = 4;
-  using Sums = std::conditional_t<Type == DType::i8, IntegerSlab<warp_columns>, Slab<warp_columns>>;
+  using Sums = std::conditional_t<Type == DType::i8, IntegerAccumulator<warp_columns>, Accumulator<warp_columns>>;
 
   /// Where a warp's part lies in a tile.
   struct Corner {
@@ -95,58 +95,58 @@ struct PortableGemmLoop {
     TILEWEFT_DEVICE static Corner of_this_warp() {
       const unsigned place =
           (ptx::opaque(ptx::thread_index()) / warp_size - spare_warps) & (Hopper::consumer_warps - 1);
-      return {place / warps_across * slabs * Hopper::warp_rows, place % warps_across * warp_columns};
+      return {place / warps_across * accumulators * Hopper::warp_rows, place % warps_across * warp_columns};
     }
   };
 
   /// A warp's operands for 32 bytes of K.
   struct Slice {
-    std::array<Fragment, slabs> a;
+    std::array<Fragment, accumulators> a;
     std::array<Fragment, warp_columns / 16> b;
   };
 
   TILEWEFT_DEVICE static void sync() { ptx::sync_named(1, consumer_threads); }
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
-    typename Pattern::Sink sink(params, shared, warp);
-    for (Tile tile : tiles_of<Tier::sm80, Pattern::idle_clusters>(params.loop)) {
+    typename Config::Epilogue epilogue(params, shared, warp);
+    for (Tile tile : tiles_of<Tier::sm80, Config::idle_clusters>(params.mainloop)) {
       const StageCopier copier(ptx::opaque(ptx::thread_index() - spare_warps * warp_size));
-      typename Pattern::Source source(params, shared.pattern);
+      typename Config::Loader loader(params, shared.config);
       sync();  // The strips are free.
-      if constexpr (Pattern::has_couriers) {
-        if (warp == 0) source.wait_until_ready(tile);
+      if constexpr (Config::has_comm_warps) {
+        if (warp == 0) loader.wait_until_ready(tile);
         sync();
       }
-      std::array<Sums, slabs> sums{};
-      if constexpr (Pattern::source_loads) {
-        multiply(sums, shared, tile, source.template loader<Columns>(tile, copier));
+      std::array<Sums, accumulators> sums{};
+      if constexpr (Config::has_own_loader) {
+        multiply(sums, shared, tile, loader.template step_loader<Columns>(tile, copier));
       } else {
         multiply(sums, shared, tile, [&](Stage& stage, int step, bool is_wanted) {
           const int k = step * (line_bytes / size_of(Type));
-          load_operand<size_of(Type)>(stage.a, copier, params.loop.a, tile.batch, tile.row, k, is_wanted);
-          load_operand<size_of(Type)>(stage.b, copier, params.loop.b, tile.batch, tile.column, k, is_wanted);
+          load_operand<size_of(Type)>(stage.a, copier, params.mainloop.a, tile.batch, tile.row, k, is_wanted);
+          load_operand<size_of(Type)>(stage.b, copier, params.mainloop.b, tile.batch, tile.column, k, is_wanted);
         });
       }
       const Corner corner = Corner::of_this_warp();
       tile.column += corner.column;
       TILEWEFT_UNROLL
-      for (int i = 0; i < slabs; ++i) {
+      for (int i = 0; i < accumulators; ++i) {
         const int row = tile.row + corner.row + i * Hopper::warp_rows;
         if constexpr (Type == DType::i8) {
-          Slab<warp_columns> slab = sums[i].as_slab(params.loop.keeps_integers);
-          sink.write(slab, tile, row);
+          Accumulator<warp_columns> accumulator = sums[i].as_accumulator(params.mainloop.keeps_integers);
+          epilogue.write(accumulator, tile, row);
         } else {
-          sink.write(sums[i], tile, row);
+          epilogue.write(sums[i], tile, row);
         }
       }
     }
-    sink.finish();
+    epilogue.finish();
   }
 
   /// `load(stage, step, is_wanted)` starts this thread's copies. Past the last step they are of zeros, so that the loop
   /// has no branch, and the compiler can spread them between the products. The ring is free on return.
   template <class Load>
-  TILEWEFT_DEVICE static void multiply(std::array<Sums, slabs>& sums, Shared& shared, const Tile& tile,
+  TILEWEFT_DEVICE static void multiply(std::array<Sums, accumulators>& sums, Shared& shared, const Tile& tile,
                                        const Load& load) {
     const auto fill = [&](int stage, int step) {
       load(shared.ring[stage], step, step < tile.k_end);
@@ -174,10 +174,10 @@ struct PortableGemmLoop {
     sync();
   }
 
-  TILEWEFT_DEVICE static std::array<Fragment, slabs> read_a(const Stage& stage, Corner corner, int slice) {
-    std::array<Fragment, slabs> a{};
+  TILEWEFT_DEVICE static std::array<Fragment, accumulators> read_a(const Stage& stage, Corner corner, int slice) {
+    std::array<Fragment, accumulators> a{};
     TILEWEFT_UNROLL
-    for (int i = 0; i < slabs; ++i)
+    for (int i = 0; i < accumulators; ++i)
       a[i] = load_fragment<Factor::first, AMajor>(stage.a.storage, corner.row, 16 * i, slice);
     return a;
   }
@@ -195,14 +195,14 @@ struct PortableGemmLoop {
   }
 
   /// Adds the product of what is `held`, and replaces each part with that of `slice` as soon as it has been used.
-  TILEWEFT_DEVICE static void add_and_read(std::array<Sums, slabs>& sums, Slice& held, const Stage& stage,
+  TILEWEFT_DEVICE static void add_and_read(std::array<Sums, accumulators>& sums, Slice& held, const Stage& stage,
                                            Corner corner, int slice) {
-    const std::array<Fragment, slabs> a = std::exchange(held.a, read_a(stage, corner, slice));
+    const std::array<Fragment, accumulators> a = std::exchange(held.a, read_a(stage, corner, slice));
     TILEWEFT_UNROLL
     for (int column = 0; column < warp_columns; column += 16) {
       Fragment& b = held.b[column / 16];
       TILEWEFT_UNROLL
-      for (int i = 0; i < slabs; ++i) {
+      for (int i = 0; i < accumulators; ++i) {
         mma(&sums[i].sums[column / 2], a[i], b[0], b[1]);
         mma(&sums[i].sums[column / 2 + 4], a[i], b[2], b[3]);
       }
@@ -228,9 +228,9 @@ struct PortableGemmLoop {
 };
 
 /// A pattern's kernels, for each of these forms and two types.
-template <class Pattern, const auto& Forms, DType First = DType::f16, DType Second = DType::bf16>
+template <class Config, const auto& Forms, DType First = DType::f16, DType Second = DType::bf16>
 KernelTable portable_gemm_table() {
-  return loop_table<PortableGemmLoop, Tier::sm80, Pattern, Forms, First, Second>();
+  return table_of_forms<PortableGemmKernel, Tier::sm80, Config, Forms, First, Second>();
 }
 
 }  // namespace tileweft::detail

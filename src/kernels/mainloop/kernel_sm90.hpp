@@ -16,18 +16,18 @@ namespace tileweft::detail {
 ///
 /// The blocks of a cell load for each other, so a stage is empty only when the consumers of all have left it. A
 /// `Type` of f32 is multiplied as TF32.
-template <class Pattern, int Columns, DType Type, Major AMajor, Major BMajor>
-struct GemmLoop {
-  using Params = Pattern::Params;
-  using Courier = Pattern::Courier;
+template <class Config, int Columns, DType Type, Major AMajor, Major BMajor>
+struct GemmKernel {
+  using Params = Config::Params;
+  using CommWarp = Config::CommWarp;
 
-  static constexpr int consumer_warps = Pattern::rows / Hopper::warp_rows;
+  static constexpr int consumer_warps = Config::rows / Hopper::warp_rows;
   static constexpr int threads = (warps_per_warpgroup + consumer_warps) * warp_size;
   static constexpr int blocks_per_sm = 1;
-  static constexpr int register_limit = Pattern::leaves_room && Columns <= 192 ? 128 : 0;
+  static constexpr int register_limit = Config::leaves_room && Columns <= 192 ? 128 : 0;
   static constexpr int consumer_registers =
-      register_limit > 0 ? register_limit + (register_limit - Pattern::producer_registers) / (2 * consumer_warps) * 8
-                         : Pattern::consumer_registers;
+      register_limit > 0 ? register_limit + (register_limit - Config::producer_registers) / (2 * consumer_warps) * 8
+                         : Config::consumer_registers;
 
   /// Otherwise every warp has all that it can use from the start.
   static constexpr bool moves_registers = register_limit > 0 || consumer_warps > warps_per_warpgroup;
@@ -38,37 +38,38 @@ struct GemmLoop {
                 "tensor cores turn only 16-bit types");
 
   /// That a consumer warp holds of one tile, 64 rows apart.
-  static constexpr int slabs = Pattern::ping_pong ? 2 : 1;
+  static constexpr int accumulators = Config::ping_pong ? 2 : 1;
   static constexpr int group_rows = warps_per_warpgroup * Hopper::warp_rows;
   /// Groups that take turns each have a whole tile.
-  static constexpr int rows_between_groups = Pattern::ping_pong ? 0 : group_rows;
+  static constexpr int rows_between_groups = Config::ping_pong ? 0 : group_rows;
   /// The columns of the narrowest tile.
-  static constexpr int narrowest = Pattern::halves && Columns == wide_tiling.columns ? Columns / 2 : Columns;
+  static constexpr int narrowest = Config::halves && Columns == wide_tiling.columns ? Columns / 2 : Columns;
 
   struct Stage {
-    OperandTile<Pattern::rows, AMajor> a;
+    OperandTile<Config::rows, AMajor> a;
     OperandTile<Columns, BMajor> b;
   };
 
   /// A tile's first steps, during which the sink stores the tile before.
   static constexpr int storing_steps = [] {
-    if constexpr (requires { Pattern::Sink::storing_steps(Columns); }) return Pattern::Sink::storing_steps(Columns);
+    if constexpr (requires { Config::Epilogue::storing_steps(Columns); })
+      return Config::Epilogue::storing_steps(Columns);
     return 0;
   }();
 
-  using OwnStrips = std::array<StripPair, Pattern::has_strips ? consumer_warps : 0>;
-  using Inbox = Pattern::template Inbox<Columns>;
+  using OwnStrips = std::array<StripPair, Config::has_strips ? consumer_warps : 0>;
+  using Inbox = Config::template Inbox<Columns>;
 
   /// As many as fit. Of an SM's 228 KiB, one goes to the system, and one to barriers and alignment.
   static constexpr int stages = ((228 - 2) * 1024 - (sizeof(OwnStrips) + sizeof(Inbox)) / 1024 * 1024) / sizeof(Stage);
   using Cursor = Pipeline<stages>::Cursor;
-  static_assert(!Pattern::source_loads || stages >= warps_per_warpgroup, "a loader could mistake one lap for another");
+  static_assert(!Config::has_own_loader || stages >= warps_per_warpgroup, "a loader could mistake one lap for another");
 
   struct Shared {
     std::array<Stage, stages> ring;
     OwnStrips strips;
     Inbox inbox;
-    Pattern::Shared pattern;
+    Config::Shared config;
     Pipeline<stages> pipeline;
     std::array<Mbarrier, 2> turns;  ///< For ping-pong: whose turn it is at the tensor cores.
   };
@@ -78,29 +79,29 @@ struct GemmLoop {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     if (warp < warps_per_warpgroup) {
       ptx::arrive_in_cluster();
-      if constexpr (moves_registers) ptx::shrink_registers<Pattern::producer_registers>();
+      if constexpr (moves_registers) ptx::shrink_registers<Config::producer_registers>();
       if (warp < loaders_of(params)) {
         produce(params, shared, {warp, loaders_of(params)});
       } else {
         ptx::wait_for_cluster();
-        Courier::run(params, shared.pattern, warp - 1);
+        CommWarp::run(params, shared.config, warp - 1);
       }
     } else {
       set_up(params, shared, warp - warps_per_warpgroup);
       ptx::arrive_in_cluster();
       ptx::wait_for_cluster();
       const int thread = ptx::thread_index() - warps_per_warpgroup * warp_size;
-      if constexpr (Pattern::source_loads) {
-        Pattern::Source::prefetch(params, thread);
-      } else if (Pattern::overlaps) {
-        prefetch(params.loop, thread);
+      if constexpr (Config::has_own_loader) {
+        Config::Loader::prefetch(params, thread);
+      } else if (Config::overlaps) {
+        prefetch(params.mainloop, thread);
       }
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
       consume(params, shared, warp - warps_per_warpgroup);
-      Courier::assist(params, shared.pattern);
+      CommWarp::assist(params, shared.config);
     }
 
-    Courier::close(params);
+    CommWarp::close(params);
   }
 
  private:
@@ -111,7 +112,7 @@ struct GemmLoop {
   };
 
   TILEWEFT_DEVICE static int loaders_of(const Params& params) {
-    if constexpr (Pattern::source_loads) {
+    if constexpr (Config::has_own_loader) {
       return params.loaders;
     } else {
       return 1;
@@ -121,25 +122,25 @@ struct GemmLoop {
   /// For the consumers, while the loaders work out their first tile. The block that starts last is the one that ends
   /// last, so every cycle before its first load counts.
   TILEWEFT_DEVICE static void set_up(const Params& params, Shared& shared, int warp) {
-    if (warp == 1 && params.loop.schedule.k_steps > 0 && ptx::elect_one()) {
-      ptx::prefetch_map(params.loop.a.map);
-      ptx::prefetch_map(params.loop.b.map);
+    if (warp == 1 && params.mainloop.schedule.k_steps > 0 && ptx::elect_one()) {
+      ptx::prefetch_map(params.mainloop.a.map);
+      ptx::prefetch_map(params.mainloop.b.map);
     }
     if (warp == 2 && ptx::elect_one()) {
-      shared.pipeline.init(1, consumer_warps / slabs * params.loop.schedule.tiling.cell_tiles());
-      if constexpr (Pattern::ping_pong) {
+      shared.pipeline.init(1, consumer_warps / accumulators * params.mainloop.schedule.tiling.tiles_per_cluster());
+      if constexpr (Config::ping_pong) {
         for (Mbarrier& turn : shared.turns) ptx::init(turn, warps_per_warpgroup);
       }
-      Courier::open(params, shared.pattern);
+      CommWarp::open(params, shared.config);
       ptx::fence_barrier_init();
     }
     ptx::sync_warp();
   }
 
   /// For the consumers. It keeps memory busy while the kernel before this one ends.
-  TILEWEFT_DEVICE static void prefetch(const LoopParams& loop, int thread) {
-    const Tile tile = *tiles_of(loop);
-    const int end_step = std::min(tile.k_begin + loop.prefetch.steps, tile.k_end);
+  TILEWEFT_DEVICE static void prefetch(const MainloopParams& mainloop, int thread) {
+    const Tile tile = *tiles_of(mainloop);
+    const int end_step = std::min(tile.k_begin + mainloop.prefetch.steps, tile.k_end);
     const auto share = [&](const PrefetchParams::Operand& operand, int first_row, int rows, int own) {
       constexpr int rows_at_once = consumer_warps * warp_size / 4;
       const int end_row = std::min(first_row + rows, static_cast<int>(operand.matrix.rows));
@@ -151,31 +152,31 @@ struct GemmLoop {
           ptx::prefetch_line(operand.matrix.at(tile.batch, row, step * depth));
       }
     };
-    share(loop.prefetch.a, tile.row, Pattern::rows, tile.column / Columns);
-    share(loop.prefetch.b, tile.column, tile.columns, tile.row / Pattern::rows);
+    share(mainloop.prefetch.a, tile.row, Config::rows, tile.column / Columns);
+    share(mainloop.prefetch.b, tile.column, tile.columns, tile.row / Config::rows);
   }
 
   TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, Turn turn) {
-    const LoopParams& loop = params.loop;
-    const Tiling& tiling = loop.schedule.tiling;
-    const Sharing a = Sharing::of(tiling.across, seat_of(loop).across, tiling.down);
-    const Sharing b = Sharing::of(tiling.down, seat_of(loop).down, 1);
-    Scheduler tiles = tiles_of<Tier::sm90, Pattern::idle_clusters>(loop);
+    const MainloopParams& mainloop = params.mainloop;
+    const Tiling& tiling = mainloop.schedule.tiling;
+    const Sharing a = Sharing::of(tiling.across, position_of(mainloop).across, tiling.down);
+    const Sharing b = Sharing::of(tiling.down, position_of(mainloop).down, 1);
+    Scheduler tiles = tiles_of<Tier::sm90, Config::idle_clusters>(mainloop);
     Tile tile = *tiles;
     for (int* field : {&tile.batch, &tile.row, &tile.column, &tile.k_begin, &tile.k_end}) *field = ptx::opaque(*field);
     ptx::wait_for_cluster();
-    typename Pattern::Source source(params, shared.pattern);
+    typename Config::Loader loader(params, shared.config);
     Cursor cursor;
     for (; tiles != Scheduler::end(); ++tiles, tile = *tiles) {
-      source.wait_until_ready(tile);
+      loader.wait_until_ready(tile);
       if (ptx::elect_one()) {
-        if constexpr (Pattern::source_loads) {
-          source.template load<Columns>(tile, a, b, [&](int bytes, const auto& action) {
+        if constexpr (Config::has_own_loader) {
+          loader.template load<Columns>(tile, a, b, [&](int bytes, const auto& action) {
             for_each_step(shared, cursor, tile, turn, bytes, action);
           });
         } else {
-          a.with_request(loop.a, [&]<Request A>() {
-            b.with_request(loop.b, [&]<Request B>() { load<A, B>(loop, shared, cursor, tile, a, b); });
+          a.with_request(mainloop.a, [&]<Request A>() {
+            b.with_request(mainloop.b, [&]<Request B>() { load<A, B>(mainloop, shared, cursor, tile, a, b); });
           });
         }
       }
@@ -183,13 +184,13 @@ struct GemmLoop {
       cursor.skip(tile.k_end - tile.k_begin);
       turn.first = (turn.first - (tile.k_end - tile.k_begin)) & (turn.loaders - 1);
     }
-    if (Pattern::overlaps) {
+    if (Config::overlaps) {
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
     }
     // A block must not leave while another may still arrive on its barriers.
     TILEWEFT_NO_UNROLL
-    for (int i = 0; i < stages && tiling.cell_tiles() > 1 && (!Pattern::source_loads || turn.first == 0);
+    for (int i = 0; i < stages && tiling.tiles_per_cluster() > 1 && (!Config::has_own_loader || turn.first == 0);
          ++i, cursor.advance())
       shared.pipeline.wait_until_empty(cursor);
   }
@@ -206,7 +207,7 @@ struct GemmLoop {
   TILEWEFT_DEVICE static void for_each_step(Shared& shared, Cursor cursor, const Tile& tile, Turn turn, int bytes,
                                             const Action& action) {
     advance(cursor, turn.first);
-    if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
+    if (Config::overlaps) ptx::wait_for_earlier_kernel();
     TILEWEFT_NO_UNROLL
     for (int step = tile.k_begin + turn.first; step < tile.k_end; step += turn.loaders, advance(cursor, turn.loaders)) {
       Mbarrier& full = shared.pipeline.full[cursor.stage];
@@ -218,55 +219,55 @@ struct GemmLoop {
 
   /// For one thread. With branches on the kinds of request, a step would take 385 cycles, longer than a narrow tile's.
   template <Request A, Request B>
-  TILEWEFT_DEVICE static void load(const LoopParams& loop, Shared& shared, Cursor cursor, const Tile& tile,
+  TILEWEFT_DEVICE static void load(const MainloopParams& mainloop, Shared& shared, Cursor cursor, const Tile& tile,
                                    const Sharing& a, const Sharing& b) {
     for_each_step(shared, cursor, tile, {0, 1},
-                  (loop.a.loaded_rows + std::min(loop.b.loaded_rows, tile.columns)) * line_bytes,
+                  (mainloop.a.loaded_rows + std::min(mainloop.b.loaded_rows, tile.columns)) * line_bytes,
                   [&](Stage& stage, int step, Mbarrier& full) {
-                    stage.a.template load<A>(loop.a, a, tile.batch, tile.row, Pattern::rows, step * depth, full);
-                    stage.b.template load<B>(loop.b, b, tile.batch, tile.column, tile.columns, step * depth, full);
+                    stage.a.template load<A>(mainloop.a, a, tile.batch, tile.row, Config::rows, step * depth, full);
+                    stage.b.template load<B>(mainloop.b, b, tile.batch, tile.column, tile.columns, step * depth, full);
                   });
   }
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const int group = warp / warps_per_warpgroup;
     const int first_row = group * rows_between_groups;
-    typename Pattern::Sink sink(params, shared, warp);
+    typename Config::Epilogue epilogue(params, shared, warp);
     Cursor cursor;
     int count = 0;
-    Scheduler tiles = tiles_of<Tier::sm90, Pattern::idle_clusters>(params.loop);
+    Scheduler tiles = tiles_of<Tier::sm90, Config::idle_clusters>(params.mainloop);
     Tile next = *tiles;
     const auto during = [&](int step) {
       if constexpr (storing_steps > 0) {
-        sink.store_held(step);
+        epilogue.store_held(step);
         // Little else is then left between two tiles, so the next is worked out here too.
         if (step == storing_steps - 1) next = *tiles;
       }
     };
     const auto compute = [&]<int Width>(const Tile& tile) {
-      std::array<Slab<Width>, slabs> sums{};
-      if (Pattern::ping_pong) ptx::wait(shared.turns[group], (count / 2 + 1 - group) % 2);
+      std::array<Accumulator<Width>, accumulators> sums{};
+      if (Config::ping_pong) ptx::wait(shared.turns[group], (count / 2 + 1 - group) % 2);
       const auto issued = [&] {
-        if (Pattern::ping_pong && ptx::elect_one()) ptx::arrive(shared.turns[1 - group]);
+        if (Config::ping_pong && ptx::elect_one()) ptx::arrive(shared.turns[1 - group]);
       };
       if constexpr (Type == DType::i8) {
-        std::array<IntegerSlab<Width>, 1> exact{};
-        multiply<Width>(exact, params.loop, shared, cursor, tile, first_row, during, issued);
-        sums[0] = exact[0].as_slab(params.loop.keeps_integers);
+        std::array<IntegerAccumulator<Width>, 1> exact{};
+        multiply<Width>(exact, params.mainloop, shared, cursor, tile, first_row, during, issued);
+        sums[0] = exact[0].as_accumulator(params.mainloop.keeps_integers);
       } else {
-        multiply<Width>(sums, params.loop, shared, cursor, tile, first_row, during, issued);
+        multiply<Width>(sums, params.mainloop, shared, cursor, tile, first_row, during, issued);
       }
-      if (Pattern::overlaps) ptx::wait_for_earlier_kernel();
+      if (Config::overlaps) ptx::wait_for_earlier_kernel();
       TILEWEFT_UNROLL
-      for (int i = 0; i < slabs; ++i) {
-        sink.write(sums[i], tile,
-                   tile.row + first_row + i * group_rows + warp % warps_per_warpgroup * Hopper::warp_rows);
+      for (int i = 0; i < accumulators; ++i) {
+        epilogue.write(sums[i], tile,
+                       tile.row + first_row + i * group_rows + warp % warps_per_warpgroup * Hopper::warp_rows);
       }
     };
     while (tiles != Scheduler::end()) {
       const Tile tile = storing_steps > 0 ? next : *tiles;
       ++tiles;
-      if (Pattern::ping_pong && count % 2 != group) {
+      if (Config::ping_pong && count % 2 != group) {
         cursor.skip(tile.k_end - tile.k_begin);
       } else if (narrowest < Columns && tile.columns < Columns) {
         compute.template operator()<narrowest>(tile);
@@ -275,18 +276,18 @@ struct GemmLoop {
       }
       ++count;
     }
-    sink.finish();
+    epilogue.finish();
   }
 
   /// Adds the product of 32 bytes of K.
   template <int Width, class Sums>
-  TILEWEFT_DEVICE static void multiply_slice(Sums& slab, std::uint64_t a, std::uint64_t b) {
+  TILEWEFT_DEVICE static void multiply_slice(Sums& accumulator, std::uint64_t a, std::uint64_t b) {
     if constexpr (Type == DType::i8) {
-      ptx::wgmma_i8<Width>(slab.sums, a, b);
+      ptx::wgmma_i8<Width>(accumulator.sums, a, b);
     } else if constexpr (Type == DType::f32) {
-      ptx::wgmma_tf32<Width>(slab.sums, a, b);
+      ptx::wgmma_tf32<Width>(accumulator.sums, a, b);
     } else {
-      ptx::wgmma<Width, Packed<Type, 1>::half, AMajor, BMajor>(slab.sums, a, b, true);
+      ptx::wgmma<Width, Packed<Type, 1>::half, AMajor, BMajor>(accumulator.sums, a, b, true);
     }
   }
 
@@ -294,18 +295,19 @@ struct GemmLoop {
   /// wait for a barrier. It calls `during` for each of the first `storing_steps` steps, even if there are fewer, and
   /// `issued` when the last step has been.
   template <int Width, class Sums, class During, class Issued>
-  TILEWEFT_DEVICE static void multiply(std::array<Sums, slabs>& sums, const LoopParams& loop, Shared& shared,
-                                       Cursor& cursor, const Tile& tile, int first_row, const During& during,
-                                       const Issued& issued) {
+  TILEWEFT_DEVICE static void multiply(std::array<Sums, accumulators>& sums, const MainloopParams& mainloop,
+                                       Shared& shared, Cursor& cursor, const Tile& tile, int first_row,
+                                       const During& during, const Issued& issued) {
     // A lane for each block of the cell tells it that this warp has left a stage.
-    const int cell_tiles = loop.schedule.tiling.cell_tiles();
-    const auto release = [&, lane = ptx::lane_index(), first = seat_of(loop).split * cell_tiles](int stage) {
-      if (lane < cell_tiles) ptx::arrive_in_block(shared.pipeline.empty[stage], first + lane);
+    const int tiles_per_cluster = mainloop.schedule.tiling.tiles_per_cluster();
+    const auto release = [&, lane = ptx::lane_index(),
+                          first = position_of(mainloop).split * tiles_per_cluster](int stage) {
+      if (lane < tiles_per_cluster) ptx::arrive_in_block(shared.pipeline.empty[stage], first + lane);
       ptx::sync_warp();
     };
     const auto pin = [&] {
       TILEWEFT_UNROLL
-      for (Sums& slab : sums) ptx::pin(slab.sums);
+      for (Sums& accumulator : sums) ptx::pin(accumulator.sums);
     };
     int previous = 0;
     pin();
@@ -316,7 +318,7 @@ struct GemmLoop {
       TILEWEFT_UNROLL
       for (int slice = 0; slice < Hopper::depth / 16; ++slice) {
         TILEWEFT_UNROLL
-        for (int i = 0; i < slabs; ++i) {
+        for (int i = 0; i < accumulators; ++i) {
           multiply_slice<Width>(sums[i], stage.a.descriptor(first_row + i * group_rows, slice),
                                 stage.b.descriptor(0, slice));
         }
@@ -342,9 +344,9 @@ struct GemmLoop {
 };
 
 /// A pattern's kernels, for each of these forms and two types.
-template <class Pattern, const auto& Forms, DType First = DType::f16, DType Second = DType::bf16>
+template <class Config, const auto& Forms, DType First = DType::f16, DType Second = DType::bf16>
 KernelTable gemm_table() {
-  return loop_table<GemmLoop, Tier::sm90, Pattern, Forms, First, Second>();
+  return table_of_forms<GemmKernel, Tier::sm90, Config, Forms, First, Second>();
 }
 
 }  // namespace tileweft::detail

@@ -26,9 +26,9 @@ struct TileForm {
 };
 
 /// Such as gemm_sm90_128x256_bf16_k_mn.
-inline std::string kernel_name(std::string_view pattern, Tier tier, DType type, const TileForm& form) {
+inline std::string kernel_name(std::string_view config, Tier tier, DType type, const TileForm& form) {
   const auto major = [](Major order) { return order == Major::k ? "_k" : "_mn"; };
-  return std::string(pattern) + "_" + std::string(name_of(tier)) + "_" + std::to_string(form.rows) + "x" +
+  return std::string(config) + "_" + std::string(name_of(tier)) + "_" + std::to_string(form.rows) + "x" +
          std::to_string(form.columns) + "_" + std::string(type == DType::f32 ? "tf32" : name_of(type)) + major(form.a) +
          major(form.b);
 }
@@ -55,7 +55,7 @@ struct PrefetchParams {
   int steps = 0;
 };
 
-struct LoopParams {
+struct MainloopParams {
   OperandParams a;
   OperandParams b;
   Schedule schedule;

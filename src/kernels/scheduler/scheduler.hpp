@@ -10,12 +10,12 @@
 namespace tileweft::detail {
 
 /// The part of the result that one cluster computes at a time, by its place in the grid of such cells.
-struct Cell {
+struct ClusterTile {
   int batch;
   int row;
   int column;
 
-  friend bool operator==(const Cell&, const Cell&) = default;
+  friend bool operator==(const ClusterTile&, const ClusterTile&) = default;
 };
 
 /// The order of the cells. Cluster c of C takes numbers c, c + C, c + 2C and so on, so cells that are numbered
@@ -31,20 +31,20 @@ struct Cell {
 /// Each axis may start anywhere and wrap. That is how ranks begin at different shards.
 struct TileOrder {
   struct Axis {
-    int cells;
+    int cluster_tiles;
     int start = 0;
 
     /// Starts at the first cell, of `side` elements, that begins at or after element `index`.
     constexpr void start_from(int index, int side) {
       start = ceil_div(index, side);
-      if (start >= cells) start = 0;
+      if (start >= cluster_tiles) start = 0;
     }
 
-    [[nodiscard]] constexpr int cell_at(int position) const {
-      return position + start < cells ? position + start : position + start - cells;
+    [[nodiscard]] constexpr int tile_at(int position) const {
+      return position + start < cluster_tiles ? position + start : position + start - cluster_tiles;
     }
-    [[nodiscard]] constexpr int position_of(int cell) const {
-      return cell >= start ? cell - start : cell - start + cells;
+    [[nodiscard]] constexpr int position_of(int cluster_tile) const {
+      return cluster_tile >= start ? cluster_tile - start : cluster_tile - start + cluster_tiles;
     }
   };
 
@@ -52,32 +52,34 @@ struct TileOrder {
   Axis across;
   Axis along;
   bool rows_across;  ///< As drawn, or with rows and columns exchanged.
-  Divisor panel_width = Divisor(1);
-  Divisor last_panel_width = Divisor(across.cells % panel_width.value());
-  Divisor panel_cells = Divisor(panel_width.value() * along.cells);
-  Divisor batch_cells = Divisor(across.cells * along.cells);
+  Divisor swizzle_width = Divisor(1);
+  Divisor last_swizzle_width = Divisor(across.cluster_tiles % swizzle_width.value());
+  Divisor swizzle_group_size = Divisor(swizzle_width.value() * along.cluster_tiles);
+  Divisor batch_tiles = Divisor(across.cluster_tiles * along.cluster_tiles);
 
-  [[nodiscard]] constexpr int count() const { return batches * across.cells * along.cells; }
+  [[nodiscard]] constexpr int count() const { return batches * across.cluster_tiles * along.cluster_tiles; }
 
-  [[nodiscard]] constexpr Cell cell(int number) const {
-    const int batch = batch_cells.divide(number);
-    const int in_batch = number - batch * batch_cells.value();
-    const int panel_start = panel_cells.divide(in_batch) * panel_width.value();
-    const int in_panel = in_batch - panel_start * along.cells;
-    const Divisor width = panel_start + panel_width.value() <= across.cells ? panel_width : last_panel_width;
-    const int position = width.divide(in_panel);
-    const int first = across.cell_at(panel_start + in_panel - position * width.value());
-    const int second = along.cell_at(position);
-    return rows_across ? Cell{batch, first, second} : Cell{batch, second, first};
+  [[nodiscard]] constexpr ClusterTile cluster_tile(int number) const {
+    const int batch = batch_tiles.divide(number);
+    const int in_batch = number - batch * batch_tiles.value();
+    const int swizzle_group_start = swizzle_group_size.divide(in_batch) * swizzle_width.value();
+    const int in_swizzle_group = in_batch - swizzle_group_start * along.cluster_tiles;
+    const Divisor width =
+        swizzle_group_start + swizzle_width.value() <= across.cluster_tiles ? swizzle_width : last_swizzle_width;
+    const int position = width.divide(in_swizzle_group);
+    const int first = across.tile_at(swizzle_group_start + in_swizzle_group - position * width.value());
+    const int second = along.tile_at(position);
+    return rows_across ? ClusterTile{batch, first, second} : ClusterTile{batch, second, first};
   }
 
-  /// The inverse of `cell`.
-  [[nodiscard]] constexpr int number(Cell cell) const {
-    const int first = across.position_of(rows_across ? cell.row : cell.column);
-    const int second = along.position_of(rows_across ? cell.column : cell.row);
-    const int panel_start = panel_width.divide(first) * panel_width.value();
-    const int width = std::min(panel_width.value(), across.cells - panel_start);
-    return (cell.batch * across.cells + panel_start) * along.cells + second * width + first - panel_start;
+  /// The inverse of `cluster_tile`.
+  [[nodiscard]] constexpr int number(ClusterTile cluster_tile) const {
+    const int first = across.position_of(rows_across ? cluster_tile.row : cluster_tile.column);
+    const int second = along.position_of(rows_across ? cluster_tile.column : cluster_tile.row);
+    const int swizzle_group_start = swizzle_width.divide(first) * swizzle_width.value();
+    const int width = std::min(swizzle_width.value(), across.cluster_tiles - swizzle_group_start);
+    return (cluster_tile.batch * across.cluster_tiles + swizzle_group_start) * along.cluster_tiles + second * width +
+           first - swizzle_group_start;
   }
 };
 
@@ -108,25 +110,25 @@ struct Schedule {
   Divisor splits = Divisor(tiling.splits);
   /// Cells at the end of the order that are each run as a left and a right half, so that a last wave which would
   /// leave most clusters idle takes half as long.
-  int halved_cells = 0;
+  int halved_tiles = 0;
   int clusters = 0;  ///< In the grid, unless the pattern has `idle_clusters`.
   Deal deal = {};
   /// The first clusters may each take one item of `long_steps` steps, and leave all other items to the rest.
   int long_items = 0;
   int long_steps = 0;
 
-  [[nodiscard]] constexpr int items() const { return order.count() + halved_cells; }
+  [[nodiscard]] constexpr int items() const { return order.count() + halved_tiles; }
   [[nodiscard]] constexpr int blocks() const { return clusters * tiling.cluster_blocks(); }
 };
 
 /// Where a block stands in its cluster.
-struct Seat {
+struct ClusterPosition {
   int down;
   int across;
   int split;
 
   /// `down` and `across` of the tiling are 1, 2 or 4, which spares the kernel's start two divisions.
-  constexpr Seat(const Tiling& tiling, int block_in_cluster)
+  constexpr ClusterPosition(const Tiling& tiling, int block_in_cluster)
       : down(block_in_cluster & (tiling.down - 1)),
         across(block_in_cluster >> (tiling.down >> 1) & (tiling.across - 1)),
         split(block_in_cluster >> ((tiling.down >> 1) + (tiling.across >> 1))) {}
@@ -135,8 +137,8 @@ struct Seat {
 /// Gives a block its tiles. The grid's clusters take the items in turn.
 class Scheduler {
  public:
-  constexpr Scheduler(const Schedule& schedule, int cluster, Seat seat)
-      : schedule_(schedule), item_(schedule.deal.number_of(cluster)), seat_(seat) {}
+  constexpr Scheduler(const Schedule& schedule, int cluster, ClusterPosition position)
+      : schedule_(schedule), item_(schedule.deal.number_of(cluster)), position_(position) {}
 
   /// One that gives no tiles.
   [[nodiscard]] constexpr Scheduler idle() const {
@@ -154,25 +156,26 @@ class Scheduler {
   }
   constexpr Tile operator*() const {
     const Tiling& tiling = schedule_.tiling;
-    const int whole_cells = schedule_.order.count() - schedule_.halved_cells;
-    const int half = item_ - whole_cells;
-    const int number = half < 0 ? item_ : whole_cells + half / 2;
+    const int whole_tiles = schedule_.order.count() - schedule_.halved_tiles;
+    const int half = item_ - whole_tiles;
+    const int number = half < 0 ? item_ : whole_tiles + half / 2;
     const int columns = half < 0 ? tiling.columns : tiling.columns / 2;
-    const Cell cell = schedule_.order.cell(number);
+    const ClusterTile cluster_tile = schedule_.order.cluster_tile(number);
     const int steps = item_ < schedule_.long_items ? schedule_.long_steps : schedule_.k_steps;
     return {.number = number,
-            .batch = cell.batch,
-            .row = cell.row * tiling.cell_rows() + seat_.down * tiling.rows,
-            .column = cell.column * tiling.cell_columns() + (seat_.across + (half < 0 ? 0 : half % 2)) * columns,
+            .batch = cluster_tile.batch,
+            .row = cluster_tile.row * tiling.cluster_rows() + position_.down * tiling.rows,
+            .column = cluster_tile.column * tiling.cluster_columns() +
+                      (position_.across + (half < 0 ? 0 : half % 2)) * columns,
             .columns = columns,
-            .k_begin = schedule_.splits.divide(steps * seat_.split),
-            .k_end = schedule_.splits.divide(steps * (seat_.split + 1))};
+            .k_begin = schedule_.splits.divide(steps * position_.split),
+            .k_end = schedule_.splits.divide(steps * (position_.split + 1))};
   }
 
  private:
   const Schedule& schedule_;
   int item_;
-  Seat seat_;
+  ClusterPosition position_;
 };
 
 }  // namespace tileweft::detail

@@ -13,7 +13,7 @@ struct Hopper {
   static constexpr int depth = 64;       ///< Of a step along K, in 16-bit elements: one swizzled line.
   static constexpr int warp_rows = 16;
   static constexpr int consumer_warps = rows / warp_rows;
-  static constexpr int courier_warps = warps_per_warpgroup - 1;
+  static constexpr int comm_warps = warps_per_warpgroup - 1;
 };
 
 /// How a product is cut up. A block computes a tile of `rows` x `columns`, and a cluster a *cell* of `down` x `across`
@@ -26,31 +26,33 @@ struct Tiling {
   int splits = 1;
   int rows = Hopper::rows;
 
-  [[nodiscard]] constexpr int cell_rows() const { return down * rows; }
-  [[nodiscard]] constexpr int cell_columns() const { return across * columns; }
-  [[nodiscard]] constexpr int cell_tiles() const { return down * across; }
-  [[nodiscard]] constexpr int cluster_blocks() const { return cell_tiles() * splits; }
+  [[nodiscard]] constexpr int cluster_rows() const { return down * rows; }
+  [[nodiscard]] constexpr int cluster_columns() const { return across * columns; }
+  [[nodiscard]] constexpr int tiles_per_cluster() const { return down * across; }
+  [[nodiscard]] constexpr int cluster_blocks() const { return tiles_per_cluster() * splits; }
 
   friend bool operator==(const Tiling&, const Tiling&) = default;
 };
 
 /// The blocks that split a tile's K deal its slabs, of a warp's rows each, between them to be added up. This is the
 /// most that one is sent.
-constexpr int slabs_received(int rows, int splits) { return ceil_div(rows / Hopper::warp_rows, splits) * (splits - 1); }
+constexpr int accumulators_received(int rows, int splits) {
+  return ceil_div(rows / Hopper::warp_rows, splits) * (splits - 1);
+}
 
 /// How many it has room for. They take that from its stages, so a wide tile cannot be split in every way.
-constexpr int slabs_receivable(int rows, int columns) {
+constexpr int accumulators_receivable(int rows, int columns) {
   const int in_40_kib = (40 << 10) / (Hopper::warp_rows * columns * 4);
   return std::min(std::max(in_40_kib, rows / Hopper::warp_rows - 1),
-                  std::max(slabs_received(rows, 7), slabs_received(rows, 8)));
+                  std::max(accumulators_received(rows, 7), accumulators_received(rows, 8)));
 }
 
 /// The best for large products. 128 x 256 is the largest tile whose sums fit in registers. Clusters of two keep all SMs
 /// of an H100 busy, where clusters of four would leave 12 idle.
 inline constexpr Tiling wide_tiling{.columns = 256, .down = 2};
 /// Its cells are square.
-inline constexpr int wide_cell_side = wide_tiling.cell_rows();
-static_assert(wide_cell_side == wide_tiling.cell_columns());
+inline constexpr int wide_cluster_side = wide_tiling.cluster_rows();
+static_assert(wide_cluster_side == wide_tiling.cluster_columns());
 
 /// The tiling of a GEMM that has couriers. Below Hopper they leave the consumers registers for only half its width.
 constexpr Tiling fused_tiling(Tier tier) {

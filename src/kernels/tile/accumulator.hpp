@@ -21,7 +21,7 @@ TILEWEFT_DEVICE void put_square(Strip& strip, int number, const Fragment& square
 /// The 16 rows of a tile that one warp holds in registers. Of each 8 columns, lane l has two neighbours in row l/4
 /// and the two in row l/4 + 8 below them. Every method is warp-wide.
 template <int Columns>
-struct Slab {
+struct Accumulator {
   std::array<float, Columns / 2> sums;
 
   TILEWEFT_DEVICE void scale(float factor) {
@@ -158,15 +158,15 @@ struct Slab {
 
 /// The same for the sums of i8.
 template <int Columns>
-struct IntegerSlab {
+struct IntegerAccumulator {
   std::array<std::int32_t, Columns / 2> sums;
 
-  [[nodiscard]] TILEWEFT_DEVICE Slab<Columns> as_slab(bool keeps_bits) const {
-    Slab<Columns> slab;
+  [[nodiscard]] TILEWEFT_DEVICE Accumulator<Columns> as_accumulator(bool keeps_bits) const {
+    Accumulator<Columns> accumulator;
     TILEWEFT_UNROLL
     for (int i = 0; i < Columns / 2; ++i)
-      slab.sums[i] = keeps_bits ? std::bit_cast<float>(sums[i]) : static_cast<float>(sums[i]);
-    return slab;
+      accumulator.sums[i] = keeps_bits ? std::bit_cast<float>(sums[i]) : static_cast<float>(sums[i]);
+    return accumulator;
   }
 };
 

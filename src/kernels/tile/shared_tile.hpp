@@ -51,8 +51,8 @@ struct Sharing {
   /// They lie `stride` apart in the cluster.
   TILEWEFT_DEVICE static Sharing of(int blocks, int own, int stride) {
     const unsigned two = 1U | 1U << stride;
-    const unsigned pattern = blocks == 4 ? two | two << (2 * stride) : two;
-    return {blocks >> 1, own, static_cast<std::uint16_t>(pattern << (ptx::block_in_cluster() - own * stride))};
+    const unsigned config = blocks == 4 ? two | two << (2 * stride) : two;
+    return {blocks >> 1, own, static_cast<std::uint16_t>(config << (ptx::block_in_cluster() - own * stride))};
   }
 
   /// Calls `action.operator()<Request>()`, so that the branch stays outside its loop.
@@ -90,7 +90,7 @@ struct OperandTile {
     };
     const int first = sharing.own * ((Order == Major::k ? from.loaded_rows : depth) >> sharing.halvings);
     if constexpr (Order == Major::k) {
-      if (Rows < wide_cell_side || first < rows) load_box(first, k, row + first);
+      if (Rows < wide_cluster_side || first < rows) load_box(first, k, row + first);
     } else {
       TILEWEFT_UNROLL
       for (int group = 0; group < Rows; group += depth) {

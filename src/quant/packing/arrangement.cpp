@@ -12,14 +12,15 @@
 namespace tileweft::detail::quant {
 namespace {
 
-Arrangement blank(const Brick& brick, bool gathers, std::int64_t steps) {
-  return {brick, gathers, std::vector(steps * Brick::depth, -1), std::vector(steps * brick.slots(), -1)};
+Arrangement blank(const WeightTile& weight_tile, bool gathers, std::int64_t steps) {
+  return {weight_tile, gathers, std::vector(steps * WeightTile::depth, -1),
+          std::vector(steps * weight_tile.slots(), -1)};
 }
 
-std::optional<Arrangement> in_order(std::span<const std::int32_t> group_of, const Brick& brick) {
-  Arrangement result = blank(brick, false, ceil_div(std::ssize(group_of), Brick::depth));
+std::optional<Arrangement> in_order(std::span<const std::int32_t> group_of, const WeightTile& weight_tile) {
+  Arrangement result = blank(weight_tile, false, ceil_div(std::ssize(group_of), WeightTile::depth));
   for (int k = 0; k < std::ssize(group_of); ++k) {
-    std::int32_t& group = result.slot_groups[brick.slot_of(k)];
+    std::int32_t& group = result.slot_groups[weight_tile.slot_of(k)];
     if (group >= 0 && group != group_of[k]) return std::nullopt;
     group = group_of[k];
     result.columns[k] = k;
@@ -31,34 +32,36 @@ std::optional<Arrangement> in_order(std::span<const std::int32_t> group_of, cons
 using Members = std::vector<std::vector<std::int32_t>>;
 
 /// Slots, by run.
-using Counts = std::array<std::int64_t, largest_brick.runs>;
+using Counts = std::array<std::int64_t, largest_weight_tile.runs>;
 
 /// The slots that each group takes, when the inputs are sorted.
 class Allotment {
  public:
-  Allotment(const Members& members, const Brick& brick) : brick_(brick), positions_(brick.slots()) {
-    for (int position = 0; position < Brick::depth; ++position) positions_[brick.slot_of(position)].push_back(position);
+  Allotment(const Members& members, const WeightTile& weight_tile)
+      : weight_tile_(weight_tile), positions_(weight_tile.slots()) {
+    for (int position = 0; position < WeightTile::depth; ++position)
+      positions_[weight_tile.slot_of(position)].push_back(position);
     for (const auto& inputs : members) {
-      const Counts taken = brick.runs == 3 ? take_uneven(std::ssize(inputs)) : take_equal(std::ssize(inputs));
+      const Counts taken = weight_tile.runs == 3 ? take_uneven(std::ssize(inputs)) : take_equal(std::ssize(inputs));
       std::ranges::transform(used_, taken, used_.begin(), std::plus());
       taken_.push_back(taken);
     }
   }
 
-  [[nodiscard]] std::int64_t bytes() const { return steps() * brick_.bytes(); }
+  [[nodiscard]] std::int64_t bytes() const { return steps() * weight_tile_.bytes(); }
 
   [[nodiscard]] Arrangement arrange(const Members& members) const {
-    Arrangement result = blank(brick_, true, steps());
+    Arrangement result = blank(weight_tile_, true, steps());
     Counts next{};
     for (int group = 0; group < std::ssize(members); ++group) {
       auto input = members[group].begin();
-      for (int run = 0; run < brick_.runs; ++run) {
+      for (int run = 0; run < weight_tile_.runs; ++run) {
         for (const std::int64_t end = next[run] + taken_[group][run]; next[run] < end; ++next[run]) {
-          const std::int64_t slot = next[run] * brick_.runs + run;
+          const std::int64_t slot = next[run] * weight_tile_.runs + run;
           result.slot_groups[slot] = group;
-          for (const int position : positions_[slot % brick_.slots()]) {
+          for (const int position : positions_[slot % weight_tile_.slots()]) {
             if (input != members[group].end())
-              result.columns[slot / brick_.slots() * Brick::depth + position] = *input++;
+              result.columns[slot / weight_tile_.slots() * WeightTile::depth + position] = *input++;
           }
         }
       }
@@ -67,14 +70,16 @@ class Allotment {
   }
 
  private:
-  [[nodiscard]] std::int64_t steps() const { return ceil_div(std::ranges::max(used_), brick_.slots() / brick_.runs); }
+  [[nodiscard]] std::int64_t steps() const {
+    return ceil_div(std::ranges::max(used_), weight_tile_.slots() / weight_tile_.runs);
+  }
   [[nodiscard]] std::int64_t size(int run) const { return std::ssize(positions_[run]); }
 
   /// The runs are taken in turn.
   [[nodiscard]] Counts take_equal(std::int64_t inputs) const {
     Counts taken{};
     const std::int64_t first = std::reduce(used_.begin(), used_.end());
-    for (std::int64_t slot = first; slot < first + ceil_div(inputs, size(0)); ++slot) ++taken[slot % brick_.runs];
+    for (std::int64_t slot = first; slot < first + ceil_div(inputs, size(0)); ++slot) ++taken[slot % weight_tile_.runs];
     return taken;
   }
 
@@ -99,7 +104,7 @@ class Allotment {
     return best;
   }
 
-  Brick brick_;
+  WeightTile weight_tile_;
   std::vector<std::vector<int>> positions_;  ///< Of each slot of a step.
   std::vector<Counts> taken_;
   Counts used_{};
@@ -107,15 +112,17 @@ class Allotment {
 
 }  // namespace
 
-Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups, Brick brick) {
-  const auto cut = [&](int runs, bool by_lane) { return Brick{runs, by_lane, brick.has_zeros, brick.scale_type}; };
+Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups, WeightTile weight_tile) {
+  const auto cut = [&](int runs, bool by_lane) {
+    return WeightTile{runs, by_lane, weight_tile.has_zeros, weight_tile.scale_type};
+  };
   for (const int runs : {1, 2, 4}) {
     if (std::optional<Arrangement> result = in_order(group_of, cut(runs, false))) return *std::move(result);
   }
   Members members(groups);
   for (int k = 0; k < std::ssize(group_of); ++k) members[group_of[k]].push_back(k);
   std::vector<Allotment> ways;
-  for (const Brick& way : {cut(1, false), cut(2, false), cut(1, true), cut(2, true), cut(3, true), cut(4, true)})
+  for (const WeightTile& way : {cut(1, false), cut(2, false), cut(1, true), cut(2, true), cut(3, true), cut(4, true)})
     ways.emplace_back(members, way);
   return std::ranges::min_element(ways, {}, &Allotment::bytes)->arrange(members);
 }

@@ -14,15 +14,15 @@ namespace tileweft::detail::quant {
 /// padded to whole slots, and a call first gathers x to match. That one mechanism serves act-order, cuts inside a group
 /// and groups of any size.
 struct Arrangement {
-  Brick brick;
+  WeightTile weight_tile;
   bool gathers = false;
   std::vector<std::int32_t> columns = {};      ///< The input at each position, or -1.
   std::vector<std::int32_t> slot_groups = {};  ///< The group of each slot, or -1.
 
-  [[nodiscard]] std::int64_t steps() const { return std::ssize(columns) / Brick::depth; }
+  [[nodiscard]] std::int64_t steps() const { return std::ssize(columns) / WeightTile::depth; }
 };
 
-/// The one that takes the fewest bytes. `brick` says whether there are zeros.
-Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups, Brick brick);
+/// The one that takes the fewest bytes. `weight_tile` says whether there are zeros.
+Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups, WeightTile weight_tile);
 
 }  // namespace tileweft::detail::quant

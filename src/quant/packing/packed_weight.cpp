@@ -21,7 +21,7 @@ constexpr int layout_version = 1;
 using Description = std::array<std::int64_t, 12>;
 
 Description describe(const PackedLayout& layout) {
-  const Brick& brick = layout.brick;
+  const WeightTile& weight_tile = layout.weight_tile;
   const auto flag = [](bool value) { return value ? 1 : 0; };
   Description words{flag(layout.batched),
                     layout.batches,
@@ -29,10 +29,10 @@ Description describe(const PackedLayout& layout) {
                     layout.k,
                     layout.groups,
                     layout.steps,
-                    brick.runs,
-                    flag(brick.by_lane),
-                    flag(brick.has_zeros),
-                    flag(brick.scale_type == Half::bf16),
+                    weight_tile.runs,
+                    flag(weight_tile.by_lane),
+                    flag(weight_tile.has_zeros),
+                    flag(weight_tile.scale_type == Half::bf16),
                     flag(layout.gathers),
                     0};
   std::uint64_t hash = layout_version;
@@ -45,8 +45,9 @@ PackedLayout layout_of(std::span<const std::int64_t> description) {
   Description words{};
   std::copy_n(description.begin(), std::min(words.size(), description.size()), words.begin());
   const auto [batched, batches, n, k, groups, steps, runs, by_lane, has_zeros, is_bf16, gathers, hash] = words;
-  const Brick brick{static_cast<int>(runs), by_lane != 0, has_zeros != 0, is_bf16 != 0 ? Half::bf16 : Half::f16};
-  const PackedLayout layout{batched != 0, batches, n, k, groups, steps, brick, gathers != 0};
+  const WeightTile weight_tile{static_cast<int>(runs), by_lane != 0, has_zeros != 0,
+                               is_bf16 != 0 ? Half::bf16 : Half::f16};
+  const PackedLayout layout{batched != 0, batches, n, k, groups, steps, weight_tile, gathers != 0};
   if (std::ranges::equal(describe(layout), description)) return layout;
   fail(ErrorKind::invalid_argument, "{}: the description is not one that a packed weight gave in this release",
        operation);
@@ -85,11 +86,11 @@ PackedWeight::PackedWeight(const QuantizedWeight& weight, Device device, const A
   const detail::quant::WeightData& from = weight.data();
   const detail::quant::Arrangement arrangement =
       arrange(from.group_of, from.groups,
-              detail::quant::Brick{.has_zeros = !from.zeros.empty(), .scale_type = packed_scale_type(from)});
+              detail::quant::WeightTile{.has_zeros = !from.zeros.empty(), .scale_type = packed_scale_type(from)});
   detail::quant::require_packable(from, arrangement);
   const detail::quant::PackedLayout layout{
-      from.batched,      from.batches,       from.n, from.k, from.groups, arrangement.steps(),
-      arrangement.brick, arrangement.gathers};
+      from.batched,       from.batches, from.n, from.k, from.groups, arrangement.steps(), arrangement.weight_tile,
+      arrangement.gathers};
   const std::size_t size = layout.bytes();
   const detail::Memory memory =
       allocate ? detail::quant::borrow(allocate(size), size, device) : detail::allocate(device, size);

@@ -35,18 +35,19 @@ class Packer {
 
   /// Outputs past the edge are all zero bits.
   void pack_line(std::int64_t batch, std::int64_t first_output, std::byte* line) const {
-    const Brick& brick = arrangement_.brick;
-    std::fill_n(line, arrangement_.steps() * brick.bytes(), std::byte{0});
-    const auto outputs = static_cast<int>(std::min<std::int64_t>(Brick::outputs, weight_.n - first_output));
+    const WeightTile& weight_tile = arrangement_.weight_tile;
+    std::fill_n(line, arrangement_.steps() * weight_tile.bytes(), std::byte{0});
+    const auto outputs = static_cast<int>(std::min<std::int64_t>(WeightTile::outputs, weight_.n - first_output));
     const std::int64_t first_row = batch * weight_.n + first_output;
     for (int output = 0; output < outputs; ++output) pack_groups(first_row + output, output, line);
     for (int output = 0; output < outputs; output += 2) {
       const Words first = codes_of(first_row + output);
       const Words second = output + 1 < outputs ? codes_of(first_row + output + 1) : Words(first.size());
       for (std::size_t slice = 0; slice < first.size() / 2; ++slice) {
-        std::byte* to = line + slice / Brick::slices * brick.bytes() +
-                        Brick::word_offset(output / Brick::slab_outputs, output % Brick::slab_outputs * 2,
-                                           static_cast<int>(slice % Brick::slices));
+        std::byte* to =
+            line + slice / WeightTile::slices * weight_tile.bytes() +
+            WeightTile::word_offset(output / WeightTile::warp_tile_outputs, output % WeightTile::warp_tile_outputs * 2,
+                                    static_cast<int>(slice % WeightTile::slices));
         for (const std::uint32_t word : interleave(&first[2 * slice], &second[2 * slice])) {
           std::memcpy(to, &word, sizeof word);
           to += sizeof(Vector);
@@ -70,9 +71,9 @@ class Packer {
       std::copy_n(codes, weight_.row_words(), words.begin());
     }
     // Padding meets zeros of x, but must not overflow, so it gets the code that is nearest to its zero.
-    const Brick& brick = arrangement_.brick;
+    const WeightTile& weight_tile = arrangement_.weight_tile;
     for (const std::int64_t position : padding_) {
-      const int group = arrangement_.slot_groups[brick.slot_of(position)];
+      const int group = arrangement_.slot_groups[weight_tile.slot_of(position)];
       const float code = group < 0 ? 0 : std::clamp(weight_.zero(row, group) + 0.5F, 0.0F, 15.0F);
       words[position / codes_per_word] |= static_cast<std::uint32_t>(code) << (position % codes_per_word * 4);
     }
@@ -80,14 +81,15 @@ class Packer {
   }
 
   void pack_groups(std::int64_t row, int output, std::byte* line) const {
-    const Brick& brick = arrangement_.brick;
+    const WeightTile& weight_tile = arrangement_.weight_tile;
     auto group = arrangement_.slot_groups.begin();
-    for (std::int64_t step = 0; step < arrangement_.steps(); ++step, line += brick.bytes()) {
-      for (int slot = 0; slot < brick.slots(); ++slot, ++group) {
+    for (std::int64_t step = 0; step < arrangement_.steps(); ++step, line += weight_tile.bytes()) {
+      for (int slot = 0; slot < weight_tile.slots(); ++slot, ++group) {
         if (*group < 0) continue;
-        store_element(line + brick.scale_offset(slot, output), dtype_of(brick.scale_type), weight_.scale(row, *group));
-        if (brick.has_zeros)
-          store_element(line + brick.zero_offset(slot, output), DType::f16, weight_.zero(row, *group));
+        store_element(line + weight_tile.scale_offset(slot, output), dtype_of(weight_tile.scale_type),
+                      weight_.scale(row, *group));
+        if (weight_tile.has_zeros)
+          store_element(line + weight_tile.zero_offset(slot, output), DType::f16, weight_.zero(row, *group));
       }
     }
   }
@@ -98,21 +100,21 @@ class Packer {
 };
 
 void unpack_row(const PackedLayout& layout, const std::byte* packed, std::int64_t row, WeightData& weight) {
-  const Brick& brick = layout.brick;
+  const WeightTile& weight_tile = layout.weight_tile;
   const auto* column = reinterpret_cast<const std::int32_t*>(packed + layout.columns_offset());
   const auto* group = reinterpret_cast<const std::int32_t*>(packed + layout.slot_groups_offset());
-  const auto output = static_cast<int>(row % layout.n % Brick::outputs);
+  const auto output = static_cast<int>(row % layout.n % WeightTile::outputs);
   std::uint32_t* codes = weight.codes.data() + row * weight.row_words();
   for (std::int64_t step = 0; step < layout.steps; ++step) {
-    const std::byte* data = packed + layout.brick_offset(row / layout.n, row % layout.n, step);
-    for (int position = 0; position < Brick::depth; ++position, ++column) {
-      const auto code = static_cast<std::uint32_t>(Brick::code(data, output, position));
+    const std::byte* data = packed + layout.weight_tile_offset(row / layout.n, row % layout.n, step);
+    for (int position = 0; position < WeightTile::depth; ++position, ++column) {
+      const auto code = static_cast<std::uint32_t>(WeightTile::code(data, output, position));
       if (*column >= 0) codes[*column / codes_per_word] |= code << (*column % codes_per_word * 4);
     }
-    for (int slot = 0; slot < brick.slots(); ++slot, ++group) {
+    for (int slot = 0; slot < weight_tile.slots(); ++slot, ++group) {
       if (*group < 0) continue;
-      weight.scales[row * layout.groups + *group] = scale_in(data, brick, slot, output);
-      if (brick.has_zeros) weight.zeros[row * layout.groups + *group] = zero_in(data, brick, slot, output);
+      weight.scales[row * layout.groups + *group] = scale_in(data, weight_tile, slot, output);
+      if (weight_tile.has_zeros) weight.zeros[row * layout.groups + *group] = zero_in(data, weight_tile, slot, output);
     }
   }
 }
@@ -133,25 +135,26 @@ void pack(const WeightData& weight, const Arrangement& arrangement, const Packed
   const Packer packer(weight, arrangement);
   cpu::parallel_for(layout.batches * layout.lines(), processor_count(Device::cpu()), [&](std::int64_t line) {
     const std::int64_t batch = line / layout.lines();
-    const std::int64_t output = line % layout.lines() * Brick::outputs;
-    packer.pack_line(batch, output, packed + layout.brick_offset(batch, output, 0));
+    const std::int64_t output = line % layout.lines() * WeightTile::outputs;
+    packer.pack_line(batch, output, packed + layout.weight_tile_offset(batch, output, 0));
   });
   std::ranges::copy(std::as_bytes(std::span(arrangement.columns)), packed + layout.columns_offset());
   std::ranges::copy(std::as_bytes(std::span(arrangement.slot_groups)), packed + layout.slot_groups_offset());
 }
 
 WeightData unpack(const PackedLayout& layout, const std::byte* packed) {
-  const Brick& brick = layout.brick;
-  WeightData weight{layout.batched, layout.batches, layout.n, layout.k, layout.groups, dtype_of(brick.scale_type)};
+  const WeightTile& weight_tile = layout.weight_tile;
+  WeightData weight{layout.batched, layout.batches, layout.n,
+                    layout.k,       layout.groups,  dtype_of(weight_tile.scale_type)};
   weight.codes.resize(weight.rows() * weight.row_words());
   weight.scales.resize(weight.rows() * weight.groups);
-  if (brick.has_zeros) weight.zeros.resize(weight.scales.size(), symmetric_zero);
+  if (weight_tile.has_zeros) weight.zeros.resize(weight.scales.size(), symmetric_zero);
   weight.group_of.resize(layout.k);
 
   const auto* columns = reinterpret_cast<const std::int32_t*>(packed + layout.columns_offset());
   const auto* slot_groups = reinterpret_cast<const std::int32_t*>(packed + layout.slot_groups_offset());
   for (std::int64_t position = 0; position < layout.positions(); ++position) {
-    if (columns[position] >= 0) weight.group_of.at(columns[position]) = slot_groups[brick.slot_of(position)];
+    if (columns[position] >= 0) weight.group_of.at(columns[position]) = slot_groups[weight_tile.slot_of(position)];
   }
   cpu::parallel_for(weight.rows(), processor_count(Device::cpu()),
                     [&](std::int64_t row) { unpack_row(layout, packed, row, weight); });

@@ -19,21 +19,21 @@ struct PackedLayout {
   std::int64_t k = 0;
   std::int64_t groups = 0;
   std::int64_t steps = 0;
-  Brick brick = {};
+  WeightTile weight_tile = {};
   bool gathers = false;
 
   [[nodiscard]] Dims sizes() const { return batched ? Dims{batches, n, k} : Dims{n, k}; }
-  [[nodiscard]] std::int64_t lines() const { return ceil_div(n, Brick::outputs); }
-  [[nodiscard]] std::int64_t positions() const { return steps * Brick::depth; }
+  [[nodiscard]] std::int64_t lines() const { return ceil_div(n, WeightTile::outputs); }
+  [[nodiscard]] std::int64_t positions() const { return steps * WeightTile::depth; }
 
   /// Of the brick that holds this output's part of a step.
-  [[nodiscard]] std::size_t brick_offset(std::int64_t batch, std::int64_t output, std::int64_t step) const {
-    return ((batch * lines() + output / Brick::outputs) * steps + step) * brick.bytes();
+  [[nodiscard]] std::size_t weight_tile_offset(std::int64_t batch, std::int64_t output, std::int64_t step) const {
+    return ((batch * lines() + output / WeightTile::outputs) * steps + step) * weight_tile.bytes();
   }
-  [[nodiscard]] std::size_t columns_offset() const { return brick_offset(batches, 0, 0); }
+  [[nodiscard]] std::size_t columns_offset() const { return weight_tile_offset(batches, 0, 0); }
   [[nodiscard]] std::size_t slot_groups_offset() const { return columns_offset() + positions() * sizeof(std::int32_t); }
   [[nodiscard]] std::size_t bytes() const {
-    return slot_groups_offset() + steps * brick.slots() * sizeof(std::int32_t);
+    return slot_groups_offset() + steps * weight_tile.slots() * sizeof(std::int32_t);
   }
 };
 
@@ -49,11 +49,12 @@ constexpr DType dtype_of(Half type) { return type == Half::f16 ? DType::f16 : DT
 Half packed_scale_type(const WeightData& weight);
 
 /// A slot's scale and zero for one output of the brick at `data`.
-inline float scale_in(const std::byte* data, const Brick& brick, int slot, int output) {
-  return load_element(data + brick.scale_offset(slot, output), dtype_of(brick.scale_type));
+inline float scale_in(const std::byte* data, const WeightTile& weight_tile, int slot, int output) {
+  return load_element(data + weight_tile.scale_offset(slot, output), dtype_of(weight_tile.scale_type));
 }
-inline float zero_in(const std::byte* data, const Brick& brick, int slot, int output) {
-  return brick.has_zeros ? load_element(data + brick.zero_offset(slot, output), DType::f16) : symmetric_zero;
+inline float zero_in(const std::byte* data, const WeightTile& weight_tile, int slot, int output) {
+  return weight_tile.has_zeros ? load_element(data + weight_tile.zero_offset(slot, output), DType::f16)
+                               : symmetric_zero;
 }
 
 /// Both work on host memory, of the layout's size.

@@ -17,11 +17,11 @@ namespace tileweft::detail::quant {
 /// second of each two positions, belong to register j of the fragment.
 ///
 /// A *slot* is the positions of a step that share a group.
-struct Brick {
+struct WeightTile {
   static constexpr int outputs = 128;
   static constexpr int depth = 128;
-  static constexpr int slab_outputs = 16;
-  static constexpr int slabs = outputs / slab_outputs;
+  static constexpr int warp_tile_outputs = 16;
+  static constexpr int warp_tiles = outputs / warp_tile_outputs;
   static constexpr int slice_depth = 16;
   static constexpr int slices = depth / slice_depth;
   static constexpr int code_bytes = outputs * depth / 2;
@@ -52,18 +52,18 @@ struct Brick {
   [[nodiscard]] constexpr int zero_offset(int slot, int output) const { return scale_offset(slot, output) + 4; }
   [[nodiscard]] constexpr int bytes() const { return scale_offset(slots(), 0); }
 
-  [[nodiscard]] static constexpr int word_offset(int slab, int lane, int slice) {
-    return ((slab * 2 + slice / 4) * warp_size + lane) * 16 + slice % 4 * 4;
+  [[nodiscard]] static constexpr int word_offset(int warp_tile, int lane, int slice) {
+    return ((warp_tile * 2 + slice / 4) * warp_size + lane) * 16 + slice % 4 * 4;
   }
 
   /// One code of the brick at `data`.
   [[nodiscard]] static constexpr int code(const std::byte* data, int output, int position) {
-    const int word =
-        word_offset(output / slab_outputs, output % slab_outputs / 2 * 4 + position % 8 / 2, position / slice_depth);
+    const int word = word_offset(output / warp_tile_outputs, output % warp_tile_outputs / 2 * 4 + position % 8 / 2,
+                                 position / slice_depth);
     return std::to_integer<int>(data[word + position % 2 * 2 + position / 8 % 2]) >> (output % 2 * 4) & 15;
   }
 };
 
-inline constexpr Brick largest_brick{.runs = 4, .by_lane = true, .has_zeros = true};
+inline constexpr WeightTile largest_weight_tile{.runs = 4, .by_lane = true, .has_zeros = true};
 
 }  // namespace tileweft::detail::quant

@@ -102,7 +102,7 @@ TEST_F(HostLink, TakesRandomShapesStridesAndOptions) {
 }
 
 // A channel then carries several parcels, one after another.
-TEST_F(HostLink, CarriesMoreParcelsThanChannels) {
+TEST_F(HostLink, CarriesMoreChunksThanChannels) {
   for (const Sharding& sharding :
        {Sharding{Schedule::all_gather_a, 2}, {Schedule::all_reduce, 2, Strategy::two_shot}}) {
     const Trial trial({.m = 3, .n = 8, .k = 8, .batches = 1100}, gpu, {}, sharding);

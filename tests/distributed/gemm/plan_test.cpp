@@ -6,7 +6,7 @@ namespace {
 
 using test::Dice;
 
-TEST(Plan, ParcelsHoldEachOfTheOtherShardsOnce) {
+TEST(Plan, ChunksHoldEachOfTheOtherShardsOnce) {
   for (int seed = 0; seed < 300; ++seed) {
     Dice dice(seed);
     const int ranks = dice.between(2, 8);
@@ -18,14 +18,14 @@ TEST(Plan, ParcelsHoldEachOfTheOtherShardsOnce) {
                     .splits_k = splits_k,
                     .pulls = true,
                     .chunk_rows = dice.between(1, 9)};
-    route.relay.call.world.size = ranks;
-    route.chunks = ceil_div(splits_k ? static_cast<int>(whole.rows) : route.split.longest(), route.chunk_rows);
+    route.transfer.call.world.size = ranks;
+    route.row_blocks = ceil_div(splits_k ? static_cast<int>(whole.rows) : route.split.longest(), route.chunk_rows);
 
     std::vector<int> visits(2 * whole.rows * whole.columns);
-    for (int number = 0; number < 2 * route.chunks * (ranks - 1); ++number) {
-      const Gathering::Parcel parcel = route.parcel(Leg::receive, number);
-      ASSERT_EQ(route.number(Leg::receive, parcel), number);
-      const comm::Rectangle area = route.contents(parcel, (rank + parcel.distance) % ranks);
+    for (int number = 0; number < 2 * route.row_blocks * (ranks - 1); ++number) {
+      const Gathering::Chunk chunk = route.chunk(Phase::receive, number);
+      ASSERT_EQ(route.number(Phase::receive, chunk), number);
+      const comm::Rectangle area = route.contents(chunk, (rank + chunk.distance) % ranks);
       for (int i = 0; i < area.rows * area.columns; ++i)
         ++visits.at((area.batch * whole.rows + area.row + i / area.columns) * whole.columns + area.column +
                     i % area.columns);

@@ -23,7 +23,7 @@ std::vector<RankTrace> trace_of(const Trial& trial, int capacity) {
   return traces;
 }
 
-TEST_F(Traces, HaveEachTileAndEachStageOfItsJourney) {
+TEST_F(Traces, HaveEachTileAndEachStageOfItsTransfer) {
   using enum Activity;
   for (const auto& [sharding, activities] : std::vector<std::pair<Sharding, std::set<Activity>>>{
            {{Schedule::all_gather_k, 2, Strategy::push}, {compute, store, wait, send}},

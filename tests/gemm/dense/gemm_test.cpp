@@ -106,9 +106,8 @@ TEST_F(GemmChoices, AreAllRightAndReachEveryKernel) {
       const detail::dense::GemmChoice choice = choices.back();
       choices.pop_back();
       detail::WorkspaceLayout unused;
-      const detail::dense::GemmPlan plan =
-          plan_gemm(problem, choice, model,
-                    choice.pattern == detail::dense::GemmPattern::split ? queue.processors : few_sms, unused);
+      const detail::dense::GemmPlan plan = plan_gemm(
+          problem, choice, model, choice.kind == detail::dense::KernelKind::split ? queue.processors : few_sms, unused);
       // The emulator has time for each kernel once, and for a few more arrangements of it.
       if (!kernels.insert(plan.kernel).second && gpu_is_emulated() && dice.between(0, 19) > 0) continue;
       placed.d.poison();

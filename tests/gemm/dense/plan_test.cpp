@@ -31,7 +31,8 @@ TEST(Plan, ReadsAlignedOperandsInPlaceAndStagesOthers) {
   EXPECT_EQ(plan(square, square.transposed(), square, workspace).kernel, "gemm_sm90_128x256_bf16_k_mn");
   EXPECT_EQ(plan(square, square.transposed(), square.transposed(), workspace).kernel, "gemm_sm90_128x256_bf16_mn_k");
   EXPECT_EQ(workspace.bytes(), 0);
-  EXPECT_TRUE(plan(row_major(64, 33), row_major(72, 33), row_major(64, 72), workspace).loop.a.staged_at.has_value());
+  EXPECT_TRUE(
+      plan(row_major(64, 33), row_major(72, 33), row_major(64, 72), workspace).mainloop.a.staged_at.has_value());
   EXPECT_GE(workspace.bytes(), (64 + 72) * 40 * 2);
 }
 
@@ -48,7 +49,7 @@ TEST(Plan, SuitsTheShape) {
 TEST(Plan, PicksEveryTileForSomeShape) {
   std::set<std::string> unpicked;
   const auto name = [](const GemmChoice& choice) {
-    return fmt::format("{} {}x{}", kernel_prefix(choice.pattern), choice.tiling.rows, choice.tiling.columns);
+    return fmt::format("{} {}x{}", kernel_prefix(choice.kind), choice.tiling.rows, choice.tiling.columns);
   };
   for (const GemmChoice& choice : gemm_choices({1, 1024, 1024, 1024, Major::k, Major::k, false, 132}, h100))
     unpicked.insert(name(choice));
@@ -61,7 +62,7 @@ TEST(Plan, PicksEveryTileForSomeShape) {
   EXPECT_EQ(unpicked, std::set<std::string>{});
 }
 
-TEST(Plan, GivesNeighbouringCellsToOneGroupOfSms) {
+TEST(Plan, GivesNeighbouringClusterTilesToOneGroupOfSms) {
   const Deal deal = deal_by_group(66);
   for (int round = 0; round < 4; ++round) {
     EXPECT_EQ(deal.number_of(5 + 8 * round), 8 + round);
@@ -77,7 +78,7 @@ TEST(Plan, KeepsToALimitOnSms) {
     const int k = dice.size(9000);
     const int sms = dice.between(1, 131);
     WorkspaceLayout workspace;
-    const Grid grid = plan(row_major(m, k), row_major(n, k), row_major(m, n), workspace, sms).loop.grid();
+    const Grid grid = plan(row_major(m, k), row_major(n, k), row_major(m, n), workspace, sms).mainloop.grid();
     ASSERT_TRUE(grid.blocks > 0 && grid.blocks <= std::max(sms, 2)) << "seed " << seed;
     ASSERT_LE(grid.cluster_blocks, 2) << "seed " << seed;
   }
@@ -110,7 +111,7 @@ TEST(Plan, CoversEveryTileOnce) {
 
     std::map<std::tuple<int, int, int>, int> visits;
     for (int block = 0; block < schedule.blocks(); ++block) {
-      for (const Tile tile : Scheduler(schedule, block / 2, Seat(wide_tiling, block % 2))) {
+      for (const Tile tile : Scheduler(schedule, block / 2, ClusterPosition(wide_tiling, block % 2))) {
         ASSERT_EQ(order.number({tile.batch, tile.row / 256, tile.column / 256}), tile.number);
         ASSERT_TRUE(tile.batch < batches && tile.row < rows * 256 && tile.column < columns * 256);
         for (int column = 0; column < tile.columns; column += 128) {

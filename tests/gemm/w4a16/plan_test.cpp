@@ -16,7 +16,7 @@ GpuModel gpu_of(int sms) { return {.clusters = {0, sms, sms / 2}, .memory_bytes_
 W4Shape any_shape(Dice& dice, int sms) {
   return {dice.between(1, 2),   dice.pick({1, 9, 64, 300, 2000}),
           dice.between(1, 150), dice.between(0, 40),
-          Brick{}.bytes(),      sms};
+          WeightTile{}.bytes(), sms};
 }
 
 testing::AssertionResult covers_every_step_once(const Work& work) {
@@ -52,7 +52,7 @@ TEST(W4a16Plan, EveryChoiceSharesAllTheWorkEvenly) {
     for (const W4Choice& choice : w4_choices(shape, gpu_of(shape.sms))) {
       const Work work = work_of(choice, shape);
       ASSERT_TRUE(covers_every_step_once(work)) << seed << ": " << choice.text();
-      ASSERT_LE(work.sides() * work.shared_tiles * Brick::slabs, counter_count);
+      ASSERT_LE(work.sides() * work.shared_tiles * WeightTile::warp_tiles, counter_count);
     }
   }
 }
@@ -74,7 +74,7 @@ TEST(W4a16Plan, ALimitIsKeptAndNeedsNoMoreWorkspace) {
 TEST(W4a16Plan, EveryKernelIsChosenForSomeShape) {
   std::set<int> chosen;
   for (const int tokens : {1, 16, 32, 64, 128, 384, 4096})
-    chosen.insert(choose_w4({1, tokens, 224, 32, Brick{}.bytes(), 132}, gpu_of(132)).form.tokens);
+    chosen.insert(choose_w4({1, tokens, 224, 32, WeightTile{}.bytes(), 132}, gpu_of(132)).form.tokens);
   EXPECT_EQ(chosen.size(), w4_forms.size());
 }
 

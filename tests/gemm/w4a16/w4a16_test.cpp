@@ -44,7 +44,7 @@ QuantizedWeight weight_with_runs(const GemmSpec& spec, int runs, Zeros zeros, DT
   return QuantizedWeight(std::make_shared<const WeightData>(data));
 }
 
-TEST_F(W4a16Kernels, EveryKernelIsRightWithEveryKindOfBrick) {
+TEST_F(W4a16Kernels, EveryKernelIsRightWithEveryKindOfWeightTile) {
   int seed = 0;
   for (const W4Form& form : w4_forms_of(gpu_tier())) {
     for (const DType dtype : {DType::f16, DType::bf16}) {
@@ -58,7 +58,7 @@ TEST_F(W4a16Kernels, EveryKernelIsRightWithEveryKindOfBrick) {
                               .out_dtype = DType::f32,
                               .seed = static_cast<std::uint64_t>(seed)};
           const W4Trial trial(spec, weight_with_runs(spec, runs, zeros, dice.pick({DType::f16, DType::bf16})), gpu);
-          ASSERT_EQ(trial.placed.weight.data().layout.brick.runs, runs);
+          ASSERT_EQ(trial.placed.weight.data().layout.weight_tile.runs, runs);
           ASSERT_TRUE(runs_right_as(trial, {form, 2, dice.pick({0, 2})}));
         }
       }
@@ -70,7 +70,7 @@ TEST_F(W4a16Kernels, TilesAreSharedInEveryWayAndTheRingWraps) {
   for (const W4Form& form : w4_forms_of(gpu_tier())) {
     // Two tiles are shared, and then each of three blocks has a whole one.
     const GemmSpec spec{.m = form.tokens / 2 + 1,
-                        .n = 4 * Brick::outputs + 8,
+                        .n = 4 * WeightTile::outputs + 8,
                         .k = form.tokens > 64 ? 384 : 1024,
                         .beta = 1,
                         .bias = true,
@@ -87,8 +87,9 @@ TEST_F(W4a16Kernels, TilesAreSharedInEveryWayAndTheRingWraps) {
 TEST_F(W4a16Kernels, PairsOfBlocksShareXWhetherOrNotTheyShareTiles) {
   if (gpu_tier() != Tier::sm90) GTEST_SKIP() << "only Hopper has clusters";
   for (const W4Form& form : w4_forms | std::views::filter(&W4Form::may_pair)) {
-    const W4Trial trial({.m = form.tokens / 2 + 1, .n = 9 * Brick::outputs + 8, .k = 384, .values = Values::integers},
-                        WeightSpec{}, gpu);
+    const W4Trial trial(
+        {.m = form.tokens / 2 + 1, .n = 9 * WeightTile::outputs + 8, .k = 384, .values = Values::integers},
+        WeightSpec{}, gpu);
     ASSERT_TRUE(runs_right_as(trial, {form, 2, 0, true}));
     ASSERT_TRUE(runs_right_as(trial, {form, 3, 3, true}));
   }

@@ -11,7 +11,7 @@ template <DecodeForm Form>
 struct DecodeBuffers {
   using Ring = Pipeline<Form.stages>;
 
-  struct Slab {
+  struct KvBlock {
     HeadTile<DecodeForm::step_keys, Form.size> keys;
     HeadTile<DecodeForm::step_keys, Form.size> values;
   };
@@ -22,7 +22,7 @@ struct DecodeBuffers {
     std::array<std::array<float, Form.row_floats()>, DecodeForm::tile_rows> partials;
   };
 
-  std::array<Slab, Form.stages> slabs;
+  std::array<KvBlock, Form.stages> kv_blocks;
   std::array<Desk, Form.consumers> desks;
   Ring ring;
   std::array<bool, Form.stages> lacks_page;
@@ -36,8 +36,8 @@ struct DecodeBuffers {
   }
 
   /// Where the block's slab of that number goes. A step's slabs are numbered head by head.
-  TILEWEFT_DEVICE static Ring::Cursor place_of(unsigned slab) {
-    return {static_cast<int>(slab % Form.stages), static_cast<int>(slab / Form.stages % 2)};
+  TILEWEFT_DEVICE static Ring::Cursor place_of(unsigned kv_block) {
+    return {static_cast<int>(kv_block % Form.stages), static_cast<int>(kv_block / Form.stages % 2)};
   }
 };
 

@@ -28,22 +28,23 @@ class DecodeConsumer {
     ptx::sync_warp();
   }
 
-  /// Leaves its results on its desk. The piece's slabs are numbered from `first_slab` on.
-  TILEWEFT_DEVICE void run(unsigned first_slab) {
+  /// Leaves its results on its desk. The piece's slabs are numbered from `first_kv_block` on.
+  TILEWEFT_DEVICE void run(unsigned first_kv_block) {
     load_queries();
     find_visible_keys();
     ptx::wait_for_copies();
     ptx::sync_warp();
-    const int slabs = piece_.steps << layout_.head_bits;
+    const int kv_blocks = piece_.steps << layout_.head_bits;
     TILEWEFT_NO_UNROLL
-    for (int slab = (role_.turn - first_slab) & (role_.turns - 1); slab < slabs; slab += role_.turns) {
-      const auto place = Buffers::place_of(first_slab + slab);
+    for (int kv_block = (role_.turn - first_kv_block) & (role_.turns - 1); kv_block < kv_blocks;
+         kv_block += role_.turns) {
+      const auto place = Buffers::place_of(first_kv_block + kv_block);
       shared_.ring.wait_until_full(place);
       ptx::sync_warp();
       is_valid_ = is_valid_ && !shared_.lacks_page[place.stage];
-      Scores scores = multiply_keys(shared_.slabs[place.stage]);
-      weigh(scores, (slab >> layout_.head_bits) * DecodeForm::step_keys);
-      multiply_values(shared_.slabs[place.stage], scores);
+      Scores scores = multiply_keys(shared_.kv_blocks[place.stage]);
+      weigh(scores, (kv_block >> layout_.head_bits) * DecodeForm::step_keys);
+      multiply_values(shared_.kv_blocks[place.stage], scores);
       if (ptx::elect_one()) ptx::arrive(shared_.ring.empty[place.stage]);
       ptx::sync_warp();
     }
@@ -82,7 +83,7 @@ class DecodeConsumer {
 
   TILEWEFT_DEVICE static int own_row(int half) { return ptx::lane_index() / 4 + 8 * half; }
 
-  TILEWEFT_DEVICE Scores multiply_keys(Buffers::Slab& slab) const {
+  TILEWEFT_DEVICE Scores multiply_keys(Buffers::KvBlock& kv_block) const {
     const unsigned lane = ptx::lane_index();
     Scores scores{};
     TILEWEFT_UNROLL
@@ -91,7 +92,7 @@ class DecodeConsumer {
       TILEWEFT_UNROLL
       for (int key = 0; key < DecodeForm::step_keys; key += 16) {
         const Fragment keys =
-            ptx::load_matrices(slab.keys.vector(key, slice, {lane / 16 * 8 + lane % 8, lane / 8 % 2}));
+            ptx::load_matrices(kv_block.keys.vector(key, slice, {lane / 16 * 8 + lane % 8, lane / 8 % 2}));
         mma_wide<Type>(&scores[key / 2], queries, keys);
       }
     }
@@ -115,14 +116,14 @@ class DecodeConsumer {
     for (int i = 0; i < Form.size / 2; ++i) output_[i] *= correction[row_of(i)];
   }
 
-  TILEWEFT_DEVICE void multiply_values(Buffers::Slab& slab, const Scores& weights) {
+  TILEWEFT_DEVICE void multiply_values(Buffers::KvBlock& kv_block, const Scores& weights) {
     const unsigned lane = ptx::lane_index();
     TILEWEFT_UNROLL
     for (int key = 0; key < DecodeForm::step_keys; key += 16) {
       const Fragment rounded = as_fragment<Type>(&weights[key / 2]);
       TILEWEFT_UNROLL
       for (int slice = 0; slice < slices; ++slice) {
-        const Fragment values = ptx::load_turned_matrices(slab.values.vector(key, slice, {lane % 16, lane / 16}));
+        const Fragment values = ptx::load_turned_matrices(kv_block.values.vector(key, slice, {lane % 16, lane / 16}));
         mma_wide<Type>(&output_[8 * slice], rounded, values);
       }
     }

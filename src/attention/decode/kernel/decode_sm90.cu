@@ -4,7 +4,7 @@
 namespace tileweft::detail::attention {
 namespace {
 
-const KernelTable table = decode_table<decode_forms, DecodeSink>();
+const KernelTable table = decode_table<decode_forms, DecodeEpilogue>();
 
 }  // namespace
 }  // namespace tileweft::detail::attention

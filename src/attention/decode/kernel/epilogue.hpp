@@ -10,14 +10,14 @@ namespace tileweft::detail::attention {
 /// The first kernel `open`s it, and the merging one `close`s it, each with all those threads. A warp `prepare`s before
 /// it writes. All but `aim` come after the wait for the earlier kernel.
 template <DecodeForm Form>
-class DecodeSink {
+class DecodeEpilogue {
  public:
   using Params = DecodeParams;
   using Target = QuadTarget;
   /// Whether every block must close it.
   static constexpr bool needs_every_block = false;
 
-  TILEWEFT_DEVICE explicit DecodeSink(const Params& params) : params_(params) {}
+  TILEWEFT_DEVICE explicit DecodeEpilogue(const Params& params) : params_(params) {}
 
   TILEWEFT_DEVICE void open() const {}
   TILEWEFT_DEVICE void prepare() const {}

@@ -12,9 +12,9 @@ namespace tileweft::detail::attention {
 ///
 /// The first warps are the consumers. The rest are the loaders, which take the slabs in rotation. An item that
 /// several blocks share is finished by a `DecodeMergeKernel`.
-template <DecodeForm Form, Half Type, class Sink>
+template <DecodeForm Form, Half Type, class Epilogue>
 struct DecodeKernel {
-  using Params = Sink::Params;
+  using Params = Epilogue::Params;
   using Shared = DecodeBuffers<Form>;
 
   static constexpr int threads = (Form.consumers + Form.loaders) * warp_size;
@@ -36,14 +36,14 @@ struct DecodeKernel {
     ptx::sync_block();
 
     const auto for_each_piece = [&](const auto& action) {
-      for (unsigned slab = 0; has_piece; has_piece = finder.next(piece)) {
-        action(slab);
-        slab += piece.steps << params.layout.head_bits;
+      for (unsigned kv_block = 0; has_piece; has_piece = finder.next(piece)) {
+        action(kv_block);
+        kv_block += piece.steps << params.layout.head_bits;
       }
     };
     if (warp >= Form.consumers) {
       if constexpr (moves_registers) ptx::shrink_registers<loader_registers>();
-      for_each_piece([&](unsigned slab) { Loader::load(params, shared, piece, slab, warp - Form.consumers); });
+      for_each_piece([&](unsigned kv_block) { Loader::load(params, shared, piece, kv_block, warp - Form.consumers); });
       if constexpr (!Form.merges_beside()) {
         if (warp == Form.consumers) find_shared_pieces(params, params.shared_pieces[ptx::block_index()]);
       }
@@ -51,16 +51,16 @@ struct DecodeKernel {
     } else {
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
       if (params.cache.is_constant && has_piece) {
-        Loader::prefetch_slabs(params, piece, warp);
+        Loader::prefetch_kv_blocks(params, piece, warp);
         if (warp == Form.consumers - 1) Consumer::prefetch_queries(params, piece);
       }
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
-      Sink sink(params);
-      sink.open();
-      for_each_piece([&](unsigned slab) {
-        Consumer(params, shared, warp, piece).run(slab);
-        hand_in(params, shared, piece, sink);
+      Epilogue epilogue(params);
+      epilogue.open();
+      for_each_piece([&](unsigned kv_block) {
+        Consumer(params, shared, warp, piece).run(kv_block);
+        hand_in(params, shared, piece, epilogue);
       });
     }
   }
@@ -75,7 +75,8 @@ struct DecodeKernel {
   static constexpr int consumer_registers = register_limit + (register_limit - loader_registers) / 2;
 
   /// For all consumers: merges their desks, in order, into a part or into the item's result.
-  TILEWEFT_DEVICE static void hand_in(const DecodeParams& params, Shared& shared, const Piece& piece, Sink& sink) {
+  TILEWEFT_DEVICE static void hand_in(const DecodeParams& params, Shared& shared, const Piece& piece,
+                                      Epilogue& epilogue) {
     constexpr int consumer_threads = Form.consumers * warp_size;
     constexpr int quads = ItemResults<Form>::line_quads;
     constexpr int desk_floats = sizeof(typename Shared::Desk) / sizeof(float);
@@ -84,7 +85,7 @@ struct DecodeKernel {
     const unsigned thread = ptx::thread_index();
     const int column = thread % quads * 4;
     ptx::sync_named(1, consumer_threads);
-    if (results.parts() == 1) sink.prepare();
+    if (results.parts() == 1) epilogue.prepare();
     TILEWEFT_NO_UNROLL
     for (int number = thread / quads; number < layout.slot_rows(); number += consumer_threads / quads) {
       const auto line = results.line(number);
@@ -93,7 +94,7 @@ struct DecodeKernel {
       const Partial partial = Partial::merge_rows<Form.consumers, desk_floats>(
           Shared::sharers(layout), params.setting.scores.factor,
           desks->partials[line.row % DecodeForm::tile_rows].data(), Form.size, column);
-      results.parts() == 1 ? sink.write(partial, sink.aim(results.in_output(line, column)))
+      results.parts() == 1 ? epilogue.write(partial, epilogue.aim(results.in_output(line, column)))
                            : partial.store(results.in_slot(line, results.own_part()), Form.size, column);
     }
     ptx::sync_named(1, consumer_threads);

@@ -24,11 +24,11 @@ class DecodeLoader {
 
   /// For a consumer, while the earlier kernel ends: fetches a few slabs into L2. They are spread out, so that memory
   /// has work while the SM takes them in.
-  TILEWEFT_DEVICE static void prefetch_slabs(const DecodeParams& params, const Piece& piece, int warp) {
-    if (warp >= params.layout.early_slabs) return;
+  TILEWEFT_DEVICE static void prefetch_kv_blocks(const DecodeParams& params, const Piece& piece, int warp) {
+    if (warp >= params.layout.early_kv_blocks) return;
     const CachedKeys& cache = params.cache;
     const int laps = (piece.steps << params.layout.head_bits) / Form.stages;
-    const SlabKey own(params.layout, piece, warp * std::min(std::max(laps, 1), 3));
+    const BlockKey own(params.layout, piece, warp * std::min(std::max(laps, 1), 3));
     const int page = own.page(cache, piece.sequence);
     prefetch_row<Form.size>(cache.k, own.row(cache, cache.k, page));
     prefetch_row<Form.size>(cache.v, own.row(cache, cache.v, page));
@@ -36,24 +36,26 @@ class DecodeLoader {
   }
 
   /// For a loader: fills the ring with its slabs of the piece. It looks up each page a slab ahead.
-  TILEWEFT_DEVICE static void load(const DecodeParams& params, Shared& shared, const Piece& piece, unsigned first_slab,
-                                   int loader) {
+  TILEWEFT_DEVICE static void load(const DecodeParams& params, Shared& shared, const Piece& piece,
+                                   unsigned first_kv_block, int loader) {
     const CachedKeys& cache = params.cache;
-    const auto page_in = [&](int slab) { return SlabKey(params.layout, piece, slab).page(cache, piece.sequence); };
-    int slab = (loader - first_slab) % Form.loaders;
-    int next_page = page_in(slab);
+    const auto page_in = [&](int kv_block) {
+      return BlockKey(params.layout, piece, kv_block).page(cache, piece.sequence);
+    };
+    int kv_block = (loader - first_kv_block) % Form.loaders;
+    int next_page = page_in(kv_block);
     TILEWEFT_NO_UNROLL
-    for (; slab < piece.steps << params.layout.head_bits; slab += Form.loaders) {
-      const SlabKey own(params.layout, piece, slab);
-      const int page = std::exchange(next_page, page_in(slab + Form.loaders));
+    for (; kv_block < piece.steps << params.layout.head_bits; kv_block += Form.loaders) {
+      const BlockKey own(params.layout, piece, kv_block);
+      const int page = std::exchange(next_page, page_in(kv_block + Form.loaders));
       const std::byte* const keys = own.row(cache, cache.k, page);
       const std::byte* const values = own.row(cache, cache.v, page);
-      const auto place = Shared::place_of(first_slab + slab);
+      const auto place = Shared::place_of(first_kv_block + kv_block);
       ptx::wait_for_earlier_kernel();
       shared.ring.wait_until_empty(place);
       ptx::sync_warp();
-      shared.slabs[place.stage].keys.template gather<warp_size>(0, cache.k, keys);
-      shared.slabs[place.stage].values.template gather<warp_size>(0, cache.v, values);
+      shared.kv_blocks[place.stage].keys.template gather<warp_size>(0, cache.k, keys);
+      shared.kv_blocks[place.stage].values.template gather<warp_size>(0, cache.v, values);
       ptx::arrive_after_copies(shared.ring.full[place.stage]);
       const bool lacks_page = !ptx::all_lanes(cache.has_page(page) || !own.exists);
       ptx::sync_warp();
@@ -67,14 +69,14 @@ class DecodeLoader {
 
  private:
   /// Lane i of a warp sees to key i of a slab.
-  struct SlabKey {
+  struct BlockKey {
     int key;
     int head;
     bool exists;
 
-    TILEWEFT_DEVICE SlabKey(const DecodeLayout& layout, const Piece& piece, int slab)
-        : key(piece.first_key + (slab >> layout.head_bits) * DecodeForm::step_keys + ptx::lane_index()),
-          head(piece.head + (slab & ((1 << layout.head_bits) - 1))),
+    TILEWEFT_DEVICE BlockKey(const DecodeLayout& layout, const Piece& piece, int kv_block)
+        : key(piece.first_key + (kv_block >> layout.head_bits) * DecodeForm::step_keys + ptx::lane_index()),
+          head(piece.head + (kv_block & ((1 << layout.head_bits) - 1))),
           exists(key - piece.first_key < piece.keys) {}
 
     [[nodiscard]] TILEWEFT_DEVICE int page(const Cache& cache, int sequence) const {

@@ -10,9 +10,9 @@ namespace tileweft::detail::attention {
 ///
 /// On Hopper it starts beside that kernel, and works out its addresses while it waits. The merge is then one trip to
 /// L2.
-template <DecodeForm Form, class Sink>
+template <DecodeForm Form, class Epilogue>
 struct DecodeMergeKernel {
-  using Params = Sink::Params;
+  using Params = Epilogue::Params;
   using Shared = SharedPieces;
 
   static constexpr int threads = DecodeForm::merge_threads;
@@ -31,15 +31,15 @@ struct DecodeMergeKernel {
     }
     ptx::sync_block();
     // An idle block makes room for the next kernel's. One stays, so that this kernel ends after the earlier one.
-    if (shared.count == 0 && ptx::block_index() > 0 && !Sink::needs_every_block) return;
-    Sink sink(params);
+    if (shared.count == 0 && ptx::block_index() > 0 && !Epilogue::needs_every_block) return;
+    Epilogue epilogue(params);
     TILEWEFT_NO_UNROLL
     for (int i = 0; i < shared.count; ++i) {
       // The warps that one piece leaves idle are the first to take the other.
-      merge(params, Results(params, shared.pieces[i]), i == 0 ? warp : warps - 1 - warp, sink);
+      merge(params, Results(params, shared.pieces[i]), i == 0 ? warp : warps - 1 - warp, epilogue);
     }
     ptx::wait_for_earlier_kernel();
-    sink.close();
+    epilogue.close();
   }
 
  private:
@@ -49,7 +49,7 @@ struct DecodeMergeKernel {
 
   /// A warp is cut into *ways*, which share the parts of some neighbouring quads. Each merges a run of them in order,
   /// and a tree joins those.
-  TILEWEFT_DEVICE static void merge(const Params& params, const Results& results, int warp, Sink& sink) {
+  TILEWEFT_DEVICE static void merge(const Params& params, const Results& results, int warp, Epilogue& epilogue) {
     const int parts = results.parts();
     int way_bits = 0;
     while (1 << way_bits < warp_size && depth << way_bits < parts) ++way_bits;
@@ -65,13 +65,14 @@ struct DecodeMergeKernel {
       const int column = quad % Results::line_quads * 4;
       const int count = results.has(line) ? std::min(way_parts, parts - way * way_parts) : 0;
       const float* const row = results.in_slot(line, way * way_parts);
-      const auto target = way == 0 && count > 0 ? sink.aim(results.in_output(line, column)) : typename Sink::Target{};
+      const auto target =
+          way == 0 && count > 0 ? epilogue.aim(results.in_output(line, column)) : typename Epilogue::Target{};
       ptx::wait_for_earlier_kernel();
       const Partial own = Partial::merge_rows<depth, Form.row_floats()>(count, factor, row, Form.size, column);
       ptx::sync_warp();
       const Partial total = own.across_lanes(way_lanes, factor);
-      sink.prepare();
-      if (target.exists()) sink.write(total, target);
+      epilogue.prepare();
+      if (target.exists()) epilogue.write(total, target);
       ptx::sync_warp();
     }
   }

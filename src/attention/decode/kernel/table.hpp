@@ -6,23 +6,23 @@
 
 namespace tileweft::detail::attention {
 
-template <DecodeForm Form, Half Type, class Sink>
+template <DecodeForm Form, Half Type, class Epilogue>
 Kernel describe_decode() {
-  return describe<DecodeKernel<Form, Type, Sink>>(kernel_name(Sink::Params::name, Form, Type), {Form.tier});
+  return describe<DecodeKernel<Form, Type, Epilogue>>(kernel_name(Epilogue::Params::name, Form, Type), {Form.tier});
 }
 
-template <DecodeForm Form, class Sink>
+template <DecodeForm Form, class Epilogue>
 Kernel describe_decode_merge() {
-  return describe<DecodeMergeKernel<Form, Sink>>(merge_kernel_name(Sink::Params::name, Form), {Form.tier});
+  return describe<DecodeMergeKernel<Form, Epilogue>>(merge_kernel_name(Epilogue::Params::name, Form), {Form.tier});
 }
 
 /// The kernels of those forms, for one kind of sink.
-template <const auto& Forms, template <DecodeForm> class Sink>
+template <const auto& Forms, template <DecodeForm> class Epilogue>
 KernelTable decode_table() {
   return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {
-    return KernelTable{describe_decode<Forms[I], Half::f16, Sink<Forms[I]>>()...,
-                       describe_decode<Forms[I], Half::bf16, Sink<Forms[I]>>()...,
-                       describe_decode_merge<Forms[I], Sink<Forms[I]>>()...};
+    return KernelTable{describe_decode<Forms[I], Half::f16, Epilogue<Forms[I]>>()...,
+                       describe_decode<Forms[I], Half::bf16, Epilogue<Forms[I]>>()...,
+                       describe_decode_merge<Forms[I], Epilogue<Forms[I]>>()...};
   }(std::make_index_sequence<Forms.size()>());
 }
 

@@ -26,7 +26,7 @@ class AttentionConsumer {
         shared_(shared),
         group_(warp / warps_per_warpgroup),
         first_row_(warp * Hopper::warp_rows),
-        sink_(params, first_row_) {}
+        epilogue_(params, first_row_) {}
 
   TILEWEFT_DEVICE void run() {
     if (!begin_tile()) return;
@@ -88,7 +88,7 @@ class AttentionConsumer {
   }
 
   TILEWEFT_DEVICE void end_tile(const RowTotals& totals) {
-    sink_.write(output_, totals, shared_.work[ending_work_.stage]);
+    epilogue_.write(output_, totals, shared_.work[ending_work_.stage]);
     ptx::sync_warp();
     release(shared_.work_pipeline, ending_work_);
   }
@@ -197,7 +197,7 @@ class AttentionConsumer {
   Buffers& shared_;
   int group_;
   int first_row_;
-  AttentionSink<Form> sink_;
+  AttentionEpilogue<Form> epilogue_;
 
   Buffers::WorkCursor next_work_;
   Buffers::WorkCursor ending_work_;
@@ -215,7 +215,7 @@ class AttentionConsumer {
   // Each is written before it is read.
   std::array<float, Form.keys / 2> scores_;
   std::array<Fragment, Form.keys / 16> weights_;
-  Slab<Form.vo> output_;
+  Accumulator<Form.vo> output_;
 };
 
 }  // namespace tileweft::detail::attention

@@ -11,13 +11,13 @@ namespace tileweft::detail::attention {
 /// The lanes store from their registers. Going through shared memory to the copy engine is no quicker, and that memory
 /// is better spent on stages.
 template <AttentionForm Form>
-class AttentionSink {
+class AttentionEpilogue {
  public:
   /// `first_row` is the warp's, in a tile.
-  TILEWEFT_DEVICE AttentionSink(const AttentionParams& params, int first_row)
+  TILEWEFT_DEVICE AttentionEpilogue(const AttentionParams& params, int first_row)
       : params_(params), setting_(params.setting), first_row_(first_row) {}
 
-  TILEWEFT_DEVICE void write(Slab<Form.vo>& output, const RowTotals& totals, const Work& work) {
+  TILEWEFT_DEVICE void write(Accumulator<Form.vo>& output, const RowTotals& totals, const Work& work) {
     const int row = ptx::broadcast(work.row, 0) + first_row_;
     if (row + Hopper::warp_rows <= 0) return;
     normalize(output, totals, work, row);
@@ -40,7 +40,8 @@ class AttentionSink {
   }
 
  private:
-  TILEWEFT_DEVICE void normalize(Slab<Form.vo>& output, const RowTotals& totals, const Work& work, int row) const {
+  TILEWEFT_DEVICE void normalize(Accumulator<Form.vo>& output, const RowTotals& totals, const Work& work,
+                                 int row) const {
     RowPair factor{};
     std::array<bool, 2> sees_any{};
     TILEWEFT_UNROLL

@@ -47,7 +47,7 @@ class PortableAttentionKernel {
   }
 
  private:
-  static constexpr int slabs = Form.groups;
+  static constexpr int accumulators = Form.groups;
   using Scores = std::array<float, Form.keys / 2>;
   using Copier = BoxCopier<threads>;
 
@@ -82,17 +82,18 @@ class PortableAttentionKernel {
     for (bool is_first = true; key < work_.keys; key += Form.keys, is_first = false) {
       await_copies();
       load_block(shared_.values, params_.v, params_.cache.v, key);
-      std::array<Scores, slabs> scores = multiply_keys();
+      std::array<Scores, accumulators> scores = multiply_keys();
       await_copies();
       if (key + Form.keys < work_.keys) load_block(shared_.keys, params_.k, params_.cache.k, key + Form.keys);
       TILEWEFT_UNROLL
-      for (int slab = 0; slab < slabs; ++slab) weigh(scores[slab], slab, key, is_first);
+      for (int accumulator = 0; accumulator < accumulators; ++accumulator)
+        weigh(scores[accumulator], accumulator, key, is_first);
       multiply_values(scores);
     }
     TILEWEFT_UNROLL
-    for (int slab = 0; slab < slabs; ++slab) {
-      AttentionSink<Form>(params_, own_row() + slab * AttentionForm::group_rows)
-          .write(output_[slab], softmax_[slab].totals(), work_);
+    for (int accumulator = 0; accumulator < accumulators; ++accumulator) {
+      AttentionEpilogue<Form>(params_, own_row() + accumulator * AttentionForm::group_rows)
+          .write(output_[accumulator], softmax_[accumulator].totals(), work_);
     }
   }
 
@@ -146,49 +147,53 @@ class PortableAttentionKernel {
     }
   }
 
-  [[nodiscard]] TILEWEFT_DEVICE std::array<Scores, slabs> multiply_keys() const {
-    std::array<Scores, slabs> scores{};
+  [[nodiscard]] TILEWEFT_DEVICE std::array<Scores, accumulators> multiply_keys() const {
+    std::array<Scores, accumulators> scores{};
     TILEWEFT_UNROLL
     for (int slice = 0; slice < Form.qk / 16; ++slice) {
-      std::array<Fragment, slabs> queries{};
+      std::array<Fragment, accumulators> queries{};
       TILEWEFT_UNROLL
-      for (int slab = 0; slab < slabs; ++slab) {
-        queries[slab] = load_fragment<Factor::first>(
-            shared_.queries.storage, own_row(), slice / 4 * Form.rows() + slab * AttentionForm::group_rows, slice % 4);
+      for (int accumulator = 0; accumulator < accumulators; ++accumulator) {
+        queries[accumulator] =
+            load_fragment<Factor::first>(shared_.queries.storage, own_row(),
+                                         slice / 4 * Form.rows() + accumulator * AttentionForm::group_rows, slice % 4);
       }
       TILEWEFT_UNROLL
       for (int key = 0; key < Form.keys; key += 16) {
         const Fragment keys =
             load_fragment<Factor::second>(shared_.keys.storage, 0, slice / 4 * Form.keys + key, slice % 4);
         TILEWEFT_UNROLL
-        for (int slab = 0; slab < slabs; ++slab) mma_wide<Type>(&scores[slab][key / 2], queries[slab], keys);
+        for (int accumulator = 0; accumulator < accumulators; ++accumulator)
+          mma_wide<Type>(&scores[accumulator][key / 2], queries[accumulator], keys);
       }
     }
     return scores;
   }
 
-  TILEWEFT_DEVICE void weigh(Scores& scores, int slab, int key, bool is_first) {
-    const int row = own_row() + slab * AttentionForm::group_rows;
+  TILEWEFT_DEVICE void weigh(Scores& scores, int accumulator, int key, bool is_first) {
+    const int row = own_row() + accumulator * AttentionForm::group_rows;
     prepare_scores(scores, params_.setting.scores);
     mask_scores(scores, -key, work_.first_key + row - key, work_.end_key + row - key);
     RowPair correction{};
-    if (!softmax_[slab].weigh(scores, params_.setting.scores.factor, is_first, correction)) return;
+    if (!softmax_[accumulator].weigh(scores, params_.setting.scores.factor, is_first, correction)) return;
     TILEWEFT_UNROLL
-    for (int i = 0; i < Form.vo / 2; ++i) output_[slab].sums[i] *= correction[row_of(i)];
+    for (int i = 0; i < Form.vo / 2; ++i) output_[accumulator].sums[i] *= correction[row_of(i)];
   }
 
-  TILEWEFT_DEVICE void multiply_values(const std::array<Scores, slabs>& weights) {
+  TILEWEFT_DEVICE void multiply_values(const std::array<Scores, accumulators>& weights) {
     const unsigned lane = ptx::lane_index() & (warp_size - 1);
     TILEWEFT_UNROLL
     for (int key = 0; key < Form.keys; key += 16) {
-      std::array<Fragment, slabs> rounded{};
+      std::array<Fragment, accumulators> rounded{};
       TILEWEFT_UNROLL
-      for (int slab = 0; slab < slabs; ++slab) rounded[slab] = as_fragment<Type>(&weights[slab][key / 2]);
+      for (int accumulator = 0; accumulator < accumulators; ++accumulator)
+        rounded[accumulator] = as_fragment<Type>(&weights[accumulator][key / 2]);
       TILEWEFT_UNROLL
       for (int slice = 0; slice < Form.vo / 16; ++slice) {
         const Fragment values = ptx::load_turned_matrices(shared_.values.vector(key, slice, {lane % 16, lane / 16}));
         TILEWEFT_UNROLL
-        for (int slab = 0; slab < slabs; ++slab) mma_wide<Type>(&output_[slab].sums[8 * slice], rounded[slab], values);
+        for (int accumulator = 0; accumulator < accumulators; ++accumulator)
+          mma_wide<Type>(&output_[accumulator].sums[8 * slice], rounded[accumulator], values);
       }
     }
   }
@@ -196,8 +201,8 @@ class PortableAttentionKernel {
   const Params& params_;
   Shared& shared_;
   const Work& work_;
-  std::array<Softmax, slabs> softmax_{};
-  std::array<Slab<Form.vo>, slabs> output_{};
+  std::array<Softmax, accumulators> softmax_{};
+  std::array<Accumulator<Form.vo>, accumulators> output_{};
 };
 
 template <AttentionForm Form, Half Type>

@@ -7,29 +7,30 @@
 namespace tileweft::detail::distributed {
 
 /// A warp that carries the parcels of a `Gathering`.
-struct GatherCourier {
+struct GatherCommWarp {
   const Gathering& route;
-  const Relay& relay;
+  const Transfer& transfer;
   Stopwatch& stopwatch;
   bool met;
 
-  TILEWEFT_DEVICE void carry(Leg leg, int number) const {
-    const WorldHandle& world = route.relay.call.world;
-    const Gathering::Parcel parcel = route.parcel(leg, number);
-    const bool sends = leg == Leg::send;
-    const int peer = (world.rank + (sends ? world.size - parcel.distance : parcel.distance)) % world.size;
-    const comm::Rectangle area = route.contents(parcel, sends ? world.rank : peer);
+  TILEWEFT_DEVICE void carry(Phase phase, int number) const {
+    const WorldHandle& world = route.transfer.call.world;
+    const Gathering::Chunk chunk = route.chunk(phase, number);
+    const bool sends = phase == Phase::send;
+    const int peer = (world.rank + (sends ? world.size - chunk.distance : chunk.distance)) % world.size;
+    const comm::Rectangle area = route.contents(chunk, sends ? world.rank : peer);
     bool is_valid = met;
-    if (!sends && route.relay.parcels[0] > 0) {
-      is_valid = met && Relay::await_all(0, 1, [&](int) {
-                   return relay.await_parcel(peer, Leg::send, route.number(Leg::send, parcel));
+    if (!sends && route.transfer.chunks[0] > 0) {
+      is_valid = met && Transfer::await_all(0, 1, [&](int) {
+                   return transfer.await_chunk(peer, Phase::send, route.number(Phase::send, chunk));
                  });
       stopwatch.lap(comm::Activity::wait, area.row, area.column);
     }
 
     const Matrix& whole = route.whole;
     std::byte* const in_copy = whole.at(area.batch, area.row, area.column);
-    std::byte* const in_heap = route.relay.heap_of(sends == route.pulls ? world.rank : peer) + (in_copy - whole.data);
+    std::byte* const in_heap =
+        route.transfer.heap_of(sends == route.pulls ? world.rank : peer) + (in_copy - whole.data);
     const std::int64_t element = size_of(whole.dtype);
     const std::int64_t pitch = whole.row_stride * element;
     TILEWEFT_NO_UNROLL
@@ -37,9 +38,9 @@ struct GatherCourier {
       warp::copy(
           {sends ? in_heap : in_copy, pitch, sends ? in_copy : in_heap, pitch, area.rows, area.columns * element},
           is_valid);
-      is_due = is_valid && !sends && !relay.is_healthy();
+      is_due = is_valid && !sends && !transfer.is_healthy();
     }
-    if (is_valid) relay.report_parcel(leg, number, sends);
+    if (is_valid) transfer.report_chunk(phase, number, sends);
     stopwatch.lap(sends ? comm::Activity::send : comm::Activity::receive, area.row, area.column);
   }
 };

@@ -18,7 +18,7 @@ namespace {
 int chunk_rows_for(const Gathering& route, const comm::WorldState& world) {
   const Matrix& whole = route.whole;
   const std::int64_t row_bytes = (route.splits_k ? route.split.longest() : whole.columns) * size_of(whole.dtype);
-  const std::int64_t share = static_cast<std::int64_t>(padded_bytes(whole)) / world.processors / CourierKernel::warps;
+  const std::int64_t share = static_cast<std::int64_t>(padded_bytes(whole)) / world.processors / CommKernel::warps;
   const std::int64_t least = share > 4 * row_bytes ? 4 : 1;
   return static_cast<int>(
       std::clamp<std::int64_t>(std::clamp<std::int64_t>(share, 2 << 10, 32 << 10) / row_bytes, least, Hopper::rows));
@@ -76,7 +76,7 @@ class GatherCall {
       exchange.all_gather(shard_, staged, whole);
     } else if (route_ != Route::local) {
       copy_matrix(queue_, shard_, splits_k() ? whole.column_slice(own_range()) : whole.row_slice(own_range()));
-      launch_couriers(exchange, workspace.get());
+      launch_comm_kernel(exchange, workspace.get());
     }
     if (route_ != Route::fused) dense::run_gemm(queue_, plan_, problem_, workspace.get());
     // No NaN in the operand can tell of a failure.
@@ -121,7 +121,7 @@ class GatherCall {
       const bool is_far = world_.device.is_cuda() && world_.link == Link::host;
       if (is_far || (route_ == Route::unfused && splits_k())) copy_at_ = workspace_.reserve(padded_bytes(problem_.a));
     }
-    if (route_ >= Route::apart) plan_parcels(arguments);
+    if (route_ >= Route::apart) plan_chunks(arguments);
     if (route_ == Route::fused) {
       plan_fused();
     } else {
@@ -129,7 +129,7 @@ class GatherCall {
     }
   }
 
-  void plan_parcels(const Arguments& arguments) {
+  void plan_chunks(const Arguments& arguments) {
     const Matrix& whole = problem_.a;
     gathering_ = {.whole = whole,
                   .split = {static_cast<int>(split_size()), world_.size},
@@ -137,14 +137,14 @@ class GatherCall {
                   .pulls = strategy_ != Strategy::push};
     if (whole.empty() || world_.size == 1) return;
     gathering_.chunk_rows = chunk_rows_for(gathering_, world_);
-    gathering_.chunks =
+    gathering_.row_blocks =
         static_cast<int>(ceil_div(splits_k() ? whole.rows : gathering_.split.longest(), gathering_.chunk_rows));
-    const std::int64_t chunks = whole.batches * gathering_.chunks;
-    if (chunks > max_cells / world_.size)
+    const std::int64_t row_blocks = whole.batches * gathering_.row_blocks;
+    if (row_blocks > max_cluster_tiles / world_.size)
       arguments.reject("{} batches over {} ranks are more than one call can send", whole.batches, world_.size);
-    const auto to_all = static_cast<int>(chunks) * (world_.size - 1);
-    const int to_heap = copy_at_ ? static_cast<int>(chunks) : 0;
-    gathering_.relay.parcels = {gathering_.pulls ? to_heap : to_all, gathering_.pulls || copy_at_ ? to_all : 0};
+    const auto to_all = static_cast<int>(row_blocks) * (world_.size - 1);
+    const int to_heap = copy_at_ ? static_cast<int>(row_blocks) : 0;
+    gathering_.transfer.chunks = {gathering_.pulls ? to_heap : to_all, gathering_.pulls || copy_at_ ? to_all : 0};
   }
 
   void plan_fused() {
@@ -153,30 +153,32 @@ class GatherCall {
     plan_.transposed = problem_.d().is_column_major();
     const dense::GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
     // Panels lie across the gathered rows, starting at this rank's, so that a shard is not needed until its turn.
-    Schedule schedule = plan_schedule(tiling, turned.d().batches, turned.a.rows, turned.b.rows, depth_of(turned.a),
-                                      {.of_rows = !plan_.transposed, .width = even_panel_width(clusters, 1)}, clusters);
+    Schedule schedule =
+        plan_schedule(tiling, turned.d().batches, turned.a.rows, turned.b.rows, depth_of(turned.a),
+                      {.of_rows = !plan_.transposed, .width = even_swizzle_width(clusters, 1)}, clusters);
     if (!splits_k())
       schedule.order.across.start_from(static_cast<int>(own_range().begin),
-                                       plan_.transposed ? tiling.cell_columns() : tiling.cell_rows());
-    plan_.loop = plan_loop(turned.a, turned.b, schedule, workspace_, tiling != wide_tiling);
-    plan_.kernel = plan_.loop.kernel(GatherParams::name, queue_.tier());
+                                       plan_.transposed ? tiling.cluster_columns() : tiling.cluster_rows());
+    plan_.mainloop = plan_mainloop(turned.a, turned.b, schedule, workspace_, tiling != wide_tiling);
+    plan_.kernel = plan_.mainloop.kernel(GatherParams::name, queue_.tier());
   }
 
   /// Alone, or in the GEMM's kernel.
-  void launch_couriers(const comm::Exchange& exchange, std::byte* workspace) {
-    RelayParams& relay = gathering_.relay;
-    const Grid grid = route_ == Route::fused ? plan_.loop.grid() : courier_grid(relay, queue_);
+  void launch_comm_kernel(const comm::Exchange& exchange, std::byte* workspace) {
+    TransferParams& transfer = gathering_.transfer;
+    const Grid grid = route_ == Route::fused ? plan_.mainloop.grid() : comm_grid(transfer, queue_);
     gathering_.whole = problem_.a;
-    open_relay(relay, world_, exchange);
-    relay.blocks = grid.blocks;
+    open_transfer(transfer, world_, exchange);
+    transfer.blocks = grid.blocks;
     if (route_ == Route::apart)
-      return queue_.launch(CourierKernel::name(Gathering::kernel, queue_.tier()), grid, gathering_);
+      return queue_.launch(CommKernel::name(Gathering::kernel, queue_.tier()), grid, gathering_);
 
-    employ_spare_warps(relay, world_, grid.blocks * Hopper::courier_warps, Receiving::copies);
+    employ_spare_warps(transfer, world_, grid.blocks * Hopper::comm_warps, Receiving::copies);
     const dense::GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
     queue_.launch(plan_.kernel, grid,
-                  GatherParams{.loop = set_up_loop(queue_, plan_.loop, turned.a, turned.b, turned.d().dtype, workspace),
-                               .store = set_up_store(queue_, plan_.loop, turned.output, turned.alpha),
+                  GatherParams{.mainloop = set_up_mainloop(queue_, plan_.mainloop, turned.a, turned.b, turned.d().dtype,
+                                                           workspace),
+                               .store = set_up_store(queue_, plan_.mainloop, turned.output, turned.alpha),
                                .route = gathering_,
                                .gathers_a = !plan_.transposed});
   }

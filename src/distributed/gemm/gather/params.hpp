@@ -22,55 +22,55 @@ namespace tileweft::detail::distributed {
 struct Gathering {
   static constexpr std::string_view kernel = "gather_couriers";
 
-  struct Parcel {
+  struct Chunk {
     int batch;
     int distance;
-    int chunk;
+    int row_block;
   };
 
-  RelayParams relay = {};
+  TransferParams transfer = {};
   Matrix whole;
   comm::Split<int> split;
   bool splits_k;
   bool pulls;
   int chunk_rows = 1;
-  int chunks = 0;  ///< In the longest shard. A shorter one's last may be empty.
+  int row_blocks = 0;  ///< In the longest shard. A shorter one's last may be empty.
 
   /// A shard that is pulled is sent once for all.
-  [[nodiscard]] constexpr int distances(Leg leg) const {
-    return leg == Leg::send && pulls ? 1 : relay.call.world.size - 1;
+  [[nodiscard]] constexpr int distances(Phase phase) const {
+    return phase == Phase::send && pulls ? 1 : transfer.call.world.size - 1;
   }
 
-  [[nodiscard]] constexpr Parcel parcel(Leg leg, int number) const {
-    const int inner = splits_k ? distances(leg) : chunks;
-    const int outer = splits_k ? chunks : distances(leg);
+  [[nodiscard]] constexpr Chunk chunk(Phase phase, int number) const {
+    const int inner = splits_k ? distances(phase) : row_blocks;
+    const int outer = splits_k ? row_blocks : distances(phase);
     const int fast = number % inner;
     const int slow = number / inner % outer;
     return {number / inner / outer, (splits_k ? fast : slow) + 1, splits_k ? slow : fast};
   }
 
   /// The inverse.
-  [[nodiscard]] constexpr int number(Leg leg, Parcel parcel) const {
-    const int place = distances(leg) == 1 ? 0 : parcel.distance - 1;
-    return parcel.batch * chunks * distances(leg) +
-           (splits_k ? parcel.chunk * distances(leg) + place : place * chunks + parcel.chunk);
+  [[nodiscard]] constexpr int number(Phase phase, Chunk chunk) const {
+    const int place = distances(phase) == 1 ? 0 : chunk.distance - 1;
+    return chunk.batch * row_blocks * distances(phase) +
+           (splits_k ? chunk.row_block * distances(phase) + place : place * row_blocks + chunk.row_block);
   }
 
   /// What a parcel holds of `owner`'s shard.
-  [[nodiscard]] constexpr comm::Rectangle contents(Parcel parcel, int owner) const {
+  [[nodiscard]] constexpr comm::Rectangle contents(Chunk chunk, int owner) const {
     const int begin = split.begin(owner);
     const int size = split.end(owner) - begin;
-    const int first = parcel.chunk * chunk_rows;
+    const int first = chunk.row_block * chunk_rows;
     const int rows = std::min(int{chunk_rows}, (splits_k ? static_cast<int>(whole.rows) : size) - first);
-    return splits_k ? comm::Rectangle{parcel.batch, first, begin, rows, size}
-                    : comm::Rectangle{parcel.batch, begin + first, 0, rows, static_cast<int>(whole.columns)};
+    return splits_k ? comm::Rectangle{chunk.batch, first, begin, rows, size}
+                    : comm::Rectangle{chunk.batch, begin + first, 0, rows, static_cast<int>(whole.columns)};
   }
 };
 
 struct GatherParams {
   static constexpr std::string_view name = "gather_gemm";
 
-  LoopParams loop;
+  MainloopParams mainloop;
   StoreParams store;
   Gathering route;
   bool gathers_a;  ///< Whether the gathered operand is the loop's A or its B.

@@ -9,60 +9,60 @@
 namespace tileweft::detail::distributed {
 
 /// A warp that carries the parcels of a `Delivery`.
-struct ScatterCourier {
+struct ScatterCommWarp {
   using Task = Delivery::Task;
 
   const Delivery& route;
-  const Relay& relay;
+  const Transfer& transfer;
   Stopwatch& stopwatch;
   bool met;
 
-  TILEWEFT_DEVICE void carry(Leg leg, int parcel) const {
-    const comm::Rectangle area = contents(parcel);
-    const bool sums = leg == Leg::receive && route.task <= Task::sum_all;
-    if (sums && route.task == Task::sum_shard && route.share_of(world().rank, parcel, area).rows == 0) return;
-    bool is_valid = met && await(leg, parcel, area);
+  TILEWEFT_DEVICE void carry(Phase phase, int chunk) const {
+    const comm::Rectangle area = contents(chunk);
+    const bool sums = phase == Phase::receive && route.task <= Task::sum_all;
+    if (sums && route.task == Task::sum_shard && route.share_of(world().rank, chunk, area).rows == 0) return;
+    bool is_valid = met && await(phase, chunk, area);
     stopwatch.lap(comm::Activity::wait, area.row, area.column);
-    if (leg == Leg::send) {
-      if (is_valid) send(parcel, area);
+    if (phase == Phase::send) {
+      if (is_valid) send(chunk, area);
     } else {
       TILEWEFT_NO_UNROLL
       for (bool is_due = true; is_due; is_valid = is_valid && !is_due) {
-        deliver(sums, parcel, is_valid);
-        is_due = is_valid && !relay.is_healthy();
+        deliver(sums, chunk, is_valid);
+        is_due = is_valid && !transfer.is_healthy();
       }
     }
-    if (is_valid && (leg == Leg::send || (sums && route.task == Task::sum_part)))
-      relay.report_parcel(leg, parcel, true);
+    if (is_valid && (phase == Phase::send || (sums && route.task == Task::sum_part)))
+      transfer.report_chunk(phase, chunk, true);
     const comm::Activity taking = sums ? comm::Activity::sum : comm::Activity::receive;
-    const comm::Rectangle carried = contents(parcel);
-    stopwatch.lap(leg == Leg::send ? comm::Activity::send : taking, carried.row, carried.column);
+    const comm::Rectangle carried = contents(chunk);
+    stopwatch.lap(phase == Phase::send ? comm::Activity::send : taking, carried.row, carried.column);
   }
 
-  [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return route.relay.call.world; }
+  [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return route.transfer.call.world; }
 
   /// Worked out anew each time, to leave the registers to the loads.
-  [[nodiscard]] TILEWEFT_DEVICE comm::Rectangle contents(int parcel) const {
-    return route.contents(ptx::opaque(parcel));
-  }
+  [[nodiscard]] TILEWEFT_DEVICE comm::Rectangle contents(int chunk) const { return route.contents(ptx::opaque(chunk)); }
 
   /// Waits for the leg before, or for the tile.
-  [[nodiscard]] TILEWEFT_DEVICE bool await(Leg leg, int parcel, const comm::Rectangle& area) const {
+  [[nodiscard]] TILEWEFT_DEVICE bool await(Phase phase, int chunk, const comm::Rectangle& area) const {
     const int own = world().rank;
-    return Relay::await_all(leg == Leg::send ? own : 0, leg == Leg::send ? own + 1 : world().size, [&](int rank) {
-      if (leg == Leg::collect || (rank != own && route.relay.parcels[0] > 0))
-        return relay.await_parcel(rank, leg == Leg::collect ? Leg::receive : Leg::send, parcel);
-      if (route.clusters == 0) return true;
-      const int cell =
-          route.cells_of(rank).number({area.batch, area.row / wide_cell_side, area.column / route.tile_columns});
-      const int block = cell % route.clusters * wide_tiling.down + area.row % wide_cell_side / Hopper::rows;
-      return relay.await(rank, block, cell / route.clusters);
-    });
+    return Transfer::await_all(
+        phase == Phase::send ? own : 0, phase == Phase::send ? own + 1 : world().size, [&](int rank) {
+          if (phase == Phase::collect || (rank != own && route.transfer.chunks[0] > 0))
+            return transfer.await_chunk(rank, phase == Phase::collect ? Phase::receive : Phase::send, chunk);
+          if (route.clusters == 0) return true;
+          const int cluster_tile = route.tile_order_of(rank).number(
+              {area.batch, area.row / wide_cluster_side, area.column / route.tile_columns});
+          const int block =
+              cluster_tile % route.clusters * wide_tiling.down + area.row % wide_cluster_side / Hopper::rows;
+          return transfer.await(rank, block, cluster_tile / route.clusters);
+        });
   }
 
   /// Copies this rank's term to every other heap, or else to its own, less the rows that no other rank will pull.
-  TILEWEFT_DEVICE void send(int parcel, const comm::Rectangle& area) const {
-    const comm::Rectangle kept = route.share_of(world().rank, parcel, area);
+  TILEWEFT_DEVICE void send(int chunk, const comm::Rectangle& area) const {
+    const comm::Rectangle kept = route.share_of(world().rank, chunk, area);
     const bool keeps_rows = route.task <= Task::sum_part;
     const int copies = route.pushes ? world().size - 1 : 1 + static_cast<int>(keeps_rows);
     TILEWEFT_NO_UNROLL
@@ -72,9 +72,9 @@ struct ScatterCourier {
         part.row = copy == 0 ? area.row : kept.row + kept.rows;
         part.rows = (copy == 0 ? kept.row : area.row + area.rows) - part.row;
       }
-      std::byte* const heap =
-          route.pushes ? route.relay.heap_of((world().rank + copy + 1) % world().size) + world().rank * route.slot_bytes
-                       : route.slot.data;
+      std::byte* const heap = route.pushes ? route.transfer.heap_of((world().rank + copy + 1) % world().size) +
+                                                 world().rank * route.slot_bytes
+                                           : route.slot.data;
       const std::int64_t offset = offset_of(part.batch, part.row, part.column);
       warp::copy({heap + offset, pitch_of(route.slot), route.own + offset, pitch_of(route.slot), part.rows,
                   std::int64_t{round_up(part.columns, 8)} * size_of(route.slot.dtype)});
@@ -82,15 +82,15 @@ struct ScatterCourier {
   }
 
   /// Puts in the output the sum of this rank's share, or else the shares of the others.
-  TILEWEFT_DEVICE void deliver(bool sums, int parcel, bool is_valid) const {
+  TILEWEFT_DEVICE void deliver(bool sums, int chunk, bool is_valid) const {
     const Output& output = route.output;
     if (!sums && route.task == Task::sum_part && route.sums_plainly && is_valid && route.slot.columns % 8 == 0)
-      return collect_plainly(parcel);
+      return collect_plainly(chunk);
     const int shares = sums || route.task == Task::copy_total ? 1 : world().size;
     TILEWEFT_NO_UNROLL
     for (int distance = !sums && route.task == Task::sum_part ? 1 : 0; distance < shares; ++distance) {
       const int rank = (world().rank + distance) % world().size;
-      const comm::Rectangle share = route.share_of(rank, parcel, contents(parcel));
+      const comm::Rectangle share = route.share_of(rank, chunk, contents(chunk));
       if (share.rows <= 0 || share.columns <= 0) continue;
       const int shift = route.task == Task::join ? route.split.begin(rank) : 0;
       const bool is_aligned =
@@ -110,12 +110,12 @@ struct ScatterCourier {
 
   /// All the others' shares as one run of rows, of which each lane finds one at a time. Setting up a copy for each
   /// share would take seven times the wide multiplications on 8 ranks.
-  TILEWEFT_DEVICE void collect_plainly(int parcel) const {
+  TILEWEFT_DEVICE void collect_plainly(int chunk) const {
     const int lane = ptx::lane_index();
     const int ranks = world().size;
-    const comm::Rectangle area = contents(parcel);
+    const comm::Rectangle area = contents(chunk);
     const comm::Split parts(area.rows, ranks);
-    const int own = (world().rank + parcel) % ranks;
+    const int own = (world().rank + chunk) % ranks;
     const int own_rows = parts.end(own) - parts.begin(own);
     const int rows = area.rows - own_rows;
     const std::byte* from = nullptr;

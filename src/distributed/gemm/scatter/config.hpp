@@ -10,62 +10,62 @@ namespace tileweft::detail::distributed {
 /// Consumers store each finished tile in this rank's term, or in other ranks' heaps. One spare warp reports the tiles.
 /// The other two may carry parcels, as the consumers do once they have no more tiles.
 template <Tier T>
-struct Scatter : LocalPattern {
+struct Scatter : LocalConfig {
   using Params = ScatterParams;
-  using Epilogue = Params::Epilogue;
+  using Destination = Params::Destination;
   static constexpr std::string_view name = Params::name;
-  static constexpr bool has_couriers = true;
+  static constexpr bool has_comm_warps = true;
   static constexpr bool halves = false;
   static constexpr bool idle_clusters = true;
   static constexpr int producer_registers = 120;
   static constexpr int consumer_registers = 192;
 
   using Shared = Handover;
-  using Sink = ScatterSink<T>;
+  using Epilogue = ScatterEpilogue<T>;
 
-  struct Courier : LocalPattern::Courier {
+  struct CommWarp : LocalConfig::CommWarp {
     TILEWEFT_DEVICE static void open(const Params& params, Shared& shared) {
       ptx::init(shared.may_write, 1);
       ptx::init(shared.written, Hopper::consumer_warps);
-      if (!params.route.relay.runs_beside) return;
+      if (!params.route.transfer.runs_beside) return;
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
     }
 
     TILEWEFT_DEVICE static void run(const Params& params, Shared& shared, int warp) {
       if (warp == 0) return report_tiles(params, shared);
-      if constexpr (T == Tier::sm90) carry_parcels<ScatterCourier>(params.route, leg_of_spare(params, warp));
+      if constexpr (T == Tier::sm90) carry_chunks<ScatterCommWarp>(params.route, phase_of_spare(params, warp));
     }
 
     TILEWEFT_DEVICE static void assist(const Params& params, Shared& /*shared*/) {
-      const RelayParams& relay = params.route.relay;
+      const TransferParams& transfer = params.route.transfer;
       const int warp = ptx::thread_index() / warp_size;
-      int leg =
-          cluster_of<T>(params.loop) >= params.loop.schedule.clusters ? relay.leg_in_turn(warp) : relay.assisted_leg;
+      int phase = cluster_of<T>(params.mainloop) >= params.mainloop.schedule.clusters ? transfer.phase_in_turn(warp)
+                                                                                      : transfer.assisted_phase;
       if (T != Tier::sm90 && warp < warps_per_warpgroup)
-        leg = warp < 2 ? int{leg_count} : leg_of_spare(params, warp - 1);
-      carry_parcels<ScatterCourier>(params.route, leg);
+        phase = warp < 2 ? int{phase_count} : phase_of_spare(params, warp - 1);
+      carry_chunks<ScatterCommWarp>(params.route, phase);
     }
 
-    TILEWEFT_DEVICE static void close(const Params& params) { Relay::close(params.route.relay); }
+    TILEWEFT_DEVICE static void close(const Params& params) { Transfer::close(params.route.transfer); }
   };
 
-  TILEWEFT_DEVICE static int leg_of_spare(const Params& params, int warp) {
-    return params.route.relay.leg_of_spare((warp - 1) * ptx::block_count() + ptx::block_index());
+  TILEWEFT_DEVICE static int phase_of_spare(const Params& params, int warp) {
+    return params.route.transfer.phase_of_spare((warp - 1) * ptx::block_count() + ptx::block_index());
   }
 
   /// A release at system scope waits for the stores before it to land. Here that holds up no consumer.
   TILEWEFT_DEVICE static void report_tiles(const Params& params, Shared& shared) {
-    const Relay relay(params.route.relay);
-    if (ptx::block_index() == 0) relay.announce();
-    const bool may_send = params.epilogue == Epilogue::keeps ? relay.is_healthy() : relay.meet();
+    const Transfer transfer(params.route.transfer);
+    if (ptx::block_index() == 0) transfer.announce();
+    const bool may_send = params.destination == Destination::keeps ? transfer.is_healthy() : transfer.meet();
     if (ptx::lane_index() == 0) shared.may_send = may_send;
     int step = 0;
-    for (Scheduler tiles = tiles_of<T, idle_clusters>(params.loop); tiles != Scheduler::end(); ++tiles, ++step) {
+    for (Scheduler tiles = tiles_of<T, idle_clusters>(params.mainloop); tiles != Scheduler::end(); ++tiles, ++step) {
       if (ptx::lane_index() == 0) ptx::arrive(shared.may_write);
       ptx::wait(shared.written, step % 2);
       ptx::sync_warp();
-      if (may_send) relay.report_to_all(ptx::block_index(), step);
+      if (may_send) transfer.report_to_all(ptx::block_index(), step);
     }
   }
 };

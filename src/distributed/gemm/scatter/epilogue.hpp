@@ -15,11 +15,11 @@ struct Handover {
 
 /// Starts a warp's slabs on their journey.
 ///
-/// On Hopper, a 16-bit slab leaves during the next tile's first steps, as with a `HoldingSink`. The couriers need the
-/// registers that half of it would take, so that half waits in the strips. A step makes only one pass: with a whole
-/// strip in each, the tensor cores would idle for 2,000 cycles a tile.
+/// On Hopper, a 16-bit slab leaves during the next tile's first steps, as with a `DeferredStoreEpilogue`. The couriers
+/// need the registers that half of it would take, so that half waits in the strips. A step makes only one pass: with a
+/// whole strip in each, the tensor cores would idle for 2,000 cycles a tile.
 template <Tier T>
-class ScatterSink {
+class ScatterEpilogue {
   static constexpr int strip_columns = line_bytes / 2;
   static constexpr int strips = wide_tiling.columns / strip_columns;
   static constexpr int buffers = std::tuple_size_v<StripPair>;
@@ -29,30 +29,30 @@ class ScatterSink {
   /// The first finds the targets.
   static constexpr int storing_steps(int /*columns*/) { return 1 + strips * passes; }
 
-  template <class LoopShared>
-  TILEWEFT_DEVICE ScatterSink(const ScatterParams& params, LoopShared& shared, int warp)
+  template <class KernelShared>
+  TILEWEFT_DEVICE ScatterEpilogue(const ScatterParams& params, KernelShared& shared, int warp)
       : params_(params),
-        handover_(shared.pattern),
+        handover_(shared.config),
         strips_(shared.strips[warp]),
-        stopwatch_(params.route.relay.trace) {}
+        stopwatch_(params.route.transfer.trace) {}
 
   template <int Columns>
-  TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
+  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
     if (row == tile.row) stopwatch_.lap(comm::Activity::compute, row, tile.column);
-    columns_ = slab.finish(params_.term, params_.alpha, tile, row);
+    columns_ = accumulator.finish(params_.term, params_.alpha, tile, row);
     corner_ = {tile.column, row, tile.batch};
     // These tell the compiler that the last slab's registers are free.
     held_ = {};
     targets_ = {};
     const DType dtype = params_.term.matrix.dtype;
     if (T != Tier::sm90 || size_of(dtype) > 2) {
-      send(slab, T == Tier::sm90 ? DType::f32 : dtype);
+      send(accumulator, T == Tier::sm90 ? DType::f32 : dtype);
     } else if (dtype == DType::f16) {
-      hold<Half::f16>(slab);
+      hold<Half::f16>(accumulator);
     } else {
-      hold<Half::bf16>(slab);
+      hold<Half::bf16>(accumulator);
     }
-    const bool keeps = params_.epilogue == ScatterParams::Epilogue::keeps;
+    const bool keeps = params_.destination == ScatterParams::Destination::keeps;
     if (row == tile.row) stopwatch_.lap(keeps ? comm::Activity::store : comm::Activity::send, row, tile.column);
   }
 
@@ -98,11 +98,11 @@ class ScatterSink {
   }
 
   template <Half Type, int Columns>
-  TILEWEFT_DEVICE void hold(const Slab<Columns>& slab) {
+  TILEWEFT_DEVICE void hold(const Accumulator<Columns>& accumulator) {
     is_holding_ = true;
     TILEWEFT_UNROLL
     for (int square = 0; square < Columns / 16; ++square) {
-      const Fragment fragment = slab.template square<Type>(square);
+      const Fragment fragment = accumulator.template square<Type>(square);
       if (square < 4 * buffers) {
         put_square(strips_[square / 4], square % 4, fragment, ScatterTargets::lane());
       } else {
@@ -113,9 +113,9 @@ class ScatterSink {
 
   /// All of it, at once.
   template <int Columns>
-  TILEWEFT_DEVICE void send(const Slab<Columns>& slab, DType dtype) {
+  TILEWEFT_DEVICE void send(const Accumulator<Columns>& accumulator, DType dtype) {
     begin(size_of(dtype));
-    slab.emit(
+    accumulator.emit(
         dtype, columns_, [&]() -> Strip& { return strips_[0]; },
         [&](Strip& strip, int column, int /*width*/) { store<passes>(strip, 0, column, size_of(dtype)); },
         ScatterTargets::lane());

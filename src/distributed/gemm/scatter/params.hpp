@@ -24,7 +24,7 @@ struct Delivery {
     join,        ///< They are the output's columns.
   };
 
-  RelayParams relay = {};
+  TransferParams transfer = {};
   Task task;
   bool pushes = false;
   int rows;
@@ -37,10 +37,10 @@ struct Delivery {
   bool lanes_go_down = false;  ///< Whether that is column-major.
   bool sums_plainly = false;   ///< Whether it has aligned rows of the terms' 16-bit type, and no addends.
 
-  TileOrder parcels = {};
-  int parcel_rows = 0;  ///< A power of two, up to a tile's.
+  TileOrder chunks = {};
+  int chunk_rows = 0;  ///< A power of two, up to a tile's.
   int tile_columns = wide_tiling.columns;
-  TileOrder cells = {};
+  TileOrder cluster_tiles = {};
   int clusters = 0;  ///< That compute. It is 0 if the products are complete before the couriers start.
 
   /// Whether a term's rows go each to its owner alone. A slot then holds one shard.
@@ -48,27 +48,27 @@ struct Delivery {
 
   /// The order in which `rank` computes its cells. To push to owners, it starts each panel just after its own rows and
   /// ends on them, so that no two ranks send to the same peer at once.
-  [[nodiscard]] constexpr TileOrder cells_of(int rank) const {
-    TileOrder order = cells;
-    if (pushes_to_owners()) order.along.start_from(split.end(rank), wide_cell_side);
+  [[nodiscard]] constexpr TileOrder tile_order_of(int rank) const {
+    TileOrder order = cluster_tiles;
+    if (pushes_to_owners()) order.along.start_from(split.end(rank), wide_cluster_side);
     return order;
   }
 
   [[nodiscard]] constexpr std::byte* term_of(int rank) const {
-    if (rank == relay.call.world.rank) return own;
-    return pushes ? slot.data + rank * slot_bytes : relay.heap_of(rank);
+    if (rank == transfer.call.world.rank) return own;
+    return pushes ? slot.data + rank * slot_bytes : transfer.heap_of(rank);
   }
 
-  [[nodiscard]] constexpr comm::Rectangle contents(int parcel) const {
-    const Cell cell = parcels.cell(parcel);
-    const int row = cell.row * parcel_rows;
-    const int column = cell.column * tile_columns;
-    return {cell.batch, row, column, std::min(int{parcel_rows}, rows - row),
+  [[nodiscard]] constexpr comm::Rectangle contents(int chunk) const {
+    const ClusterTile cluster_tile = chunks.cluster_tile(chunk);
+    const int row = cluster_tile.row * chunk_rows;
+    const int column = cluster_tile.column * tile_columns;
+    return {cluster_tile.batch, row, column, std::min(int{chunk_rows}, rows - row),
             std::min(int{tile_columns}, static_cast<int>(slot.columns) - column)};
   }
 
   /// What `rank` sums of a parcel with those contents, or has computed of it. That may be nothing.
-  [[nodiscard]] constexpr comm::Rectangle share_of(int rank, int parcel, comm::Rectangle area) const {
+  [[nodiscard]] constexpr comm::Rectangle share_of(int rank, int chunk, comm::Rectangle area) const {
     if (task == Task::sum_shard) {
       const int end = area.row + area.rows;
       const int first = std::min(std::max(area.row, split.begin(rank)), int{end});
@@ -76,8 +76,8 @@ struct Delivery {
       area.row = first;
     } else if (task == Task::sum_part) {
       // The parts go round, so that every rank has work even if a parcel has few rows.
-      const int ranks = relay.call.world.size;
-      const Range part = comm::Split(area.rows, ranks).range((rank + parcel) % ranks);
+      const int ranks = transfer.call.world.size;
+      const Range part = comm::Split(area.rows, ranks).range((rank + chunk) % ranks);
       area.row += static_cast<int>(part.begin);
       area.rows = static_cast<int>(part.size());
     } else if (task == Task::join) {
@@ -93,12 +93,12 @@ struct ScatterParams {
   static constexpr int narrow_columns = 192;
 
   /// Where the epilogue stores a tile.
-  enum class Epilogue : std::uint8_t { keeps, pushes_to_owners, pushes_to_all, adds_to_all };
+  enum class Destination : std::uint8_t { keeps, pushes_to_owners, pushes_to_all, adds_to_all };
 
-  LoopParams loop;
+  MainloopParams mainloop;
   float alpha;
   Output term;  ///< At the route's `own`, with any addends that come before the journey.
-  Epilogue epilogue;
+  Destination destination;
   Delivery route;
 };
 

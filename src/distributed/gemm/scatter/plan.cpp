@@ -29,7 +29,7 @@ DeliveryPlan::DeliveryPlan(const Arguments& arguments, comm::WorldState& world, 
   const Matrix computed =
       problem.operation == Operation::gemm_all_scatter ? comm::column_slot(product, world.size) : product;
   route_ =
-      choose_route(arguments, world, problem.operation, strategy_, !problem.loop_type || is_small(computed, queue));
+      choose_route(arguments, world, problem.operation, strategy_, !problem.operand_type || is_small(computed, queue));
   if (route_ == Route::fused && product.empty()) route_ = Route::apart;
   choose_task();
   if (route_ < Route::apart) return;
@@ -60,25 +60,25 @@ void DeliveryPlan::choose_task() {
 
 void DeliveryPlan::choose_shape() {
   const Matrix term = task_ == Task::join ? slot() : problem_.product;
-  const int warps = queue_.processors * CourierKernel::warps;
+  const int warps = queue_.processors * CommKernel::warps;
   // So that a warp fills the sectors of a turned output.
   int least_rows = problem_.is_turned ? 16 : 1;
   if (route_ == Route::fused) {
     const auto padded = [&](int tile) { return round_up(term.columns, tile); };
     tile_columns_ = fused_tiling(queue_.tier()).columns;
-    if (queue_.tier() == Tier::sm90 && size_of(problem_.loop_type.value_or(DType::f32)) == 2 &&
+    if (queue_.tier() == Tier::sm90 && size_of(problem_.operand_type.value_or(DType::f32)) == 2 &&
         100 * padded(ScatterParams::narrow_columns) < 92 * padded(tile_columns_))
       tile_columns_ = ScatterParams::narrow_columns;
     clusters_ = wide_clusters(queue_.processors);
     const bool sets_aside = strategy_ == Strategy::specialized || strategy_ == Strategy::producer_consumer;
-    if (sets_aside && clusters_ > 1) courier_clusters_ = std::max(clusters_ / 16, 1);
-    clusters_ -= courier_clusters_;
+    if (sets_aside && clusters_ > 1) comm_clusters_ = std::max(clusters_ / 16, 1);
+    clusters_ -= comm_clusters_;
     least_rows = Hopper::warp_rows;
   }
   const std::int64_t row_pieces = term.batches * term.rows * ceil_div(term.columns, tile_columns_);
   // Each parcel costs the GEMM some cycles, but on a slow link the last ones take long to land.
-  parcel_rows_ = world_.link == Link::direct ? Hopper::rows : Hopper::rows / 2;
-  while (parcel_rows_ > least_rows && row_pieces < std::int64_t{parcel_rows_} * warps) parcel_rows_ /= 2;
+  chunk_rows_ = world_.link == Link::direct ? Hopper::rows : Hopper::rows / 2;
+  while (chunk_rows_ > least_rows && row_pieces < std::int64_t{chunk_rows_} * warps) chunk_rows_ /= 2;
 }
 
 Matrix DeliveryPlan::slot() const {
@@ -102,11 +102,11 @@ Schedule DeliveryPlan::schedule(std::int64_t depth) const {
   const Matrix& product = problem_.product;
   // A product that is only a little wider than a square of clusters is better as one panel than as two.
   const auto across = static_cast<int>(ceil_div(slot().columns, tile_columns_));
-  const Panels panels{.of_rows = false,
-                      .width = across <= 1.5 * std::sqrt(clusters_) ? across : even_panel_width(clusters_, -1)};
+  const SwizzleGroups swizzle_groups{
+      .of_rows = false, .width = across <= 1.5 * std::sqrt(clusters_) ? across : even_swizzle_width(clusters_, -1)};
   Schedule schedule = plan_schedule({.columns = tile_columns_, .down = wide_tiling.down}, product.batches, product.rows,
-                                    slot().columns, depth, panels, clusters_);
-  schedule.halved_cells = 0;
+                                    slot().columns, depth, swizzle_groups, clusters_);
+  schedule.halved_tiles = 0;
   return schedule;
 }
 
@@ -132,23 +132,24 @@ Delivery DeliveryPlan::set_up(const comm::Exchange& exchange, std::byte* own) co
                     .lanes_go_down = output.matrix.is_column_major(),
                     .sums_plainly = output.aligned && output.addend_count == 0 &&
                                     output.matrix.dtype == product.dtype && size_of(product.dtype) == 2,
-                    .parcel_rows = parcel_rows_,
+                    .chunk_rows = chunk_rows_,
                     .tile_columns = tile_columns_,
                     .clusters = clusters_};
   if (!product.empty()) {
-    if (route_ == Route::fused) delivery.cells = schedule(0).order;
+    if (route_ == Route::fused) delivery.cluster_tiles = schedule(0).order;
     // Parcels are numbered as their tiles are finished.
     const auto tiles_across = static_cast<int>(ceil_div(delivery.slot.columns, tile_columns_));
-    delivery.parcels = {.batches = static_cast<int>(product.batches),
-                        .across = {tiles_across},
-                        .along = {ceil_div(delivery.rows, parcel_rows_)},
-                        .rows_across = false,
-                        .panel_width = route_ == Route::fused ? delivery.cells.panel_width : Divisor(tiles_across)};
+    delivery.chunks = {
+        .batches = static_cast<int>(product.batches),
+        .across = {tiles_across},
+        .along = {ceil_div(delivery.rows, chunk_rows_)},
+        .rows_across = false,
+        .swizzle_width = route_ == Route::fused ? delivery.cluster_tiles.swizzle_width : Divisor(tiles_across)};
   }
-  const int count = delivery.parcels.count();
+  const int count = delivery.chunks.count();
   const bool sends = term_at_ || (pushes_ && strategy_ != Strategy::fused);
-  delivery.relay.parcels = {sends ? count : 0, count, task_ == Task::sum_part ? count : 0};
-  open_relay(delivery.relay, world_, exchange, ceil_div(delivery.cells.count(), std::max(clusters_, 1)));
+  delivery.transfer.chunks = {sends ? count : 0, count, task_ == Task::sum_part ? count : 0};
+  open_transfer(delivery.transfer, world_, exchange, ceil_div(delivery.cluster_tiles.count(), std::max(clusters_, 1)));
   return delivery;
 }
 
@@ -158,7 +159,7 @@ void DeliveryPlan::run(const WorkspaceLayout& layout, Workspace given, const Mak
       world_, problem_.operation, queue_,
       {static_cast<int>(route_), static_cast<int>(strategy_), problem_.is_turned ? 1 : 0,
        static_cast<int>(product.dtype), static_cast<int>(problem_.output.matrix.dtype), product.batches, product.rows,
-       product.columns, tile_columns_, parcel_rows_, clusters_});
+       product.columns, tile_columns_, chunk_rows_, clusters_});
   std::byte* own = stage(exchange);
   const Memory workspace = claim_workspace(name_of(problem_.operation), layout, given, queue_);
   if (term_at_) own = workspace.get() + *term_at_;
@@ -171,43 +172,43 @@ void DeliveryPlan::run(const WorkspaceLayout& layout, Workspace given, const Mak
   if (route_ == Route::unfused) finish_unfused(exchange, term_at(own).matrix);
   if (route_ == Route::apart) {
     Delivery delivery = set_up(exchange, own);
-    const Grid grid = courier_grid(delivery.relay, queue_);
-    delivery.relay.blocks = grid.blocks;
-    queue_.launch(CourierKernel::name(Delivery::kernel, queue_.tier()), grid, delivery);
+    const Grid grid = comm_grid(delivery.transfer, queue_);
+    delivery.transfer.blocks = grid.blocks;
+    queue_.launch(CommKernel::name(Delivery::kernel, queue_.tier()), grid, delivery);
   }
   exchange.end();
 }
 
 void DeliveryPlan::run_fused(Delivery delivery, std::byte* workspace, const Maker& maker) const {
-  using Epilogue = ScatterParams::Epilogue;
+  using Destination = ScatterParams::Destination;
   constexpr int cluster_blocks = wide_tiling.cluster_blocks();
-  RelayParams& relay = delivery.relay;
-  relay.blocks = (clusters_ + courier_clusters_) * cluster_blocks;
+  TransferParams& transfer = delivery.transfer;
+  transfer.blocks = (clusters_ + comm_clusters_) * cluster_blocks;
   // Without dependent launches, the couriers' blocks are part of the GEMM's grid, as for `specialized`.
-  relay.runs_beside = strategy_ == Strategy::producer_consumer && courier_clusters_ > 0 && queue_.tier() == Tier::sm90;
-  if (courier_clusters_ == 0) {
+  transfer.runs_beside = strategy_ == Strategy::producer_consumer && comm_clusters_ > 0 && queue_.tier() == Tier::sm90;
+  if (comm_clusters_ == 0) {
     const Receiving summing = task_ == Task::sum_shard ? Receiving::sums_shard : Receiving::sums;
-    employ_spare_warps(relay, world_, relay.blocks * (Hopper::courier_warps - 1),
+    employ_spare_warps(transfer, world_, transfer.blocks * (Hopper::comm_warps - 1),
                        task_ == Task::join ? Receiving::copies : summing);
-  } else if (!relay.runs_beside && world_.link == Link::direct) {
-    relay.assisted_leg = relay.first_leg();
+  } else if (!transfer.runs_beside && world_.link == Link::direct) {
+    transfer.assisted_phase = transfer.first_phase();
   }
 
   ScatterParams params{
-      .loop = {}, .alpha = 1, .term = term_at(delivery.own), .epilogue = Epilogue::keeps, .route = delivery};
+      .mainloop = {}, .alpha = 1, .term = term_at(delivery.own), .destination = Destination::keeps, .route = delivery};
   if (strategy_ == Strategy::fused)
-    params.epilogue = task_ == Task::join ? Epilogue::pushes_to_all : Epilogue::pushes_to_owners;
+    params.destination = task_ == Task::join ? Destination::pushes_to_all : Destination::pushes_to_owners;
   if (strategy_ == Strategy::atomic) {
-    params.epilogue = Epilogue::adds_to_all;
+    params.destination = Destination::adds_to_all;
     driver::fill(queue_.device.index, delivery.own, std::byte{0}, delivery.slot_bytes, queue_.stream);
   }
-  maker.fused(params, {relay.runs_beside ? clusters_ * cluster_blocks : relay.blocks, cluster_blocks}, workspace);
-  if (!relay.runs_beside) return;
+  maker.fused(params, {transfer.runs_beside ? clusters_ * cluster_blocks : transfer.blocks, cluster_blocks}, workspace);
+  if (!transfer.runs_beside) return;
   // The two kernels together fit this rank's SMs, so the early start can take no other rank's.
   Queue beside = queue_;
   beside.allows_dependents = true;
-  beside.launch(CourierKernel::name(Delivery::kernel, Tier::sm90),
-                {courier_clusters_ * cluster_blocks, cluster_blocks, true}, delivery);
+  beside.launch(CommKernel::name(Delivery::kernel, Tier::sm90), {comm_clusters_ * cluster_blocks, cluster_blocks, true},
+                delivery);
 }
 
 void DeliveryPlan::finish_unfused(const comm::Exchange& exchange, const Matrix& term) const {

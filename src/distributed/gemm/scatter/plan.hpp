@@ -21,7 +21,7 @@ struct DeliveryProblem {
   Matrix joined = {};      ///< For an all-scatter, the result of which that is some columns.
   bool is_turned = false;  ///< Whether the caller's problem is the transpose.
   /// The type of the operands, if the GEMM loop can multiply them.
-  std::optional<DType> loop_type = std::nullopt;
+  std::optional<DType> operand_type = std::nullopt;
 };
 
 /// The type in which the terms of a sum travel.
@@ -69,9 +69,9 @@ class DeliveryPlan {
   bool pushes_ = false;
   std::optional<std::size_t> term_at_;  ///< In the workspace, if the heap is too far for it.
   int tile_columns_ = wide_tiling.columns;
-  int parcel_rows_ = 1;
-  int clusters_ = 0;          ///< That compute, if the route is fused.
-  int courier_clusters_ = 0;  ///< That do not.
+  int chunk_rows_ = 1;
+  int clusters_ = 0;       ///< That compute, if the route is fused.
+  int comm_clusters_ = 0;  ///< That do not.
 };
 
 }  // namespace tileweft::detail::distributed

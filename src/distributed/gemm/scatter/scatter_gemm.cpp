@@ -77,7 +77,7 @@ class ScatterCall {
           Checked checked = check(arguments, state, a, b, d, options);
           arguments.workspace(launch.workspace);
           problem_ = checked.gemm;
-          checked.delivery.loop_type = a.dtype;
+          checked.delivery.operand_type = a.dtype;
           return DeliveryPlan(arguments, state, queue_, checked.delivery, workspace_);
         }()) {
     if (delivery_.route() != Route::fused) {
@@ -86,8 +86,8 @@ class ScatterCall {
     }
     // A rank with no columns of its own still reports as many tiles as the others.
     const Schedule schedule = delivery_.schedule(problem_.b.empty() ? 0 : depth_of(problem_.a));
-    plan_.loop = plan_loop(problem_.a, problem_.b, schedule, workspace_, schedule.tiling != wide_tiling);
-    plan_.kernel = plan_.loop.kernel(ScatterParams::name, queue_.tier());
+    plan_.mainloop = plan_mainloop(problem_.a, problem_.b, schedule, workspace_, schedule.tiling != wide_tiling);
+    plan_.kernel = plan_.mainloop.kernel(ScatterParams::name, queue_.tier());
   }
 
   [[nodiscard]] Needs needs() const { return {workspace_.bytes(), plan_.kernel}; }
@@ -97,8 +97,9 @@ class ScatterCall {
       dense::run_gemm(queue_, plan_, into(term), workspace);
     };
     const auto fused = [&](ScatterParams& params, const Grid& grid, std::byte* workspace) {
-      params.loop = set_up_loop(queue_, plan_.loop, problem_.a, problem_.b, params.term.matrix.dtype, workspace);
-      params.loop.schedule.order = params.route.cells_of(params.route.relay.call.world.rank);
+      params.mainloop =
+          set_up_mainloop(queue_, plan_.mainloop, problem_.a, problem_.b, params.term.matrix.dtype, workspace);
+      params.mainloop.schedule.order = params.route.tile_order_of(params.route.transfer.call.world.rank);
       params.alpha = problem_.alpha;
       queue_.launch(plan_.kernel, grid, params);
     };

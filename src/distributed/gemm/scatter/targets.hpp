@@ -11,7 +11,7 @@ namespace tileweft::detail::distributed {
 /// *passes* of four lines. The stores are ordinary ones, because a slab's rows may have several owners, and a link
 /// takes them from any GPU.
 class ScatterTargets {
-  using Epilogue = ScatterParams::Epilogue;
+  using Destination = ScatterParams::Destination;
   static constexpr int vectors = Strip::vectors_per_line;
   static constexpr int lines_at_once = warp_size / vectors;
 
@@ -38,9 +38,9 @@ class ScatterTargets {
     for (int pass = 0; pass < passes; ++pass, row += lines_at_once) {
       places_[pass] = row < route.rows ? place : nullptr;
       place = ptx::advance(place, lines_at_once * pitch);
-      if (params.epilogue != Epilogue::pushes_to_owners || row >= route.rows) continue;
+      if (params.destination != Destination::pushes_to_owners || row >= route.rows) continue;
       const int owner = route.split.owner(row);
-      places_[pass] += distance_to(route.relay, owner) - route.split.begin(owner) * pitch;
+      places_[pass] += distance_to(route.transfer, owner) - route.split.begin(owner) * pitch;
     }
   }
 
@@ -58,14 +58,14 @@ class ScatterTargets {
       }
     };
     const auto assign = [](Vector& to, const Vector& value) { to = value; };
-    if (params.epilogue < Epilogue::pushes_to_all) return for_each_vector(0, assign);
-    const WorldHandle& world = params.route.relay.call.world;
+    if (params.destination < Destination::pushes_to_all) return for_each_vector(0, assign);
+    const WorldHandle& world = params.route.transfer.call.world;
     TILEWEFT_NO_UNROLL
     for (int turn = world.rank; turn < world.rank + world.size; ++turn) {
-      const std::int64_t shift = distance_to(params.route.relay, turn < world.size ? turn : turn - world.size);
-      if (element_bytes == 2 || params.epilogue == Epilogue::pushes_to_all) {
+      const std::int64_t shift = distance_to(params.route.transfer, turn < world.size ? turn : turn - world.size);
+      if (element_bytes == 2 || params.destination == Destination::pushes_to_all) {
         for_each_vector(shift, assign);
-      } else if (params.loop.keeps_integers) {
+      } else if (params.mainloop.keeps_integers) {
         for_each_vector(shift, [](Vector& to, const Vector& value) { ptx::add_integers(to, value); });
       } else {
         for_each_vector(shift, [](Vector& to, const Vector& value) { ptx::add_floats(to, value); });
@@ -75,8 +75,8 @@ class ScatterTargets {
 
  private:
   /// From this rank's heap.
-  TILEWEFT_DEVICE static std::int64_t distance_to(const RelayParams& relay, int rank) {
-    return relay.heap_of(rank) - relay.call.world.own.heap;
+  TILEWEFT_DEVICE static std::int64_t distance_to(const TransferParams& transfer, int rank) {
+    return transfer.heap_of(rank) - transfer.call.world.own.heap;
   }
 
   int columns_ = 0;                          ///< From this lane's first on.

@@ -8,16 +8,16 @@ namespace tileweft::detail::dense {
 
 /// Its kernels are spread over several files, which compile in parallel.
 template <class Store>
-struct Dense : LocalPattern {
+struct Dense : LocalConfig {
   using Params = GemmParams;
   static constexpr std::string_view name = dense_name;
   static constexpr bool overlaps = true;
 
   struct Shared {};
 
-  struct Sink : Store {
-    template <class LoopShared>
-    TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int warp)
+  struct Epilogue : Store {
+    template <class KernelShared>
+    TILEWEFT_DEVICE Epilogue(const Params& params, KernelShared& shared, int warp)
         : Store(params.store, shared.strips[warp]) {}
   };
 };

@@ -5,13 +5,13 @@ namespace tileweft::detail::dense {
 namespace {
 
 /// Few tokens should take the tile's narrow side, which makes the output column-major.
-struct Portable : Dense<StoreSink<Tier::sm80>> {
-  struct Sink : Dense::Sink {
-    using Dense::Sink::Sink;
+struct Portable : Dense<StoreEpilogue<Tier::sm80>> {
+  struct Epilogue : Dense::Epilogue {
+    using Dense::Epilogue::Epilogue;
 
     template <int Columns>
-    TILEWEFT_DEVICE void write(Slab<Columns>& slab, const Tile& tile, int row) {
-      StoreSink::write<Columns == sideways_columns>(slab, tile, row);
+    TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
+      StoreEpilogue::write<Columns == sideways_columns>(accumulator, tile, row);
     }
   };
 };

@@ -5,7 +5,7 @@
 namespace tileweft::detail::dense {
 namespace {
 
-const KernelTable table = gemm_table<Dense<HoldingSink>, dense_forms>();
+const KernelTable table = gemm_table<Dense<DeferredStoreEpilogue>, dense_forms>();
 
 }  // namespace
 }  // namespace tileweft::detail::dense

@@ -4,7 +4,7 @@
 namespace tileweft::detail::dense {
 namespace {
 
-const KernelTable table = gemm_table<Dense<StoreSink<Tier::sm90>>, other_type_forms, DType::i8, DType::f32>();
+const KernelTable table = gemm_table<Dense<StoreEpilogue<Tier::sm90>>, other_type_forms, DType::i8, DType::f32>();
 
 }  // namespace
 }  // namespace tileweft::detail::dense

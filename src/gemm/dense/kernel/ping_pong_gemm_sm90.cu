@@ -4,7 +4,7 @@
 namespace tileweft::detail::dense {
 namespace {
 
-struct PingPong : Dense<StoreSink<Tier::sm90>> {
+struct PingPong : Dense<StoreEpilogue<Tier::sm90>> {
   static constexpr std::string_view name = ping_pong_name;
   static constexpr bool ping_pong = true;
 };

@@ -7,7 +7,7 @@ namespace tileweft::detail::dense {
 
 /// A cluster for each cell, which may split K.
 template <int Rows>
-struct Split : LocalPattern {
+struct Split : LocalConfig {
   using Params = GemmParams;
   static constexpr std::string_view name = split_name;
   static constexpr int rows = Rows;
@@ -15,17 +15,17 @@ struct Split : LocalPattern {
   static constexpr bool halves = false;
   static constexpr bool overlaps = true;
 
-  using Shared = ClusterSink<Rows>::Barriers;
+  using Shared = ClusterReduceEpilogue<Rows>::Barriers;
   template <int Columns>
-  using Inbox = ClusterSink<Rows>::template Inbox<Columns>;
+  using Inbox = ClusterReduceEpilogue<Rows>::template Inbox<Columns>;
 
-  struct Sink : ClusterSink<Rows> {
-    template <class LoopShared>
-    TILEWEFT_DEVICE Sink(const Params& params, LoopShared& shared, int warp)
-        : ClusterSink<Rows>(params.store, params.loop, shared, warp) {}
+  struct Epilogue : ClusterReduceEpilogue<Rows> {
+    template <class KernelShared>
+    TILEWEFT_DEVICE Epilogue(const Params& params, KernelShared& shared, int warp)
+        : ClusterReduceEpilogue<Rows>(params.store, params.mainloop, shared, warp) {}
   };
 
-  struct Courier : LocalPattern::Courier {
+  struct CommWarp : LocalConfig::CommWarp {
     TILEWEFT_DEVICE static void open(const Params& /*params*/, Shared& shared) {
       for (Mbarrier& received : shared) ptx::init(received, 1);
     }

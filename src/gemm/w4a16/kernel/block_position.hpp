@@ -7,22 +7,22 @@ namespace tileweft::detail::w4a16 {
 
 /// A block's part in the `Work`.
 template <W4Form Form>
-struct W4Seat {
+struct BlockPosition {
   int block;  ///< As `Work` counts them: the two of a pair have one number.
   int side;   ///< Which of a pair's two lines is its own.
 
   TILEWEFT_DEVICE static bool is_paired(const Work& work) { return Form.may_pair() && work.paired; }
 
-  TILEWEFT_DEVICE explicit W4Seat(const Work& work)
+  TILEWEFT_DEVICE explicit BlockPosition(const Work& work)
       : block(ptx::block_index() >> (is_paired(work) ? 1 : 0)), side(ptx::block_index() & (is_paired(work) ? 1 : 0)) {}
 
-  TILEWEFT_DEVICE static Pieces pieces(const Work& work) { return {work, W4Seat(work).block}; }
+  TILEWEFT_DEVICE static Pieces pieces(const Work& work) { return {work, BlockPosition(work).block}; }
 
   /// Of a tile, with the block's own line as the column.
-  TILEWEFT_DEVICE static Cell cell(const Work& work, int tile) {
-    Cell cell = work.order.cell(tile);
-    if (is_paired(work)) cell.column = 2 * cell.column + W4Seat(work).side;
-    return cell;
+  TILEWEFT_DEVICE static ClusterTile cluster_tile(const Work& work, int tile) {
+    ClusterTile cluster_tile = work.order.cluster_tile(tile);
+    if (is_paired(work)) cluster_tile.column = 2 * cluster_tile.column + BlockPosition(work).side;
+    return cluster_tile;
   }
 };
 

@@ -38,12 +38,12 @@ struct Shares {
 template <W4Form Form>
 class Combiner {
  public:
-  using Sums = SlabSums<Form.tokens>;
+  using Sums = WarpAccumulator<Form.tokens>;
 
   /// For a spare warp, at the start.
   TILEWEFT_DEVICE static void prepare(const W4Params& params, Shares& shared) {
     const Work& work = params.work;
-    const int block = W4Seat<Form>(work).block;
+    const int block = BlockPosition<Form>(work).block;
     if (block >= work.sharers) return;
     const int first = work.first_tile_of(block);
     const int last = work.last_tile_of(block);
@@ -89,7 +89,7 @@ class Combiner {
   static constexpr bool polls = Form.polls();
   static constexpr int octets = Form.tokens / 8;
   /// A piece is [tokens / 2][slabs][8] vectors, each of two tokens and two outputs.
-  static constexpr int pair_vectors = quant::Brick::slabs * 8;
+  static constexpr int pair_vectors = quant::WeightTile::warp_tiles * 8;
   static constexpr int octet_vectors = 4 * pair_vectors;
   static constexpr int piece_vectors = octets * octet_vectors;
 
@@ -106,19 +106,19 @@ class Combiner {
     return true;
   }
 
-  [[nodiscard]] TILEWEFT_DEVICE W4Seat<Form> seat() const { return W4Seat<Form>(params_.work); }
+  [[nodiscard]] TILEWEFT_DEVICE BlockPosition<Form> position() const { return BlockPosition<Form>(params_.work); }
 
   /// Broadcasts show the compiler that the warp stays together. Otherwise the next piece's loop would take a tenth
   /// longer.
   [[nodiscard]] TILEWEFT_DEVICE Shares::Share share_of(int tile) const {
-    const Shares::Share share = shared_.shares[tile - params_.work.first_tile_of(seat().block)];
+    const Shares::Share share = shared_.shares[tile - params_.work.first_tile_of(position().block)];
     return {ptx::broadcast(share.first_block, 0), ptx::broadcast(share.blocks, 0), ptx::all_lanes(share.sums_up)};
   }
 
   /// This lane's first vector in a block's piece.
   [[nodiscard]] TILEWEFT_DEVICE Vector* place(int tile, int block) const {
     const int lane = ptx::lane_index();
-    const int piece = seat().side * params_.work.shared_pieces() + block + tile;
+    const int piece = position().side * params_.work.shared_pieces() + block + tile;
     return params_.partials + (piece * piece_vectors + lane % 4 * pair_vectors + warp_ * 8 + lane / 4);
   }
 
@@ -129,7 +129,7 @@ class Combiner {
   }
 
   TILEWEFT_DEVICE void post(const Sums& sums, int tile) const {
-    Vector* to = place(tile, seat().block);
+    Vector* to = place(tile, position().block);
     TILEWEFT_UNROLL
     for (int i = 0; i < octets; ++i) {
       const auto word = [&](int j) {
@@ -144,19 +144,20 @@ class Combiner {
     ptx::sync_warp();
     const Shares::Share share = share_of(tile);
     // The first two terms of a sum commute, so either may stay in registers.
-    const bool may_keep = seat().block - share.first_block < 2;
+    const bool may_keep = position().block - share.first_block < 2;
     if constexpr (polls) {
       // A warp waits only once it has nothing more to post, so waits cannot form a chain.
-      const bool is_last_piece = tile == params_.work.last_tile_of(seat().block);
+      const bool is_last_piece = tile == params_.work.last_tile_of(position().block);
       const bool own = is_last_piece && share.sums_up;
       if (!own || !may_keep) post(sums, tile);
       return {own, may_keep,
-              is_last_piece && tile > params_.work.first_tile_of(seat().block) && share_of(tile - 1).sums_up};
+              is_last_piece && tile > params_.work.first_tile_of(position().block) && share_of(tile - 1).sums_up};
     } else {
       post(sums, tile);
       ptx::sync_warp();
-      const int slab = (seat().side * params_.work.shared_tiles + tile) * quant::Brick::slabs + warp_;
-      const bool sums_up = ptx::lane_index() == 0 && is_last(params_.counters[slab], share.blocks);
+      const int warp_tile =
+          (position().side * params_.work.shared_tiles + tile) * quant::WeightTile::warp_tiles + warp_;
+      const bool sums_up = ptx::lane_index() == 0 && is_last(params_.counters[warp_tile], share.blocks);
       ptx::sync_warp();
       return {ptx::count_lanes(sums_up) > 0, may_keep};
     }
@@ -170,7 +171,7 @@ class Combiner {
     const Shares::Share share = share_of(tile);
     const int first = share.first_block;
     const int count = share.blocks;
-    const int own = seat().block - first;
+    const int own = position().block - first;
     const Vector* start = place(tile, first);
     if (!kept) sums = {};
     TILEWEFT_NO_UNROLL

@@ -9,28 +9,29 @@ namespace tileweft::detail::w4a16 {
 
 /// Calls `action.operator()<Runs, Zeros>()`, so that the branches stay outside its loop.
 template <class Action>
-TILEWEFT_DEVICE void with_layout(const quant::Brick& brick, const Action& action) {
+TILEWEFT_DEVICE void with_layout(const quant::WeightTile& weight_tile, const Action& action) {
   const auto with_zeros = [&]<int Runs>() {
-    if (brick.has_zeros) return action.template operator()<Runs, true>();
+    if (weight_tile.has_zeros) return action.template operator()<Runs, true>();
     action.template operator()<Runs, false>();
   };
-  if (brick.runs == 1) return with_zeros.template operator()<1>();
-  if (brick.runs == 2) return with_zeros.template operator()<2>();
-  if (brick.runs == 3) return with_zeros.template operator()<3>();
+  if (weight_tile.runs == 1) return with_zeros.template operator()<1>();
+  if (weight_tile.runs == 2) return with_zeros.template operator()<2>();
+  if (weight_tile.runs == 3) return with_zeros.template operator()<3>();
   with_zeros.template operator()<4>();
 }
 
 /// Where a piece's operands start.
 template <W4Form Form>
 struct PieceStart {
-  const std::byte* brick;
+  const std::byte* weight_tile;
   Coordinates x;
 
   TILEWEFT_DEVICE PieceStart(const W4Params& params, const Piece& piece) {
-    const Cell cell = W4Seat<Form>::cell(params.work, piece.tile);
-    const std::int64_t line = cell.batch * params.weight.batch_lines + cell.column;
-    brick = params.weight.data + (line * params.work.steps + piece.begin) * params.weight.brick_bytes;
-    x = {piece.begin * quant::Brick::depth, cell.row * Form.tokens, cell.batch * params.x_batch_step};
+    const ClusterTile cluster_tile = BlockPosition<Form>::cluster_tile(params.work, piece.tile);
+    const std::int64_t line = cluster_tile.batch * params.weight.batch_lines + cluster_tile.column;
+    weight_tile = params.weight.data + (line * params.work.steps + piece.begin) * params.weight.weight_tile_bytes;
+    x = {piece.begin * quant::WeightTile::depth, cluster_tile.row * Form.tokens,
+         cluster_tile.batch * params.x_batch_step};
   }
 };
 
@@ -39,16 +40,17 @@ template <W4Form Form, Half Type, class Multiply>
 TILEWEFT_DEVICE void consume_pieces(const W4Params& params, Shares& shares, int warp, const Multiply& multiply) {
   const Combiner<Form> combiner(params, shares, warp);
   ptx::wait_for_earlier_kernel();
-  for (const Piece piece : W4Seat<Form>::pieces(params.work)) {
-    SlabSums<Form.tokens> sums{};
+  for (const Piece piece : BlockPosition<Form>::pieces(params.work)) {
+    WarpAccumulator<Form.tokens> sums{};
     if (piece.begin < piece.end) {
-      with_layout(params.weight.brick,
+      with_layout(params.weight.weight_tile,
                   [&]<int Runs, bool Zeros>() { multiply.template operator()<Runs, Zeros>(sums, piece); });
     }
     combiner.take(sums, piece.tile, [&](int tile) {
-      const Cell cell = W4Seat<Form>::cell(params.work, tile);
-      SlabStore<Form.tokens>(params.output, cell.batch, cell.row * Form.tokens,
-                             cell.column * quant::Brick::outputs + warp * quant::Brick::slab_outputs)
+      const ClusterTile cluster_tile = BlockPosition<Form>::cluster_tile(params.work, tile);
+      W4Epilogue<Form.tokens>(
+          params.output, cluster_tile.batch, cluster_tile.row * Form.tokens,
+          cluster_tile.column * quant::WeightTile::outputs + warp * quant::WeightTile::warp_tile_outputs)
           .write(sums, params.alpha * weight_unit(Type));
       ptx::sync_warp();
     });

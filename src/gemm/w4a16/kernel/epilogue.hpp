@@ -7,15 +7,15 @@ namespace tileweft::detail::w4a16 {
 
 /// 16 outputs of each token. Of each 8 tokens, a lane has two, and of each of those two neighbouring outputs.
 template <int Tokens>
-using SlabSums = std::array<float, Tokens / 2>;
+using WarpAccumulator = std::array<float, Tokens / 2>;
 
 /// Finishes a slab in the output: alpha, the addends, one rounding. Eight lanes write a whole sector, so it needs no
 /// shared memory.
 template <int Tokens>
-class SlabStore {
+class W4Epilogue {
  public:
   /// For the slab whose corner is (`token`, `output`).
-  TILEWEFT_DEVICE SlabStore(const Output& output, int batch, int token, int column)
+  TILEWEFT_DEVICE W4Epilogue(const Output& output, int batch, int token, int column)
       : output_(output),
         batch_(batch),
         token_(token + ptx::lane_index() % 4 * 2),
@@ -23,7 +23,7 @@ class SlabStore {
         tokens_(static_cast<int>(output.matrix.rows) - token_),
         columns_(static_cast<int>(output.matrix.columns) - column_) {}
 
-  TILEWEFT_DEVICE void write(SlabSums<Tokens>& sums, float alpha) const {
+  TILEWEFT_DEVICE void write(WarpAccumulator<Tokens>& sums, float alpha) const {
     if (tokens_ <= 0 || columns_ <= 0) return;
     TILEWEFT_UNROLL
     for (int i = 0; i < Tokens / 2; ++i) sums[i] *= alpha;
@@ -38,7 +38,7 @@ class SlabStore {
  private:
   /// Calls `action(address, first sum, second sum)` for each of this lane's tokens.
   template <class Action>
-  TILEWEFT_DEVICE void for_each_token(SlabSums<Tokens>& sums, const Matrix& matrix, const Action& action) const {
+  TILEWEFT_DEVICE void for_each_token(WarpAccumulator<Tokens>& sums, const Matrix& matrix, const Action& action) const {
     std::byte* at = matrix.at(batch_, token_, column_);
     const std::int64_t row_bytes = matrix.row_stride * size_of(matrix.dtype);
     TILEWEFT_UNROLL
@@ -49,7 +49,7 @@ class SlabStore {
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE void add(SlabSums<Tokens>& sums, const Addend& addend) const {
+  TILEWEFT_DEVICE void add(WarpAccumulator<Tokens>& sums, const Addend& addend) const {
     // An output past the edge repeats the last one. It is never stored.
     const std::int64_t next = columns_ > 1 ? addend.matrix.column_stride * size_of(Type) : 0;
     const auto load = [](const std::byte* at) { return Packed<Type, 1>::load(at)[0]; };
@@ -67,7 +67,7 @@ class SlabStore {
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE void store(SlabSums<Tokens>& sums) const {
+  TILEWEFT_DEVICE void store(WarpAccumulator<Tokens>& sums) const {
     const Matrix& matrix = output_.matrix;
     if (output_.aligned && columns_ > 1) {
       return for_each_token(sums, matrix, [](std::byte* at, float first, float second) {

@@ -23,27 +23,27 @@ struct W4Kernel {
   using Params = W4Params;
 
   static constexpr W4Form form{Tokens};
-  static constexpr int consumers = quant::Brick::slabs;
+  static constexpr int consumers = quant::WeightTile::warp_tiles;
   static constexpr int threads = (consumers + warps_per_warpgroup) * warp_size;
   static constexpr int blocks_per_sm = form.blocks_per_sm();
   static constexpr int x_bytes = form.x_bytes();
 
   using Shared = W4Ring<form>;
-  using Seat = W4Seat<form>;
+  using Position = BlockPosition<form>;
   using Cursor = Shared::Cursor;
   using Lines = Shared::Lines;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     if (warp == consumers && ptx::elect_one()) {
-      shared.pipeline.init(2, Seat::is_paired(params.work) ? 2 * consumers : consumers);
+      shared.pipeline.init(2, Position::is_paired(params.work) ? 2 * consumers : consumers);
       ptx::init(shared.shares.ready, 1);
       ptx::fence_barrier_init();
     }
-    Seat::is_paired(params.work) ? ptx::sync_cluster() : ptx::sync_block();
+    Position::is_paired(params.work) ? ptx::sync_cluster() : ptx::sync_block();
 
     if (warp < consumers) {
-      if (warp == 0) prefetch_bricks(params);
+      if (warp == 0) prefetch_weight_tiles(params);
       ptx::sync_warp();
       ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
       Cursor cursor;
@@ -53,7 +53,7 @@ struct W4Kernel {
                                  });
     } else {
       ptx::shrink_registers<blocks_per_sm == 1 ? 40 : 32>();
-      if (warp == consumers && ptx::elect_one()) load_bricks(params, shared);
+      if (warp == consumers && ptx::elect_one()) load_weight_tiles(params, shared);
       if (warp == consumers + 1 && ptx::elect_one()) load_x(params, shared);
       if (warp == consumers + 2) Combiner<form>::prepare(params, shared.shares);
     }
@@ -62,45 +62,45 @@ struct W4Kernel {
  private:
   /// The earlier kernel may be writing the weights, so until it ends they can come only as far as L2, which stays
   /// coherent. Fetching more than this delays the first loads.
-  TILEWEFT_DEVICE static void prefetch_bricks(const Params& params) {
-    const int bytes = params.weight.brick_bytes;
+  TILEWEFT_DEVICE static void prefetch_weight_tiles(const Params& params) {
+    const int bytes = params.weight.weight_tile_bytes;
     int left = Tokens <= 32 ? params.stages : params.stages / 2;
-    for (const Piece piece : Seat::pieces(params.work)) {
+    for (const Piece piece : Position::pieces(params.work)) {
       const int steps = std::min(piece.end - piece.begin, left);
-      const std::byte* first = PieceStart<form>(params, piece).brick;
+      const std::byte* first = PieceStart<form>(params, piece).weight_tile;
       if (ptx::lane_index() < steps) ptx::bulk_prefetch(first + ptx::lane_index() * bytes, bytes);
       left -= steps;
       if (left == 0) return;
     }
   }
 
-  TILEWEFT_DEVICE static void load_bricks(const Params& params, Shared& shared) {
-    const BrickParams& weight = params.weight;
+  TILEWEFT_DEVICE static void load_weight_tiles(const Params& params, Shared& shared) {
+    const WeightTileParams& weight = params.weight;
     Cursor cursor;
-    for (const Piece piece : Seat::pieces(params.work)) {
-      const std::byte* from = PieceStart<form>(params, piece).brick;
+    for (const Piece piece : Position::pieces(params.work)) {
+      const std::byte* from = PieceStart<form>(params, piece).weight_tile;
       ptx::wait_for_earlier_kernel();
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
-        ptx::arrive_expecting(full, weight.brick_bytes);
-        ptx::bulk_copy(shared.brick(params, stage), from, weight.brick_bytes, full, weight.read_once);
-        from += weight.brick_bytes;
+        ptx::arrive_expecting(full, weight.weight_tile_bytes);
+        ptx::bulk_copy(shared.weight_tile(params, stage), from, weight.weight_tile_bytes, full, weight.read_once);
+        from += weight.weight_tile_bytes;
       });
     }
   }
 
   TILEWEFT_DEVICE static void load_x(const Params& params, Shared& shared) {
     if (params.work.steps > 0) ptx::prefetch_map(params.x);
-    const bool is_paired = Seat::is_paired(params.work);
-    const int side = Seat(params.work).side;
+    const bool is_paired = Position::is_paired(params.work);
+    const int side = Position(params.work).side;
     Cursor cursor;
-    for (const Piece piece : Seat::pieces(params.work)) {
+    for (const Piece piece : Position::pieces(params.work)) {
       Coordinates at = PieceStart<form>(params, piece).x;
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         ptx::arrive_expecting(full, x_bytes);
         TILEWEFT_UNROLL
-        for (int i = 0; i < 2; ++i, at.inner += quant::Brick::depth / 2) {
+        for (int i = 0; i < 2; ++i, at.inner += quant::WeightTile::depth / 2) {
           if (!is_paired) ptx::tma_load(shared.x(stage) + i, params.x, at, full);
           if (is_paired && i == side) ptx::tma_load_multicast(shared.x(stage) + i, params.x, at, full, 0b11);
         }
@@ -113,7 +113,7 @@ struct W4Kernel {
   }
 
   TILEWEFT_DEVICE static void release(const Params& params, Mbarrier& empty) {
-    if (Seat::is_paired(params.work)) {
+    if (Position::is_paired(params.work)) {
       if (ptx::lane_index() < 2) ptx::arrive_in_block(empty, ptx::lane_index());
     } else if (ptx::elect_one()) {
       ptx::arrive(empty);
@@ -125,16 +125,16 @@ struct W4Kernel {
   /// the time that a warp takes over a step, which is shortest with one batch. Nothing is in flight when the loop
   /// turns, or ptxas would set registers aside for it through the whole kernel, once for every layout.
   template <int Runs, bool Zeros>
-  TILEWEFT_DEVICE static void multiply(SlabSums<Tokens>& sums, const Params& params, Shared& shared, Cursor& cursor,
-                                       int steps, int warp) {
+  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Tokens>& sums, const Params& params, Shared& shared,
+                                       Cursor& cursor, int steps, int warp) {
     constexpr int batches = Tokens > 64 ? 2 : 1;
-    constexpr int batch_slices = quant::Brick::slices / batches;
-    SlabReader<Type, Runs, Zeros> reader(params.weight.brick, warp);
-    std::array<Fragment, quant::Brick::slices> fragments{};
+    constexpr int batch_slices = quant::WeightTile::slices / batches;
+    WeightReader<Type, Runs, Zeros> reader(params.weight.weight_tile, warp);
+    std::array<Fragment, quant::WeightTile::slices> fragments{};
 
     const auto read_stage = [&] {
       shared.pipeline.wait_until_full(cursor);
-      reader.read(shared.brick(params, cursor.stage));
+      reader.read(shared.weight_tile(params, cursor.stage));
     };
     const auto make = [&](int batch) {
       TILEWEFT_UNROLL

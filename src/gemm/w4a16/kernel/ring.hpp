@@ -10,7 +10,7 @@ namespace tileweft::detail::w4a16 {
 /// stages is a run-time value.
 template <W4Form Form>
 struct W4Ring {
-  static_assert(Form.stages(quant::largest_brick) >= 2);
+  static_assert(Form.stages(quant::largest_weight_tile) >= 2);
 
   using Cursor = Pipeline<W4Form::most_stages>::Cursor;
   /// A step of x is two of these.
@@ -22,8 +22,8 @@ struct W4Ring {
   Shares shares;
 
   TILEWEFT_DEVICE Lines* x(int stage) { return reinterpret_cast<Lines*>(&ring[stage * Form.x_bytes()]); }
-  TILEWEFT_DEVICE std::byte* brick(const W4Params& params, int stage) {
-    return &ring[params.stages * Form.x_bytes() + stage * params.weight.brick_bytes];
+  TILEWEFT_DEVICE std::byte* weight_tile(const W4Params& params, int stage) {
+    return &ring[params.stages * Form.x_bytes() + stage * params.weight.weight_tile_bytes];
   }
 
   /// For a loader: calls `load(stage, barrier)` for each step of a piece, once that stage is empty.

@@ -16,7 +16,7 @@ template <W4Form Form>
 struct VoltaW4Kernel {
   using Params = W4Params;
 
-  static constexpr int threads = quant::Brick::slabs * warp_size;
+  static constexpr int threads = quant::WeightTile::warp_tiles * warp_size;
   static constexpr int blocks_per_sm = Form.blocks_per_sm();
 
   /// Two lines of each token.
@@ -39,7 +39,7 @@ struct VoltaW4Kernel {
 
  private:
   static constexpr int octets = Form.tokens / 8;
-  static constexpr int token_vectors = quant::Brick::depth / 8;
+  static constexpr int token_vectors = quant::WeightTile::depth / 8;
   static constexpr int token_step = threads / token_vectors;
 
   /// A thread's share of a step of x.
@@ -52,11 +52,11 @@ struct VoltaW4Kernel {
   TILEWEFT_DEVICE static int place() { return ptx::lane_index() % 4 + ptx::lane_index() / 16 * 4; }
 
   template <int Runs, bool Zeros>
-  TILEWEFT_DEVICE static void multiply(SlabSums<Form.tokens>& sums, const Params& params, Shared& shared,
+  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Form.tokens>& sums, const Params& params, Shared& shared,
                                        const Piece& piece, int warp) {
     PieceStart<Form> at(params, piece);
-    SlabReader<Half::f16, Runs, Zeros> next(params.weight.brick, warp, 4 * place() + quarter());
-    next.read(at.brick);
+    WeightReader<Half::f16, Runs, Zeros> next(params.weight.weight_tile, warp, 4 * place() + quarter());
+    next.read(at.weight_tile);
     Held held = fetch(params.x, at.x);
     QuarterSums quarters{};
     ptx::sync_block();  // Other warps may still be in the last piece.
@@ -67,13 +67,13 @@ struct VoltaW4Kernel {
       auto reader = next;
       ptx::sync_block();
       if (left > 1) {
-        at.brick += params.weight.brick_bytes;
-        at.x.inner += quant::Brick::depth;
-        next.read(at.brick);
+        at.weight_tile += params.weight.weight_tile_bytes;
+        at.x.inner += quant::WeightTile::depth;
+        next.read(at.weight_tile);
         held = fetch(params.x, at.x);
       }
       TILEWEFT_UNROLL
-      for (int slice = 0; slice < quant::Brick::slices; ++slice)
+      for (int slice = 0; slice < quant::WeightTile::slices; ++slice)
         add_product(quarters, reader.fragment(slice), x, slice);
     }
     TILEWEFT_UNROLL

@@ -19,7 +19,7 @@ struct PortableW4Kernel {
   using Shared = W4Ring<Form>;
   using Cursor = Shared::Cursor;
 
-  static constexpr int consumers = quant::Brick::slabs;
+  static constexpr int consumers = quant::WeightTile::warp_tiles;
   static constexpr int x_loaders = 2;
   static constexpr int threads = (consumers + warps_per_warpgroup) * warp_size;
   static constexpr int blocks_per_sm = Form.blocks_per_sm();
@@ -41,7 +41,7 @@ struct PortableW4Kernel {
     } else if (warp < consumers + x_loaders) {
       load_x(params, shared);
     } else if (warp == consumers + x_loaders) {
-      load_bricks(params, shared);
+      load_weight_tiles(params, shared);
     } else {
       Combiner<Form>::prepare(params, shared.shares);
     }
@@ -51,11 +51,11 @@ struct PortableW4Kernel {
   TILEWEFT_DEVICE static void load_x(const Params& params, Shared& shared) {
     const BoxCopier<x_loaders * warp_size> copier(ptx::thread_index());
     Cursor cursor;
-    for (const Piece piece : W4Seat<Form>::pieces(params.work)) {
+    for (const Piece piece : BlockPosition<Form>::pieces(params.work)) {
       Coordinates at = PieceStart<Form>(params, piece).x;
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         TILEWEFT_UNROLL
-        for (int i = 0; i < 2; ++i, at.inner += quant::Brick::depth / 2)
+        for (int i = 0; i < 2; ++i, at.inner += quant::WeightTile::depth / 2)
           copier.load<Form.tokens, 2>(shared.x(stage)[i], 0, params.x, at);
         ptx::arrive_after_copies(full);
       });
@@ -63,38 +63,38 @@ struct PortableW4Kernel {
     ptx::wait_for_copies();
   }
 
-  TILEWEFT_DEVICE static void load_bricks(const Params& params, Shared& shared) {
+  TILEWEFT_DEVICE static void load_weight_tiles(const Params& params, Shared& shared) {
     constexpr int sweep = warp_size * sizeof(Vector);
     const int own = ptx::lane_index() * int{sizeof(Vector)};
     Cursor cursor;
-    for (const Piece piece : W4Seat<Form>::pieces(params.work)) {
-      const std::byte* from = PieceStart<Form>(params, piece).brick + own;
+    for (const Piece piece : BlockPosition<Form>::pieces(params.work)) {
+      const std::byte* from = PieceStart<Form>(params, piece).weight_tile + own;
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
-        std::byte* const to = shared.brick(params, stage) + own;
+        std::byte* const to = shared.weight_tile(params, stage) + own;
         const auto copy = [&](int at) { ptx::copy_async(*reinterpret_cast<Vector*>(to + at), from + at, true); };
         TILEWEFT_UNROLL
-        for (int at = 0; at < quant::Brick::code_bytes; at += sweep) copy(at);
+        for (int at = 0; at < quant::WeightTile::code_bytes; at += sweep) copy(at);
         TILEWEFT_NO_UNROLL
-        for (int at = quant::Brick::code_bytes; at + own < params.weight.brick_bytes; at += sweep) copy(at);
+        for (int at = quant::WeightTile::code_bytes; at + own < params.weight.weight_tile_bytes; at += sweep) copy(at);
         ptx::arrive_after_copies(full);
-        from += params.weight.brick_bytes;
+        from += params.weight.weight_tile_bytes;
       });
     }
     ptx::wait_for_copies();
   }
 
   template <int Runs, bool Zeros>
-  TILEWEFT_DEVICE static void multiply(SlabSums<Form.tokens>& sums, const Params& params, Shared& shared,
+  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Form.tokens>& sums, const Params& params, Shared& shared,
                                        Cursor& cursor, int steps, int warp) {
-    SlabReader<Type, Runs, Zeros> reader(params.weight.brick, warp);
+    WeightReader<Type, Runs, Zeros> reader(params.weight.weight_tile, warp);
     TILEWEFT_NO_UNROLL
     for (int left = steps; left > 0; --left, cursor.advance(params.stages)) {
       shared.pipeline.wait_until_full(cursor);
       ptx::sync_warp();
-      reader.read(shared.brick(params, cursor.stage));
+      reader.read(shared.weight_tile(params, cursor.stage));
       const auto* const x = shared.x(cursor.stage);
       TILEWEFT_UNROLL
-      for (int slice = 0; slice < quant::Brick::slices; ++slice) {
+      for (int slice = 0; slice < quant::WeightTile::slices; ++slice) {
         const Fragment weights = reader.fragment(slice);
         TILEWEFT_UNROLL
         for (int token = 0; token < Form.tokens; token += 16)
