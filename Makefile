@@ -14,11 +14,16 @@ ARGS ?=
 .PHONY: run test lint format environment
 .NOTPARALLEL:
 
-configure = cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE $(CMAKE_ARGS)
+configure = cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE $(1) $(CMAKE_ARGS)
+
+# A new build for `run` has kernels only for the GPUs that are present. Tests have those of every GPU.
+gpus = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p' | sort -u | paste -sd ';')
+this_machine = $(if $(gpus),'-DCMAKE_CUDA_ARCHITECTURES=$(or $(CUDAARCHS),$(gpus))',-DTILEWEFT_CPU_ONLY=ON)
+every_machine = -UCMAKE_CUDA_ARCHITECTURES -UTILEWEFT_CPU_ONLY
 
 run:
 	@scripts/install-packages.sh build
-	@$(configure)
+	@$(call configure,$(if $(wildcard $(BUILD)/CMakeCache.txt),,$(this_machine)))
 	@cmake --build $(BUILD) --parallel $(JOBS) --target tileweft_command
 	$(BUILD)/tileweft dist-gemm $(ARGS)
 
@@ -42,4 +47,4 @@ format: environment
 environment:
 	@scripts/install-packages.sh build test
 	@scripts/python-environment.sh $(VENV)
-	@$(configure) -DTILEWEFT_TESTS=ON -DTILEWEFT_PYTHON=ON -DPython_EXECUTABLE=$(VENV)/bin/python
+	@$(call configure,$(every_machine) -DTILEWEFT_TESTS=ON -DTILEWEFT_PYTHON=ON -DPython_EXECUTABLE=$(VENV)/bin/python)

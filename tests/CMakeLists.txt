@@ -25,11 +25,19 @@ target_compile_definitions(tileweft_tests PRIVATE TILEWEFT_FIXTURES="${CMAKE_CUR
 add_executable(tileweft_test_rank support/rank_main.cpp)
 target_link_libraries(tileweft_test_rank PRIVATE tileweft_harness tileweft_host tileweft_back_end)
 add_dependencies(tileweft_tests tileweft_command tileweft_test_rank)
-gtest_discover_tests(tileweft_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300 RESOURCE_LOCK devices)
+# Tests take turns on a GPU, since those of several ranks need all of its SMs.
+if(TILEWEFT_NVIDIA_SMI)
+  set(take_turns RESOURCE_LOCK gpu)
+endif()
+gtest_discover_tests(tileweft_tests NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 300 ${take_turns})
 
 tileweft_find_sources(probes instructions/*.cu)
+list(TRANSFORM probes REPLACE "(.+)" "#include \"tests/\\1\"\n")
+string(JOIN "" probes ${probes})
+set(all_probes "${CMAKE_CURRENT_BINARY_DIR}/all_probes.cu")  # CMake 3.25 has no unity builds of CUDA.
+file(CONFIGURE OUTPUT "${all_probes}" CONTENT "${probes}")
 if(TILEWEFT_CUDA)
-  tileweft_kernels(tileweft_tests TIERS sm90 FILES ${probes})
+  tileweft_kernels(tileweft_tests TIERS sm90 FILES "${all_probes}")
 endif()
 
 # The host code that worlds use, compiled again under ThreadSanitizer. The tile product shares nothing, and is slow to
@@ -67,7 +75,7 @@ gtest_discover_tests(tileweft_ptx_tests)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_subdirectory(emulator)
   tileweft_emulated_kernels(tileweft_emulated_kernels
-    ${TILEWEFT_KERNELS} ../tools/harness/comm/remote_step.cu ${probes} instructions/faults_test.cpp)
+    ${TILEWEFT_KERNELS} ../tools/harness/comm/remote_step.cu "${all_probes}" instructions/faults_test.cpp)
   add_executable(tileweft_emulated_tests comm/nccl/nccl_test.cpp)
   target_link_libraries(tileweft_emulated_tests PRIVATE
     tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)

@@ -14,10 +14,6 @@ namespace {
 
 namespace nb = nanobind;
 
-std::optional<ConstTensor> optional_integers(nb::handle object, const char* name) {
-  return object.is_none() ? std::nullopt : std::optional<ConstTensor>(integer_view(object, name));
-}
-
 std::optional<Tensor> optional_output(nb::handle object, const char* name) {
   return object.is_none() ? std::nullopt : std::optional(view_of(object, name));
 }

@@ -10,7 +10,7 @@ namespace tileweft::python {
 namespace {
 
 namespace nb = nanobind;
-using Description = nb::dlpack::dltensor;
+using DLTensor = nb::dlpack::dltensor;
 
 /// The start of the table of C functions that DLPack 1.3 lets a tensor type offer. Describing a tensor through it is
 /// twenty times quicker than through `__dlpack__`. nanobind declares DLPack's other types, but not this one.
@@ -21,7 +21,7 @@ struct ExchangeTable {
   const void* allocate;
   const void* export_owned;
   const void* import_owned;
-  int (*describe)(void* object, Description* description);
+  int (*describe)(void* object, DLTensor* description);
 };
 
 const ExchangeTable* table_of(nb::handle type) {
@@ -76,36 +76,36 @@ Device device_of(nb::dlpack::device device, const char* name) {
 
 using TypeOf = DType (*)(nb::dlpack::dtype, const char*);
 
-Tensor view_of(const Description& from, const char* name, TypeOf dtype_of) {
+Tensor typed_view(const DLTensor& from, const char* name, TypeOf dtype_of) {
   void* data = static_cast<std::byte*>(from.data) + from.byte_offset;
   Tensor view(data, dtype_of(from.dtype, name), device_of(from.device, name), Dims(std::span(from.shape, from.ndim)));
   if (from.strides != nullptr) view.strides = Dims(std::span(from.strides, from.ndim));
   return view;
 }
 
-Tensor view_of(nb::handle object, const char* name, TypeOf dtype_of) {
+Tensor typed_view(nb::handle object, const char* name, TypeOf dtype_of) {
   if (const ExchangeTable* table = table_of(object.type())) {
-    Description description;
+    DLTensor description;
     if (table->describe(object.ptr(), &description) != 0) throw nb::python_error();
-    return view_of(description, name, dtype_of);
+    return typed_view(description, name, dtype_of);
   }
   nb::ndarray<nb::ro> array;
   if (!nb::try_cast(object, array, false)) throw Error(ErrorKind::wrong_type, std::string(name) + " must be a tensor");
-  return view_of({.data = const_cast<void*>(array.data()),
-                  .device = {array.device_type(), array.device_id()},
-                  .ndim = static_cast<std::int32_t>(array.ndim()),
-                  .dtype = array.dtype(),
-                  .shape = const_cast<std::int64_t*>(array.shape_ptr()),
-                  .strides = const_cast<std::int64_t*>(array.stride_ptr())},
-                 name, dtype_of);
+  return typed_view({.data = const_cast<void*>(array.data()),
+                     .device = {array.device_type(), array.device_id()},
+                     .ndim = static_cast<std::int32_t>(array.ndim()),
+                     .dtype = array.dtype(),
+                     .shape = const_cast<std::int64_t*>(array.shape_ptr()),
+                     .strides = const_cast<std::int64_t*>(array.stride_ptr())},
+                    name, dtype_of);
 }
 
 }  // namespace
 
-Tensor view_of(nb::handle object, const char* name) { return view_of(object, name, float_type); }
-Tensor operand_view(nb::handle object, const char* name) { return view_of(object, name, half_type); }
-Tensor gemm_view(nb::handle object, const char* name) { return view_of(object, name, any_type); }
-Tensor integer_view(nb::handle object, const char* name) { return view_of(object, name, integer_type); }
+Tensor view_of(nb::handle object, const char* name) { return typed_view(object, name, float_type); }
+Tensor operand_view(nb::handle object, const char* name) { return typed_view(object, name, half_type); }
+Tensor gemm_view(nb::handle object, const char* name) { return typed_view(object, name, any_type); }
+Tensor integer_view(nb::handle object, const char* name) { return typed_view(object, name, integer_type); }
 
 PackedWeight weight_in(nb::handle packed, const std::vector<std::int64_t>& description) {
   const Tensor words = integer_view(packed, "the packed weight");
@@ -113,6 +113,10 @@ PackedWeight weight_in(nb::handle packed, const std::vector<std::int64_t>& descr
     throw Error(ErrorKind::invalid_argument, "the packed weight must be contiguous, with one dimension");
   return PackedWeight::view({static_cast<const std::byte*>(words.data), words.sizes[0] * sizeof(std::int32_t)},
                             words.device, description);
+}
+
+std::optional<ConstTensor> optional_integers(nb::handle object, const char* name) {
+  return object.is_none() ? std::nullopt : std::optional<ConstTensor>(integer_view(object, name));
 }
 
 std::optional<ConstTensor> optional_view(nb::handle object, const char* name) {

@@ -27,6 +27,9 @@ Tensor integer_view(nanobind::handle object, const char* name);
 /// A weight that `pack` has left in a tensor.
 PackedWeight weight_in(nanobind::handle packed, const std::vector<std::int64_t>& description);
 
+/// Int32, or nothing for None.
+std::optional<ConstTensor> optional_integers(nanobind::handle object, const char* name);
+
 /// Floats, or nothing for None.
 std::optional<ConstTensor> optional_view(nanobind::handle object, const char* name);
 

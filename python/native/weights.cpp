@@ -55,10 +55,6 @@ nb::object read_tensor(const Checkpoint& checkpoint, const nb::str& name, const 
   return copy_of(view, empty);
 }
 
-std::optional<ConstTensor> optional_integers(nb::handle object, const char* name) {
-  return object.is_none() ? std::nullopt : std::optional<ConstTensor>(integer_view(object, name));
-}
-
 QuantizedWeight read_weight(int format, nb::handle qweight, nb::handle scales, nb::handle zeros, nb::handle g_idx,
                             std::optional<std::int64_t> group_size, std::optional<std::int64_t> k, int gptq_zeros) {
   const QuantizedTensors tensors{static_cast<QuantFormat>(format),

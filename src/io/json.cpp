@@ -14,7 +14,7 @@ namespace tileweft::detail {
 namespace {
 
 /// A value takes up to 150 bytes in memory, however short its text is, so a file may hold only so many for its size.
-std::size_t max_values(std::size_t bytes) { return std::clamp<std::size_t>(bytes / 16, 50'000, 1'000'000); }
+std::size_t max_tree_values(std::size_t bytes) { return std::clamp<std::size_t>(bytes / 16, 50'000, 1'000'000); }
 
 class Builder {
  public:
@@ -29,9 +29,9 @@ class Builder {
 
  private:
   Json value() {
-    if (++values_ > max_values(bytes_)) {
+    if (++values_ > max_tree_values(bytes_)) {
       fail(ErrorKind::file, "{} has more than {} values, the most for a config of {} bytes", subject_,
-           max_values(bytes_), bytes_);
+           max_tree_values(bytes_), bytes_);
     }
     if (reader_.is_at('{')) return object();
     if (!reader_.is_at('[')) return reader_.scalar();

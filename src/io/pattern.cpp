@@ -8,7 +8,7 @@
 #include "io/json.hpp"
 #include "runtime/fail.hpp"
 
-// NOLINTBEGIN(misc-no-recursion): groups nest at most `max_depth` deep.
+// NOLINTBEGIN(misc-no-recursion): groups nest at most `max_group_depth` deep.
 
 namespace tileweft::detail {
 namespace {
@@ -19,7 +19,7 @@ using Bytes = std::bitset<256>;
 /// Places in a name, from before its first byte to after its last.
 using Places = std::bitset<Pattern::max_name_bytes + 1>;
 
-constexpr int max_depth = 32;
+constexpr int max_group_depth = 32;
 /// More repeats than any name has room for.
 constexpr int unlimited = Pattern::max_name_bytes + 1;
 /// A real pattern takes a few steps for each of its bytes.
@@ -58,7 +58,7 @@ class Parser {
   }
 
   Node choice(int depth) {
-    if (depth > max_depth) refuse("its groups are nested too deeply");
+    if (depth > max_group_depth) refuse("its groups are nested too deeply");
     Node result{.kind = Kind::choice};
     do {
       Node& sequence = result.parts.emplace_back();

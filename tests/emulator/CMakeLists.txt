@@ -18,6 +18,7 @@ function(tileweft_emulated_kernels target)
     list(APPEND wrappers "${wrapper}")
   endforeach()
   add_library(${target} OBJECT ${wrappers})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)  # Their time goes into generating code.
   target_link_libraries(${target} PUBLIC tileweft_emulator)
   target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS)
   target_compile_options(${target} PRIVATE -O1 -Wno-subobject-linkage

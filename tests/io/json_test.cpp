@@ -15,20 +15,20 @@ Json read(const std::string& text) {
   return detail::read_object(scratch.path("x"));
 }
 
-testing::AssertionResult is_refused(const std::string& text, const std::string& words) {
+testing::AssertionResult text_is_refused(const std::string& text, const std::string& words) {
   return refuses([&] { read(text); }, words, ErrorKind::file);
 }
 
-const std::string sample =
+const std::string sample_text =
     R"({"z": [1, -2, 3.5e-1, true, false, null, [], {}], "a": {"\"\\\/\b\f\n\r\t": "\u0041\u00e9\u20ac\ud83d\ude00"}, )"
     "\"\xC3\xA9\xE2\x82\xAC\xF0\x9F\x98\x80\": \"\"}";
 
 TEST(Json, AgreesWithTheLibraryOnAnyDamage) {
-  ASSERT_EQ(read(sample), Json::parse(sample));
+  ASSERT_EQ(read(sample_text), Json::parse(sample_text));
   Dice dice(1);
   int valid = 0;
   for (int round = 0; round < 600; ++round) {
-    std::string text = sample;
+    std::string text = sample_text;
     text[dice.between(0, static_cast<int>(text.size()) - 1)] =
         dice.pick({' ', '"', ',', '\\', '}', '[', 'x', '\n', '\x80', '\xC0', '\xED', '\xFF'});
     if (Json::accept(text)) {
@@ -36,11 +36,12 @@ TEST(Json, AgreesWithTheLibraryOnAnyDamage) {
       ++valid;
     } else if (text.find("\\ud83d\\ude00") != std::string::npos && text.find("3.5") != std::string::npos) {
       // Ours also takes a lone surrogate, and a number such as .5.
-      ASSERT_TRUE(is_refused(text, "is not a JSON object")) << text;
+      ASSERT_TRUE(text_is_refused(text, "is not a JSON object")) << text;
     }
   }
   EXPECT_GT(valid, 10);
-  for (std::size_t size = 0; size < sample.size(); ++size) EXPECT_TRUE(is_refused(sample.substr(0, size), "line 1"));
+  for (std::size_t size = 0; size < sample_text.size(); ++size)
+    EXPECT_TRUE(text_is_refused(sample_text.substr(0, size), "line 1"));
 }
 
 TEST(Json, ReadsWhatOnlyPythonWrites) {
@@ -52,7 +53,7 @@ TEST(Json, RefusesMoreValuesThanItsSizeAllows) {
   std::string text = R"({"a": [)";
   for (int count = 0; count < 60'000; ++count) text += "{},";
   text += "{}]}";
-  EXPECT_TRUE(is_refused(text, "has more than 50000 values"));
+  EXPECT_TRUE(text_is_refused(text, "has more than 50000 values"));
   EXPECT_EQ(read(text + std::string(1'000'000, ' '))["a"].size(), 60'001);
 }
 

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <limits>
+
 #include "tests/support/trial.hpp"
 #include "tools/harness/attention/placed_attention.hpp"
 #include "tools/harness/attention/verify_attention.hpp"
 
 namespace tileweft::test {
+
+inline constexpr float nan = std::numeric_limits<float>::quiet_NaN();
+inline constexpr float inf = std::numeric_limits<float>::infinity();
 
 /// An attention, placed and ready to run.
 struct AttentionTrial {

@@ -5,11 +5,13 @@
 #include <string>
 
 #include "runtime/driver/tier.hpp"
-#include "tileweft/tensor.hpp"
+#include "tileweft/world.hpp"
 
 namespace tileweft::test {
 
 using detail::Tier;
+
+inline constexpr WorldOptions small_heap{.heap_bytes = 1U << 20U};
 
 /// Skips the test if there is no usable GPU, or fails it if TILEWEFT_REQUIRE_GPU is 1. It also skips it if the GPU's
 /// tier is below `least`.

@@ -10,7 +10,7 @@
 namespace tileweft::detail::attention {
 namespace {
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
+constexpr double exact_infinity = std::numeric_limits<double>::infinity();
 
 }  // namespace
 
@@ -19,7 +19,7 @@ AttentionReference::AttentionReference(const AttentionProblem& problem, int sequ
       query_count_(problem.queries.span(sequence).length),
       key_count_(problem.keys.span(sequence).length),
       q_(problem.queries.place(sequence, problem.queries.span(sequence), head).in(problem.q, query_count_)),
-      sink_(problem.sinks.data == nullptr ? -infinity
+      sink_(problem.sinks.data == nullptr ? -exact_infinity
                                           : load_element(problem.sinks.at(0, 0, head), problem.sinks.dtype)) {
   const Place place = problem.keys.place(sequence, problem.keys.span(sequence), problem.key_head(head));
   cpu::load_tile(place.in(problem.k, key_count_), {0, 0, 0, key_count_, static_cast<int>(q_.columns)}, k_);

@@ -32,7 +32,7 @@ std::optional<Arrangement> in_order(std::span<const std::int32_t> group_of, cons
 using Members = std::vector<std::vector<std::int32_t>>;
 
 /// Slots, by run.
-using Counts = std::array<std::int64_t, largest_weight_tile.runs>;
+using RunCounts = std::array<std::int64_t, largest_weight_tile.runs>;
 
 /// The slots that each group takes, when the inputs are sorted.
 class Allotment {
@@ -42,7 +42,7 @@ class Allotment {
     for (int position = 0; position < WeightTile::depth; ++position)
       positions_[weight_tile.slot_of(position)].push_back(position);
     for (const auto& inputs : members) {
-      const Counts taken = weight_tile.runs == 3 ? take_uneven(std::ssize(inputs)) : take_equal(std::ssize(inputs));
+      const RunCounts taken = weight_tile.runs == 3 ? take_uneven(std::ssize(inputs)) : take_equal(std::ssize(inputs));
       std::ranges::transform(used_, taken, used_.begin(), std::plus());
       taken_.push_back(taken);
     }
@@ -52,7 +52,7 @@ class Allotment {
 
   [[nodiscard]] Arrangement arrange(const Members& members) const {
     Arrangement result = blank(weight_tile_, true, steps());
-    Counts next{};
+    RunCounts next{};
     for (int group = 0; group < std::ssize(members); ++group) {
       auto input = members[group].begin();
       for (int run = 0; run < weight_tile_.runs; ++run) {
@@ -76,8 +76,8 @@ class Allotment {
   [[nodiscard]] std::int64_t size(int run) const { return std::ssize(positions_[run]); }
 
   /// The runs are taken in turn.
-  [[nodiscard]] Counts take_equal(std::int64_t inputs) const {
-    Counts taken{};
+  [[nodiscard]] RunCounts take_equal(std::int64_t inputs) const {
+    RunCounts taken{};
     const std::int64_t first = std::reduce(used_.begin(), used_.end());
     for (std::int64_t slot = first; slot < first + ceil_div(inputs, size(0)); ++slot) ++taken[slot % weight_tile_.runs];
     return taken;
@@ -85,8 +85,8 @@ class Allotment {
 
   /// The cheapest that hold them. A slot costs its codes, and as much as 8 more for its scale and zero. Every step has
   /// as many of each run, so one grows dearer as it gets ahead.
-  [[nodiscard]] Counts take_uneven(std::int64_t inputs) const {
-    const auto price = [&](const Counts& taken) {
+  [[nodiscard]] RunCounts take_uneven(std::int64_t inputs) const {
+    const auto price = [&](const RunCounts& taken) {
       double sum = 0;
       for (int run = 0; run < 3; ++run)
         sum +=
@@ -94,11 +94,11 @@ class Allotment {
       return sum;
     };
     constexpr std::int64_t most_tried = 4;
-    Counts best{ceil_div(inputs, size(0))};
+    RunCounts best{ceil_div(inputs, size(0))};
     for (std::int64_t middle = 0; middle <= most_tried; ++middle) {
       for (std::int64_t small = 0; small <= most_tried; ++small) {
         const std::int64_t rest = std::max<std::int64_t>(inputs - middle * size(1) - small * size(2), 0);
-        best = std::ranges::min(best, Counts{ceil_div(rest, size(0)), middle, small}, {}, price);
+        best = std::ranges::min(best, RunCounts{ceil_div(rest, size(0)), middle, small}, {}, price);
       }
     }
     return best;
@@ -106,8 +106,8 @@ class Allotment {
 
   WeightTile weight_tile_;
   std::vector<std::vector<int>> positions_;  ///< Of each slot of a step.
-  std::vector<Counts> taken_;
-  Counts used_{};
+  std::vector<RunCounts> taken_;
+  RunCounts used_{};
 };
 
 }  // namespace

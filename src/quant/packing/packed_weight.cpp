@@ -41,7 +41,7 @@ Description describe(const PackedLayout& layout) {
   return words;
 }
 
-PackedLayout layout_of(std::span<const std::int64_t> description) {
+PackedLayout described_layout(std::span<const std::int64_t> description) {
   Description words{};
   std::copy_n(description.begin(), std::min(words.size(), description.size()), words.begin());
   const auto [batched, batches, n, k, groups, steps, runs, by_lane, has_zeros, is_bf16, gathers, hash] = words;
@@ -103,7 +103,7 @@ PackedWeight::PackedWeight(const QuantizedWeight& weight, Device device, const A
 PackedWeight PackedWeight::view(std::span<const std::byte> memory, Device device,
                                 std::span<const std::int64_t> description) {
   detail::require_usable(detail::quant::operation, device);
-  const detail::quant::PackedLayout layout = detail::quant::layout_of(description);
+  const detail::quant::PackedLayout layout = detail::quant::described_layout(description);
   if (memory.size() < layout.bytes()) {
     detail::fail(ErrorKind::invalid_argument, "{}: the memory has {} bytes, but the weight takes {}",
                  detail::quant::operation, memory.size(), layout.bytes());

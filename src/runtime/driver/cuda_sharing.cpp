@@ -31,11 +31,11 @@ std::size_t in_whole_pages(int gpu, std::size_t bytes) {
 }
 
 /// A mapping or a descriptor keeps the memory alive without it.
-struct Handle {
-  Handle() = default;
-  Handle(const Handle&) = delete;
-  Handle& operator=(const Handle&) = delete;
-  ~Handle() {
+struct AllocationHandle {
+  AllocationHandle() = default;
+  AllocationHandle(const AllocationHandle&) = delete;
+  AllocationHandle& operator=(const AllocationHandle&) = delete;
+  ~AllocationHandle() {
     if (value != 0) release(value);
   }
 
@@ -73,7 +73,7 @@ void synchronize_gpu(int gpu) {
 Descriptor create_shareable(int gpu, std::size_t bytes) {
   const OnGpu on(gpu);
   const CUmemAllocationProp properties = shareable_on(gpu);
-  Handle handle;
+  AllocationHandle handle;
   const CUresult status = TILEWEFT_FROM_DRIVER(cuMemCreate)(&handle.value, in_whole_pages(gpu, bytes), &properties, 0);
   if (status == CUDA_ERROR_OUT_OF_MEMORY) check_allocation(cudaErrorMemoryAllocation, gpu, bytes);
   check(status, "allocate memory that processes can share");
@@ -86,7 +86,7 @@ Descriptor create_shareable(int gpu, std::size_t bytes) {
 Memory map_shareable(int gpu, const Descriptor& memory, std::size_t bytes) {
   const OnGpu on(gpu);
   const std::size_t size = in_whole_pages(gpu, bytes);
-  Handle handle;
+  AllocationHandle handle;
   check(TILEWEFT_FROM_DRIVER(cuMemImportFromShareableHandle)(
             &handle.value, std::bit_cast<void*>(std::intptr_t{memory.get()}), as_descriptor),
         "import a rank's memory");

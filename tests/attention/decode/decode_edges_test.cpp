@@ -19,9 +19,6 @@ using Ints = std::vector<int>;
 
 TILEWEFT_SUITE_ON_EACH_DEVICE(DecodeEdges);
 
-constexpr float nan = std::numeric_limits<float>::quiet_NaN();
-constexpr float inf = std::numeric_limits<float>::infinity();
-
 /// Each number fills the last dimension.
 Array filled(Device device, const Floats& values, const Dims& sizes, DType dtype = DType::bf16, Storage storage = {}) {
   Dims strides = sizes;

@@ -21,8 +21,6 @@ using Floats = std::vector<float>;
 TILEWEFT_SUITE_ON_EACH_DEVICE(AttentionEdges);
 using AttentionStarts = OnGpu;
 
-constexpr float nan = std::numeric_limits<float>::quiet_NaN();
-constexpr float inf = std::numeric_limits<float>::infinity();
 constexpr float ln2 = std::numbers::ln2_v<float>;
 constexpr int size = 64;
 

@@ -13,8 +13,6 @@ namespace {
 
 TILEWEFT_SUITE_ON_EACH_DEVICE(Collectives);
 
-constexpr WorldOptions small_heap{.heap_bytes = 1U << 20U};
-
 struct Shape {
   explicit Shape(Dice& dice)
       : ranks(dice.pick({1, 2, 3, 5})),

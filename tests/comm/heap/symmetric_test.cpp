@@ -11,8 +11,6 @@ namespace {
 TILEWEFT_SUITE_ON_EACH_DEVICE(SymmetricMemory);
 TILEWEFT_SUITE_ON_EACH_DEVICE(RemotePatterns);
 
-constexpr WorldOptions small_heap{.heap_bytes = 1U << 20U};
-
 std::vector<int> words_of(const World& world, const Tensor& view) {
   std::vector<int> words(view.sizes[0]);
   detail::copy_and_wait(view.device, words.data(), view.data, words.size() * sizeof(int), world.stream());

@@ -15,7 +15,7 @@ using harness::Array;
 using harness::AttentionSpec;
 
 /// What the flags and the tensors say of the sizes.
-struct Sizes {
+struct DecodeSizes {
   Size batch;
   Size heads_q;
   Size heads_kv;
@@ -24,7 +24,7 @@ struct Sizes {
   Size qk;
   Size vo;
 
-  Sizes(const DecodeFlags& all, const AttentionFlags& flags, const Inputs& inputs)
+  DecodeSizes(const DecodeFlags& all, const AttentionFlags& flags, const Inputs& inputs)
       : batch("batch", flags.batch),
         heads_q("num-heads-q", flags.heads_q),
         heads_kv("num-heads-kv", flags.heads_kv),
@@ -98,7 +98,7 @@ harness::KeyCache DecodeData::cache(int rank, int ranks) const {
 DecodeData prepare_decode(const DecodeFlags& flags, const Inputs& inputs, Device device) {
   const AttentionFlags& shared = flags.attention;
   if (shared.common.eps == 0.0) fail(ErrorKind::invalid_argument, "--eps is 0, but attention is never exact");
-  const Sizes sizes(flags, shared, inputs);
+  const DecodeSizes sizes(flags, shared, inputs);
   const std::int64_t batch = sizes.batch.value().value_or(device.is_cuda() ? 16 : 2);
   const std::int64_t heads = sizes.heads_q.value().value_or(4 * sizes.heads_kv.value().value_or(8));
   const std::int64_t vo_size = sizes.vo.value().value_or(128);
