@@ -10,7 +10,7 @@ namespace tileweft::python {
 /// The streams and the allocator of the caller's framework, for a call on one device.
 class Framework {
  public:
-  /// `hooks` is a `tileweft._eager.Hooks`, and `beside` any tensor on `device`.
+  /// `hooks` is a `tileweft._torch.eager.Hooks`, and `beside` any tensor on `device`.
   Framework(nanobind::handle hooks, nanobind::handle beside, Device device)
       : hooks_(hooks), beside_(beside), device_(device) {}
 

@@ -56,13 +56,8 @@ _unusable = _why_pytorch_is_unusable()
 
 if TYPE_CHECKING or _unusable is None:
     from tileweft import nn
-    from tileweft._attention import attention
-    from tileweft._checkpoint import Checkpoint, LayerInfo
-    from tileweft._collectives import all_gather, all_reduce, barrier, broadcast, reduce_scatter
-    from tileweft._conv import Conv2d, conv2d_weight
-    from tileweft._decode import append_to_cache, decode, merge_attention
-    from tileweft._gemm import gemm, linear
-    from tileweft._parallel_gemm import (
+    from tileweft._distributed.collectives import all_gather, all_reduce, barrier, broadcast, reduce_scatter
+    from tileweft._distributed.gemm import (
         all_gather_gemm,
         all_gather_k_gemm,
         gemm_all_reduce,
@@ -70,10 +65,15 @@ if TYPE_CHECKING or _unusable is None:
         gemm_reduce_scatter,
         w4a16_gemm_all_reduce,
     )
-    from tileweft._quant_linear import QuantLinear
-    from tileweft._quantized import QuantizedWeight, dequantize, quantize
-    from tileweft._sdpa import scaled_dot_product_attention
-    from tileweft._world import World, shard_range
+    from tileweft._distributed.world import World, shard_range
+    from tileweft._ops.attention import attention
+    from tileweft._ops.conv import Conv2d, conv2d_weight
+    from tileweft._ops.decode import append_to_cache, decode, merge_attention
+    from tileweft._ops.gemm import gemm, linear
+    from tileweft._ops.sdpa import scaled_dot_product_attention
+    from tileweft._quant.checkpoint import Checkpoint, LayerInfo
+    from tileweft._quant.linear import QuantLinear
+    from tileweft._quant.weight import QuantizedWeight, dequantize, quantize
 else:
 
     def __getattr__(name: str) -> object:

@@ -6,7 +6,7 @@ from typing import TypeAlias, TypeVar
 
 from torch import Tensor
 
-from tileweft._eager import Hooks
+from tileweft._torch.eager import Hooks
 
 _T = TypeVar("_T")
 _Empty: TypeAlias = Callable[[list[int], int], _T]

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tileweft._attention import attention
-from tileweft._decode import decode
-from tileweft._eager import check_tensors
+from tileweft._ops.attention import attention
+from tileweft._ops.decode import decode
+from tileweft._torch.eager import check_tensors
 
 __all__ = [
     "flash_attn_func",

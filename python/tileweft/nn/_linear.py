@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tileweft._gemm import linear
+from tileweft._ops.gemm import linear
 
 
 class Linear(torch.nn.Linear):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from tileweft._eager import autocast, check_tensors, is_autocast
-from tileweft._quant_linear import QuantLinear
-from tileweft._quantized import QuantizedWeight
-from tileweft._world import Device, World, shard_range
+from tileweft._distributed.world import Device, World, shard_range
+from tileweft._quant.linear import QuantLinear
+from tileweft._quant.weight import QuantizedWeight
+from tileweft._torch.eager import autocast, check_tensors, is_autocast
 from tileweft.nn import _training_tools
 from tileweft.nn._products import Split, four_bit_product, product, shared
 from tileweft.nn._shard import Placement, as_shard, plain

@@ -17,18 +17,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from tileweft._collectives import all_gather, all_reduce, reduce_scatter
-from tileweft._eager import refuse_second_derivatives
-from tileweft._gemm import gemm
-from tileweft._parallel_gemm import (
+from tileweft._distributed.collectives import all_gather, all_reduce, reduce_scatter
+from tileweft._distributed.gemm import (
     all_gather_gemm,
     gemm_all_reduce,
     gemm_all_scatter,
     gemm_reduce_scatter,
     w4a16_gemm_all_reduce,
 )
-from tileweft._quant_linear import QuantLinear
-from tileweft._world import World, shard_range
+from tileweft._distributed.world import World, shard_range
+from tileweft._ops.gemm import gemm
+from tileweft._quant.linear import QuantLinear
+from tileweft._torch.eager import refuse_second_derivatives
 
 
 class Split(NamedTuple):

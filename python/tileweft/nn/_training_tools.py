@@ -18,8 +18,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from tileweft._collectives import all_gather
-from tileweft._world import World
+from tileweft._distributed.collectives import all_gather
+from tileweft._distributed.world import World
 from tileweft.nn._shard import Placement, as_shard
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
-from tileweft._checkpoint import Span
+from tileweft._quant.checkpoint import Span
 from tileweft.transformers._files import read_tensors
 from tileweft.transformers._source import Source
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweft._attention import attention
-from tileweft._decode import decode
-from tileweft._operators import define
+from tileweft._ops.attention import attention
+from tileweft._ops.decode import decode
+from tileweft._torch.operators import define
 from tileweft.transformers._mask import MOST_DECODED, OTHER_PATTERN, Mask
 
 _NAME = 'attn_implementation="tileweft"'

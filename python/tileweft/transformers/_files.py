@@ -12,8 +12,8 @@ from transformers.modeling_utils import _get_resolved_checkpoint_files, load_sta
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME
 
-from tileweft._checkpoint import Checkpoint, LayerInfo, Span
-from tileweft._quantized import GptqZeros
+from tileweft._quant.checkpoint import Checkpoint, LayerInfo, Span
+from tileweft._quant.weight import GptqZeros
 from tileweft.transformers._source import Source
 
 # `Checkpoint` reads these beside config.json.

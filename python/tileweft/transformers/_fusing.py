@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from tileweft._quant_linear import QuantLinear
-from tileweft._quantized import QuantizedWeight
+from tileweft._quant.linear import QuantLinear
+from tileweft._quant.weight import QuantizedWeight
 from tileweft.transformers._adjacent import make_adjacent, spanning
 from tileweft.transformers._format_1 import split_fused_keys
 from tileweft.transformers._modules import frozen, local_linear

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
-from tileweft._collectives import all_reduce, broadcast
-from tileweft._world import World
+from tileweft._distributed.collectives import all_reduce, broadcast
+from tileweft._distributed.world import World
 
 
 class _StopTogether(StoppingCriteriaList):

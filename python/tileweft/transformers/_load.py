@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
-from tileweft._quantized import GptqZeros, value_of
-from tileweft._world import Device, World, resolve_device
+from tileweft._distributed.world import Device, World, resolve_device
+from tileweft._quant.weight import GptqZeros, value_of
 from tileweft.nn import ColumnParallelLinear, RowParallelLinear
 from tileweft.transformers._adapter import Adapter
 from tileweft.transformers._files import open_weights

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from tileweft._checkpoint import Span
-from tileweft._collectives import all_reduce
-from tileweft._quant_linear import QuantLinear
-from tileweft._world import World
+from tileweft._distributed.collectives import all_reduce
+from tileweft._distributed.world import World
+from tileweft._quant.checkpoint import Span
+from tileweft._quant.linear import QuantLinear
 from tileweft.nn import Linear
 from tileweft.transformers import _format_1
 from tileweft.transformers._reader import Part

@@ -7,7 +7,7 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from tileweft._checkpoint import LayerInfo
+from tileweft._quant.checkpoint import LayerInfo
 from tileweft.transformers._files import Weights
 
 # Older versions of transformers saved these, which follow from the config.

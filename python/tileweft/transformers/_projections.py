@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from tileweft._checkpoint import Span
-from tileweft._eager import may_skip_dispatcher
-from tileweft._gemm import linear
-from tileweft._operators import define
-from tileweft._quant_linear import QuantLinear
-from tileweft._quantized import STATE_KEYS, GptqZeros, QuantizedWeight
+from tileweft._ops.gemm import linear
+from tileweft._quant.checkpoint import Span
+from tileweft._quant.linear import QuantLinear
+from tileweft._quant.weight import STATE_KEYS, GptqZeros, QuantizedWeight
+from tileweft._torch.eager import may_skip_dispatcher
+from tileweft._torch.operators import define
 from tileweft.nn import Linear
 from tileweft.transformers._adjacent import spanning
 

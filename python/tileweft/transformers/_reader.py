@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from tileweft._checkpoint import Checkpoint, Span
-from tileweft._quantized import QuantizedWeight
+from tileweft._quant.checkpoint import Checkpoint, Span
+from tileweft._quant.weight import QuantizedWeight
 from tileweft.transformers._adapter import Adapter, Update
 from tileweft.transformers._files import Weights
 from tileweft.transformers._names import stored_names

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tileweft._checkpoint import Span
-from tileweft._quantized import QuantizedWeight, quantize
-from tileweft._world import shard_range
+from tileweft._distributed.world import shard_range
+from tileweft._quant.checkpoint import Span
+from tileweft._quant.weight import QuantizedWeight, quantize
 from tileweft.transformers._source import head_size
 
 

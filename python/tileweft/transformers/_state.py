@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweft._checkpoint import Span
-from tileweft._quant_linear import QuantLinear
-from tileweft._quantized import STATE_KEYS
+from tileweft._quant.checkpoint import Span
+from tileweft._quant.linear import QuantLinear
+from tileweft._quant.weight import STATE_KEYS
 from tileweft.nn import _shard
 from tileweft.transformers._projections import QuantProjection, take_quantized, with_prefix
 from tileweft.transformers._shares import Placement

@@ -1,0 +1,1 @@
+"""Worlds of ranks, and the operations across them."""

@@ -1,0 +1,227 @@
+"""Attention over a cache, for users."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Literal, TypedDict, cast, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from tileweft._distributed.checks import check_call, check_result, deliver
+from tileweft._distributed.world import World
+from tileweft._ops import decode_operators
+from tileweft._ops.attention_operators import new_lse, new_outputs
+from tileweft._ops.attention_options import Window, score_options
+from tileweft._torch.eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
+
+
+class _Options(TypedDict, total=False):
+    block_table: Tensor | None
+    new_k: Tensor | None
+    new_v: Tensor | None
+    causal: bool
+    scale: float | None
+    window: Window
+    softcap: float | None
+    sinks: Tensor | None
+    cu_seqlens_q: Tensor | None
+    constant_lists: bool
+    world: World | None
+    sm_limit: int
+    out: Tensor | None
+    out_dtype: torch.dtype | None
+
+
+def _equal_lengths(length: int, appended: int, sequences: int, k: Tensor, block_table: Tensor | None) -> Tensor:
+    """The host can see this length, so it is refused on any device."""
+    capacity = min(k.shape[1] * (1 if block_table is None else block_table.shape[-1]), 2**31 - 1)
+    if not 0 <= length <= capacity - appended:
+        when = f" before appending {appended}" if appended else ""
+        raise ValueError(f"decode: cache_seqlens is {length}{when}, but the cache holds {capacity} keys of a sequence")
+    return k.new_full((sequences,), length, dtype=torch.int32)
+
+
+def _appended(new_k: Tensor | None, new_v: Tensor | None, lengths: object, is_ragged: bool) -> int:
+    if new_k is None and new_v is None:
+        return 0
+    if is_ragged:
+        raise NotImplementedError(
+            "decode: new_k cannot go with cu_seqlens_q, since an append gives every sequence as many tokens; first "
+            "write the new keys and values by indexing the cache, and count them in cache_seqlens"
+        )
+    if new_k is None or new_v is None or lengths is None:
+        raise ValueError("decode: to append, give all of new_k, new_v and cache_seqlens")
+    if new_k.dim() != 4:
+        raise ValueError(f"decode: new_k is {list(new_k.shape)}, but must be [batch, tokens, heads, head size]")
+    return new_k.shape[1]
+
+
+def _append(
+    plain: bool,
+    new_k: Tensor,
+    new_v: Tensor,
+    lengths: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor | None,
+    sm_limit: int,
+) -> None:
+    append = decode_operators.append if plain else decode_operators.append_op
+    append(k, v, new_k, new_v, lengths, table, sm_limit)
+    mark_written(k)
+    mark_written(v)
+
+
+def append_to_cache(
+    new_k: Tensor, new_v: Tensor, cache_seqlens: Tensor, k: Tensor, v: Tensor, *, block_table: Tensor | None = None
+) -> None:
+    """Writes keys and values after each sequence's own, and leaves `cache_seqlens` as it was. See `decode`."""
+    tensors = {"new_k": new_k, "new_v": new_v, "cache_seqlens": cache_seqlens, "k": k, "v": v}
+    check_tensors(**tensors, **({} if block_table is None else {"block_table": block_table}))
+    refuse_tangents("append_to_cache", new_k, new_v, k, v)
+    _append(may_skip_dispatcher(*tensors.values(), block_table), new_k, new_v, cache_seqlens, k, v, block_table, 0)
+
+
+@overload
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache_seqlens: Tensor | int | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache_seqlens: Tensor | int | None = None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, Tensor]: ...
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache_seqlens: Tensor | int | None = None,
+    *,
+    block_table: Tensor | None = None,
+    new_k: Tensor | None = None,
+    new_v: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    constant_lists: bool = False,
+    world: World | None = None,
+    sm_limit: int = 0,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over a cache, with the last query at the last key. Arguments that `attention` has mean the same.
+
+    Args:
+        q: [B, Sq, Hq, Dqk], or with `cu_seqlens_q` [tokens, Hq, Dqk].
+        k: [B, capacity, Hkv, Dqk], or with `block_table` [pages, page size, Hkv, Dqk], with any strides.
+        v: The same, with heads of Dv.
+        cache_seqlens: [B], int32: the keys that each sequence has, before any that are appended. A number stands for
+            all sequences, and None for as many as fit. With `world`, it may be [ranks, B], and must be for a mask.
+        block_table: [B, the most pages], int32: each sequence's pages, in order.
+        new_k: [B, tokens, Hkv, Dqk]. These are first written to the cache, after each sequence's keys.
+            `cache_seqlens` is left as it was.
+        new_v: Their values.
+        constant_lists: A promise that whatever wrote `cache_seqlens` and `block_table` ended before the stream's last
+            kernel began, so that keys can be fetched while that ends. Breaking it is undefined.
+        world: Each rank holds a part of every sequence, in rank order, and gets the whole result. The last appends.
+        sm_limit: With `world`, the most SMs to use.
+    """
+    is_number = isinstance(cache_seqlens, (int, torch.SymInt, Integral))
+    optional = {
+        "block_table": block_table,
+        "sinks": sinks,
+        "cu_seqlens_q": cu_seqlens_q,
+        "new_k": new_k,
+        "new_v": new_v,
+    }
+    optional |= {"out": out, "cache_seqlens": None if is_number else cast(Tensor | None, cache_seqlens)}
+    check_tensors(q=q, k=k, v=v, **{name: x for name, x in optional.items() if x is not None})
+    if q.dim() != (4 if cu_seqlens_q is None else 3) or k.dim() != 4 or v.dim() != 4:
+        raise ValueError(
+            f"decode: q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}, but each must be [batch, length, "
+            "heads, head size], apart from q with cu_seqlens_q, which is [tokens, heads, head size]"
+        )
+    if block_table is not None and block_table.dim() != 2:
+        raise ValueError(f"decode: block_table is {list(block_table.shape)}, but must be [batch, pages]")
+    appended = _appended(new_k, new_v, cache_seqlens, cu_seqlens_q is not None)
+    appends = new_k is not None and (world is None or world.rank + 1 == world.size)
+    lengths = optional["cache_seqlens"]
+    if is_number:
+        sequences = q.shape[0] if cu_seqlens_q is None else max(cu_seqlens_q.numel() - 1, 0)
+        lengths = _equal_lengths(cast(int, cache_seqlens), appended if appends else 0, sequences, k, block_table)
+    inputs = (
+        *(q, k, v, lengths, block_table, sinks, cu_seqlens_q, appended),
+        *score_options("decode", scale, window, causal, softcap),
+        bool(constant_lists) and not is_number,
+    )
+    refuse_tangents("decode", q, k, v, sinks, new_k, new_v)
+    if world is not None:
+        check_call("decode", world, q=q, k=k, v=v, sinks=sinks, new_k=new_k, new_v=new_v)
+    elif sm_limit != 0:
+        raise ValueError("decode: sm_limit is given, but there is no world")
+    if out is not None:
+        check_out("decode", out, out_dtype, q, k, v, sinks, new_k, new_v)
+        check_result("decode", out, (*q.shape[:-1], v.shape[-1]), None)
+    name = None if world is None else world._name
+    dtype = out_dtype or (q if out is None else out).dtype
+
+    plain = may_skip_dispatcher(q, k, v, *optional.values())
+    if plain:
+        o, lse = new_outputs(dtype, return_lse, q, k, v) if out is None else (out, new_lse(q, return_lse))
+    if appends and new_k is not None and new_v is not None and lengths is not None:
+        if plain:  # A call that is to be refused must leave the cache as it was.
+            decode_operators.fill(name, sm_limit, True, o, None, *inputs)
+        _append(plain, new_k, new_v, lengths[-1] if lengths.dim() == 2 else lengths, k, v, block_table, sm_limit)
+    if plain:
+        decode_operators.fill(name, sm_limit, False, o, lse if return_lse else None, *inputs)
+    elif name is None:
+        o, lse = decode_operators.decode_op(dtype, return_lse, *inputs)
+    else:
+        o, lse = decode_operators.ranks_decode_op(name, sm_limit, dtype, return_lse, *inputs)
+    o = deliver(o, out)
+    return (o, lse) if return_lse else o
+
+
+def _stacked(name: str, parts: Tensor | Sequence[Tensor]) -> Tensor:
+    if isinstance(parts, Tensor):
+        return parts
+    if not isinstance(parts, Sequence) or not parts or not all(isinstance(part, Tensor) for part in parts):
+        raise TypeError(f"merge_attention: {name} must be a tensor, or a list of one or more")
+    if any(part.shape != parts[0].shape for part in parts):
+        raise ValueError(f"merge_attention: {name} are {[list(part.shape) for part in parts]}, but must be alike")
+    return torch.stack(tuple(parts))
+
+
+def merge_attention(
+    outputs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor], *, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Turns the results of the same queries over separate keys into their output and log-sum-exp over all those keys.
+
+    Args:
+        outputs: The outputs of `attention` or `decode`, in a list or stacked. Give sinks to only one of the calls.
+        lses: Their log-sum-exps. A row of -inf is ignored, whatever its output holds.
+        out_dtype: It defaults to the type of the outputs.
+    """
+    outputs, lses = _stacked("outputs", outputs), _stacked("lses", lses)
+    if outputs.dim() not in (4, 5):
+        raise ValueError(f"merge_attention: outputs is {list(outputs.shape)}, but must stack results of attention")
+    refuse_tangents("merge_attention", outputs, lses)
+    run = decode_operators.merge if may_skip_dispatcher(outputs, lses) else decode_operators.merge_op
+    o, lse = run(outputs, lses, out_dtype or outputs.dtype)
+    return o, lse

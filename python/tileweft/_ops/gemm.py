@@ -1,0 +1,81 @@
+"""Dense GEMM for users."""
+
+import torch
+from torch import Tensor
+
+from tileweft import _core
+from tileweft._ops import gemm_operators
+from tileweft._torch.eager import (
+    HOOKS,
+    alpha_and_beta,
+    autocast,
+    check_out,
+    check_tensors,
+    is_autocasting,
+    mark_written,
+    may_skip_dispatcher,
+    refuse_tangents,
+)
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    c: Tensor | None = None,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    allow_tf32: bool = False,
+) -> Tensor:
+    """Returns `alpha * a @ b.mT + beta * c + bias`, summed in float32 and rounded once.
+
+    Args:
+        a: [..., M, K], float16, bfloat16, float32 or int8, with any strides.
+        b: [..., N, K], of the same type. Leading dimensions broadcast.
+        c: [..., M, N]. It may be `out`.
+        bias: [N].
+        alpha: Scales the product.
+        beta: Scales `c`. It defaults to 1 if there is a `c`.
+        out: Receives the result. As in PyTorch, such a call has no gradient.
+        out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `a`. For int8 it
+            defaults to int32, which is exact, and takes no `alpha`, `c` or `bias`.
+        allow_tf32: A GPU takes float32 only with this, and rounds it to 11 bits.
+    """
+    alpha, beta = alpha_and_beta("gemm", alpha, beta, c)
+    plain = may_skip_dispatcher(a, b, c, bias, out)
+    if not plain or b is None:
+        check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})
+        refuse_tangents("gemm", a, b, c, bias)
+    if out is None:
+        run = gemm_operators.gemm if plain else gemm_operators.gemm_op
+        return run(a, b, c, bias, alpha, beta, allow_tf32, out_dtype or gemm_operators.result_type(a))
+
+    if out_dtype is not None or not plain:
+        check_out("gemm", out, out_dtype, a, b, c, bias)
+    (gemm_operators.gemm_out if plain else gemm_operators.gemm_out_op)(a, b, c, bias, alpha, beta, allow_tf32, out)
+    mark_written(out)
+    return out
+
+
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None, allow_tf32: bool = False
+) -> Tensor:
+    """`torch.nn.functional.linear` for a `weight` of [N, K], in the types of `gemm`, or under autocast."""
+    if out is None and may_skip_dispatcher(input, weight, bias) and weight is not None and not is_autocasting():
+        result = _core.new_tall_gemm(
+            HOOKS, input, weight, None, bias, 1.0, 0.0, allow_tf32, gemm_operators.result_type(input)
+        )
+        if result is not None:
+            return result
+    check_tensors(input=input, weight=weight)
+    if weight.dim() != 2:
+        raise ValueError(f"linear: weight is {list(weight.shape)}, but must have 2 dimensions")
+    if is_autocasting():
+        input, weight = autocast(input), autocast(weight)
+    if input.dim() == 1:
+        row = gemm(input[None], weight, bias=bias, out=None if out is None else out[None], allow_tf32=allow_tf32)
+        return row[0] if out is None else out
+    return gemm(input, weight, bias=bias, out=out, allow_tf32=allow_tf32)

@@ -1,0 +1,127 @@
+"""Dense GEMM as PyTorch operators: `tileweft::gemm`, and `tileweft::gemm_out`, which writes to a given tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileweft import _core
+from tileweft._ops.batches import batched
+from tileweft._torch.eager import HOOKS
+from tileweft._torch.operators import Derivative, Gradients, define
+
+
+def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    a_shape, b_shape = a.shape, b.shape
+    if len(a_shape) < 2 or len(b_shape) < 2:
+        raise ValueError(f"gemm: a is {list(a_shape)} and b is {list(b_shape)}, but each needs 2 dimensions or more")
+    if len(b_shape) == 2:
+        return (*a_shape[:-1], b_shape[0])
+    try:
+        return (*torch.broadcast_shapes(a_shape[:-2], b_shape[:-2]), a_shape[-2], b_shape[-2])
+    except RuntimeError:
+        raise ValueError(f"gemm: a is {list(a_shape)} and b is {list(b_shape)}, but their batches must match") from None
+
+
+def result_type(a: Tensor) -> torch.dtype:
+    return torch.int32 if a.dtype == torch.int8 else a.dtype
+
+
+def _run_batched(
+    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, tf32: bool, d: Tensor
+) -> None:
+    if d.shape != result_shape(a, b):
+        raise ValueError(f"gemm: out is {list(d.shape)}, but must be {list(result_shape(a, b))}")
+    if c is not None and (
+        c.dim() > d.dim() or any(x not in (1, y) for x, y in zip(c.shape[::-1], d.shape[::-1], strict=False))
+    ):
+        raise ValueError(f"gemm: c is {list(c.shape)}, but must have the result's shape, {list(d.shape)}")
+    for d_part, a_part, b_part, c_part in batched(d, a, b, c):
+        assert d_part is not None and a_part is not None and b_part is not None  # noqa: PT018
+        _core.gemm(HOOKS, a_part, b_part, c_part, bias, alpha, beta, tf32, d_part)
+
+
+def gemm_out(
+    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, tf32: bool, out: Tensor
+) -> None:
+    if not _core.tall_gemm(HOOKS, a, b, c, bias, alpha, beta, tf32, out):
+        _run_batched(a, b, c, bias, alpha, beta, tf32, out)
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    tf32: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = _core.new_tall_gemm(HOOKS, a, b, c, bias, alpha, beta, tf32, dtype)
+    if out is None:
+        out = a.new_empty(result_shape(a, b), dtype=dtype)
+        _run_batched(a, b, c, bias, alpha, beta, tf32, out)
+    return out
+
+
+def _fake_gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    tf32: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    shape = result_shape(a, b)
+    torch._check_value(a.shape[-1] == b.shape[-1], lambda: "gemm: the last dimensions (K) of a and b must match")
+    return a.new_empty(shape, dtype=dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...]) -> None:  # noqa: ANN401
+    a, b, c, bias, ctx.alpha, ctx.beta, ctx.tf32, _ = inputs
+    ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+    ctx.likes = [None if x is None else (x.shape, x.dtype) for x in (a, b, c, bias)]
+
+
+def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, tf32: bool, shape: torch.Size) -> Tensor:
+    """`alpha * gradient @ other`, summed over the batches that shared an operand of this shape."""
+    if len(shape) == 2 and gradient.dim() > 2:
+        # The batches join the sum over K, so that it is rounded once.
+        gradient, other = gradient.mT.flatten(0, -2).mT, other.flatten(0, -2)
+    shared = gradient.shape[:-2] != shape[:-2]
+    dtype = torch.float32 if shared else other.dtype
+    product: Tensor = gemm_op(gradient.to(other.dtype), other.mT, None, None, alpha, 0.0, tf32, dtype)
+    return product.sum_to_size(shape).to(other.dtype)
+
+
+def addend_gradient(gradient: Tensor, scale: float, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    if gradient.shape != shape:
+        extra = gradient.dim() - len(shape)
+        dims = [dim for dim in range(gradient.dim()) if dim < extra or shape[dim - extra] == 1]
+        gradient = gradient.sum(dims, dtype=torch.float32).reshape(shape)
+    return (gradient if scale == 1 else gradient * scale).to(dtype)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
+    a, b = ctx.saved_tensors
+    needed, likes = ctx.needs_input_grad, ctx.likes
+    return (
+        _operand_gradient(gradient, b, ctx.alpha, ctx.tf32, likes[0][0]) if needed[0] else None,
+        _operand_gradient(gradient.mT, a, ctx.alpha, ctx.tf32, likes[1][0]) if needed[1] else None,
+        addend_gradient(gradient, ctx.beta, *likes[2]) if needed[2] else None,
+        addend_gradient(gradient, 1, *likes[3]) if needed[3] else None,
+        None,
+        None,
+        None,
+        None,
+    )
+
+
+_OPERANDS = "Tensor a, Tensor b, Tensor? c, Tensor? bias, float alpha, float beta, bool tf32"
+gemm_op = define(
+    f"gemm({_OPERANDS}, ScalarType dtype) -> Tensor", gemm, _fake_gemm, derivative=Derivative(_save, _backward)
+)
+gemm_out_op = define(f"gemm_out({_OPERANDS}, Tensor(a!) d) -> ()", gemm_out)

@@ -1,0 +1,86 @@
+"""The 4-bit GEMM as PyTorch operators. A weight is its packed words, their description, and its shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileweft import _core
+from tileweft._ops.gemm_operators import addend_gradient, gemm_op
+from tileweft._quant.graph_use import note_capture
+from tileweft._torch.eager import HOOKS
+from tileweft._torch.operators import Derivative, Gradients, define
+
+_ROWS_AT_ONCE = 2048
+
+
+def _new(
+    x: Tensor,
+    packed: Tensor,
+    description: Sequence[int],
+    shape: Sequence[int],
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    note_capture(packed)
+    return _core.w4a16(HOOKS, x, packed, description, c, bias, alpha, beta, dtype, None)
+
+
+def _into(
+    x: Tensor,
+    packed: Tensor,
+    description: Sequence[int],
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    y: Tensor,
+) -> None:
+    note_capture(packed)
+    _core.w4a16(HOOKS, x, packed, description, c, bias, alpha, beta, y.dtype, y)
+
+
+def _fake(x: Tensor, packed: Tensor, description: Sequence[int], shape: Sequence[int], *rest: Any) -> Tensor:  # noqa: ANN401
+    torch._check_value(x.shape[-1] == shape[-1], lambda: f"w4a16_gemm: x must be [..., M, {shape[-1]}]")
+    leading = (shape[0], x.shape[-2]) if len(shape) == 3 else x.shape[:-1]
+    return x.new_empty((*leading, shape[-2]), dtype=rest[-1])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...]) -> None:  # noqa: ANN401
+    x, packed, ctx.description, ctx.shape, c, bias, ctx.alpha, ctx.beta, _ = inputs
+    ctx.save_for_backward(packed)
+    ctx.likes = [None if each is None else (each.shape, each.dtype) for each in (x, c, bias)]
+
+
+def _input_gradient(ctx: Any, gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:  # noqa: ANN401
+    """`alpha * gradient @ W`. Rows of an identity pick out a part of W at a time, as the forward pass saw it."""
+    inputs = torch.arange(ctx.shape[-1], device=gradient.device)
+    parts = []
+    for rows in inputs.split(_ROWS_AT_ONCE):
+        picks = (rows[:, None] == inputs).to(dtype)
+        part = w4a16_op(picks, *ctx.saved_tensors, ctx.description, ctx.shape, None, None, 1.0, 0.0, dtype)
+        parts.append(gemm_op(gradient.to(dtype), part, None, None, ctx.alpha, 0.0, False, torch.float32))
+    return torch.cat(parts, -1).sum_to_size(shape).to(dtype)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
+    needed, likes = ctx.needs_input_grad, ctx.likes
+    x = _input_gradient(ctx, gradient, *likes[0]) if needed[0] else None
+    c = addend_gradient(gradient, ctx.beta, *likes[1]) if needed[4] else None
+    bias = addend_gradient(gradient, 1, *likes[2]) if needed[5] else None
+    return x, None, None, None, c, bias, None, None, None
+
+
+_OPERANDS = "Tensor x, Tensor packed, int[] description"
+_ADDENDS = "Tensor? c, Tensor? bias, float alpha, float beta"
+w4a16_op = define(
+    f"w4a16({_OPERANDS}, int[] shape, {_ADDENDS}, ScalarType dtype) -> Tensor",
+    _new,
+    _fake,
+    derivative=Derivative(_save, _backward),
+)
+w4a16_out_op = define(f"w4a16_out({_OPERANDS}, {_ADDENDS}, Tensor(a!) y) -> ()", _into)

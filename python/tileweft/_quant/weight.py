@@ -1,0 +1,168 @@
+"""Weights of 4 bits on the host: reading, rounding, sharding and exporting them."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from tileweft import _core
+from tileweft._torch.eager import check_tensors
+
+Format = Literal["gptq", "gptq_v2", "awq", "compressed_tensors", "float_zero"]
+GptqZeros = Literal["automatic", "borrow", "wrap", "add_one", "as_stored"]
+
+# Like those two, in the order of the C++ enumeration.
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32)
+
+STATE_KEYS = ("qweight", "qzeros", "scales", "zero_scale", "g_idx")
+
+
+def value_of(name: str, choice: str, choices: object) -> int:
+    """The place of `choice` in a `Literal`, in any letter case and with `-` for `_`."""
+    names = get_args(choices)
+    key = str(choice).lower().replace("-", "_")
+    if key not in names:
+        raise ValueError(f"{name} is {choice!r}, but must be one of {', '.join(names)}")
+    return names.index(key)
+
+
+def empty_on_host(sizes: list[int], dtype: int) -> Tensor:
+    return torch.empty(sizes, dtype=_DTYPES[dtype], device="cpu")
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().resolve_neg()
+
+
+class QuantizedWeight:
+    """`W[n, k] = scale * (q[n, k] - zero)` with `q` in 4 bits, on the host. It never changes.
+
+    It comes from `from_tensors`, `tileweft.quantize` or a `tileweft.Checkpoint`, and runs in a `tileweft.QuantLinear`.
+    """
+
+    def __init__(self, native: _core.Weight) -> None:
+        if not isinstance(native, _core.Weight):
+            raise TypeError("a QuantizedWeight is made by its from_tensors, tileweft.quantize or a tileweft.Checkpoint")
+        self._native = native
+
+    @classmethod
+    def from_tensors(
+        cls,
+        qweight: Tensor,
+        scales: Tensor,
+        qzeros: Tensor | None = None,
+        g_idx: Tensor | None = None,
+        *,
+        format: Format,
+        group_size: int | None = None,
+        in_features: int | None = None,
+        gptq_zeros: GptqZeros = "automatic",
+    ) -> "QuantizedWeight":
+        """Copies a weight from the tensors of a public layout, on any device. docs/checkpoints.md gives their shapes.
+
+        Args:
+            qweight: The codes, eight to an int32.
+            scales: For `float_zero`, pairs of a zero and a scale.
+            qzeros: None if every zero is 8.
+            g_idx: The group of each input, if they are out of order.
+            format: `gptq` is version 1, whose zeros are stored less one. Tensors that plainly are of the other
+                version are read as that.
+            group_size: -1 for the whole row. It is needed if there is no `g_idx` and the shapes fit several sizes.
+            in_features: Needed only if it is not a multiple of 8 and there is no `g_idx`.
+            gptq_zeros: How GPTQ's zeros are read. It is needed where the tensors leave that in doubt.
+        """
+        optional = {name: x for name, x in (("qzeros", qzeros), ("g_idx", g_idx)) if x is not None}
+        check_tensors(qweight=qweight, scales=scales, **optional)
+        if g_idx is not None and g_idx.dtype == torch.int64:
+            g_idx = g_idx.clamp(-2, 2**31 - 1).int()  # What is out of range stays so.
+        return announced(
+            _core.read_weight(
+                value_of("format", format, Format),
+                _on_host(qweight),
+                _on_host(scales),
+                None if qzeros is None else _on_host(qzeros),
+                None if g_idx is None else _on_host(g_idx),
+                group_size,
+                in_features,
+                value_of("gptq_zeros", gptq_zeros, GptqZeros),
+            )
+        )
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor], gptq_zeros: GptqZeros = "automatic") -> "QuantizedWeight":
+        """The inverse of `state_dict`. It also reads GPTQ version 1, if the tensors or `gptq_zeros` say so."""
+        if "zero_scale" in state:
+            return cls.from_tensors(state["qweight"], state["zero_scale"], None, state["g_idx"], format="float_zero")
+        tensors = (state["qweight"], state["scales"], state.get("qzeros"), state["g_idx"])
+        is_automatic = value_of("gptq_zeros", gptq_zeros, GptqZeros) == 0
+        return cls.from_tensors(*tensors, format="gptq_v2" if is_automatic else "gptq", gptq_zeros=gptq_zeros)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """`qweight`, `qzeros`, `scales` and `g_idx` of `gptq_v2`.
+
+        If a zero is not a whole number from 0 to 15, they are `qweight`, `zero_scale` and `g_idx` of `float_zero`.
+        """
+        format, qweight, scales, zeros, g_idx = self._native.tensors(empty_on_host)
+        state = {"qweight": qweight} if zeros is None else {"qweight": qweight, "qzeros": zeros}
+        return state | {"zero_scale" if get_args(Format)[format] == "float_zero" else "scales": scales, "g_idx": g_idx}
+
+    @property
+    def shape(self) -> torch.Size:
+        """[N, K], or [L, N, K] for a batch."""
+        return torch.Size(self._native.sizes())
+
+    def shard_columns(self, start: int, stop: int) -> "QuantizedWeight":
+        """The part for a column-parallel layer: these outputs."""
+        return QuantizedWeight(self._native.shard_columns(start, stop))
+
+    def shard_rows(self, start: int, stop: int) -> "QuantizedWeight":
+        """The part for a row-parallel layer: these inputs, wherever groups start."""
+        return QuantizedWeight(self._native.shard_rows(start, stop))
+
+    def can_join(self, other: "QuantizedWeight") -> bool:
+        """Whether `join_columns` takes the two: they differ only in their outputs, and have the same `g_idx`."""
+        return self._native.can_join(_native_of("can_join", other))
+
+    @staticmethod
+    def join_columns(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """One weight with the outputs of each in turn, so that layers with the same input run as one."""
+        return QuantizedWeight(_core.join_columns([_native_of("join_columns", weight) for weight in weights]))
+
+    def __reduce__(self) -> tuple[Callable[..., "QuantizedWeight"], tuple[Any, ...]]:
+        return QuantizedWeight.from_state_dict, (self.state_dict(), "as_stored")
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight(shape={list(self.shape)}, groups={self._native.groups()})"
+
+
+def _native_of(operation: str, weight: QuantizedWeight) -> _core.Weight:
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"{operation}: weight must be a QuantizedWeight, not {type(weight).__name__}")
+    return weight._native
+
+
+def announced(native: _core.Weight) -> QuantizedWeight:
+    """A weight that has just been read, with its warnings shown."""
+    for warning in native.warnings():
+        warnings.warn(warning, stacklevel=3)
+    return QuantizedWeight(native)
+
+
+def quantize(weight: Tensor, group_size: int = 128, *, symmetric: bool = True) -> QuantizedWeight:
+    """Rounds [N, K] or [L, N, K] to the nearest 4-bit weight. A `group_size` of -1 is the whole row."""
+    check_tensors(weight=weight)
+    return QuantizedWeight(_core.quantize(_on_host(weight), group_size, symmetric))
+
+
+def dequantize(weight: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
+    """The weight as a host tensor, rounded once to `dtype`, which defaults to that of its scales."""
+    native = _native_of("dequantize", weight)
+    out = torch.empty(weight.shape, dtype=dtype or _DTYPES[native.scale_type()], device="cpu")
+    native.dequantize(out)
+    return out
+
+
+# Pickles name the class by this module.
+QuantizedWeight.__module__ = "tileweft"

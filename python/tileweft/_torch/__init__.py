@@ -1,0 +1,1 @@
+"""What any operation needs from PyTorch: its stream, its allocator, and a way to become an operator."""

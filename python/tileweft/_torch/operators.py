@@ -1,0 +1,157 @@
+"""The one way to define a PyTorch operator, so that each has a gradient or refuses one, and survives every compiler."""
+
+# An operator's arguments are whatever its schema says.
+# ruff: noqa: ANN401
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
+
+from tileweft._torch.eager import refuse_tangents
+
+Operator = Callable[..., Any]
+Gradients = tuple[Tensor | None, ...]
+
+# `Library` costs a fifth of what `custom_op` does on each call.
+_library = torch.library.Library("tileweft", "FRAGMENT")
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """`save(ctx, inputs)` keeps what `backward(ctx, *gradients)` needs, as in a `torch.autograd.Function`."""
+
+    save: Callable[[Any, tuple[Any, ...]], None]
+    backward: Callable[..., Gradients]
+
+
+def _declare(schema: str, run: Operator, fake: Operator) -> Any:
+    overload = schema.partition("(")[0]
+    name, _, variant = overload.partition(".")
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(overload, run, "CompositeExplicitAutograd")
+    operator = getattr(getattr(torch.ops.tileweft, name), variant or "default")
+    torch.library.register_fake(operator, fake, lib=_library)
+    return operator
+
+
+@cache
+def _refusal(name: str) -> Derivative:
+    """It raises only if a backward pass reaches it, so inference works without `no_grad`."""
+
+    def refuse(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> NoReturn:
+        raise NotImplementedError(f"{name}: Tileweft has only the forward pass, so there is no gradient")
+
+    # It is an operator, since a compiler traces the backward pass even of a model that never runs it.
+    refuse_op = _declare(
+        f"{name}_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+        refuse,
+        lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+    )
+
+    def save(ctx: Any, inputs: tuple[Any, ...]) -> None:
+        ctx.likes = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Gradients:
+        needs = zip(ctx.likes, ctx.needs_input_grad, strict=True)
+        return tuple(refuse_op(gradient, *like) if needed else None for like, needed in needs)
+
+    return Derivative(save, backward)
+
+
+def _differentiated(name: str, run: Operator, derivative: Derivative) -> Operator:
+    methods = {
+        "forward": staticmethod(run),
+        "setup_context": staticmethod(lambda ctx, inputs, output: derivative.save(ctx, inputs)),
+        "backward": staticmethod(derivative.backward),
+    }
+    function: Any = type(f"tileweft_{name}", (torch.autograd.Function,), methods)
+    apply: Operator = function.apply
+    return apply
+
+
+def _register_autograd(operator: Any, derivative: Derivative | None) -> None:
+    """Without this, PyTorch would take the derivative of what an operator writes in place for zero."""
+    name = operator._opname
+    written = [place for place, each in enumerate(operator._schema.arguments) if each.is_write]
+
+    def run(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    def nothing(*arguments: Any) -> Tensor:
+        first: Tensor = arguments[written[0]]
+        return first.new_empty(0)
+
+    record = _differentiated(name, nothing if written else run, derivative or _refusal(name))
+
+    def kernel(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            refuse_tangents(name, *(x for x in arguments if isinstance(x, Tensor)))
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return run(*arguments)
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(f"{name}: torch.func cannot find its gradient; use torch.autograd")
+        if not written:
+            return record(*arguments)
+        # Copying no elements is enough to lead the backward pass of each written tensor to the refusal.
+        refused = record(*arguments)
+        for target in (arguments[place] for place in written if arguments[place] is not None):
+            part = target[None][:0]
+            part.copy_(refused.view(part.shape))
+        return run(*arguments)
+
+    _library.impl(operator, kernel, "Autograd")
+
+
+def _define(schema: str, run: Operator, fake: Operator, derivative: Derivative | None, is_ordered: bool) -> Any:
+    operator = _declare(schema, run, fake)
+    if "Tensor" in schema:
+        _register_autograd(operator, derivative)
+    if is_ordered:
+        _library._register_effectful_op(operator.name(), EffectType.ORDERED)
+    return operator
+
+
+def _with_argument(place: int, convert: Callable[[Any], object], run: Operator, *arguments: Any) -> Any:
+    return run(*arguments[:place], convert(arguments[place]), *arguments[place + 1 :])
+
+
+def define(
+    schema: str,
+    run: Operator,
+    fake: Operator = lambda *arguments: None,
+    *,
+    derivative: Derivative | None = None,
+    is_ordered: bool = False,
+) -> Operator:
+    """Defines `tileweft::<schema>`. Exported programs store the schema, so it may never change.
+
+    Args:
+        run: The operator, on any device.
+        fake: Gives results of the right shapes and types.
+        derivative: Without one, a backward pass raises when it reaches the operator.
+        is_ordered: Whether compilers must neither drop nor reorder it, since other ranks count on it.
+    """
+    operator: Any = _define(schema, run, fake, derivative, is_ordered)
+    if "ScalarType dtype" in schema:
+        # AOTInductor in PyTorch 2.11 and earlier hands a custom operator the wrong ScalarType. So compilers are given
+        # an overload that takes the type's name.
+        place = [each.name for each in operator._schema.arguments].index("dtype")
+        by_name = partial(_with_argument, place, partial(getattr, torch))
+        named_schema = schema.replace("(", ".named_dtype(", 1).replace("ScalarType dtype", "str dtype")
+        named = _define(named_schema, partial(by_name, run), partial(by_name, fake), derivative, is_ordered)
+
+        def lower(mode: Any, _operator: object, _types: object, arguments: tuple[Any, ...], _keywords: object) -> Any:
+            with mode:
+                return _with_argument(place, lambda dtype: str(dtype).removeprefix("torch."), named, *arguments)
+
+        torch.library.register_torch_dispatch(operator, FunctionalTensorMode, lower, lib=_library)
+    result: Operator = operator
+    return result
