@@ -81,7 +81,7 @@ class WgradEpilogue : public StoreEpilogue<T> {
       for (int column = 0; column < Columns; column += patch_columns) {
         if (column < columns)
           Packed<DType::f32, 2>::store(reinterpret_cast<std::byte*>(to + column * patch_rows),
-                                       &accumulator.sums[column / 2 + 2 * half]);
+                                       &accumulator.values[column / 2 + 2 * half]);
       }
     }
   }

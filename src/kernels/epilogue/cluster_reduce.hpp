@@ -60,8 +60,8 @@ class ClusterReduceEpilogue {
     const int block = ptx::block_in_cluster() + (owner - split_) * tiling_.tiles_per_cluster();
     TILEWEFT_UNROLL
     for (int i = 0; i < Columns / 8; ++i) {
-      const Quad quad{accumulator.sums[4 * i], accumulator.sums[4 * i + 1], accumulator.sums[4 * i + 2],
-                      accumulator.sums[4 * i + 3]};
+      const Quad quad{accumulator.values[4 * i], accumulator.values[4 * i + 1], accumulator.values[4 * i + 2],
+                      accumulator.values[4 * i + 3]};
       ptx::store_in_block(to[i * warp_size], std::bit_cast<Vector>(quad), received_, block);
     }
   }
@@ -79,7 +79,7 @@ class ClusterReduceEpilogue {
       for (int i = 0; i < Columns / 8; ++i, from += warp_size) {
         const auto quad = std::bit_cast<Quad>(Vector(*from));
         TILEWEFT_UNROLL
-        for (int j = 0; j < 4; ++j) accumulator.sums[4 * i + j] += quad[j];
+        for (int j = 0; j < 4; ++j) accumulator.values[4 * i + j] += quad[j];
       }
     }
   }

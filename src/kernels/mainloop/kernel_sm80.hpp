@@ -203,8 +203,8 @@ struct PortableGemmKernel {
       Fragment& b = held.b[column / 16];
       TILEWEFT_UNROLL
       for (int i = 0; i < accumulators; ++i) {
-        mma(&sums[i].sums[column / 2], a[i], b[0], b[1]);
-        mma(&sums[i].sums[column / 2 + 4], a[i], b[2], b[3]);
+        mma(&sums[i].values[column / 2], a[i], b[0], b[1]);
+        mma(&sums[i].values[column / 2 + 4], a[i], b[2], b[3]);
       }
       b = read_b(stage, corner, column, slice);
     }

@@ -283,11 +283,11 @@ struct GemmKernel {
   template <int Width, class Sums>
   TILEWEFT_DEVICE static void multiply_slice(Sums& accumulator, std::uint64_t a, std::uint64_t b) {
     if constexpr (Type == DType::i8) {
-      ptx::wgmma_i8<Width>(accumulator.sums, a, b);
+      ptx::wgmma_i8<Width>(accumulator.values, a, b);
     } else if constexpr (Type == DType::f32) {
-      ptx::wgmma_tf32<Width>(accumulator.sums, a, b);
+      ptx::wgmma_tf32<Width>(accumulator.values, a, b);
     } else {
-      ptx::wgmma<Width, Packed<Type, 1>::half, AMajor, BMajor>(accumulator.sums, a, b, true);
+      ptx::wgmma<Width, Packed<Type, 1>::half, AMajor, BMajor>(accumulator.values, a, b, true);
     }
   }
 
@@ -307,7 +307,7 @@ struct GemmKernel {
     };
     const auto pin = [&] {
       TILEWEFT_UNROLL
-      for (Sums& accumulator : sums) ptx::pin(accumulator.sums);
+      for (Sums& accumulator : sums) ptx::pin(accumulator.values);
     };
     int previous = 0;
     pin();

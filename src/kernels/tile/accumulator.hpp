@@ -22,12 +22,12 @@ TILEWEFT_DEVICE void put_square(Strip& strip, int number, const Fragment& square
 /// and the two in row l/4 + 8 below them. Every method is warp-wide.
 template <int Columns>
 struct Accumulator {
-  std::array<float, Columns / 2> sums;
+  std::array<float, Columns / 2> values;
 
   TILEWEFT_DEVICE void scale(float factor) {
     if (factor == 1) return;
     TILEWEFT_UNROLL
-    for (float& sum : sums) sum *= factor;
+    for (float& sum : values) sum *= factor;
   }
 
   /// Applies `alpha` and the output's addends to the slab that starts at `row` of `tile`. Returns how many of its
@@ -45,7 +45,9 @@ struct Accumulator {
   /// The `number`th 16 columns, rounded.
   template <Half Type>
   [[nodiscard]] TILEWEFT_DEVICE Fragment square(int number) const {
-    const auto pair = [&](int i) { return ptx::pack<Type>(sums[8 * number + 2 * i], sums[8 * number + 2 * i + 1]); };
+    const auto pair = [&](int i) {
+      return ptx::pack<Type>(values[8 * number + 2 * i], values[8 * number + 2 * i + 1]);
+    };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
 
@@ -62,8 +64,8 @@ struct Accumulator {
         std::byte* to = matrix.at(batch, own_row, column + first);
         TILEWEFT_UNROLL
         for (int next = 0; next < Columns; next += 8, to += 8 * column_bytes) {
-          if (first + next < columns) Packed<Type, 1>::store(to, &sums[next / 2 + 2 * half]);
-          if (first + next + 1 < columns) Packed<Type, 1>::store(to + column_bytes, &sums[next / 2 + 2 * half + 1]);
+          if (first + next < columns) Packed<Type, 1>::store(to, &values[next / 2 + 2 * half]);
+          if (first + next + 1 < columns) Packed<Type, 1>::store(to + column_bytes, &values[next / 2 + 2 * half + 1]);
         }
       }
     });
@@ -119,8 +121,8 @@ struct Accumulator {
       TILEWEFT_UNROLL
       for (int i = group / 2; i < (group + group_columns) / 2; i += 2) {
         const auto pair = Packed<Type, 2>::load(starts[i / 2 % 2] + i / 4 * 8 * size_of(Type));
-        sums[i] += factor * pair[0];
-        sums[i + 1] += factor * pair[1];
+        values[i] += factor * pair[0];
+        values[i + 1] += factor * pair[1];
       }
     }
   }
@@ -131,8 +133,8 @@ struct Accumulator {
     for (int pair = 0; pair < Columns / 2; pair += 2) {
       const std::byte*& from = at[pair / 2 % 2];
       const int column = pair / 4 * 8;
-      if (column < columns) sums[pair] += factor * Packed<Type, 1>::load(from)[0];
-      if (column + 1 < columns) sums[pair + 1] += factor * Packed<Type, 1>::load(from + column_bytes)[0];
+      if (column < columns) values[pair] += factor * Packed<Type, 1>::load(from)[0];
+      if (column + 1 < columns) values[pair + 1] += factor * Packed<Type, 1>::load(from + column_bytes)[0];
       from += 8 * column_bytes;
     }
   }
@@ -140,11 +142,11 @@ struct Accumulator {
   template <DType Type>
   TILEWEFT_DEVICE void fill(Strip& strip, int column, int width, int lane) const {
     if constexpr (Type == DType::f32) {
-      const float* values = &sums[column / 2];
+      const float* first = &values[column / 2];
       TILEWEFT_UNROLL
       for (int i = 0; i < 16; i += 2) {
         if (2 * i >= width) break;
-        strip.element<Packed<Type, 2>>(lane / 4 + i / 2 % 2 * 8, i / 4 * 4 + lane % 4) = {{values[i], values[i + 1]}};
+        strip.element<Packed<Type, 2>>(lane / 4 + i / 2 % 2 * 8, i / 4 * 4 + lane % 4) = {{first[i], first[i + 1]}};
       }
     } else {
       TILEWEFT_UNROLL
@@ -156,16 +158,16 @@ struct Accumulator {
   }
 };
 
-/// The same for the sums of i8.
+/// The same for the values of i8.
 template <int Columns>
 struct IntegerAccumulator {
-  std::array<std::int32_t, Columns / 2> sums;
+  std::array<std::int32_t, Columns / 2> values;
 
   [[nodiscard]] TILEWEFT_DEVICE Accumulator<Columns> as_accumulator(bool keeps_bits) const {
     Accumulator<Columns> accumulator;
     TILEWEFT_UNROLL
     for (int i = 0; i < Columns / 2; ++i)
-      accumulator.sums[i] = keeps_bits ? std::bit_cast<float>(sums[i]) : static_cast<float>(sums[i]);
+      accumulator.values[i] = keeps_bits ? std::bit_cast<float>(values[i]) : static_cast<float>(values[i]);
     return accumulator;
   }
 };

@@ -107,11 +107,11 @@ class AttentionConsumer {
 
   TILEWEFT_DEVICE void multiply_values(bool accumulate) {
     shared_.value_pipeline.wait_until_full(value_);
-    ptx::pin(output_.sums);
+    ptx::pin(output_.values);
     ptx::wgmma_fence();
     TILEWEFT_UNROLL
     for (int slice = 0; slice < Form.keys / 16; ++slice) {
-      ptx::wgmma<Form.vo, Type, Major::mn>(output_.sums, weights_[slice], shared_.values[value_.stage].rows(slice),
+      ptx::wgmma<Form.vo, Type, Major::mn>(output_.values, weights_[slice], shared_.values[value_.stage].rows(slice),
                                            accumulate || slice > 0);
     }
     ptx::wgmma_commit();
@@ -169,17 +169,17 @@ class AttentionConsumer {
     if (is_new_tile) softmax_ = {};
     const RowPair correction = move_base_and_weigh();
     ptx::wgmma_wait<0>();
-    ptx::pin(output_.sums);
+    ptx::pin(output_.values);
     if (is_new_tile) release(shared_.value_pipeline, value_);
     round_weights();
     if (is_new_tile) return end_tile(totals);
     TILEWEFT_UNROLL
-    for (int i = 0; i < Form.vo / 2; ++i) output_.sums[i] *= correction[row_of(i)];
+    for (int i = 0; i < Form.vo / 2; ++i) output_.values[i] *= correction[row_of(i)];
   }
 
   TILEWEFT_DEVICE void await_output() {
     ptx::wgmma_wait<0>();
-    ptx::pin(output_.sums);
+    ptx::pin(output_.values);
     release(shared_.value_pipeline, value_);
   }
 

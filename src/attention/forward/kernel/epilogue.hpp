@@ -30,9 +30,9 @@ class AttentionEpilogue {
       for (int half = 0; half < 2; ++half, to += 8 * o.row_stride * size_of(Type)) {
         const bool exists = own_row + 8 * half >= 0;
         if (params_.o_is_aligned) {
-          store_sectors<Type>(&output.sums[2 * half], to, exists ? static_cast<int>(o.columns) : 0);
+          store_sectors<Type>(&output.values[2 * half], to, exists ? static_cast<int>(o.columns) : 0);
         } else if (exists) {
-          store_elements<Type>(&output.sums[2 * half], to);
+          store_elements<Type>(&output.values[2 * half], to);
         }
       }
     });
@@ -57,10 +57,10 @@ class AttentionEpilogue {
       }
     }
     TILEWEFT_UNROLL
-    for (int i = 0; i < Form.vo / 2; ++i) output.sums[i] *= factor[row_of(i)];
+    for (int i = 0; i < Form.vo / 2; ++i) output.values[i] *= factor[row_of(i)];
     if (ptx::all_lanes(sees_any[0] && sees_any[1])) return;
     TILEWEFT_UNROLL
-    for (int i = 0; i < Form.vo / 2; ++i) output.sums[i] = sees_any[row_of(i)] ? output.sums[i] : 0;
+    for (int i = 0; i < Form.vo / 2; ++i) output.values[i] = sees_any[row_of(i)] ? output.values[i] : 0;
   }
 
   /// One row of each four lanes, whose pairs are 4 apart in `sums`. Those lanes store 32 bytes at a time, since L2

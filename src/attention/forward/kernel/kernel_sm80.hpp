@@ -177,7 +177,7 @@ class PortableAttentionKernel {
     RowPair correction{};
     if (!softmax_[accumulator].weigh(scores, params_.setting.scores.factor, is_first, correction)) return;
     TILEWEFT_UNROLL
-    for (int i = 0; i < Form.vo / 2; ++i) output_[accumulator].sums[i] *= correction[row_of(i)];
+    for (int i = 0; i < Form.vo / 2; ++i) output_[accumulator].values[i] *= correction[row_of(i)];
   }
 
   TILEWEFT_DEVICE void multiply_values(const std::array<Scores, accumulators>& weights) {
@@ -193,7 +193,7 @@ class PortableAttentionKernel {
         const Fragment values = ptx::load_turned_matrices(shared_.values.vector(key, slice, {lane % 16, lane / 16}));
         TILEWEFT_UNROLL
         for (int accumulator = 0; accumulator < accumulators; ++accumulator)
-          mma_wide<Type>(&output_[accumulator].sums[8 * slice], rounded[accumulator], values);
+          mma_wide<Type>(&output_[accumulator].values[8 * slice], rounded[accumulator], values);
       }
     }
   }
