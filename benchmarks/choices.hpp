@@ -11,8 +11,8 @@
 #include "tools/harness/gemm/gemm_data.hpp"
 #include "tools/harness/timing.hpp"
 
-// The frame of the programs that time a family's choices of kernel, in bf16, beside its cost model's estimates. The
-// model's constants are fitted to their output, which is CSV. A summary goes to standard error.
+// The shared code of the programs that time a family's choices of kernel, in bf16, beside its cost model's estimates.
+// The model's constants are fitted to their output, which is CSV. A summary goes to standard error.
 
 namespace tileweft::harness {
 

@@ -33,7 +33,7 @@ int clusters_of(const Tiling& tiling, const WgradShape& shape) {
 void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const WgradShape& shape) {
   const std::int64_t cluster_tiles = cluster_tiles_of_slice(choice, shape);
   const std::int64_t wave = clusters_of(choice.tiling, shape);
-  const bool can_slice = cluster_tiles <= 1 << 16;  // Then 32 bits number the sums of a slice.
+  const bool can_slice = cluster_tiles <= 1 << 16;  // Then 32 bits can index a slice's partial sums.
   const std::set<std::int64_t> wanted =
       shape.slices > 0 ? std::set{can_slice ? shape.slices : 1}
                        : std::set<std::int64_t>{1, wave / 2 / cluster_tiles, wave / cluster_tiles,
@@ -49,13 +49,13 @@ void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const W
   }
 }
 
-/// If only the last slice overflows a wave, the spare clusters take its cells in turn, and it is shortened so that all
-/// end together. With 4 cells, 2 slices and 6 clusters:
+/// If only the last slice overflows a wave, the spare clusters share its cluster tiles, and the slice is shortened so
+/// that all clusters end together. With 4 cluster tiles, 2 slices and 6 clusters:
 ///
-///     clusters 0-3   | one cell of slice 0            |
-///     clusters 4-5   | cell of slice 1 | and another  |
+///     clusters 0-3   | one tile of slice 0            |
+///     clusters 4-5   | tile of slice 1 | and another  |
 void shorten_last_slice(Schedule& schedule, int cluster_tiles, int slices, int steps) {
-  constexpr int store_steps = 4;  // What the end of a tile costs.
+  constexpr int store_steps = 4;  // The cost of an epilogue, in K steps.
   const int long_slices = slices - 1;
   const int spare = schedule.clusters - long_slices * cluster_tiles;
   if (long_slices == 0 || spare <= 0 || spare >= cluster_tiles) return;

@@ -15,12 +15,12 @@ namespace tileweft::detail::conv {
 /// All that the choice depends on.
 struct WgradShape {
   int bundles;
-  int filters;  ///< The sides of a bundle's product.
+  int filters;  ///< `filters` x `weights` is the size of a bundle's product.
   int weights;
   int steps;
-  bool is_plain;  ///< Whether dw is such a matrix, with contiguous rows.
+  bool is_plain;  ///< Whether dw is a matrix of that size, with contiguous rows.
   std::int64_t input_bytes;
-  std::int64_t slices;  ///< 0 to choose.
+  std::int64_t slices;  ///< The split of K that the caller asks for, or 0 to choose.
   int sms;
   Tier tier = Tier::sm90;
 

@@ -35,7 +35,7 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
       choice.slices > 1 ? 2.78e-5 * tiling.rows * tiling.columns : (scatters ? 0.454 : 0.00114) * tiling.columns;
   const int turns = ceil_div(schedule.items() - schedule.long_items, schedule.clusters - schedule.long_items);
   const double compute = std::max(turns * (schedule.k_steps * step + 0.332 * store), schedule.long_steps * step);
-  // SMs that ask for a line at once are often served once, unless it is multicast.
+  // Simultaneous requests for one line from several SMs are often merged, unless they are multicast.
   const auto requests = [&](int side, double readers, int sharers) {
     return boxes(side) * (sharers > 1 ? 0.000991 * readers : 0.00118 * std::pow(readers, 0.665));
   };
@@ -43,7 +43,7 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
       shape.bundles *
       (requests(rows, cluster_tiles_across, tiling.across) + requests(columns, cluster_tiles_down, tiling.down)) *
       shape.steps;
-  // Fewer blocks keep fewer bytes in flight, and those that need the same line each hold a place for it.
+  // Fewer blocks keep fewer bytes in flight, and blocks that need the same line each spend a request on it.
   const double readers = cluster_tiles_down * cluster_tiles_across * tiling.tiles_per_cluster();
   const double memory = 1e6 * (1.07 + 0.00964 / load + 0.0339 * std::log2(readers)) *
                         static_cast<double>(shape.input_bytes) / gpu.memory_bytes_per_second;

@@ -14,7 +14,7 @@ std::string DepthwiseForm::kernel(DType type) const {
 
 std::optional<DepthwiseWork> depthwise_work_of(const WgradProblem& problem, int sms) {
   constexpr int line_channels = 64;
-  constexpr int most_rows = 16;           // A tile has under 32 lanes, and a block must hold one way.
+  constexpr int most_rows = 16;           // A tile has under 32 lanes, and a team must fit a block.
   constexpr int most_channels = 1 << 16;  // Then the partial sums of one slice take under 32 MiB.
   constexpr int least_slice_pixels = 64;
   const int channels = problem.groups;

@@ -7,8 +7,9 @@
 
 namespace tileweft::detail::conv {
 
-/// A depthwise layer would use one sum in 64 of the GEMM's, so the common ones do without tensor cores. It is a pure
-/// function, and whether it gives anything does not depend on `sms`.
+/// The plan of the depthwise kernel, if that kernel suits the layer. The GEMM would keep only one result in 64, so
+/// common depthwise layers do without tensor cores. It is a pure function, and `sms` never decides whether it returns a
+/// plan.
 std::optional<DepthwiseWork> depthwise_work_of(const WgradProblem& problem, int sms);
 
 }  // namespace tileweft::detail::conv

@@ -7,7 +7,7 @@
 
 namespace tileweft::detail::conv {
 
-/// A thread sums one row of the filters of a few neighbouring channels. Both extents are compiled in.
+/// A thread accumulates one row of `taps` taps for `channels` neighbouring channels. Both are compile-time constants.
 struct DepthwiseForm {
   int taps;
   int channels;
@@ -17,8 +17,9 @@ struct DepthwiseForm {
 
 inline constexpr std::array depthwise_forms{DepthwiseForm{3, 8}, DepthwiseForm{7, 4}};
 
-/// How a depthwise layer is shared out. A block takes one *tile* of the channels for one slice of the pixels, and its
-/// threads are [ways][rows of the filter][lanes]. Each way has its own *runs* of pixels, which lie along a row of dy.
+/// How a depthwise layer is divided. A block takes one *tile* of the channels for one slice of the pixels, and its
+/// threads are [teams][rows of the filter][lanes]. Each *team* has its own *runs* of pixels, which lie along rows of
+/// dy.
 struct DepthwiseWork {
   static constexpr int threads = 512;
   static constexpr int run_pixels = 7;  ///< It divides the widths that images of 224 pixels are pooled to.
@@ -28,7 +29,7 @@ struct DepthwiseWork {
   int slices;
   int ways;
   int lanes;
-  int runs;  ///< They are numbered [images][row_runs][rows], so that L1 still holds most of the next one's x.
+  int runs;  ///< Runs are numbered [images][row_runs][rows], so that L1 still holds most of the next run's x.
   int way_runs;
   Divisor row_runs;
   Divisor rows;

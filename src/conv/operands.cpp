@@ -9,14 +9,14 @@
 namespace tileweft::detail::conv {
 namespace {
 
-/// As many as fill a box, and so that every bundle starts at a multiple of 16 bytes.
+/// As many groups as fill a box, rounded so that every bundle starts at a multiple of 16 bytes.
 int groups_of_bundle(const WgradProblem& problem) {
   const int unit = 8 / std::gcd(8, std::gcd(problem.group_channels(), problem.group_filters()));
   const int fitting = box_side / std::max(problem.group_channels(), problem.group_filters());
   return std::min(std::max(fitting / unit, 1) * unit, problem.groups);
 }
 
-/// The limits of the copy engine.
+/// Whether an axis is within the limits of TMA's im2col mode.
 bool is_walkable(const ConvAxis& axis) {
   const int upper = axis.after - axis.reach();
   return axis.stride <= 8 && axis.before <= 128 && upper >= -128 && upper <= 127 && axis.reach() < 255;
@@ -27,7 +27,7 @@ bool folds(const ImageOperand& operand) {
          operand.folded_w != ConvAxis{operand.folded_w.size};
 }
 
-/// Of the width, the height and the images. A dimension of size 1 still needs a valid one.
+/// The strides of the width, the height and the images. A dimension of size 1 still needs a valid stride.
 std::array<std::int64_t, 3> stride_bytes(const Stack& images) {
   const Matrix& first = images.first;
   const auto bytes = [](std::int64_t size, std::int64_t stride) { return size == 1 ? 16 : 2 * stride; };
@@ -42,7 +42,7 @@ bool is_loadable(const Stack& images) {
   return images.first.has_aligned_rows() && std::ranges::all_of(stride_bytes(images), is_valid);
 }
 
-/// Not yet placed.
+/// The layout of the operand's copy, without an address.
 Stack staged_layout(const ImageOperand& operand) {
   const std::int64_t channels =
       folds(operand) ? std::int64_t{operand.bundles} * operand.window_pitch() : operand.source.first.columns;
@@ -87,7 +87,7 @@ void stage(const Queue& queue, const ImageOperand& operand, const Stack& to) {
                             .width = Divisor(static_cast<int>(to.first.rows))});
 }
 
-/// A stem's few channels would leave most of a box empty.
+/// Reads x as overlapping windows, if the layer is a stem, whose few channels would leave most of a box empty.
 std::optional<ImageOperand> as_windows(const WgradProblem& problem) {
   const ConvAxis& h = problem.h;
   const ConvAxis& w = problem.w;
@@ -105,8 +105,9 @@ std::optional<ImageOperand> as_windows(const WgradProblem& problem) {
                       .window = {w.size + w.before + w.after, w.taps, w.stride}};
 }
 
-/// One box of filters would leave half of a tile empty. But at a stride of 1, dy may move up instead of x down, so that
-/// the filter's rows go with the filters: a 3 x 3 layer of 64 channels is then a product of 3 boxes by 3, not 1 by 9.
+/// One box of filters would leave half of a tile empty. But at a stride of 1, shifting dy up is the same as shifting x
+/// down, so the filter's rows can become part of dy's operand: a 3 x 3 layer of 64 channels is then a product of 3
+/// boxes by 3, not 1 by 9.
 WgradOperands with_rows_on_dy(WgradOperands operands) {
   auto& [x, dy] = operands;
   const ConvAxis h = x.walked_h;

@@ -6,7 +6,7 @@
 #include "conv/problem.hpp"
 #include "runtime/memory.hpp"
 
-// How x and dy become operands that the copy engine can load.
+// How x and dy become operands that TMA can load.
 
 namespace tileweft::detail::conv {
 
@@ -14,17 +14,17 @@ struct ImageOperand {
   Stack source;
   int bundles;
   int bundle_channels;  ///< In `source`.
-  /// The taps of an axis are walked by the copy engine, or *folded* into channels by a copy.
+  /// The taps of an axis are either *walked* by TMA's im2col mode, or *folded* into channels by an explicit copy.
   ConvAxis walked_h;
   ConvAxis walked_w;
   ConvAxis folded_h;
   ConvAxis folded_w;
-  /// With more than one tap, the copy engine sees the copy as overlapping windows along the width, whose pixels are all
+  /// With more than one tap, TMA sees the copy as overlapping windows along the width, and each window's pixels as
   /// channels. The copy then folds only the rows of one stride, so it is hardly larger than the source.
   ConvAxis window = {1};
 
   [[nodiscard]] int folded_taps() const { return folded_h.taps * folded_w.taps; }
-  /// The channels of a bundle, as the copy engine sees them.
+  /// The channels of a bundle, as TMA sees them.
   [[nodiscard]] int line() const { return window.taps * window_pitch(); }
   [[nodiscard]] int window_pitch() const { return round_up(folded_taps() * bundle_channels, window.taps > 1 ? 8 : 1); }
   [[nodiscard]] int boxes() const { return walked_h.taps * walked_w.taps * ceil_div(line(), box_side); }
@@ -32,7 +32,7 @@ struct ImageOperand {
   [[nodiscard]] int extent() const { return boxes() * box_side - (round_up(line(), box_side) - line()); }
   /// Whether no padding lies between its rows.
   [[nodiscard]] bool is_dense() const { return window.taps == 1 && extent() == walked_h.taps * walked_w.taps * line(); }
-  /// As [pixels, channels], if that is all there is to it and the copy engine can load it in place.
+  /// The operand as a [pixels, channels] matrix, if it is pointwise and TMA can load it in place.
   [[nodiscard]] std::optional<Matrix> as_matrix() const;
   /// The size of the copy that it needs, or 0.
   [[nodiscard]] std::size_t staged_bytes() const;
@@ -56,10 +56,10 @@ ImageOperand plain_operand(const Stack& images);
 
 /// Makes the copy in `staged`, if one is needed, and gives the images to load from.
 Stack stage_images(const Queue& queue, const ImageOperand& operand, std::byte* staged);
-/// The same, but gives their map.
+/// As `stage_images`, but returns the images' tensor map.
 TensorMap set_up_images(const Queue& queue, const ImageOperand& operand, std::byte* staged);
 ImageParams params_of(const ImageOperand& operand);
-/// For that many pixels, over all slices.
+/// What to prefetch, for `pixels` pixels over all slices.
 ImagePrefetch prefetch_of(const ImageOperand& operand, std::int64_t pixels);
 
 }  // namespace tileweft::detail::conv

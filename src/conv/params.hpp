@@ -3,15 +3,16 @@
 #include "conv/geometry.hpp"
 #include "kernels/mainloop/params.hpp"
 
-// What the host and the kernels of a weight gradient agree on.
+// The parameters of the weight gradient's kernels. It is an implicit GEMM whose K runs over the pixels of dy. K is
+// split into *slices*, whose partial sums a second kernel adds up. A *tap* is one (r, s) of the filter.
 
 namespace tileweft::detail::conv {
 
-/// The copy engine loads *boxes* of this many pixels by this many channels.
+/// TMA loads *boxes* of this many pixels by this many channels.
 inline constexpr int box_side = 64;
 
 /// x or dy as an operand of the GEMM. Its rows are a box for each tap and each 64 channels of one *bundle*:
-/// neighbouring groups that are multiplied as one, of which only the diagonal is kept.
+/// neighbouring groups that are multiplied together, of whose product only the diagonal blocks are kept.
 struct ImageParams {
   int boxes;
   int bundle_channels;
@@ -21,14 +22,14 @@ struct ImageParams {
   ConvAxis w;
 };
 
-/// The pixels of x or dy that are brought into L2 while the kernel before this one ends.
+/// The pixels of x or dy that are prefetched into L2 while the previous kernel ends.
 struct ImagePrefetch {
   Stack images;
   Divisor pixel_lines;
-  int lines;  ///< In all. It may be 0.
+  int lines;  ///< The total, which may be 0.
 };
 
-/// Leads from a place in the GEMM's result to one in dw.
+/// Maps an element of the GEMM's result to its place in dw.
 struct Scatter {
   Stack dw;
   Stack c;  ///< Without data if there is none.
@@ -59,14 +60,14 @@ struct WgradParams {
   ImageParams a;
   ImageParams b;
   Divisor bundles;
-  Divisor rows;  ///< The filter's positions.
+  Divisor rows;  ///< `rows` x `columns` are the filter's positions on an image.
   Divisor columns;
   Divisor slices;
   int slice_steps;  ///< From the start of one slice to that of the next.
-  int steps;        ///< Of all slices.
+  int steps;        ///< The K steps of all slices together.
   int loaders;
   bool is_pointwise;  ///< Then the maps are of matrices, [pixels, channels].
-  bool scatters;      ///< Instead of storing.
+  bool scatters;      ///< Whether the epilogue uses `scatter` rather than `store`.
   bool starts_sum_early;
   Matrix partials;  ///< Without data if there is one slice. It is in patches, whatever its strides say.
   ImagePrefetch a_prefetch;
@@ -85,7 +86,7 @@ inline constexpr std::array short_wgrad_forms{TileForm{64, Major::mn, Major::mn,
 inline constexpr std::array portable_wgrad_forms{
     TileForm{64, Major::mn, Major::mn}, TileForm{128, Major::mn, Major::mn}, TileForm{256, Major::mn, Major::mn}};
 
-/// Copies images, making channels of the taps that the copy engine is not to walk. A pixel of `to` is
+/// Copies images, folding into channels the taps that TMA will not walk. A pixel of `to` is
 /// [bundles][h.taps][w.taps][bundle_channels]. An axis that stays as it is has one tap.
 struct UnfoldParams {
   static constexpr int blocks_per_sm = 3;
@@ -106,16 +107,16 @@ struct SumSlicesParams {
 
   std::byte* partials;  ///< A slice holds its bundles' rows one after another.
   std::int64_t slice_bytes;
-  int quads;      ///< Of sums, in a slice.
-  int band_log2;  ///< Of the rows whose quads are mixed: those of a patch, or one.
+  int quads;      ///< Groups of four partial sums in a slice.
+  int band_log2;  ///< log2 of the rows whose quads are interleaved: those of a patch, or one row.
   Divisor band_quads;
   Divisor rows;  ///< Of a bundle.
   int slices;
   int ways_log2;
   float alpha;
-  bool discards;  ///< Only if each cache line of the partials is read by one way.
+  bool discards;  ///< Whether to drop the partials from L2 once read. Each cache line must then be read by one team.
   bool scatters;  ///< Otherwise `output` is laid out as the partials are.
-  bool is_flat;   ///< Whether it is aligned and contiguous, and has no addends and the extents of the partials.
+  bool is_flat;   ///< Whether `output` is aligned and contiguous, has no addends, and has the partials' extents.
   Output output;
   Scatter scatter;
 };

@@ -18,7 +18,7 @@ struct WgradPlan {
   Matrix partials;
   /// dw and c as the kernel's result, [bundles, filters, weights], if they can be viewed so.
   std::optional<Output> output;
-  bool stores_output;       ///< Whether the GEMM does, as any other would.
+  bool stores_output;       ///< Whether the GEMM stores `output` itself, through the standard epilogue.
   bool streams_past_cache;  ///< Whether the inputs overflow L2, and memory sets the pace.
   std::size_t x_at;
   std::size_t dy_at;
@@ -27,7 +27,7 @@ struct WgradPlan {
 
 WgradShape shape_of(const WgradProblem& problem, int sms, Tier tier);
 
-/// For the GEMM. It is a pure function. What the plan needs of workspace is added to `workspace`.
+/// Plans the GEMM path. It is a pure function. The memory that the plan needs is added to `workspace`.
 WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int sms, Tier tier,
                      WorkspaceLayout& workspace);
 

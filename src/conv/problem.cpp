@@ -7,7 +7,7 @@
 namespace tileweft::detail::conv {
 namespace {
 
-/// Sizes, padding and reach are then added up in 32 bits.
+/// With this limit, sizes, padding and reach can be added up in 32 bits.
 constexpr std::int64_t max_side = 1 << 28;
 
 template <class... Values>

@@ -21,7 +21,7 @@ struct WgradProblem {
   float beta = 0;
   std::int64_t slices = 0;
 
-  /// The terms of each sum.
+  /// The pixels of dy, which are the GEMM's K.
   [[nodiscard]] int pixels() const { return static_cast<int>(dy.layers * h.positions() * w.positions()); }
   [[nodiscard]] int group_filters() const { return static_cast<int>(dw.layers / groups); }
   [[nodiscard]] int group_channels() const { return static_cast<int>(dw.first.columns); }

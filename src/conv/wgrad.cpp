@@ -55,8 +55,8 @@ StoreParams store_of(const Queue& queue, const WgradPlan& plan, const WgradProbl
   return {.map = {}, .last_map = {}, .way = StoreParams::Way::lines, .alpha = problem.alpha, .output = Output()};
 }
 
-/// One warp takes longer over a step's coordinates in an image than a small tile over its product, and four gain up to
-/// a fifth. But each delays the first stage, and with wider tiles they lose 3%.
+/// How many warps issue loads. One warp takes longer to work out a step's im2col coordinates than a small tile takes to
+/// multiply, so four warps gain up to a fifth. But each delays the first stage, and with wider tiles they lose 3%.
 int loaders_for(const Tiling& tiling, bool is_pointwise) {
   return !is_pointwise && tiling.rows + tiling.columns <= 3 * box_side ? 4 : 1;
 }
@@ -81,8 +81,8 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
     mainloop.b.map = set_up_images(queue, b, workspace + (swapped ? plan.dy_at : plan.x_at));
   }
   const int slice_steps = std::max(schedule.long_steps, schedule.k_steps);
-  // About what memory delivers while the slices of an earlier call are added up. Where it does not set the pace, so
-  // much would only delay that sum.
+  // About what memory delivers while the slices of an earlier call are added up. If the layer is not bound by memory,
+  // the larger amount would only delay that reduction.
   const std::int64_t prefetch_bytes = plan.streams_past_cache ? 6 << 20 : 4 << 20;
   const std::int64_t pixel_bytes = 2 * round_up(x.source.first.columns + dy.source.first.columns, box_side);
   const std::int64_t pixels =
@@ -101,7 +101,7 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
                            .loaders = loaders_for(tiling, is_pointwise),
                            .is_pointwise = is_pointwise,
                            .scatters = partials.empty() && !plan.stores_output,
-                           // Under a limit, it would wait on SMs that are meant for other kernels.
+                           // Under a limit on SMs, an early start would occupy SMs that are meant for other kernels.
                            .starts_sum_early = !partials.empty() && queue.processors >= processor_count(queue.device),
                            .partials = partials.empty() ? Matrix{} : partials,
                            .a_prefetch = prefetch_of(a, pixels),
@@ -128,7 +128,7 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
   partials.columns = partials.row_stride;
   partials.batches = 1;
   const std::int64_t quads = partials.rows * partials.columns / 4;
-  // Lanes share slices until there are enough threads to keep L2 busy.
+  // Split the slices over more teams until there are enough threads to keep L2 busy.
   int ways_log2 = 0;
   while (ways_log2 < 4 && (SumSlicesParams::depth << ways_log2) < plan.choice.slices && quads << ways_log2 < 1 << 14)
     ++ways_log2;
@@ -155,7 +155,8 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
                                .is_flat = is_flat,
                                .output = output,
                                .scatter = scatter_of(plan, problem)};
-  // Only one block fits beside a GEMM's, and a second holds up the next call's. But others take too long alone.
+  // Only one block fits on an SM beside the GEMM's, and a second would hold up the next call. But an output that is not
+  // flat takes too long with one block for each SM.
   const std::int64_t pieces = ceil_div(quads << ways_log2, StreamingKernel::threads);
   const int blocks = is_flat ? static_cast<int>(std::min<std::int64_t>(pieces, queue.processors))
                              : StreamingKernel::grid_for(pieces, queue.processors).blocks;

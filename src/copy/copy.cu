@@ -6,7 +6,7 @@
 namespace tileweft::detail {
 namespace {
 
-/// Bits to set in every word: all of them, which is NaN in each type, if the copy has been spoiled.
+/// A mask to OR into every word. If the failure word is set it is all ones, which is NaN in every floating-point type.
 TILEWEFT_DEVICE std::uint32_t spoil_mask(const CopyParams& params) {
   return params.failure != nullptr && ptx::load_relaxed(*params.failure) != 0 ? ~0U : 0U;
 }
@@ -46,7 +46,7 @@ struct CopyVectors : StreamingKernel {
   }
 };
 
-/// For any strides. A square passes through shared memory, so that each side is accessed along its own grain.
+/// For any strides. A square tile passes through shared memory, so that both the loads and the stores are coalesced.
 template <class Element>
 struct CopySquares : StreamingKernel {
   using Params = CopyParams;

@@ -3,7 +3,7 @@
 
 #include "cpu/vectorized.hpp"
 
-// The order of the sums in its path for tiny products depends on their addresses.
+// Turns off Eigen's path for tiny products, whose order of summation depends on their addresses.
 #define EIGEN_GEMM_TO_COEFFBASED_THRESHOLD 0  // NOLINT(modernize-macro-to-enum)
 #include <Eigen/Core>
 
@@ -39,7 +39,7 @@ float exponentiate(float* values, int count, float base, float factor) {
     Run run = Run::Constant(-Eigen::NumTraits<float>::infinity());
     run.head(own.size()) = own;
     run = (run - base) * factor;
-    // Its exp never reaches 0, and what it gives instead is slow to multiply.
+    // Eigen's exp never reaches 0, and what it gives instead is slow to multiply.
     run = (run < -87.0F).select(0.0F, run.exp().eval());
     own = run.head(own.size());
     sums += run;

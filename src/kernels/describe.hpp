@@ -7,7 +7,7 @@
 
 namespace tileweft::detail {
 
-/// Compiles a kernel, and gives its row of a `KernelTable`.
+/// Instantiates a kernel, and returns its entry for a `KernelTable`.
 template <class Definition>
 Kernel describe(const std::string& name, Tiers tiers = {Tier::sm80, Tier::sm90}) {
   return {.name = name,

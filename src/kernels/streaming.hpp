@@ -7,7 +7,7 @@
 
 namespace tileweft::detail {
 
-/// The launch shape of kernels that only stream memory. Their blocks take pieces of work in turn.
+/// The launch shape of kernels that only stream memory. Their blocks take pieces of work in a grid-stride loop.
 struct StreamingKernel {
   static constexpr int threads = 256;
   static constexpr int blocks_per_sm = 4;

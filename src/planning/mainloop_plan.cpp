@@ -17,8 +17,9 @@ bool is_loadable_turned(const Matrix& operand) {
   return size_of(operand.dtype) == 2 && is_loadable(operand.transposed());
 }
 
-/// Large tiles wait little for memory, and lose 1% by more than two steps. Small ones gain up to 15% by what memory
-/// delivers between two kernels, in about 3 microseconds, unless that is a large part of all.
+/// How many K steps to prefetch. Large tiles wait little for memory, and lose 1% with more than two steps. Small tiles
+/// gain up to 15% from what memory can deliver between two kernels, in about 3 microseconds, unless that would be a
+/// large part of the operands.
 int prefetched_steps(std::int64_t rows, const Schedule& schedule, const GpuModel& gpu) {
   const Tiling& tiling = schedule.tiling;
   if (tiling.rows * tiling.columns >= Hopper::rows * Hopper::rows) return 2;
@@ -66,7 +67,7 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t 
   const TileOrder::Axis down{.cluster_tiles = static_cast<int>(ceil_div(rows, tiling.cluster_rows()))};
   const TileOrder::Axis across{.cluster_tiles = static_cast<int>(ceil_div(columns, tiling.cluster_columns()))};
   const TileOrder::Axis& swizzle_group_axis = swizzle_groups.of_rows ? down : across;
-  // The running cells load the least when they cover a square.
+  // The cluster tiles that run together load the least when they cover a square.
   const double aspect = static_cast<double>(tiling.cluster_columns()) / tiling.cluster_rows();
   const auto square_side =
       static_cast<int>(std::lround(std::sqrt(clusters * (swizzle_groups.of_rows ? aspect : 1 / aspect))));

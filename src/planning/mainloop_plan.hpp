@@ -7,14 +7,14 @@
 #include "kernels/mainloop/params.hpp"
 #include "runtime/memory.hpp"
 
-// The choices that every use of the GEMM loop makes. These are pure functions of shapes, strides and alignment.
+// The planning that all users of the GEMM kernel share. These are pure functions of shapes, strides and alignment.
 
 namespace tileweft::detail {
 
 /// How the loader reaches one operand.
 struct OperandPlan {
   Major major = Major::k;
-  /// If the copy engine cannot read the operand where it lies: the place of a padded copy in the workspace.
+  /// If TMA cannot read the operand in place, it is *staged*: this is the workspace offset of a padded copy.
   std::optional<std::size_t> staged_at;
 };
 
@@ -30,22 +30,22 @@ struct MainloopPlan {
   [[nodiscard]] Grid grid() const { return {schedule.blocks(), schedule.tiling.cluster_blocks()}; }
 };
 
-/// The most cells in one launch.
+/// The most cluster tiles in one launch.
 inline constexpr std::int64_t max_cluster_tiles = std::int64_t{1} << 30;
 
-/// The cells of a result, whichever way it is turned.
+/// The cluster tiles of a result under `wide_tiling`. They are square, so the transpose has as many.
 std::int64_t cluster_tile_count(std::int64_t batches, std::int64_t rows, std::int64_t columns);
 
-/// Whether the copy engine can read `matrix` along its rows.
+/// Whether TMA can read `matrix` along its rows.
 bool is_loadable(const Matrix& matrix);
 
-/// Whether the loop can take an operand neither way. It takes only 16-bit types MN-major.
+/// Whether TMA can read an operand neither K-major nor MN-major. Only 16-bit types can be MN-major.
 bool needs_staging(const Matrix& operand);
 
 /// The layout of an operand's padded copy, not yet placed.
 Matrix staged_layout(const Matrix& operand);
 
-/// How the loader will read an operand: K-major unless it can read it in place the other way.
+/// How the loader will read an operand: MN-major if it can be read in place only that way, and otherwise K-major.
 Major major_of(const Matrix& operand);
 
 /// K in 16-bit elements, which is how schedules and costs count it.
@@ -54,15 +54,15 @@ constexpr std::int64_t depth_of(const Matrix& operand) { return ceil_div(operand
 /// The clusters of `wide_tiling` that fill `sms`.
 int wide_clusters(int sms);
 
-/// The order to ask of a schedule.
+/// The tile order to ask of a schedule: whether a swizzle group is a band of rows or of columns, and its width.
 struct SwizzleGroups {
   bool of_rows;
   std::optional<int> width = std::nullopt;  ///< Unset: the best for L2.
 };
 
-/// A group of SMs that asks for the same lines at once is served once, unless they are multicast. So in a single wave,
-/// where any order suits L2, its clusters should share the operand that is not. An early start tends to place
-/// consecutive clusters together, as a group falls idle.
+/// The tile order for a single wave, where any order suits L2. Simultaneous requests for one line from the SMs of a GPC
+/// are merged, unless they are multicast. So consecutive clusters should share the operand that is not multicast: under
+/// PDL they tend to land in one GPC, as that GPC falls idle.
 SwizzleGroups single_wave_swizzle_groups(const Tiling& tiling);
 
 /// The schedule of `batches` products of `rows` x `columns` x `depth` on a grid of `clusters`. Both axes start at 0.
@@ -71,7 +71,7 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t 
 
 PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Schedule& schedule, const GpuModel& gpu);
 
-/// Plans a * b^T. Staged operands are added to `workspace`. With `only_k_major`, any other is staged too.
+/// Plans a * b^T. Staged operands are added to `workspace`. With `only_k_major`, an MN-major operand is staged too.
 MainloopPlan plan_mainloop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,
                            bool only_k_major = false);
 

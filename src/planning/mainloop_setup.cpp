@@ -61,7 +61,7 @@ StoreParams set_up_store(const Queue& queue, const MainloopPlan& plan, const Out
                      .way = d.is_column_major() ? StoreParams::Way::sideways : StoreParams::Way::lines,
                      .alpha = alpha,
                      .output = output};
-  // The copy engine would write past a row that ends inside a vector.
+  // TMA would write past the end of a row that is not a whole number of 16-byte vectors.
   if (d.empty() || !is_loadable(d) || !d.is_whole_vectors()) return params;
   params.way = StoreParams::Way::boxes;
   params.map = map_of(queue, d, Hopper::warp_rows);

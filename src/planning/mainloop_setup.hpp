@@ -2,11 +2,11 @@
 
 #include "planning/mainloop_plan.hpp"
 
-// Turns a plan into the loop's parameters.
+// Turns a plan into the GEMM kernel's parameters.
 
 namespace tileweft::detail {
 
-/// A map of a loadable matrix, whose boxes are `box_lines` tall.
+/// A tensor map of a loadable matrix, whose boxes are `box_lines` tall.
 TensorMap map_of(const Queue& queue, const Matrix& matrix, int box_lines, int box_bytes = line_bytes,
                  bool rounds_to_tf32 = false);
 

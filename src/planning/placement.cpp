@@ -9,8 +9,8 @@ bool has_known_groups(const GpuModel& gpu) {
 }
 
 Deal deal_by_group(int pairs) {
-  // Four pairs go to SMs of no fixed group. Then there are four rounds of eight groups, and four of the seven that have
-  // room. Which group comes first in a round depends on the launch before.
+  // The first four pairs go to no fixed GPC. Then come four rounds over eight GPCs, and four rounds over the seven that
+  // still have room. Which GPC comes first in a round depends on the previous launch.
   struct Phase {
     int groups;
     int rounds;

@@ -5,7 +5,8 @@
 
 namespace tileweft::detail {
 
-/// For cost models: the time of streams that overlap. Those that nearly tie hold each other up.
+/// For cost models: the time of activities that overlap. It is a soft maximum (the 6-norm), because activities that
+/// nearly tie hold each other up.
 inline double slowest_of(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += time * time * time * time * time * time;

@@ -17,7 +17,7 @@ constexpr Integer round_up(Integer value, std::type_identity_t<Integer> multiple
   return ceil_div(value, multiple) * multiple;
 }
 
-/// Sums of i32 travel as the bits of floats, so that only what adds them need know. They wrap.
+/// i32 results are passed around as the bits of floats, so that only code that adds them needs to know. Overflow wraps.
 constexpr float add_as_integers(float first, float second) {
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(first) + std::bit_cast<std::uint32_t>(second));
 }

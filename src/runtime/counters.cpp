@@ -8,7 +8,8 @@
 namespace tileweft::detail {
 namespace {
 
-/// A set for each stream, and for each stream of each graph. None is taken back, since a graph may outlive all else.
+/// A set of counters for each stream, and for each stream of each graph. No set is reclaimed, since a graph may outlive
+/// everything else.
 class Pool {
  public:
   int* find(int gpu, Stream stream) {

@@ -20,8 +20,8 @@ inline constexpr int max_cluster_blocks = 8;
 
 /// What plans need to know of a GPU.
 struct GpuModel {
-  /// By their size, how many clusters it holds at once when each block takes a whole SM. Clusters cannot span its
-  /// groups of SMs, so large ones leave some idle.
+  /// For each cluster size, how many clusters the GPU holds at once when each block takes a whole SM. A cluster cannot
+  /// span GPCs, so large clusters leave some SMs idle.
   std::array<int, max_cluster_blocks + 1> clusters{};
   double memory_bytes_per_second = 0;
   /// Below Hopper, a "cluster" is only some blocks with neighbouring numbers.
@@ -30,8 +30,8 @@ struct GpuModel {
   [[nodiscard]] int sms() const { return 2 * clusters[2]; }
 };
 
-/// The first call for a GPU loads every kernel of its tier: left to its first launch, a load may wait for a running
-/// kernel that is waiting for that launch.
+/// The first call for a GPU loads every kernel of its tier. With lazy loading, a kernel's first launch could wait for a
+/// running kernel that is itself waiting for that launch.
 const GpuModel& model_of(int gpu);
 
 /// The SMs that a persistent kernel can hold at once, or the CPU's threads.
@@ -42,7 +42,8 @@ struct Queue {
   Device device;
   Stream stream = nullptr;
   int processors = 1;  ///< SMs or threads to use.
-  /// False where an early start could take SMs that another rank needs.
+  /// Whether programmatic dependent launch (PDL) is allowed. It is not where an early start could take SMs that another
+  /// rank needs.
   bool allows_dependents = true;
 
   /// The rest is for a GPU.
@@ -60,7 +61,7 @@ struct Queue {
   void launch(std::string_view name, const Grid& grid, const void* params, std::size_t params_bytes) const;
 };
 
-/// `available` processors, less what `launch` withholds. Throws if a GPU lacks the operation, which needs that tier.
+/// A queue with `available` processors, or fewer if `launch` limits them. Throws if the GPU's tier is below `least`.
 Queue make_queue(std::string_view operation, Device device, const Launch& launch, int available,
                  Tier least = Tier::sm80);
 

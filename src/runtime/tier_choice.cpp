@@ -14,7 +14,7 @@ bool runs_on(Tier tier, int architecture) {
   return architecture >= (tier == Tier::sm80 ? 80 : 70);
 }
 
-/// Every tier has the 4-bit GEMM.
+/// Finds the tiers by their 4-bit GEMM kernels, which every tier has.
 std::vector<Tier> built_tiers() {
   std::vector<Tier> tiers;
   for (const Tier tier : all_tiers) {

@@ -17,12 +17,12 @@ struct TierRules {
   std::vector<Tier> built;
   std::optional<Tier> forced = std::nullopt;
 
-  /// The kernels that are linked, and TILEWEFT_ARCH. Throws if that names no tier.
+  /// The rules that follow from the linked kernels and TILEWEFT_ARCH. Throws if that variable names no tier.
   static const TierRules& of_this_process();
 
-  /// The best that such a GPU can run, if any.
+  /// The best tier that a GPU of this architecture can run, if any.
   [[nodiscard]] std::optional<Tier> choose(int architecture) const;
-  /// The same, but it throws unless that is `least` or better.
+  /// As `choose`, but throws unless the tier is `least` or better.
   [[nodiscard]] Tier require(std::string_view operation, Device device, const driver::GpuInfo& info, Tier least) const;
 };
 

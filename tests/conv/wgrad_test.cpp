@@ -76,7 +76,7 @@ TEST_P(Wgrad, IsRightForAnyGeometryAndLayout) {
   }
 }
 
-TEST_P(Wgrad, TakesStemsPatchesAndWhatTheCopyEngineCannotWalk) {
+TEST_P(Wgrad, TakesStemsPatchesAndWhatTmaCannotWalk) {
   EXPECT_TRUE(runs_right({{2, 30, 30, 3}, {64, 7, 7, 3}, {.stride = {2, 2}, .padding = {3, 3}}}, device()));
   EXPECT_TRUE(runs_right({{2, 42, 28, 3}, {40, 14, 14, 3}, {.stride = {14, 14}}}, device()));
   EXPECT_TRUE(runs_right({{1, 3, 300, 16}, {8, 1, 2, 16}, {.dilation = {1, 280}}}, device()));

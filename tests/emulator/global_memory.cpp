@@ -18,7 +18,7 @@ constexpr std::size_t page_bytes = 4096;
 
 /// The allocation that a page belongs to.
 struct Page {
-  std::size_t end;  ///< In the arena, or 0 if there is none.
+  std::size_t end;  ///< Where the allocation ends in the arena, or 0 if there is none.
   int owner;
 };
 
@@ -39,7 +39,8 @@ std::size_t offset_of(const void* pointer) {
   return std::bit_cast<std::uintptr_t>(pointer) - std::bit_cast<std::uintptr_t>(arena);
 }
 
-/// Other addresses than these two kinds are a thread's stack, its parameters, or the emulator's own data.
+/// Checks an access to global or shared memory. Any other address is a thread's stack, its parameters, or the
+/// emulator's own data.
 void check_access(const void* pointer, std::size_t bytes, bool is_write) {
   Thread* thread = running();
   if (thread == nullptr) return;

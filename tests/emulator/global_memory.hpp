@@ -4,7 +4,8 @@
 #include <memory>
 #include <optional>
 
-// All emulated GPU memory comes from one range of addresses. None is used twice, and gaps lie between allocations.
+// All emulated GPU memory comes from one range of addresses. No address is used twice, and gaps lie between
+// allocations.
 
 namespace tileweft::emulator {
 
@@ -12,7 +13,7 @@ inline constexpr int gpu_count = 2;
 /// The owner of pinned memory.
 inline constexpr int host = -1;
 
-/// Full of NaN. It is freed without waiting for any kernel.
+/// The memory starts full of NaN. It is freed without waiting for any kernel.
 std::shared_ptr<std::byte> allocate_global(int owner, std::size_t bytes);
 std::optional<int> owner_of(const void* pointer);
 void allow_peer_access(int gpu, int peer);

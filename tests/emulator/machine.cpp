@@ -25,7 +25,7 @@ void Mbarrier::update(int arrived, int added_bytes) {
 }
 
 void Thread::check_access(const void* pointer, std::size_t bytes) const {
-  // The earlier kernel has always ended here, so this rule stands in for the race.
+  // The emulator never overlaps two kernels of a stream, so this rule stands in for the race that PDL allows.
   require(has_waited_for_earlier_kernel || !block.grid.shape.dependent,
           "global memory is accessed before waiting for the earlier kernel");
   check_global(block.grid.gpu, pointer, bytes);

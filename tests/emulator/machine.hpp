@@ -19,13 +19,13 @@
 #include "tests/emulator/shared_memory.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
-// The state of an emulated GPU, and the few verbs from which instructions are made. Every GPU thread is a fiber, and
-// only one runs at a time.
+// The state of an emulated GPU, and the few primitives from which instructions are made. Every GPU thread is a fiber,
+// and only one runs at a time.
 
 namespace tileweft::emulator {
 
 using detail::warp_size;
-/// The line of the kernel that called an instruction. Each takes one, as a last argument that the kernel leaves out.
+/// The line of the kernel that called an instruction. Every instruction takes a `Site` as a defaulted last argument.
 using Site = std::source_location;
 
 struct Thread;
@@ -67,14 +67,14 @@ struct Mbarrier {
 
 /// A warp's unfinished `wgmma`.
 struct TensorCore {
-  /// Registers that it has taken over. They hold NaN meanwhile.
+  /// An accumulator that `wgmma` is writing. Its registers hold NaN until the wait.
   struct Sums {
     std::array<float*, warp_size> registers;
     std::vector<float> values;  ///< Column by column.
     int last_batch;
   };
 
-  /// Registers that it is reading.
+  /// A fragment in registers that `wgmma` is reading.
   struct Operand {
     const detail::Fragment* registers;
     detail::Fragment values;
@@ -105,14 +105,14 @@ struct Thread {
   const char* waits_for = nullptr;
   std::vector<Shadow*> unfenced = {};  ///< What it has written to shared memory since its last proxy fence.
   int fenced_acquires = 0;
-  std::optional<int> awaited_phase = {};  ///< Of its cluster's barrier, between its arrival and its wait.
+  std::optional<int> awaited_phase = {};  ///< The phase of the cluster barrier, between arrival and wait.
   bool has_waited_for_earlier_kernel = false;
   bool loads_constants = false;
   Reads stores = {};
   /// Its copies to shared memory that nothing awaits yet: where each goes, and its bytes.
   using Copies = std::vector<std::pair<std::uint32_t, std::span<const std::byte>>>;
   Copies copies = {};
-  std::list<Copies> copy_groups = {};  ///< Those that it has committed, oldest first.
+  std::list<Copies> copy_groups = {};  ///< The committed groups of copies, oldest first.
 
   /// Reports a fault unless it may touch these bytes of global memory.
   void check_access(const void* pointer, std::size_t bytes) const;
@@ -128,7 +128,7 @@ struct Grid {
   int started_blocks = 0;
   int ended_blocks = 0;
   int unfinished = 0;  ///< Clusters and copies.
-  /// In any of its threads.
+  /// Each is true once any of the grid's threads has done so.
   bool has_waited_for_earlier_kernel = false;
   bool has_let_next_kernel_start = false;
 };
@@ -164,7 +164,7 @@ struct Cluster {
   Block& block(int number);
 };
 
-/// The running thread, or null on the host and in the copy engine.
+/// The running thread, or null on the host and during an asynchronous copy.
 Thread* running();
 /// The running thread, which is now at `site`.
 Thread& at(const Site& site);

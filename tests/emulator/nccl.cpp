@@ -1,4 +1,5 @@
-// A stand-in for NCCL between emulated GPUs. A transfer holds up its stream until the matching one heads another.
+// A stand-in for NCCL between emulated GPUs. A transfer holds up its stream until the matching transfer reaches the
+// front of another stream.
 
 #include "runtime/driver/nccl.hpp"
 

@@ -27,16 +27,16 @@ plant() {
 }
 
 loop=src/kernels/mainloop/kernel_sm90.hpp
-sink=src/kernels/epilogue/store.hpp
+epilogue=src/kernels/epilogue/store.hpp
 gather=src/distributed/gemm/gather/config.hpp
 plant "no full-barrier wait" $loop '/pipeline.wait_until_full(/d'
 plant "stage released early" $loop '/wgmma_wait<1>/d'
 plant "wrong swizzle" src/kernels/tile/shared_tile.hpp 's/index ^ (line % 8)/index ^ (line % 4)/'
 plant "no wgmma wait" $loop '/wgmma_wait<0>/d'
-plant "no proxy fence after stmatrix" $sink '/fence_shared_for_tma/d'
-plant "no store wait before exit" $sink 's/await_strips<0>();//'
-plant "no signal wait" $gather 's/relay_.await_parcel([^;]*);/distance >= 0;/'
+plant "no proxy fence after stmatrix" $epilogue '/fence_shared_for_tma/d'
+plant "no store wait before exit" $epilogue 's/await_strips<0>();//'
+plant "no signal wait" $gather 's/transfer_.await_chunk([^;]*);/distance >= 0;/'
 plant "no buffer-reuse acknowledgement" src/distributed/common/transfer.hpp '/Signals(params.call).part(/d'
 plant "no block waits for the earlier kernel" src/attention/decode/kernel/merge_kernel.hpp 's/ && ptx::block_index() > 0//'
-plant "weights are read early" src/gemm/w4a16/kernel/kernel_sm90.hpp '/(params, piece).brick;/{n;/wait_for_earlier/d}'
+plant "weights are read early" src/gemm/w4a16/kernel/kernel_sm90.hpp '/\.weight_tile;$/{n;/wait_for_earlier/d}'
 exit $missed

@@ -87,7 +87,7 @@ context::fiber thread_main(context::fiber&& caller) {
   if (--block.live_threads == 0) {
     require(!block.shared.is_being_written(), "the block exits while a TMA load is still writing to it");
     --block.cluster.live_blocks;
-    // Otherwise the next kernel's wait would say nothing of the one before this.
+    // Otherwise the next kernel's wait would not prove that this kernel's predecessor has ended.
     require(++block.grid.ended_blocks < block.grid.shape.blocks || block.grid.has_waited_for_earlier_kernel ||
                 !block.grid.has_let_next_kernel_start,
             "the kernel lets the next one start, but ends without waiting for the earlier one");

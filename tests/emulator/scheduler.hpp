@@ -4,18 +4,18 @@
 
 #include "tests/emulator/machine.hpp"
 
-// Decides what runs next, from a seed. It is hostile: at any time it may starve a stream (and so a rank), a block or a
-// warp, let one thread run far ahead, or finish copies only when nothing else can move.
+// Decides what runs next, from a seed. It is adversarial: at any time it may starve a stream (and so a rank), a block
+// or a warp, let one thread run far ahead, or finish copies only when nothing else can move.
 
 namespace tileweft::emulator {
 
 /// Replaces the seed that TILEWEFT_SEED gave, and forgets all earlier work.
 void set_seed(std::uint64_t value);
-/// Restarts the random choices from the seed, the work about to begin, and how often its like has come before.
+/// Restarts the random choices from the seed, the work about to begin, and how often the same work has run before.
 void restart_for(const std::string& work);
 /// A random number below `count`.
 int roll(int count);
-/// Chooses new victims, with this many streams at work.
+/// Chooses anew what to starve, with this many streams at work.
 void change_tactics(int streams);
 
 /// Makes the grid's next cluster resident.

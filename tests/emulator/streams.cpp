@@ -43,7 +43,8 @@ bool other_threads_are_asleep() {
   return true;
 }
 
-/// Twice running, because one thread may wake another behind our back and then fall asleep.
+/// Waits until the other host threads are asleep. It looks twice in a row, because a thread may wake another during one
+/// scan and then fall asleep.
 void let_the_host_settle() {
   const auto deadline = std::chrono::steady_clock::now() + 1s;
   for (int quiet = 0; quiet < 2 && std::chrono::steady_clock::now() < deadline;) {
@@ -52,7 +53,7 @@ void let_the_host_settle() {
   }
 }
 
-/// Of one cluster, in quarters of an SM.
+/// The room that one cluster takes, in quarters of an SM.
 int footprint(const Grid& grid) { return grid.shape.cluster_blocks * std::max(4 / grid.kernel.blocks_per_sm, 1); }
 
 bool has_room(const Queue& queue, const Grid& grid) {

@@ -12,7 +12,7 @@
 
 namespace tileweft::emulator {
 
-/// Of each GPU: `TILEWEFT_EMULATED_SMS`, or 16.
+/// The SMs of each GPU: `TILEWEFT_EMULATED_SMS`, or 16.
 int sm_count();
 
 enum class Headway : std::uint8_t { none, some, done };

@@ -16,7 +16,7 @@ constexpr int depth = 16;
 /// A NaN that no arithmetic makes.
 constexpr std::uint32_t in_flight = 0x7FC0DEAD;
 
-/// Calls `action(register, value)` for each sum.
+/// Calls `action(register, value)` for each element of an accumulator.
 template <class Action>
 void for_each_sum(TensorCore::Sums& sums, const Action& action) {
   for (int lane = 0; lane < warp_size; ++lane) {
@@ -63,7 +63,7 @@ void read_operand(std::vector<float>& values, std::uint64_t descriptor, Major ma
   }
 }
 
-/// The sums of bytes are integers, kept here as the bits of floats. Those of one instruction fit a float.
+/// An i8 product accumulates integers, kept here as the bits of floats. One instruction's sums are exact as floats.
 void multiply_bytes(const std::vector<float>& a, const std::vector<float>& b, std::vector<float>& sums) {
   std::vector<float> terms(sums.size());
   detail::cpu::multiply_add(b.data(), a.data(), terms.data(), static_cast<int>(sums.size()) / rows, rows, 2 * depth);
@@ -72,7 +72,7 @@ void multiply_bytes(const std::vector<float>& a, const std::vector<float>& b, st
   });
 }
 
-/// The same, from the lanes' registers.
+/// As `read_operand`, from the lanes' registers.
 void read_fragments(std::vector<float>& values, TensorCore& core, const std::array<Wgmma*, warp_size>& lanes) {
   values.resize(std::size_t{rows} * depth);
   const auto widen = lanes[0]->type == DType::f16 ? detail::cpu::widen_f16 : detail::cpu::widen_bf16;
@@ -87,7 +87,8 @@ void read_fragments(std::vector<float>& values, TensorCore& core, const std::arr
 TensorCore::Sums& take_over(TensorCore& core, const std::array<Wgmma*, warp_size>& lanes) {
   for (TensorCore::Sums& sums : core.sums) {
     if (sums.registers[0] != lanes[0]->sums) continue;
-    require(std::ssize(sums.values) == rows * lanes[0]->columns, "wgmma of two shapes are in flight on the same sums");
+    require(std::ssize(sums.values) == rows * lanes[0]->columns,
+            "wgmma of two shapes are in flight on the same accumulator");
     return sums;
   }
   TensorCore::Sums& sums = core.sums.emplace_back();
@@ -136,7 +137,7 @@ void retire(TensorCore& core, int pending) {
     if (sums.last_batch >= core.reads.open_group() - pending) return false;
     for_each_sum(sums, [](float& held, float value) {
       require(std::bit_cast<std::uint32_t>(std::exchange(held, value)) == in_flight,
-              "sums were written while wgmma had them");
+              "an accumulator was written while wgmma had it");
     });
     return true;
   });

@@ -83,7 +83,7 @@ void load_after_signal(const ProbeParams& params, Memories& shared) {
   start_load(params, shared);
 }
 
-TEST(EmulatorDeathTest, ReportsRacesWithTheCopyEngine) {
+TEST(EmulatorDeathTest, ReportsRacesWithTma) {
   expect_fault<read_too_early>("before a TMA load to it has been waited for");
   expect_fault<store_without_fence>("no proxy fence after a write");
   expect_fault<reuse_too_early>("written while wgmma or a TMA store may be reading");
@@ -95,7 +95,7 @@ void skip_wgmma_fence(const ProbeParams& /*params*/, Memories& shared) {
   start_wgmma(sums, shared);
 }
 
-void touch_sums(const ProbeParams& /*params*/, Memories& shared) {
+void touch_accumulator(const ProbeParams& /*params*/, Memories& shared) {
   std::array<float, 64> sums{};
   ptx::wgmma_fence();
   start_wgmma(sums, shared);
@@ -110,7 +110,7 @@ void diverge(const ProbeParams& /*params*/, Memories& /*shared*/) {
 
 TEST(EmulatorDeathTest, ReportsMisuseOfWarpWideCalls) {
   expect_fault<skip_wgmma_fence>("no wgmma_fence");
-  expect_fault<touch_sums>("sums were written while wgmma had them");
+  expect_fault<touch_accumulator>("an accumulator was written while wgmma had it");
   expect_fault<diverge>("the warp has diverged");
 }
 

@@ -24,7 +24,7 @@ struct ClusterIndices : Probe<32, 3> {
 
 TEST_F(Instruction, ClusterIndices) { EXPECT_EQ(probe<ClusterIndices>(Words(6), 6), (Words{0, 1, 2, 10, 11, 12})); }
 
-/// Lets the next launch start long before it adds its own one.
+/// Lets the next launch start long before it increments the count.
 struct CountSlowly : Probe<32> {
   static constexpr int dependent_launches = 5;
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {

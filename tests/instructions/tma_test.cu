@@ -83,7 +83,7 @@ TEST_F(Instruction, TmaLoadMulticast) {
   EXPECT_EQ(probe<Load<2>>(start, 2, box_at({8, 2, 1})), after_load({8, 2, 1}, 2));
 }
 
-/// Its map has rows twice over, the second time as the row to start from.
+/// Its tensor map has two row dimensions, the second of which gives the row to start from.
 struct LoadFromRow : Probe<32> {
   using Shared = Boxes;
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {

@@ -1,4 +1,4 @@
-// What a lone warp needs to multiply: copies of its own, turned loads, and the product.
+// What a lone warp needs to multiply: `cp.async`, `ldmatrix` with transposition, and `mma`.
 
 #include "tests/instructions/probe.hpp"
 #include "tileweft/detail/ptx/async_copy.hpp"
@@ -90,7 +90,7 @@ struct WarpProduct : Probe<32> {
   }
 };
 
-TEST_F(Instruction, MmaOfATurnedMatrix) {
+TEST_F(Instruction, MmaOfATransposedMatrix) {
   const Words expected = table(128, [](int i) {
     int sum = 1000;
     for (int k = 0; k < 16; ++k) sum += left_at(i / 8, k) * right_at(k, 8 + i % 8);

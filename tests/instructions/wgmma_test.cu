@@ -24,7 +24,7 @@ TILEWEFT_DEVICE void fill(OperandTile<Rows, Order>& tile, int operand) {
   }
 }
 
-/// Multiplies the lower half of A by B, in two batches, the first of which overwrites the sums.
+/// Multiplies the lower half of A by B, in two batches, the first of which overwrites the accumulator.
 template <int Columns, Half Type, Major AMajor, Major BMajor, bool FromRegisters>
 struct Multiply : Probe<128> {
   struct Shared {

@@ -10,7 +10,7 @@ namespace tileweft::detail {
 inline constexpr int warp_size = 32;
 inline constexpr int warps_per_warpgroup = 4;
 
-/// Describes a tensor to the copy engine (TMA). Only the driver can fill it.
+/// Describes a tensor to the Tensor Memory Accelerator (TMA). Only the driver can fill it.
 struct alignas(64) TensorMap {
   std::array<std::uint64_t, 16> opaque;
 };
@@ -32,10 +32,10 @@ struct Coordinates {
   int batch;
 };
 
-/// The same in a map of five.
+/// An element's place in a five-dimensional tensor map.
 using Coordinates5 = std::array<int, 5>;
 
-/// Where a box of images starts: a channel, and a position of the filter. Then which of its taps to read.
+/// Where an im2col box starts (a channel, and a position of the filter), and which of the filter's taps to read.
 struct ImageCoordinates {
   int channel;
   int w;

@@ -8,7 +8,7 @@
 
 namespace tileweft::detail::conv {
 
-/// Of the filter.
+/// A position of the filter on an image, which is a pixel (p, q) of dy.
 struct Position {
   int image;
   int p;
@@ -25,7 +25,7 @@ struct Position {
 /// One of an operand's boxes.
 struct Box {
   int channel = 0;
-  std::uint32_t tap = 0;  ///< How far it lies from the filter's corner: down in the high half, and across in the low.
+  std::uint32_t tap = 0;  ///< Its offset from the filter's corner: down in the high half, and across in the low half.
 
   TILEWEFT_DEVICE static Box of(const ImageParams& image, int bundle, int number) {
     const int tap = image.boxes_of_tap.divide(number);
@@ -38,6 +38,7 @@ struct Box {
   [[nodiscard]] TILEWEFT_DEVICE std::uint16_t across() const { return static_cast<std::uint16_t>(tap); }
 };
 
+/// Stores a slice's partial sums to workspace. If there is only one slice, it stores or scatters the result to dw.
 template <Tier T>
 class WgradEpilogue : public StoreEpilogue<T> {
  public:

@@ -5,8 +5,8 @@
 
 namespace tileweft::detail::conv {
 
-/// Finishes one sum of the GEMM in dw. Drops the sums of padding, and those that pair one group's filter with another's
-/// channel.
+/// Stores one element of the GEMM's result to dw, with beta * c added. It drops the elements that come from padding,
+/// and those that pair one group's filter with another group's channel.
 TILEWEFT_DEVICE void scatter(const Scatter& to, float sum, int bundle, int row, int column) {
   const int dy_place = to.swapped ? column : row;
   const int x_place = to.swapped ? row : column;

@@ -8,10 +8,10 @@
 namespace tileweft::detail::conv {
 namespace {
 
-/// A warp is cut into *ways*, which share the slices of some neighbouring quads of sums: each adds up every so many
-/// slices in order, and a tree joins those. Beside the GEMM, L1 holds few lines, so a way reads whole ones if it can.
-/// There are also few warps, which take a third of a microsecond over a hundred instructions. So the usual output, a
-/// flat one, has loops of its own.
+/// The split-K reduction. A warp is divided into *teams*, which work on the same neighbouring *quads* (four partial
+/// sums each). With n teams, each adds up every nth slice in order, and a shuffle tree adds the teams' totals. Beside
+/// the GEMM, L1 holds few lines, so a team reads whole lines if it can. There are also few warps, and a lone warp takes
+/// a third of a microsecond for a hundred instructions. So the usual output, a flat one, has loops of its own.
 struct SumSlices : StreamingKernel {
   using Params = SumSlicesParams;
   using Quad = std::array<float, 4>;
@@ -38,7 +38,7 @@ struct SumSlices : StreamingKernel {
     ptx::wait_for_earlier_kernel();
   }
 
-  /// With few slices there is one way, and a lane takes several `Quads` at once, to have as many loads in flight.
+  /// With few slices there is one team, and a lane takes several `Quads` at once, to have as many loads in flight.
   template <int Quads, class Finish>
   TILEWEFT_DEVICE static void add_up(const Params& params, const Finish& finish) {
     constexpr int warps = threads / warp_size;
@@ -109,7 +109,7 @@ struct SumSlices : StreamingKernel {
             (pair >> params.band_log2) * patch_columns + (quad & 1) * 4};
   }
 
-  /// Every way has the sums.
+  /// The general epilogue. All teams hold the totals, so they share the scattered stores.
   TILEWEFT_DEVICE static void finish(const Params& params, const Quad& sums, int quad, int way) {
     const auto [line, column] = place_of(params, quad);
     const int bundle = params.rows.divide(line);

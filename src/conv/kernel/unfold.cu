@@ -12,7 +12,7 @@ struct Unfold : StreamingKernel {
   struct Shared {};
   static constexpr int blocks_per_sm = Params::blocks_per_sm;
 
-  /// From the pixel under the filter's first tap.
+  /// Where a channel of the result comes from, relative to the pixel under the filter's first tap.
   struct Origin {
     std::int64_t offset;
     int h;  ///< Far outside the image if the channel is padding.

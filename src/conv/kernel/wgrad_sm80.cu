@@ -21,7 +21,7 @@ class ImageLoader {
     }
   }
 
-  /// Into the `line` after this thread's first, of every box.
+  /// Starts loading line `first_line() + line` of every box.
   TILEWEFT_DEVICE void load(SwizzledLines<Rows>& to, int line, const Position& position, bool is_wanted) const {
     const bool exists = is_wanted && position.image < static_cast<int>(layout_.sizes[3]);
     const int h = image_.h.pixel(position.p, 0);
@@ -63,7 +63,7 @@ struct PortableWgrad : LocalConfig {
 
   struct Shared {};
 
-  /// It keeps nothing between slabs, for the widest tile has no register to spare.
+  /// It keeps no state between accumulators, because the widest tile has no register to spare.
   class Epilogue {
    public:
     template <class KernelShared>

@@ -5,7 +5,8 @@
 namespace tileweft::detail::conv {
 namespace {
 
-/// The consumers of all blocks share the first pixels of all slices, so that no line is asked for twice.
+/// Prefetches the first pixels of every slice into L2. The consumers of all blocks share the work, so that no line is
+/// requested twice.
 TILEWEFT_DEVICE void prefetch_slices(const WgradParams& params, const ImageParams& walk, const ImagePrefetch& ahead,
                                      int thread, int consumers) {
   const Matrix& first = ahead.images.first;
@@ -21,8 +22,8 @@ TILEWEFT_DEVICE void prefetch_slices(const WgradParams& params, const ImageParam
   }
 }
 
-/// The boxes that make one operand's part of a tile. Those past its edge are not loaded, and feed only sums that are
-/// never stored. Blocks that share the part take its boxes in turn.
+/// The boxes that make up one operand's part of a tile. Boxes past the operand's edge are not loaded, and feed only
+/// results that are never stored. Blocks that share the part load alternate boxes, and multicast them.
 template <int Rows>
 class Boxes {
  public:
@@ -96,7 +97,7 @@ struct Wgrad : LocalConfig {
       });
     }
 
-    /// There is one bundle.
+    /// Loads a pointwise layer as two plain matrices. Such a layer has one bundle.
     template <int Columns, class ForEachStep>
     TILEWEFT_DEVICE void load_matrices(const Tile& tile, const Sharing& a, const Sharing& b,
                                        const ForEachStep& for_each_step) const {
@@ -114,7 +115,7 @@ struct Wgrad : LocalConfig {
           });
         });
       };
-      // Branches on its edges would take longer than a small tile's step.
+      // Branches on the tile's edges would take longer than a small tile's step.
       if (Rows + Columns <= 3 * box_side && height == Rows && columns == Columns) return load(Rows, Columns);
       load(height, columns);
     }
@@ -123,8 +124,8 @@ struct Wgrad : LocalConfig {
       prefetch_slices(params, params.a, params.a_prefetch, thread, consumers);
       prefetch_slices(params, params.b, params.b_prefetch, thread, consumers);
       if (!params.starts_sum_early || thread >= warp_size) return;
-      // The sum's blocks must find their places while every SM is busy. Later they would crowd onto the first that fell
-      // idle, be slow there, and keep the next call from starting.
+      // Let `sum_slices` start now, so that its blocks are spread while every SM is busy. Later they would crowd onto
+      // the first SMs to fall idle, run slowly there, and keep the next call from starting.
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
     }

@@ -24,7 +24,7 @@ bool suits(const Tiling& tiling, const GemmShape& turned) {
          (tiling.splits == 1 || tiling.splits * 2 * Hopper::depth <= turned.k);
 }
 
-/// Adds `choice` if it can run, and its twin that starts in step if that could gain.
+/// Adds `choice` if it can run, and also its `in_step` variant if that could be quicker.
 void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, const GemmShape& shape,
                 const GpuModel& gpu) {
   const GemmShape turned = choice.transposed ? shape.transposed() : shape;
@@ -34,27 +34,27 @@ void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, cons
   const std::int64_t count = tile_order_of(tiling, turned);
   // Only a persistent grid can keep to a limit on SMs over several waves.
   const bool keeps_limit = !is_split || shape.sms >= gpu.sms() || count <= resident;
-  // Whoever has the other SMs may leave ours scattered in pairs, where a larger cluster would never start.
+  // Under a limit, other kernels may leave our SMs scattered in pairs, where a larger cluster would never start.
   const bool finds_room = shape.sms >= gpu.sms() || tiling.cluster_blocks() <= 2;
   const bool fits =
       resident > 0 && keeps_limit && finds_room && count <= max_cluster_tiles / (is_split ? max_cluster_blocks : 1);
   const bool always = choice.kind == KernelKind::dense && tiling == wide_tiling;
   if (!always && (!fits || !suits(tiling, turned))) return;
   choices.push_back(choice);
-  // A start in step merges one operand's requests, so the other must be multicast.
+  // Starting in step merges the L2 requests for one operand, so the other operand must be multicast.
   const bool is_pair = tiling.tiles_per_cluster() == 2 && tiling.splits == 1;
   if (is_pair && has_known_groups(gpu) && count <= resident && turned.m > tiling.rows && turned.n > tiling.columns) {
     choices.push_back({choice.kind, choice.transposed, tiling, true});
   }
 }
 
-/// Adds every cluster that this kernel can run in.
+/// Adds a choice for every cluster shape that this kernel can run in.
 void add_tilings(std::vector<GemmChoice>& choices, GemmChoice choice, const GemmShape& shape, const GpuModel& gpu) {
   constexpr std::array<std::pair<int, int>, 6> cluster_tiles{{{1, 1}, {2, 1}, {1, 2}, {4, 1}, {2, 2}, {1, 4}}};
   for (const auto& [down, across] : cluster_tiles) {
     // A block's part of a tile must be whole groups of 8 lines.
     if (choice.tiling.columns / down % 8 != 0) continue;
-    // Cells of four never gain by taking turns or by splitting K.
+    // Clusters of four tiles never gain from ping-pong or split-K.
     const bool is_four = down * across == 4;
     if (is_four && choice.kind == KernelKind::ping_pong) continue;
     const int most_splits = choice.kind == KernelKind::split && !is_four ? max_cluster_blocks / (down * across) : 1;
@@ -113,7 +113,7 @@ std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu
     add(KernelKind::dense, other_type_forms, shape.d_is_column_major);
     return choices;
   }
-  // The copy engine stores along rows, so these have no choice of side.
+  // TMA stores along rows, so the layout of d decides whether these kernels compute the transpose.
   add(KernelKind::dense, dense_forms, shape.d_is_column_major);
   add(KernelKind::dense, transposed_forms, shape.d_is_column_major);
   add(KernelKind::ping_pong, ping_pong_forms, shape.d_is_column_major);

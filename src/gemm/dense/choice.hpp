@@ -20,10 +20,10 @@ struct GemmShape {
   Major a;
   Major b;
   bool d_is_column_major;
-  int sms;  ///< That it may use.
+  int sms;  ///< How many SMs the GEMM may use.
   bool is_16_bit = true;
 
-  /// The same sums, as d^T = b * a^T.
+  /// The same product, as d^T = b * a^T.
   [[nodiscard]] GemmShape transposed() const { return {batches, n, m, k, b, a, !d_is_column_major, sms, is_16_bit}; }
   friend auto operator<=>(const GemmShape&, const GemmShape&) = default;
 };
@@ -36,17 +36,17 @@ struct GemmChoice {
   KernelKind kind;
   bool transposed;  ///< Whether b gives the tile its rows.
   Tiling tiling;
-  /// Whether it waits to start on an empty GPU. That costs a microsecond or two. But it is then known which
-  /// clusters share a group of SMs, so each group can ask L2 for fewer different lines.
+  /// Whether the kernel does without PDL, and so starts on an idle GPU. That costs a microsecond or two. But it is then
+  /// known which clusters share a GPC, so each GPC can ask L2 for fewer different lines.
   bool in_step = false;
 
   [[nodiscard]] std::string text() const;
 };
 
-/// Every way in which the compiled kernels can run it.
+/// Every way in which the compiled kernels can run this shape.
 std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu);
 
-/// How many such clusters can run at once.
+/// How many clusters of this tiling can run at once.
 int resident_clusters(const Tiling& tiling, const GemmShape& shape, const GpuModel& gpu);
 
 Schedule schedule_of(const GemmChoice& choice, const GemmShape& shape, const GpuModel& gpu);

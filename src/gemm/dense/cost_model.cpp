@@ -1,5 +1,5 @@
-// A GEMM takes as long as the slowest of three streams (the SMs, L2 and memory), plus its start and its end. The
-// constants are fitted to benchmarks/gemm_choices on an H200. Times are in microseconds.
+// A GEMM takes as long as the slowest of three overlapping activities (the SMs, L2 and memory), plus its start and its
+// end. The constants are fitted to benchmarks/gemm_choices on an H200. Times are in microseconds.
 
 #include <algorithm>
 #include <cmath>
@@ -30,18 +30,18 @@ class Estimate {
         blocks_(cluster_tiles_ * tiling_.cluster_blocks() / waves_ / share_) {}
 
   [[nodiscard]] double total() const {
-    // What blocks read from L2 again delays what comes from memory. It also costs power, and so clock.
+    // Repeated reads from L2 delay the traffic from memory. They also cost power, which lowers the clock.
     const double repeated = in_l2(false);
     return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.0341 * repeated}) + 0.04 * repeated + end();
   }
 
  private:
   [[nodiscard]] double load() const { return blocks_ / gpu_.sms(); }
-  /// Of the room that the GPU has for such clusters.
+  /// The fraction that the grid takes of the GPU's room for such clusters.
   [[nodiscard]] double fill() const {
     return std::min(blocks_ / tiling_.cluster_blocks() / gpu_.clusters.at(tiling_.cluster_blocks()), 1.0);
   }
-  /// Whether its blocks fit beside those of a like call before, and so have started by the time that it ends.
+  /// Whether the blocks fit beside those of a similar previous call, so that under PDL they start before it ends.
   [[nodiscard]] bool starts_early() const { return 2 * fill() <= 1; }
 
   [[nodiscard]] double start() const {
@@ -65,17 +65,17 @@ class Estimate {
     const double lines =
         lines_of(rows_, tiling_.rows, tiling_.down) + lines_of(columns_, tiling_.columns, tiling_.across);
     const double receive = 0.000752 * lines * (1 + 0.669 * load());
-    // One warp asks for the steps, which takes longer than the narrowest tiles do.
+    // One warp issues the loads of a step, which takes longer than the narrowest tiles take to multiply.
     const double ask = tiling_.tiles_per_cluster() > 1 ? 0.139 : 0.148;
     return std::max(multiply, slowest_of({read, receive, ask}));
   }
 
-  /// What a block's part of an operand is worth, if a cell is `tiles` long. The copy engine is slow to make up rows
-  /// that lie past the edge, but is not asked for them if there is one tile.
+  /// The cost, in lines, of a block's part of an operand, if a cluster tile is `tiles` tiles long. TMA is slow to
+  /// zero-fill rows past the edge, but is not asked for them if the operand is a single tile.
   [[nodiscard]] double lines_of(double extent, int side, int tiles) const {
     if (extent <= side && side < wide_cluster_side) return extent;
     const double cluster_tiles = std::ceil(extent / (side * tiles));
-    // A cluster meets the edge in every wave if their number is a multiple of the cells.
+    // The same clusters meet the edge in every wave if the grid's clusters are a multiple of `cluster_tiles`.
     const double period =
         schedule_.clusters % static_cast<int>(cluster_tiles) == 0 ? 1 : std::min(waves_, cluster_tiles);
     const double missing = (cluster_tiles * side * tiles - extent) / period / tiling_.tiles_per_cluster();
@@ -96,15 +96,15 @@ class Estimate {
     return cluster_tiles_ * schedule_.k_steps * std::max(all, 0.0) * line_bytes / (11.9e6 * share_);
   }
 
-  /// Of a line that `sharers` blocks of a cluster load together, and `readers` clusters need. Requests for one line
-  /// from neighbouring SMs merge, but multicast ones queue at the line's slice of L2.
+  /// The cost of a line that `sharers` blocks of a cluster load together, and `readers` clusters need. Requests for one
+  /// line from neighbouring SMs merge, but multicast ones queue at the line's slice of L2.
   [[nodiscard]] double line_cost(int sharers, double readers) const {
-    // Over several waves, a panel bounds those that need it at once.
+    // Over several waves, the swizzle group's width bounds how many clusters need the line at once.
     const double queued = std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
     if (sharers > 2) return 1 + 0.0457 * queued;
     if (sharers > 1) return 1 + (tiling_.splits > 1 ? 0.0352 : 0.338) * queued;
     if (readers == 1) return 1;
-    // Under a limit, our SMs are few of each other's neighbours, and blocks that drift apart then miss in L2.
+    // Under a limit on SMs, few of ours are neighbours, and blocks that drift apart then miss in L2.
     if (waves_ > 1) return share_ < 1 ? 1.5 : 1.03;
     return choice_.in_step ? 0.464 : 0.957;
   }
@@ -113,15 +113,15 @@ class Estimate {
     const double bytes = 2 * batches_ * ((rows_ + columns_) * depth_ + 0.377 * rows_ * columns_);
     // SMs do not get equal shares of the bandwidth, which many short blocks even out.
     const double blocks = choice_.kind == KernelKind::split ? blocks_ * waves_ : blocks_;
-    // Those that start late crowd into the groups of SMs that fall idle first.
+    // Blocks that start late crowd into the GPCs that fall idle first.
     const double crowding = starts_early() ? 0 : 2.01 * (1 - fill()) * (1 - fill());
     return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1.07 + 3.66 / blocks + crowding);
   }
 
-  /// Adding up the splits, and storing sideways.
+  /// The time to add up the splits, and to store a column-major output.
   [[nodiscard]] double combine() const {
     const double width = tiling_.columns;
-    const int accumulators = ceil_div(tiling_.rows / Hopper::warp_rows, tiling_.splits);  // That a block adds up.
+    const int accumulators = ceil_div(tiling_.rows / Hopper::warp_rows, tiling_.splits);  // Per block.
     const double adding =
         0.0139 + (0.000544 + 0.000526 * accumulators) * width * (tiling_.splits - 1) + 0.126 * tiling_.splits;
     return (tiling_.splits > 1 ? adding : 0) + (sideways_ ? 0.00386 * width : 0);
@@ -145,9 +145,10 @@ class Estimate {
   double cluster_tiles_across_;
   double cluster_tiles_;
   double waves_;
-  /// Of the GPU. Under a limit, the other SMs are taken to be as busy as ours, and to use their part of each stream.
+  /// Our fraction of the GPU's SMs. The other SMs are taken to be as busy as ours, and to use their share of L2's and
+  /// memory's bandwidth.
   double share_;
-  double blocks_;  ///< At work on the GPU, on average.
+  double blocks_;  ///< The average number of blocks at work on the whole GPU.
 };
 
 /// Waves of tiles, in each of which a step is bound by its loads or its products. The constants are an H100's.

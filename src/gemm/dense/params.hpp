@@ -12,21 +12,21 @@ struct GemmParams {
   StoreParams store;
 };
 
-/// A persistent grid, whose tiles go straight to the output.
+/// The persistent kernel, whose epilogue stores straight to the output.
 inline constexpr std::string_view dense_name = "gemm";
 inline constexpr std::array dense_forms{TileForm{64},  TileForm{80},  TileForm{112}, TileForm{128},
                                         TileForm{160}, TileForm{192}, TileForm{256}};
 inline constexpr std::array transposed_forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Major::mn, Major::k},
                                              TileForm{256, Major::mn, Major::mn}};
 
-/// Those for i8 and TF32.
+/// The forms for i8 and TF32.
 inline constexpr std::array other_type_forms{TileForm{64}, TileForm{256}};
 
-/// The same, with the warpgroups taking turns at whole tiles.
+/// The persistent ping-pong kernel, whose two consumer warpgroups take alternate tiles.
 inline constexpr std::string_view ping_pong_name = "ping_pong_gemm";
 inline constexpr std::array ping_pong_forms{TileForm{128}};
 
-/// A cluster for each cell, which may split K.
+/// The split-K kernel. It has a cluster for each cluster tile, whose blocks may split K.
 inline constexpr std::string_view split_name = "split_gemm";
 inline constexpr std::array split_forms{TileForm{16},
                                         TileForm{32},
@@ -39,7 +39,8 @@ inline constexpr std::array split_forms{TileForm{16},
 
 constexpr TileForm short_form(int columns) { return {.columns = columns, .rows = Hopper::short_rows}; }
 
-/// The same with one warpgroup. With few tokens, one of these widths fills the GPU with few splits or none.
+/// The split-K kernel with one consumer warpgroup. With few tokens, one of these widths fills the GPU with few splits
+/// or none.
 inline constexpr std::array short_split_forms{short_form(16), short_form(32),  short_form(48),  short_form(64),
                                               short_form(96), short_form(112), short_form(128), short_form(160)};
 

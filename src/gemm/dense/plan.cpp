@@ -37,7 +37,7 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayo
 
   struct Known {
     GemmChoice choice;
-    GemmPlan in_place;  ///< For operands that need no copy, once there have been such.
+    GemmPlan in_place;  ///< The plan for operands that need no staging, made on first use.
   };
   thread_local Memo<std::tuple<GemmShape, DType, int>, Known> plans;
   Known& known = plans.get({shape, problem.a.dtype, gpu}, [&] { return Known{choose_gemm(shape, model_of(gpu)), {}}; });

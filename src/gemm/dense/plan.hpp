@@ -12,13 +12,13 @@ struct GemmPlan {
   std::string kernel;
   /// Whether the result is computed as its transpose, b * a^T.
   bool transposed = false;
-  bool dependent = false;
+  bool dependent = false;  ///< Whether it is launched with PDL.
   MainloopPlan mainloop{};
 };
 
 GemmShape shape_of(const GemmProblem& problem, int sms);
 
-/// A pure function. What the plan needs of workspace is added to `workspace`.
+/// A pure function. The memory that the plan needs is added to `workspace`.
 GemmPlan plan_gemm(const GemmProblem& problem, const GemmChoice& choice, const GpuModel& gpu, int sms,
                    WorkspaceLayout& workspace);
 

@@ -19,19 +19,19 @@ struct GemmProblem {
 
   [[nodiscard]] const Matrix& d() const { return output.matrix; }
 
-  /// The same sums, as d^T = b * a^T.
+  /// The same product, as d^T = b * a^T.
   [[nodiscard]] GemmProblem transposed() const { return {b, a, alpha, output.transposed()}; }
 };
 
-/// Checks all that holds for every kind of GEMM. That leaves how M, N and K relate, which differs across ranks. If
-/// `own_part` is given, the output is the part of `d` that it returns.
+/// Makes the checks that every kind of GEMM shares. It leaves out how M, N and K relate, which depends on the sharding.
+/// If `own_part` is given, the output is the part of `d` that it returns.
 GemmProblem check_tensors(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                           const GemmOptions& options, const std::function<Tensor()>& own_part = nullptr);
-/// The same, and that `a` and `b` have one K.
+/// As `check_tensors`, and also checks that `a` and `b` have the same K.
 GemmProblem check_operands(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                            const GemmOptions& options, const std::function<Tensor()>& own_part = nullptr);
 
-/// Throws if `a` is i8, and the sum of so many ranks' products could overflow.
+/// Throws if `a` is i8, and the sum of its products over `ranks` ranks could overflow i32.
 void require_exact_sums(const Arguments& arguments, const Matrix& a, int ranks = 1);
 /// Throws unless `d` has a row for each row of `a`.
 void require_rows_match(const Arguments& arguments, const GemmProblem& problem);

@@ -21,7 +21,7 @@ struct Expected {
 struct KSplit {
   std::vector<Range> shards;
   DType partial_dtype = DType::f32;
-  bool is_in_order = true;  ///< Whether those are summed in rank order.
+  bool is_in_order = true;  ///< Whether the partial products are summed in rank order.
 };
 
 /// One row of an operand, as it is or rounded to TF32.

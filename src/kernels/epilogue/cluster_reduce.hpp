@@ -5,20 +5,22 @@
 
 namespace tileweft::detail {
 
-/// The sink of a cluster that computes one cell and ends. If K is split, the splits deal the tile's slabs between them.
-/// Each slab is sent to its owner's shared memory, where one warp adds it up in a fixed order and stores it. So
-/// splitting K needs no workspace and no second kernel, and a block leaves as soon as its own slabs are done.
+/// The split-K epilogue, for a cluster that computes one cluster tile and exits. Each of a tile's accumulators (one per
+/// consumer warp) is owned by one of the splits. The other splits send their partial sums to the owner's shared memory,
+/// where the matching warp adds them in a fixed order and stores the result. So split-K needs no workspace and no
+/// second kernel, and a block exits as soon as its own accumulators are done.
 template <int Rows>
 class ClusterReduceEpilogue {
  public:
   static constexpr int warps = Rows / Hopper::warp_rows;
 
-  /// For each warp, one that completes when the other splits' terms have come. Each awaits one arrival.
+  /// A barrier for each warp, which completes when the other splits' partial sums have landed. Each expects one
+  /// arrival.
   using Barriers = std::array<Mbarrier, warps>;
   template <int Columns>
   using Inbox = std::array<Vector, accumulators_receivable(Rows, Columns) * Hopper::warp_rows * Columns / 4>;
 
-  /// Its strips lie where the stages were.
+  /// The strips reuse the memory of the pipeline's stages, since no tile follows.
   template <class KernelShared>
   TILEWEFT_DEVICE ClusterReduceEpilogue(const StoreParams& params, const MainloopParams& mainloop, KernelShared& shared,
                                         int warp)
@@ -47,10 +49,10 @@ class ClusterReduceEpilogue {
  private:
   using Quad = std::array<float, 4>;
 
-  /// This lane's first place for one of the other splits' terms of this warp's slab.
+  /// This lane's first vector in the inbox, for partial sum number `term` of this warp's accumulator.
   template <int Columns>
   [[nodiscard]] TILEWEFT_DEVICE Vector* place_of(int term) const {
-    const int accumulator = splits_.divide(warp_ * tiling_.splits % warps);  // Among those of its owner.
+    const int accumulator = splits_.divide(warp_ * tiling_.splits % warps);  // Its index among its owner's.
     return inbox_ + (accumulator * (tiling_.splits - 1) + term) * (Columns / 8) * warp_size + ptx::lane_index();
   }
 

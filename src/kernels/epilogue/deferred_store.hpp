@@ -4,14 +4,15 @@
 
 namespace tileweft::detail {
 
-/// A `StoreEpilogue` for a persistent grid on Hopper. An SM takes over a microsecond to write a wide tile, during which
-/// its tensor cores would idle. So this only rounds a 16-bit slab and holds it in registers. The loop then has it store
-/// a strip during each of the next tile's first steps.
+/// A `StoreEpilogue` for a persistent grid on Hopper, which overlaps a tile's stores with the next tile's mainloop. An
+/// SM takes over a microsecond to write a wide tile, during which its tensor cores would idle. So `write` only rounds
+/// the accumulator to 16 bits and holds it in registers, and the mainloop calls `store_held` for one strip in each of
+/// the next tile's first K steps. An output that is not 16-bit, or that TMA cannot store, is written at once.
 class DeferredStoreEpilogue : StoreEpilogue<Tier::sm90> {
   static constexpr int strip_columns = line_bytes / 2;
 
  public:
-  /// One for each strip of such tiles. A single strip is no slower to store than to hold.
+  /// One K step for each strip of a tile. A tile of one strip is not deferred, since holding it is no quicker.
   static constexpr int storing_steps(int columns) {
     return columns > strip_columns ? ceil_div(columns, strip_columns) : 0;
   }
@@ -35,7 +36,7 @@ class DeferredStoreEpilogue : StoreEpilogue<Tier::sm90> {
     held_columns_ = holds ? columns : 0;
   }
 
-  /// Between two writes, each of the strips held must be stored once. `number` must be known when compiling.
+  /// Stores strip `number`, a compile-time constant. Between two writes, it must be called once for each held strip.
   TILEWEFT_DEVICE void store_held(int number) {
     const int column = number * strip_columns;
     if (column >= held_columns_) return;

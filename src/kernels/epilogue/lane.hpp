@@ -6,8 +6,8 @@
 
 namespace tileweft::detail {
 
-/// The lane, for a sink's swizzled addresses. The compiler would work those out ahead of the loop over tiles, and the
-/// portable tier has no registers to keep them in.
+/// The lane index, for an epilogue's swizzled addresses. On the portable tier it is hidden from the compiler, which
+/// would otherwise hoist those addresses out of the loop over tiles, where there are no registers to keep them.
 template <Tier T>
 TILEWEFT_DEVICE int epilogue_lane() {
   return T == Tier::sm90 ? ptx::lane_index() : ptx::opaque(ptx::lane_index()) & (warp_size - 1);

@@ -5,8 +5,9 @@
 
 namespace tileweft::detail {
 
-/// The sink that finishes a tile in this rank's own output: alpha, the addends, one rounding. Each warp has its
-/// own, and waits for no other.
+/// The standard epilogue: it scales by alpha, adds the addends (beta * c and the bias), rounds once, and stores to this
+/// rank's output. The values pass through two strips in shared memory, so that the warp fills one while the other is
+/// stored. Each warp has its own epilogue, and waits for no other warp.
 template <Tier T>
 class StoreEpilogue {
  public:
@@ -17,8 +18,8 @@ class StoreEpilogue {
     ptx::sync_warp();
   }
 
-  /// `row` is the slab's first. If `spoiled`, NaN is stored instead. Only a kernel that is `MayBeSideways` can take a
-  /// column-major output.
+  /// `row` is the accumulator's first row in the output. If `spoiled`, NaN is stored instead. A column-major output is
+  /// supported only with `MayBeSideways`.
   template <bool MayBeSideways = false, int Columns>
   TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row, bool spoiled = false) {
     const Output& output = params_.output;
@@ -36,7 +37,7 @@ class StoreEpilogue {
   using Way = StoreParams::Way;
   static constexpr bool has_engine = T == Tier::sm90;
 
-  /// The first `columns` of a finished slab.
+  /// Stores the first `columns` columns of an accumulator to which alpha and the addends have been applied.
   template <int Columns>
   TILEWEFT_DEVICE void store(const Accumulator<Columns>& accumulator, const Tile& tile, int row, int columns) {
     accumulator.emit(
@@ -45,6 +46,7 @@ class StoreEpilogue {
         epilogue_lane<T>());
   }
 
+  /// Waits until TMA has read all but the newest `Pending` strips.
   template <int Pending>
   TILEWEFT_DEVICE static void await_strips() {
     if constexpr (has_engine) {
@@ -53,12 +55,14 @@ class StoreEpilogue {
     }
   }
 
+  /// Returns the other strip, once its last store has read it.
   TILEWEFT_DEVICE Strip& claim() {
     await_strips<1>();
     turn_ ^= 1;
     return strips_[turn_];
   }
 
+  /// Copies `width` columns of a filled strip to the output at `at`.
   TILEWEFT_DEVICE void send(Strip& strip, Coordinates at, int width) const {
     const int element = size_of(params_.output.matrix.dtype);
     if constexpr (has_engine) {

@@ -8,22 +8,23 @@
 
 namespace tileweft::detail {
 
-/// What the copy engine does on Hopper, done by `Threads` threads together. Eight take a line, and each a vector of it.
+/// Stands in for TMA on older tiers: `Threads` threads copy a box together with `cp.async`. Eight threads take each
+/// line, and each of them copies 16 bytes.
 template <int Threads>
 class BoxCopier {
  public:
-  /// From one of a thread's lines to its next.
+  /// The distance between the lines that one thread copies.
   static constexpr int line_step = Threads / 8;
 
-  // The mask shows the compiler that it is small, so that a thread's addresses differ only by constants.
+  // The mask shows the compiler that the index is small, so that a thread's addresses differ only by constants.
   TILEWEFT_DEVICE explicit BoxCopier(int thread) : thread_(thread & (Threads - 1)) {}
 
   [[nodiscard]] TILEWEFT_DEVICE int first_line() const { return thread_ / 8; }
 
-  /// This thread's part of a line whose first element is number `start` of `size`.
+  /// This thread's vector of a line that starts at element `start` of a row of `size` elements.
   struct Part {
-    int offset;  ///< Of its vector in the line.
-    int bytes;   ///< That exist.
+    int offset;  ///< In bytes, from the start of the line.
+    int bytes;   ///< How many of its bytes lie within the row.
   };
   template <int ElementBytes>
   [[nodiscard]] TILEWEFT_DEVICE Part part(int start, int size) const {
@@ -32,14 +33,14 @@ class BoxCopier {
     return {thread_ % 8 * int{sizeof(Vector)}, elements * ElementBytes};
   }
 
-  /// Starts filling this thread's vector of the line that lies `line` after its first.
+  /// Starts filling this thread's vector of line `first_line() + line`.
   template <int Count>
   TILEWEFT_DEVICE void copy(SwizzledLines<Count>& to, int line, const std::byte* from, int bytes) const {
     ptx::copy_async_part((&to.lines[first_line()])[line][(thread_ ^ first_line() ^ line) % 8], from, bytes);
   }
 
-  /// Starts filling `Lines` lines, from the line `first` on, with the box at `at`. What lies outside the tensor is
-  /// zero, and so is all unless it `is_wanted`.
+  /// Starts filling `Lines` lines, from the line `first` on, with the box at `at`. Elements outside the tensor are
+  /// zero-filled, as is the whole box if `is_wanted` is false.
   template <int Lines, int ElementBytes, int Count>
   TILEWEFT_DEVICE void load(SwizzledLines<Count>& to, int first, const TensorMap& map, Coordinates at,
                             bool is_wanted = true) const {

@@ -11,7 +11,7 @@
 
 namespace tileweft::detail {
 
-/// The consumers of the portable loop, as they load.
+/// In the portable kernel, all consumer threads load a stage together.
 using StageCopier = BoxCopier<Hopper::consumer_warps * warp_size>;
 
 /// Starts loading the step at `k` of an operand's tile.
@@ -28,14 +28,15 @@ TILEWEFT_DEVICE void load_operand(OperandTile<Rows, Order>& tile, const StageCop
   }
 }
 
-/// The one GEMM loop on the portable tier. It has Hopper's tiles, schedules and patterns. But no warp can lend another
-/// its registers, so the eight consumers load as well as multiply, and meet once in every step:
+/// The GEMM kernel for the portable tier, a multistage `cp.async` and `mma.sync` pipeline. It shares Hopper's tiles,
+/// schedules and configurations. But no warp can lend another its registers, so the eight consumer warps load as well
+/// as multiply, and synchronise once in every K step. A step has four *slices* of 32 bytes of K:
 ///
 ///     tensor cores   | slice 0 | slice 1 | slice 2 | slice 3 | slice 0 ...
 ///     registers      | read 1  | read 2  | read 3  | read the next stage's 0
-///     copies                                       ^ meet, then refill the stage that has just been read
+///     copies                                       ^ sync, then refill the stage that has just been read
 ///
-/// Only a pattern that `has_comm_warps` has four more warps, which come first as they do on Hopper.
+/// A configuration that `has_comm_warps` has four more warps, which come first in the block as they do on Hopper.
 template <class Config, int Columns, DType Type, Major AMajor, Major BMajor>
 struct PortableGemmKernel {
   using Params = Config::Params;
@@ -46,7 +47,8 @@ struct PortableGemmKernel {
   static constexpr int threads = spare_warps * warp_size + consumer_threads;
   static constexpr int blocks_per_sm = 1;
 
-  /// The squarer a warp's part, the less it reads of shared memory. But couriers count on one slab from each warp.
+  /// The squarer a warp's part of the tile, the less shared memory it reads. But the communication warps expect one
+  /// full-width accumulator from each warp.
   static constexpr int warp_columns = Config::has_comm_warps ? Columns : std::min(Columns, 64);
   static constexpr int warps_across = Columns / warp_columns;
   static constexpr int accumulators = warps_across;
@@ -56,7 +58,7 @@ struct PortableGemmKernel {
     OperandTile<Columns, BMajor> b;
   };
 
-  /// One KiB is left for the pattern.
+  /// One KiB is left for `Config::Shared`.
   static constexpr int stages = (shared_bytes_of(Tier::sm80) - 1024) / sizeof(Stage);
 
   struct Shared {
@@ -91,7 +93,7 @@ struct PortableGemmKernel {
     unsigned row;
     unsigned column;
 
-    /// Worked out anew each time, to leave the registers to the sums.
+    /// Recomputed at each use, to leave the registers to the accumulators.
     TILEWEFT_DEVICE static Corner of_this_warp() {
       const unsigned place =
           (ptx::opaque(ptx::thread_index()) / warp_size - spare_warps) & (Hopper::consumer_warps - 1);
@@ -112,7 +114,7 @@ struct PortableGemmKernel {
     for (Tile tile : tiles_of<Tier::sm80, Config::idle_clusters>(params.mainloop)) {
       const StageCopier copier(ptx::opaque(ptx::thread_index() - spare_warps * warp_size));
       typename Config::Loader loader(params, shared.config);
-      sync();  // The strips are free.
+      sync();  // The strips share memory with the ring, so every warp must have left its epilogue.
       if constexpr (Config::has_comm_warps) {
         if (warp == 0) loader.wait_until_ready(tile);
         sync();
@@ -143,8 +145,9 @@ struct PortableGemmKernel {
     epilogue.finish();
   }
 
-  /// `load(stage, step, is_wanted)` starts this thread's copies. Past the last step they are of zeros, so that the loop
-  /// has no branch, and the compiler can spread them between the products. The ring is free on return.
+  /// The mainloop. `load(stage, step, is_wanted)` starts this thread's copies. Past the last step they only zero-fill,
+  /// so that the loop has no branch and the compiler can interleave the copies with the `mma` instructions. The ring is
+  /// free on return.
   template <class Load>
   TILEWEFT_DEVICE static void multiply(std::array<Sums, accumulators>& sums, Shared& shared, const Tile& tile,
                                        const Load& load) {
@@ -194,7 +197,7 @@ struct PortableGemmKernel {
     return operands;
   }
 
-  /// Adds the product of what is `held`, and replaces each part with that of `slice` as soon as it has been used.
+  /// Multiplies the fragments in `held`, and replaces each with that of `slice` as soon as it has been used.
   TILEWEFT_DEVICE static void add_and_read(std::array<Sums, accumulators>& sums, Slice& held, const Stage& stage,
                                            Corner corner, int slice) {
     const std::array<Fragment, accumulators> a = std::exchange(held.a, read_a(stage, corner, slice));
@@ -215,8 +218,7 @@ struct PortableGemmKernel {
     if constexpr (Type == DType::i8) {
       ptx::mma_i8(sums, a, top, bottom);
     } else if constexpr (Type == DType::f32) {
-      // To the nearest even, as Hopper's copy engine does. The tensor cores drop the low 13 bits, and a NaN must stay
-      // one.
+      // Round to nearest even, as TMA does on Hopper, since the tensor cores only drop the low 13 bits. NaN stays NaN.
       const auto round = [](std::uint32_t bits) {
         return std::isnan(std::bit_cast<float>(bits)) ? 0x7FFF'FFFFU : bits + 0xFFFU + (bits >> 13U & 1U);
       };
@@ -227,7 +229,7 @@ struct PortableGemmKernel {
   }
 };
 
-/// A pattern's kernels, for each of these forms and two types.
+/// Instantiates a configuration's kernels, for each of `Forms` in two types.
 template <class Config, const auto& Forms, DType First = DType::f16, DType Second = DType::bf16>
 KernelTable portable_gemm_table() {
   return table_of_forms<PortableGemmKernel, Tier::sm80, Config, Forms, First, Second>();

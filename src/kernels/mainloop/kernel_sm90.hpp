@@ -8,14 +8,15 @@
 
 namespace tileweft::detail {
 
-/// The one GEMM loop on Hopper, with warps in fixed roles.
+/// The GEMM kernel for Hopper. It is warp-specialised, and `Config` supplies its parts (see `LocalConfig`).
 ///
-///     warp 0        loader      source -> a ring of stages in shared memory
-///     warps 1-3     couriers    the pattern's traffic between ranks
-///     warps 4 on    consumers   stages -> tensor cores -> sink, 16 rows each
+///     warp 0      producer        for each tile and K step: TMA loads -> a ring of stages in shared memory
+///     warps 1-3   communication   the configuration's traffic between ranks, if any
+///     warps 4 on  consumers       for each tile: stages -> wgmma (the mainloop) -> epilogue, 16 rows a warp
 ///
-/// The blocks of a cell load for each other, so a stage is empty only when the consumers of all have left it. A
-/// `Type` of f32 is multiplied as TF32.
+/// The producer and the consumers each run the tile scheduler, and synchronise through the `Pipeline`, so the producer
+/// loads the next tile during the epilogue. The blocks of a cluster tile multicast to each other, so a stage is empty
+/// only when the consumers of all those blocks have released it. A `Type` of f32 is multiplied as TF32.
 template <class Config, int Columns, DType Type, Major AMajor, Major BMajor>
 struct GemmKernel {
   using Params = Config::Params;
@@ -29,20 +30,21 @@ struct GemmKernel {
       register_limit > 0 ? register_limit + (register_limit - Config::producer_registers) / (2 * consumer_warps) * 8
                          : Config::consumer_registers;
 
-  /// Otherwise every warp has all that it can use from the start.
+  /// Whether the producer warpgroup gives registers to the consumers (`setmaxnreg`). Otherwise every warp starts with
+  /// all that it can use.
   static constexpr bool moves_registers = register_limit > 0 || consumer_warps > warps_per_warpgroup;
 
-  /// Elements of K in a step.
+  /// Elements of K in a *step*, which is what one stage holds.
   static constexpr int depth = line_bytes / size_of(Type);
   static_assert(size_of(Type) == 2 || (AMajor == Major::k && BMajor == Major::k),
-                "tensor cores turn only 16-bit types");
+                "tensor cores transpose only 16-bit types");
 
-  /// That a consumer warp holds of one tile, 64 rows apart.
+  /// Accumulators per consumer warp. Each covers 16 rows, and they lie 64 rows apart.
   static constexpr int accumulators = Config::ping_pong ? 2 : 1;
   static constexpr int group_rows = warps_per_warpgroup * Hopper::warp_rows;
-  /// Groups that take turns each have a whole tile.
+  /// From one consumer warpgroup's first row to the next's. In ping-pong, each warpgroup has a whole tile.
   static constexpr int rows_between_groups = Config::ping_pong ? 0 : group_rows;
-  /// The columns of the narrowest tile.
+  /// The columns of the narrowest tile, which is a half tile if the schedule may have any.
   static constexpr int narrowest = Config::halves && Columns == wide_tiling.columns ? Columns / 2 : Columns;
 
   struct Stage {
@@ -50,7 +52,8 @@ struct GemmKernel {
     OperandTile<Columns, BMajor> b;
   };
 
-  /// A tile's first steps, during which the sink stores the tile before.
+  /// How many of a tile's first K steps are interleaved with storing the previous tile. It is 0 unless the epilogue
+  /// defers its stores, as `DeferredStoreEpilogue` does.
   static constexpr int storing_steps = [] {
     if constexpr (requires { Config::Epilogue::storing_steps(Columns); })
       return Config::Epilogue::storing_steps(Columns);
@@ -60,7 +63,7 @@ struct GemmKernel {
   using OwnStrips = std::array<StripPair, Config::has_strips ? consumer_warps : 0>;
   using Inbox = Config::template Inbox<Columns>;
 
-  /// As many as fit. Of an SM's 228 KiB, one goes to the system, and one to barriers and alignment.
+  /// As many stages as fit. Of an SM's 228 KiB, the system reserves 1 KiB, and barriers and alignment take another.
   static constexpr int stages = ((228 - 2) * 1024 - (sizeof(OwnStrips) + sizeof(Inbox)) / 1024 * 1024) / sizeof(Stage);
   using Cursor = Pipeline<stages>::Cursor;
   static_assert(!Config::has_own_loader || stages >= warps_per_warpgroup, "a loader could mistake one lap for another");
@@ -71,12 +74,13 @@ struct GemmKernel {
     Inbox inbox;
     Config::Shared config;
     Pipeline<stages> pipeline;
-    std::array<Mbarrier, 2> turns;  ///< For ping-pong: whose turn it is at the tensor cores.
+    std::array<Mbarrier, 2> turns;  ///< For ping-pong: warpgroup i waits on `turns[i]` for the tensor cores.
   };
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     // The broadcast lets the compiler see that the whole warp takes one branch.
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
+    // The consumers initialise the mbarriers. The cluster barrier keeps every warp from using them before that.
     if (warp < warps_per_warpgroup) {
       ptx::arrive_in_cluster();
       if constexpr (moves_registers) ptx::shrink_registers<Config::producer_registers>();
@@ -105,7 +109,7 @@ struct GemmKernel {
   }
 
  private:
-  /// A loader takes every `loaders`th step, starting `first` into a tile.
+  /// A producer warp's share of the K steps: every `loaders`th, starting at step `first` of the current tile.
   struct Turn {
     int first;
     int loaders;
@@ -119,8 +123,8 @@ struct GemmKernel {
     }
   }
 
-  /// For the consumers, while the loaders work out their first tile. The block that starts last is the one that ends
-  /// last, so every cycle before its first load counts.
+  /// Prefetches the tensor maps and initialises the barriers. The consumers do this while the producer works out its
+  /// first tile: the block that starts last also ends last, so every cycle before its first load counts.
   TILEWEFT_DEVICE static void set_up(const Params& params, Shared& shared, int warp) {
     if (warp == 1 && params.mainloop.schedule.k_steps > 0 && ptx::elect_one()) {
       ptx::prefetch_map(params.mainloop.a.map);
@@ -137,7 +141,8 @@ struct GemmKernel {
     ptx::sync_warp();
   }
 
-  /// For the consumers. It keeps memory busy while the kernel before this one ends.
+  /// The consumers prefetch the first tile's first steps into L2, which keeps memory busy while the previous kernel
+  /// ends.
   TILEWEFT_DEVICE static void prefetch(const MainloopParams& mainloop, int thread) {
     const Tile tile = *tiles_of(mainloop);
     const int end_step = std::min(tile.k_begin + mainloop.prefetch.steps, tile.k_end);
@@ -156,6 +161,7 @@ struct GemmKernel {
     share(mainloop.prefetch.b, tile.column, tile.columns, tile.row / Config::rows);
   }
 
+  /// The producer warp: one elected thread issues the loads of every tile.
   TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, Turn turn) {
     const MainloopParams& mainloop = params.mainloop;
     const Tiling& tiling = mainloop.schedule.tiling;
@@ -163,6 +169,7 @@ struct GemmKernel {
     const Sharing b = Sharing::of(tiling.down, position_of(mainloop).down, 1);
     Scheduler tiles = tiles_of<Tier::sm90, Config::idle_clusters>(mainloop);
     Tile tile = *tiles;
+    // Makes the compiler work out the first tile before the wait, and not after it.
     for (int* field : {&tile.batch, &tile.row, &tile.column, &tile.k_begin, &tile.k_end}) *field = ptx::opaque(*field);
     ptx::wait_for_cluster();
     typename Config::Loader loader(params, shared.config);
@@ -188,14 +195,15 @@ struct GemmKernel {
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
     }
-    // A block must not leave while another may still arrive on its barriers.
+    // A block must not exit while another block may still arrive on its barriers, so wait until every stage is
+    // released.
     TILEWEFT_NO_UNROLL
     for (int i = 0; i < stages && tiling.tiles_per_cluster() > 1 && (!Config::has_own_loader || turn.first == 0);
          ++i, cursor.advance())
       shared.pipeline.wait_until_empty(cursor);
   }
 
-  /// By at most one lap, which is quicker than `skip`.
+  /// Advances `cursor` by at most one lap, which is quicker than `Cursor::skip`.
   TILEWEFT_DEVICE static void advance(Cursor& cursor, int count) {
     if (count == 0) return;
     cursor.stage += count;
@@ -203,6 +211,8 @@ struct GemmKernel {
     cursor = {cursor.stage - stages, cursor.parity ^ 1};
   }
 
+  /// For each of this warp's K steps: waits for an empty stage, tells its `full` barrier to expect `bytes`, and calls
+  /// `action` to issue the loads.
   template <class Action>
   TILEWEFT_DEVICE static void for_each_step(Shared& shared, Cursor cursor, const Tile& tile, Turn turn, int bytes,
                                             const Action& action) {
@@ -217,7 +227,8 @@ struct GemmKernel {
     }
   }
 
-  /// For one thread. With branches on the kinds of request, a step would take 385 cycles, longer than a narrow tile's.
+  /// Loads a tile's plain operands by TMA, from one thread. The kinds of request are template arguments: with branches
+  /// on them a step would take 385 cycles, longer than a narrow tile takes to multiply.
   template <Request A, Request B>
   TILEWEFT_DEVICE static void load(const MainloopParams& mainloop, Shared& shared, Cursor cursor, const Tile& tile,
                                    const Sharing& a, const Sharing& b) {
@@ -229,6 +240,7 @@ struct GemmKernel {
                   });
   }
 
+  /// A consumer warp: the mainloop and then the epilogue, for every tile.
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const int group = warp / warps_per_warpgroup;
     const int first_row = group * rows_between_groups;
@@ -240,7 +252,7 @@ struct GemmKernel {
     const auto during = [&](int step) {
       if constexpr (storing_steps > 0) {
         epilogue.store_held(step);
-        // Little else is then left between two tiles, so the next is worked out here too.
+        // Work out the next tile here too, while the tensor cores are busy, so that little is left between two tiles.
         if (step == storing_steps - 1) next = *tiles;
       }
     };
@@ -257,6 +269,7 @@ struct GemmKernel {
       } else {
         multiply<Width>(sums, params.mainloop, shared, cursor, tile, first_row, during, issued);
       }
+      // The epilogue accesses global memory, which the previous kernel may still be using.
       if (Config::overlaps) ptx::wait_for_earlier_kernel();
       TILEWEFT_UNROLL
       for (int i = 0; i < accumulators; ++i) {
@@ -267,6 +280,7 @@ struct GemmKernel {
     while (tiles != Scheduler::end()) {
       const Tile tile = storing_steps > 0 ? next : *tiles;
       ++tiles;
+      // In ping-pong, a warpgroup skips the stages of the other warpgroup's tiles.
       if (Config::ping_pong && count % 2 != group) {
         cursor.skip(tile.k_end - tile.k_begin);
       } else if (narrowest < Columns && tile.columns < Columns) {
@@ -279,7 +293,7 @@ struct GemmKernel {
     epilogue.finish();
   }
 
-  /// Adds the product of 32 bytes of K.
+  /// Issues one `wgmma`, for a *slice* of 32 bytes of K. A step has four.
   template <int Width, class Sums>
   TILEWEFT_DEVICE static void multiply_slice(Sums& accumulator, std::uint64_t a, std::uint64_t b) {
     if constexpr (Type == DType::i8) {
@@ -291,14 +305,14 @@ struct GemmKernel {
     }
   }
 
-  /// Keeps one step in flight: a stage is released only once the next has been issued, so the tensor cores never
-  /// wait for a barrier. It calls `during` for each of the first `storing_steps` steps, even if there are fewer, and
-  /// `issued` when the last step has been.
+  /// The mainloop. It keeps one step's `wgmma` in flight: a stage is released only after the next step has been issued,
+  /// so the tensor cores never wait for a barrier. It calls `during(step)` for each of the first `storing_steps` steps,
+  /// even if the tile has fewer, and `issued()` once the last step has been issued.
   template <int Width, class Sums, class During, class Issued>
   TILEWEFT_DEVICE static void multiply(std::array<Sums, accumulators>& sums, const MainloopParams& mainloop,
                                        Shared& shared, Cursor& cursor, const Tile& tile, int first_row,
                                        const During& during, const Issued& issued) {
-    // A lane for each block of the cell tells it that this warp has left a stage.
+    // Lane i tells block i of the cluster tile that this warp has finished reading a stage.
     const int tiles_per_cluster = mainloop.schedule.tiling.tiles_per_cluster();
     const auto release = [&, lane = ptx::lane_index(),
                           first = position_of(mainloop).split * tiles_per_cluster](int stage) {
@@ -343,7 +357,7 @@ struct GemmKernel {
   }
 };
 
-/// A pattern's kernels, for each of these forms and two types.
+/// Instantiates a configuration's kernels, for each of `Forms` in two types.
 template <class Config, const auto& Forms, DType First = DType::f16, DType Second = DType::bf16>
 KernelTable gemm_table() {
   return table_of_forms<GemmKernel, Tier::sm90, Config, Forms, First, Second>();

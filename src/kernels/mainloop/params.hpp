@@ -9,15 +9,15 @@
 #include "runtime/text.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
-// What the host and the GEMM loop agree on.
+// The parameters that the host passes to a GEMM kernel.
 
 namespace tileweft::detail {
 
-/// Tiles in shared memory are made of lines of this many bytes.
+/// Tiles in shared memory are made of *lines* of this many bytes, the width of TMA's swizzle.
 inline constexpr int line_bytes = 128;
 
-/// What the loop is compiled for, beside its pattern and type. One list of these makes a pattern's kernels and tells
-/// its plan what there is.
+/// The tile shape and operand layouts that a kernel is compiled for, besides its configuration and type. One list of
+/// forms both instantiates a configuration's kernels and tells its plan which kernels exist.
 struct TileForm {
   int columns;
   Major a = Major::k;
@@ -36,17 +36,18 @@ inline std::string kernel_name(std::string_view config, Tier tier, DType type, c
 struct OperandParams {
   TensorMap map;
   int batch_step;          ///< 0 if one matrix serves every batch, else 1.
-  bool read_once = false;  ///< Whether each row is needed by one block alone.
-  /// Of a tile. It is fewer for a small operand, since the copy engine is slow to make up rows past the edge. The
-  /// others feed only sums that are never stored.
+  bool read_once = false;  ///< Whether each row is loaded by only one block, and so need not stay in L2.
+  /// The rows of a tile that are loaded. A small operand loads fewer than a whole tile, since TMA is slow to zero-fill
+  /// rows past the edge. The rows left out feed only results that are never stored.
   int loaded_rows = 0;
 };
 
-/// What to bring into L2 while the kernel before this one ends: the first steps of the K-major operands.
+/// What to prefetch into L2 while the previous kernel ends: the first K steps of the K-major operands.
 struct PrefetchParams {
   struct Operand {
-    Matrix matrix = {};  ///< It may have no rows.
-    /// The tiles that need the same rows. Each asks for its share: asking twice costs more than prefetching gains.
+    Matrix matrix = {};  ///< Empty if the operand is not prefetched.
+    /// How many tiles need the same rows. Each prefetches only its share, since a duplicate request costs more than
+    /// prefetching gains.
     int sharers = 1;
   };
 
@@ -60,15 +61,16 @@ struct MainloopParams {
   OperandParams b;
   Schedule schedule;
   PrefetchParams prefetch = {};
-  /// For i8: whether the sink is given the bits of the i32 sums, rather than the floats nearest to them.
+  /// For i8: whether the epilogue gets the bits of the i32 accumulator, rather than the nearest floats.
   bool keeps_integers = false;
 };
 
+/// The parameters of a `StoreEpilogue`. See `Strip` for its staging buffers.
 struct StoreParams {
   enum class Way : std::uint8_t {
-    boxes,     ///< Whole vectors of strips, which on Hopper the copy engine stores.
+    boxes,     ///< Strips are stored in whole 16-byte vectors, by TMA on Hopper.
     lines,     ///< The lanes store strips element by element.
-    sideways,  ///< The output is column-major, and the lanes store their own sums.
+    sideways,  ///< The output is column-major, and the lanes store straight from their accumulators.
   };
 
   TensorMap map;

@@ -6,15 +6,18 @@
 
 namespace tileweft::detail {
 
-/// The barriers of a ring of buffers that one side fills and another drains.
+/// The mbarriers of a ring of buffers, the *stages*, which a producer fills and consumers drain:
+///
+///     producer    wait_until_empty -> start the loads, which complete on `full`
+///     consumers   wait_until_full  -> read the stage -> arrive on `empty`
 template <int Stages>
 struct Pipeline {
-  /// A thread's place in the ring.
+  /// A thread's position in the ring. `parity` flips on each lap, and selects the mbarrier phase to wait for.
   struct Cursor {
     int stage = 0;
     int parity = 0;
 
-    /// A ring may use only its first `stages`.
+    /// Moves to the next stage. A ring may use only its first `stages`.
     TILEWEFT_DEVICE void advance(int stages = Stages) {
       if (++stage < stages) return;
       stage = 0;
@@ -30,7 +33,7 @@ struct Pipeline {
   std::array<Mbarrier, Stages> full;
   std::array<Mbarrier, Stages> empty;
 
-  /// For one thread. A stage is full after `fillers` arrivals, and empty again after `drainers`.
+  /// Called by one thread. A stage is full after `fillers` arrivals, and empty again after `drainers`.
   TILEWEFT_DEVICE void init(int fillers, int drainers) {
     TILEWEFT_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
@@ -39,7 +42,7 @@ struct Pipeline {
     }
   }
 
-  /// Returns at once on the first lap.
+  /// Returns at once on the first lap, since all stages start empty.
   TILEWEFT_DEVICE void wait_until_empty(Cursor at) { ptx::wait(empty[at.stage], at.parity ^ 1); }
   TILEWEFT_DEVICE void wait_until_full(Cursor at) { ptx::wait(full[at.stage], at.parity); }
 };

@@ -9,7 +9,8 @@
 
 namespace tileweft::detail {
 
-/// The part of the result that one cluster computes at a time, by its place in the grid of such cells.
+/// A *cluster tile* is the part of the result that one cluster computes at a time: one tile for each of its blocks,
+/// unless they split K. `row` and `column` count cluster tiles.
 struct ClusterTile {
   int batch;
   int row;
@@ -18,23 +19,23 @@ struct ClusterTile {
   friend bool operator==(const ClusterTile&, const ClusterTile&) = default;
 };
 
-/// The order of the cells. Cluster c of C takes numbers c, c + C, c + 2C and so on, so cells that are numbered
-/// together run together. The order therefore keeps to panels a few cells wide, which makes the running cells a
-/// near square that shares its operands in L2:
+/// The rasterisation order of the cluster tiles. Cluster c of C takes numbers c, c + C, c + 2C and so on, so tiles with
+/// close numbers run at the same time. The order therefore walks *swizzle groups* a few cluster tiles wide, so that the
+/// running tiles cover a near square and share their operands in L2. With a `swizzle_width` of 2:
 ///
 ///                 along ->
-///     across   |  0  2  4  6      panel 0
+///     across   |  0  2  4  6      swizzle group 0
 ///        |     |  1  3  5  7
-///        v     |  8 10 12 14      panel 1
+///        v     |  8 10 12 14      swizzle group 1
 ///              |  9 11 13 15
 ///
-/// Each axis may start anywhere and wrap. That is how ranks begin at different shards.
+/// Each axis may start at any cluster tile and wrap around, which lets each rank begin at a different shard.
 struct TileOrder {
   struct Axis {
     int cluster_tiles;
     int start = 0;
 
-    /// Starts at the first cell, of `side` elements, that begins at or after element `index`.
+    /// Starts at the first cluster tile, of `side` elements, that begins at or after element `index`.
     constexpr void start_from(int index, int side) {
       start = ceil_div(index, side);
       if (start >= cluster_tiles) start = 0;
@@ -51,7 +52,7 @@ struct TileOrder {
   int batches;
   Axis across;
   Axis along;
-  bool rows_across;  ///< As drawn, or with rows and columns exchanged.
+  bool rows_across;  ///< Whether `across` counts rows, as drawn. Otherwise it counts columns.
   Divisor swizzle_width = Divisor(1);
   Divisor last_swizzle_width = Divisor(across.cluster_tiles % swizzle_width.value());
   Divisor swizzle_group_size = Divisor(swizzle_width.value() * along.cluster_tiles);
@@ -83,9 +84,9 @@ struct TileOrder {
   }
 };
 
-/// One block's piece of work: where its tile starts in the result, and which steps along K it sums.
+/// One block's unit of work: where its tile starts in the result, in elements, and its range of K steps.
 struct Tile {
-  int number;  ///< Of its cell.
+  int number;  ///< The number of its cluster tile in the `TileOrder`.
   int batch;
   int row;
   int column;
@@ -94,7 +95,8 @@ struct Tile {
   int k_end;
 };
 
-/// Renumbers the first clusters of a grid.
+/// A permutation of the first `count` clusters of a grid. It gives neighbouring tiles to clusters that the GPU places
+/// together (see `planning/placement.hpp`).
 struct Deal {
   int count = 0;
   std::array<std::uint8_t, 68> numbers{};
@@ -102,18 +104,19 @@ struct Deal {
   [[nodiscard]] constexpr int number_of(int cluster) const { return cluster < count ? numbers[cluster] : cluster; }
 };
 
-/// All the work of a launch.
+/// All the work of a launch, as a list of *items*. An item is a cluster tile, or half of one.
 struct Schedule {
   Tiling tiling;
   TileOrder order;
   int k_steps;
   Divisor splits = Divisor(tiling.splits);
-  /// Cells at the end of the order that are each run as a left and a right half, so that a last wave which would
-  /// leave most clusters idle takes half as long.
+  /// How many cluster tiles at the end of the order are each run as two items, a left and a right half, so that a last
+  /// wave which would leave most clusters idle takes half as long.
   int halved_tiles = 0;
-  int clusters = 0;  ///< In the grid, unless the pattern has `idle_clusters`.
+  int clusters = 0;  ///< Clusters that take items. The grid has no others, unless `Config::idle_clusters`.
   Deal deal = {};
-  /// The first clusters may each take one item of `long_steps` steps, and leave all other items to the rest.
+  /// The first `long_items` clusters each take a single item of `long_steps` K steps, and leave all other items to the
+  /// remaining clusters. The weight gradient balances its split of K in this way.
   int long_items = 0;
   int long_steps = 0;
 
@@ -121,26 +124,27 @@ struct Schedule {
   [[nodiscard]] constexpr int blocks() const { return clusters * tiling.cluster_blocks(); }
 };
 
-/// Where a block stands in its cluster.
+/// A block's position in its cluster, along each axis of the `Tiling`.
 struct ClusterPosition {
   int down;
   int across;
   int split;
 
-  /// `down` and `across` of the tiling are 1, 2 or 4, which spares the kernel's start two divisions.
+  /// The tiling's `down` and `across` are 1, 2 or 4, so shifts replace two divisions in the kernel's prologue.
   constexpr ClusterPosition(const Tiling& tiling, int block_in_cluster)
       : down(block_in_cluster & (tiling.down - 1)),
         across(block_in_cluster >> (tiling.down >> 1) & (tiling.across - 1)),
         split(block_in_cluster >> ((tiling.down >> 1) + (tiling.across >> 1))) {}
 };
 
-/// Gives a block its tiles. The grid's clusters take the items in turn.
+/// The static, persistent tile scheduler: a range over one block's tiles. The clusters take the items round-robin, so
+/// every warp can work out the same sequence by itself, without communication.
 class Scheduler {
  public:
   constexpr Scheduler(const Schedule& schedule, int cluster, ClusterPosition position)
       : schedule_(schedule), item_(schedule.deal.number_of(cluster)), position_(position) {}
 
-  /// One that gives no tiles.
+  /// A scheduler that gives no tiles.
   [[nodiscard]] constexpr Scheduler idle() const {
     Scheduler ended = *this;
     ended.item_ = schedule_.items();
@@ -157,6 +161,7 @@ class Scheduler {
   constexpr Tile operator*() const {
     const Tiling& tiling = schedule_.tiling;
     const int whole_tiles = schedule_.order.count() - schedule_.halved_tiles;
+    // The index among the half tiles, or negative for a whole tile.
     const int half = item_ - whole_tiles;
     const int number = half < 0 ? item_ : whole_tiles + half / 2;
     const int columns = half < 0 ? tiling.columns : tiling.columns / 2;

@@ -10,16 +10,17 @@
 
 namespace tileweft::detail {
 
-/// One line of each of a slab's rows, on its way from registers to global memory.
+/// A *strip* is a warp's staging buffer between registers and global memory: 128 bytes of each of an accumulator's 16
+/// rows, so 64 columns of a 16-bit output or 32 of a 32-bit one.
 using Strip = SwizzledLines<Hopper::warp_rows>;
 
-/// Warp-wide: writes the `number`th 16 columns of a 16-bit strip.
+/// Warp-wide: writes the `number`th *square* (16 x 16 elements) of a 16-bit strip.
 TILEWEFT_DEVICE void put_square(Strip& strip, int number, const Fragment& square, int lane) {
   ptx::store_matrices(strip.vector(lane % 16, number * 2 + lane / 16), square);
 }
 
-/// The 16 rows of a tile that one warp holds in registers. Of each 8 columns, lane l has two neighbours in row l/4
-/// and the two in row l/4 + 8 below them. Every method is warp-wide.
+/// The 16 rows of a tile that one warp accumulates in registers, in the layout of `wgmma` and `mma`. Of every 8
+/// columns, lane l holds columns 2 * (l%4) and the next, in row l/4 and then in row l/4 + 8. Every method is warp-wide.
 template <int Columns>
 struct Accumulator {
   std::array<float, Columns / 2> values;
@@ -30,8 +31,8 @@ struct Accumulator {
     for (float& sum : values) sum *= factor;
   }
 
-  /// Applies `alpha` and the output's addends to the slab that starts at `row` of `tile`. Returns how many of its
-  /// columns are to be stored, which may be none.
+  /// Applies `alpha` and the output's addends to this accumulator, which covers `tile`'s columns from row `row` of the
+  /// output. Returns how many columns are to be stored, which may be none.
   TILEWEFT_DEVICE int finish(const Output& output, float alpha, const Tile& tile, int row) {
     const int columns = std::min(Columns, static_cast<int>(output.matrix.columns) - tile.column);
     if (row >= output.matrix.rows || columns <= 0) return 0;
@@ -42,7 +43,7 @@ struct Accumulator {
     return columns;
   }
 
-  /// The `number`th 16 columns, rounded.
+  /// The `number`th 16 columns, rounded to 16 bits.
   template <Half Type>
   [[nodiscard]] TILEWEFT_DEVICE Fragment square(int number) const {
     const auto pair = [&](int i) {
@@ -51,7 +52,8 @@ struct Accumulator {
     return {pair(0), pair(1), pair(2), pair(3)};
   }
 
-  /// Rounds the first `columns` and stores them one by one. Eight lanes write neighbours in a column.
+  /// Rounds the first `columns` columns and stores them element by element. This suits a column-major matrix, since
+  /// eight lanes write neighbours in a column.
   TILEWEFT_DEVICE void store(const Matrix& matrix, int batch, int row, int column, int columns) const {
     const int lane = ptx::lane_index();
     const int first = lane % 4 * 2;
@@ -71,8 +73,8 @@ struct Accumulator {
     });
   }
 
-  /// Rounds the first `columns` to `dtype`, a strip at a time. `claim()` gives a strip that no lane is reading;
-  /// `send(strip, column, width)` follows this lane's writes to it.
+  /// Rounds the first `columns` columns to `dtype`, a strip at a time. `claim()` returns a strip that is free to write,
+  /// and `send(strip, column, width)` is called once this lane has written its part.
   template <class Claim, class Send>
   TILEWEFT_DEVICE void emit(DType dtype, int columns, const Claim& claim, const Send& send,
                             int lane = ptx::lane_index()) const {
@@ -158,7 +160,7 @@ struct Accumulator {
   }
 };
 
-/// The same for the values of i8.
+/// The i32 accumulator of an i8 GEMM, in the same layout.
 template <int Columns>
 struct IntegerAccumulator {
   std::array<std::int32_t, Columns / 2> values;
@@ -172,9 +174,9 @@ struct IntegerAccumulator {
   }
 };
 
-/// A warp's two strips: it fills one while the other leaves.
+/// A warp's two strips: it fills one while the other is being stored.
 using StripPair = std::array<Strip, 2>;
-/// Those of all consumers.
+/// The strips of all consumer warps.
 using Strips = std::array<StripPair, Hopper::consumer_warps>;
 
 }  // namespace tileweft::detail

@@ -47,8 +47,8 @@ struct alignas(std::min(Count* size_of(Type), 16)) Packed {
   }
 };
 
-/// Calls `action.operator()<Type>()` with the type as a constant, so that the branch stays outside its loops. An i32
-/// passes for an f32.
+/// Calls `action.operator()<Type>()` with the type as a constant, so that the branch stays outside its loops. An i32 is
+/// treated as an f32.
 template <class Action>
 TILEWEFT_DEVICE void with_type(DType dtype, const Action& action) {
   if (dtype == DType::bf16) {
@@ -60,10 +60,11 @@ TILEWEFT_DEVICE void with_type(DType dtype, const Action& action) {
   }
 }
 
-/// Eight neighbours in a row, starting at a multiple of eight.
+/// Eight consecutive elements of a row, starting at a multiple of eight.
 using Octet = std::array<float, 8>;
 
-/// Adds the `Count` neighbours at `place(0)` to `place(count - 1)`, in that order, with `Depth` loads in flight.
+/// Adds to `sums` the `Count` elements at each of `place(0)` to `place(count - 1)`, in that order, with `Depth` loads
+/// in flight.
 template <DType Type, int Depth, std::size_t Count, class Place>
 TILEWEFT_DEVICE void add_in_order(std::array<float, Count>& sums, int count, const Place& place) {
   TILEWEFT_NO_UNROLL
@@ -82,7 +83,7 @@ TILEWEFT_DEVICE void add_in_order(std::array<float, Count>& sums, int count, con
   }
 }
 
-/// Adds the output's addends to neighbours whose `column` is a multiple of their number.
+/// Adds the output's addends to `Count` consecutive elements of a row. `column` must be a multiple of `Count`.
 template <std::size_t Count>
 TILEWEFT_DEVICE void add_addends(std::array<float, Count>& values, const Output& output, int batch, int row,
                                  int column) {
@@ -121,7 +122,7 @@ TILEWEFT_DEVICE void store_in_row(const std::array<float, Count>& values, int co
   });
 }
 
-/// Both, for those that lie within the output's columns.
+/// `add_addends` and then `store_in_row`, for the elements that lie within the output's columns.
 template <std::size_t Count>
 TILEWEFT_DEVICE void store_neighbours(std::array<float, Count> values, const Output& output, int batch, int row,
                                       int column) {

@@ -7,11 +7,11 @@
 
 namespace tileweft::detail {
 
-/// Which factor of `mma` a fragment is for. One of the second holds two: for 8 rows of its operand, and the next 8.
+/// Which operand of `mma` a fragment is for, A or B. A fragment of B serves two instructions, with 8 rows each.
 enum class Factor : std::uint8_t { first, second };
 
-/// Warp-wide: 16 rows and the `slice`th 32 bytes of K, of lines that are laid out as an `OperandTile`'s. The rows start
-/// at `own` + `row`, two multiples of 16 with no bit in common, of which `row` should be a constant.
+/// Warp-wide: loads 16 rows by the `slice`th 32 bytes of K, from lines in the layout of an `OperandTile`. The rows
+/// start at `own` + `row`, two multiples of 16 with no bit in common, of which `row` should be a constant.
 template <Factor Which, Major Order = Major::k, int Count>
 TILEWEFT_DEVICE Fragment load_fragment(const SwizzledLines<Count>& tile, unsigned own, int row, int slice) {
   const unsigned lane = ptx::lane_index() & (warp_size - 1);
@@ -26,14 +26,14 @@ TILEWEFT_DEVICE Fragment load_fragment(const SwizzledLines<Count>& tile, unsigne
   }
 }
 
-/// Rounds a lane's eight sums of 16 x 16, to be the first factor of another product.
+/// Rounds a lane's eight values of a 16 x 16 accumulator, to be the A operand of another product.
 template <Half Type>
 TILEWEFT_DEVICE Fragment as_fragment(const float* sums) {
   return {ptx::pack<Type>(sums[0], sums[1]), ptx::pack<Type>(sums[2], sums[3]), ptx::pack<Type>(sums[4], sums[5]),
           ptx::pack<Type>(sums[6], sums[7])};
 }
 
-/// Warp-wide: adds the product of two fragments to a lane's eight sums of 16 x 16.
+/// Warp-wide: adds the product of two fragments to a lane's eight values of a 16 x 16 accumulator.
 template <Half Type>
 TILEWEFT_DEVICE void mma_wide(float* sums, const Fragment& first, const Fragment& second) {
   ptx::mma<Type>(sums, first, second[0], second[1]);

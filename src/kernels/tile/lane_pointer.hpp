@@ -7,7 +7,7 @@
 
 namespace tileweft::detail::warp {
 
-/// The pointer that `lane` passes. Lanes can so work out 32 addresses for the price of one.
+/// Warp-wide: the pointer that `lane` passes. A warp can thus compute 32 addresses at once, and share them.
 template <class Byte>
 TILEWEFT_DEVICE Byte* pointer_of_lane(Byte* own, int lane) {
   const auto [low, high] = std::bit_cast<std::array<int, 2>>(own);

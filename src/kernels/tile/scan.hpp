@@ -6,7 +6,7 @@
 
 namespace tileweft::detail::warp {
 
-/// The sum of what this lane and those before it pass.
+/// Warp-wide inclusive prefix sum: the total of the values of this lane and all lower lanes.
 TILEWEFT_DEVICE int running_sum(int value) {
   const int lane = ptx::lane_index();
   TILEWEFT_UNROLL

@@ -7,12 +7,12 @@
 #include "tileweft/detail/ptx/thread.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
 
-// Tiles in shared memory, in the layout that the copy engine and the tensor cores both know.
+// Tiles in shared memory, in the 128-byte swizzled layout that both TMA and `wgmma` understand.
 
 namespace tileweft::detail {
 
-/// Lines of eight vectors. Line i keeps its vector j at place j ^ (i % 8), which spreads a column over all banks.
-/// Only the copy engine and `wgmma` need all of the usual alignment.
+/// Lines of eight 16-byte vectors. Line i keeps its vector j at position j ^ (i % 8), which spreads a column over all
+/// banks. Only TMA and `wgmma` need the full default alignment.
 template <int Count, int Alignment = 8 * line_bytes>
 struct alignas(Alignment) SwizzledLines {
   static constexpr int vectors_per_line = line_bytes / sizeof(Vector);
@@ -27,8 +27,8 @@ struct alignas(Alignment) SwizzledLines {
     return reinterpret_cast<Element*>(&vector(line, index / per_vector))[index % per_vector];
   }
 
-  /// Names to `wgmma` the operand that starts `bytes` after line `first`. If it is MN-major, each 64 of its rows start
-  /// `pitch` lines after the last.
+  /// The `wgmma` descriptor of the operand that starts `bytes` after line `first`. If the operand is MN-major, each
+  /// group of 64 rows starts `pitch` lines after the previous group.
   [[nodiscard]] TILEWEFT_DEVICE std::uint64_t descriptor(int first, int bytes, int pitch) const {
     constexpr std::uint64_t swizzle_128 = 1;
     constexpr std::uint64_t next_8_lines = 8 * line_bytes;
@@ -39,20 +39,20 @@ struct alignas(Alignment) SwizzledLines {
   }
 };
 
-/// How a tile is asked for.
+/// The kind of TMA load. `once` adds an evict-first hint for L2.
 enum class Request : std::uint8_t { plain, once, multicast };
 
-/// The blocks of a cluster that need the same tile of an operand. Each loads a part of it for all.
+/// The blocks of a cluster that need the same tile of an operand. Each loads a part of it, and multicasts that part.
 struct Sharing {
-  int halvings;  ///< There are 1, 2 or 4 of them.
-  int own;       ///< This block's place among them.
+  int halvings;  ///< log2 of the number of blocks, which is 1, 2 or 4.
+  int own;       ///< This block's index among them.
   std::uint16_t mask;
 
-  /// They lie `stride` apart in the cluster.
+  /// The `blocks` blocks lie `stride` apart in the cluster.
   TILEWEFT_DEVICE static Sharing of(int blocks, int own, int stride) {
     const unsigned two = 1U | 1U << stride;
-    const unsigned config = blocks == 4 ? two | two << (2 * stride) : two;
-    return {blocks >> 1, own, static_cast<std::uint16_t>(config << (ptx::block_in_cluster() - own * stride))};
+    const unsigned bits = blocks == 4 ? two | two << (2 * stride) : two;
+    return {blocks >> 1, own, static_cast<std::uint16_t>(bits << (ptx::block_in_cluster() - own * stride))};
   }
 
   /// Calls `action.operator()<Request>()`, so that the branch stays outside its loop.
@@ -68,8 +68,8 @@ struct Sharing {
   }
 };
 
-/// `Rows` rows of an operand, 64 elements of K deep. K-major, a line is one row. MN-major, each 64 rows are 64
-/// lines, one for each k. Either way, the group of 64 rows that starts at row r starts at line r.
+/// `Rows` rows of an operand, 64 elements of K deep. If it is K-major, a line is one row. If it is MN-major, each group
+/// of 64 rows takes 64 lines, one for each k. Either way, the group of 64 rows that starts at row r starts at line r.
 template <int Rows, Major Order>
 struct OperandTile {
   static constexpr int depth = line_bytes / 2;
@@ -77,8 +77,8 @@ struct OperandTile {
 
   SwizzledLines<Rows> storage;
 
-  /// Starts loading this block's part of the first `rows` rows, of the tile whose corner is (`row`, `k`). K-major, that
-  /// part is one box of whole rows. MN-major, it is some of the lines of every 64 rows.
+  /// Starts loading this block's part of the first `rows` rows, of the tile whose corner is (`row`, `k`). For a K-major
+  /// tile, that part is one box of whole rows. For an MN-major tile, it is some of the lines of each group of 64 rows.
   template <Request Kind>
   TILEWEFT_DEVICE void load(const OperandParams& from, const Sharing& sharing, int batch, int row, int rows, int k,
                             Mbarrier& full) {
@@ -99,7 +99,7 @@ struct OperandTile {
     }
   }
 
-  /// Names to `wgmma` the rows from `first` on, and the `slice`th 16 elements of K.
+  /// The `wgmma` descriptor of the rows from `first` on, and the `slice`th 16 elements of K.
   [[nodiscard]] TILEWEFT_DEVICE std::uint64_t descriptor(int first, int slice) const {
     return storage.descriptor(first, slice * multiply_depth * (Order == Major::k ? 2 : line_bytes), depth);
   }

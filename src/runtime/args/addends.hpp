@@ -6,7 +6,8 @@
 #include "runtime/output.hpp"
 #include "tileweft/gemm.hpp"
 
-// What the families that end as `gemm` does check alike. Their result, of 2 or 3 dimensions, is called `result_name`.
+// Checks for the operations that have `gemm`'s epilogue. Their result has 2 or 3 dimensions, and errors call it
+// `result_name`.
 
 namespace tileweft::detail {
 
@@ -18,7 +19,7 @@ void require_batch(const Arguments& arguments, std::string_view name, const Dims
 Output check_output(Arguments& arguments, std::string_view result_name, const Tensor& result,
                     const GemmOptions& options);
 
-/// The same for a result that has been checked.
+/// Checks `c` and the bias, for a result that has already been checked.
 Output check_addends(Arguments& arguments, std::string_view result_name, const Tensor& result,
                      const GemmOptions& options);
 

@@ -18,7 +18,7 @@ inline constexpr std::int64_t max_elements = std::int64_t{1} << 48;
 
 /// Throws unless `sizes` are within those limits.
 void require_sizes(std::string_view operation, std::string_view name, const Dims& sizes);
-/// Throws unless they also describe a batch of matrices.
+/// Throws unless `sizes` are within the limits and describe a batch of matrices.
 void require_matrix_sizes(std::string_view operation, std::string_view name, const Dims& sizes);
 
 /// Checks the tensors of one call, one by one and against each other, and words the errors.
@@ -32,17 +32,17 @@ class Arguments {
 
   /// A tensor of two or three dimensions that the call reads.
   Matrix input(std::string_view name, const ConstTensor& tensor) { return add_matrix(name, tensor, false); }
-  /// One that it writes, which may overlap neither itself nor another argument.
+  /// A tensor that the call writes, which may overlap neither itself nor another argument.
   Matrix output(std::string_view name, const Tensor& tensor) { return add_matrix(name, tensor, true); }
-  /// As those two, but of any type, which is left to the caller to check.
+  /// As `input` or `output`, but of any type, which the caller must check.
   Matrix any_matrix(std::string_view name, const ConstTensor& tensor, bool written = false);
-  /// Floats that it reads or writes, in up to four dimensions whose number the caller has checked.
+  /// Floats that the call reads or writes, in up to four dimensions whose number the caller has checked.
   Stack floats(std::string_view name, const ConstTensor& tensor, bool written = false);
-  /// A list or a table of integers that it reads.
+  /// A list or a table of integers that the call reads.
   Matrix integers(std::string_view name, const ConstTensor& tensor, int dims = 1);
-  /// Memory that it reads, in a layout of its own.
+  /// Memory that the call reads, in a layout of its own.
   void bytes(std::string_view name, std::span<const std::byte> memory, Device device);
-  /// Memory that it writes, if the caller gave any.
+  /// The workspace that the call writes, if the caller gave one.
   void workspace(Workspace given);
 
   template <class... Values>

@@ -1,4 +1,4 @@
-// The driver, on the static CUDA runtime. That finds libcuda when first used, so we load without one.
+// The driver layer, on the static CUDA runtime. The runtime finds libcuda on first use, so Tileweft loads without it.
 
 #include "runtime/driver/cuda.hpp"
 
@@ -10,8 +10,8 @@
 namespace tileweft::detail::driver {
 namespace {
 
-/// A launch as the driver takes it, which is half a microsecond quicker than through the runtime. It points into
-/// itself.
+/// A launch configuration for the driver API, which launches half a microsecond sooner than the runtime API. It points
+/// into itself, so it cannot be copied.
 class LaunchConfig {
  public:
   /// `gpu` must be current.
@@ -103,7 +103,7 @@ void enable_peer_access(int gpu, int peer) {
 }
 
 bool is_memory_of(int gpu, const void* pointer) {
-  // Asking is a noticeable part of a launch, and a GPU's addresses come in whole pages of 2 MiB.
+  // Cached by page: the query is a noticeable part of a launch, and a GPU's addresses come in whole pages of 2 MiB.
   thread_local std::array<std::pair<std::uintptr_t, int>, 64> known_pages{};
   const std::pair page(std::bit_cast<std::uintptr_t>(pointer) >> 21U, gpu + 1);
   auto& known = known_pages.at(page.first % known_pages.size());
@@ -167,7 +167,7 @@ std::pair<std::uint64_t, std::uint64_t> order_name(int gpu, Stream stream) {
   unsigned long long number = 0;
   check(cudaStreamGetCaptureInfo(stream, &status, &number), "ask about a capture");
   if (status != cudaStreamCaptureStatusNone) return {number + 1, std::bit_cast<std::uintptr_t>(stream)};
-  // A handle would not do: it may be used again while the old stream's work is still running.
+  // The stream's handle would not do: it may be reused while the old stream's work is still running.
   check(cudaStreamGetId(stream, &number), "identify a stream");
   return {0, number};
 }
@@ -236,7 +236,7 @@ TensorMap encode_im2col_map(int gpu, const Im2colLayout& layout) {
   check(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, layout.data, sizes.data(), strides.data(), layout.lower.data(),
                layout.upper.data(), 64, 64, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe images to the copy engine");
+        "encode an im2col tensor map");
   return std::bit_cast<TensorMap>(map);
 }
 

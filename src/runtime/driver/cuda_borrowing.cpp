@@ -1,4 +1,4 @@
-// Memory that a call borrows, whether its stream runs it or records it.
+// Temporary memory for one call, both on a running stream and during graph capture.
 
 #include <atomic>
 #include <bit>
@@ -34,9 +34,10 @@ cudaMemPool_t pool_of(int gpu) {
   return pools[gpu] = pool;
 }
 
-/// What graphs borrow. A pool would give them allocation nodes, and the driver (580 at least) at times queues one such
-/// graph behind another stream's, which deadlocks ranks that share a GPU. Nothing is freed, since that waits for every
-/// kernel: a block passes to later calls of its graph, and to another graph once that one has gone.
+/// The temporary memory of captured graphs. A pool would add allocation nodes, and the driver (580 at least) at times
+/// queues such a graph behind another stream's, which deadlocks ranks that share a GPU. Nothing is freed, since freeing
+/// waits for every kernel. Instead a block is reused by later calls in its graph, and by another graph once its own has
+/// been destroyed.
 class GraphMemory {
  public:
   Memory lend(int gpu, std::size_t bytes, Stream stream, cudaGraph_t graph) {

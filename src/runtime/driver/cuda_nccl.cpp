@@ -23,7 +23,7 @@ constexpr int type_of_bytes = 0;
 
 void* open_library() {
   const char* const chosen = std::getenv("TILEWEFT_NCCL_LIBRARY");  // NOLINT(concurrency-mt-unsafe): we never write it.
-  // By this name, a process that has PyTorch's gets that one.
+  // Under this name, a process that has already loaded PyTorch's NCCL gets that copy.
   void* const library = ::dlopen(chosen != nullptr && *chosen != 0 ? chosen : "libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
   if (library != nullptr) return library;
   fail(ErrorKind::unsupported,
@@ -31,7 +31,7 @@ void* open_library() {
        ::dlerror());  // NOLINT(concurrency-mt-unsafe): glibc's is for one thread.
 }
 
-/// Its functions, with the types that they have had since version 2.13.
+/// NCCL's functions, with the types that they have had since version 2.13.
 class Library {
   template <class Function>
   Function* find(const char* name) const {
@@ -100,7 +100,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   void abort() override {
-    // A thread that holds the lock for long is waiting for the GPU, which only this can release.
+    // A thread that holds the lock for long is waiting for the GPU, which only the abort can release.
     const std::unique_lock lock(in_use_, 1s);
     Handle handle = handle_.exchange(nullptr);
     if (handle == nullptr) return;

@@ -30,7 +30,7 @@ std::size_t in_whole_pages(int gpu, std::size_t bytes) {
   return round_up(std::max<std::size_t>(bytes, 1), page);
 }
 
-/// A mapping or a descriptor keeps the memory alive without it.
+/// Releases its handle when destroyed. A mapping or a descriptor keeps the memory alive after that.
 struct AllocationHandle {
   AllocationHandle() = default;
   AllocationHandle(const AllocationHandle&) = delete;

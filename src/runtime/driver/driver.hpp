@@ -12,7 +12,7 @@
 #include "runtime/driver/map_layouts.hpp"
 #include "tileweft/launch.hpp"
 
-// All that the host asks of CUDA. One implementation is linked: driver_cuda.cpp or driver_absent.cpp. Calls name
+// All that the host asks of CUDA. One implementation is linked: cuda.cpp, absent.cpp or the emulator's. Calls name
 // their GPU, leave the thread's current one as it was, and throw `Error`.
 
 namespace tileweft::detail::driver {
@@ -38,14 +38,14 @@ void enable_peer_access(int gpu, int peer);
 /// Whether kernels on `gpu` may take `pointer` as their own memory.
 bool is_memory_of(int gpu, const void* pointer);
 
-/// Freeing this or pinned memory waits for every kernel on the GPU.
+/// Freeing GPU or pinned memory waits for every kernel on the GPU.
 Memory allocate(int gpu, std::size_t bytes);
 /// The same, full of zeros. It may be called while a graph is being captured.
 Memory allocate_zeroed(int gpu, std::size_t bytes);
 /// Host memory that every GPU reaches at the same address.
 Memory allocate_pinned(int gpu, std::size_t bytes);
-/// Memory for the work that `stream` is given while it lives. It never waits for, or ties to, another stream.
-/// During a capture, it is the graph's for as long as that lives.
+/// Stream-ordered memory, for the work that is enqueued on `stream` while the result lives. It never waits for another
+/// stream, or makes this stream depend on one. During a capture, it belongs to the graph for the graph's lifetime.
 Memory allocate_on_stream(int gpu, std::size_t bytes, Stream stream);
 /// Copies between host and GPU after the earlier work on `stream`, and waits for the copy.
 void copy_and_wait(int gpu, void* to, const void* from, std::size_t bytes, Stream stream);
@@ -56,7 +56,8 @@ void fill(int gpu, void* to, std::byte value, std::size_t bytes, Stream stream);
 std::shared_ptr<CUstream_st> create_stream(int gpu);
 /// Whether `stream` is the one that all threads share unless they name another.
 bool is_default_stream(Stream stream);
-/// Work that is enqueued under one name runs in order: a stream has one, and another in each graph that it captures.
+/// A key under which all enqueued work runs in order. A stream has one key, and another for each graph that it
+/// captures.
 std::pair<std::uint64_t, std::uint64_t> order_name(int gpu, Stream stream);
 void synchronize(int gpu, Stream stream);
 /// Records what `enqueue` gives to `stream` as a graph. The result replays it there.

@@ -25,8 +25,9 @@ struct Kernel {
 /// The blocks of one launch.
 struct Grid {
   int blocks;
-  int cluster_blocks = 0;  ///< 0 for a kernel that uses no instruction of clusters.
-  /// Whether it may start before the kernel ahead of it has ended. It must then `wait_for_earlier_kernel`.
+  int cluster_blocks = 0;  ///< 0 for a kernel that uses no cluster instructions.
+  /// Programmatic dependent launch (PDL): the kernel may start before the previous kernel in its stream has ended, and
+  /// must call `wait_for_earlier_kernel`.
   bool dependent = false;
 };
 

@@ -5,7 +5,7 @@
 
 #include "tileweft/detail/hardware_types.hpp"
 
-// What a `TensorMap` describes. Hopper's driver encodes these for the copy engine. On older tiers, whose threads do the
+// What a `TensorMap` describes. Hopper's driver encodes these for TMA. On older tiers, whose threads do the
 // copying, a map holds the layout itself.
 
 namespace tileweft::detail {
@@ -15,10 +15,10 @@ struct TensorMapLayout {
   void* data;
   int element_bytes;
   std::array<std::int64_t, 5> sizes;
-  std::array<std::int64_t, 4> stride_bytes;  ///< Of all but the first.
+  std::array<std::int64_t, 4> stride_bytes;  ///< Of all dimensions but the first.
   std::array<int, 2> box;
   int rank = 3;
-  bool rounds_to_tf32 = false;  ///< Whether floats are, to the nearest, as they are loaded.
+  bool rounds_to_tf32 = false;  ///< Whether floats are rounded to the nearest TF32 as they are loaded.
 };
 
 /// Images of 16-bit elements, [N, H, W, C], that are copied in boxes of 64 pixels by 64 channels with the same swizzle.
@@ -33,7 +33,7 @@ struct Im2colLayout {
   std::array<int, 2> steps;
 };
 
-/// For a kernel of an older tier.
+/// The layout that a map holds, for a kernel of an older tier.
 template <class Layout>
 constexpr const Layout& layout_in(const TensorMap& map) {
   static_assert(sizeof(Layout) <= sizeof map);

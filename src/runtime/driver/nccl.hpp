@@ -17,7 +17,7 @@ using NcclId = std::array<char, 128>;
 void require_nccl();
 NcclId make_nccl_id();
 
-/// Those between two ranks are matched in order, and must agree in size.
+/// A send or a receive. The transfers between two ranks are matched in order, and must agree in size.
 struct Transfer {
   enum class Way : std::uint8_t { send, receive };
 
@@ -31,13 +31,13 @@ class Communicator {
   Communicator() = default;
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
-  /// It aborts.
+  /// Aborts any pending transfers.
   virtual ~Communicator() = default;
 
   /// Enqueues transfers, which proceed together. The first with each peer waits for that peer.
   virtual void exchange(std::span<const Transfer> transfers, Stream stream) = 0;
   [[nodiscard]] virtual bool has_failed() = 0;
-  /// For any thread. Every transfer, enqueued or yet to be, ends at once, having moved what it may.
+  /// Any thread may call this. Every transfer, now or later, ends at once and may be incomplete.
   virtual void abort() = 0;
 };
 

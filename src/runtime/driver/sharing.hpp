@@ -9,7 +9,7 @@
 
 namespace tileweft::detail::driver {
 
-/// Names a GPU alike in every process, whichever each can see.
+/// A GPU's UUID, which is the same in every process, whichever GPUs the process can see.
 using GpuName = std::array<std::uint8_t, 16>;
 
 GpuName gpu_name(int gpu);
@@ -18,7 +18,7 @@ void synchronize_gpu(int gpu);
 
 /// GPU memory that lives for as long as any process has it mapped, or holds such a descriptor.
 Descriptor create_shareable(int gpu, std::size_t bytes);
-/// Maps it for kernels on `gpu`, wherever it lies. Unmapping waits for every kernel on that GPU.
+/// Maps shareable memory for kernels on `gpu`, wherever it lies. Unmapping waits for every kernel on that GPU.
 Memory map_shareable(int gpu, const Descriptor& memory, std::size_t bytes);
 /// Lets kernels reach host memory, at the same address, for as long as the result lives.
 Memory pin(int gpu, const Memory& host, std::size_t bytes);

@@ -20,13 +20,13 @@ constexpr std::string_view name_of(Tier tier) {
   return names.at(static_cast<int>(tier));
 }
 
-/// What a block has on every GPU of the tier, consumer cards among them.
+/// The shared memory that a block can have on every GPU of the tier, consumer cards included.
 constexpr int shared_bytes_of(Tier tier) {
   constexpr std::array kibibytes{64, 99, 227};
   return kibibytes.at(static_cast<int>(tier)) << 10;
 }
 
-/// Those that a kernel serves.
+/// The range of tiers that a kernel serves.
 struct Tiers {
   Tier first;
   Tier last = first;

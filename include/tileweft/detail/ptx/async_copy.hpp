@@ -2,11 +2,12 @@
 
 #include "tileweft/detail/ptx/kernel.hpp"
 
-// A thread's own copies to shared memory, which run in the background. They reach any address, and need no map.
+// `cp.async`: a thread's own asynchronous copies to shared memory. They reach any address, and need no tensor map.
 
 namespace tileweft::detail::ptx {
 
-/// Unless the vector `exists`, it reads nothing and writes zeros. It takes no cache hint, which ptxas can miscompile.
+/// Copies 16 bytes. If `exists` is false, it reads nothing and writes zeros. It takes no cache hint, since ptxas can
+/// miscompile those.
 TILEWEFT_DEVICE void copy_async(Vector& shared, const std::byte* global, bool exists) {
   asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
                :
@@ -29,7 +30,7 @@ TILEWEFT_DEVICE void wait_for_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-/// One of the arrivals that `barrier` expects, made once this thread's copies so far have landed.
+/// Arrives on `barrier` once this thread's copies so far have landed. It counts as one of the expected arrivals.
 TILEWEFT_DEVICE void arrive_after_copies(Mbarrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }

@@ -2,8 +2,8 @@
 
 #include "tileweft/detail/ptx/kernel.hpp"
 
-// Loads and stores are at system scope, because their words are shared with other GPUs and the host.
-// The counters are local.
+// Loads and stores are at system scope, because their words are shared with other GPUs and the host. The counters are
+// at GPU scope.
 
 namespace tileweft::detail::ptx {
 
@@ -34,7 +34,7 @@ TILEWEFT_DEVICE int increment_global(int& counter) {
   return old;
 }
 
-/// The same, but it orders nothing.
+/// As `increment_global`, but relaxed.
 TILEWEFT_DEVICE int increment_relaxed(int& counter) {
   int old = 0;
   asm volatile("atom.relaxed.gpu.global.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(&counter) : "memory");

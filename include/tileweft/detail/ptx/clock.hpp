@@ -14,7 +14,7 @@ TILEWEFT_DEVICE std::uint64_t nanoseconds() {
 /// Lets other threads run. Every loop that polls memory must call it.
 TILEWEFT_DEVICE void pause(std::uint32_t nanoseconds) { asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds)); }
 
-/// Sleeps for about that long, and awaits nothing. The register's name tells it from a pause in the PTX.
+/// A plain delay, as opposed to a pause in a polling loop. The register's name tells the two apart in the PTX.
 TILEWEFT_DEVICE void rest(std::uint32_t nanoseconds) {
   asm volatile("{ .reg .u32 rest; mov.u32 rest, %0; nanosleep.u32 rest; }" ::"r"(nanoseconds));
 }

@@ -4,8 +4,9 @@
 
 namespace tileweft::detail::ptx {
 
-/// Says that this dependent is meant to run beside the kernel ahead of it, and orders its accesses by signals. That
-/// kernel must have waited for its own earlier one before it let this start. There is no instruction.
+/// Declares that this kernel, launched with PDL, is meant to run beside the previous kernel, and orders its accesses by
+/// signals. The previous kernel must have waited for its own predecessor before letting this one start. It emits no
+/// instruction, and only informs the emulator.
 TILEWEFT_DEVICE void run_beside_earlier_kernel() {}
 
 }  // namespace tileweft::detail::ptx

@@ -2,7 +2,8 @@
 
 #include "tileweft/detail/ptx/kernel.hpp"
 
-// Passing words between the blocks of one GPU. Accesses are relaxed, word by word.
+// Passing words between the blocks of one GPU: `post` is a relaxed store and `peek` a relaxed load. Each 32-bit word is
+// atomic, but the vector is not.
 
 namespace tileweft::detail::ptx {
 
@@ -21,7 +22,7 @@ TILEWEFT_DEVICE Vector peek(const Vector& global) {
   return value;
 }
 
-/// A loop that peeks until another block has posted must call this, which costs nothing.
+/// A loop that polls with `peek` must call this, so that the emulator runs other threads. It emits no instruction.
 TILEWEFT_DEVICE void before_peeking_again() {}
 
 }  // namespace tileweft::detail::ptx

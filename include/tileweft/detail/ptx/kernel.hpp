@@ -11,7 +11,8 @@
 #define TILEWEFT_UNROLL _Pragma("unroll")
 #define TILEWEFT_NO_UNROLL _Pragma("unroll 1")
 
-// The architecture that is being compiled for. An instruction that older ones lack says what stands in for it.
+// The architecture that is being compiled for. Wrappers use it to pick a fallback for an instruction that older
+// architectures lack.
 #ifdef __CUDA_ARCH__
 #define TILEWEFT_ARCHITECTURE (__CUDA_ARCH__ / 10)
 #else
@@ -37,7 +38,8 @@ __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm)
   run<Kernel>(params);
 }
 
-/// With a `register_limit` above 0, its threads start with that many, which leaves the rest to another kernel.
+/// The entry of a kernel whose `register_limit` is above 0. Its threads start with that many registers, which leaves
+/// the rest of the SM's to another kernel.
 template <class Kernel>
 __global__ void __maxnreg__(Kernel::register_limit)
     enter_limited(const __grid_constant__ typename Kernel::Params params) {

@@ -2,7 +2,7 @@
 
 #include "tileweft/detail/ptx/kernel.hpp"
 
-// Functions that are one instruction each. They take floats below 2^-126 as 0.
+// Functions that are one instruction each. They flush floats below 2^-126 to 0.
 
 namespace tileweft::detail::ptx {
 

@@ -10,7 +10,7 @@ TILEWEFT_DEVICE void init(Mbarrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
 }
 
-/// With the cluster's barrier that follows, shows new barriers to the cluster and to the copy engine.
+/// Together with a cluster barrier after it, makes newly initialised barriers visible to the cluster and to TMA.
 TILEWEFT_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 TILEWEFT_DEVICE void arrive(Mbarrier& barrier) {

@@ -4,15 +4,15 @@
 
 namespace tileweft::detail::ptx {
 
-/// The same value, which the compiler now takes for a new one. What follows from it is then not hoisted out of a loop,
-/// where it would fill registers, and what leads to it is not put off.
+/// An optimisation barrier: returns `value`, but hides it from the compiler. Code that uses the result is then not
+/// hoisted out of a loop, where it would fill registers, and code that computes `value` is not delayed.
 TILEWEFT_DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
-/// `place + bytes`, by two additions. The compiler would turn a run of such steps into wide multiplications, which stop
-/// Hopper's tensor cores.
+/// `place + bytes`, by two additions. The compiler would turn a run of such steps into wide multiplications, which
+/// stall Hopper's tensor cores.
 template <class Byte>
 TILEWEFT_DEVICE Byte* advance(Byte* place, std::int64_t bytes) {
   asm("{ .reg .u32 low, high, low_bytes, high_bytes; mov.b64 {low, high}, %0; mov.b64 {low_bytes, high_bytes}, %1;"

@@ -3,7 +3,7 @@
 #include "tileweft/detail/ptx/kernel.hpp"
 #include "tileweft/detail/segment.hpp"
 
-// Each of a packet's two words arrives whole, over any link, but not with the other.
+// Each of a packet's two 64-bit words arrives atomically over any link, but the two may arrive separately.
 
 namespace tileweft::detail::ptx {
 

@@ -2,7 +2,7 @@
 
 #include "tileweft/detail/ptx/kernel.hpp"
 
-// Where a thread is, and how threads meet. Grids and blocks are one-dimensional. All 32 lanes of a warp must
+// Thread indices, warp collectives and barriers. Grids and blocks are one-dimensional. All 32 lanes of a warp must
 // reach a warp-wide call together.
 
 namespace tileweft::detail::ptx {
@@ -68,8 +68,8 @@ TILEWEFT_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
-/// The same in two halves, with room for other work between. They order only accesses to shared memory, so they need
-/// not wait for global memory.
+/// `sync_cluster` in two halves, with room for other work between. They order only accesses to shared memory, so they
+/// need not wait for global memory.
 TILEWEFT_DEVICE void arrive_in_cluster() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }

@@ -2,7 +2,7 @@
 
 #include "tileweft/detail/ptx/kernel.hpp"
 
-// The copy engine moves one box of a tensor map between global and shared memory, in the background.
+// The Tensor Memory Accelerator (TMA) copies a *box* of a tensor between global and shared memory, asynchronously.
 
 namespace tileweft::detail::ptx {
 
@@ -15,8 +15,8 @@ TILEWEFT_DEVICE void tma_load(void* to, const TensorMap& map, Coordinates at, Mb
       : "memory");
 }
 
-/// As `tma_load`, for lines that should be the first to leave L2. Requests with any such hint are not merged with those
-/// of other SMs, so it slows down lines that several need.
+/// As `tma_load`, with an evict-first hint for L2. Requests with any cache hint are not merged with those of other SMs,
+/// so the hint slows down lines that several SMs need.
 TILEWEFT_DEVICE void tma_load_once(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
   asm volatile(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
@@ -64,8 +64,8 @@ TILEWEFT_DEVICE void tma_store(const TensorMap& map, Coordinates at, const void*
 /// Closes a group of this thread's stores.
 TILEWEFT_DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-/// Waits until all but this thread's newest `Pending` groups have read their shared memory. The data need not
-/// have reached global memory, so this must never stand before a signal.
+/// Waits until all but this thread's newest `Pending` groups have read their shared memory. The data need not have
+/// reached global memory, so this is not enough before a signal.
 template <int Pending>
 TILEWEFT_DEVICE void tma_wait_until_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
@@ -74,14 +74,14 @@ TILEWEFT_DEVICE void tma_wait_until_read() {
 /// Waits until all of this thread's groups have reached global memory.
 TILEWEFT_DEVICE void tma_wait_until_stored() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-/// Orders ordinary accesses to shared memory before the copy engine's.
+/// Orders ordinary accesses to shared memory before TMA's.
 TILEWEFT_DEVICE void fence_shared_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/// Orders ordinary writes to global memory, once acquired, before the copy engine's reads.
+/// Orders ordinary writes to global memory, once acquired, before TMA's reads.
 TILEWEFT_DEVICE void fence_global_for_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-/// As `tma_load`, from a map of images: a line for each of 64 positions of the filter, through rows and images. If
-/// `blocks` is not 0, it is as `tma_load_multicast`.
+/// As `tma_load`, in im2col mode: a line for each of 64 positions of the filter, which run on across rows and images.
+/// If `blocks` is not 0, it is as `tma_load_multicast`.
 TILEWEFT_DEVICE void tma_load_im2col(void* to, const TensorMap& map, ImageCoordinates at, Mbarrier& barrier,
                                      std::uint16_t blocks) {
   asm volatile(

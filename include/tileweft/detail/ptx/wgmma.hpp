@@ -2,8 +2,9 @@
 
 #include "tileweft/detail/ptx/kernel.hpp"
 
-// A warpgroup multiplies operands in shared memory into its registers, in the background. Every call here is
-// warpgroup-wide. Between `wgmma` and the `wgmma_wait` that retires it, nothing else may touch the sums.
+// A warpgroup multiplies operands in shared memory into an accumulator in its registers, asynchronously. Every call
+// here is warpgroup-wide. Between `wgmma` and the `wgmma_wait` that retires it, nothing else may touch the accumulator,
+// `sums`.
 
 // clang-format off
 #define TILEWEFT_NAMES_4 "%0, %1, %2, %3"
@@ -35,7 +36,7 @@
 #define TILEWEFT_SUMS_96(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_32(as, (i) + 64)
 #define TILEWEFT_SUMS_128(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_64(as, (i) + 64)
 
-// The inputs are numbered after the `count` sums.
+// The inputs are numbered after the `count` registers of the accumulator.
 #define TILEWEFT_WGMMA_START(type, columns, count, accumulate_) \
   "{ .reg .pred accumulate; setp.ne.b32 accumulate, %" #accumulate_ ", 0;" \
   "  wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" TILEWEFT_NAMES_##count "}, "
@@ -89,8 +90,8 @@ TILEWEFT_DEVICE void wgmma(std::array<float, Columns / 2>& sums, std::uint64_t a
   TILEWEFT_WGMMA(TILEWEFT_FROM_SHARED);
 }
 
-/// The same with `a` in registers, laid out as 16 columns of sums that have been packed in pairs. They too must stay
-/// untouched until the wait.
+/// The same with `a` in registers, laid out as 16 columns of an accumulator that have been packed in pairs. These
+/// registers too must stay untouched until the wait.
 template <int Columns, Half Type, Major BMajor>
 TILEWEFT_DEVICE void wgmma(std::array<float, Columns / 2>& sums, const Fragment& a, std::uint64_t b, bool accumulate) {
   TILEWEFT_WGMMA(TILEWEFT_FROM_REGISTERS);
@@ -133,7 +134,7 @@ TILEWEFT_DEVICE void pin(std::array<std::int32_t, Count>& sums) {
   for (int i = 0; i < int{Count}; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }
 
-/// Stops it from moving a write to `fragment` below the `wgmma_fence` that follows, or above the wait before.
+/// Stops the compiler from moving a write to `fragment` below the `wgmma_fence` that follows, or above the wait before.
 TILEWEFT_DEVICE void pin(Fragment& fragment) {
   TILEWEFT_UNROLL
   for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(fragment[i])::"memory");

@@ -6,7 +6,8 @@
 
 namespace tileweft::detail::dense {
 
-/// Its kernels are spread over several files, which compile in parallel.
+/// The configuration of the persistent dense GEMM. Its kernels are spread over several files, which compile in
+/// parallel.
 template <class Store>
 struct Dense : LocalConfig {
   using Params = GemmParams;

@@ -4,7 +4,8 @@
 namespace tileweft::detail::dense {
 namespace {
 
-/// Few tokens should take the tile's narrow side, which makes the output column-major.
+/// With few tokens, they should lie along the tile's narrow side. That transposes the output, so the narrowest tile
+/// also stores column-major.
 struct Portable : Dense<StoreEpilogue<Tier::sm80>> {
   struct Epilogue : Dense::Epilogue {
     using Dense::Epilogue::Epilogue;

@@ -5,7 +5,7 @@
 
 namespace tileweft::detail::dense {
 
-/// A cluster for each cell, which may split K.
+/// The configuration of the split-K GEMM. It is not persistent: the grid has a cluster for each cluster tile.
 template <int Rows>
 struct Split : LocalConfig {
   using Params = GemmParams;

@@ -6,7 +6,7 @@ namespace tileweft::detail::ptx {
 
 using Pairs = std::array<std::uint32_t, 4>;
 
-/// Each lane's word of each matrix. It accesses them itself, so that a write needs that lane's own proxy fence.
+/// Each lane's word of each matrix. The lane accesses them itself, so that a write needs that lane's own proxy fence.
 inline std::array<std::uint32_t*, 4> matrix_words(const Vector& row, const Site& site) {
   static_cast<void>(shared_address(&row));
   std::pair<Vector*, std::array<std::uint32_t*, 4>> operand{const_cast<Vector*>(&row), {}};
