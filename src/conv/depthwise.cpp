@@ -28,19 +28,19 @@ std::optional<DepthwiseWork> depthwise_work_of(const WgradProblem& problem, int 
   const int vectors = channels / form->channels;
   const int lanes = ceil_div(vectors, std::max(channels / line_channels, 1));
   const int tiles = ceil_div(vectors, lanes);
-  const int ways = DepthwiseWork::threads / (lanes * problem.h.taps);
+  const int teams = DepthwiseWork::threads / (lanes * problem.h.taps);
   const int row_runs = ceil_div(problem.w.positions(), DepthwiseWork::run_pixels);
   const int runs = problem.pixels() / problem.w.positions() * row_runs;
-  const std::int64_t wanted = problem.slices > 0 ? problem.slices : std::min(sms / tiles, ceil_div(runs, ways));
+  const std::int64_t wanted = problem.slices > 0 ? problem.slices : std::min(sms / tiles, ceil_div(runs, teams));
   const int most_slices = std::clamp(problem.pixels() / least_slice_pixels, 1, 1 << 16);
   const auto slices = static_cast<int>(std::clamp<std::int64_t>(wanted, 1, most_slices));
   return DepthwiseWork{.form = *form,
                        .tiles = tiles,
                        .slices = slices,
-                       .ways = ways,
+                       .teams = teams,
                        .lanes = lanes,
                        .runs = runs,
-                       .way_runs = static_cast<int>(ceil_div<std::int64_t>(runs, slices * ways)),
+                       .team_runs = static_cast<int>(ceil_div<std::int64_t>(runs, slices * teams)),
                        .row_runs = Divisor(row_runs),
                        .rows = Divisor(problem.h.positions())};
 }

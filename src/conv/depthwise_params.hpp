@@ -27,10 +27,10 @@ struct DepthwiseWork {
   DepthwiseForm form;
   int tiles;
   int slices;
-  int ways;
+  int teams;
   int lanes;
   int runs;  ///< Runs are numbered [images][row_runs][rows], so that L1 still holds most of the next run's x.
-  int way_runs;
+  int team_runs;
   Divisor row_runs;
   Divisor rows;
 };

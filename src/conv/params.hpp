@@ -112,7 +112,7 @@ struct SumSlicesParams {
   Divisor band_quads;
   Divisor rows;  ///< Of a bundle.
   int slices;
-  int ways_log2;
+  int teams_log2;
   float alpha;
   bool discards;  ///< Whether to drop the partials from L2 once read. Each cache line must then be read by one team.
   bool scatters;  ///< Otherwise `output` is laid out as the partials are.

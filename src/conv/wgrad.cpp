@@ -129,12 +129,12 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
   partials.batches = 1;
   const std::int64_t quads = partials.rows * partials.columns / 4;
   // Split the slices over more teams until there are enough threads to keep L2 busy.
-  int ways_log2 = 0;
-  while (ways_log2 < 4 && (SumSlicesParams::depth << ways_log2) < plan.choice.slices && quads << ways_log2 < 1 << 14)
-    ++ways_log2;
+  int teams_log2 = 0;
+  while (teams_log2 < 4 && (SumSlicesParams::depth << teams_log2) < plan.choice.slices && quads << teams_log2 < 1 << 14)
+    ++teams_log2;
   // Partials that the next inputs push out of L2 would be written to memory, for nothing.
   const int band_log2 = std::holds_alternative<Schedule>(plan.work) ? std::countr_zero(unsigned{patch_rows}) : 0;
-  const bool has_whole_lines = quads % 8 == 0 && ways_log2 <= 2;
+  const bool has_whole_lines = quads % 8 == 0 && teams_log2 <= 2;
   const Output plain = plan.output.value_or(Output());
   const Output output = plan.choice.swapped ? plain.transposed() : plain;
   const Matrix& dw = output.matrix;
@@ -148,7 +148,7 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
                                .band_quads = Divisor(static_cast<int>(partials.columns / 4) << band_log2),
                                .rows = Divisor(rows),
                                .slices = plan.choice.slices,
-                               .ways_log2 = ways_log2,
+                               .teams_log2 = teams_log2,
                                .alpha = problem.alpha,
                                .discards = has_whole_lines && plan.streams_past_cache,
                                .scatters = !plan.output,
@@ -157,7 +157,7 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
                                .scatter = scatter_of(plan, problem)};
   // Only one block fits on an SM beside the GEMM's, and a second would hold up the next call. But an output that is not
   // flat takes too long with one block for each SM.
-  const std::int64_t pieces = ceil_div(quads << ways_log2, StreamingKernel::threads);
+  const std::int64_t pieces = ceil_div(quads << teams_log2, StreamingKernel::threads);
   const int blocks = is_flat ? static_cast<int>(std::min<std::int64_t>(pieces, queue.processors))
                              : StreamingKernel::grid_for(pieces, queue.processors).blocks;
   queue.launch("sum_slices", {.blocks = blocks, .dependent = true}, params);

@@ -13,7 +13,7 @@ OperandPlan plan_operand(const Matrix& operand, WorkspaceLayout& workspace, bool
   return {.major = Major::k, .staged_at = workspace.reserve(padded_bytes(staged_layout(operand)))};
 }
 
-bool is_loadable_turned(const Matrix& operand) {
+bool is_loadable_transposed(const Matrix& operand) {
   return size_of(operand.dtype) == 2 && is_loadable(operand.transposed());
 }
 
@@ -44,7 +44,7 @@ bool is_loadable(const Matrix& matrix) {
 }
 
 bool needs_staging(const Matrix& operand) {
-  return !operand.empty() && !is_loadable(operand) && !is_loadable_turned(operand);
+  return !operand.empty() && !is_loadable(operand) && !is_loadable_transposed(operand);
 }
 
 Matrix staged_layout(const Matrix& operand) {
@@ -52,7 +52,7 @@ Matrix staged_layout(const Matrix& operand) {
 }
 
 Major major_of(const Matrix& operand) {
-  return operand.empty() || is_loadable(operand) || !is_loadable_turned(operand) ? Major::k : Major::mn;
+  return operand.empty() || is_loadable(operand) || !is_loadable_transposed(operand) ? Major::k : Major::mn;
 }
 
 int wide_clusters(int sms) { return std::max(sms / wide_tiling.cluster_blocks(), 1); }

@@ -8,9 +8,9 @@
 namespace tileweft::detail {
 
 /// Whether the GPU's SMs are grouped into GPCs as those of an H100 SXM or an H200 are.
-bool has_known_groups(const GpuModel& gpu);
+bool has_known_gpcs(const GpuModel& gpu);
 
 /// For such a GPU, gives consecutive numbers to the pairs that land in one GPC, four at a time.
-Deal deal_by_group(int pairs);
+ClusterPermutation permute_by_gpc(int pairs);
 
 }  // namespace tileweft::detail

@@ -31,19 +31,19 @@ struct Depthwise {
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const DepthwiseWork& work = params.work;
-    const int way_threads = params.h.taps * work.lanes;
-    const int way = ptx::thread_index() / way_threads;
-    const int position = ptx::thread_index() % way_threads;
+    const int team_threads = params.h.taps * work.lanes;
+    const int team = ptx::thread_index() / team_threads;
+    const int position = ptx::thread_index() % team_threads;
     const int filter_row = position / work.lanes;
     ptx::let_next_kernel_start();
     ptx::wait_for_earlier_kernel();
     for (int item = ptx::block_index(); item < work.tiles * work.slices; item += ptx::block_count()) {
       const int slice = item / work.tiles;
       const int channel = (item % work.tiles * work.lanes + position % work.lanes) * channels;
-      const bool has_work = way < work.ways && channel < params.partials.columns;
+      const bool has_work = team < work.teams && channel < params.partials.columns;
       Sums sums{};
-      const std::int64_t first = std::int64_t{slice * work.ways + way} * work.way_runs;
-      const auto count = static_cast<int>(std::clamp<std::int64_t>(work.runs - first, 0, work.way_runs));
+      const std::int64_t first = std::int64_t{slice * work.teams + team} * work.team_runs;
+      const auto count = static_cast<int>(std::clamp<std::int64_t>(work.runs - first, 0, work.team_runs));
       TILEWEFT_NO_UNROLL
       for (int i = 0; has_work && i < count; ++i)
         add_run(sums, params, static_cast<int>(first) + i, filter_row, channel);
@@ -51,10 +51,10 @@ struct Depthwise {
       TILEWEFT_UNROLL
       for (int tap = 0; tap < taps; ++tap) shared.sums[tap][ptx::thread_index()] = sums[tap];
       ptx::sync_block();
-      for (int tap = way; has_work && tap < params.w.taps; tap += work.ways) {
+      for (int tap = team; has_work && tap < params.w.taps; tap += work.teams) {
         TapSums total{};
-        add_in_order<DType::f32, 4>(total, work.ways, [&](int i) {
-          return reinterpret_cast<const std::byte*>(&shared.sums[tap][i * way_threads + position]);
+        add_in_order<DType::f32, 4>(total, work.teams, [&](int i) {
+          return reinterpret_cast<const std::byte*>(&shared.sums[tap][i * team_threads + position]);
         });
         Packed<DType::f32, channels>::store(params.partials.at(slice, filter_row * params.w.taps + tap, channel),
                                             total.data());

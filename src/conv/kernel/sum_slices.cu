@@ -21,13 +21,13 @@ struct SumSlices : StreamingKernel {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     ptx::let_next_kernel_start();
     if (!params.is_flat) {
-      add_up<1>(params, [&](const Quad& sums, int quad, int way) { finish(params, sums, quad, way); });
+      add_up<1>(params, [&](const Quad& sums, int quad, int team) { finish(params, sums, quad, team); });
     } else {
       with_type(params.output.matrix.dtype, [&]<DType Type>() {
-        const auto store = [&](const Quad& sums, int quad, int way) {
+        const auto store = [&](const Quad& sums, int quad, int team) {
           const auto [line, column] = place_of(params, quad);
           const unsigned index = line * static_cast<unsigned>(params.output.matrix.columns) + column;
-          if (way == 0)
+          if (team == 0)
             Packed<Type, 4>::store(params.output.matrix.data + std::size_t{index} * size_of(Type), sums.data());
         };
         if (params.slices <= Params::depth / 4) return add_up<4>(params, store);
@@ -42,21 +42,21 @@ struct SumSlices : StreamingKernel {
   template <int Quads, class Finish>
   TILEWEFT_DEVICE static void add_up(const Params& params, const Finish& finish) {
     constexpr int warps = threads / warp_size;
-    const int ways_log2 = Quads > 1 ? 0 : params.ways_log2;
-    const int way_lanes = warp_size >> ways_log2;
-    const int way = ptx::lane_index() / way_lanes;
-    const int count = (params.slices - way + (1 << ways_log2) - 1) >> ways_log2;
-    const std::int64_t next_term = params.slice_bytes << ways_log2;
+    const int teams_log2 = Quads > 1 ? 0 : params.teams_log2;
+    const int team_lanes = warp_size >> teams_log2;
+    const int team = ptx::lane_index() / team_lanes;
+    const int count = (params.slices - team + (1 << teams_log2) - 1) >> teams_log2;
+    const std::int64_t next_term = params.slice_bytes << teams_log2;
     TILEWEFT_NO_UNROLL
-    for (int first = (ptx::block_index() * warps + ptx::thread_index() / warp_size) * Quads * way_lanes;
-         first < params.quads; first += ptx::block_count() * warps * Quads * way_lanes) {
-      const int quad = first + ptx::lane_index() % way_lanes;
-      std::byte* const from = params.partials + way * params.slice_bytes + quad * std::int64_t{quad_bytes};
+    for (int first = (ptx::block_index() * warps + ptx::thread_index() / warp_size) * Quads * team_lanes;
+         first < params.quads; first += ptx::block_count() * warps * Quads * team_lanes) {
+      const int quad = first + ptx::lane_index() % team_lanes;
+      std::byte* const from = params.partials + team * params.slice_bytes + quad * std::int64_t{quad_bytes};
       const auto exists = [&](int i) { return quad + i * warp_size < params.quads; };
       ptx::wait_for_earlier_kernel();
       std::array<Quad, Quads> sums = add<Quads>(from, next_term, count, exists);
       TILEWEFT_NO_UNROLL
-      for (int mask = way_lanes; mask < warp_size; mask *= 2) {
+      for (int mask = team_lanes; mask < warp_size; mask *= 2) {
         TILEWEFT_UNROLL
         for (float& sum : sums[0]) sum += ptx::exchange(sum, mask);
       }
@@ -64,7 +64,7 @@ struct SumSlices : StreamingKernel {
       for (int i = 0; i < Quads; ++i) {
         TILEWEFT_UNROLL
         for (float& sum : sums[i]) sum *= params.alpha;
-        if (exists(i)) finish(sums[i], quad + i * warp_size, way);
+        if (exists(i)) finish(sums[i], quad + i * warp_size, team);
       }
       if (!params.discards) continue;
       ptx::sync_warp();
@@ -110,16 +110,16 @@ struct SumSlices : StreamingKernel {
   }
 
   /// The general epilogue. All teams hold the totals, so they share the scattered stores.
-  TILEWEFT_DEVICE static void finish(const Params& params, const Quad& sums, int quad, int way) {
+  TILEWEFT_DEVICE static void finish(const Params& params, const Quad& sums, int quad, int team) {
     const auto [line, column] = place_of(params, quad);
     const int bundle = params.rows.divide(line);
     const int row = line - bundle * params.rows.value();
     if (!params.scatters) {
-      if (way == 0 && row < params.output.matrix.rows) store_neighbours(sums, params.output, bundle, row, column);
+      if (team == 0 && row < params.output.matrix.rows) store_neighbours(sums, params.output, bundle, row, column);
       return;
     }
     TILEWEFT_NO_UNROLL
-    for (int i = way; i < 4; i += 1 << params.ways_log2) {
+    for (int i = team; i < 4; i += 1 << params.teams_log2) {
       const float even = i < 2 ? sums[0] : sums[2];
       const float odd = i < 2 ? sums[1] : sums[3];
       scatter(params.scatter, i % 2 == 0 ? even : odd, bundle, row, column + i);

@@ -68,7 +68,7 @@ struct Wgrad : LocalConfig {
   static constexpr int consumers = Rows / Hopper::warp_rows * warp_size;
   static constexpr bool has_own_loader = true;
   static constexpr bool halves = false;
-  static constexpr bool overlaps = true;
+  static constexpr bool uses_pdl = true;
   static constexpr int producer_registers = 56;
   static constexpr int consumer_registers = 224;
   static constexpr bool leaves_room = true;

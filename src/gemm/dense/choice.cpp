@@ -14,24 +14,25 @@
 namespace tileweft::detail::dense {
 namespace {
 
-std::int64_t tile_order_of(const Tiling& tiling, const GemmShape& turned) {
-  return turned.batches * ceil_div(turned.m, tiling.cluster_rows()) * ceil_div(turned.n, tiling.cluster_columns());
+std::int64_t cluster_tiles_of(const Tiling& tiling, const GemmShape& oriented) {
+  return oriented.batches * ceil_div(oriented.m, tiling.cluster_rows()) *
+         ceil_div(oriented.n, tiling.cluster_columns());
 }
 
 /// Whether every block of a cluster would have something to do.
-bool suits(const Tiling& tiling, const GemmShape& turned) {
-  return (tiling.down - 1) * tiling.rows < turned.m && (tiling.across - 1) * tiling.columns < turned.n &&
-         (tiling.splits == 1 || tiling.splits * 2 * Hopper::depth <= turned.k);
+bool suits(const Tiling& tiling, const GemmShape& oriented) {
+  return (tiling.down - 1) * tiling.rows < oriented.m && (tiling.across - 1) * tiling.columns < oriented.n &&
+         (tiling.splits == 1 || tiling.splits * 2 * Hopper::depth <= oriented.k);
 }
 
 /// Adds `choice` if it can run, and also its `in_step` variant if that could be quicker.
 void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, const GemmShape& shape,
                 const GpuModel& gpu) {
-  const GemmShape turned = choice.transposed ? shape.transposed() : shape;
+  const GemmShape oriented = choice.transposed ? shape.transposed() : shape;
   const Tiling& tiling = choice.tiling;
   const bool is_split = choice.kind == KernelKind::split;
   const int resident = resident_clusters(tiling, shape, gpu);
-  const std::int64_t count = tile_order_of(tiling, turned);
+  const std::int64_t count = cluster_tiles_of(tiling, oriented);
   // Only a persistent grid can keep to a limit on SMs over several waves.
   const bool keeps_limit = !is_split || shape.sms >= gpu.sms() || count <= resident;
   // Under a limit, other kernels may leave our SMs scattered in pairs, where a larger cluster would never start.
@@ -39,11 +40,11 @@ void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, cons
   const bool fits =
       resident > 0 && keeps_limit && finds_room && count <= max_cluster_tiles / (is_split ? max_cluster_blocks : 1);
   const bool always = choice.kind == KernelKind::dense && tiling == wide_tiling;
-  if (!always && (!fits || !suits(tiling, turned))) return;
+  if (!always && (!fits || !suits(tiling, oriented))) return;
   choices.push_back(choice);
   // Starting in step merges the L2 requests for one operand, so the other operand must be multicast.
   const bool is_pair = tiling.tiles_per_cluster() == 2 && tiling.splits == 1;
-  if (is_pair && has_known_groups(gpu) && count <= resident && turned.m > tiling.rows && turned.n > tiling.columns) {
+  if (is_pair && has_known_gpcs(gpu) && count <= resident && oriented.m > tiling.rows && oriented.n > tiling.columns) {
     choices.push_back({choice.kind, choice.transposed, tiling, true});
   }
 }
@@ -71,10 +72,10 @@ std::vector<GemmChoice> portable_choices(const GemmShape& shape) {
   std::vector<GemmChoice> choices;
   for (const TileForm& form : shape.is_16_bit ? std::span<const TileForm>(portable_forms) : portable_other_type_forms) {
     for (const bool transposed : {false, true}) {
-      const GemmShape turned = transposed ? shape.transposed() : shape;
+      const GemmShape oriented = transposed ? shape.transposed() : shape;
       const bool can_store = transposed == shape.d_is_column_major || form.columns == sideways_columns;
-      if (form.a == turned.a && form.b == turned.b && can_store &&
-          tile_order_of({form.columns}, turned) < INT32_MAX - 4096)
+      if (form.a == oriented.a && form.b == oriented.b && can_store &&
+          cluster_tiles_of({form.columns}, oriented) < INT32_MAX - 4096)
         choices.push_back({KernelKind::dense, transposed, {form.columns}});
     }
   }
@@ -103,9 +104,9 @@ std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu
   if (gpu.tier != Tier::sm90) return portable_choices(shape);
   std::vector<GemmChoice> choices;
   const auto add = [&](KernelKind kind, std::span<const TileForm> forms, bool transposed) {
-    const GemmShape turned = transposed ? shape.transposed() : shape;
+    const GemmShape oriented = transposed ? shape.transposed() : shape;
     for (const TileForm& form : forms) {
-      if (form.a == turned.a && form.b == turned.b)
+      if (form.a == oriented.a && form.b == oriented.b)
         add_tilings(choices, {kind, transposed, {.columns = form.columns, .rows = form.rows}}, shape, gpu);
     }
   };
@@ -125,16 +126,17 @@ std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu
 }
 
 Schedule schedule_of(const GemmChoice& choice, const GemmShape& shape, const GpuModel& gpu) {
-  const GemmShape turned = choice.transposed ? shape.transposed() : shape;
+  const GemmShape oriented = choice.transposed ? shape.transposed() : shape;
   const Tiling& tiling = choice.tiling;
   const int resident = resident_clusters(tiling, shape, gpu);
-  const SwizzleGroups swizzle_groups =
-      tile_order_of(tiling, turned) <= resident ? single_wave_swizzle_groups(tiling) : SwizzleGroups{.of_rows = true};
-  Schedule schedule = plan_schedule(tiling, shape.batches, turned.m, turned.n, shape.k, swizzle_groups, resident);
+  const SwizzleGroups swizzle_groups = cluster_tiles_of(tiling, oriented) <= resident
+                                           ? single_wave_swizzle_groups(tiling)
+                                           : SwizzleGroups{.of_rows = true};
+  Schedule schedule = plan_schedule(tiling, shape.batches, oriented.m, oriented.n, shape.k, swizzle_groups, resident);
   const bool persistent = choice.kind != KernelKind::split;
   if (!persistent) schedule.halved_tiles = 0;
   schedule.clusters = persistent ? std::min(resident, schedule.items()) : schedule.items();
-  if (choice.in_step) schedule.deal = deal_by_group(schedule.clusters);
+  if (choice.in_step) schedule.permutation = permute_by_gpc(schedule.clusters);
   return schedule;
 }
 

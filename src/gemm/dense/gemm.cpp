@@ -32,15 +32,16 @@ struct GemmCall {
 
 void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& problem, std::byte* workspace) {
   if (problem.d().empty()) return;
-  const GemmProblem turned = plan.transposed ? problem.transposed() : problem;
-  if (!queue.device.is_cuda()) return gemm_on_cpu(turned, queue.processors);
-  MainloopParams mainloop = set_up_mainloop(queue, plan.mainloop, turned.a, turned.b, turned.d().dtype, workspace);
+  const GemmProblem oriented = plan.transposed ? problem.transposed() : problem;
+  if (!queue.device.is_cuda()) return gemm_on_cpu(oriented, queue.processors);
+  MainloopParams mainloop =
+      set_up_mainloop(queue, plan.mainloop, oriented.a, oriented.b, oriented.d().dtype, workspace);
   if (plan.dependent)
-    mainloop.prefetch = plan_prefetch(turned.a, turned.b, plan.mainloop.schedule, model_of(queue.device.index));
+    mainloop.prefetch = plan_prefetch(oriented.a, oriented.b, plan.mainloop.schedule, model_of(queue.device.index));
   Grid grid = plan.mainloop.grid();
   grid.dependent = plan.dependent;
   queue.launch(plan.kernel, grid,
-               GemmParams{mainloop, set_up_store(queue, plan.mainloop, turned.output, turned.alpha)});
+               GemmParams{mainloop, set_up_store(queue, plan.mainloop, oriented.output, oriented.alpha)});
 }
 
 std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options) {

@@ -12,7 +12,7 @@ template <Tier T>
 class StoreEpilogue {
  public:
   TILEWEFT_DEVICE StoreEpilogue(const StoreParams& params, StripPair& strips) : params_(params), strips_(strips) {
-    if constexpr (has_engine) {
+    if constexpr (has_tma) {
       if (params.way == Way::boxes && ptx::lane_index() == 0) ptx::prefetch_map(params.map);
     }
     ptx::sync_warp();
@@ -35,7 +35,7 @@ class StoreEpilogue {
 
  protected:
   using Way = StoreParams::Way;
-  static constexpr bool has_engine = T == Tier::sm90;
+  static constexpr bool has_tma = T == Tier::sm90;
 
   /// Stores the first `columns` columns of an accumulator to which alpha and the addends have been applied.
   template <int Columns>
@@ -49,7 +49,7 @@ class StoreEpilogue {
   /// Waits until TMA has read all but the newest `Pending` strips.
   template <int Pending>
   TILEWEFT_DEVICE static void await_strips() {
-    if constexpr (has_engine) {
+    if constexpr (has_tma) {
       if (ptx::lane_index() == 0) ptx::tma_wait_until_read<Pending>();
       ptx::sync_warp();
     }
@@ -65,11 +65,11 @@ class StoreEpilogue {
   /// Copies `width` columns of a filled strip to the output at `at`.
   TILEWEFT_DEVICE void send(Strip& strip, Coordinates at, int width) const {
     const int element = size_of(params_.output.matrix.dtype);
-    if constexpr (has_engine) {
+    if constexpr (has_tma) {
       if (params_.way == Way::boxes) return send_box(strip, at, width * element == line_bytes);
     }
     ptx::sync_warp();
-    if (!has_engine && params_.way == Way::boxes) {
+    if (!has_tma && params_.way == Way::boxes) {
       send_vectors(strip, at, width * element);
     } else if (element == 4) {
       send_elements<std::uint32_t>(strip, at, width);

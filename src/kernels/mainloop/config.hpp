@@ -63,7 +63,7 @@ struct LocalConfig {
   static constexpr bool halves = true;
   /// Whether the kernel supports programmatic dependent launch (PDL): it may start before the previous kernel has
   /// ended, and lets the next kernel start early.
-  static constexpr bool overlaps = false;
+  static constexpr bool uses_pdl = false;
   /// Whether the two consumer warpgroups take alternate tiles, so that one multiplies while the other runs its
   /// epilogue.
   static constexpr bool ping_pong = false;

@@ -51,7 +51,7 @@ struct PortableGemmKernel {
   /// full-width accumulator from each warp.
   static constexpr int warp_columns = Config::has_comm_warps ? Columns : std::min(Columns, 64);
   static constexpr int warps_across = Columns / warp_columns;
-  static constexpr int accumulators = warps_across;
+  static constexpr int accumulator_count = warps_across;
 
   struct Stage {
     OperandTile<Hopper::rows, AMajor> a;
@@ -86,7 +86,8 @@ struct PortableGemmKernel {
 
  private:
   static constexpr int slices = 4;
-  using Sums = std::conditional_t<Type == DType::i8, IntegerAccumulator<warp_columns>, Accumulator<warp_columns>>;
+  using TypedAccumulator =
+      std::conditional_t<Type == DType::i8, IntegerAccumulator<warp_columns>, Accumulator<warp_columns>>;
 
   /// Where a warp's part lies in a tile.
   struct Corner {
@@ -97,13 +98,13 @@ struct PortableGemmKernel {
     TILEWEFT_DEVICE static Corner of_this_warp() {
       const unsigned place =
           (ptx::opaque(ptx::thread_index()) / warp_size - spare_warps) & (Hopper::consumer_warps - 1);
-      return {place / warps_across * accumulators * Hopper::warp_rows, place % warps_across * warp_columns};
+      return {place / warps_across * accumulator_count * Hopper::warp_rows, place % warps_across * warp_columns};
     }
   };
 
   /// A warp's operands for 32 bytes of K.
   struct Slice {
-    std::array<Fragment, accumulators> a;
+    std::array<Fragment, accumulator_count> a;
     std::array<Fragment, warp_columns / 16> b;
   };
 
@@ -119,11 +120,11 @@ struct PortableGemmKernel {
         if (warp == 0) loader.wait_until_ready(tile);
         sync();
       }
-      std::array<Sums, accumulators> sums{};
+      std::array<TypedAccumulator, accumulator_count> accumulators{};
       if constexpr (Config::has_own_loader) {
-        multiply(sums, shared, tile, loader.template step_loader<Columns>(tile, copier));
+        multiply(accumulators, shared, tile, loader.template step_loader<Columns>(tile, copier));
       } else {
-        multiply(sums, shared, tile, [&](Stage& stage, int step, bool is_wanted) {
+        multiply(accumulators, shared, tile, [&](Stage& stage, int step, bool is_wanted) {
           const int k = step * (line_bytes / size_of(Type));
           load_operand<size_of(Type)>(stage.a, copier, params.mainloop.a, tile.batch, tile.row, k, is_wanted);
           load_operand<size_of(Type)>(stage.b, copier, params.mainloop.b, tile.batch, tile.column, k, is_wanted);
@@ -132,13 +133,13 @@ struct PortableGemmKernel {
       const Corner corner = Corner::of_this_warp();
       tile.column += corner.column;
       TILEWEFT_UNROLL
-      for (int i = 0; i < accumulators; ++i) {
+      for (int i = 0; i < accumulator_count; ++i) {
         const int row = tile.row + corner.row + i * Hopper::warp_rows;
         if constexpr (Type == DType::i8) {
-          Accumulator<warp_columns> accumulator = sums[i].as_accumulator(params.mainloop.keeps_integers);
+          Accumulator<warp_columns> accumulator = accumulators[i].as_accumulator(params.mainloop.keeps_integers);
           epilogue.write(accumulator, tile, row);
         } else {
-          epilogue.write(sums[i], tile, row);
+          epilogue.write(accumulators[i], tile, row);
         }
       }
     }
@@ -149,8 +150,8 @@ struct PortableGemmKernel {
   /// so that the loop has no branch and the compiler can interleave the copies with the `mma` instructions. The ring is
   /// free on return.
   template <class Load>
-  TILEWEFT_DEVICE static void multiply(std::array<Sums, accumulators>& sums, Shared& shared, const Tile& tile,
-                                       const Load& load) {
+  TILEWEFT_DEVICE static void multiply(std::array<TypedAccumulator, accumulator_count>& accumulators, Shared& shared,
+                                       const Tile& tile, const Load& load) {
     const auto fill = [&](int stage, int step) {
       load(shared.ring[stage], step, step < tile.k_end);
       ptx::commit_copies();
@@ -166,21 +167,21 @@ struct PortableGemmKernel {
     TILEWEFT_NO_UNROLL
     for (int step = tile.k_begin; step < tile.k_end; ++step) {
       TILEWEFT_UNROLL
-      for (int slice = 1; slice < slices; ++slice) add_and_read(sums, held, shared.ring[stage], corner, slice);
+      for (int slice = 1; slice < slices; ++slice) add_and_read(accumulators, held, shared.ring[stage], corner, slice);
       ptx::wait_for_groups<stages - 2>();
       sync();
       const int spent = std::exchange(stage, stage + 1 < stages ? stage + 1 : 0);
-      add_and_read(sums, held, shared.ring[stage], corner, 0);
+      add_and_read(accumulators, held, shared.ring[stage], corner, 0);
       fill(spent, step + stages);
     }
     ptx::wait_for_groups<0>();
     sync();
   }
 
-  TILEWEFT_DEVICE static std::array<Fragment, accumulators> read_a(const Stage& stage, Corner corner, int slice) {
-    std::array<Fragment, accumulators> a{};
+  TILEWEFT_DEVICE static std::array<Fragment, accumulator_count> read_a(const Stage& stage, Corner corner, int slice) {
+    std::array<Fragment, accumulator_count> a{};
     TILEWEFT_UNROLL
-    for (int i = 0; i < accumulators; ++i)
+    for (int i = 0; i < accumulator_count; ++i)
       a[i] = load_fragment<Factor::first, AMajor>(stage.a.storage, corner.row, 16 * i, slice);
     return a;
   }
@@ -198,33 +199,33 @@ struct PortableGemmKernel {
   }
 
   /// Multiplies the fragments in `held`, and replaces each with that of `slice` as soon as it has been used.
-  TILEWEFT_DEVICE static void add_and_read(std::array<Sums, accumulators>& sums, Slice& held, const Stage& stage,
-                                           Corner corner, int slice) {
-    const std::array<Fragment, accumulators> a = std::exchange(held.a, read_a(stage, corner, slice));
+  TILEWEFT_DEVICE static void add_and_read(std::array<TypedAccumulator, accumulator_count>& accumulators, Slice& held,
+                                           const Stage& stage, Corner corner, int slice) {
+    const std::array<Fragment, accumulator_count> a = std::exchange(held.a, read_a(stage, corner, slice));
     TILEWEFT_UNROLL
     for (int column = 0; column < warp_columns; column += 16) {
       Fragment& b = held.b[column / 16];
       TILEWEFT_UNROLL
-      for (int i = 0; i < accumulators; ++i) {
-        mma(&sums[i].values[column / 2], a[i], b[0], b[1]);
-        mma(&sums[i].values[column / 2 + 4], a[i], b[2], b[3]);
+      for (int i = 0; i < accumulator_count; ++i) {
+        mma(&accumulators[i].values[column / 2], a[i], b[0], b[1]);
+        mma(&accumulators[i].values[column / 2 + 4], a[i], b[2], b[3]);
       }
       b = read_b(stage, corner, column, slice);
     }
   }
 
-  template <class Sum>
-  TILEWEFT_DEVICE static void mma(Sum* sums, const Fragment& a, std::uint32_t top, std::uint32_t bottom) {
+  template <class Value>
+  TILEWEFT_DEVICE static void mma(Value* values, const Fragment& a, std::uint32_t top, std::uint32_t bottom) {
     if constexpr (Type == DType::i8) {
-      ptx::mma_i8(sums, a, top, bottom);
+      ptx::mma_i8(values, a, top, bottom);
     } else if constexpr (Type == DType::f32) {
       // Round to nearest even, as TMA does on Hopper, since the tensor cores only drop the low 13 bits. NaN stays NaN.
       const auto round = [](std::uint32_t bits) {
         return std::isnan(std::bit_cast<float>(bits)) ? 0x7FFF'FFFFU : bits + 0xFFFU + (bits >> 13U & 1U);
       };
-      ptx::mma_tf32(sums, {round(a[0]), round(a[1]), round(a[2]), round(a[3])}, round(top), round(bottom));
+      ptx::mma_tf32(values, {round(a[0]), round(a[1]), round(a[2]), round(a[3])}, round(top), round(bottom));
     } else {
-      ptx::mma<Packed<Type, 1>::half>(sums, a, top, bottom);
+      ptx::mma<Packed<Type, 1>::half>(values, a, top, bottom);
     }
   }
 };

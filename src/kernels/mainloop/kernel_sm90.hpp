@@ -40,7 +40,7 @@ struct GemmKernel {
                 "tensor cores transpose only 16-bit types");
 
   /// Accumulators per consumer warp. Each covers 16 rows, and they lie 64 rows apart.
-  static constexpr int accumulators = Config::ping_pong ? 2 : 1;
+  static constexpr int accumulator_count = Config::ping_pong ? 2 : 1;
   static constexpr int group_rows = warps_per_warpgroup * Hopper::warp_rows;
   /// From one consumer warpgroup's first row to the next's. In ping-pong, each warpgroup has a whole tile.
   static constexpr int rows_between_groups = Config::ping_pong ? 0 : group_rows;
@@ -97,7 +97,7 @@ struct GemmKernel {
       const int thread = ptx::thread_index() - warps_per_warpgroup * warp_size;
       if constexpr (Config::has_own_loader) {
         Config::Loader::prefetch(params, thread);
-      } else if (Config::overlaps) {
+      } else if (Config::uses_pdl) {
         prefetch(params.mainloop, thread);
       }
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
@@ -110,7 +110,7 @@ struct GemmKernel {
 
  private:
   /// A producer warp's share of the K steps: every `loaders`th, starting at step `first` of the current tile.
-  struct Turn {
+  struct StepShare {
     int first;
     int loaders;
   };
@@ -131,7 +131,7 @@ struct GemmKernel {
       ptx::prefetch_map(params.mainloop.b.map);
     }
     if (warp == 2 && ptx::elect_one()) {
-      shared.pipeline.init(1, consumer_warps / accumulators * params.mainloop.schedule.tiling.tiles_per_cluster());
+      shared.pipeline.init(1, consumer_warps / accumulator_count * params.mainloop.schedule.tiling.tiles_per_cluster());
       if constexpr (Config::ping_pong) {
         for (Mbarrier& turn : shared.turns) ptx::init(turn, warps_per_warpgroup);
       }
@@ -162,7 +162,7 @@ struct GemmKernel {
   }
 
   /// The producer warp: one elected thread issues the loads of every tile.
-  TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, Turn turn) {
+  TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, StepShare steps) {
     const MainloopParams& mainloop = params.mainloop;
     const Tiling& tiling = mainloop.schedule.tiling;
     const Sharing a = Sharing::of(tiling.across, position_of(mainloop).across, tiling.down);
@@ -179,7 +179,7 @@ struct GemmKernel {
       if (ptx::elect_one()) {
         if constexpr (Config::has_own_loader) {
           loader.template load<Columns>(tile, a, b, [&](int bytes, const auto& action) {
-            for_each_step(shared, cursor, tile, turn, bytes, action);
+            for_each_step(shared, cursor, tile, steps, bytes, action);
           });
         } else {
           a.with_request(mainloop.a, [&]<Request A>() {
@@ -189,16 +189,16 @@ struct GemmKernel {
       }
       ptx::sync_warp();
       cursor.skip(tile.k_end - tile.k_begin);
-      turn.first = (turn.first - (tile.k_end - tile.k_begin)) & (turn.loaders - 1);
+      steps.first = (steps.first - (tile.k_end - tile.k_begin)) & (steps.loaders - 1);
     }
-    if (Config::overlaps) {
+    if (Config::uses_pdl) {
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
     }
     // A block must not exit while another block may still arrive on its barriers, so wait until every stage is
     // released.
     TILEWEFT_NO_UNROLL
-    for (int i = 0; i < stages && tiling.tiles_per_cluster() > 1 && (!Config::has_own_loader || turn.first == 0);
+    for (int i = 0; i < stages && tiling.tiles_per_cluster() > 1 && (!Config::has_own_loader || steps.first == 0);
          ++i, cursor.advance())
       shared.pipeline.wait_until_empty(cursor);
   }
@@ -214,12 +214,13 @@ struct GemmKernel {
   /// For each of this warp's K steps: waits for an empty stage, tells its `full` barrier to expect `bytes`, and calls
   /// `action` to issue the loads.
   template <class Action>
-  TILEWEFT_DEVICE static void for_each_step(Shared& shared, Cursor cursor, const Tile& tile, Turn turn, int bytes,
+  TILEWEFT_DEVICE static void for_each_step(Shared& shared, Cursor cursor, const Tile& tile, StepShare steps, int bytes,
                                             const Action& action) {
-    advance(cursor, turn.first);
-    if (Config::overlaps) ptx::wait_for_earlier_kernel();
+    advance(cursor, steps.first);
+    if (Config::uses_pdl) ptx::wait_for_earlier_kernel();
     TILEWEFT_NO_UNROLL
-    for (int step = tile.k_begin + turn.first; step < tile.k_end; step += turn.loaders, advance(cursor, turn.loaders)) {
+    for (int step = tile.k_begin + steps.first; step < tile.k_end;
+         step += steps.loaders, advance(cursor, steps.loaders)) {
       Mbarrier& full = shared.pipeline.full[cursor.stage];
       shared.pipeline.wait_until_empty(cursor);
       ptx::arrive_expecting(full, bytes);
@@ -257,7 +258,7 @@ struct GemmKernel {
       }
     };
     const auto compute = [&]<int Width>(const Tile& tile) {
-      std::array<Accumulator<Width>, accumulators> sums{};
+      std::array<Accumulator<Width>, accumulator_count> accumulators{};
       if (Config::ping_pong) ptx::wait(shared.turns[group], (count / 2 + 1 - group) % 2);
       const auto issued = [&] {
         if (Config::ping_pong && ptx::elect_one()) ptx::arrive(shared.turns[1 - group]);
@@ -265,15 +266,15 @@ struct GemmKernel {
       if constexpr (Type == DType::i8) {
         std::array<IntegerAccumulator<Width>, 1> exact{};
         multiply<Width>(exact, params.mainloop, shared, cursor, tile, first_row, during, issued);
-        sums[0] = exact[0].as_accumulator(params.mainloop.keeps_integers);
+        accumulators[0] = exact[0].as_accumulator(params.mainloop.keeps_integers);
       } else {
-        multiply<Width>(sums, params.mainloop, shared, cursor, tile, first_row, during, issued);
+        multiply<Width>(accumulators, params.mainloop, shared, cursor, tile, first_row, during, issued);
       }
       // The epilogue accesses global memory, which the previous kernel may still be using.
-      if (Config::overlaps) ptx::wait_for_earlier_kernel();
+      if (Config::uses_pdl) ptx::wait_for_earlier_kernel();
       TILEWEFT_UNROLL
-      for (int i = 0; i < accumulators; ++i) {
-        epilogue.write(sums[i], tile,
+      for (int i = 0; i < accumulator_count; ++i) {
+        epilogue.write(accumulators[i], tile,
                        tile.row + first_row + i * group_rows + warp % warps_per_warpgroup * Hopper::warp_rows);
       }
     };
@@ -294,8 +295,8 @@ struct GemmKernel {
   }
 
   /// Issues one `wgmma`, for a *slice* of 32 bytes of K. A step has four.
-  template <int Width, class Sums>
-  TILEWEFT_DEVICE static void multiply_slice(Sums& accumulator, std::uint64_t a, std::uint64_t b) {
+  template <int Width, class TypedAccumulator>
+  TILEWEFT_DEVICE static void multiply_slice(TypedAccumulator& accumulator, std::uint64_t a, std::uint64_t b) {
     if constexpr (Type == DType::i8) {
       ptx::wgmma_i8<Width>(accumulator.values, a, b);
     } else if constexpr (Type == DType::f32) {
@@ -308,10 +309,10 @@ struct GemmKernel {
   /// The mainloop. It keeps one step's `wgmma` in flight: a stage is released only after the next step has been issued,
   /// so the tensor cores never wait for a barrier. It calls `during(step)` for each of the first `storing_steps` steps,
   /// even if the tile has fewer, and `issued()` once the last step has been issued.
-  template <int Width, class Sums, class During, class Issued>
-  TILEWEFT_DEVICE static void multiply(std::array<Sums, accumulators>& sums, const MainloopParams& mainloop,
-                                       Shared& shared, Cursor& cursor, const Tile& tile, int first_row,
-                                       const During& during, const Issued& issued) {
+  template <int Width, class TypedAccumulator, class During, class Issued>
+  TILEWEFT_DEVICE static void multiply(std::array<TypedAccumulator, accumulator_count>& accumulators,
+                                       const MainloopParams& mainloop, Shared& shared, Cursor& cursor, const Tile& tile,
+                                       int first_row, const During& during, const Issued& issued) {
     // Lane i tells block i of the cluster tile that this warp has finished reading a stage.
     const int tiles_per_cluster = mainloop.schedule.tiling.tiles_per_cluster();
     const auto release = [&, lane = ptx::lane_index(),
@@ -321,7 +322,7 @@ struct GemmKernel {
     };
     const auto pin = [&] {
       TILEWEFT_UNROLL
-      for (Sums& accumulator : sums) ptx::pin(accumulator.values);
+      for (TypedAccumulator& accumulator : accumulators) ptx::pin(accumulator.values);
     };
     int previous = 0;
     pin();
@@ -332,8 +333,8 @@ struct GemmKernel {
       TILEWEFT_UNROLL
       for (int slice = 0; slice < Hopper::depth / 16; ++slice) {
         TILEWEFT_UNROLL
-        for (int i = 0; i < accumulators; ++i) {
-          multiply_slice<Width>(sums[i], stage.a.descriptor(first_row + i * group_rows, slice),
+        for (int i = 0; i < accumulator_count; ++i) {
+          multiply_slice<Width>(accumulators[i], stage.a.descriptor(first_row + i * group_rows, slice),
                                 stage.b.descriptor(0, slice));
         }
       }

@@ -97,7 +97,7 @@ struct Tile {
 
 /// A permutation of the first `count` clusters of a grid. It gives neighbouring tiles to clusters that the GPU places
 /// together (see `planning/placement.hpp`).
-struct Deal {
+struct ClusterPermutation {
   int count = 0;
   std::array<std::uint8_t, 68> numbers{};
 
@@ -114,7 +114,7 @@ struct Schedule {
   /// wave which would leave most clusters idle takes half as long.
   int halved_tiles = 0;
   int clusters = 0;  ///< Clusters that take items. The grid has no others, unless `Config::idle_clusters`.
-  Deal deal = {};
+  ClusterPermutation permutation = {};
   /// The first `long_items` clusters each take a single item of `long_steps` K steps, and leave all other items to the
   /// remaining clusters. The weight gradient balances its split of K in this way.
   int long_items = 0;
@@ -142,7 +142,7 @@ struct ClusterPosition {
 class Scheduler {
  public:
   constexpr Scheduler(const Schedule& schedule, int cluster, ClusterPosition position)
-      : schedule_(schedule), item_(schedule.deal.number_of(cluster)), position_(position) {}
+      : schedule_(schedule), item_(schedule.permutation.number_of(cluster)), position_(position) {}
 
   /// A scheduler that gives no tiles.
   [[nodiscard]] constexpr Scheduler idle() const {

@@ -28,7 +28,7 @@ struct Accumulator {
   TILEWEFT_DEVICE void scale(float factor) {
     if (factor == 1) return;
     TILEWEFT_UNROLL
-    for (float& sum : values) sum *= factor;
+    for (float& value : values) value *= factor;
   }
 
   /// Applies `alpha` and the output's addends to this accumulator, which covers `tile`'s columns from row `row` of the

@@ -62,11 +62,11 @@ TEST(Plan, PicksEveryTileForSomeShape) {
   EXPECT_EQ(unpicked, std::set<std::string>{});
 }
 
-TEST(Plan, GivesNeighbouringClusterTilesToOneGroupOfSms) {
-  const Deal deal = deal_by_group(66);
+TEST(Plan, GivesNeighbouringClusterTilesToOneGpc) {
+  const ClusterPermutation permutation = permute_by_gpc(66);
   for (int round = 0; round < 4; ++round) {
-    EXPECT_EQ(deal.number_of(5 + 8 * round), 8 + round);
-    EXPECT_EQ(deal.number_of(37 + 7 * round), 40 + round);
+    EXPECT_EQ(permutation.number_of(5 + 8 * round), 8 + round);
+    EXPECT_EQ(permutation.number_of(37 + 7 * round), 40 + round);
   }
 }
 
@@ -104,7 +104,7 @@ TEST(Plan, CoversEveryTileOnce) {
     const bool rows_across = dice.flip();
     Schedule schedule =
         plan_schedule(wide_tiling, batches, rows * 256, columns * 256, 64, {rows_across}, dice.between(1, 66));
-    if (dice.flip()) schedule.deal = deal_by_group(schedule.clusters);
+    if (dice.flip()) schedule.permutation = permute_by_gpc(schedule.clusters);
     TileOrder& order = schedule.order;
     order.across.start_from(dice.between(0, 2500), 256);
     order.along.start_from(dice.between(0, 2500), 256);

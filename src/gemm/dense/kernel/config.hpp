@@ -12,7 +12,7 @@ template <class Store>
 struct Dense : LocalConfig {
   using Params = GemmParams;
   static constexpr std::string_view name = dense_name;
-  static constexpr bool overlaps = true;
+  static constexpr bool uses_pdl = true;
 
   struct Shared {};
 

@@ -13,7 +13,7 @@ struct Split : LocalConfig {
   static constexpr int rows = Rows;
   static constexpr bool has_strips = false;
   static constexpr bool halves = false;
-  static constexpr bool overlaps = true;
+  static constexpr bool uses_pdl = true;
 
   using Shared = ClusterReduceEpilogue<Rows>::Barriers;
   template <int Columns>
