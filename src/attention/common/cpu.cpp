@@ -20,27 +20,27 @@ constexpr float infinity = std::numeric_limits<float>::infinity();
 
 /// One row's softmax so far.
 struct Row {
-  float greatest = -infinity;
+  float running_max = -infinity;
   float sum = 0;
 
   /// Turns scores into weights, and scales `output` to suit them.
-  void weigh(std::span<float> scores, const ScoreParams& params, std::span<float> output) {
-    const float before = greatest;
+  void exponentiate(std::span<float> scores, const ScoreParams& params, std::span<float> output) {
+    const float before = running_max;
     for (float& score : scores) {
       score *= params.inner;
       if (params.prepare == ScoreParams::Prepare::cap) score = std::tanh(score);
-      greatest = std::max(greatest, score);
+      running_max = std::max(running_max, score);
     }
-    const float base = greatest == -infinity ? 0 : greatest;
+    const float finite_max = running_max == -infinity ? 0 : running_max;
     const float factor = params.factor * std::numbers::ln2_v<float>;
-    const float correction = std::exp((before - base) * factor);
-    sum = sum * correction + cpu::exponentiate(scores.data(), static_cast<int>(scores.size()), base, factor);
-    for (float& value : output) value *= correction;
+    const float rescale = std::exp((before - finite_max) * factor);
+    sum = sum * rescale + cpu::exponentiate(scores.data(), static_cast<int>(scores.size()), finite_max, factor);
+    for (float& value : output) value *= rescale;
   }
 
   /// Divides `output` by the sum, and returns the log-sum-exp.
   [[nodiscard]] float finish(const ScoreParams& params, double sink, std::span<float> output) const {
-    const double own = double{greatest} * params.factor * std::numbers::ln2 + std::log(double{sum});
+    const double own = double{running_max} * params.factor * std::numbers::ln2 + std::log(double{sum});
     if (sum == 0) {
       std::ranges::fill(output, 0.0F);
       return static_cast<float>(sink);
@@ -102,7 +102,7 @@ void attend(const AttentionProblem& problem, int sequence, int head, int first_r
       const auto end = line + std::clamp<std::int64_t>(reach.end - key, 0, count);
       std::fill(line, begin, 0.0F);
       std::fill(end, line + count, 0.0F);
-      states[row].weigh({begin, end}, problem.scores, output_row(row));
+      states[row].exponentiate({begin, end}, problem.scores, output_row(row));
     }
     cpu::combine_rows(scores.data(), v.data(), output.data(), rows, vo_size, count);
   }

@@ -16,9 +16,9 @@ struct RowEnd {
 };
 
 /// For a row whose weights are 2^(factor * (score - base)). It takes in the head's sink.
-TILEWEFT_DEVICE RowEnd end_row(const AttentionSetting& setting, int head, float base, float sum) {
+TILEWEFT_DEVICE RowEnd end_row(const AttentionSetting& setting, int head, float running_max, float sum) {
   constexpr float ln2 = std::numbers::ln2_v<float>;
-  const RowEnd end{ptx::reciprocal(sum), std::fma(base, setting.scores.factor * ln2, ptx::log2(sum) * ln2)};
+  const RowEnd end{ptx::reciprocal(sum), std::fma(running_max, setting.scores.factor * ln2, ptx::log2(sum) * ln2)};
   if (setting.sinks.data == nullptr) return end;
   float sink = 0;
   with_type(setting.sinks.dtype, [&]<DType Type>() { sink = Packed<Type, 1>::load(setting.sinks.at(0, 0, head))[0]; });
@@ -66,7 +66,7 @@ struct Partial {
   using Values = Packed<DType::f32, 4>;
   using Totals = Packed<DType::f32, 2>;
 
-  float base = -infinity;
+  float running_max = -infinity;
   float sum = 0;
   std::array<float, 4> values{};
 
@@ -78,7 +78,7 @@ struct Partial {
   /// The totals fill a whole sector of 32 bytes, so that L2 has none of it to fetch from memory.
   TILEWEFT_DEVICE void store(float* row, int size, int column) const {
     Values::store(reinterpret_cast<std::byte*>(row + column), values.data());
-    if (column < 8) *reinterpret_cast<Values*>(row + size + column) = {{base, sum, base, sum}};
+    if (column < 8) *reinterpret_cast<Values*>(row + size + column) = {{running_max, sum, running_max, sum}};
   }
 
   /// Merges `part(0)` to `part(count - 1)`, in that order, with `Depth` of them in flight.
@@ -92,9 +92,9 @@ struct Partial {
       for (int i = 0; i < Depth; ++i) {
         if (first + i < count) parts[i] = part(std::ptrdiff_t{first} + i);
       }
-      Partial next{total.base};
+      Partial next{total.running_max};
       TILEWEFT_UNROLL
-      for (int i = 0; i < Depth; ++i) next.base = std::fmax(next.base, parts[i].base);
+      for (int i = 0; i < Depth; ++i) next.running_max = std::fmax(next.running_max, parts[i].running_max);
       next.add(total, factor);
       TILEWEFT_UNROLL
       for (int i = 0; i < Depth; ++i) next.add(parts[i], factor);
@@ -111,10 +111,10 @@ struct Partial {
 
   /// Warp-wide: merges those of the lanes that are a multiple of `distance` apart, which is a power of two.
   [[nodiscard]] TILEWEFT_DEVICE Partial across_lanes(int distance, float factor) const {
-    Partial total{base};
+    Partial total{running_max};
     TILEWEFT_NO_UNROLL
     for (int mask = distance; mask < warp_size; mask *= 2)
-      total.base = std::fmax(total.base, ptx::exchange(total.base, mask));
+      total.running_max = std::fmax(total.running_max, ptx::exchange(total.running_max, mask));
     total.add(*this, factor);
     TILEWEFT_NO_UNROLL
     for (int mask = distance; mask < warp_size; mask *= 2) {
@@ -127,7 +127,7 @@ struct Partial {
 
   /// Normalises and stores a result over all the keys.
   TILEWEFT_DEVICE void finish(const AttentionSetting& setting, bool o_is_aligned, const QuadTarget& target) const {
-    const RowEnd end = end_row(setting, target.head, base, sum);
+    const RowEnd end = end_row(setting, target.head, running_max, sum);
     std::array<float, 4> normal{};
     TILEWEFT_UNROLL
     for (int i = 0; i < 4; ++i) normal[i] = sum != 0 ? values[i] * end.factor : 0;
@@ -137,10 +137,10 @@ struct Partial {
 
  private:
   TILEWEFT_DEVICE void add(const Partial& part, float factor) {
-    const float weight = ptx::exp2((part.base - (base == -infinity ? 0 : base)) * factor);
-    sum = std::fma(weight, part.sum, sum);
+    const float rescale = ptx::exp2((part.running_max - (running_max == -infinity ? 0 : running_max)) * factor);
+    sum = std::fma(rescale, part.sum, sum);
     TILEWEFT_UNROLL
-    for (int i = 0; i < 4; ++i) values[i] = std::fma(weight, part.values[i], values[i]);
+    for (int i = 0; i < 4; ++i) values[i] = std::fma(rescale, part.values[i], values[i]);
   }
 };
 

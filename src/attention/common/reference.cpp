@@ -69,13 +69,13 @@ AttentionReference::Row AttentionReference::row(int query) const {
   std::vector<double> squares(size);
   std::vector<double> lost(size);
   for (std::size_t j = 0; j < scores.size(); ++j) {
-    const double weight = std::exp(scores[j].value - greatest) / sum;
-    const double error = weight * (rounding + scores[j].tolerance);
-    const double underflow = std::min(weight, (is_f16 ? 0x1p-25 : 0x1p-125) / sum);
+    const double probability = std::exp(scores[j].value - greatest) / sum;
+    const double error = probability * (rounding + scores[j].tolerance);
+    const double underflow = std::min(probability, (is_f16 ? 0x1p-25 : 0x1p-125) / sum);
     const float* values = v_.data() + (keys.begin + j) * size;
-    row.lse.tolerance += weight * scores[j].tolerance;
+    row.lse.tolerance += probability * scores[j].tolerance;
     for (std::size_t i = 0; i < size; ++i) {
-      row.o[i].value += weight * values[i];
+      row.o[i].value += probability * values[i];
       squares[i] += error * values[i] * error * values[i];
       lost[i] += underflow * std::abs(values[i]);
     }

@@ -64,7 +64,7 @@ TILEWEFT_DEVICE void mask_scores(std::array<float, Count>& scores, int first, in
 
 /// Rows so far: their weights are 2^(factor * (score - base)).
 struct RowTotals {
-  RowPair base{-infinity, -infinity};
+  RowPair running_max{-infinity, -infinity};
   RowPair sum{};  ///< Of this lane's weights.
 
   [[nodiscard]] TILEWEFT_DEVICE float row_sum(int row) const {
@@ -76,34 +76,35 @@ struct RowTotals {
 /// The base need not be a row's greatest score, only near enough that no weight overflows. So it is set from the first
 /// block, and moves only if the weights grow large. Most blocks then need neither exact maxima, nor an exchange
 /// between lanes, nor a rescaling of the output, which are a third of the instructions.
-class Softmax {
+class OnlineSoftmax {
  public:
   [[nodiscard]] TILEWEFT_DEVICE const RowTotals& totals() const { return totals_; }
 
   /// Turns scores into weights. If it returns true, what was summed before must be multiplied by `correction`.
   template <std::size_t Count>
-  TILEWEFT_DEVICE bool weigh(std::array<float, Count>& scores, float factor, bool must_move, RowPair& correction) {
+  TILEWEFT_DEVICE bool exponentiate(std::array<float, Count>& scores, float factor, bool must_rescale,
+                                    RowPair& rescale) {
     RowPair offset = offset_;
-    const bool moves = must_move || !ptx::all_lanes(stays_low(scores, factor));
-    if (moves) offset = move_base(scores, factor, correction);
+    const bool rescales = must_rescale || !ptx::all_lanes(stays_low(scores, factor));
+    if (rescales) offset = update_max(scores, factor, rescale);
     TILEWEFT_UNROLL
     for (int i = 0; i < int{Count}; ++i) {
       scores[i] = ptx::exp2(std::fma(scores[i], factor, offset[row_of(i)]));
       totals_.sum[row_of(i)] += scores[i];
     }
-    return moves;
+    return rescales;
   }
 
   /// Finds rounded weights on the guess that the base can stay, which needs no look at the scores first. If any lane's
   /// come to more than 2^10, it returns false and has changed only `weights`. Before it writes those, it works out two
   /// slices and calls `claim` with a sum that depends on them, and is never negative.
   template <Half Type, std::size_t Count, class Claim>
-  TILEWEFT_DEVICE bool try_to_weigh(const std::array<float, Count>& scores, float factor,
-                                    std::array<Fragment, Count / 8>& weights, const Claim& claim) {
+  TILEWEFT_DEVICE bool try_to_exponentiate(const std::array<float, Count>& scores, float factor,
+                                           std::array<Fragment, Count / 8>& probabilities, const Claim& claim) {
     constexpr int early_slices = 2;
     constexpr float most = 1024;
     RowPair sum{-0.0F, -0.0F};
-    const auto weigh_slice = [&](int slice) {
+    const auto exponentiate_slice = [&](int slice) {
       Fragment rounded{};
       TILEWEFT_UNROLL
       for (int pair = 0; pair < 4; ++pair) {
@@ -116,12 +117,12 @@ class Softmax {
     };
     std::array<Fragment, early_slices> early{};
     TILEWEFT_UNROLL
-    for (int slice = 0; slice < early_slices; ++slice) early[slice] = weigh_slice(slice);
+    for (int slice = 0; slice < early_slices; ++slice) early[slice] = exponentiate_slice(slice);
     // Without the last term, ptxas could prove the sign and drop the dependence.
     claim(sum[0] + sum[1] + totals_.sum[0]);
     TILEWEFT_UNROLL
     for (int slice = 0; slice < int{Count} / 8; ++slice)
-      weights[slice] = slice < early_slices ? early[slice] : weigh_slice(slice);
+      probabilities[slice] = slice < early_slices ? early[slice] : exponentiate_slice(slice);
     if (!ptx::all_lanes(sum[0] + sum[1] <= most)) return false;
     totals_.sum = {totals_.sum[0] + sum[0], totals_.sum[1] + sum[1]};
     return true;
@@ -145,28 +146,28 @@ class Softmax {
 
   /// Raises the base to the greatest score. Returns this block's offset.
   template <std::size_t Count>
-  TILEWEFT_DEVICE RowPair move_base(std::array<float, Count>& scores, float factor, RowPair& correction) {
-    RowPair greatest = totals_.base;
+  TILEWEFT_DEVICE RowPair update_max(std::array<float, Count>& scores, float factor, RowPair& rescale) {
+    RowPair new_max = totals_.running_max;
     TILEWEFT_UNROLL
-    for (int i = 0; i < int{Count}; ++i) greatest[row_of(i)] = std::fmax(greatest[row_of(i)], scores[i]);
+    for (int i = 0; i < int{Count}; ++i) new_max[row_of(i)] = std::fmax(new_max[row_of(i)], scores[i]);
     RowPair finite{};
     RowPair offset{};
     bool is_small = true;
     TILEWEFT_UNROLL
     for (int row = 0; row < 2; ++row) {
-      greatest[row] = std::fmax(greatest[row], ptx::exchange(greatest[row], 1));
-      greatest[row] = std::fmax(greatest[row], ptx::exchange(greatest[row], 2));
-      const bool sees_any = greatest[row] > -infinity;
-      finite[row] = sees_any ? greatest[row] : 0;
-      correction[row] = ptx::exp2((totals_.base[row] - finite[row]) * factor);
-      totals_.sum[row] *= correction[row];
+      new_max[row] = std::fmax(new_max[row], ptx::exchange(new_max[row], 1));
+      new_max[row] = std::fmax(new_max[row], ptx::exchange(new_max[row], 2));
+      const bool sees_any = new_max[row] > -infinity;
+      finite[row] = sees_any ? new_max[row] : 0;
+      rescale[row] = ptx::exp2((totals_.running_max[row] - finite[row]) * factor);
+      totals_.sum[row] *= rescale[row];
       offset[row] = -finite[row] * factor;
       // A larger offset is rounded so coarsely that the base's own weight would be far from 1.
       const bool is_exact = std::abs(offset[row]) < 256;
       offset_[row] = sees_any && is_exact ? offset[row] : float{infinity};
       is_small = is_small && is_exact;
     }
-    totals_.base = greatest;
+    totals_.running_max = new_max;
     if (ptx::all_lanes(is_small)) return offset;
     TILEWEFT_UNROLL
     for (int i = 0; i < int{Count}; ++i) scores[i] -= finite[row_of(i)];

@@ -54,14 +54,14 @@ inline constexpr std::array portable_decode_forms{
     DecodeForm{.size = 256, .consumers = 2, .loaders = 2, .stages = 2, .tier = Tier::sm80}};
 
 /// Such as decode_sm90_bf16_d128.
-inline std::string kernel_name(std::string_view pattern, const DecodeForm& form, Half type) {
-  return std::string(pattern) + "_" + std::string(name_of(form.tier)) + (type == Half::f16 ? "_f16_d" : "_bf16_d") +
+inline std::string kernel_name(std::string_view prefix, const DecodeForm& form, Half type) {
+  return std::string(prefix) + "_" + std::string(name_of(form.tier)) + (type == Half::f16 ? "_f16_d" : "_bf16_d") +
          std::to_string(form.size);
 }
 
 /// Such as decode_merge_sm90_d128.
-inline std::string merge_kernel_name(std::string_view pattern, const DecodeForm& form) {
-  return std::string(pattern) + "_merge_" + std::string(name_of(form.tier)) + "_d" + std::to_string(form.size);
+inline std::string merge_kernel_name(std::string_view prefix, const DecodeForm& form) {
+  return std::string(prefix) + "_merge_" + std::string(name_of(form.tier)) + "_d" + std::to_string(form.size);
 }
 
 /// How a problem is cut into items and blocks.
@@ -86,9 +86,9 @@ struct DecodeLayout {
   [[nodiscard]] constexpr int largest_share(int total) const { return even_share(total) + even_share(total) / 16; }
 
   /// For so many items of the same `weight`: a share of whole ones, or 0 if that would be too large.
-  [[nodiscard]] constexpr int whole_share(int count, int weight) const {
-    const int share = blocks.divide(count + blocks.value() - 1) * weight;
-    return share <= largest_share(count * weight) ? share : 0;
+  [[nodiscard]] constexpr int whole_share(int count, int cost) const {
+    const int share = blocks.divide(count + blocks.value() - 1) * cost;
+    return share <= largest_share(count * cost) ? share : 0;
   }
 
   /// For the partial results of shared items.
@@ -97,7 +97,7 @@ struct DecodeLayout {
 };
 
 /// Some steps of one item.
-struct Piece {
+struct KvSplit {
   int sequence;
   int head;  ///< The first, of the cache.
   int row;   ///< The first, of each head.
@@ -110,8 +110,8 @@ struct Piece {
 };
 
 /// A block's pieces of the items that it shares, which can be only its first and its last.
-struct alignas(16) SharedPieces {
-  std::array<Piece, 2> pieces;
+struct alignas(16) SharedSplits {
+  std::array<KvSplit, 2> splits;
   int count;
 };
 
@@ -124,7 +124,7 @@ struct DecodeParams {
   AttentionSetting setting;
   RowSource q;
   bool o_is_aligned;
-  SharedPieces* shared_pieces;  ///< Of each block, unless the form `merges_beside`.
+  SharedSplits* shared_splits;  ///< Of each block, unless the form `merges_beside`.
 };
 
 }  // namespace tileweft::detail::attention

@@ -12,11 +12,11 @@ namespace {
 constexpr double most_steps = 1 << 30;
 
 /// Where a token's heads lie side by side, memory is read in longer runs if a block takes several.
-int choose_head_bits(const AttentionProblem& problem, int turns) {
+int choose_head_bits(const AttentionProblem& problem, int teams) {
   const int heads = problem.keys.heads;
   const Matrix& k = problem.k.first;
   int bits = 0;
-  while (k.batch_stride < k.row_stride && 2 << bits <= std::min(turns, 4) && heads % (2 << bits) == 0 &&
+  while (k.batch_stride < k.row_stride && 2 << bits <= std::min(teams, 4) && heads % (2 << bits) == 0 &&
          std::int64_t{problem.sequences} * heads >= 256 << bits)
     ++bits;
   return bits;
@@ -80,7 +80,7 @@ DecodePlan::DecodePlan(const Arguments& arguments, const AttentionProblem& probl
     kernel_ = kernel_name(DecodeParams::name, *form_, problem.type());
     layout_ = lay_out(arguments, problem, *form_, queue);
     partials_at_ = workspace.reserve(sizeof(float) * layout_.slots() * layout_.slot_rows() * form_->row_floats());
-    if (!form_->merges_beside()) pieces_at_ = workspace.reserve(sizeof(SharedPieces) * layout_.blocks.value());
+    if (!form_->merges_beside()) splits_at_ = workspace.reserve(sizeof(SharedSplits) * layout_.blocks.value());
   }
 }
 
@@ -91,7 +91,7 @@ DecodeParams DecodePlan::params(const AttentionProblem& problem, std::byte* work
           .setting = static_cast<const AttentionSetting&>(problem),
           .q = rows_of(problem.q),
           .o_is_aligned = is_loadable(problem.o),
-          .shared_pieces = reinterpret_cast<SharedPieces*>(workspace + pieces_at_)};
+          .shared_splits = reinterpret_cast<SharedSplits*>(workspace + splits_at_)};
 }
 
 void DecodePlan::run(const AttentionProblem& problem, std::byte* workspace) const {

@@ -32,7 +32,7 @@ class DecodePlan {
   std::optional<DecodeForm> form_;
   DecodeLayout layout_;
   std::size_t partials_at_ = 0;
-  std::size_t pieces_at_ = 0;
+  std::size_t splits_at_ = 0;
 };
 
 /// The kernel that `decode` would choose.

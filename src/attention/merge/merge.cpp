@@ -27,24 +27,25 @@ void merge_row_on_cpu(const MergeParams& params, int layer, int token, int head)
   };
   const Matrix& sinks = setting.sinks;
   const float sink = sinks.data == nullptr ? nothing : load_element(sinks.at(0, 0, head), sinks.dtype);
-  float base = sink;
-  for (int part = 0; part < params.parts; ++part) base = std::fmax(base, lse_of(part));
+  float max_lse = sink;
+  for (int part = 0; part < params.parts; ++part) max_lse = std::fmax(max_lse, lse_of(part));
 
   const cpu::Window row{head, token, 0, 1, static_cast<int>(setting.o.first.columns)};
   const Matrix first = params.first_o[layer];
-  float sum = sink == nothing ? 0 : std::exp(sink - base);
+  float sum = sink == nothing ? 0 : std::exp(sink - max_lse);
   std::vector<float> total(row.columns);
   std::vector<float> values;
   for (int part = 0; part < params.parts; ++part) {
     if (lse_of(part) == nothing) continue;
-    const float weight = std::exp(lse_of(part) - base);
+    const float rescale = std::exp(lse_of(part) - max_lse);
     cpu::load_tile(first.placed_at(first.data + part * params.o_step_bytes), row, values);
-    for (int column = 0; column < row.columns; ++column) total[column] += weight * values[column];
-    sum += weight;
+    for (int column = 0; column < row.columns; ++column) total[column] += rescale * values[column];
+    sum += rescale;
   }
   for (float& value : total) value = sum == 0 ? 0 : value / sum;
   cpu::store_tile(total, row, Output(setting.o[layer]));
-  if (setting.lse.data != nullptr) store_element(setting.lse.at(layer, head, token), DType::f32, base + std::log(sum));
+  if (setting.lse.data != nullptr)
+    store_element(setting.lse.at(layer, head, token), DType::f32, max_lse + std::log(sum));
 }
 
 Dims after_first(const Dims& dims) { return Dims(std::span(dims.begin(), dims.end()).subspan(1)); }

@@ -28,8 +28,8 @@ struct Merge : StreamingKernel {
     const Matrix& o = params.first_o.first;
     const std::byte* const from =
         params.first_o[quad.layer].at(quad.head, quad.token, quad.column) + part * params.o_step_bytes;
-    Partial partial{.base = *reinterpret_cast<const float*>(params.first_lse.at(quad.layer, quad.head, quad.token) +
-                                                            part * params.lse_step_bytes),
+    Partial partial{.running_max = *reinterpret_cast<const float*>(
+                        params.first_lse.at(quad.layer, quad.head, quad.token) + part * params.lse_step_bytes),
                     .sum = 1};
     with_type(o.dtype, [&]<DType Type>() {
       TILEWEFT_UNROLL
@@ -38,7 +38,7 @@ struct Merge : StreamingKernel {
           partial.values[i] = Packed<Type, 1>::load(from + i * o.column_stride * size_of(Type))[0];
       }
     });
-    return partial.base == -infinity ? Partial{} : partial;
+    return partial.running_max == -infinity ? Partial{} : partial;
   }
 };
 

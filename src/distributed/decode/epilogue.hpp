@@ -31,7 +31,7 @@ class RanksEpilogue {
 
   TILEWEFT_DEVICE void prepare() { has_met_ = has_met_ || comm::Signals(params_.call).meet(); }
 
-  [[nodiscard]] TILEWEFT_DEVICE Target aim(const attention::Quad& quad) const {
+  [[nodiscard]] TILEWEFT_DEVICE Target target_of(const attention::Quad& quad) const {
     const attention::Side& queries = params_.setting.queries;
     return {(quad.layer * queries.tokens + quad.token) * queries.heads + quad.head, quad.column};
   }

@@ -25,15 +25,15 @@ void load_weights(const W4Problem& problem, const cpu::Window& window, std::int6
   const quant::WeightTile weight_tile = layout.weight_tile;
   tile.resize(std::size_t{quant::WeightTile::depth} * window.columns);
   auto next = tile.begin();
-  std::array<std::array<float, 16>, quant::largest_weight_tile.slots()> tables{};
+  std::array<std::array<float, 16>, quant::largest_weight_tile.scale_groups()> tables{};
   for (std::int64_t column = window.column; column < window.column + window.columns; ++column) {
     const std::byte* data = problem.packed + layout.weight_tile_offset(layout.batched ? window.batch : 0, column, step);
     const auto output = static_cast<int>(column % quant::WeightTile::outputs);
-    for (int slot = 0; slot < weight_tile.slots(); ++slot)
-      tables[slot] = reference_weights(quant::scale_in(data, weight_tile, slot, output),
-                                       quant::zero_in(data, weight_tile, slot, output), problem.x.dtype);
+    for (int scale_group = 0; scale_group < weight_tile.scale_groups(); ++scale_group)
+      tables[scale_group] = reference_weights(quant::scale_in(data, weight_tile, scale_group, output),
+                                              quant::zero_in(data, weight_tile, scale_group, output), problem.x.dtype);
     for (int position = 0; position < quant::WeightTile::depth; ++position)
-      *next++ = tables[weight_tile.slot_of(position)][quant::WeightTile::code(data, output, position)];
+      *next++ = tables[weight_tile.scale_group_of(position)][quant::WeightTile::code(data, output, position)];
   }
 }
 

@@ -14,13 +14,13 @@ namespace {
 
 Arrangement blank(const WeightTile& weight_tile, bool gathers, std::int64_t steps) {
   return {weight_tile, gathers, std::vector(steps * WeightTile::depth, -1),
-          std::vector(steps * weight_tile.slots(), -1)};
+          std::vector(steps * weight_tile.scale_groups(), -1)};
 }
 
 std::optional<Arrangement> in_order(std::span<const std::int32_t> group_of, const WeightTile& weight_tile) {
   Arrangement result = blank(weight_tile, false, ceil_div(std::ssize(group_of), WeightTile::depth));
   for (int k = 0; k < std::ssize(group_of); ++k) {
-    std::int32_t& group = result.slot_groups[weight_tile.slot_of(k)];
+    std::int32_t& group = result.quant_groups[weight_tile.scale_group_of(k)];
     if (group >= 0 && group != group_of[k]) return std::nullopt;
     group = group_of[k];
     result.columns[k] = k;
@@ -38,9 +38,9 @@ using RunCounts = std::array<std::int64_t, largest_weight_tile.runs>;
 class Allotment {
  public:
   Allotment(const Members& members, const WeightTile& weight_tile)
-      : weight_tile_(weight_tile), positions_(weight_tile.slots()) {
+      : weight_tile_(weight_tile), positions_(weight_tile.scale_groups()) {
     for (int position = 0; position < WeightTile::depth; ++position)
-      positions_[weight_tile.slot_of(position)].push_back(position);
+      positions_[weight_tile.scale_group_of(position)].push_back(position);
     for (const auto& inputs : members) {
       const RunCounts taken = weight_tile.runs == 3 ? take_uneven(std::ssize(inputs)) : take_equal(std::ssize(inputs));
       std::ranges::transform(used_, taken, used_.begin(), std::plus());
@@ -57,11 +57,11 @@ class Allotment {
       auto input = members[group].begin();
       for (int run = 0; run < weight_tile_.runs; ++run) {
         for (const std::int64_t end = next[run] + taken_[group][run]; next[run] < end; ++next[run]) {
-          const std::int64_t slot = next[run] * weight_tile_.runs + run;
-          result.slot_groups[slot] = group;
-          for (const int position : positions_[slot % weight_tile_.slots()]) {
+          const std::int64_t scale_group = next[run] * weight_tile_.runs + run;
+          result.quant_groups[scale_group] = group;
+          for (const int position : positions_[scale_group % weight_tile_.scale_groups()]) {
             if (input != members[group].end())
-              result.columns[slot / weight_tile_.slots() * WeightTile::depth + position] = *input++;
+              result.columns[scale_group / weight_tile_.scale_groups() * WeightTile::depth + position] = *input++;
           }
         }
       }
@@ -71,7 +71,7 @@ class Allotment {
 
  private:
   [[nodiscard]] std::int64_t steps() const {
-    return ceil_div(std::ranges::max(used_), weight_tile_.slots() / weight_tile_.runs);
+    return ceil_div(std::ranges::max(used_), weight_tile_.scale_groups() / weight_tile_.runs);
   }
   [[nodiscard]] std::int64_t size(int run) const { return std::ssize(positions_[run]); }
 
@@ -79,7 +79,8 @@ class Allotment {
   [[nodiscard]] RunCounts take_equal(std::int64_t inputs) const {
     RunCounts taken{};
     const std::int64_t first = std::reduce(used_.begin(), used_.end());
-    for (std::int64_t slot = first; slot < first + ceil_div(inputs, size(0)); ++slot) ++taken[slot % weight_tile_.runs];
+    for (std::int64_t scale_group = first; scale_group < first + ceil_div(inputs, size(0)); ++scale_group)
+      ++taken[scale_group % weight_tile_.runs];
     return taken;
   }
 
@@ -121,10 +122,11 @@ Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups,
   }
   Members members(groups);
   for (int k = 0; k < std::ssize(group_of); ++k) members[group_of[k]].push_back(k);
-  std::vector<Allotment> ways;
-  for (const WeightTile& way : {cut(1, false), cut(2, false), cut(1, true), cut(2, true), cut(3, true), cut(4, true)})
-    ways.emplace_back(members, way);
-  return std::ranges::min_element(ways, {}, &Allotment::bytes)->arrange(members);
+  std::vector<Allotment> candidates;
+  for (const WeightTile& candidate :
+       {cut(1, false), cut(2, false), cut(1, true), cut(2, true), cut(3, true), cut(4, true)})
+    candidates.emplace_back(members, candidate);
+  return std::ranges::min_element(candidates, {}, &Allotment::bytes)->arrange(members);
 }
 
 }  // namespace tileweft::detail::quant

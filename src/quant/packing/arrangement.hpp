@@ -16,8 +16,8 @@ namespace tileweft::detail::quant {
 struct Arrangement {
   WeightTile weight_tile;
   bool gathers = false;
-  std::vector<std::int32_t> columns = {};      ///< The input at each position, or -1.
-  std::vector<std::int32_t> slot_groups = {};  ///< The group of each slot, or -1.
+  std::vector<std::int32_t> columns = {};       ///< The input at each position, or -1.
+  std::vector<std::int32_t> quant_groups = {};  ///< The group of each slot, or -1.
 
   [[nodiscard]] std::int64_t steps() const { return std::ssize(columns) / WeightTile::depth; }
 };

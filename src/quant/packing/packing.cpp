@@ -73,7 +73,7 @@ class Packer {
     // Padding meets zeros of x, but must not overflow, so it gets the code that is nearest to its zero.
     const WeightTile& weight_tile = arrangement_.weight_tile;
     for (const std::int64_t position : padding_) {
-      const int group = arrangement_.slot_groups[weight_tile.slot_of(position)];
+      const int group = arrangement_.quant_groups[weight_tile.scale_group_of(position)];
       const float code = group < 0 ? 0 : std::clamp(weight_.zero(row, group) + 0.5F, 0.0F, 15.0F);
       words[position / codes_per_word] |= static_cast<std::uint32_t>(code) << (position % codes_per_word * 4);
     }
@@ -82,14 +82,14 @@ class Packer {
 
   void pack_groups(std::int64_t row, int output, std::byte* line) const {
     const WeightTile& weight_tile = arrangement_.weight_tile;
-    auto group = arrangement_.slot_groups.begin();
+    auto group = arrangement_.quant_groups.begin();
     for (std::int64_t step = 0; step < arrangement_.steps(); ++step, line += weight_tile.bytes()) {
-      for (int slot = 0; slot < weight_tile.slots(); ++slot, ++group) {
+      for (int scale_group = 0; scale_group < weight_tile.scale_groups(); ++scale_group, ++group) {
         if (*group < 0) continue;
-        store_element(line + weight_tile.scale_offset(slot, output), dtype_of(weight_tile.scale_type),
+        store_element(line + weight_tile.scale_offset(scale_group, output), dtype_of(weight_tile.scale_type),
                       weight_.scale(row, *group));
         if (weight_tile.has_zeros)
-          store_element(line + weight_tile.zero_offset(slot, output), DType::f16, weight_.zero(row, *group));
+          store_element(line + weight_tile.zero_offset(scale_group, output), DType::f16, weight_.zero(row, *group));
       }
     }
   }
@@ -102,7 +102,7 @@ class Packer {
 void unpack_row(const PackedLayout& layout, const std::byte* packed, std::int64_t row, WeightData& weight) {
   const WeightTile& weight_tile = layout.weight_tile;
   const auto* column = reinterpret_cast<const std::int32_t*>(packed + layout.columns_offset());
-  const auto* group = reinterpret_cast<const std::int32_t*>(packed + layout.slot_groups_offset());
+  const auto* group = reinterpret_cast<const std::int32_t*>(packed + layout.quant_groups_offset());
   const auto output = static_cast<int>(row % layout.n % WeightTile::outputs);
   std::uint32_t* codes = weight.codes.data() + row * weight.row_words();
   for (std::int64_t step = 0; step < layout.steps; ++step) {
@@ -111,10 +111,11 @@ void unpack_row(const PackedLayout& layout, const std::byte* packed, std::int64_
       const auto code = static_cast<std::uint32_t>(WeightTile::code(data, output, position));
       if (*column >= 0) codes[*column / codes_per_word] |= code << (*column % codes_per_word * 4);
     }
-    for (int slot = 0; slot < weight_tile.slots(); ++slot, ++group) {
+    for (int scale_group = 0; scale_group < weight_tile.scale_groups(); ++scale_group, ++group) {
       if (*group < 0) continue;
-      weight.scales[row * layout.groups + *group] = scale_in(data, weight_tile, slot, output);
-      if (weight_tile.has_zeros) weight.zeros[row * layout.groups + *group] = zero_in(data, weight_tile, slot, output);
+      weight.scales[row * layout.groups + *group] = scale_in(data, weight_tile, scale_group, output);
+      if (weight_tile.has_zeros)
+        weight.zeros[row * layout.groups + *group] = zero_in(data, weight_tile, scale_group, output);
     }
   }
 }
@@ -139,7 +140,7 @@ void pack(const WeightData& weight, const Arrangement& arrangement, const Packed
     packer.pack_line(batch, output, packed + layout.weight_tile_offset(batch, output, 0));
   });
   std::ranges::copy(std::as_bytes(std::span(arrangement.columns)), packed + layout.columns_offset());
-  std::ranges::copy(std::as_bytes(std::span(arrangement.slot_groups)), packed + layout.slot_groups_offset());
+  std::ranges::copy(std::as_bytes(std::span(arrangement.quant_groups)), packed + layout.quant_groups_offset());
 }
 
 WeightData unpack(const PackedLayout& layout, const std::byte* packed) {
@@ -152,9 +153,10 @@ WeightData unpack(const PackedLayout& layout, const std::byte* packed) {
   weight.group_of.resize(layout.k);
 
   const auto* columns = reinterpret_cast<const std::int32_t*>(packed + layout.columns_offset());
-  const auto* slot_groups = reinterpret_cast<const std::int32_t*>(packed + layout.slot_groups_offset());
+  const auto* quant_groups = reinterpret_cast<const std::int32_t*>(packed + layout.quant_groups_offset());
   for (std::int64_t position = 0; position < layout.positions(); ++position) {
-    if (columns[position] >= 0) weight.group_of.at(columns[position]) = slot_groups[weight_tile.slot_of(position)];
+    if (columns[position] >= 0)
+      weight.group_of.at(columns[position]) = quant_groups[weight_tile.scale_group_of(position)];
   }
   cpu::parallel_for(weight.rows(), processor_count(Device::cpu()),
                     [&](std::int64_t row) { unpack_row(layout, packed, row, weight); });

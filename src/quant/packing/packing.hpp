@@ -31,9 +31,11 @@ struct PackedLayout {
     return ((batch * lines() + output / WeightTile::outputs) * steps + step) * weight_tile.bytes();
   }
   [[nodiscard]] std::size_t columns_offset() const { return weight_tile_offset(batches, 0, 0); }
-  [[nodiscard]] std::size_t slot_groups_offset() const { return columns_offset() + positions() * sizeof(std::int32_t); }
+  [[nodiscard]] std::size_t quant_groups_offset() const {
+    return columns_offset() + positions() * sizeof(std::int32_t);
+  }
   [[nodiscard]] std::size_t bytes() const {
-    return slot_groups_offset() + steps * weight_tile.slots() * sizeof(std::int32_t);
+    return quant_groups_offset() + steps * weight_tile.scale_groups() * sizeof(std::int32_t);
   }
 };
 
@@ -49,11 +51,11 @@ constexpr DType dtype_of(Half type) { return type == Half::f16 ? DType::f16 : DT
 Half packed_scale_type(const WeightData& weight);
 
 /// A slot's scale and zero for one output of the brick at `data`.
-inline float scale_in(const std::byte* data, const WeightTile& weight_tile, int slot, int output) {
-  return load_element(data + weight_tile.scale_offset(slot, output), dtype_of(weight_tile.scale_type));
+inline float scale_in(const std::byte* data, const WeightTile& weight_tile, int scale_group, int output) {
+  return load_element(data + weight_tile.scale_offset(scale_group, output), dtype_of(weight_tile.scale_type));
 }
-inline float zero_in(const std::byte* data, const WeightTile& weight_tile, int slot, int output) {
-  return weight_tile.has_zeros ? load_element(data + weight_tile.zero_offset(slot, output), DType::f16)
+inline float zero_in(const std::byte* data, const WeightTile& weight_tile, int scale_group, int output) {
+  return weight_tile.has_zeros ? load_element(data + weight_tile.zero_offset(scale_group, output), DType::f16)
                                : symmetric_zero;
 }
 

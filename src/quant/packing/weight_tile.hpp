@@ -38,19 +38,21 @@ struct WeightTile {
   [[nodiscard]] constexpr int run_of(int slice) const {
     return runs == 3 ? slice / 4 + slice / 7 : slice * runs / slices;
   }
-  [[nodiscard]] constexpr int slots() const { return by_lane ? 4 * runs : runs; }
-  [[nodiscard]] constexpr int first_slot_of_lane(int lane) const { return by_lane ? lane % 4 * runs : 0; }
+  [[nodiscard]] constexpr int scale_groups() const { return by_lane ? 4 * runs : runs; }
+  [[nodiscard]] constexpr int first_scale_group_of_lane(int lane) const { return by_lane ? lane % 4 * runs : 0; }
   /// Both may be counted through several steps.
-  [[nodiscard]] constexpr std::int64_t slot_of(std::int64_t position) const {
+  [[nodiscard]] constexpr std::int64_t scale_group_of(std::int64_t position) const {
     const auto in_step = static_cast<int>(position % depth);
-    return position / depth * slots() + first_slot_of_lane(in_step / 2) + run_of(in_step / slice_depth);
+    return position / depth * scale_groups() + first_scale_group_of_lane(in_step / 2) + run_of(in_step / slice_depth);
   }
 
-  [[nodiscard]] constexpr int scale_offset(int slot, int output) const {
-    return code_bytes + (slot * outputs + output) / 2 * (has_zeros ? 8 : 4) + output % 2 * 2;
+  [[nodiscard]] constexpr int scale_offset(int scale_group, int output) const {
+    return code_bytes + (scale_group * outputs + output) / 2 * (has_zeros ? 8 : 4) + output % 2 * 2;
   }
-  [[nodiscard]] constexpr int zero_offset(int slot, int output) const { return scale_offset(slot, output) + 4; }
-  [[nodiscard]] constexpr int bytes() const { return scale_offset(slots(), 0); }
+  [[nodiscard]] constexpr int zero_offset(int scale_group, int output) const {
+    return scale_offset(scale_group, output) + 4;
+  }
+  [[nodiscard]] constexpr int bytes() const { return scale_offset(scale_groups(), 0); }
 
   [[nodiscard]] static constexpr int word_offset(int warp_tile, int lane, int slice) {
     return ((warp_tile * 2 + slice / 4) * warp_size + lane) * 16 + slice % 4 * 4;

@@ -17,19 +17,19 @@ struct DecodeBuffers {
   };
 
   /// A consumer's own. It holds its queries, and then its results.
-  union Desk {
+  union WarpBuffer {
     HeadTile<DecodeForm::tile_rows, Form.size, line_bytes> queries;
     std::array<std::array<float, Form.row_floats()>, DecodeForm::tile_rows> partials;
   };
 
   std::array<KvBlock, Form.stages> kv_blocks;
-  std::array<Desk, Form.consumers> desks;
+  std::array<WarpBuffer, Form.consumers> warp_buffers;
   Ring ring;
   std::array<bool, Form.stages> lacks_page;
 
   /// The consumers that have the same tile of the same head have their desks together.
-  TILEWEFT_DEVICE Desk* desks_for(int head, int tile, const DecodeLayout& layout) {
-    return &desks[((head << layout.tile_bits) + tile) * sharers(layout)];
+  TILEWEFT_DEVICE WarpBuffer* warp_buffers_for(int head, int tile, const DecodeLayout& layout) {
+    return &warp_buffers[((head << layout.tile_bits) + tile) * sharers(layout)];
   }
   TILEWEFT_DEVICE static int sharers(const DecodeLayout& layout) {
     return Form.consumers >> (layout.head_bits + layout.tile_bits);
@@ -45,14 +45,14 @@ struct DecodeBuffers {
 /// turns take the slabs in rotation, so each keeps to one head.
 struct ConsumerRole {
   int tile;
-  int turn;
-  int turns;
+  int team;
+  int teams;
   int head;  ///< Among the item's.
 
   TILEWEFT_DEVICE static ConsumerRole of(int warp, int consumers, const DecodeLayout& layout) {
-    const int turn = warp >> layout.tile_bits;
-    return {warp & ((1 << layout.tile_bits) - 1), turn, consumers >> layout.tile_bits,
-            turn & ((1 << layout.head_bits) - 1)};
+    const int team = warp >> layout.tile_bits;
+    return {warp & ((1 << layout.tile_bits) - 1), team, consumers >> layout.tile_bits,
+            team & ((1 << layout.head_bits) - 1)};
   }
 };
 

@@ -13,18 +13,18 @@ class DecodeConsumer {
  public:
   using Buffers = DecodeBuffers<Form>;
 
-  TILEWEFT_DEVICE DecodeConsumer(const DecodeParams& params, Buffers& shared, int warp, const Piece& piece)
+  TILEWEFT_DEVICE DecodeConsumer(const DecodeParams& params, Buffers& shared, int warp, const KvSplit& split)
       : params_(params),
         layout_(params.layout),
         shared_(shared),
         role_(ConsumerRole::of(warp, Form.consumers, params.layout)),
-        desk_(shared.desks_for(role_.head, role_.tile, layout_)[role_.turn >> layout_.head_bits]),
-        piece_(piece),
-        first_row_(piece.row + role_.tile * DecodeForm::tile_rows) {}
+        buffer_(shared.warp_buffers_for(role_.head, role_.tile, layout_)[role_.team >> layout_.head_bits]),
+        split_(split),
+        first_row_(split.row + role_.tile * DecodeForm::tile_rows) {}
 
   /// Those of the piece's first 32 rows, into L2.
-  TILEWEFT_DEVICE static void prefetch_queries(const DecodeParams& params, const Piece& piece) {
-    prefetch_row<Form.size>(params.q, query(params, piece.sequence, piece.head, piece.row + ptx::lane_index()));
+  TILEWEFT_DEVICE static void prefetch_queries(const DecodeParams& params, const KvSplit& split) {
+    prefetch_row<Form.size>(params.q, query(params, split.sequence, split.head, split.row + ptx::lane_index()));
     ptx::sync_warp();
   }
 
@@ -34,16 +34,16 @@ class DecodeConsumer {
     find_visible_keys();
     ptx::wait_for_copies();
     ptx::sync_warp();
-    const int kv_blocks = piece_.steps << layout_.head_bits;
+    const int kv_blocks = split_.steps << layout_.head_bits;
     TILEWEFT_NO_UNROLL
-    for (int kv_block = (role_.turn - first_kv_block) & (role_.turns - 1); kv_block < kv_blocks;
-         kv_block += role_.turns) {
+    for (int kv_block = (role_.team - first_kv_block) & (role_.teams - 1); kv_block < kv_blocks;
+         kv_block += role_.teams) {
       const auto place = Buffers::place_of(first_kv_block + kv_block);
       shared_.ring.wait_until_full(place);
       ptx::sync_warp();
       is_valid_ = is_valid_ && !shared_.lacks_page[place.stage];
       Scores scores = multiply_keys(shared_.kv_blocks[place.stage]);
-      weigh(scores, (kv_block >> layout_.head_bits) * DecodeForm::step_keys);
+      softmax_step(scores, (kv_block >> layout_.head_bits) * DecodeForm::step_keys);
       multiply_values(shared_.kv_blocks[place.stage], scores);
       if (ptx::elect_one()) ptx::arrive(shared_.ring.empty[place.stage]);
       ptx::sync_warp();
@@ -64,20 +64,20 @@ class DecodeConsumer {
 
   TILEWEFT_DEVICE void load_queries() {
     const int row = first_row_ + ptx::lane_index() % DecodeForm::tile_rows;
-    desk_.queries.template gather<DecodeForm::tile_rows>(
-        0, params_.q, query(params_, piece_.sequence, piece_.head + role_.head, row));
+    buffer_.queries.template gather<DecodeForm::tile_rows>(
+        0, params_.q, query(params_, split_.sequence, split_.head + role_.head, row));
   }
 
   TILEWEFT_DEVICE void find_visible_keys() {
     const AttentionSetting& setting = params_.setting;
-    const Span span = params_.cache.span(piece_.sequence);
+    const Span span = params_.cache.span(split_.sequence);
     is_valid_ = span.is_valid;
     TILEWEFT_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int token = layout_.group.divide(std::min(first_row_ + own_row(half), layout_.rows - 1));
       const Range keys = setting.band.visible(token, token, setting.queries.tokens, span);
-      begin_[half] = static_cast<int>(keys.begin) - piece_.first_key;
-      end_[half] = static_cast<int>(keys.end) - piece_.first_key;
+      begin_[half] = static_cast<int>(keys.begin) - split_.first_key;
+      end_[half] = static_cast<int>(keys.end) - split_.first_key;
     }
   }
 
@@ -88,7 +88,7 @@ class DecodeConsumer {
     Scores scores{};
     TILEWEFT_UNROLL
     for (int slice = 0; slice < slices; ++slice) {
-      const Fragment queries = ptx::load_matrices(desk_.queries.vector(0, slice, {lane % 16, lane / 16}));
+      const Fragment queries = ptx::load_matrices(buffer_.queries.vector(0, slice, {lane % 16, lane / 16}));
       TILEWEFT_UNROLL
       for (int key = 0; key < DecodeForm::step_keys; key += 16) {
         const Fragment keys =
@@ -100,7 +100,7 @@ class DecodeConsumer {
   }
 
   /// For the step that starts at the piece's `first` key.
-  TILEWEFT_DEVICE void weigh(Scores& scores, int first) {
+  TILEWEFT_DEVICE void softmax_step(Scores& scores, int first) {
     prepare_scores(scores, params_.setting.scores);
     if (first < begin_[1] || first + DecodeForm::step_keys > end_[0]) {
       TILEWEFT_UNROLL
@@ -110,17 +110,17 @@ class DecodeConsumer {
       }
     }
     ptx::sync_warp();
-    RowPair correction{};
-    if (!softmax_.weigh(scores, params_.setting.scores.factor, false, correction)) return;
+    RowPair rescale{};
+    if (!softmax_.exponentiate(scores, params_.setting.scores.factor, false, rescale)) return;
     TILEWEFT_UNROLL
-    for (int i = 0; i < Form.size / 2; ++i) output_[i] *= correction[row_of(i)];
+    for (int i = 0; i < Form.size / 2; ++i) output_[i] *= rescale[row_of(i)];
   }
 
-  TILEWEFT_DEVICE void multiply_values(Buffers::KvBlock& kv_block, const Scores& weights) {
+  TILEWEFT_DEVICE void multiply_values(Buffers::KvBlock& kv_block, const Scores& probabilities) {
     const unsigned lane = ptx::lane_index();
     TILEWEFT_UNROLL
     for (int key = 0; key < DecodeForm::step_keys; key += 16) {
-      const Fragment rounded = as_fragment<Type>(&weights[key / 2]);
+      const Fragment rounded = as_fragment<Type>(&probabilities[key / 2]);
       TILEWEFT_UNROLL
       for (int slice = 0; slice < slices; ++slice) {
         const Fragment values = ptx::load_turned_matrices(kv_block.values.vector(key, slice, {lane % 16, lane / 16}));
@@ -135,11 +135,11 @@ class DecodeConsumer {
     for (int half = 0; half < 2; ++half) {
       const float sum = softmax_.totals().row_sum(half);
       if (first_row_ + own_row(half) >= layout_.rows) continue;
-      auto* pairs = reinterpret_cast<Partial::Totals*>(desk_.partials[own_row(half)].data() + column);
+      auto* pairs = reinterpret_cast<Partial::Totals*>(buffer_.partials[own_row(half)].data() + column);
       TILEWEFT_UNROLL
       for (int i = 0; i < Form.size / 8; ++i)
         pairs[4 * i] = {{output_[4 * i + 2 * half], output_[4 * i + 2 * half + 1]}};
-      pairs[Form.size / 2] = {{softmax_.totals().base[half], is_valid_ ? sum : float{not_a_number}}};
+      pairs[Form.size / 2] = {{softmax_.totals().running_max[half], is_valid_ ? sum : float{not_a_number}}};
     }
   }
 
@@ -147,15 +147,15 @@ class DecodeConsumer {
   const DecodeLayout& layout_;
   Buffers& shared_;
   ConsumerRole role_;
-  Buffers::Desk& desk_;
-  const Piece& piece_;
+  Buffers::WarpBuffer& buffer_;
+  const KvSplit& split_;
   int first_row_;
   bool is_valid_ = true;
 
   /// The piece's keys that each of this lane's rows sees.
   std::array<int, 2> begin_{};
   std::array<int, 2> end_{};
-  Softmax softmax_;
+  OnlineSoftmax softmax_;
   std::array<float, Form.size / 2> output_{};
 };
 

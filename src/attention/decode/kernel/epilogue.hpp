@@ -21,7 +21,7 @@ class DecodeEpilogue {
 
   TILEWEFT_DEVICE void open() const {}
   TILEWEFT_DEVICE void prepare() const {}
-  [[nodiscard]] TILEWEFT_DEVICE Target aim(const Quad& quad) const { return Target::of(params_.setting, quad); }
+  [[nodiscard]] TILEWEFT_DEVICE Target target_of(const Quad& quad) const { return Target::of(params_.setting, quad); }
   TILEWEFT_DEVICE void write(const Partial& partial, const Target& target) const {
     partial.finish(params_.setting, params_.o_is_aligned, target);
   }

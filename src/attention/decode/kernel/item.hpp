@@ -20,27 +20,27 @@ class ItemResults {
     int row;   ///< Among the item's rows of that head.
   };
 
-  TILEWEFT_DEVICE ItemResults(const DecodeParams& params, const Piece& piece) : params_(params), piece_(piece) {}
+  TILEWEFT_DEVICE ItemResults(const DecodeParams& params, const KvSplit& split) : params_(params), split_(split) {}
 
-  [[nodiscard]] TILEWEFT_DEVICE int parts() const { return piece_.blocks; }
-  [[nodiscard]] TILEWEFT_DEVICE int own_part() const { return ptx::block_index() - piece_.first_block; }
+  [[nodiscard]] TILEWEFT_DEVICE int parts() const { return split_.blocks; }
+  [[nodiscard]] TILEWEFT_DEVICE int own_part() const { return ptx::block_index() - split_.first_block; }
 
   [[nodiscard]] TILEWEFT_DEVICE Line line(int number) const {
     const int head = layout().item_rows.divide(number);
     return {number, head, number - head * layout().item_rows.value()};
   }
   [[nodiscard]] TILEWEFT_DEVICE bool has(const Line& line) const {
-    return line.number < layout().slot_rows() && piece_.row + line.row < layout().rows;
+    return line.number < layout().slot_rows() && split_.row + line.row < layout().rows;
   }
 
   [[nodiscard]] TILEWEFT_DEVICE Quad in_output(const Line& line, int column) const {
-    const int row = piece_.row + line.row;
+    const int row = split_.row + line.row;
     const int token = layout().group.divide(row);
-    return {piece_.sequence, token, (piece_.head + line.head - token) * layout().group.value() + row, column};
+    return {split_.sequence, token, (split_.head + line.head - token) * layout().group.value() + row, column};
   }
 
   [[nodiscard]] TILEWEFT_DEVICE float* in_slot(const Line& line, int part) const {
-    const int slot = 2 * piece_.first_block + part;
+    const int slot = 2 * split_.first_block + part;
     return params_.partials + (line.number * layout().slots() + slot) * Form.row_floats();
   }
 
@@ -48,7 +48,7 @@ class ItemResults {
   [[nodiscard]] TILEWEFT_DEVICE const DecodeLayout& layout() const { return params_.layout; }
 
   const DecodeParams& params_;
-  const Piece& piece_;
+  const KvSplit& split_;
 };
 
 }  // namespace tileweft::detail::attention

@@ -30,37 +30,37 @@ struct DecodeKernel {
     if (warp == 2) Loader::prefetch_list(params.cache.table);
     params.cache.is_constant ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
 
-    PieceFinder finder(params);
-    Piece piece{};
-    bool has_piece = finder.next(piece);
+    SplitFinder finder(params);
+    KvSplit split{};
+    bool has_split = finder.next(split);
     ptx::sync_block();
 
-    const auto for_each_piece = [&](const auto& action) {
-      for (unsigned kv_block = 0; has_piece; has_piece = finder.next(piece)) {
+    const auto for_each_split = [&](const auto& action) {
+      for (unsigned kv_block = 0; has_split; has_split = finder.next(split)) {
         action(kv_block);
-        kv_block += piece.steps << params.layout.head_bits;
+        kv_block += split.steps << params.layout.head_bits;
       }
     };
     if (warp >= Form.consumers) {
       if constexpr (moves_registers) ptx::shrink_registers<loader_registers>();
-      for_each_piece([&](unsigned kv_block) { Loader::load(params, shared, piece, kv_block, warp - Form.consumers); });
+      for_each_split([&](unsigned kv_block) { Loader::load(params, shared, split, kv_block, warp - Form.consumers); });
       if constexpr (!Form.merges_beside()) {
-        if (warp == Form.consumers) find_shared_pieces(params, params.shared_pieces[ptx::block_index()]);
+        if (warp == Form.consumers) find_shared_splits(params, params.shared_splits[ptx::block_index()]);
       }
       ptx::wait_for_copies();
     } else {
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
-      if (params.cache.is_constant && has_piece) {
-        Loader::prefetch_kv_blocks(params, piece, warp);
-        if (warp == Form.consumers - 1) Consumer::prefetch_queries(params, piece);
+      if (params.cache.is_constant && has_split) {
+        Loader::prefetch_kv_blocks(params, split, warp);
+        if (warp == Form.consumers - 1) Consumer::prefetch_queries(params, split);
       }
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
       Epilogue epilogue(params);
       epilogue.open();
-      for_each_piece([&](unsigned kv_block) {
-        Consumer(params, shared, warp, piece).run(kv_block);
-        hand_in(params, shared, piece, epilogue);
+      for_each_split([&](unsigned kv_block) {
+        Consumer(params, shared, warp, split).run(kv_block);
+        merge_consumers(params, shared, split, epilogue);
       });
     }
   }
@@ -75,13 +75,13 @@ struct DecodeKernel {
   static constexpr int consumer_registers = register_limit + (register_limit - loader_registers) / 2;
 
   /// For all consumers: merges their desks, in order, into a part or into the item's result.
-  TILEWEFT_DEVICE static void hand_in(const DecodeParams& params, Shared& shared, const Piece& piece,
-                                      Epilogue& epilogue) {
+  TILEWEFT_DEVICE static void merge_consumers(const DecodeParams& params, Shared& shared, const KvSplit& split,
+                                              Epilogue& epilogue) {
     constexpr int consumer_threads = Form.consumers * warp_size;
     constexpr int quads = ItemResults<Form>::line_quads;
-    constexpr int desk_floats = sizeof(typename Shared::Desk) / sizeof(float);
+    constexpr int buffer_floats = sizeof(typename Shared::WarpBuffer) / sizeof(float);
     const DecodeLayout& layout = params.layout;
-    const ItemResults<Form> results(params, piece);
+    const ItemResults<Form> results(params, split);
     const unsigned thread = ptx::thread_index();
     const int column = thread % quads * 4;
     ptx::sync_named(1, consumer_threads);
@@ -90,11 +90,11 @@ struct DecodeKernel {
     for (int number = thread / quads; number < layout.slot_rows(); number += consumer_threads / quads) {
       const auto line = results.line(number);
       if (!results.has(line)) continue;
-      const auto* const desks = shared.desks_for(line.head, line.row / DecodeForm::tile_rows, layout);
-      const Partial partial = Partial::merge_rows<Form.consumers, desk_floats>(
+      const auto* const warp_buffers = shared.warp_buffers_for(line.head, line.row / DecodeForm::tile_rows, layout);
+      const Partial partial = Partial::merge_rows<Form.consumers, buffer_floats>(
           Shared::sharers(layout), params.setting.scores.factor,
-          desks->partials[line.row % DecodeForm::tile_rows].data(), Form.size, column);
-      results.parts() == 1 ? epilogue.write(partial, epilogue.aim(results.in_output(line, column)))
+          warp_buffers->partials[line.row % DecodeForm::tile_rows].data(), Form.size, column);
+      results.parts() == 1 ? epilogue.write(partial, epilogue.target_of(results.in_output(line, column)))
                            : partial.store(results.in_slot(line, results.own_part()), Form.size, column);
     }
     ptx::sync_named(1, consumer_threads);

@@ -24,29 +24,29 @@ class DecodeLoader {
 
   /// For a consumer, while the earlier kernel ends: fetches a few slabs into L2. They are spread out, so that memory
   /// has work while the SM takes them in.
-  TILEWEFT_DEVICE static void prefetch_kv_blocks(const DecodeParams& params, const Piece& piece, int warp) {
+  TILEWEFT_DEVICE static void prefetch_kv_blocks(const DecodeParams& params, const KvSplit& split, int warp) {
     if (warp >= params.layout.early_kv_blocks) return;
     const CachedKeys& cache = params.cache;
-    const int laps = (piece.steps << params.layout.head_bits) / Form.stages;
-    const BlockKey own(params.layout, piece, warp * std::min(std::max(laps, 1), 3));
-    const int page = own.page(cache, piece.sequence);
+    const int laps = (split.steps << params.layout.head_bits) / Form.stages;
+    const BlockKey own(params.layout, split, warp * std::min(std::max(laps, 1), 3));
+    const int page = own.page(cache, split.sequence);
     prefetch_row<Form.size>(cache.k, own.row(cache, cache.k, page));
     prefetch_row<Form.size>(cache.v, own.row(cache, cache.v, page));
     ptx::sync_warp();
   }
 
   /// For a loader: fills the ring with its slabs of the piece. It looks up each page a slab ahead.
-  TILEWEFT_DEVICE static void load(const DecodeParams& params, Shared& shared, const Piece& piece,
+  TILEWEFT_DEVICE static void load(const DecodeParams& params, Shared& shared, const KvSplit& split,
                                    unsigned first_kv_block, int loader) {
     const CachedKeys& cache = params.cache;
     const auto page_in = [&](int kv_block) {
-      return BlockKey(params.layout, piece, kv_block).page(cache, piece.sequence);
+      return BlockKey(params.layout, split, kv_block).page(cache, split.sequence);
     };
     int kv_block = (loader - first_kv_block) % Form.loaders;
     int next_page = page_in(kv_block);
     TILEWEFT_NO_UNROLL
-    for (; kv_block < piece.steps << params.layout.head_bits; kv_block += Form.loaders) {
-      const BlockKey own(params.layout, piece, kv_block);
+    for (; kv_block < split.steps << params.layout.head_bits; kv_block += Form.loaders) {
+      const BlockKey own(params.layout, split, kv_block);
       const int page = std::exchange(next_page, page_in(kv_block + Form.loaders));
       const std::byte* const keys = own.row(cache, cache.k, page);
       const std::byte* const values = own.row(cache, cache.v, page);
@@ -74,10 +74,10 @@ class DecodeLoader {
     int head;
     bool exists;
 
-    TILEWEFT_DEVICE BlockKey(const DecodeLayout& layout, const Piece& piece, int kv_block)
-        : key(piece.first_key + (kv_block >> layout.head_bits) * DecodeForm::step_keys + ptx::lane_index()),
-          head(piece.head + (kv_block & ((1 << layout.head_bits) - 1))),
-          exists(key - piece.first_key < piece.keys) {}
+    TILEWEFT_DEVICE BlockKey(const DecodeLayout& layout, const KvSplit& split, int kv_block)
+        : key(split.first_key + (kv_block >> layout.head_bits) * DecodeForm::step_keys + ptx::lane_index()),
+          head(split.head + (kv_block & ((1 << layout.head_bits) - 1))),
+          exists(key - split.first_key < split.keys) {}
 
     [[nodiscard]] TILEWEFT_DEVICE int page(const Cache& cache, int sequence) const {
       return exists ? cache.page_of(sequence, key) : -1;

@@ -13,7 +13,7 @@ namespace tileweft::detail::attention {
 template <DecodeForm Form, class Epilogue>
 struct DecodeMergeKernel {
   using Params = Epilogue::Params;
-  using Shared = SharedPieces;
+  using Shared = SharedSplits;
 
   static constexpr int threads = DecodeForm::merge_threads;
   static constexpr int blocks_per_sm = 1;
@@ -25,9 +25,9 @@ struct DecodeMergeKernel {
     ptx::expect_only_constants();
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     if constexpr (Form.merges_beside()) {
-      if (warp == 0) find_shared_pieces(params, shared);
+      if (warp == 0) find_shared_splits(params, shared);
     } else if (ptx::thread_index() == 0) {
-      shared = params.shared_pieces[ptx::block_index()];
+      shared = params.shared_splits[ptx::block_index()];
     }
     ptx::sync_block();
     // An idle block makes room for the next kernel's. One stays, so that this kernel ends after the earlier one.
@@ -36,7 +36,7 @@ struct DecodeMergeKernel {
     TILEWEFT_NO_UNROLL
     for (int i = 0; i < shared.count; ++i) {
       // The warps that one piece leaves idle are the first to take the other.
-      merge(params, Results(params, shared.pieces[i]), i == 0 ? warp : warps - 1 - warp, epilogue);
+      merge(params, Results(params, shared.splits[i]), i == 0 ? warp : warps - 1 - warp, epilogue);
     }
     ptx::wait_for_earlier_kernel();
     epilogue.close();
@@ -51,26 +51,26 @@ struct DecodeMergeKernel {
   /// and a tree joins those.
   TILEWEFT_DEVICE static void merge(const Params& params, const Results& results, int warp, Epilogue& epilogue) {
     const int parts = results.parts();
-    int way_bits = 0;
-    while (1 << way_bits < warp_size && depth << way_bits < parts) ++way_bits;
-    const int way_lanes = warp_size >> way_bits;
-    const int way = ptx::lane_index() / way_lanes;
-    const int way_parts = ((parts - 1) >> way_bits) + 1;
+    int group_bits = 0;
+    while (1 << group_bits < warp_size && depth << group_bits < parts) ++group_bits;
+    const int group_lanes = warp_size >> group_bits;
+    const int group = ptx::lane_index() / group_lanes;
+    const int group_parts = ((parts - 1) >> group_bits) + 1;
     const float factor = params.setting.scores.factor;
     TILEWEFT_NO_UNROLL
-    for (int first = (warp * parts + results.own_part()) * way_lanes;
-         first < params.layout.slot_rows() * Results::line_quads; first += warps * parts * way_lanes) {
-      const unsigned quad = first + ptx::lane_index() - way * way_lanes;
+    for (int first = (warp * parts + results.own_part()) * group_lanes;
+         first < params.layout.slot_rows() * Results::line_quads; first += warps * parts * group_lanes) {
+      const unsigned quad = first + ptx::lane_index() - group * group_lanes;
       const auto line = results.line(quad / Results::line_quads);
       const int column = quad % Results::line_quads * 4;
-      const int count = results.has(line) ? std::min(way_parts, parts - way * way_parts) : 0;
-      const float* const row = results.in_slot(line, way * way_parts);
+      const int count = results.has(line) ? std::min(group_parts, parts - group * group_parts) : 0;
+      const float* const row = results.in_slot(line, group * group_parts);
       const auto target =
-          way == 0 && count > 0 ? epilogue.aim(results.in_output(line, column)) : typename Epilogue::Target{};
+          group == 0 && count > 0 ? epilogue.target_of(results.in_output(line, column)) : typename Epilogue::Target{};
       ptx::wait_for_earlier_kernel();
       const Partial own = Partial::merge_rows<depth, Form.row_floats()>(count, factor, row, Form.size, column);
       ptx::sync_warp();
-      const Partial total = own.across_lanes(way_lanes, factor);
+      const Partial total = own.across_lanes(group_lanes, factor);
       epilogue.prepare();
       if (target.exists()) epilogue.write(total, target);
       ptx::sync_warp();

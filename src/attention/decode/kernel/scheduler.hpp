@@ -13,49 +13,49 @@ namespace tileweft::detail::attention {
 /// Slightly larger shares are taken if they let every item have blocks of its own, which then measure the line, or let
 /// every block have whole items. Fewer results are then merged, and the blocks that read neighbouring heads keep in
 /// step, which suits memory. Every warp works all this out for itself, from the lengths. All of it is warp-wide.
-class PieceFinder {
+class SplitFinder {
  public:
-  TILEWEFT_DEVICE explicit PieceFinder(const DecodeParams& params) : params_(params), layout_(params.layout) {
+  TILEWEFT_DEVICE explicit SplitFinder(const DecodeParams& params) : params_(params), layout_(params.layout) {
     const int blocks = layout_.blocks.value();
     own_ = read(0);
-    const int total = ptx::sum_lanes(weigh_all()) * layout_.items;
+    const int total = ptx::sum_lanes(lane_cost()) * layout_.items;
     share_ = layout_.even_share(total);
     if (const int items = sequences() * layout_.items; items > 1 && items <= blocks) {
       unit_ = layout_.largest_share(total);
-      const bool fits = ptx::sum_lanes(weigh_all()) * layout_.items <= blocks;
+      const bool fits = ptx::sum_lanes(lane_cost()) * layout_.items <= blocks;
       (fits ? share_ : unit_) = 1;
-    } else if (const int first = ptx::broadcast(weigh(own_), 0); std::int64_t{first} * items == total) {
+    } else if (const int first = ptx::broadcast(cost_of(own_), 0); std::int64_t{first} * items == total) {
       if (const int whole = layout_.whole_share(items, first); whole > 0) share_ = whole;
     }
     position_ = ptx::block_index() * share_;
     end_ = position_ + share_;
-    weight_ = weigh(own_);
-    through_ = warp::running_sum(weight_ * layout_.items);
+    cost_ = cost_of(own_);
+    through_ = warp::running_sum(cost_ * layout_.items);
   }
 
   /// Returns false if the block has no more.
-  TILEWEFT_DEVICE bool next(Piece& piece) {
+  TILEWEFT_DEVICE bool next(KvSplit& split) {
     while (position_ < end_) {
       const int lane = ptx::count_lanes(through_ <= position_);
       if (lane == warp_size) {
         if (!read_more()) return false;
         continue;
       }
-      const int weight = ptx::broadcast(weight_, lane);
+      const int cost = ptx::broadcast(cost_, lane);
       const int seen = ptx::broadcast(own_.seen, lane);
       const int length = ptx::broadcast(own_.length, lane);
-      const int passed = position_ - (ptx::broadcast(through_, lane) - weight * layout_.items);
-      const int item = static_cast<int>(static_cast<unsigned>(passed) / weight);
-      const int start = position_ - (passed - item * weight);
-      const int unit = unit_ == 1 ? 1 : static_cast<int>((DecodeForm::steps_for(seen) + weight - 1U) / weight);
+      const int passed = position_ - (ptx::broadcast(through_, lane) - cost * layout_.items);
+      const int item = static_cast<int>(static_cast<unsigned>(passed) / cost);
+      const int start = position_ - (passed - item * cost);
+      const int unit = unit_ == 1 ? 1 : static_cast<int>((DecodeForm::steps_for(seen) + cost - 1U) / cost);
       const int first = (position_ - start) * unit;
       const int steps = std::min(DecodeForm::steps_for(seen), (end_ - start) * unit) - first;
-      position_ = start + weight;
+      position_ = start + cost;
       if (steps <= 0) continue;
 
       const int heads = layout_.head_items.divide(item);
       const int first_block = block_at(start);
-      piece = {.sequence = first_sequence_ + lane,
+      split = {.sequence = first_sequence_ + lane,
                .head = heads << layout_.head_bits,
                .row = (item - heads * layout_.head_items.value()) * layout_.item_rows.value(),
                .first_key = length - seen + first * step_keys,
@@ -96,23 +96,23 @@ class PieceFinder {
     first_sequence_ += warp_size;
     if (first_sequence_ >= sequences()) return false;
     own_ = read(first_sequence_);
-    weight_ = weigh(own_);
-    through_ = ptx::broadcast(through_, warp_size - 1) + warp::running_sum(weight_ * layout_.items);
+    cost_ = cost_of(own_);
+    through_ = ptx::broadcast(through_, warp_size - 1) + warp::running_sum(cost_ * layout_.items);
     return true;
   }
 
   /// The room that an item takes on the line.
-  [[nodiscard]] TILEWEFT_DEVICE int weigh(const Keys& keys) const {
+  [[nodiscard]] TILEWEFT_DEVICE int cost_of(const Keys& keys) const {
     const int steps = DecodeForm::steps_for(keys.seen);
     const int room = unit_ == 1 ? steps + layout_.item_steps : static_cast<int>((steps + unit_ - 1U) / unit_);
     return keys.seen < 0 ? 0 : room;
   }
 
   /// For an item of each of this lane's sequences.
-  [[nodiscard]] TILEWEFT_DEVICE int weigh_all() const {
-    int total = weigh(own_);
+  [[nodiscard]] TILEWEFT_DEVICE int lane_cost() const {
+    int total = cost_of(own_);
     TILEWEFT_NO_UNROLL
-    for (int first = warp_size; first < sequences(); first += warp_size) total += weigh(read(first));
+    for (int first = warp_size; first < sequences(); first += warp_size) total += cost_of(read(first));
     return total;
   }
 
@@ -126,17 +126,17 @@ class PieceFinder {
   // The lanes hold 32 sequences.
   int first_sequence_ = 0;
   Keys own_;
-  int weight_ = 0;
+  int cost_ = 0;
   int through_ = 0;  ///< Where this lane's ends on the line.
 };
 
 /// Warp-wide.
-TILEWEFT_DEVICE void find_shared_pieces(const DecodeParams& params, SharedPieces& found) {
+TILEWEFT_DEVICE void find_shared_splits(const DecodeParams& params, SharedSplits& found) {
   int count = 0;
-  Piece piece{};
+  KvSplit split{};
   TILEWEFT_NO_UNROLL
-  for (PieceFinder finder(params); finder.next(piece); finder.skip_to_last()) {
-    if (ptx::lane_index() == 0 && piece.blocks > 1) found.pieces[count++] = piece;
+  for (SplitFinder finder(params); finder.next(split); finder.skip_to_last()) {
+    if (ptx::lane_index() == 0 && split.blocks > 1) found.splits[count++] = split;
     ptx::sync_warp();
   }
   if (ptx::lane_index() == 0) found.count = count;

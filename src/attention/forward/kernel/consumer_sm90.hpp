@@ -34,8 +34,8 @@ class AttentionConsumer {
     ptx::wgmma_wait<0>();
     take_scores(true);
     release(shared_.key_pipeline, key_);
-    move_base_and_weigh();
-    round_weights();
+    update_max_and_exponentiate();
+    round_probabilities();
 
     bool has_output = false;
     while (true) {
@@ -49,10 +49,10 @@ class AttentionConsumer {
       has_output = !is_new_tile;
       if (is_new_tile) {
         release(shared_.key_pipeline, key_);
-      } else if (try_to_weigh()) {
+      } else if (try_to_exponentiate()) {
         continue;
       }
-      weigh_slowly(is_new_tile);
+      softmax_slow_path(is_new_tile);
     }
 
     multiply_values(has_output);
@@ -111,8 +111,8 @@ class AttentionConsumer {
     ptx::wgmma_fence();
     TILEWEFT_UNROLL
     for (int slice = 0; slice < Form.keys / 16; ++slice) {
-      ptx::wgmma<Form.vo, Type, Major::mn>(output_.values, weights_[slice], shared_.values[value_.stage].rows(slice),
-                                           accumulate || slice > 0);
+      ptx::wgmma<Form.vo, Type, Major::mn>(output_.values, probabilities_[slice],
+                                           shared_.values[value_.stage].rows(slice), accumulate || slice > 0);
     }
     ptx::wgmma_commit();
   }
@@ -136,12 +136,12 @@ class AttentionConsumer {
   }
 
   /// Releases the keys and the values, and returns whether the weights that it leaves are right.
-  TILEWEFT_DEVICE bool try_to_weigh() {
-    const auto pin_weights = [&] {
+  TILEWEFT_DEVICE bool try_to_exponentiate() {
+    const auto pin_probabilities = [&] {
       TILEWEFT_UNROLL
-      for (int slice = 0; slice < Form.keys / 16; ++slice) ptx::pin(weights_[slice]);
+      for (int slice = 0; slice < Form.keys / 16; ++slice) ptx::pin(probabilities_[slice]);
     };
-    const auto claim_weights = [&](float sum) {
+    const auto claim_probabilities = [&](float sum) {
       // ptxas would wait for the values before the first exponential, and lose 7%. It does keep that wait after an
       // arrival, so this one is made to depend on the sum.
       const bool never = sum < 0;
@@ -149,32 +149,33 @@ class AttentionConsumer {
       ptx::sync_warp();
       key_.advance();
       await_output();
-      pin_weights();
+      pin_probabilities();
     };
-    const bool holds = softmax_.try_to_weigh<Type>(scores_, params_.setting.scores.factor, weights_, claim_weights);
-    pin_weights();
+    const bool holds =
+        softmax_.try_to_exponentiate<Type>(scores_, params_.setting.scores.factor, probabilities_, claim_probabilities);
+    pin_probabilities();
     return holds;
   }
 
   /// Returns what the output is to be multiplied by.
-  TILEWEFT_DEVICE RowPair move_base_and_weigh() {
-    RowPair correction{};
-    softmax_.weigh(scores_, params_.setting.scores.factor, true, correction);
-    return correction;
+  TILEWEFT_DEVICE RowPair update_max_and_exponentiate() {
+    RowPair rescale{};
+    softmax_.exponentiate(scores_, params_.setting.scores.factor, true, rescale);
+    return rescale;
   }
 
   /// For the first block of a new tile, which also ends the last tile, or else after a try that has failed.
-  TILEWEFT_DEVICE void weigh_slowly(bool is_new_tile) {
+  TILEWEFT_DEVICE void softmax_slow_path(bool is_new_tile) {
     const RowTotals totals = softmax_.totals();
     if (is_new_tile) softmax_ = {};
-    const RowPair correction = move_base_and_weigh();
+    const RowPair rescale = update_max_and_exponentiate();
     ptx::wgmma_wait<0>();
     ptx::pin(output_.values);
     if (is_new_tile) release(shared_.value_pipeline, value_);
-    round_weights();
+    round_probabilities();
     if (is_new_tile) return end_tile(totals);
     TILEWEFT_UNROLL
-    for (int i = 0; i < Form.vo / 2; ++i) output_.values[i] *= correction[row_of(i)];
+    for (int i = 0; i < Form.vo / 2; ++i) output_.values[i] *= rescale[row_of(i)];
   }
 
   TILEWEFT_DEVICE void await_output() {
@@ -183,13 +184,13 @@ class AttentionConsumer {
     release(shared_.value_pipeline, value_);
   }
 
-  TILEWEFT_DEVICE void round_weights() {
+  TILEWEFT_DEVICE void round_probabilities() {
     TILEWEFT_UNROLL
     for (int slice = 0; slice < Form.keys / 16; ++slice) {
       TILEWEFT_UNROLL
       for (int i = 0; i < 4; ++i)
-        weights_[slice][i] = ptx::pack<Type>(scores_[8 * slice + 2 * i], scores_[8 * slice + 2 * i + 1]);
-      ptx::pin(weights_[slice]);
+        probabilities_[slice][i] = ptx::pack<Type>(scores_[8 * slice + 2 * i], scores_[8 * slice + 2 * i + 1]);
+      ptx::pin(probabilities_[slice]);
     }
   }
 
@@ -210,11 +211,11 @@ class AttentionConsumer {
   int block_key_ = 0;  ///< The next block's first, counted as `Work` counts.
   int first_key_ = 0;  ///< That this warp's first row sees.
   int end_key_ = 0;
-  Softmax softmax_;
+  OnlineSoftmax softmax_;
 
   // Each is written before it is read.
   std::array<float, Form.keys / 2> scores_;
-  std::array<Fragment, Form.keys / 16> weights_;
+  std::array<Fragment, Form.keys / 16> probabilities_;
   Accumulator<Form.vo> output_;
 };
 

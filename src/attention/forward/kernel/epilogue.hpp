@@ -49,7 +49,7 @@ class AttentionEpilogue {
       float sum = totals.row_sum(half);
       if (!work.is_valid) sum = not_a_number;
       sees_any[half] = sum != 0;
-      const RowEnd end = end_row(setting_, work.head, totals.base[half], sum);
+      const RowEnd end = end_row(setting_, work.head, totals.running_max[half], sum);
       factor[half] = end.factor;
       const int own_row = row + ptx::lane_index() / 4 + 8 * half;
       if (setting_.lse.data != nullptr && own_row >= 0 && ptx::lane_index() % 4 == 0) {
@@ -66,22 +66,22 @@ class AttentionEpilogue {
   /// One row of each four lanes, whose pairs are 4 apart in `sums`. Those lanes store 32 bytes at a time, since L2
   /// would have to merge anything less.
   template <DType Type>
-  TILEWEFT_DEVICE static void store_sectors(const float* sums, std::byte* to, int columns) {
+  TILEWEFT_DEVICE static void store_sectors(const float* values, std::byte* to, int columns) {
     const int lane = ptx::lane_index() % 4;
     if constexpr (Type == DType::f32) {
       TILEWEFT_UNROLL
       for (int column = 0; column < Form.vo; column += 8) {
         if (column + 2 * lane < columns)
-          Packed<Type, 2>::store(to + sizeof(float) * (column + 2 * lane), &sums[column / 2]);
+          Packed<Type, 2>::store(to + sizeof(float) * (column + 2 * lane), &values[column / 2]);
       }
     } else {
       const bool is_odd = lane % 2 == 1;
       const int first = (is_odd ? 8 : 0) + lane / 2 * 4;
       auto* quads = reinterpret_cast<Packed<Type, 4>*>(to) + first / 4;
       TILEWEFT_UNROLL
-      for (int column = 0; column < Form.vo; column += 16, sums += 8) {
-        const std::uint32_t left = ptx::pack<Packed<Type, 4>::half>(sums[0], sums[1]);
-        const std::uint32_t right = ptx::pack<Packed<Type, 4>::half>(sums[4], sums[5]);
+      for (int column = 0; column < Form.vo; column += 16, values += 8) {
+        const std::uint32_t left = ptx::pack<Packed<Type, 4>::half>(values[0], values[1]);
+        const std::uint32_t right = ptx::pack<Packed<Type, 4>::half>(values[4], values[5]);
         const std::uint32_t other = ptx::exchange(is_odd ? left : right, 1);
         if (column + first < columns) quads[column / 4] = {{is_odd ? other : left, is_odd ? right : other}};
       }
@@ -89,15 +89,15 @@ class AttentionEpilogue {
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE void store_elements(const float* sums, std::byte* to) const {
+  TILEWEFT_DEVICE void store_elements(const float* values, std::byte* to) const {
     const int first = ptx::lane_index() % 4 * 2;
     const int columns = static_cast<int>(setting_.o.first.columns) - first;
     const std::int64_t step = setting_.o.first.column_stride * size_of(Type);
     to += first * step;
     TILEWEFT_UNROLL
     for (int column = 0; column < Form.vo; column += 8, to += 8 * step) {
-      if (column < columns) Packed<Type, 1>::store(to, &sums[column / 2]);
-      if (column + 1 < columns) Packed<Type, 1>::store(to + step, &sums[column / 2 + 1]);
+      if (column < columns) Packed<Type, 1>::store(to, &values[column / 2]);
+      if (column + 1 < columns) Packed<Type, 1>::store(to + step, &values[column / 2 + 1]);
     }
   }
 

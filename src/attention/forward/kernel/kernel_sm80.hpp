@@ -87,7 +87,7 @@ class PortableAttentionKernel {
       if (key + Form.keys < work_.keys) load_block(shared_.keys, params_.k, params_.cache.k, key + Form.keys);
       TILEWEFT_UNROLL
       for (int accumulator = 0; accumulator < accumulators; ++accumulator)
-        weigh(scores[accumulator], accumulator, key, is_first);
+        softmax_step(scores[accumulator], accumulator, key, is_first);
       multiply_values(scores);
     }
     TILEWEFT_UNROLL
@@ -170,24 +170,24 @@ class PortableAttentionKernel {
     return scores;
   }
 
-  TILEWEFT_DEVICE void weigh(Scores& scores, int accumulator, int key, bool is_first) {
+  TILEWEFT_DEVICE void softmax_step(Scores& scores, int accumulator, int key, bool is_first) {
     const int row = own_row() + accumulator * AttentionForm::group_rows;
     prepare_scores(scores, params_.setting.scores);
     mask_scores(scores, -key, work_.first_key + row - key, work_.end_key + row - key);
-    RowPair correction{};
-    if (!softmax_[accumulator].weigh(scores, params_.setting.scores.factor, is_first, correction)) return;
+    RowPair rescale{};
+    if (!softmax_[accumulator].exponentiate(scores, params_.setting.scores.factor, is_first, rescale)) return;
     TILEWEFT_UNROLL
-    for (int i = 0; i < Form.vo / 2; ++i) output_[accumulator].values[i] *= correction[row_of(i)];
+    for (int i = 0; i < Form.vo / 2; ++i) output_[accumulator].values[i] *= rescale[row_of(i)];
   }
 
-  TILEWEFT_DEVICE void multiply_values(const std::array<Scores, accumulators>& weights) {
+  TILEWEFT_DEVICE void multiply_values(const std::array<Scores, accumulators>& probabilities) {
     const unsigned lane = ptx::lane_index() & (warp_size - 1);
     TILEWEFT_UNROLL
     for (int key = 0; key < Form.keys; key += 16) {
       std::array<Fragment, accumulators> rounded{};
       TILEWEFT_UNROLL
       for (int accumulator = 0; accumulator < accumulators; ++accumulator)
-        rounded[accumulator] = as_fragment<Type>(&weights[accumulator][key / 2]);
+        rounded[accumulator] = as_fragment<Type>(&probabilities[accumulator][key / 2]);
       TILEWEFT_UNROLL
       for (int slice = 0; slice < Form.vo / 16; ++slice) {
         const Fragment values = ptx::load_turned_matrices(shared_.values.vector(key, slice, {lane % 16, lane / 16}));
@@ -201,7 +201,7 @@ class PortableAttentionKernel {
   const Params& params_;
   Shared& shared_;
   const Work& work_;
-  std::array<Softmax, accumulators> softmax_{};
+  std::array<OnlineSoftmax, accumulators> softmax_{};
   std::array<Accumulator<Form.vo>, accumulators> output_{};
 };
 

@@ -34,8 +34,8 @@ struct Work {
 /// How far the search for a block's tiles has come.
 struct WorkSearch {
   int passed_sequences = 0;
-  int passed_tiles = 0;     ///< Of one head, in those.
-  int sound_sequence = -1;  ///< The last that was found to have its pages.
+  int passed_tiles = 0;       ///< Of one head, in those.
+  int checked_sequence = -1;  ///< The last that was found to have its pages.
 };
 
 /// Hands a block its tiles. The first is the block's own number; later ones are drawn from a counter, so SMs that had
@@ -115,10 +115,10 @@ class WorkFinder {
   TILEWEFT_DEVICE Span keys_of(int sequence, int queries) {
     if constexpr (Form.reads_cache) {
       const Span keys = params_.cache.span(sequence);
-      if (sequence == search_.sound_sequence) return keys;
+      if (sequence == search_.checked_sequence) return keys;
       if (!has_pages(params_.cache, sequence, setting_.band.visible(0, queries - 1, queries, keys)))
         return {0, 0, false};
-      search_.sound_sequence = sequence;
+      search_.checked_sequence = sequence;
       return keys;
     } else {
       return setting_.keys.span(sequence);

@@ -16,7 +16,7 @@ struct Shares {
   struct Share {
     int first_block;
     int blocks;
-    bool sums_up;  ///< Only if the form polls.
+    bool reduces;  ///< Only if the form polls.
   };
 
   std::array<Share, 2> shares;
@@ -38,7 +38,7 @@ struct Shares {
 template <W4Form Form>
 class Combiner {
  public:
-  using Sums = WarpAccumulator<Form.tokens>;
+  using TileAccumulator = WarpAccumulator<Form.tokens>;
 
   /// For a spare warp, at the start.
   TILEWEFT_DEVICE static void prepare(const W4Params& params, Shares& shared) {
@@ -54,7 +54,8 @@ class Combiner {
       TILEWEFT_NO_UNROLL
       for (int tile = first; tile <= last; ++tile) {
         Vector* piece = params.partials + (block + tile) * piece_vectors;
-        for (int i = ptx::lane_index(); i < used; i += warp_size) ptx::post(piece[i], {{blank, blank, blank, blank}});
+        for (int i = ptx::lane_index(); i < used; i += warp_size)
+          ptx::post(piece[i], {{sentinel, sentinel, sentinel, sentinel}});
       }
       ptx::sync_warp();
     }
@@ -73,19 +74,19 @@ class Combiner {
 
   /// Takes the sums of a piece, and calls `finished(tile)` whenever it has left in `sums` those of a whole tile.
   template <class Finished>
-  TILEWEFT_DEVICE void take(Sums& sums, int tile, const Finished& finished) const {
+  TILEWEFT_DEVICE void take(TileAccumulator& accumulator, int tile, const Finished& finished) const {
     const bool is_shared = tile < params_.work.shared_tiles;
-    const Duties duties = is_shared ? hand_in(sums, tile) : Duties{.own = true, .kept = true};
+    const Duties duties = is_shared ? submit(accumulator, tile) : Duties{.own = true, .kept = true};
     TILEWEFT_NO_UNROLL
     for (int back = duties.own ? 0 : 1; back < (duties.earlier ? 2 : 1); ++back) {
-      if (is_shared) add_up(sums, tile - back, duties.kept && back == 0);
+      if (is_shared) reduce(accumulator, tile - back, duties.kept && back == 0);
       finished(tile - back);
     }
   }
 
  private:
   /// A NaN that is never posted as a sum.
-  static constexpr std::uint32_t blank = ~0U;
+  static constexpr std::uint32_t sentinel = ~0U;
   static constexpr bool polls = Form.polls();
   static constexpr int octets = Form.tokens / 8;
   /// A piece is [tokens / 2][slabs][8] vectors, each of two tokens and two outputs.
@@ -112,7 +113,7 @@ class Combiner {
   /// longer.
   [[nodiscard]] TILEWEFT_DEVICE Shares::Share share_of(int tile) const {
     const Shares::Share share = shared_.shares[tile - params_.work.first_tile_of(position().block)];
-    return {ptx::broadcast(share.first_block, 0), ptx::broadcast(share.blocks, 0), ptx::all_lanes(share.sums_up)};
+    return {ptx::broadcast(share.first_block, 0), ptx::broadcast(share.blocks, 0), ptx::all_lanes(share.reduces)};
   }
 
   /// This lane's first vector in a block's piece.
@@ -128,18 +129,18 @@ class Combiner {
     return polls ? ceil_div(static_cast<int>(params_.output.matrix.rows) - ptx::lane_index() % 4 * 2, 8) : octets;
   }
 
-  TILEWEFT_DEVICE void post(const Sums& sums, int tile) const {
+  TILEWEFT_DEVICE void store_partial(const TileAccumulator& accumulator, int tile) const {
     Vector* to = place(tile, position().block);
     TILEWEFT_UNROLL
     for (int i = 0; i < octets; ++i) {
       const auto word = [&](int j) {
-        return std::min(std::bit_cast<std::uint32_t>(sums[4 * i + j]), polls ? blank - 1 : blank);
+        return std::min(std::bit_cast<std::uint32_t>(accumulator[4 * i + j]), polls ? sentinel - 1 : sentinel);
       };
       if (i < own_octets()) ptx::post(to[i * octet_vectors], {{word(0), word(1), word(2), word(3)}});
     }
   }
 
-  [[nodiscard]] TILEWEFT_DEVICE Duties hand_in(const Sums& sums, int tile) const {
+  [[nodiscard]] TILEWEFT_DEVICE Duties submit(const TileAccumulator& accumulator, int tile) const {
     if constexpr (Form.tier > Tier::sm70) ptx::wait(shared_.ready, 0);
     ptx::sync_warp();
     const Shares::Share share = share_of(tile);
@@ -148,22 +149,22 @@ class Combiner {
     if constexpr (polls) {
       // A warp waits only once it has nothing more to post, so waits cannot form a chain.
       const bool is_last_piece = tile == params_.work.last_tile_of(position().block);
-      const bool own = is_last_piece && share.sums_up;
-      if (!own || !may_keep) post(sums, tile);
+      const bool own = is_last_piece && share.reduces;
+      if (!own || !may_keep) store_partial(accumulator, tile);
       return {own, may_keep,
-              is_last_piece && tile > params_.work.first_tile_of(position().block) && share_of(tile - 1).sums_up};
+              is_last_piece && tile > params_.work.first_tile_of(position().block) && share_of(tile - 1).reduces};
     } else {
-      post(sums, tile);
+      store_partial(accumulator, tile);
       ptx::sync_warp();
       const int warp_tile =
           (position().side * params_.work.shared_tiles + tile) * quant::WeightTile::warp_tiles + warp_;
-      const bool sums_up = ptx::lane_index() == 0 && is_last(params_.counters[warp_tile], share.blocks);
+      const bool reduces = ptx::lane_index() == 0 && is_last(params_.counters[warp_tile], share.blocks);
       ptx::sync_warp();
-      return {ptx::count_lanes(sums_up) > 0, may_keep};
+      return {ptx::count_lanes(reduces) > 0, may_keep};
     }
   }
 
-  TILEWEFT_DEVICE void add_up(Sums& sums, int tile, bool kept) const {
+  TILEWEFT_DEVICE void reduce(TileAccumulator& accumulator, int tile, bool kept) const {
     // As many loads are in flight together as registers allow.
     constexpr int together = octets > 8 ? octets / ceil_div(octets, 16) : 8;
     constexpr int run = std::min(octets, together);
@@ -173,7 +174,7 @@ class Combiner {
     const int count = share.blocks;
     const int own = position().block - first;
     const Vector* start = place(tile, first);
-    if (!kept) sums = {};
+    if (!kept) accumulator = {};
     TILEWEFT_NO_UNROLL
     for (int next = kept ? 1 : 0; next < count; next += terms) {
       TILEWEFT_UNROLL
@@ -186,7 +187,7 @@ class Combiner {
         });
         TILEWEFT_UNROLL
         for (int j = 0; j < 4 * together; ++j) {
-          sums[4 * begin + j % (4 * run)] += std::bit_cast<float>(vectors[j / 4].words[j % 4]);
+          accumulator[4 * begin + j % (4 * run)] += std::bit_cast<float>(vectors[j / 4].words[j % 4]);
         }
       }
     }
@@ -205,7 +206,7 @@ class Combiner {
       }
       TILEWEFT_UNROLL
       for (int j = 0; j < 4 * Count; ++j) highest = std::max(highest, vectors[j / 4].words[j % 4]);
-      if (!polls || ptx::all_lanes(highest != blank)) return vectors;
+      if (!polls || ptx::all_lanes(highest != sentinel)) return vectors;
       ptx::before_peeking_again();
     }
   }

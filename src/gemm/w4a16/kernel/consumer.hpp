@@ -41,17 +41,17 @@ TILEWEFT_DEVICE void consume_pieces(const W4Params& params, Shares& shares, int 
   const Combiner<Form> combiner(params, shares, warp);
   ptx::wait_for_earlier_kernel();
   for (const Piece piece : BlockPosition<Form>::pieces(params.work)) {
-    WarpAccumulator<Form.tokens> sums{};
+    WarpAccumulator<Form.tokens> accumulator{};
     if (piece.begin < piece.end) {
       with_layout(params.weight.weight_tile,
-                  [&]<int Runs, bool Zeros>() { multiply.template operator()<Runs, Zeros>(sums, piece); });
+                  [&]<int Runs, bool Zeros>() { multiply.template operator()<Runs, Zeros>(accumulator, piece); });
     }
-    combiner.take(sums, piece.tile, [&](int tile) {
+    combiner.take(accumulator, piece.tile, [&](int tile) {
       const ClusterTile cluster_tile = BlockPosition<Form>::cluster_tile(params.work, tile);
       W4Epilogue<Form.tokens>(
           params.output, cluster_tile.batch, cluster_tile.row * Form.tokens,
           cluster_tile.column * quant::WeightTile::outputs + warp * quant::WeightTile::warp_tile_outputs)
-          .write(sums, params.alpha * weight_unit(Type));
+          .write(accumulator, params.alpha * weight_unit(Type));
       ptx::sync_warp();
     });
   }

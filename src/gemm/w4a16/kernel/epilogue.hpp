@@ -23,33 +23,34 @@ class W4Epilogue {
         tokens_(static_cast<int>(output.matrix.rows) - token_),
         columns_(static_cast<int>(output.matrix.columns) - column_) {}
 
-  TILEWEFT_DEVICE void write(WarpAccumulator<Tokens>& sums, float alpha) const {
+  TILEWEFT_DEVICE void write(WarpAccumulator<Tokens>& accumulator, float alpha) const {
     if (tokens_ <= 0 || columns_ <= 0) return;
     TILEWEFT_UNROLL
-    for (int i = 0; i < Tokens / 2; ++i) sums[i] *= alpha;
+    for (int i = 0; i < Tokens / 2; ++i) accumulator[i] *= alpha;
     TILEWEFT_NO_UNROLL
     for (int term = 0; term < output_.addend_count; ++term) {
       const Addend& addend = output_.addends[term];
-      with_type(addend.matrix.dtype, [&]<DType Type>() { add<Type>(sums, addend); });
+      with_type(addend.matrix.dtype, [&]<DType Type>() { add<Type>(accumulator, addend); });
     }
-    with_type(output_.matrix.dtype, [&]<DType Type>() { store<Type>(sums); });
+    with_type(output_.matrix.dtype, [&]<DType Type>() { store<Type>(accumulator); });
   }
 
  private:
   /// Calls `action(address, first sum, second sum)` for each of this lane's tokens.
   template <class Action>
-  TILEWEFT_DEVICE void for_each_token(WarpAccumulator<Tokens>& sums, const Matrix& matrix, const Action& action) const {
+  TILEWEFT_DEVICE void for_each_token(WarpAccumulator<Tokens>& accumulator, const Matrix& matrix,
+                                      const Action& action) const {
     std::byte* at = matrix.at(batch_, token_, column_);
     const std::int64_t row_bytes = matrix.row_stride * size_of(matrix.dtype);
     TILEWEFT_UNROLL
     for (int token = 0; token < Tokens; token += 8, at += 8 * row_bytes) {
-      if (token < tokens_) action(at, sums[token / 2], sums[token / 2 + 2]);
-      if (token + 1 < tokens_) action(at + row_bytes, sums[token / 2 + 1], sums[token / 2 + 3]);
+      if (token < tokens_) action(at, accumulator[token / 2], accumulator[token / 2 + 2]);
+      if (token + 1 < tokens_) action(at + row_bytes, accumulator[token / 2 + 1], accumulator[token / 2 + 3]);
     }
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE void add(WarpAccumulator<Tokens>& sums, const Addend& addend) const {
+  TILEWEFT_DEVICE void add(WarpAccumulator<Tokens>& accumulator, const Addend& addend) const {
     // An output past the edge repeats the last one. It is never stored.
     const std::int64_t next = columns_ > 1 ? addend.matrix.column_stride * size_of(Type) : 0;
     const auto load = [](const std::byte* at) { return Packed<Type, 1>::load(at)[0]; };
@@ -57,24 +58,24 @@ class W4Epilogue {
       const std::byte* at = addend.matrix.at(batch_, 0, column_);
       const std::array bias{load(at), load(at + next)};
       TILEWEFT_UNROLL
-      for (int i = 0; i < Tokens / 2; ++i) sums[i] += addend.scale * bias[i / 2 % 2];
+      for (int i = 0; i < Tokens / 2; ++i) accumulator[i] += addend.scale * bias[i / 2 % 2];
       return;
     }
-    for_each_token(sums, addend.matrix, [&](const std::byte* at, float& first, float& second) {
+    for_each_token(accumulator, addend.matrix, [&](const std::byte* at, float& first, float& second) {
       first += addend.scale * load(at);
       second += addend.scale * load(at + next);
     });
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE void store(WarpAccumulator<Tokens>& sums) const {
+  TILEWEFT_DEVICE void store(WarpAccumulator<Tokens>& accumulator) const {
     const Matrix& matrix = output_.matrix;
     if (output_.aligned && columns_ > 1) {
-      return for_each_token(sums, matrix, [](std::byte* at, float first, float second) {
+      return for_each_token(accumulator, matrix, [](std::byte* at, float first, float second) {
         Packed<Type, 2>::store(at, std::array{first, second}.data());
       });
     }
-    for_each_token(sums, matrix, [&](std::byte* at, float first, float second) {
+    for_each_token(accumulator, matrix, [&](std::byte* at, float first, float second) {
       Packed<Type, 1>::store(at, &first);
       if (columns_ > 1) Packed<Type, 1>::store(at + matrix.column_stride * size_of(Type), &second);
     });

@@ -47,10 +47,10 @@ struct W4Kernel {
       ptx::sync_warp();
       ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
       Cursor cursor;
-      consume_pieces<form, Type>(params, shared.shares, warp,
-                                 [&]<int Runs, bool Zeros>(auto& sums, const Piece& piece) {
-                                   multiply<Runs, Zeros>(sums, params, shared, cursor, piece.end - piece.begin, warp);
-                                 });
+      consume_pieces<form, Type>(
+          params, shared.shares, warp, [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
+            multiply<Runs, Zeros>(accumulator, params, shared, cursor, piece.end - piece.begin, warp);
+          });
     } else {
       ptx::shrink_registers<blocks_per_sm == 1 ? 40 : 32>();
       if (warp == consumers && ptx::elect_one()) load_weight_tiles(params, shared);
@@ -125,7 +125,7 @@ struct W4Kernel {
   /// the time that a warp takes over a step, which is shortest with one batch. Nothing is in flight when the loop
   /// turns, or ptxas would set registers aside for it through the whole kernel, once for every layout.
   template <int Runs, bool Zeros>
-  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Tokens>& sums, const Params& params, Shared& shared,
+  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Tokens>& accumulator, const Params& params, Shared& shared,
                                        Cursor& cursor, int steps, int warp) {
     constexpr int batches = Tokens > 64 ? 2 : 1;
     constexpr int batch_slices = quant::WeightTile::slices / batches;
@@ -147,14 +147,14 @@ struct W4Kernel {
       ptx::wgmma_fence();
       TILEWEFT_UNROLL
       for (int slice = batch * batch_slices; slice < (batch + 1) * batch_slices; ++slice)
-        ptx::wgmma<Tokens, Type, Major::k>(sums, fragments[slice],
+        ptx::wgmma<Tokens, Type, Major::k>(accumulator, fragments[slice],
                                            x.descriptor(0, slice / 4 * int{sizeof x} + slice % 4 * 32, 0), true);
       ptx::wgmma_commit();
     };
 
     read_stage();
     make(0);
-    ptx::pin(sums);
+    ptx::pin(accumulator);
     TILEWEFT_NO_UNROLL
     for (int left = steps; left > 0; --left) {
       const int stage = cursor.stage;
@@ -171,7 +171,7 @@ struct W4Kernel {
       release(params, shared.pipeline.empty[stage]);
       if constexpr (batches == 1) make(0);
     }
-    ptx::pin(sums);
+    ptx::pin(accumulator);
   }
 };
 

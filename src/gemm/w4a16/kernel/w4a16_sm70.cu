@@ -32,8 +32,8 @@ struct VoltaW4Kernel {
     if (warp == 0) Combiner<Form>::prepare(params, shared.shares);
     ptx::sync_block();
     consume_pieces<Form, Half::f16>(params, shared.shares, warp,
-                                    [&]<int Runs, bool Zeros>(auto& sums, const Piece& piece) {
-                                      multiply<Runs, Zeros>(sums, params, shared, piece, warp);
+                                    [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
+                                      multiply<Runs, Zeros>(accumulator, params, shared, piece, warp);
                                     });
   }
 
@@ -45,25 +45,25 @@ struct VoltaW4Kernel {
   /// A thread's share of a step of x.
   using Held = std::array<Vector, ceil_div(Form.tokens, token_step)>;
   /// Of each octet of tokens, those of the first of a lane's outputs, and those of the second.
-  using QuarterSums = std::array<std::array<float, 8>, 2 * octets>;
+  using QuarterAccumulators = std::array<std::array<float, 8>, 2 * octets>;
 
   TILEWEFT_DEVICE static int quarter() { return ptx::lane_index() / 4 % 4; }
   /// Among the eight lanes of its quarter.
   TILEWEFT_DEVICE static int place() { return ptx::lane_index() % 4 + ptx::lane_index() / 16 * 4; }
 
   template <int Runs, bool Zeros>
-  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Form.tokens>& sums, const Params& params, Shared& shared,
+  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Form.tokens>& accumulator, const Params& params, Shared& shared,
                                        const Piece& piece, int warp) {
     PieceStart<Form> at(params, piece);
     WeightReader<Half::f16, Runs, Zeros> next(params.weight.weight_tile, warp, 4 * place() + quarter());
     next.read(at.weight_tile);
     Held held = fetch(params.x, at.x);
-    QuarterSums quarters{};
+    QuarterAccumulators quarters{};
     ptx::sync_block();  // Other warps may still be in the last piece.
     TILEWEFT_NO_UNROLL
     for (int left = piece.end - piece.begin; left > 0; --left) {
       Step& x = shared.x[left % 2];
-      hand_over(held, x);
+      store_x(held, x);
       auto reader = next;
       ptx::sync_block();
       if (left > 1) {
@@ -77,7 +77,7 @@ struct VoltaW4Kernel {
         add_product(quarters, reader.fragment(slice), x, slice);
     }
     TILEWEFT_UNROLL
-    for (int i = 0; i < 2 * octets; ++i) add_quarters(quarters[i], &sums[2 * i]);
+    for (int i = 0; i < 2 * octets; ++i) add_quarters(quarters[i], &accumulator[2 * i]);
   }
 
   TILEWEFT_DEVICE static Held fetch(const TensorMap& map, Coordinates at) {
@@ -106,7 +106,7 @@ struct VoltaW4Kernel {
     return std::bit_cast<Vector>(halves);
   }
 
-  TILEWEFT_DEVICE static void hand_over(const Held& held, Step& x) {
+  TILEWEFT_DEVICE static void store_x(const Held& held, Step& x) {
     const int vector = ptx::thread_index() % token_vectors;
     TILEWEFT_UNROLL
     for (int i = 0; i < int{std::tuple_size_v<Held>}; ++i) {
@@ -115,19 +115,20 @@ struct VoltaW4Kernel {
     }
   }
 
-  TILEWEFT_DEVICE static void add_product(QuarterSums& sums, const Fragment& weights, const Step& x, int slice) {
+  TILEWEFT_DEVICE static void add_product(QuarterAccumulators& accumulator, const Fragment& weights, const Step& x,
+                                          int slice) {
     TILEWEFT_UNROLL
     for (int octet = 0; octet < octets; ++octet) {
       const auto& line = (&x.lines[place()])[slice / 4 * Form.tokens + 8 * octet];
       const auto pair = [&](int half) { return line[(slice % 4 * 2 + half) ^ place()].words[quarter()]; };
       const std::array tokens{pair(0), pair(1)};
-      ptx::mma_in_quarters(sums[2 * octet].data(), {weights[0], weights[2]}, tokens);
-      ptx::mma_in_quarters(sums[2 * octet + 1].data(), {weights[1], weights[3]}, tokens);
+      ptx::mma_in_quarters(accumulator[2 * octet].data(), {weights[0], weights[2]}, tokens);
+      ptx::mma_in_quarters(accumulator[2 * octet + 1].data(), {weights[1], weights[3]}, tokens);
     }
   }
 
   /// Leaves in `pair` this lane's two of the 8 x 8 totals, as `mma` would.
-  TILEWEFT_DEVICE static void add_quarters(const std::array<float, 8>& sums, float* pair) {
+  TILEWEFT_DEVICE static void add_quarters(const std::array<float, 8>& accumulator, float* pair) {
     // Of two sums, a lane adds up the one that its bit picks, and gives away the other.
     const auto fold = [](float first, float second, int bit) {
       const bool keeps_second = (ptx::lane_index() & bit) != 0;
@@ -138,7 +139,8 @@ struct VoltaW4Kernel {
     const int holder = (row & 1) + (column & 2) + (row & 2) * 2 + (column & 4) * 2 + (row & 4) * 4;
     TILEWEFT_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const float total = fold(fold(sums[i], sums[i + 4], 8), fold(sums[i + 2], sums[i + 6], 8), 4);
+      const float total =
+          fold(fold(accumulator[i], accumulator[i + 4], 8), fold(accumulator[i + 2], accumulator[i + 6], 8), 4);
       pair[i] = std::bit_cast<float>(ptx::broadcast(std::bit_cast<int>(total), holder));
     }
   }

@@ -34,10 +34,10 @@ struct PortableW4Kernel {
 
     if (warp < consumers) {
       Cursor cursor;
-      consume_pieces<Form, Type>(params, shared.shares, warp,
-                                 [&]<int Runs, bool Zeros>(auto& sums, const Piece& piece) {
-                                   multiply<Runs, Zeros>(sums, params, shared, cursor, piece.end - piece.begin, warp);
-                                 });
+      consume_pieces<Form, Type>(
+          params, shared.shares, warp, [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
+            multiply<Runs, Zeros>(accumulator, params, shared, cursor, piece.end - piece.begin, warp);
+          });
     } else if (warp < consumers + x_loaders) {
       load_x(params, shared);
     } else if (warp == consumers + x_loaders) {
@@ -84,7 +84,7 @@ struct PortableW4Kernel {
   }
 
   template <int Runs, bool Zeros>
-  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Form.tokens>& sums, const Params& params, Shared& shared,
+  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Form.tokens>& accumulator, const Params& params, Shared& shared,
                                        Cursor& cursor, int steps, int warp) {
     WeightReader<Type, Runs, Zeros> reader(params.weight.weight_tile, warp);
     TILEWEFT_NO_UNROLL
@@ -98,7 +98,8 @@ struct PortableW4Kernel {
         const Fragment weights = reader.fragment(slice);
         TILEWEFT_UNROLL
         for (int token = 0; token < Form.tokens; token += 16)
-          mma_wide<Type>(&sums[token / 2], weights, load_fragment<Factor::second>(x[slice / 4], 0, token, slice % 4));
+          mma_wide<Type>(&accumulator[token / 2], weights,
+                         load_fragment<Factor::second>(x[slice / 4], 0, token, slice % 4));
       }
       if (ptx::elect_one()) ptx::arrive(shared.pipeline.empty[cursor.stage]);
     }

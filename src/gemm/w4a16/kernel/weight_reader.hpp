@@ -14,7 +14,7 @@ class WeightReader {
   /// scales' type from the parameters.
   TILEWEFT_DEVICE WeightReader(const quant::WeightTile& weight_tile, int warp_tile, int lane = ptx::lane_index())
       : words_at_(quant::WeightTile::word_offset(warp_tile, lane, 0)),
-        groups_at_(weight_tile.scale_offset(weight_tile.first_slot_of_lane(lane),
+        groups_at_(weight_tile.scale_offset(weight_tile.first_scale_group_of_lane(lane),
                                             warp_tile * quant::WeightTile::warp_tile_outputs + lane / 4 * 2)),
         converts_(ptx::broadcast(weight_tile.scale_type != Type ? 1 : 0, 0) != 0) {}
 
