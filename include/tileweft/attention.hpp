@@ -9,13 +9,13 @@
 
 namespace tileweft {
 
-/// Which key stands at a query's own position, when there are not as many keys as queries.
+/// How queries line up with keys for the causal mask and the window, when their numbers differ.
 enum class Anchor : std::uint8_t {
   bottom_right,  ///< The last query is at the last key, as when the keys include a cache.
   top_left,      ///< The first query is at the first key, as in PyTorch.
 };
 
-/// How many keys a query sees on each side of its own position, which it also sees. -1 is all of them.
+/// How many keys a query sees on each side of its own position, which it also sees. -1 means no limit.
 struct SlidingWindow {
   std::int64_t left = -1;
   std::int64_t right = -1;
@@ -23,7 +23,7 @@ struct SlidingWindow {
 
 /// How sequences of different lengths lie in a tensor of [total, H, D].
 enum class Packing : std::uint8_t {
-  tokens,  ///< As its shape says.
+  tokens,  ///< Token by token, as the shape says.
   heads,   ///< The memory of each sequence holds [H, length, D] instead.
 };
 
@@ -35,15 +35,15 @@ struct Varlen {
   Packing packing = Packing::tokens;
 };
 
-/// How a GPU's tiles are shared out. It changes no result.
+/// How a GPU's tiles of queries are assigned to thread blocks. The choice changes no result.
 enum class AttentionScheduler : std::uint8_t {
   automatic,
-  individual,  ///< A block for each tile. Under a limit on SMs, it is `persistent`.
+  individual,  ///< A block for each tile. Under a limit on SMs, it acts as `persistent`.
   persistent,  ///< A block for each SM, which takes tiles until none is left.
 };
 
 struct AttentionOptions {
-  /// Any finite number. Unset: 1 / sqrt(Dqk).
+  /// Multiplies q * k^T, and may be any finite number. Unset: 1 / sqrt(Dqk).
   std::optional<float> scale = std::nullopt;
   /// The same as a `window.right` of 0.
   bool causal = false;
@@ -51,10 +51,9 @@ struct AttentionOptions {
   Anchor anchor = Anchor::bottom_right;
   /// If positive, each scaled score s becomes softcap * tanh(s / softcap).
   float softcap = 0.0F;
-  /// [Hq]: for each head, one more logit, unscaled, whose value is zero.
+  /// Attention sinks, [Hq]: for each head, one more logit, unscaled, which adds only to the softmax's denominator.
   std::optional<ConstTensor> sinks = std::nullopt;
-  /// Receives the natural logarithm of each row's sum of exponentials, in f32: [B, Hq, Sq], or [Hq, total] with
-  /// `varlen`.
+  /// Receives each row's log-sum-exp, as a natural logarithm in f32: [B, Hq, Sq], or [Hq, total] with `varlen`.
   std::optional<Tensor> lse = std::nullopt;
   std::optional<Varlen> varlen = std::nullopt;
   AttentionScheduler scheduler = AttentionScheduler::automatic;

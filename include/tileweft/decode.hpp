@@ -10,13 +10,13 @@ namespace tileweft {
 
 class World;
 
-/// The last query stands at the last key. Fields that `AttentionOptions` has too mean the same.
+/// Masks line up the last query with the last key. Fields that are also in `AttentionOptions` mean the same here.
 struct DecodeOptions {
-  /// [B], i32, on the device of `q`: the keys that each sequence has. Unset: as many as fit.
+  /// [B], i32, on the device of `q`: the number of keys in each sequence. Unset: every sequence fills its capacity.
   std::optional<ConstTensor> cache_seqlens = std::nullopt;
-  /// [B, the most pages], i32: each sequence's pages, in order. Only the entries for keys that it sees are read.
+  /// [B, max pages], i32: each sequence's pages, in order. Only the entries for keys that a query sees are read.
   std::optional<ConstTensor> block_table = std::nullopt;
-  /// Keys that `append_to_cache` has put after those that `cache_seqlens` counts.
+  /// The number of keys that `append_to_cache` has added to each sequence, which `cache_seqlens` does not yet count.
   std::int64_t appended = 0;
   std::optional<float> scale = std::nullopt;
   bool causal = false;
@@ -26,12 +26,13 @@ struct DecodeOptions {
   std::optional<Tensor> lse = std::nullopt;
   /// [B + 1], i32. With it, `q` and `o` are [total, H, D], as for `Varlen`.
   std::optional<ConstTensor> cu_seqlens_q = std::nullopt;
-  /// A promise that whatever wrote `cache_seqlens` and `block_table` ended before the stream's last kernel began, as in
-  /// a model's layers. The call then starts fetching keys while that kernel ends. Breaking it is undefined.
+  /// A promise that whatever wrote `cache_seqlens` and `block_table` ended before the stream's previous kernel began,
+  /// as between a model's layers. The call then prefetches keys while that kernel ends. If the promise is broken, the
+  /// behaviour is undefined.
   bool constant_lists = false;
 };
 
-/// Attention over a cache of keys and values, whose lengths and pages are read on the device.
+/// Attention over a KV cache, whose lengths and page table are read on the device.
 ///
 /// `q` is [B, Sq, Hq, Dqk] and `o` is [B, Sq, Hq, Dv]. `k` is [B, capacity, Hkv, Dqk], or with a `block_table` [pages,
 /// page size, Hkv, Dqk], and `v` likewise. Types, heads and strides are as for `attention`. A length or a page that is
@@ -42,11 +43,11 @@ TILEWEFT_API void decode(const ConstTensor& q, const ConstTensor& k, const Const
 TILEWEFT_API std::size_t decode_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                                                 const Tensor& o, const DecodeOptions& options = {});
 
-/// The same over a cache that is split along the sequence, with the earliest keys on rank 0. Each rank passes the same
-/// `q` and `sinks` and its own cache, which may hold no keys, and ends with all of `o`.
+/// `decode` over a KV cache that is split between ranks along the sequence, with the earliest keys on rank 0. Each rank
+/// passes the same `q` and `sinks` and its own cache, which may hold no keys, and ends with all of `o`.
 ///
-/// `cache_seqlens` may also be [ranks, B], with every rank's lengths, and must be if a mask can hide any key. The
-/// `appended` keys are the last rank's. There is no `cu_seqlens_q`.
+/// `cache_seqlens` may also be [ranks, B], with every rank's lengths. That form is required if a mask can hide any key.
+/// The `appended` keys belong to the last rank. `cu_seqlens_q` is not supported on more than one rank.
 TILEWEFT_API void decode(World& world, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                          const Tensor& o, const DecodeOptions& options = {}, const Launch& launch = {});
 
@@ -58,9 +59,9 @@ struct AppendOptions {
   std::optional<ConstTensor> block_table = std::nullopt;
 };
 
-/// Copies `new_k` [B, tokens, Hkv, Dqk] and `new_v` into a cache, after the keys that `cache_seqlens` counts. The CPU
-/// refuses keys that have no place. A GPU skips a sequence that would pass its capacity, and any key that has no page,
-/// for which `decode` then gives NaN.
+/// Copies `new_k` [B, tokens, Hkv, Dqk] and `new_v` into a KV cache, after the keys that `cache_seqlens` counts. On the
+/// CPU, it throws if a key does not fit. A GPU skips a sequence that would exceed its capacity, and any key that has no
+/// page; `decode` then gives NaN for that sequence.
 TILEWEFT_API void append_to_cache(const ConstTensor& new_k, const ConstTensor& new_v, const ConstTensor& cache_seqlens,
                                   const Tensor& k, const Tensor& v, const AppendOptions& options = {},
                                   const Launch& launch = {});
@@ -70,7 +71,7 @@ struct MergeAttentionOptions {
   std::optional<Tensor> lse = std::nullopt;
 };
 
-/// Turns the results of the same queries over N separate sets of keys into their result over all those keys.
+/// Merges the attention results of the same queries over N separate sets of keys into the result over all the keys.
 ///
 /// `outputs` is N tensors shaped as `o`, stacked, and `lses` their log-sum-exps in f32: [N, B, Sq, Hq, Dv] with [N, B,
 /// Hq, Sq], or [N, total, Hq, Dv] with [N, Hq, total]. N is at most 4096. A row whose log-sum-exp is -inf is ignored,

@@ -16,21 +16,21 @@ namespace detail::quant {
 struct PackedData;
 }
 
-/// A 4-bit weight on a device, in the one layout that serves every number of tokens and both types of activation.
-/// It never changes, and copies share its memory. The layout is private and differs between releases: to store a
+/// A 4-bit weight on a device, in one packed layout that serves any number of tokens and both activation types. The
+/// weight is immutable, and copies share its memory. The layout is private and differs between releases: to store a
 /// weight, `unpack` it.
 class TILEWEFT_API PackedWeight {
  public:
-  /// Gives memory on the device, at a multiple of 16 bytes, that no work on any stream is still using. It must outlive
-  /// the weight and the calls that use it.
+  /// Returns device memory, aligned to 16 bytes, that no work on any stream is still using. The memory must outlive the
+  /// weight and the calls that use the weight.
   using Allocator = std::function<void*(std::size_t bytes)>;
 
-  /// Packs, and waits until the weight is on the device. Scales of f32 are rounded to f16, or to bf16 if that is
-  /// nearer.
+  /// Packs `weight`, and waits until it is on the device. Scales in f32 are rounded to f16, or to bf16 if that loses
+  /// less.
   PackedWeight(const QuantizedWeight& weight, Device device, const Allocator& allocate = nullptr);
 
-  /// For frameworks whose operators take only tensors and integers: the weight that lies in `memory`, given the
-  /// `description` that it had in this process. A call sees what its stream has written there before it.
+  /// For frameworks whose operators take only tensors and integers: views a weight that is already packed in `memory`,
+  /// given the `description` that it had in this process. A GEMM sees whatever its stream wrote to `memory` earlier.
   static PackedWeight view(std::span<const std::byte> memory, Device device, std::span<const std::int64_t> description);
   [[nodiscard]] std::vector<std::int64_t> description() const;
 
@@ -39,7 +39,7 @@ class TILEWEFT_API PackedWeight {
   [[nodiscard]] Device device() const;
   [[nodiscard]] std::size_t bytes() const;
 
-  /// Copies it back to the host.
+  /// Copies the weight back to the host.
   [[nodiscard]] QuantizedWeight unpack() const;
 
   [[nodiscard]] const detail::quant::PackedData& data() const { return *data_; }
@@ -50,12 +50,12 @@ class TILEWEFT_API PackedWeight {
   std::shared_ptr<const detail::quant::PackedData> data_;
 };
 
-/// y = alpha * x * W^T + beta * c + bias. Each weight is rounded to the type of `x`, as is its scale before that; the
-/// products are summed in fp32 and rounded once.
+/// y = alpha * x * W^T + beta * c + bias. Each scale, and then each dequantised weight, is rounded to the type of `x`.
+/// The products are accumulated in fp32 and rounded once.
 ///
-/// `x` is [..., M, K], f16 or bf16, and `y` is [..., M, N]; it, `c` and `bias` are f16, bf16 or f32. Any strides work,
-/// so long as the dimensions before M can be viewed as one. With a batch of weights, `y` is [L, M, N], and an `x` of
-/// [M, K] serves them all.
+/// `x` is [..., M, K], f16 or bf16, and `y` is [..., M, N]. `y`, `c` and `bias` are f16, bf16 or f32. Any strides work,
+/// so long as the dimensions before M can be viewed as one. With a batch of L weights, `y` is [L, M, N], and an `x` of
+/// [M, K] is multiplied by each weight.
 TILEWEFT_API void w4a16_gemm(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
                              const GemmOptions& options = {}, const Launch& launch = {});
 

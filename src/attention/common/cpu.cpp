@@ -18,12 +18,12 @@ namespace {
 constexpr int tile_rows = 128;
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
-/// One row's softmax so far.
+/// The state of one row's online softmax.
 struct Row {
   float running_max = -infinity;
   float sum = 0;
 
-  /// Turns scores into weights, and scales `output` to suit them.
+  /// Turns scores into unnormalised probabilities, and rescales `output` to the new running maximum.
   void exponentiate(std::span<float> scores, const ScoreParams& params, std::span<float> output) {
     const float before = running_max;
     for (float& score : scores) {
@@ -51,7 +51,7 @@ struct Row {
   }
 };
 
-/// Loads some keys of a sequence's head from `k` or `v`.
+/// Loads the rows `keys` of one head of a sequence from `stack`, which is `k` or `v`.
 void load_keys(const AttentionProblem& problem, const Stack& stack, const Place& place, Range keys,
                std::vector<float>& tile) {
   const auto columns = static_cast<int>(stack.first.columns);

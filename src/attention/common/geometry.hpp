@@ -6,15 +6,18 @@
 #include "runtime/matrix.hpp"
 
 // Where sequences lie, and which keys a query sees. The host and the kernels share these rules.
+//
+// Each tensor is a `Stack` of [layer][head][token][column]. A *layer* is an index along its outermost dimension: a
+// sequence of the batch, or a page of a KV cache. Sequences of varying length all lie in one layer.
 
 namespace tileweft::detail::attention {
 
-/// The tokens of one sequence, among those of its layer.
+/// The tokens of one sequence within its layer.
 struct Span {
   int start;
   int length;
-  bool is_valid = true;  ///< If not, it has been cut to fit.
-  int later = 0;         ///< Keys of the sequence that come after these, on other ranks.
+  bool is_valid = true;  ///< False if its bounds were out of range, and have been cut to fit.
+  int later = 0;         ///< The number of the sequence's keys that follow this span, on other ranks.
 };
 
 /// Where a sequence's head starts, in a `Stack` whose batches are heads and whose rows are tokens.
@@ -23,7 +26,7 @@ struct Place {
   int head;
   int row;
 
-  /// Its `length` rows.
+  /// The head's `length` rows in `stack`.
   [[nodiscard]] constexpr Matrix in(const Stack& stack, int length) const {
     const Matrix& first = stack.first;
     return {
@@ -35,20 +38,21 @@ struct Place {
 struct Side {
   int heads;
   int tokens;  ///< In a layer.
-  /// Null if each sequence is a layer of its own. Otherwise there is one layer, and these are the sequences' starts.
+  /// `cu_seqlens`: the first token of each sequence in the single layer. Null if each sequence is a layer of its own.
   const int* starts = nullptr;
   std::int64_t start_stride = 0;
   int start_count = 0;
   /// Whether the stack has a single batch, in which each sequence has its heads one after another.
   bool packs_heads = false;
 
-  /// An entry of `starts`, or the nearest that there is.
+  /// An entry of `starts`, with the index clamped to its range.
   [[nodiscard]] constexpr int entry(int index) const {
     return starts[std::min(std::max(index, 0), start_count - 1) * start_stride];
   }
   [[nodiscard]] constexpr bool holds(int start) const { return start >= 0 && start <= tokens; }
 
-  /// An entry that is out of range spoils the two sequences that it divides, and the first is given the tokens of both.
+  /// An entry that is out of range invalidates the sequences on both sides of it, and the first gets the tokens of
+  /// both.
   [[nodiscard]] constexpr Span span(int sequence) const {
     if (starts == nullptr) return {0, tokens};
     const int begin = entry(sequence);
@@ -60,7 +64,7 @@ struct Side {
     return {start, std::max((holds(stop) ? stop : tokens) - start, 0), false};
   }
 
-  /// Whether the entry before a sequence, or the one after it, lays claim to its tokens.
+  /// Whether `starts` decreases next to this sequence, so that another sequence overlaps its tokens.
   [[nodiscard]] constexpr bool is_contested(int sequence) const {
     if (starts == nullptr) return false;
     const int before = entry(sequence - 1);
@@ -74,7 +78,7 @@ struct Side {
   }
 };
 
-/// The mask: a band along the diagonal.
+/// The causal and sliding-window mask: a band of visible keys along the diagonal.
 struct Band {
   static constexpr std::int64_t unbounded = std::int64_t{1} << 32;
 
@@ -82,7 +86,7 @@ struct Band {
   std::int64_t right = unbounded;
   bool top_left = false;
 
-  /// The keys that a query would see, if there were no first or last.
+  /// The keys that a query's band covers, before they are clamped to those that exist.
   [[nodiscard]] constexpr Range reach(int query, int queries, const Span& keys) const {
     const std::int64_t own = std::int64_t{query} + (top_left ? 0 : keys.length - queries) + keys.later;
     return {own - left, own + right + 1};

@@ -8,7 +8,7 @@
 
 namespace tileweft::detail::attention {
 
-/// Starts bringing a row of `source` into L2, unless it is null.
+/// Prefetches a row of `source` into L2, unless `row` is null.
 template <int Columns>
 TILEWEFT_DEVICE void prefetch_row(const RowSource& source, const std::byte* row) {
   TILEWEFT_UNROLL
@@ -17,14 +17,15 @@ TILEWEFT_DEVICE void prefetch_row(const RowSource& source, const std::byte* row)
   }
 }
 
-/// `Rows` tokens of one head in shared memory, as panels of 64 columns side by side.
+/// `Rows` tokens of one head in shared memory. Each *panel* of 64 columns is a swizzled tile of 128-byte lines, and the
+/// panels follow each other.
 template <int Rows, int Columns, int Alignment = 8 * line_bytes>
 struct HeadTile {
   static constexpr int panel_columns = line_bytes / 2;
 
   SwizzledLines<Rows * Columns / panel_columns, Alignment> storage;
 
-  /// For one thread. `row` counts from `place`, and may be negative.
+  /// One thread loads the tile by TMA. `row` counts from `place`, and may be negative.
   TILEWEFT_DEVICE void load(const TensorMap& map, const Place& place, int row, Mbarrier& full) {
     ptx::arrive_expecting(full, sizeof storage);
     TILEWEFT_UNROLL
@@ -40,8 +41,8 @@ struct HeadTile {
       ptx::tma_prefetch_5d(map, {column, row, place.row, place.head, place.layer});
   }
 
-  /// Warp-wide: starts filling `Count` rows, from a `first` that is a multiple of 8. Lane i passes where the ith lies
-  /// in `source`, or null for zeros.
+  /// Warp-wide: starts `cp.async` copies of `Count` rows, from row `first`, a multiple of 8. In `own`, lane i passes
+  /// the address of the ith row in `source`, or null for zeros.
   template <int Count>
   TILEWEFT_DEVICE void gather(int first, const RowSource& source, const std::byte* own) {
     if (!source.is_aligned) return gather_elements(first, Count, source, own);
@@ -60,7 +61,8 @@ struct HeadTile {
     }
   }
 
-  /// The same for rows that are not whole vectors. A copy of a whole cache would cost more than this slow way.
+  /// The slow path of `gather`, for rows that are not whole 16-byte vectors. Copying the whole cache to an aligned
+  /// layout would cost more.
   TILEWEFT_DEVICE void gather_elements(int first, int count, const RowSource& source, const std::byte* own) {
     TILEWEFT_NO_UNROLL
     for (int row = 0; row < count; ++row) {
@@ -73,22 +75,23 @@ struct HeadTile {
     }
   }
 
-  /// A lane's part of a square of 16 by 16: 8 columns of a row.
+  /// The 8 columns of one row that a lane addresses when `ldmatrix` loads a 16 x 16 square.
   struct Part {
     unsigned row;
     unsigned half;
   };
 
-  /// In the square of the `slice`th 16 columns that starts at row `first`. Only 4 addresses then depend on the lane.
+  /// A lane's vector in the square at row `first` and column 16 * `slice`. As written, only 4 addresses depend on the
+  /// lane.
   TILEWEFT_DEVICE Vector& vector(int first, int slice, Part part) {
     return (&storage.lines[part.row])[slice / 4 * Rows + first][slice % 4 * 2 ^ part.half ^ part.row % 8];
   }
 
-  /// Names to `wgmma` the `slice`th 16 columns, K-major.
+  /// The `wgmma` descriptor of the `slice`th 16 columns, K-major.
   [[nodiscard]] TILEWEFT_DEVICE std::uint64_t columns(int slice) const {
     return storage.descriptor(0, slice / 4 * Rows * line_bytes + slice % 4 * 32, Rows);
   }
-  /// The `slice`th 16 rows, MN-major.
+  /// The `wgmma` descriptor of the `slice`th 16 rows, MN-major.
   [[nodiscard]] TILEWEFT_DEVICE std::uint64_t rows(int slice) const {
     return storage.descriptor(0, slice * 16 * line_bytes, Rows);
   }

@@ -5,17 +5,18 @@
 #include "attention/common/softmax.hpp"
 #include "kernels/tile/elements.hpp"
 
-// Results over some of the keys: how they are merged, and how a row is finished. All of it is for one thread.
+// Partial results, each over some of the keys: how they are merged, and how a row is normalised. Functions are for one
+// thread unless they say otherwise.
 
 namespace tileweft::detail::attention {
 
-/// What a row's sums are multiplied by, and its log-sum-exp.
+/// The factor that normalises a row's accumulator, and the row's log-sum-exp.
 struct RowEnd {
   float factor;
   float lse;
 };
 
-/// For a row whose weights are 2^(factor * (score - base)). It takes in the head's sink.
+/// `sum` is the row's sum of 2^(factor * (score - running_max)). The head's attention sink is added to it here.
 TILEWEFT_DEVICE RowEnd end_row(const AttentionSetting& setting, int head, float running_max, float sum) {
   constexpr float ln2 = std::numbers::ln2_v<float>;
   const RowEnd end{ptx::reciprocal(sum), std::fma(running_max, setting.scores.factor * ln2, ptx::log2(sum) * ln2)};
@@ -28,7 +29,7 @@ TILEWEFT_DEVICE RowEnd end_row(const AttentionSetting& setting, int head, float 
           std::fmax(sink, end.lse) + ptx::log2(1 + ratio) * ln2};
 }
 
-/// Four neighbours in a row of the output.
+/// The coordinates of four adjacent columns in a row of the output.
 struct Quad {
   int layer;
   int token;
@@ -42,11 +43,11 @@ struct Quad {
   }
 };
 
-/// Where they go. By default that is nowhere.
+/// The addresses of a quad's output and log-sum-exp. A default target stores nothing.
 struct QuadTarget {
   std::byte* o = nullptr;
   float* lse = nullptr;
-  int columns = 0;  ///< That the row has from there on.
+  int columns = 0;  ///< The columns from the quad's first to the end of the row.
   int head = 0;
 
   [[nodiscard]] TILEWEFT_DEVICE bool exists() const { return columns > 0 || lse != nullptr; }
@@ -59,9 +60,10 @@ struct QuadTarget {
   }
 };
 
-/// Their weighted values, and the sum of the weights, which is NaN if the sequence is invalid.
+/// The state of an online softmax for one quad: the running maximum, the sum of the probabilities, and the unnormalised
+/// output. The sum is NaN if the sequence is invalid.
 ///
-/// In memory, the quads of a row share its base and sum, which follow its `size` values.
+/// In memory, a row is its `size` output values, followed by the maximum and sum (the *totals*) that its quads share.
 struct Partial {
   using Values = Packed<DType::f32, 4>;
   using Totals = Packed<DType::f32, 2>;
@@ -75,13 +77,13 @@ struct Partial {
     return {totals[0], totals[1], Values::load(reinterpret_cast<const std::byte*>(row + column)).words};
   }
 
-  /// The totals fill a whole sector of 32 bytes, so that L2 has none of it to fetch from memory.
+  /// The totals are repeated to fill a 32-byte sector, so that L2 need not fetch the rest of the sector from memory.
   TILEWEFT_DEVICE void store(float* row, int size, int column) const {
     Values::store(reinterpret_cast<std::byte*>(row + column), values.data());
     if (column < 8) *reinterpret_cast<Values*>(row + size + column) = {{running_max, sum, running_max, sum}};
   }
 
-  /// Merges `part(0)` to `part(count - 1)`, in that order, with `Depth` of them in flight.
+  /// Merges `part(0)` to `part(count - 1)`, in that order, with `Depth` loads in flight.
   template <int Depth, class Part>
   TILEWEFT_DEVICE static Partial merge(int count, float factor, const Part& part) {
     Partial total;
@@ -103,13 +105,13 @@ struct Partial {
     return total;
   }
 
-  /// The same for rows that lie `Stride` floats apart.
+  /// `merge` for rows in memory that lie `Stride` floats apart.
   template <int Depth, std::ptrdiff_t Stride>
   TILEWEFT_DEVICE static Partial merge_rows(int count, float factor, const float* row, int size, int column) {
     return merge<Depth>(count, factor, [&](std::ptrdiff_t i) { return load(row + i * Stride, size, column); });
   }
 
-  /// Warp-wide: merges those of the lanes that are a multiple of `distance` apart, which is a power of two.
+  /// Warp-wide: merges the results of the lanes that are a multiple of `distance` apart, which is a power of two.
   [[nodiscard]] TILEWEFT_DEVICE Partial across_lanes(int distance, float factor) const {
     Partial total{running_max};
     TILEWEFT_NO_UNROLL

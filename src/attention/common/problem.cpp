@@ -57,7 +57,7 @@ void check_shapes(const Arguments& arguments, const std::array<Operand, 4>& oper
   }
 }
 
-/// As `heads_of`, but if it `packs_heads` there is one batch, whose rows are all heads of all tokens.
+/// As `heads_of`, but with `packs_heads` the stack has one batch, with a row for each head of each token.
 Stack stack_of(Arguments& arguments, const Operand& operand, bool packs_heads, bool written = false) {
   const ConstTensor& view = operand.tensor;
   const Stack by_heads = heads_of(arguments, operand.name, view, written);
@@ -103,7 +103,7 @@ void check_scalars(const Arguments& arguments, const AttentionOptions& options) 
 ScoreParams score_params(float scale, float softcap) {
   using Prepare = ScoreParams::Prepare;
   constexpr float log2e = std::numbers::log2e_v<float>;
-  constexpr float vast = 1e30F;  // A cap beyond it does nothing.
+  constexpr float vast = 1e30F;  // A larger softcap has no effect.
   if (softcap > 0 && softcap < vast) return {Prepare::cap, std::clamp(scale / softcap, -vast, vast), softcap * log2e};
   if (std::abs(scale) < 1 / vast) return {Prepare::scale, scale, log2e};
   const float factor = std::min(std::abs(scale) * log2e, std::numeric_limits<float>::max());

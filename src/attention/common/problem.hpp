@@ -18,28 +18,28 @@ struct AttentionProblem : AttentionSetting {
   Stack v;
   float scale = 1;
   float softcap = 0;
-  std::optional<Cache> cache;  ///< If `k` and `v` are one.
+  std::optional<Cache> cache;  ///< Set if `k` and `v` are a KV cache.
 
   [[nodiscard]] Span key_span(int sequence) const { return cache ? cache->span(sequence) : keys.span(sequence); }
 
   [[nodiscard]] Half type() const { return q.first.dtype == DType::f16 ? Half::f16 : Half::bf16; }
   /// Whether there is no row to compute.
   [[nodiscard]] bool empty() const { return sequences == 0 || queries.heads == 0 || queries.tokens == 0; }
-  /// No fewer than the tiles of `rows` queries that it has, whatever the sequences' lengths.
+  /// An upper bound on the number of tiles of `rows` queries, whatever the sequences' lengths.
   [[nodiscard]] double tile_bound(int rows) const;
 };
 
 AttentionProblem check_attention(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                                  const Tensor& o, const AttentionOptions& options);
 
-// The parts of that check, which other operations share.
+// The parts of `check_attention` that other operations share.
 
-/// All but the lengths. `q` and `o` have `query_dims` dimensions, and `k` and `v` have `key_dims`.
+/// Checks all but the sequence lengths. `q` and `o` have `query_dims` dimensions, and `k` and `v` have `key_dims`.
 AttentionProblem check_tensors(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                                const Tensor& o, const AttentionOptions& options, int query_dims, int key_dims);
 
-/// Gives `side`, which is that of the tensor `name`, its starts. On the CPU, they must rise from 0 or more to at most
-/// the tokens that there are.
+/// Stores the `cu_seqlens` of the tensor `name` in `side`. On the CPU, also checks that the entries never decrease, and
+/// lie between 0 and the number of tokens.
 void check_starts(Arguments& arguments, std::string_view name, const ConstTensor& starts, Side& side);
 
 void require_few_tiles(const Arguments& arguments, const AttentionProblem& problem, const Dims& q_sizes);
@@ -47,7 +47,7 @@ void require_few_tiles(const Arguments& arguments, const AttentionProblem& probl
 /// Records a tensor of [B, S, H, D] or [tokens, H, D], and views it with heads for batches and tokens for rows.
 Stack heads_of(Arguments& arguments, std::string_view name, const ConstTensor& tensor, bool written = false);
 
-/// The sizes of the log-sum-exps for queries or outputs of those sizes.
+/// The shape of the log-sum-exp tensor for a `q` or `o` of shape `sizes`.
 Dims lse_sizes(const Dims& sizes);
 Matrix check_lse(Arguments& arguments, const Tensor& lse, const Dims& q_sizes);
 

@@ -48,8 +48,8 @@ std::vector<AttentionReference::Value> AttentionReference::logits(int query, Ran
   return logits;
 }
 
-// Kernels round each weight to the inputs' type. Those errors are taken to be independent, so they grow as the square
-// root of the number of keys, apart from one that all weights may share.
+// Kernels round each probability to the inputs' type. The tolerance takes those errors to be independent, so they grow
+// as the square root of the number of keys, and adds one error that all the probabilities may share.
 AttentionReference::Row AttentionReference::row(int query) const {
   const Range keys = problem_.band.visible(query, query, query_count_, {0, key_count_});
   const std::vector<Value> scores = logits(query, keys);

@@ -11,7 +11,7 @@ class AttentionReference {
  public:
   struct Value {
     double value = 0;
-    /// How far a right result may be from it, before its own rounding.
+    /// How far a correct result may be from `value`, before the result's own rounding.
     double tolerance = 0;
   };
 
@@ -25,7 +25,7 @@ class AttentionReference {
   [[nodiscard]] Row row(int query) const;
 
  private:
-  /// Those of the keys from `keys.begin` on.
+  /// The logits of `query` for each of `keys`.
   [[nodiscard]] std::vector<Value> logits(int query, Range keys) const;
 
   const AttentionProblem& problem_;

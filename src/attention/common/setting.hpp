@@ -4,12 +4,12 @@
 
 namespace tileweft::detail::attention {
 
-/// Turns products into the exponents of 2 whose powers are the weights: `factor` times the product, after `prepare`.
+/// How a dot product of a query and a key becomes an unnormalised probability: 2^(factor * prepare(product)).
 struct ScoreParams {
   enum class Prepare : std::uint8_t {
     nothing,
     scale,  ///< Multiply by `inner`.
-    cap,    ///< That, then tanh.
+    cap,    ///< Multiply by `inner`, then take tanh: the softcap.
   };
 
   Prepare prepare;
@@ -17,7 +17,7 @@ struct ScoreParams {
   float factor;  ///< Positive, so that it keeps the scores' order.
 };
 
-/// All but the tensors that the copy engine reads. Kernels take this as it is.
+/// All of a problem but q, k and v, which kernels read through tensor maps. It is passed to kernels as it is.
 struct AttentionSetting {
   int sequences = 0;
   Side queries{};
@@ -25,8 +25,8 @@ struct AttentionSetting {
   Band band;
   ScoreParams scores{};
   Stack o;
-  Matrix lse;    ///< Its batches are layers, and its rows heads. It may have no data.
-  Matrix sinks;  ///< One row, or no data.
+  Matrix lse;    ///< [layer][head][token]. It may have no data.
+  Matrix sinks;  ///< The attention sinks: one row, or no data.
 
   [[nodiscard]] constexpr int key_head(int head) const { return head / (queries.heads / keys.heads); }
 };

@@ -12,14 +12,14 @@
 #include "tileweft/detail/ptx/math.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
-// The softmax of a warp's 16 rows, a block of keys at a time. Scores are laid out as a `Accumulator`'s sums: score i is
-// in the lane's row i / 2 % 2, and four neighbouring lanes share a row. All of it is warp-wide.
+// The online softmax of a warp's 16 rows, one KV block at a time. Scores are laid out as in an `Accumulator`: a lane's
+// score i is in its row i / 2 % 2, and four adjacent lanes share a row. Everything here is warp-wide.
 
 namespace tileweft::detail::attention {
 
 inline constexpr float infinity = std::numeric_limits<float>::infinity();
 
-/// Something for each of a lane's two rows.
+/// A value for each of a lane's two rows.
 using RowPair = std::array<float, 2>;
 
 TILEWEFT_DEVICE constexpr int row_of(int score) { return score / 2 % 2; }
@@ -34,12 +34,12 @@ TILEWEFT_DEVICE void prepare_scores(std::array<float, Count>& scores, const Scor
   for (int i = 0; i < int{Count}; ++i) scores[i] = ptx::tanh(scores[i]);
 }
 
-/// Whether `mask_scores` would hide any of so many columns.
+/// Whether `mask_scores` would mask anything in a KV block of `columns` keys.
 TILEWEFT_DEVICE bool hides_any(int columns, int first, int begin, int end) {
   return std::max(first, begin + 15) > 0 || end < columns;
 }
 
-/// Hides all but the columns from `begin` + r up to `end` + r of the warp's row r, and any before `first`.
+/// In the warp's row r, masks every column outside [begin + r, end + r), and every column before `first`.
 template <std::size_t Count>
 TILEWEFT_DEVICE void mask_scores(std::array<float, Count>& scores, int first, int begin, int end) {
   constexpr int columns = 2 * Count;
@@ -62,10 +62,10 @@ TILEWEFT_DEVICE void mask_scores(std::array<float, Count>& scores, int first, in
   }
 }
 
-/// Rows so far: their weights are 2^(factor * (score - base)).
+/// The softmax's statistics so far. An unnormalised probability is 2^(factor * (score - running_max)).
 struct RowTotals {
   RowPair running_max{-infinity, -infinity};
-  RowPair sum{};  ///< Of this lane's weights.
+  RowPair sum{};  ///< The sum of this lane's probabilities. `row_sum` adds up the four lanes of a row.
 
   [[nodiscard]] TILEWEFT_DEVICE float row_sum(int row) const {
     const float pair = sum[row] + ptx::exchange(sum[row], 1);
@@ -73,14 +73,16 @@ struct RowTotals {
   }
 };
 
-/// The base need not be a row's greatest score, only near enough that no weight overflows. So it is set from the first
-/// block, and moves only if the weights grow large. Most blocks then need neither exact maxima, nor an exchange
-/// between lanes, nor a rescaling of the output, which are a third of the instructions.
+/// An online softmax with lazy rescaling. The running maximum need not be a row's true maximum, only near enough that
+/// no probability overflows. So it is set from the first KV block, and updated only if the probabilities grow large.
+/// Most blocks then skip the exact maximum, the shuffles and the rescale of the output, which are a third of the
+/// instructions.
 class OnlineSoftmax {
  public:
   [[nodiscard]] TILEWEFT_DEVICE const RowTotals& totals() const { return totals_; }
 
-  /// Turns scores into weights. If it returns true, what was summed before must be multiplied by `correction`.
+  /// Turns scores into probabilities in place. If it returns true, the caller must multiply the output accumulator by
+  /// `rescale`.
   template <std::size_t Count>
   TILEWEFT_DEVICE bool exponentiate(std::array<float, Count>& scores, float factor, bool must_rescale,
                                     RowPair& rescale) {
@@ -95,9 +97,12 @@ class OnlineSoftmax {
     return rescales;
   }
 
-  /// Finds rounded weights on the guess that the base can stay, which needs no look at the scores first. If any lane's
-  /// come to more than 2^10, it returns false and has changed only `weights`. Before it writes those, it works out two
-  /// slices and calls `claim` with a sum that depends on them, and is never negative.
+  /// The fast path: computes rounded probabilities on the guess that the running maximum can stay, without looking at
+  /// the scores first. If any lane's probabilities sum to more than 2^10, it returns false and has changed only
+  /// `probabilities`.
+  ///
+  /// An MMA may still be reading `probabilities`. So two slices of 16 keys are computed first, and `claim` is called
+  /// before any write, with a sum that depends on those slices and is never negative.
   template <Half Type, std::size_t Count, class Claim>
   TILEWEFT_DEVICE bool try_to_exponentiate(const std::array<float, Count>& scores, float factor,
                                            std::array<Fragment, Count / 8>& probabilities, const Claim& claim) {
@@ -129,8 +134,8 @@ class OnlineSoftmax {
   }
 
  private:
-  /// Floats that are not negative are ordered as their bits are, and one instruction takes the greatest of three
-  /// integers.
+  /// Whether this lane's probabilities would all be at most 2^8. Scores are compared as integers: floats that are not
+  /// negative are ordered as their bits are, and one instruction takes the maximum of three integers.
   template <std::size_t Count>
   [[nodiscard]] TILEWEFT_DEVICE bool stays_low(const std::array<float, Count>& scores, float factor) const {
     constexpr float headroom = 8;
@@ -144,7 +149,8 @@ class OnlineSoftmax {
     return first && second;
   }
 
-  /// Raises the base to the greatest score. Returns this block's offset.
+  /// Raises the running maximum to the greatest score, and rescales the sum. Returns the offset for this KV block's
+  /// exponents.
   template <std::size_t Count>
   TILEWEFT_DEVICE RowPair update_max(std::array<float, Count>& scores, float factor, RowPair& rescale) {
     RowPair new_max = totals_.running_max;
@@ -162,7 +168,7 @@ class OnlineSoftmax {
       rescale[row] = ptx::exp2((totals_.running_max[row] - finite[row]) * factor);
       totals_.sum[row] *= rescale[row];
       offset[row] = -finite[row] * factor;
-      // A larger offset is rounded so coarsely that the base's own weight would be far from 1.
+      // A larger offset is rounded so coarsely that the maximum's own probability would be far from 1.
       const bool is_exact = std::abs(offset[row]) < 256;
       offset_[row] = sees_any && is_exact ? offset[row] : float{infinity};
       is_small = is_small && is_exact;
@@ -175,7 +181,7 @@ class OnlineSoftmax {
   }
 
   RowTotals totals_;
-  /// -factor * base. Infinity makes the next block move the base.
+  /// -factor * running_max. Infinity forces the next KV block to update the maximum.
   RowPair offset_{infinity, infinity};
 };
 

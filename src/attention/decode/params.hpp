@@ -8,23 +8,24 @@
 #include "runtime/driver/tier.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
-// What the host and the decode kernels agree on.
+// What the host and the decode kernels agree on. Decode is split-KV attention, as in Flash-Decoding.
 //
-// The *rows* of a head of the cache are the queries that read it, token by token. An *item* is what a block multiplies
-// at once: some tiles of those rows, for some neighbouring heads of one sequence. It does so in *steps* of 32 keys. The
-// keys and values of one head in one step are a *slab*.
+// The *rows* of a KV head are the queries that read it: each query head of its group, for each token in turn. A work
+// *item* is what a block multiplies at once: some 16-row tiles of those rows, for some adjacent KV heads of one
+// sequence. An item goes through its keys in *steps* of 32. The keys and values of one head in one step are a *KV
+// block*. A *split* is the range of an item's steps that one thread block takes.
 
 namespace tileweft::detail::attention {
 
-/// What a kernel is compiled for, beside its type. Smaller heads are padded with zeros as they load.
+/// What a kernel is compiled for, besides its element type. Smaller heads are padded with zeros as they load.
 struct DecodeForm {
   static constexpr int tile_rows = 16;
   static constexpr int step_keys = warp_size;
 
-  int size;       ///< Of both kinds of head.
+  int size;       ///< The head size, of both keys and values.
   int consumers;  ///< Warps that compute.
-  int loaders;    ///< Warps that fetch.
-  int stages;     ///< Slabs in the ring. It is a multiple of both numbers of warps, so each stage keeps its own.
+  int loaders;    ///< Warps that load.
+  int stages;     ///< KV blocks in the ring. A multiple of both warp counts, so a stage always has the same warps.
   Tier tier = Tier::sm90;
 
   /// There is a step even if there are no keys.
@@ -32,22 +33,22 @@ struct DecodeForm {
     return static_cast<int>((std::max(keys, 1) + step_keys - 1U) / step_keys);
   }
 
-  /// Of a row of partial results.
+  /// The floats in a row of partial results: see `Partial`.
   [[nodiscard]] constexpr int row_floats() const { return size + 8; }
 
-  /// Whether the merging kernel starts while the main one runs, which then leaves it room on every SM.
+  /// Whether the merge kernel starts early, by PDL. The main kernel then leaves room for it on every SM.
   [[nodiscard]] constexpr bool merges_beside() const { return tier == Tier::sm90; }
   static constexpr int merge_threads = 128;
   [[nodiscard]] constexpr int merge_registers() const { return size == 256 ? 64 : 104; }
 };
 
-/// Each ring holds 128 KiB. Half of that leaves memory idle for a tenth of the time. It also lets two blocks fit on an
-/// SM, and those of a dependent launch then crowd onto whichever are free first.
+/// Each ring holds 128 KiB. With half of that, memory is idle for a tenth of the time. Two blocks would also fit on an
+/// SM, and under PDL they would crowd onto the SMs that fall free first.
 inline constexpr std::array decode_forms{DecodeForm{.size = 64, .consumers = 8, .loaders = 4, .stages = 16},
                                          DecodeForm{.size = 128, .consumers = 8, .loaders = 4, .stages = 8},
                                          DecodeForm{.size = 256, .consumers = 4, .loaders = 4, .stages = 4}};
 
-/// These fit in 99 KiB.
+/// The portable tier's forms fit in 99 KiB of shared memory.
 inline constexpr std::array portable_decode_forms{
     DecodeForm{.size = 64, .consumers = 4, .loaders = 4, .stages = 8, .tier = Tier::sm80},
     DecodeForm{.size = 128, .consumers = 4, .loaders = 4, .stages = 4, .tier = Tier::sm80},
@@ -66,50 +67,50 @@ inline std::string merge_kernel_name(std::string_view prefix, const DecodeForm& 
 
 /// How a problem is cut into items and blocks.
 struct DecodeLayout {
-  Divisor group{1};        ///< Heads of q for each of the cache.
-  int rows = 0;            ///< Of a head.
-  int tile_bits = 0;       ///< An item has 2^this tiles,
-  int head_bits = 0;       ///< of 2^this heads,
-  Divisor item_rows{1};    ///< and at most this many rows of each.
-  Divisor head_items{1};   ///< The items that those heads need for all their rows.
-  int items = 0;           ///< Of a sequence.
-  std::int64_t reach = 0;  ///< The queries see so many keys, counted back from a sequence's last.
+  Divisor group{1};        ///< Query heads per KV head.
+  int rows = 0;            ///< Rows per KV head.
+  int tile_bits = 0;       ///< An item has 2^tile_bits tiles of each head.
+  int head_bits = 0;       ///< An item has 2^head_bits KV heads.
+  Divisor item_rows{1};    ///< The most rows that an item has of each head.
+  Divisor head_items{1};   ///< The items that cover all the rows of those heads.
+  int items = 0;           ///< Items per sequence.
+  std::int64_t reach = 0;  ///< How many keys the queries can see, counted back from a sequence's last.
   Divisor blocks{1};
   int least_share = 0;      ///< The fewest steps that are worth a block.
-  int early_kv_blocks = 0;  ///< That a block fetches into L2 while the earlier kernel ends. A consumer takes one.
-  int item_steps = 0;       ///< What starting and ending an item costs.
+  int early_kv_blocks = 0;  ///< KV blocks prefetched into L2 while the previous kernel ends, one per consumer.
+  int item_steps = 0;       ///< The cost of starting and ending an item, in steps.
 
-  /// Of a line of `total` steps, what a block takes if all take the same, and the most that it may take.
+  /// A block's share of `total` steps if all blocks take the same, and the largest share that is allowed.
   [[nodiscard]] constexpr int even_share(int total) const {
     return std::max(blocks.divide(total + blocks.value() - 1), least_share);
   }
   [[nodiscard]] constexpr int largest_share(int total) const { return even_share(total) + even_share(total) / 16; }
 
-  /// For so many items of the same `weight`: a share of whole ones, or 0 if that would be too large.
+  /// For `count` items of equal `cost`: a share made of whole items, or 0 if that would exceed `largest_share`.
   [[nodiscard]] constexpr int whole_share(int count, int cost) const {
     const int share = blocks.divide(count + blocks.value() - 1) * cost;
     return share <= largest_share(count * cost) ? share : 0;
   }
 
-  /// For the partial results of shared items.
+  /// The workspace has this many slots, each for the partial result of one split: see `ItemResults`.
   [[nodiscard]] constexpr int slots() const { return 2 * blocks.value(); }
   [[nodiscard]] constexpr int slot_rows() const { return item_rows.value() << head_bits; }
 };
 
-/// Some steps of one item.
+/// A range of the steps of one item.
 struct KvSplit {
   int sequence;
-  int head;  ///< The first, of the cache.
-  int row;   ///< The first, of each head.
+  int head;  ///< The item's first KV head.
+  int row;   ///< The item's first row in each head.
   int first_key;
-  int keys;   ///< From there on.
-  int steps;  ///< There is one even if there are no keys.
-  /// The blocks that have a piece of the item.
+  int keys;   ///< The number of keys from `first_key` on.
+  int steps;  ///< At least 1, even if there are no keys.
+  /// The thread blocks that have a split of this item.
   int first_block;
   int blocks;
 };
 
-/// A block's pieces of the items that it shares, which can be only its first and its last.
+/// A block's splits of the items that it shares with other blocks. Only its first and last items can be shared.
 struct alignas(16) SharedSplits {
   std::array<KvSplit, 2> splits;
   int count;
@@ -124,7 +125,7 @@ struct DecodeParams {
   AttentionSetting setting;
   RowSource q;
   bool o_is_aligned;
-  SharedSplits* shared_splits;  ///< Of each block, unless the form `merges_beside`.
+  SharedSplits* shared_splits;  ///< One for each block. Unused if the form `merges_beside`.
 };
 
 }  // namespace tileweft::detail::attention

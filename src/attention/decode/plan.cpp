@@ -11,7 +11,7 @@ namespace {
 /// The kernel counts steps with 32 bits.
 constexpr double most_steps = 1 << 30;
 
-/// Where a token's heads lie side by side, memory is read in longer runs if a block takes several.
+/// Where a token's KV heads are adjacent in memory, an item of several heads reads longer contiguous runs.
 int choose_head_bits(const AttentionProblem& problem, int teams) {
   const int heads = problem.keys.heads;
   const Matrix& k = problem.k.first;
@@ -37,7 +37,7 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
   layout.head_items = Divisor(ceil_div(layout.rows, layout.item_rows.value()));
   layout.items = (problem.keys.heads >> layout.head_bits) * layout.head_items.value();
   layout.item_steps = layout.head_bits == 0 ? 2 : 1;
-  // About 48 KiB. Twice that is slower, by up to 7% for a short cache.
+  // Prefetch about 48 KiB. Twice that is slower, by up to 7% for a short cache.
   if (form.tier == Tier::sm90) layout.early_kv_blocks = ceil_div(384, form.size);
   layout.reach = problem.band.left + problem.queries.tokens;
 
@@ -52,7 +52,7 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
   return layout;
 }
 
-/// Without lengths, the host can tell that the kernel will give every block whole items.
+/// Whether the merge kernel is needed. Without `cache_seqlens`, the host can tell if every block gets whole items.
 bool may_share_items(const AttentionProblem& problem, const DecodeLayout& layout) {
   const int steps = DecodeForm::steps_for(static_cast<int>(most_keys(problem, layout)));
   return cached_keys(problem).lengths.data != nullptr ||

@@ -6,21 +6,21 @@
 
 namespace tileweft::detail::attention {
 
-/// More queries than this in a sequence run on the attention kernel.
+/// A call with more queries per sequence than this runs on the forward attention kernel.
 inline constexpr int most_decode_tokens = 16;
 
-/// How an attention over a cache runs on one device.
+/// How attention over a KV cache runs on one device.
 class DecodePlan {
  public:
-  /// What it needs of workspace is added to `workspace`. A limit on SMs never raises that.
+  /// Reserves the plan's workspace in `workspace`. A limit on SMs never increases it.
   DecodePlan(const Arguments& arguments, const AttentionProblem& problem, const Queue& queue,
              WorkspaceLayout& workspace);
 
   [[nodiscard]] const std::string& kernel() const { return kernel_; }
-  /// The problem may have other outputs than the one that was planned.
+  /// `problem` may differ from the planned problem in its outputs.
   void run(const AttentionProblem& problem, std::byte* workspace) const;
 
-  /// Unset unless it runs on the decode kernel.
+  /// Unset unless the plan uses the decode kernel.
   [[nodiscard]] const std::optional<DecodeForm>& form() const { return form_; }
   [[nodiscard]] Grid grid() const { return {.blocks = layout_.blocks.value(), .dependent = true}; }
   [[nodiscard]] DecodeParams params(const AttentionProblem& problem, std::byte* workspace) const;

@@ -10,14 +10,14 @@ namespace tileweft {
 namespace detail::attention {
 namespace {
 
-/// The same elements, with layers for batches and batches for layers.
+/// A view of the same elements, with the layer and batch dimensions swapped.
 Stack exchanged(Stack stack) {
   std::swap(stack.layers, stack.first.batches);
   std::swap(stack.layer_stride, stack.first.batch_stride);
   return stack;
 }
 
-/// It takes a launch for each layer, or for each head if they are fewer.
+/// Launches a copy for each layer, or for each head if there are fewer heads.
 void copy_stack(const Queue& queue, const Stack& from, const Stack& to) {
   const bool by_heads = to.first.batches < to.layers;
   const Stack source = by_heads ? exchanged(from) : from;
@@ -25,7 +25,7 @@ void copy_stack(const Queue& queue, const Stack& from, const Stack& to) {
   for (std::int64_t layer = 0; layer < target.layers; ++layer) copy_matrix(queue, source[layer], target[layer]);
 }
 
-/// See `AttentionParams`.
+/// The five-dimensional tensor map that `AttentionParams` describes.
 TensorMap map_of(const Queue& queue, const Stack& stack, int box_rows) {
   const Matrix& first = stack.first;
   const int element = size_of(first.dtype);
@@ -73,7 +73,7 @@ struct AttentionCall {
 void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem,
                    std::byte* workspace) {
   const auto input_map = [&](int which, const Stack& input, int box_rows) {
-    // An empty input loads as zeros, but needs some address. Those counters stay 0.
+    // An empty input loads as zeros, but needs a valid address. It gets that of counters that always hold 0.
     if (input.empty())
       return map_of(queue, {{reinterpret_cast<std::byte*>(counters_of(queue) + 4), DType::f16, 1, 1, 1}}, box_rows);
     const std::optional<std::size_t> offset = plan.staged_at.at(which);

@@ -12,25 +12,25 @@
 
 namespace tileweft::detail::attention {
 
-/// What a kernel is compiled for, beside its type. Smaller heads are padded with zeros as they load.
+/// What a kernel is compiled for, besides its element type. Smaller heads are padded with zeros as they load.
 struct AttentionForm {
   static constexpr int group_rows = 64;
 
   int qk;
   int vo;
-  int keys;    ///< In a block.
-  int groups;  ///< Of rows. On Hopper, each has a warpgroup of its own.
-  int stages;  ///< Of keys, and of values.
+  int keys;    ///< Keys per KV block.
+  int groups;  ///< Groups of 64 query rows per tile. On Hopper, each has a warpgroup of its own.
+  int stages;  ///< Stages in the ring of keys, and in the ring of values.
   int query_stages;
-  bool reads_cache = false;  ///< Whether keys and values are gathered row by row, from a cache.
+  bool reads_cache = false;  ///< Whether keys and values are gathered row by row from a KV cache.
   Tier tier = Tier::sm90;
 
   [[nodiscard]] constexpr int rows() const { return groups * group_rows; }
-  /// That its registers allow. A smaller GPU's shared memory may not.
+  /// As many as the registers allow. A smaller GPU's shared memory may allow fewer.
   [[nodiscard]] constexpr int blocks_per_sm() const { return tier == Tier::sm90 ? 1 : 2; }
 };
 
-/// From the smallest heads up. The blocks are as large as registers allow, and the stages fill shared memory.
+/// In order of head size. The KV blocks are as large as registers allow, and the stages fill shared memory.
 inline constexpr std::array attention_forms{
     AttentionForm{.qk = 64, .vo = 64, .keys = 128, .groups = 3, .stages = 4, .query_stages = 2},
     AttentionForm{.qk = 64, .vo = 64, .keys = 128, .groups = 2, .stages = 4, .query_stages = 2},
@@ -38,7 +38,7 @@ inline constexpr std::array attention_forms{
     AttentionForm{.qk = 192, .vo = 128, .keys = 128, .groups = 2, .stages = 2, .query_stages = 1},
     AttentionForm{.qk = 256, .vo = 256, .keys = 80, .groups = 2, .stages = 2, .query_stages = 1}};
 
-/// A third warpgroup would leave the loaders too few registers to follow pages.
+/// The forms that read a KV cache. A third warpgroup would leave the loaders too few registers to look up pages.
 inline constexpr auto cache_forms = [] {
   std::array<AttentionForm, attention_forms.size() - 1> forms{};
   std::ranges::copy_if(attention_forms, forms.begin(), [](const AttentionForm& form) { return form.groups == 2; });
@@ -46,7 +46,7 @@ inline constexpr auto cache_forms = [] {
   return forms;
 }();
 
-/// The portable tier's have one buffer of each kind, and fit in 99 KiB.
+/// The portable tier's forms have one buffer each for queries, keys and values, and fit in 99 KiB.
 template <bool ReadsCache>
 inline constexpr auto portable_attention_forms = [] {
   const auto form = [](int qk, int vo, int keys, int groups) {
@@ -62,8 +62,9 @@ inline std::string kernel_name(const AttentionForm& form, Half type) {
          std::to_string(form.qk) + "_" + std::to_string(form.vo);
 }
 
-/// The maps have five dimensions: column, row, *first row*, head and layer. Both rows step by a token. The copy engine
-/// gives zeros for a negative row, so a box that starts before the first row loads nothing of another sequence.
+/// The tensor maps have five dimensions: column, row, *first row*, head and layer. Both row dimensions have the stride
+/// of a token. TMA gives zeros for a negative row, so a box that starts before the first row loads nothing from another
+/// sequence.
 struct AttentionParams {
   TensorMap q;
   TensorMap k;
@@ -71,12 +72,12 @@ struct AttentionParams {
 
   AttentionSetting setting;
 
-  bool o_is_aligned;  ///< Whether its rows are whole vectors.
+  bool o_is_aligned;  ///< Whether the output's rows are whole 16-byte vectors.
   int tile_bound;
-  int sorted_tiles;  ///< How many of the last tiles go longest first.
-  int* counters;     ///< Null if there is a block for each tile.
+  int sorted_tiles;  ///< How many of the last tiles are ordered longest first.
+  int* counters;     ///< The tile scheduler's counters. Null if there is a block for each tile.
 
-  CachedKeys cache;  ///< For a form that reads one, in place of `k` and `v`.
+  CachedKeys cache;  ///< Replaces `k` and `v` if the form `reads_cache`.
 };
 
 }  // namespace tileweft::detail::attention

@@ -11,7 +11,7 @@ std::span<const AttentionForm> forms_of(Tier tier, bool reads_cache) {
   return reads_cache ? std::span<const AttentionForm>(cache_forms) : attention_forms;
 }
 
-/// Of the forms for the smallest heads that will do, the one that spends least on a sequence of the mean length.
+/// Among the forms with the smallest head size that fits, picks the quickest for a sequence of the mean length.
 AttentionForm choose_form(const AttentionProblem& problem, Tier tier) {
   const auto forms = forms_of(tier, problem.cache.has_value());
   const AttentionForm smallest = *std::ranges::find_if(forms, [&](const AttentionForm& form) {
@@ -21,7 +21,7 @@ AttentionForm choose_form(const AttentionProblem& problem, Tier tier) {
   const int length = varies ? ceil_div(problem.queries.tokens, problem.sequences) : problem.queries.tokens;
   return std::ranges::min(forms, {}, [&](const AttentionForm& form) {
     if (form.qk != smallest.qk) return std::numeric_limits<double>::infinity();
-    // A third warpgroup keeps the exponentials busier, and makes a row a sixth quicker.
+    // A third warpgroup keeps the exponential units busier, and makes a row a sixth quicker.
     return round_up(length, form.rows()) / (form.groups == 3 ? 1.17 : 1);
   });
 }

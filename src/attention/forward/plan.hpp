@@ -17,11 +17,11 @@ struct AttentionPlan {
   int blocks = 0;
   int tile_bound = 0;
   int sorted_tiles = 0;
-  /// For q, k and v, if the copy engine cannot read one where it lies: the place of a padded copy in the workspace.
+  /// For each of q, k and v that TMA cannot read in place: the offset of its padded copy in the workspace.
   std::array<std::optional<std::size_t>, 3> staged_at{};
 };
 
-/// Whether the copy engine can reach every row of `stack`.
+/// Whether TMA can read every row of `stack`.
 bool is_loadable(const Stack& stack);
 
 RowSource rows_of(const Stack& stack);
@@ -30,12 +30,11 @@ CachedKeys cached_keys(const AttentionProblem& problem);
 /// The layout of an input's padded copy, at `address`.
 Stack staged_layout(const Stack& input, std::byte* address);
 
-/// A pure function, for a GPU of which the call may use `sms`. What the plan needs of workspace is added
-/// to `workspace`.
+/// A pure function. The call may use `sms` of the GPU's SMs. Reserves the plan's workspace in `workspace`.
 AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms,
                              const GpuModel& gpu, WorkspaceLayout& workspace);
 
-/// For a problem that is not empty, on a GPU.
+/// Launches the plan on a GPU. The problem must not be empty.
 void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem,
                    std::byte* workspace);
 

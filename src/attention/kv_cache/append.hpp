@@ -10,7 +10,7 @@ struct AppendParams {
   RowSource new_k;
   RowSource new_v;
   int heads;
-  std::int64_t rows;  ///< Over all sequences, tokens and heads.
+  std::int64_t rows;  ///< Sequences times new tokens times heads.
 };
 
 }  // namespace tileweft::detail::attention

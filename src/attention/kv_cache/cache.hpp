@@ -22,21 +22,21 @@ struct Integers {
   }
 };
 
-/// Where the keys and values of a cache lie, in stacks whose layers are pages. Without a table, sequence s has the one
-/// page s. The host and the kernels share these rules.
+/// Where the keys and values of a KV cache lie, in stacks whose layers are pages. Without a page table, sequence s has
+/// the single page s. The host and the kernels share these rules.
 struct Cache {
-  /// This rank's row, and then, if a mask needs them, any later ranks'. Without data, every sequence fills its
-  /// capacity.
+  /// [rank][sequence]: this rank's lengths, and then the later ranks' if a mask needs them. Without data, every
+  /// sequence fills its capacity.
   Integers lengths = {};
   int appended = 0;
-  int appended_later = 0;  ///< On the last rank, if this is another.
+  int appended_later = 0;  ///< The keys appended on the last rank, if this rank is not the last.
   Integers table = {};
   Divisor page_size{1};
   int pages = 0;
-  int capacity = 0;          ///< Of a sequence.
-  bool is_constant = false;  ///< Whether its lists may be read while the earlier kernel runs.
+  int capacity = 0;          ///< The most keys in a sequence.
+  bool is_constant = false;  ///< Whether `lengths` and `table` may be read while the previous kernel runs.
 
-  /// It is empty if its length is out of range.
+  /// The keys of a sequence. The span is empty and invalid if the length is out of range.
   [[nodiscard]] constexpr Span span(int sequence) const {
     if (lengths.data == nullptr) return {0, capacity};
     const int length = lengths.at(0, sequence);
@@ -46,7 +46,7 @@ struct Cache {
     return {0, length + appended, true, static_cast<int>(std::min(later, std::int64_t{INT32_MAX}))};
   }
 
-  /// What the table says, which may be no page at all.
+  /// The entry of the page table, unchecked: see `has_page`.
   [[nodiscard]] constexpr int page(int sequence, int number) const {
     return table.data == nullptr ? sequence : table.at(sequence, number);
   }
@@ -54,7 +54,7 @@ struct Cache {
   [[nodiscard]] constexpr bool has_page(int page) const { return page >= 0 && page < pages; }
   [[nodiscard]] constexpr int row_of(int key) const { return key - page_size.divide(key) * page_size.value(); }
 
-  /// The entries of a sequence's table that those keys need.
+  /// The entries of a sequence's page table that `keys` need.
   [[nodiscard]] constexpr Range entries(Range keys) const {
     if (table.data == nullptr || keys.size() <= 0) return {};
     return {page_size.divide(static_cast<int>(keys.begin)), page_size.divide(static_cast<int>(keys.end) - 1) + 1};
@@ -69,7 +69,7 @@ struct RowSource {
   std::int64_t token_bytes;
   std::int64_t column_stride;
   int columns;
-  bool is_aligned;  ///< Whether its rows are whole vectors.
+  bool is_aligned;  ///< Whether the rows are whole 16-byte vectors.
 
   [[nodiscard]] constexpr std::byte* row(int layer, int head, int token) const {
     return data + layer * layer_bytes + head * head_bytes + token * token_bytes;

@@ -5,7 +5,7 @@
 
 namespace tileweft::detail::attention {
 
-/// Warp-wide: whether the table gives a page to each of those keys of a sequence.
+/// Warp-wide: whether the page table has a valid page for each of a sequence's `keys`.
 TILEWEFT_DEVICE bool has_pages(const Cache& cache, int sequence, Range keys) {
   const Range entries = cache.entries(keys);
   int missing = 0;

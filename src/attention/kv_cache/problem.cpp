@@ -14,7 +14,7 @@ Matrix check_lengths(Arguments& arguments, const ConstTensor& lengths, int seque
                    sequences, part.ranks > 1 ? fmt::format(", or {} with every rank's", shape_text(of_all)) : "");
 }
 
-/// Whether a query may miss a key of its sequence, however many there are.
+/// Whether the mask can hide a key from a query, for some length of sequence.
 bool hides_keys(const AttentionProblem& problem) {
   return problem.band.left < Band::unbounded || problem.band.right < problem.queries.tokens - 1;
 }

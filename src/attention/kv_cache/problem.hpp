@@ -7,19 +7,19 @@
 
 namespace tileweft::detail::attention {
 
-/// The place of a cache among those that hold the same sequences.
+/// Which rank's part this is, of a KV cache that is split between ranks along the sequence.
 struct CachePart {
   int rank = 0;
   int ranks = 1;
 };
 
-/// For the cache `k`, which holds so many sequences. Only the lists of `options`, and its `appended`, are used.
+/// Checks the cache `k`. Of `options`, it reads only `cache_seqlens`, `block_table`, `appended` and `constant_lists`.
 Cache check_cache(Arguments& arguments, const Stack& k, int sequences, const DecodeOptions& options,
                   CachePart part = {});
 
 /// For a cache on the CPU. Throws unless the sequence's length is in range.
 Span require_span(const Arguments& arguments, const Cache& cache, int sequence);
-/// Likewise, unless those keys have pages.
+/// For a cache on the CPU. Throws unless all of `keys` have pages.
 void require_pages(const Arguments& arguments, const Cache& cache, int sequence, Range keys);
 
 AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,

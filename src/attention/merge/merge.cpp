@@ -50,7 +50,7 @@ void merge_row_on_cpu(const MergeParams& params, int layer, int token, int head)
 
 Dims after_first(const Dims& dims) { return Dims(std::span(dims.begin(), dims.end()).subspan(1)); }
 
-/// Returns the bytes from one part of a stack to the next.
+/// Checks that `stacked` is `parts` tensors of shape `sizes`, and returns the bytes from one to the next.
 std::int64_t check_stacked(const Arguments& arguments, std::string_view name, const ConstTensor& stacked,
                            std::int64_t parts, const Dims& sizes) {
   if (stacked.sizes.size() == 0 || stacked.sizes[0] != parts || after_first(stacked.sizes) != sizes)

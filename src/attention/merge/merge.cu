@@ -23,7 +23,7 @@ struct Merge : StreamingKernel {
     }
   }
 
-  /// A normalised result is a partial one whose base is its log-sum-exp.
+  /// A normalised result is a `Partial` whose running maximum is its log-sum-exp, and whose sum is 1.
   TILEWEFT_DEVICE static Partial load(const Params& params, std::ptrdiff_t part, const Quad& quad) {
     const Matrix& o = params.first_o.first;
     const std::byte* const from =

@@ -5,9 +5,10 @@
 
 namespace tileweft::detail::attention {
 
-/// Results over separate keys, which lie at regular steps.
+/// Attention results over separate sets of keys, the *parts*, which lie a fixed number of bytes apart.
 struct MergeParams {
-  AttentionSetting setting;  ///< Only its outputs, its sinks, and the numbers of sequences, tokens and heads count.
+  /// Only the outputs, the attention sinks and the numbers of sequences, tokens and heads are used.
+  AttentionSetting setting;
   int parts;
   Stack first_o;
   Matrix first_lse;
@@ -15,7 +16,7 @@ struct MergeParams {
   std::int64_t lse_step_bytes;
   bool o_is_aligned = false;
 
-  /// Of four columns, in a row. The first also sees to the log-sum-exp.
+  /// The `Quad`s in a row. There is at least one, since the first also writes the log-sum-exp.
   [[nodiscard]] constexpr int quads() const {
     return std::max(ceil_div(static_cast<int>(first_o.first.columns), 4), 1);
   }
@@ -24,7 +25,7 @@ struct MergeParams {
   }
 };
 
-/// On either back end.
+/// Merges on the CPU or on a GPU.
 void merge_parts(const Queue& queue, MergeParams params);
 
 }  // namespace tileweft::detail::attention

@@ -6,8 +6,10 @@
 
 namespace tileweft::detail::distributed {
 
-/// Sends each of this rank's results to every rank as soon as it is whole. Once all have been sent, the blocks share
-/// out the rows and merge them in rank order. No rank reads another's heap, so the call needs no closing barrier.
+/// The decode epilogue across ranks, with the interface of `DecodeEpilogue`. It stores each of this rank's partial
+/// results in every rank's heap as soon as the result is complete. Once all have been sent, the blocks divide the rows
+/// among themselves and merge the ranks' results in rank order. No rank reads another's heap, so the call needs no
+/// closing barrier.
 template <attention::DecodeForm Form>
 class RanksEpilogue {
  public:

@@ -62,7 +62,8 @@ class RanksDecodeCall {
   }
   [[nodiscard]] int rows() const { return problem_.sequences * problem_.queries.tokens * problem_.queries.heads; }
 
-  /// Each row of a rank's result has its log-sum-exp after its values. The ranks gather them all, and merge them.
+  /// Each rank decodes into its heap, with each row's log-sum-exp after its values. The ranks then all-gather and
+  /// merge.
   void run_unfused(const comm::Exchange& exchange, std::byte* workspace) const {
     const std::int64_t size = problem_.o.first.columns;
     const Matrix all = exchange.in_heap(padded_matrix(DType::f32, 1, std::int64_t{world_.size} * rows(), size + 1));

@@ -10,7 +10,8 @@
 namespace tileweft::detail::w4a16 {
 namespace {
 
-/// The tokens of a panel. A tile's x is several times the size of its weights, so a wave should span few.
+/// The tokens in a swizzle group. A tile's x is several times the size of its weights, so a wave should span few
+/// tokens.
 constexpr int swizzle_group_tokens = 1024;
 
 TileOrder order_of(const W4Form& form, bool paired, const W4Shape& shape) {
@@ -33,7 +34,7 @@ void add_choices(std::vector<W4Choice>& choices, const W4Form& form, int places,
   if (left == 0 || left * (paired ? 2 : 1) * quant::WeightTile::warp_tiles > counter_count ||
       steps * places > std::numeric_limits<int>::max())
     return;
-  // A multiple of the tiles leaves each block a single piece.
+  // If the sharers are a multiple of the shared tiles, each block has a single piece.
   const auto most = static_cast<int>(std::min<std::int64_t>(places, steps));
   for (int sharers = 2 * left; sharers < most; sharers += left) add(sharers);
   if (most > left) add(most);
@@ -75,7 +76,7 @@ std::vector<W4Choice> w4_choices(const W4Shape& shape, const GpuModel& gpu) {
     if (form.tokens > forms.front().tokens && form.tokens >= 2 * shape.tokens) continue;
     add_choices(choices, form, shape.sms, false, shape);
     if (form.may_pair() && shape.lines % 2 == 0) add_choices(choices, form, shape.sms / 2, true, shape);
-    // Under a limit, more blocks would spread to more SMs.
+    // Under a limit on SMs, two blocks per SM would spread to more SMs than allowed.
     if (form.blocks_per_sm() == 2 && shape.sms == gpu.sms()) add_choices(choices, form, 2 * shape.sms, false, shape);
   }
   return choices;

@@ -27,20 +27,20 @@ struct W4Shape {
 struct W4Choice {
   W4Form form;
   int places;           ///< The blocks of a full wave: one or two for each SM.
-  int sharers;          ///< The blocks that share the tiles of a partial wave, or 0 to leave them whole.
-  bool paired = false;  ///< If so, those count pairs of blocks.
+  int sharers;          ///< The blocks that share the tiles of a partial wave by stream-K, or 0 to leave tiles whole.
+  bool paired = false;  ///< If true, `places` and `sharers` count clusters of two blocks.
 
   [[nodiscard]] std::string text() const;
 };
 
 Work work_of(const W4Choice& choice, const W4Shape& shape);
-/// The workspace that shared tiles take.
+/// The workspace for the partial accumulators of shared tiles.
 std::size_t partial_bytes(const W4Form& form, const Work& work);
 
 std::vector<W4Choice> w4_choices(const W4Shape& shape, const GpuModel& gpu);
 double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const GpuModel& gpu);
 
-/// On fewer SMs than the GPU has, it needs no more workspace than on all.
+/// Under a limit on SMs, the choice needs no more workspace than the choice for the whole GPU.
 W4Choice choose_w4(const W4Shape& shape, const GpuModel& gpu);
 
 }  // namespace tileweft::detail::w4a16

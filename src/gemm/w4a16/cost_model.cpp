@@ -8,11 +8,11 @@
 namespace tileweft::detail::w4a16 {
 namespace {
 
-/// To start a piece, and to store or post it.
+/// The time to start a piece, and to store its output or its partial accumulator.
 constexpr double piece_time = 1.8;
 
-/// A block alone on its SM is bound by the latency of its instructions, and two by their number, until the tensor cores
-/// take longer than either.
+/// One block on an SM is bound by instruction latency, and two (`doubled`) by instruction throughput, until the tensor
+/// cores take longer than either.
 double step_time(const W4Form& form, bool doubled) {
   const double tokens = form.tokens;
   const double tensor_cores = form.tier == Tier::sm90 ? 0.0743 + 0.00416 * tokens : 0.15 + 0.009 * tokens;
@@ -20,7 +20,7 @@ double step_time(const W4Form& form, bool doubled) {
                  : std::max(0.256 + 0.00188 * tokens, tensor_cores);
 }
 
-/// What shared tiles add to a block's time, beside their steps.
+/// The time that stream-K adds to a block, besides the steps themselves.
 double sharing_time(const W4Form& form, const Work& work, const W4Shape& shape) {
   const int uneven = work.sharers % work.shared_tiles != 0 ? 1 : 0;
   const auto tokens =
@@ -37,7 +37,7 @@ double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const
   const Work work = work_of(choice, shape);
   const bool doubled = work.blocks > shape.sms;
   const double step = step_time(choice.form, doubled);
-  // Two blocks leave the next launch no room to start early.
+  // Two blocks per SM leave the next kernel no room to start early by PDL.
   double compute = (doubled ? 0.946 : 0) +
                    ceil_div(work.order.count() - work.shared_tiles, choice.places) * (piece_time + work.steps * step);
   if (work.sharers > 0)
@@ -50,7 +50,7 @@ double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const
       work.sides() * shape.weight_tile_bytes +
       number(std::min<std::int64_t>(choice.form.tokens, shape.tokens)) * quant::WeightTile::depth * 2;
   const double l2 = 0.0885e-6 * work.order.count() * work.steps * step_bytes;
-  // The three overlap, but not fully.
+  // Compute, memory and L2 overlap, but not fully.
   return std::cbrt(std::pow(compute, 3) + std::pow(memory, 3) + std::pow(l2, 3));
 }
 

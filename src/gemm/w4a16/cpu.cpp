@@ -9,7 +9,7 @@
 namespace tileweft::detail::w4a16 {
 namespace {
 
-/// One step of the window's tokens, by position.
+/// Loads one step of x for the window's tokens, ordered by position.
 void load_x(const W4Problem& problem, const cpu::Window& window, std::int64_t step, std::vector<float>& tile) {
   const std::int32_t* columns = problem.columns() + step * quant::WeightTile::depth;
   tile.clear();
@@ -19,7 +19,7 @@ void load_x(const W4Problem& problem, const cpu::Window& window, std::int64_t st
   }
 }
 
-/// The same of its outputs' weights.
+/// Dequantises one step of the weights of the window's outputs, ordered by position.
 void load_weights(const W4Problem& problem, const cpu::Window& window, std::int64_t step, std::vector<float>& tile) {
   const quant::PackedLayout& layout = problem.weight;
   const quant::WeightTile weight_tile = layout.weight_tile;

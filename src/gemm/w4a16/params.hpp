@@ -13,22 +13,22 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// What the kernel is compiled for, beside its type: a tile of one brick's outputs by this many tokens.
+/// What a kernel is compiled for, besides its element type: a tile of 128 outputs by `tokens`.
 struct W4Form {
   static constexpr int most_stages = 12;
 
   int tokens;
   Tier tier = Tier::sm90;
 
-  /// With 2, a launch takes both places on each SM, or leaves one to the next launch, which then prefetches its
-  /// weights while this one ends.
+  /// With 2, a launch either puts two blocks on each SM, or leaves room for a block of the next kernel, which starts
+  /// early by PDL and prefetches its weights.
   [[nodiscard]] constexpr int blocks_per_sm() const { return tokens <= (tier == Tier::sm90 ? 64 : 8) ? 2 : 1; }
-  /// How shared tiles are put together: see `Combiner`. Polling gains half a microsecond here, and nothing on more.
+  /// How shared tiles are reduced: see `Combiner`. Polling gains half a microsecond up to 16 tokens, and nothing above.
   [[nodiscard]] constexpr bool polls() const { return tokens <= 16; }
-  /// With this many tokens, x is most of what a block loads.
+  /// Whether two blocks may form a cluster and multicast x. With this many tokens, x is most of what a block loads.
   [[nodiscard]] constexpr bool may_pair() const { return tier == Tier::sm90 && tokens >= 128; }
 
-  /// Of an SM's 228 KiB, each block gives one to the system and one to barriers.
+  /// Of a Hopper SM's 228 KiB of shared memory, each block leaves 1 KiB to the system and 1 KiB to barriers.
   [[nodiscard]] constexpr int ring_bytes() const {
     return tier == Tier::sm90 ? (228 / blocks_per_sm() - 2) * 1024 : shared_bytes_of(tier) - 1024;
   }
@@ -37,7 +37,8 @@ struct W4Form {
     return std::min(ring_bytes() / (x_bytes() + weight_tile.bytes()), int{most_stages});
   }
 
-  /// Such as w4a16_sm90_128x16_bf16. One that is `alone` is the same code, with too much shared memory for two blocks.
+  /// Such as w4a16_sm90_128x16_bf16. The `alone` variant is the same code, but asks for too much shared memory for two
+  /// blocks to share an SM.
   [[nodiscard]] std::string kernel(Half type, bool alone = false) const {
     return "w4a16_" + std::string(name_of(tier)) + "_128x" + std::to_string(tokens) +
            (type == Half::f16 ? "_f16" : "_bf16") +
@@ -48,7 +49,7 @@ struct W4Form {
 inline constexpr std::array<W4Form, 7> w4_forms{{{8}, {16}, {32}, {64}, {128}, {192}, {256}}};
 inline constexpr std::array<W4Form, 4> portable_w4_forms{
     {{16, Tier::sm80}, {32, Tier::sm80}, {64, Tier::sm80}, {128, Tier::sm80}}};
-/// Their sums take four times the registers.
+/// Volta's tiles are narrow because its accumulators take four times the registers.
 inline constexpr std::array<W4Form, 2> volta_w4_forms{{{8, Tier::sm70}, {32, Tier::sm70}}};
 
 constexpr std::span<const W4Form> w4_forms_of(Tier tier) {
@@ -56,13 +57,14 @@ constexpr std::span<const W4Form> w4_forms_of(Tier tier) {
   return tier == Tier::sm80 ? std::span<const W4Form>(portable_w4_forms) : volta_w4_forms;
 }
 
-/// The packed weight. A *line* of bricks is 128 outputs through all of K.
+/// The packed weight. A *line* of weight tiles is 128 outputs through all of K.
 struct WeightTileParams {
   const std::byte* data;
   quant::WeightTile weight_tile;
   int weight_tile_bytes;
-  int batch_lines;  ///< From one batch's weight to the next, or 0 if one serves them all.
-  bool read_once;   ///< Then it should not push all else out of L2, which gains 3%.
+  int batch_lines;  ///< The lines from one batch's weight to the next, or 0 if all batches share one weight.
+  /// If each weight tile is read once, its loads are marked not to displace other data in L2, which gains 3%.
+  bool read_once;
 };
 
 struct W4Params {
@@ -71,8 +73,8 @@ struct W4Params {
   WeightTileParams weight;
   int stages;
   Work work;
-  Vector* partials;  ///< A tile for each side of each shared piece.
-  int* counters;     ///< Up to one for each slab of each side of each shared tile.
+  Vector* partials;  ///< A partial accumulator for each side of each shared piece.
+  int* counters;     ///< Up to one for each warp tile of each side of each shared tile.
   float alpha;
   Output output;
 };

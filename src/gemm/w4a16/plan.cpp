@@ -25,7 +25,8 @@ Matrix staged_x(const W4Problem& problem) {
 W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, WorkspaceLayout& workspace) {
   const Work work = work_of(choice, shape_of(problem, sms));
   const bool stages = !problem.x.empty() && (problem.weight.gathers || !is_loadable(problem.x));
-  // After a gather, blocks are placed as SMs fall free. The first would take two, and the product last twice as long.
+  // After a gather, blocks are placed as SMs fall free. The first SMs would take two blocks each, and the GEMM would
+  // last twice as long.
   const bool alone = problem.weight.gathers && work.blocks <= sms;
   return {.kernel = choice.form.kernel(problem.x.dtype == DType::f16 ? Half::f16 : Half::bf16, alone),
           .form = choice.form,

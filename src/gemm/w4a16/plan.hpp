@@ -12,23 +12,23 @@ struct W4Plan {
   std::string kernel;
   W4Form form;
   Work work;
-  /// Where x is gathered, or copied if the copy engine cannot read it where it lies.
+  /// The workspace offset of a copy of x, if x is gathered or TMA cannot read it in place.
   std::optional<std::size_t> x_at;
   std::size_t partials_at;
 };
 
 W4Shape shape_of(const W4Problem& problem, int sms);
 
-/// The layout of x in the workspace, not yet placed.
+/// The layout of that copy of x, without an address.
 Matrix staged_x(const W4Problem& problem);
 
-/// A pure function. What the plan needs of workspace is added to `workspace`.
+/// A pure function. Reserves the plan's workspace in `workspace`.
 W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, WorkspaceLayout& workspace);
 
-/// The best plan for the queue's GPU, and a result that is not empty.
+/// The best plan for the queue's GPU. The output must not be empty.
 W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace);
 
-/// Runs a plan. `workspace` is the start of the layout that it was made with.
+/// Runs a plan. `workspace` is the memory for the `WorkspaceLayout` that the plan was made with.
 void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem, std::byte* workspace);
 
 /// The kernel that `w4a16_gemm` would choose.

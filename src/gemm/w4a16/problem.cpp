@@ -29,7 +29,7 @@ std::optional<View> merged(const View& view, int kept) {
               dims(stride, view.strides));
 }
 
-/// Merges all three, or none.
+/// Merges the leading dimensions of x, y and c, or changes nothing and returns false.
 bool merge(ConstTensor& x, Tensor& y, std::optional<ConstTensor>& c, int kept) {
   const bool c_is_whole = c && c->sizes == y.sizes;
   const std::optional new_x = merged(x, kept);

@@ -16,13 +16,13 @@ struct W4Problem {
   Output output;
 
   [[nodiscard]] const Matrix& y() const { return output.matrix; }
-  /// The input at each position.
+  /// The column of x at each position along the packed K, or -1 for padding.
   [[nodiscard]] const std::int32_t* columns() const {
     return reinterpret_cast<const std::int32_t*>(packed + weight.columns_offset());
   }
 };
 
-/// Leading dimensions become more rows where they can, since one tall product fills its tiles best.
+/// Folds leading dimensions into the rows where the strides allow, since one tall GEMM fills its tiles best.
 W4Problem check_w4a16(Arguments& arguments, ConstTensor x, const PackedWeight& weight, Tensor y, GemmOptions options);
 
 }  // namespace tileweft::detail::w4a16

@@ -18,7 +18,7 @@ struct W4Call {
   W4Problem problem;
   Queue queue;
   WorkspaceLayout workspace;
-  std::optional<W4Plan> plan;  ///< For a GPU that has work to do.
+  std::optional<W4Plan> plan;  ///< Unset on the CPU, and if the output is empty.
 
   W4Call(const ConstTensor& x, const PackedWeight& weight, const Tensor& y, const GemmOptions& options,
          const Launch& launch) {

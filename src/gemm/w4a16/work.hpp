@@ -4,27 +4,29 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// Some of the steps of one tile.
+/// A range of one tile's steps along K, which one block computes.
 struct Piece {
   int tile;
   int begin;
   int end;
 };
 
-/// All the work of a launch. The tiles that would not make a full wave come first, and their steps are shared evenly:
+/// The schedule of a launch, a hybrid stream-K. The tiles that would not fill a wave are *shared*: they come first, and
+/// their steps are divided evenly between blocks. The other tiles are each computed whole by one block.
 ///
 ///     tiles     |    0    |    1    |    2    |     then 3 4 5 6, 7 8 9 10 and so on, whole
 ///     blocks    |  0   |   1  |   2   |   3   |
 ///
-/// So the sums of a shared tile are put together while the weights of the next are streaming in.
+/// So a shared tile is reduced while the weights of the next tile are streaming in.
 ///
-/// If it is `paired`, a tile is two lines wide, and each of its blocks is a cluster of two that load x for each other.
+/// If `paired`, a tile is two lines of weight tiles wide, and each "block" here is a cluster of two, its *sides*, which
+/// multicast x to each other.
 struct Work {
   TileOrder order;  ///< Its rows are tokens, and its columns outputs.
-  int steps;        ///< Of a tile.
+  int steps;        ///< Steps per tile.
   int blocks;
   int shared_tiles = 0;
-  int sharers = 0;  ///< The first blocks: at least one for each such tile, and at most one for each step.
+  int sharers = 0;  ///< The first blocks, which take the shared tiles: at least one per tile, and at most one per step.
   bool paired = false;
   Divisor by_steps = Divisor(steps);
   Divisor by_sharers = Divisor(sharers);
@@ -32,7 +34,7 @@ struct Work {
 
   [[nodiscard]] constexpr int sides() const { return paired ? 2 : 1; }
 
-  /// Shared steps are counted through all their tiles.
+  /// A block's first shared step. The steps are numbered through all the shared tiles.
   [[nodiscard]] constexpr int first_step_of(int block) const {
     return by_sharers.divide(std::min(block, sharers) * shared_tiles * steps);
   }
@@ -49,11 +51,11 @@ struct Work {
     return {first, by_shared_steps.divide((shared_tile + 1) * steps * sharers - 1) - first + 1};
   }
 
-  /// A block's piece of a shared tile is number `block + tile` of this many.
+  /// The pieces that the workspace has room for. A block's piece of a shared tile has the index `block + tile`.
   [[nodiscard]] constexpr int shared_pieces() const { return sharers + shared_tiles; }
 };
 
-/// Gives a block its pieces.
+/// The tile scheduler: a range over one block's pieces.
 class Pieces {
  public:
   constexpr Pieces(const Work& work, int block)

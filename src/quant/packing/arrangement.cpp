@@ -28,13 +28,13 @@ std::optional<Arrangement> in_order(std::span<const std::int32_t> group_of, cons
   return result;
 }
 
-/// The inputs of each group.
+/// The inputs of each quantisation group.
 using Members = std::vector<std::vector<std::int32_t>>;
 
-/// Slots, by run.
+/// A number of scale groups for each run.
 using RunCounts = std::array<std::int64_t, largest_weight_tile.runs>;
 
-/// The slots that each group takes, when the inputs are sorted.
+/// The scale groups that each quantisation group takes, when the inputs are sorted by group.
 class Allotment {
  public:
   Allotment(const Members& members, const WeightTile& weight_tile)
@@ -75,7 +75,7 @@ class Allotment {
   }
   [[nodiscard]] std::int64_t size(int run) const { return std::ssize(positions_[run]); }
 
-  /// The runs are taken in turn.
+  /// For runs of equal length: takes scale groups from the runs in turn.
   [[nodiscard]] RunCounts take_equal(std::int64_t inputs) const {
     RunCounts taken{};
     const std::int64_t first = std::reduce(used_.begin(), used_.end());
@@ -84,8 +84,9 @@ class Allotment {
     return taken;
   }
 
-  /// The cheapest that hold them. A slot costs its codes, and as much as 8 more for its scale and zero. Every step has
-  /// as many of each run, so one grows dearer as it gets ahead.
+  /// For three uneven runs: takes the cheapest scale groups that hold `inputs`. A scale group costs its codes, plus the
+  /// size of 8 codes for its scale and zero. Every step has equally many scale groups of each run, so a run's price
+  /// rises as its use gets ahead of the others'.
   [[nodiscard]] RunCounts take_uneven(std::int64_t inputs) const {
     const auto price = [&](const RunCounts& taken) {
       double sum = 0;
@@ -106,7 +107,7 @@ class Allotment {
   }
 
   WeightTile weight_tile_;
-  std::vector<std::vector<int>> positions_;  ///< Of each slot of a step.
+  std::vector<std::vector<int>> positions_;  ///< The positions in each scale group of a step.
   std::vector<RunCounts> taken_;
   RunCounts used_{};
 };

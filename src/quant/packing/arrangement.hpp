@@ -8,21 +8,23 @@
 
 namespace tileweft::detail::quant {
 
-/// Where a weight's inputs go along K, so that each slot of its bricks holds inputs of one group.
+/// The *position* along the packed K of each of a weight's inputs, chosen so that each scale group of a weight tile
+/// holds inputs of one quantisation group.
 ///
-/// They stay in order if groups change only at multiples of 32. Otherwise they are sorted by group, each group is
-/// padded to whole slots, and a call first gathers x to match. That one mechanism serves act-order, cuts inside a group
-/// and groups of any size.
+/// The inputs stay in order if the quantisation group changes only at multiples of 32. Otherwise they are sorted by
+/// group, each group is padded to whole scale groups, and a GEMM first gathers x to match. This one mechanism serves
+/// act-order, shards that cut through a group, and groups of any size.
 struct Arrangement {
   WeightTile weight_tile;
   bool gathers = false;
-  std::vector<std::int32_t> columns = {};       ///< The input at each position, or -1.
-  std::vector<std::int32_t> quant_groups = {};  ///< The group of each slot, or -1.
+  std::vector<std::int32_t> columns = {};       ///< The input at each position, or -1 for padding.
+  std::vector<std::int32_t> quant_groups = {};  ///< The quantisation group of each scale group, or -1 if it is unused.
 
   [[nodiscard]] std::int64_t steps() const { return std::ssize(columns) / WeightTile::depth; }
 };
 
-/// The one that takes the fewest bytes. `weight_tile` says whether there are zeros.
+/// Keeps the inputs in order if it can, and otherwise picks the arrangement that takes the fewest bytes. Of
+/// `weight_tile`, only `has_zeros` and `scale_type` are read.
 Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups, WeightTile weight_tile);
 
 }  // namespace tileweft::detail::quant

@@ -13,11 +13,11 @@ namespace {
 
 constexpr std::string_view operation = "PackedWeight";
 
-/// Raise it with any change to the packed bytes. A program that has stored them, as an exported graph does, is then
+/// Raise this with any change to the packed layout. Bytes stored in the old layout, as by an exported graph, are then
 /// refused.
 constexpr int layout_version = 1;
 
-/// The layout, in order, and then a word that changes with any of it.
+/// The fields of `PackedLayout`, in order, and then a hash of those fields and `layout_version`.
 using Description = std::array<std::int64_t, 12>;
 
 Description describe(const PackedLayout& layout) {
@@ -70,7 +70,7 @@ void require_packable(const WeightData& weight, const Arrangement& arrangement) 
     fail(ErrorKind::invalid_argument, "{}: K is {} once its groups are padded, but must be at most {}", operation,
          arrangement.columns.size(), max_extent);
   }
-  // The kernels shift its exponent, for which larger ones have no room. No f16 is as large.
+  // The kernels raise a scale's exponent, which would overflow for a larger scale. No f16 is this large.
   const auto huge = std::ranges::find_if(weight.scales, [](float scale) { return std::abs(scale) > 65536; });
   if (huge != weight.scales.end())
     fail(ErrorKind::invalid_argument, "{}: a scale is {}, but must be at most 65536", operation, *huge);

@@ -12,7 +12,7 @@ namespace {
 
 using Words = std::vector<std::uint32_t>;
 
-/// The words of four lanes, from the 16 codes that two outputs have in a slice.
+/// Interleaves the 16 codes that each of two outputs has in a slice into the words of four lanes.
 std::array<std::uint32_t, 4> interleave(const std::uint32_t* first, const std::uint32_t* second) {
   constexpr std::uint32_t low = 0x0F0F'0F0F;
   const auto even = [&](int i) { return (first[i] & low) | (second[i] & low) << 4U; };
@@ -33,7 +33,7 @@ class Packer {
     }
   }
 
-  /// Outputs past the edge are all zero bits.
+  /// Packs one line of weight tiles. Outputs past the edge are all zero bits.
   void pack_line(std::int64_t batch, std::int64_t first_output, std::byte* line) const {
     const WeightTile& weight_tile = arrangement_.weight_tile;
     std::fill_n(line, arrangement_.steps() * weight_tile.bytes(), std::byte{0});
@@ -57,7 +57,7 @@ class Packer {
   }
 
  private:
-  /// A row's codes by position.
+  /// One output's codes, ordered by position.
   [[nodiscard]] Words codes_of(std::int64_t row) const {
     const std::uint32_t* codes = weight_.row_codes(row);
     Words words(arrangement_.columns.size() / codes_per_word);
@@ -70,7 +70,7 @@ class Packer {
     } else {
       std::copy_n(codes, weight_.row_words(), words.begin());
     }
-    // Padding meets zeros of x, but must not overflow, so it gets the code that is nearest to its zero.
+    // Padding is multiplied by zeros in x, but must not overflow, so it gets the code nearest to its zero point.
     const WeightTile& weight_tile = arrangement_.weight_tile;
     for (const std::int64_t position : padding_) {
       const int group = arrangement_.quant_groups[weight_tile.scale_group_of(position)];

@@ -11,7 +11,8 @@
 
 namespace tileweft::detail::quant {
 
-/// A packed weight is its bricks, [batches][lines][steps], and then the two tables of its `Arrangement`.
+/// A packed weight is its weight tiles, [batches][lines][steps], and then the two tables of its `Arrangement`. A *line*
+/// of weight tiles is 128 outputs through all of K.
 struct PackedLayout {
   bool batched = false;
   std::int64_t batches = 1;
@@ -26,7 +27,7 @@ struct PackedLayout {
   [[nodiscard]] std::int64_t lines() const { return ceil_div(n, WeightTile::outputs); }
   [[nodiscard]] std::int64_t positions() const { return steps * WeightTile::depth; }
 
-  /// Of the brick that holds this output's part of a step.
+  /// The byte offset of the weight tile that holds `output` in `step`.
   [[nodiscard]] std::size_t weight_tile_offset(std::int64_t batch, std::int64_t output, std::int64_t step) const {
     return ((batch * lines() + output / WeightTile::outputs) * steps + step) * weight_tile.bytes();
   }
@@ -47,10 +48,10 @@ struct PackedData {
 
 constexpr DType dtype_of(Half type) { return type == Half::f16 ? DType::f16 : DType::bf16; }
 
-/// The type in which bricks hold this weight's scales.
+/// The type in which weight tiles hold this weight's scales.
 Half packed_scale_type(const WeightData& weight);
 
-/// A slot's scale and zero for one output of the brick at `data`.
+/// A scale group's scale and zero point, for one output of the weight tile at `data`.
 inline float scale_in(const std::byte* data, const WeightTile& weight_tile, int scale_group, int output) {
   return load_element(data + weight_tile.scale_offset(scale_group, output), dtype_of(weight_tile.scale_type));
 }
@@ -59,7 +60,7 @@ inline float zero_in(const std::byte* data, const WeightTile& weight_tile, int s
                                : symmetric_zero;
 }
 
-/// Both work on host memory, of the layout's size.
+/// For both, `packed` is host memory of `layout.bytes()`.
 void pack(const WeightData& weight, const Arrangement& arrangement, const PackedLayout& layout, std::byte* packed);
 WeightData unpack(const PackedLayout& layout, const std::byte* packed);
 

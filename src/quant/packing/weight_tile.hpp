@@ -6,17 +6,18 @@
 
 namespace tileweft::detail::quant {
 
-/// The unit of a packed weight: 128 outputs by one *step* of 128 positions along K, in the order that lanes take them.
+/// The unit of a packed weight: 128 outputs by one *step* of 128 positions along K, in the order that lanes read them.
 ///
-///     codes    [8 slabs][2][32 lanes][4] words    A slab is 16 outputs. A lane's word i is its fragment of the
-///                                                 i-th *slice* of 16 positions.
-///     groups   [slots][64][1 or 2] words          The scales of two outputs, and then their f16 zeros, if any.
+///     codes    [8 warp tiles][2][32 lanes][4] words    A *warp tile* is 16 outputs. A lane's word i is its MMA
+///                                                      fragment of the i-th *slice* of 16 positions.
+///     scales   [scale groups][64][1 or 2] words        The scales of two outputs, then their f16 zeros, if any.
 ///
-/// Lane l has outputs 2 * (l/4) and the next of its slab, so that its results are neighbours. Of a slice it has
-/// positions 2 * (l%4) and the next, and the two that lie 8 further. Nibble j of its word, and nibble j + 4 for the
-/// second of each two positions, belong to register j of the fragment.
+/// Lane l has outputs 2 * (l/4) and 2 * (l/4) + 1 of its warp tile, so that its results are adjacent. In a slice, it
+/// has positions 2 * (l%4) and the next, and the two that lie 8 further on. Register j of the fragment comes from
+/// nibbles j and j + 4 of the word, which are two adjacent positions.
 ///
-/// A *slot* is the positions of a step that share a group.
+/// A *scale group* is a set of a step's positions for which the tile stores one scale and zero per output. Each holds
+/// inputs of one quantisation group, and a quantisation group may take many scale groups.
 struct WeightTile {
   static constexpr int outputs = 128;
   static constexpr int depth = 128;
@@ -26,11 +27,11 @@ struct WeightTile {
   static constexpr int slices = depth / slice_depth;
   static constexpr int code_bytes = outputs * depth / 2;
 
-  /// The runs of slices that have slots of their own. 1, 2 or 4 are equal. 3 are of four slices, three and one, from
-  /// which groups of uneven sizes can be put together with little padding.
+  /// A step is cut into this many *runs* of consecutive slices, each with its own scale groups. 1, 2 or 4 runs are of
+  /// equal length. 3 runs have four, three and one slices, which hold groups of uneven sizes with little padding.
   int runs = 1;
-  /// Whether the four lanes that share two outputs each have their own too. Finer groups then cost a lane nothing, but
-  /// their positions are not neighbours.
+  /// Whether each of the four lanes that share two outputs has its own scale group in every run. These finer groups
+  /// cost a lane nothing, but their positions are not contiguous.
   bool by_lane = false;
   bool has_zeros = false;
   Half scale_type = Half::f16;
@@ -40,7 +41,7 @@ struct WeightTile {
   }
   [[nodiscard]] constexpr int scale_groups() const { return by_lane ? 4 * runs : runs; }
   [[nodiscard]] constexpr int first_scale_group_of_lane(int lane) const { return by_lane ? lane % 4 * runs : 0; }
-  /// Both may be counted through several steps.
+  /// `position` may lie beyond the first step. The result then counts the scale groups of the earlier steps too.
   [[nodiscard]] constexpr std::int64_t scale_group_of(std::int64_t position) const {
     const auto in_step = static_cast<int>(position % depth);
     return position / depth * scale_groups() + first_scale_group_of_lane(in_step / 2) + run_of(in_step / slice_depth);
@@ -58,7 +59,7 @@ struct WeightTile {
     return ((warp_tile * 2 + slice / 4) * warp_size + lane) * 16 + slice % 4 * 4;
   }
 
-  /// One code of the brick at `data`.
+  /// One 4-bit code of the weight tile at `data`.
   [[nodiscard]] static constexpr int code(const std::byte* data, int output, int position) {
     const int word = word_offset(output / warp_tile_outputs, output % warp_tile_outputs / 2 * 4 + position % 8 / 2,
                                  position / slice_depth);

@@ -1,4 +1,4 @@
-// Lists that are out of range, appends, merges, and cases whose results are worked out by hand.
+// Lengths and pages that are out of range, appends, merges, and cases whose results are worked out by hand.
 
 #include <gmock/gmock.h>
 
@@ -19,7 +19,7 @@ using Ints = std::vector<int>;
 
 TILEWEFT_SUITE_ON_EACH_DEVICE(DecodeEdges);
 
-/// Each number fills the last dimension.
+/// An array in which each of `values` is repeated along the last dimension.
 Array filled(Device device, const Floats& values, const Dims& sizes, DType dtype = DType::bf16, Storage storage = {}) {
   Dims strides = sizes;
   strides[-1] = 0;
@@ -33,7 +33,7 @@ Array table_on(Device device, const Ints& pages, std::int64_t rows) {
                         DType::i32);
 }
 
-/// Whether each number fills an equal part of the array.
+/// Whether the array is `expected`, with each number repeated equally often.
 testing::AssertionResult holds(const Floats& expected, const Array& array) {
   const Floats values = values_of(array);
   Floats all;
@@ -43,7 +43,7 @@ testing::AssertionResult holds(const Floats& expected, const Array& array) {
   return testing::AssertionFailure() << testing::PrintToString(values);
 }
 
-/// Two sequences of equal scores, over four pages of two keys whose values are 0 to 7.
+/// Two sequences whose scores are all equal, over four pages of two keys each. The values are 0 to 7.
 struct Small {
   explicit Small(Device device, int queries = 1, Storage storage = {})
       : device(device),
@@ -60,10 +60,10 @@ struct Small {
     options.block_table = table.view();
     options.lse = lse.view();
     decode(q.view(), k.view(), v.view(), o.view(), options);
-    static_cast<void>(values_of(o));  // It waits, while the lists still exist.
+    static_cast<void>(values_of(o));  // Waits for the GPU while the lengths and the table still exist.
   }
 
-  /// Two keys for each sequence, whose values are 10, 20, 30 and 40.
+  /// Appends two keys to each sequence, with the values 10, 20, 30 and 40.
   void append_with(const Ints& lengths, const Ints& pages) const {
     const Array zeros = filled(device, Floats(4), {2, 2, 1, 8});
     const Array values = filled(device, {10, 20, 30, 40}, {2, 2, 1, 8});

@@ -57,7 +57,7 @@ TEST_F(DecodeOnGpu, ReachesEveryKernelWithManyStepsABlock) {
     }
   }
   for (const auto& [name, kernel] : detail::all_kernels()) {
-    if (name.starts_with("decode_merge")) continue;  // Each follows the kernels of its size.
+    if (name.starts_with("decode_merge")) continue;  // A merge kernel follows the main kernels of its head size.
     const bool is_ours = name.starts_with("decode") || name.starts_with("cache_attention");
     EXPECT_EQ(kernels.contains(name), is_ours && kernel.tiers.has(gpu_tier())) << name;
   }
@@ -77,7 +77,7 @@ TEST_P(Decode, SharesOutLongAndShortSequences) {
   }
 }
 
-/// The host then decides whether there is anything to merge.
+/// Without lengths, the host decides whether to launch the merge kernel.
 TEST_P(Decode, TakesFullCachesWithoutLengths) {
   for (int seed = 0; seed < (is_quick(device()) ? 150 : 40); ++seed) {
     Dice dice(seed);

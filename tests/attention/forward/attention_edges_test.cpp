@@ -28,7 +28,7 @@ auto is(const Floats& expected, float within = 1e-5F) {
   return testing::Pointwise(testing::NanSensitiveFloatNear(within), expected);
 }
 
-/// One sequence, or several with starts. Each number fills a whole head of a token.
+/// One sequence, or several if starts are given. Each number is repeated through a whole head of one token.
 struct Case {
   Floats q;
   Floats k;
@@ -127,7 +127,7 @@ TEST_P(AttentionEdges, HugeLogitsAreRight) {
   EXPECT_THAT(lse, ElementsAre(FloatNear(8 * 133120.0F * 133120.0F, 1e5F)));
   EXPECT_THAT((Case{{133120}, {-133120, -133120}, {1, 3}}.on(device()).o), is({2}));
   for (const DType dtype : {DType::f16, DType::bf16}) {
-    // One key stands out, early or late, from others that are positive, or far below zero.
+    // One score, early or late, stands out from the rest, which are either positive or far below zero.
     for (const auto& [rest, peak] :
          {std::pair{1.0F, 4.0F}, {1.0F, 3072.0F}, {-3072.0F, -20.0F}, {-3072.0F, 0.0F}, {-9.0F, -5.0F}}) {
       for (const int place : {0, 250, 399}) {
@@ -144,7 +144,7 @@ TEST_P(AttentionEdges, HugeLogitsAreRight) {
 
 TEST_P(AttentionEdges, ScoresThatKeepRisingAreEachCountedOnce) {
   for (const DType dtype : {DType::f16, DType::bf16}) {
-    // From rises that the softmax's base can ignore for a few blocks, to one that overflows a float.
+    // From rises that leave the running maximum alone for a few KV blocks, to a rise that overflows a float.
     for (const float rise : {1.0F, 2.0F, 4.0F, 12.0F, 128.0F}) {
       Case test{.q = {1}, .k = {}, .v = {}, .dtype = dtype};
       constexpr int top = 6;

@@ -65,7 +65,7 @@ TEST_P(AttentionErrors, NameTheStarts) {
   };
   EXPECT_TRUE(with(integers_on(device(), {0, 7}), "cu_seqlens_k has 2"));
   EXPECT_TRUE(with(Array(device(), DType::f32, {3}), "must be i32", ErrorKind::wrong_type));
-  if (device().is_cuda()) return;  // The host cannot see them.
+  if (device().is_cuda()) return;  // The host cannot check values that are on the GPU.
   EXPECT_TRUE(with(integers_on(device(), {0, 4, 3}), "cu_seqlens_k[2] is 3, but must not decrease"));
   EXPECT_TRUE(with(integers_on(device(), {-1, 4, 7}), "cu_seqlens_k[0] is -1"));
   EXPECT_TRUE(with(integers_on(device(), {0, 4, 8}), "k has only 7 tokens"));

@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 TILEWEFT_SUITE_ON_EACH_DEVICE(RanksDecode);
 using RanksDecodeOnGpu = OnGpu;
 
-/// Many are empty.
+/// Splits each sequence's keys between the ranks at random. Many of the shares are empty.
 KeyShares random_shares(Dice& dice, const AttentionSpec& spec, int ranks) {
   KeyShares shares(ranks);
   for (int left : lengths_of(spec.keys)) {

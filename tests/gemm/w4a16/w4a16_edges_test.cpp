@@ -1,4 +1,4 @@
-// Faults that users of other 4-bit kernels have met. Those of the formats are in unit/.
+// Faults that users of other 4-bit kernels have met. Faults in reading formats are tested in tests/quant/.
 
 #include <gmock/gmock.h>
 
@@ -190,7 +190,7 @@ TEST_F(W4a16Streams, AGraphOnASideStreamSeesNewInputs) {
   }
 }
 
-/// Each call starts before the one ahead has ended, and they share a workspace and counters.
+/// Under PDL, each call starts before the previous call has ended, and they share a workspace and counters.
 TEST_F(W4a16Streams, ChainsOfCallsOnSeveralStreamsAreRight) {
   const std::int64_t side = gpu_is_emulated() ? 512 : 4096;
   const auto chain = [&](std::int64_t m, int rounds, Stream stream, std::string& result) {

@@ -16,7 +16,7 @@ struct DecodeBuffers {
     HeadTile<DecodeForm::step_keys, Form.size> values;
   };
 
-  /// A consumer's own. It holds its queries, and then its results.
+  /// A consumer warp's private buffer. It holds the warp's queries, and later its partial results.
   union WarpBuffer {
     HeadTile<DecodeForm::tile_rows, Form.size, line_bytes> queries;
     std::array<std::array<float, Form.row_floats()>, DecodeForm::tile_rows> partials;
@@ -27,7 +27,7 @@ struct DecodeBuffers {
   Ring ring;
   std::array<bool, Form.stages> lacks_page;
 
-  /// The consumers that have the same tile of the same head have their desks together.
+  /// The first buffer of the consumers that share a tile of a head. Their buffers, `sharers` of them, are adjacent.
   TILEWEFT_DEVICE WarpBuffer* warp_buffers_for(int head, int tile, const DecodeLayout& layout) {
     return &warp_buffers[((head << layout.tile_bits) + tile) * sharers(layout)];
   }
@@ -35,19 +35,19 @@ struct DecodeBuffers {
     return Form.consumers >> (layout.head_bits + layout.tile_bits);
   }
 
-  /// Where the block's slab of that number goes. A step's slabs are numbered head by head.
+  /// The stage and phase of the ring for the thread block's nth KV block. Within a step, KV blocks go head by head.
   TILEWEFT_DEVICE static Ring::Cursor place_of(unsigned kv_block) {
     return {static_cast<int>(kv_block % Form.stages), static_cast<int>(kv_block / Form.stages % 2)};
   }
 };
 
-/// What a consumer does in every item. The consumers of one *turn* share each of its slabs, and have a tile each. The
-/// turns take the slabs in rotation, so each keeps to one head.
+/// What a consumer warp does in every item. The consumers of one *team* read the same KV blocks, each with its own tile
+/// of rows. The teams take KV blocks round-robin, so each team stays with one head.
 struct ConsumerRole {
   int tile;
   int team;
   int teams;
-  int head;  ///< Among the item's.
+  int head;  ///< Counted from the item's first head.
 
   TILEWEFT_DEVICE static ConsumerRole of(int warp, int consumers, const DecodeLayout& layout) {
     const int team = warp >> layout.tile_bits;

@@ -7,7 +7,7 @@
 
 namespace tileweft::detail::attention {
 
-/// A warp's work on one piece: it attends with one tile of rows to every slab of its turn.
+/// A consumer warp's work on one split: attention of one tile of rows over every KV block of the warp's team.
 template <DecodeForm Form, Half Type>
 class DecodeConsumer {
  public:
@@ -22,13 +22,13 @@ class DecodeConsumer {
         split_(split),
         first_row_(split.row + role_.tile * DecodeForm::tile_rows) {}
 
-  /// Those of the piece's first 32 rows, into L2.
+  /// Prefetches the queries of the split's first 32 rows into L2.
   TILEWEFT_DEVICE static void prefetch_queries(const DecodeParams& params, const KvSplit& split) {
     prefetch_row<Form.size>(params.q, query(params, split.sequence, split.head, split.row + ptx::lane_index()));
     ptx::sync_warp();
   }
 
-  /// Leaves its results on its desk. The piece's slabs are numbered from `first_kv_block` on.
+  /// Leaves the partial results in the warp's buffer. The split's KV blocks are numbered from `first_kv_block` on.
   TILEWEFT_DEVICE void run(unsigned first_kv_block) {
     load_queries();
     find_visible_keys();
@@ -55,7 +55,7 @@ class DecodeConsumer {
   static constexpr int slices = Form.size / 16;
   using Scores = std::array<float, DecodeForm::step_keys / 2>;
 
-  /// Null past the head's last row.
+  /// The address of a row's query, or null past the KV head's last row.
   TILEWEFT_DEVICE static const std::byte* query(const DecodeParams& params, int sequence, int key_head, int row) {
     const int token = params.layout.group.divide(row);
     const int head = (key_head - token) * params.layout.group.value() + row;
@@ -99,7 +99,8 @@ class DecodeConsumer {
     return scores;
   }
 
-  /// For the step that starts at the piece's `first` key.
+  /// Masks and exponentiates the scores, and rescales the output. `first` is the step's first key, counted in the
+  /// split.
   TILEWEFT_DEVICE void softmax_step(Scores& scores, int first) {
     prepare_scores(scores, params_.setting.scores);
     if (first < begin_[1] || first + DecodeForm::step_keys > end_[0]) {
@@ -152,7 +153,7 @@ class DecodeConsumer {
   int first_row_;
   bool is_valid_ = true;
 
-  /// The piece's keys that each of this lane's rows sees.
+  /// The keys that each of this lane's two rows sees, counted from the split's first.
   std::array<int, 2> begin_{};
   std::array<int, 2> end_{};
   OnlineSoftmax softmax_;

@@ -5,16 +5,17 @@
 
 namespace tileweft::detail::attention {
 
-/// Where a decode's results go on one rank. Both of its kernels give every thread that may write a sink.
+/// The epilogue of a decode on one rank: normalises merged results and stores them. In both decode kernels, every
+/// thread that may write has an epilogue object.
 ///
-/// The first kernel `open`s it, and the merging one `close`s it, each with all those threads. A warp `prepare`s before
-/// it writes. All but `aim` come after the wait for the earlier kernel.
+/// All those threads call `open` in the main kernel, and `close` in the merge kernel. A warp calls `prepare` before
+/// `write`. Only `target_of` may be called before the PDL wait for the previous kernel.
 template <DecodeForm Form>
 class DecodeEpilogue {
  public:
   using Params = DecodeParams;
   using Target = QuadTarget;
-  /// Whether every block must close it.
+  /// Whether every block of the merge kernel must call `close`, even if it has nothing to merge.
   static constexpr bool needs_every_block = false;
 
   TILEWEFT_DEVICE explicit DecodeEpilogue(const Params& params) : params_(params) {}

@@ -5,10 +5,10 @@
 
 namespace tileweft::detail::attention {
 
-/// Where the results of a piece's item go. Its rows are numbered over all its heads, as *lines*.
+/// Where the results of a split's item go. A *line* is a row of the item, numbered through all the item's heads.
 ///
-/// If several blocks have a piece of the item, each leaves a *part* in a slot of its own. The item's slots start at
-/// twice the number of its first block, and so end before those of the next such item.
+/// If an item is split between blocks, each block stores its partial result, a *part*, in a workspace slot of its own.
+/// The item's slots start at twice the index of its first block, and so end before the slots of the next split item.
 template <DecodeForm Form>
 class ItemResults {
  public:
@@ -16,8 +16,8 @@ class ItemResults {
 
   struct Line {
     int number;
-    int head;  ///< Among the item's.
-    int row;   ///< Among the item's rows of that head.
+    int head;  ///< Counted from the item's first head.
+    int row;   ///< Counted from the item's first row of that head.
   };
 
   TILEWEFT_DEVICE ItemResults(const DecodeParams& params, const KvSplit& split) : params_(params), split_(split) {}

@@ -7,11 +7,12 @@
 
 namespace tileweft::detail::attention {
 
-/// Attention for a few queries, which is bound by reading the cache. The loaders fetch it row by row, so that pages of
-/// any size cost the same, and run ahead into the next item while the consumers end one.
+/// Split-KV attention for a few queries, which is bound by reading the KV cache. The loaders fetch the cache row by
+/// row, so that pages of any size cost the same, and run ahead into the next item while the consumers finish the
+/// current one.
 ///
-/// The first warps are the consumers. The rest are the loaders, which take the slabs in rotation. An item that
-/// several blocks share is finished by a `DecodeMergeKernel`.
+/// The first warps are the consumers. The rest are the loaders, which take KV blocks round-robin. An item that is split
+/// between thread blocks is finished by `DecodeMergeKernel`.
 template <DecodeForm Form, Half Type, class Epilogue>
 struct DecodeKernel {
   using Params = Epilogue::Params;
@@ -24,7 +25,8 @@ struct DecodeKernel {
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    // A loader's lanes arrive for their copies, and one again for its ordinary stores.
+    // Each lane of a loader arrives on a full barrier for its `cp.async` copies, and one lane again for ordinary
+    // stores.
     if (warp == 0 && ptx::elect_one()) shared.ring.init(warp_size + 1, 1 << params.layout.tile_bits);
     if (warp == 1) Loader::prefetch_list(params.cache.lengths);
     if (warp == 2) Loader::prefetch_list(params.cache.table);
@@ -69,12 +71,13 @@ struct DecodeKernel {
   using Loader = DecodeLoader<Form>;
   using Consumer = DecodeConsumer<Form, Type>;
 
-  /// Under that limit, eight consumers need some of the loaders'.
+  /// Under `register_limit`, eight consumers need some of the loaders' registers.
   static constexpr bool moves_registers = register_limit > 0 && Form.consumers == 8;
   static constexpr int loader_registers = 72;
   static constexpr int consumer_registers = register_limit + (register_limit - loader_registers) / 2;
 
-  /// For all consumers: merges their desks, in order, into a part or into the item's result.
+  /// Called by all consumers: merges their buffers in order. The result goes to the epilogue if the block has the whole
+  /// item, and otherwise to the workspace.
   TILEWEFT_DEVICE static void merge_consumers(const DecodeParams& params, Shared& shared, const KvSplit& split,
                                               Epilogue& epilogue) {
     constexpr int consumer_threads = Form.consumers * warp_size;

@@ -6,13 +6,13 @@
 
 namespace tileweft::detail::attention {
 
-/// Brings a decode's cache to the SM. All of it is warp-wide.
+/// Loads the KV cache into shared memory. Every function is warp-wide.
 template <DecodeForm Form>
 class DecodeLoader {
  public:
   using Shared = DecodeBuffers<Form>;
 
-  /// Each lane of each block takes a line, if there are so many.
+  /// Prefetches the lengths or the page table into L2. Each lane of each block takes at most one cache line.
   TILEWEFT_DEVICE static void prefetch_list(const Integers& list) {
     constexpr int per_line = line_bytes / sizeof(int);
     if (list.columns == 0) return;
@@ -22,8 +22,8 @@ class DecodeLoader {
       ptx::prefetch_line(reinterpret_cast<const std::byte*>(&list.at(own / lines, own % lines * per_line)));
   }
 
-  /// For a consumer, while the earlier kernel ends: fetches a few slabs into L2. They are spread out, so that memory
-  /// has work while the SM takes them in.
+  /// A consumer prefetches one KV block into L2 while the previous kernel ends. The consumers' KV blocks are spaced
+  /// apart, so that memory still has work while the SM loads the prefetched ones.
   TILEWEFT_DEVICE static void prefetch_kv_blocks(const DecodeParams& params, const KvSplit& split, int warp) {
     if (warp >= params.layout.early_kv_blocks) return;
     const CachedKeys& cache = params.cache;
@@ -35,7 +35,7 @@ class DecodeLoader {
     ptx::sync_warp();
   }
 
-  /// For a loader: fills the ring with its slabs of the piece. It looks up each page a slab ahead.
+  /// A loader fills the ring with its KV blocks of the split. It looks up pages one KV block ahead.
   TILEWEFT_DEVICE static void load(const DecodeParams& params, Shared& shared, const KvSplit& split,
                                    unsigned first_kv_block, int loader) {
     const CachedKeys& cache = params.cache;
@@ -68,7 +68,7 @@ class DecodeLoader {
   }
 
  private:
-  /// Lane i of a warp sees to key i of a slab.
+  /// The key that a lane looks up: lane i has key i of the KV block.
   struct BlockKey {
     int key;
     int head;

@@ -5,11 +5,12 @@
 
 namespace tileweft::detail::attention {
 
-/// Merges the parts of the items that several blocks of a `DecodeKernel` shared. It has the same grid, and the same
-/// blocks share that work, since one SM would take microseconds to read all the parts.
+/// The reduction of split-KV: merges the partial results of the items that `DecodeKernel` split between blocks. It has
+/// the same grid, and the blocks that shared an item also share its merge, since one SM would take microseconds to read
+/// all the parts.
 ///
-/// On Hopper it starts beside that kernel, and works out its addresses while it waits. The merge is then one trip to
-/// L2.
+/// On Hopper, PDL starts this kernel while `DecodeKernel` runs, and it computes its addresses while it waits. The merge
+/// is then one round trip to L2.
 template <DecodeForm Form, class Epilogue>
 struct DecodeMergeKernel {
   using Params = Epilogue::Params;
@@ -21,7 +22,7 @@ struct DecodeMergeKernel {
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     ptx::let_next_kernel_start();
-    // The earlier kernel has waited for whatever wrote the lengths.
+    // The lengths may be read at once: `DecodeKernel` has already waited for whatever wrote them.
     ptx::expect_only_constants();
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     if constexpr (Form.merges_beside()) {
@@ -30,12 +31,13 @@ struct DecodeMergeKernel {
       shared = params.shared_splits[ptx::block_index()];
     }
     ptx::sync_block();
-    // An idle block makes room for the next kernel's. One stays, so that this kernel ends after the earlier one.
+    // An idle block exits to make room for the next kernel. Block 0 stays, so that this kernel ends after
+    // `DecodeKernel`.
     if (shared.count == 0 && ptx::block_index() > 0 && !Epilogue::needs_every_block) return;
     Epilogue epilogue(params);
     TILEWEFT_NO_UNROLL
     for (int i = 0; i < shared.count; ++i) {
-      // The warps that one piece leaves idle are the first to take the other.
+      // The second split takes the warps in reverse order, starting with those that the first left idle.
       merge(params, Results(params, shared.splits[i]), i == 0 ? warp : warps - 1 - warp, epilogue);
     }
     ptx::wait_for_earlier_kernel();
@@ -45,10 +47,10 @@ struct DecodeMergeKernel {
  private:
   using Results = ItemResults<Form>;
   static constexpr int warps = threads / warp_size;
-  static constexpr int depth = register_limit > 64 ? 9 : 4;  ///< The parts that a lane has in flight.
+  static constexpr int depth = register_limit > 64 ? 9 : 4;  ///< The parts that a lane loads at once.
 
-  /// A warp is cut into *ways*, which share the parts of some neighbouring quads. Each merges a run of them in order,
-  /// and a tree joins those.
+  /// A warp is divided into groups of lanes, which all work on the same adjacent quads. Each group merges a range of
+  /// the parts in order, and a tree of shuffles then merges the groups.
   TILEWEFT_DEVICE static void merge(const Params& params, const Results& results, int warp, Epilogue& epilogue) {
     const int parts = results.parts();
     int group_bits = 0;

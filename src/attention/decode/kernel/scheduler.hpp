@@ -5,14 +5,15 @@
 
 namespace tileweft::detail::attention {
 
-/// Lays the steps of all items end to end, and gives each block an equal *share* of that line:
+/// The split-KV scheduler. It lays the steps of all items end to end on a line, and gives each block an equal *share*:
 ///
-///     items    | A A A A A A A A A A . | B . | C C C C C C . |      a dot is what an item costs beside its steps
+///     items    | A A A A A A A A A A . | B . | C C C C C C . |      a letter is a step, a dot an item's fixed cost
 ///     blocks   |      0      |      1      |      2      | 3 |
 ///
-/// Slightly larger shares are taken if they let every item have blocks of its own, which then measure the line, or let
-/// every block have whole items. Fewer results are then merged, and the blocks that read neighbouring heads keep in
-/// step, which suits memory. Every warp works all this out for itself, from the lengths. All of it is warp-wide.
+/// Slightly larger shares are taken in two cases: if every item can then have blocks of its own (the line is then
+/// measured in blocks, not steps), or if every block can then have whole items. Fewer results need merging, and blocks
+/// that read adjacent heads stay in step, which suits memory. Every warp computes the schedule for itself, from the
+/// sequence lengths. Every function is warp-wide.
 class SplitFinder {
  public:
   TILEWEFT_DEVICE explicit SplitFinder(const DecodeParams& params) : params_(params), layout_(params.layout) {
@@ -33,7 +34,7 @@ class SplitFinder {
     through_ = warp::running_sum(cost_ * layout_.items);
   }
 
-  /// Returns false if the block has no more.
+  /// Finds the block's next split. Returns false if there is none.
   TILEWEFT_DEVICE bool next(KvSplit& split) {
     while (position_ < end_) {
       const int lane = ptx::count_lanes(through_ <= position_);
@@ -68,7 +69,7 @@ class SplitFinder {
     return false;
   }
 
-  /// Passes over all items but the one at the end of the block's share.
+  /// Skips to the item at the end of the block's share.
   TILEWEFT_DEVICE void skip_to_last() { position_ = std::max(position_, end_ - 1); }
 
  private:
@@ -76,14 +77,14 @@ class SplitFinder {
 
   struct Keys {
     int length = 0;
-    int seen = -1;  ///< The last so many. It is -1 past the last sequence.
+    int seen = -1;  ///< How many of the last keys the queries can see. It is -1 past the last sequence.
   };
 
   [[nodiscard]] TILEWEFT_DEVICE int sequences() const { return params_.setting.sequences; }
 
   [[nodiscard]] TILEWEFT_DEVICE int block_at(int position) const { return static_cast<unsigned>(position) / share_; }
 
-  /// Those of this lane's sequence, among the 32 from `first` on.
+  /// The keys of sequence `first` + the lane's index.
   [[nodiscard]] TILEWEFT_DEVICE Keys read(int first) const {
     const int sequence = first + ptx::lane_index();
     if (sequence >= sequences()) return {};
@@ -101,14 +102,14 @@ class SplitFinder {
     return true;
   }
 
-  /// The room that an item takes on the line.
+  /// The length that one item takes on the line.
   [[nodiscard]] TILEWEFT_DEVICE int cost_of(const Keys& keys) const {
     const int steps = DecodeForm::steps_for(keys.seen);
     const int room = unit_ == 1 ? steps + layout_.item_steps : static_cast<int>((steps + unit_ - 1U) / unit_);
     return keys.seen < 0 ? 0 : room;
   }
 
-  /// For an item of each of this lane's sequences.
+  /// The cost of one item from each of this lane's sequences, which are every 32nd.
   [[nodiscard]] TILEWEFT_DEVICE int lane_cost() const {
     int total = cost_of(own_);
     TILEWEFT_NO_UNROLL
@@ -118,19 +119,19 @@ class SplitFinder {
 
   const DecodeParams& params_;
   const DecodeLayout& layout_;
-  int unit_ = 1;  ///< The most steps in one place on the line. An item's places share its steps evenly.
+  int unit_ = 1;  ///< The most steps in one position on the line. An item's positions share its steps evenly.
   int share_ = 0;
   int position_ = 0;
   int end_ = 0;
 
-  // The lanes hold 32 sequences.
+  // The warp looks at 32 sequences at a time, one per lane.
   int first_sequence_ = 0;
   Keys own_;
   int cost_ = 0;
-  int through_ = 0;  ///< Where this lane's ends on the line.
+  int through_ = 0;  ///< Where this lane's sequence ends on the line.
 };
 
-/// Warp-wide.
+/// Warp-wide: finds this block's splits of items that other blocks share.
 TILEWEFT_DEVICE void find_shared_splits(const DecodeParams& params, SharedSplits& found) {
   int count = 0;
   KvSplit split{};

@@ -16,7 +16,7 @@ Kernel describe_decode_merge() {
   return describe<DecodeMergeKernel<Form, Epilogue>>(merge_kernel_name(Epilogue::Params::name, Form), {Form.tier});
 }
 
-/// The kernels of those forms, for one kind of sink.
+/// The main and merge kernels of each of `Forms`, with one kind of epilogue.
 template <const auto& Forms, template <DecodeForm> class Epilogue>
 KernelTable decode_table() {
   return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {

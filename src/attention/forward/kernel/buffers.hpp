@@ -11,7 +11,7 @@ namespace tileweft::detail::attention {
 template <AttentionForm Form>
 struct AttentionBuffers {
   static constexpr int consumer_warps = Form.groups * warps_per_warpgroup;
-  /// Enough that the scheduler, which is paced by the keys, never waits for one.
+  /// Enough stages that the scheduler warp, which is paced by loading keys, never waits for a free one.
   static constexpr int work_stages = 4;
 
   using Queries = HeadTile<AttentionForm::group_rows, Form.qk>;
@@ -19,7 +19,7 @@ struct AttentionBuffers {
   using QueryCursor = Pipeline<Form.query_stages>::Cursor;
   using BlockCursor = Pipeline<Form.stages>::Cursor;
 
-  std::array<Queries, Form.query_stages * Form.groups> queries;  ///< Stage by stage.
+  std::array<Queries, Form.query_stages * Form.groups> queries;  ///< [stage][warpgroup]
   std::array<HeadTile<Form.keys, Form.qk>, Form.stages> keys;
   std::array<HeadTile<Form.keys, Form.vo>, Form.stages> values;
 
@@ -30,13 +30,13 @@ struct AttentionBuffers {
   Pipeline<Form.stages> value_pipeline;
   Pipeline<work_stages> work_pipeline;
 
-  /// For one thread.
+  /// Called by one thread.
   TILEWEFT_DEVICE void init() {
     TILEWEFT_UNROLL
     for (auto& pipeline : query_pipelines) pipeline.init(1, warps_per_warpgroup);
     key_pipeline.init(1, consumer_warps);
     value_pipeline.init(1, consumer_warps);
-    work_pipeline.init(1, consumer_warps + 2);  // And the loaders of queries and values.
+    work_pipeline.init(1, consumer_warps + 2);  // The 2 are the loaders of queries and values.
     ptx::fence_barrier_init();
   }
 };

@@ -6,16 +6,16 @@
 
 namespace tileweft::detail::attention {
 
-/// A warp that computes 16 rows of each of its block's tiles.
+/// A consumer warp, which computes 16 rows of each of its thread block's tiles.
 ///
-/// It sees one stream of blocks of keys. Each step multiplies a block's keys and the last block's values, even if those
-/// were another tile's, and starts weighing the scores while the values are under way. The warpgroups fall out of step
-/// by themselves, so one weighs while the tensor cores serve another. Making them take turns costs 1%. What
-/// bounds the speed is then the time that one warp takes over a step, so every instruction in it counts.
+/// The warp sees one stream of KV blocks. Each iteration issues Q * K^T for a KV block and P * V for the previous KV
+/// block, even if that belonged to another tile, and starts the softmax while P * V runs. The warpgroups fall out of
+/// step by themselves, so one does its softmax while the tensor cores serve another. Forcing them to take turns
+/// (ping-pong) costs 1%. The speed is then bound by one warp's time per iteration, so every instruction counts.
 ///
-///     tensor cores   | A's keys | A's values | B's keys | B's values | A's keys |
-///     warpgroup A               |      weighs and rounds            |
-///     warpgroup B      ... weighs and rounds|           |   weighs ...
+///     tensor cores   | A: Q K^T | A: P V     | B: Q K^T | B: P V     | A: Q K^T |
+///     warpgroup A               | softmax, and rounding of P         |
+///     warpgroup B      ... softmax, rounding |          | softmax ...
 template <AttentionForm Form, Half Type>
 class AttentionConsumer {
  public:
@@ -68,14 +68,14 @@ class AttentionConsumer {
     cursor.advance();
   }
 
-  /// Returns false if there is none left.
+  /// Waits for the next tile and its queries. Returns false if no tile is left.
   TILEWEFT_DEVICE bool begin_tile() {
     shared_.work_pipeline.wait_until_full(next_work_);
     ptx::sync_warp();
     const Work& work = shared_.work[next_work_.stage];
     next_work_.advance();
     // The syncs and broadcasts here let the compiler see that the whole warp takes one path. It then keeps cursors and
-    // descriptors in the registers that a warp shares; otherwise it spills.
+    // descriptors in uniform registers; otherwise it spills.
     blocks_left_ = ptx::broadcast(work.blocks, 0);
     if (blocks_left_ == 0) return false;
     block_key_ = ptx::broadcast(work.keys, 0) - blocks_left_ * Form.keys;
@@ -117,14 +117,14 @@ class AttentionConsumer {
     ptx::wgmma_commit();
   }
 
-  /// Whether the next block's scores are scaled, capped or masked.
+  /// Whether the next KV block's scores are scaled, capped or masked.
   [[nodiscard]] TILEWEFT_DEVICE bool changes_scores() const {
     const bool is_masked = hides_any(Form.keys, -block_key_, first_key_ - block_key_, end_key_ - block_key_);
     const bool is_prepared = params_.setting.scores.prepare != ScoreParams::Prepare::nothing;
     return is_prepared || is_masked;
   }
 
-  /// Once they have been waited for.
+  /// Called once Q * K^T has completed. Scales, caps and masks the scores if `may_change`.
   TILEWEFT_DEVICE void take_scores(bool may_change) {
     ptx::pin(scores_);
     if (--blocks_left_ == 0) release(shared_.query_pipelines[group_], query_);
@@ -135,15 +135,16 @@ class AttentionConsumer {
     block_key_ += Form.keys;
   }
 
-  /// Releases the keys and the values, and returns whether the weights that it leaves are right.
+  /// The softmax's fast path. Releases the stages of the keys and values, and returns whether the probabilities are
+  /// valid.
   TILEWEFT_DEVICE bool try_to_exponentiate() {
     const auto pin_probabilities = [&] {
       TILEWEFT_UNROLL
       for (int slice = 0; slice < Form.keys / 16; ++slice) ptx::pin(probabilities_[slice]);
     };
     const auto claim_probabilities = [&](float sum) {
-      // ptxas would wait for the values before the first exponential, and lose 7%. It does keep that wait after an
-      // arrival, so this one is made to depend on the sum.
+      // ptxas would move the wait for P * V before the first exponential, and lose 7%. It does keep that wait after a
+      // barrier arrival, so this arrival is made to depend on the sum of the first exponentials.
       const bool never = sum < 0;
       if (ptx::elect_one() && !never) ptx::arrive(shared_.key_pipeline.empty[key_.stage]);
       ptx::sync_warp();
@@ -157,14 +158,14 @@ class AttentionConsumer {
     return holds;
   }
 
-  /// Returns what the output is to be multiplied by.
+  /// Returns the factors that rescale the output accumulator.
   TILEWEFT_DEVICE RowPair update_max_and_exponentiate() {
     RowPair rescale{};
     softmax_.exponentiate(scores_, params_.setting.scores.factor, true, rescale);
     return rescale;
   }
 
-  /// For the first block of a new tile, which also ends the last tile, or else after a try that has failed.
+  /// For the first KV block of a new tile, where it also finishes the previous tile, or after the fast path has failed.
   TILEWEFT_DEVICE void softmax_slow_path(bool is_new_tile) {
     const RowTotals totals = softmax_.totals();
     if (is_new_tile) softmax_ = {};
@@ -208,12 +209,12 @@ class AttentionConsumer {
 
   int query_buffer_ = 0;
   int blocks_left_ = 0;
-  int block_key_ = 0;  ///< The next block's first, counted as `Work` counts.
-  int first_key_ = 0;  ///< That this warp's first row sees.
+  int block_key_ = 0;  ///< The first key of the next KV block, counted from `Work::key_place`.
+  int first_key_ = 0;  ///< This warp's first row sees the keys from here up to `end_key_`.
   int end_key_ = 0;
   OnlineSoftmax softmax_;
 
-  // Each is written before it is read.
+  // Left uninitialised: each is written before it is read.
   std::array<float, Form.keys / 2> scores_;
   std::array<Fragment, Form.keys / 16> probabilities_;
   Accumulator<Form.vo> output_;

@@ -6,14 +6,14 @@
 
 namespace tileweft::detail::attention {
 
-/// Finishes a warp's 16 rows: divides by their sums, and writes the output and the log-sum-exp. It is warp-wide.
+/// Warp-wide: normalises a warp's 16 rows by their softmax sums, and writes the output and the log-sum-exp.
 ///
-/// The lanes store from their registers. Going through shared memory to the copy engine is no quicker, and that memory
-/// is better spent on stages.
+/// The lanes store straight from registers. A TMA store through shared memory is no quicker, and that memory is better
+/// spent on stages.
 template <AttentionForm Form>
 class AttentionEpilogue {
  public:
-  /// `first_row` is the warp's, in a tile.
+  /// `first_row` is the warp's first row within a tile.
   TILEWEFT_DEVICE AttentionEpilogue(const AttentionParams& params, int first_row)
       : params_(params), setting_(params.setting), first_row_(first_row) {}
 
@@ -63,8 +63,8 @@ class AttentionEpilogue {
     for (int i = 0; i < Form.vo / 2; ++i) output.values[i] = sees_any[row_of(i)] ? output.values[i] : 0;
   }
 
-  /// One row of each four lanes, whose pairs are 4 apart in `sums`. Those lanes store 32 bytes at a time, since L2
-  /// would have to merge anything less.
+  /// Each four lanes store one row, whose pairs of columns lie 4 apart in `values`. Together they store a 32-byte
+  /// sector at a time, since L2 would have to merge smaller writes.
   template <DType Type>
   TILEWEFT_DEVICE static void store_sectors(const float* values, std::byte* to, int columns) {
     const int lane = ptx::lane_index() % 4;

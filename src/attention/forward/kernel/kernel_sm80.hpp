@@ -11,13 +11,13 @@
 
 namespace tileweft::detail::attention {
 
-/// Attention on the portable tier. Its four warps all load and multiply, each with a slab of every group of rows. A
-/// block of values loads while the scores are worked out, and the next keys while those are weighed and used:
+/// Attention on the portable tier. All four warps load and multiply, each with a 16-row accumulator in every group of
+/// rows. A KV block's values load during its Q * K^T, and the next block's keys during its softmax and P * V:
 ///
-///     tensor cores   | keys 0   | weigh, values 0 | keys 1   | weigh, values 1 |
+///     compute        | Q K^T 0  | softmax, P V 0  | Q K^T 1  | softmax, P V 1  |
 ///     copies         | values 0 | keys 1          | values 1 | keys 2          |
 ///
-/// A second block on the SM fills the gaps.
+/// A second thread block on the SM fills the gaps.
 template <AttentionForm Form, Half Type>
 class PortableAttentionKernel {
  public:
@@ -31,7 +31,7 @@ class PortableAttentionKernel {
     HeadTile<Form.keys, Form.qk> keys;
     HeadTile<Form.keys, Form.vo> values;
     Work work;
-    WorkSearch search;  ///< No register is free for it.
+    WorkSearch search;  ///< Kept here because no register is free for it.
   };
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
@@ -64,7 +64,7 @@ class PortableAttentionKernel {
     shared.search = finder.search();
   }
 
-  /// This warp's first row of a group.
+  /// This warp's first row within a group of rows.
   TILEWEFT_DEVICE static unsigned own_row() {
     return (ptx::thread_index() & (threads - 1)) / warp_size * Hopper::warp_rows;
   }
@@ -97,7 +97,8 @@ class PortableAttentionKernel {
     }
   }
 
-  /// The tile's rows exist from `first` on, and `address(row, exists)` says where each of the thread's lies, in turn.
+  /// Loads a tile, with zeros for the rows before `first`. `address(row, exists)` is called for each of the thread's
+  /// rows in order, and returns where that row lies.
   template <int Rows, int Columns, class Address>
   TILEWEFT_DEVICE static void load_rows(HeadTile<Rows, Columns>& tile, int columns, int first, const Address& address) {
     constexpr int panel = HeadTile<Rows, Columns>::panel_columns;
@@ -119,7 +120,8 @@ class PortableAttentionKernel {
   TILEWEFT_DEVICE static void load(Tile& tile, const TensorMap& map, const Place& place, int row) {
     const auto& layout = layout_in<TensorMapLayout>(map);
     const std::int64_t token = layout.stride_bytes[0];
-    // One pointer steps down the rows: multiplied out, their 64-bit numbers would stay in registers for the whole loop.
+    // One pointer steps down the rows. If each row's 64-bit offset were multiplied out, all would stay in registers for
+    // the whole mainloop.
     const int first_line = Copier(ptx::opaque(ptx::thread_index())).first_line();
     const std::byte* from = static_cast<const std::byte*>(layout.data) + place.layer * layout.stride_bytes[3] +
                             place.head * layout.stride_bytes[2] + (place.row + row + first_line) * token;
@@ -210,7 +212,7 @@ Kernel portable_attention_kernel() {
   return describe<PortableAttentionKernel<Form, Type>>(kernel_name(Form, Type), {Tier::sm80});
 }
 
-/// The kernels of those forms, in both types.
+/// The kernels of each of `Forms`, in both element types.
 template <const auto& Forms>
 KernelTable portable_attention_table() {
   return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {

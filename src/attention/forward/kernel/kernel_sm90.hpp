@@ -6,10 +6,10 @@
 
 namespace tileweft::detail::attention {
 
-/// Attention on Hopper, with warps in fixed roles. Each loader has a ring of its own and runs as far ahead as that
-/// allows, into the next tile too.
+/// Warp-specialised attention on Hopper. Each loader has its own ring of stages, and runs as far ahead as the ring
+/// allows, even into the next tile.
 ///
-///     warp 0      finds the tiles, tells the others, and loads keys
+///     warp 0      schedules the tiles, passes them to the other warps, and loads keys
 ///     warp 1      loads values
 ///     warp 2      loads queries
 ///     warps 4...  consumers
@@ -52,7 +52,8 @@ struct AttentionKernel {
   }
 
  private:
-  /// It draws a tile only once the last one's keys are on their way. Any earlier would spoil the balance between SMs.
+  /// Warp 0 claims a tile only once the previous tile's keys are all on their way. Claiming earlier would unbalance the
+  /// SMs.
   TILEWEFT_DEVICE static void lead(const Params& params, Shared& shared) {
     WorkFinder<Form> finder(params);
     typename Shared::WorkCursor cursor;
@@ -74,7 +75,7 @@ struct AttentionKernel {
     finder.finish();
   }
 
-  /// Calls `load` with each tile.
+  /// Calls `load` with each tile that warp 0 schedules.
   template <bool IsWarpWide, class Load>
   TILEWEFT_DEVICE static void follow(Shared& shared, const Load& load) {
     for (typename Shared::WorkCursor cursor;; cursor.advance()) {
@@ -86,7 +87,7 @@ struct AttentionKernel {
     }
   }
 
-  /// For one thread, or from a cache for the warp.
+  /// Loads a tile's keys or values. One thread calls it for TMA, or the whole warp to gather from a KV cache.
   template <class Ring>
   TILEWEFT_DEVICE static void load_blocks(const TensorMap& map, const Cache& cache, const RowSource& source,
                                           const Work& work, Ring& ring, Pipeline<Form.stages>& pipeline,
@@ -103,7 +104,7 @@ struct AttentionKernel {
     }
   }
 
-  /// The `place`'s layer is its sequence. The rows have landed on return.
+  /// Gathers one KV block's keys or values, and waits for the copies. Here `place.layer` is the sequence, not a page.
   template <class Tile>
   TILEWEFT_DEVICE static void gather_block(const Cache& cache, const RowSource& source, const Place& place, int row,
                                            Tile& tile) {
@@ -122,7 +123,7 @@ struct AttentionKernel {
 
   TILEWEFT_DEVICE static void load_queries(const Params& params, Shared& shared, const Work& work,
                                            Shared::QueryCursor& cursor) {
-    // A single buffer falls free only just before it is needed again.
+    // A single query buffer falls free only just before it is needed again, so the queries wait in L2.
     constexpr bool prefetches = Form.query_stages == 1;
     TILEWEFT_UNROLL
     for (int group = 0; prefetches && group < Form.groups; ++group) {
@@ -139,7 +140,7 @@ struct AttentionKernel {
   }
 };
 
-/// The kernels of those forms, for one type.
+/// The kernels of each of `Forms`, for one element type.
 template <auto Forms, Half Type>
 KernelTable attention_table() {
   return []<std::size_t... I>(std::index_sequence<I...> /*indices*/) {

@@ -10,36 +10,37 @@ namespace tileweft::detail::attention {
 
 /// One tile of queries, and the keys that any of them sees.
 ///
-/// Tiles are counted back from a sequence's end, and blocks of keys back from the last that the tile sees. So what is
-/// ragged comes first, where the copy engine fills it with zeros, and a causal diagonal runs from corner to corner:
+/// Tiles are counted back from a sequence's end, and KV blocks back from the last key that the tile sees. So the
+/// partial tile and the partial KV block come first, where TMA pads them with zeros, and a causal diagonal runs from
+/// corner to corner:
 ///
 ///     0 0 # # | # # # # | # . . .
 ///     0 0 # # | # # # # | # # . .      a tile of 4 rows that sees 10 keys, in blocks of 4
 ///     0 0 # # | # # # # | # # # .
 ///     0 0 # # | # # # # | # # # #
 struct Work {
-  int blocks;  ///< Of keys. 0 ends the work, so a tile that sees none has one block of zeros.
+  int blocks;  ///< KV blocks. 0 means that no work is left, so a tile that sees no key has one block of zeros.
   int keys;
   /// Row r of the tile sees the keys from `first_key` + r up to `end_key` + r.
   int first_key;
   int end_key;
-  int row;  ///< The tile's first, in its sequence. It may be negative.
+  int row;  ///< The tile's first row within its sequence. It may be negative.
   int head;
-  int start;      ///< Of its sequence's queries.
-  bool is_valid;  ///< If not, its output is NaN.
+  int start;      ///< The sequence's first query token within its layer.
+  bool is_valid;  ///< If false, the tile's output is NaN.
   Place query_place;
-  Place key_place;  ///< Of the first key that it sees.
+  Place key_place;  ///< The first key that the tile sees. The other key numbers count from here.
 };
 
-/// How far the search for a block's tiles has come.
+/// How far a block has searched through sequences of varying length.
 struct WorkSearch {
   int passed_sequences = 0;
-  int passed_tiles = 0;       ///< Of one head, in those.
-  int checked_sequence = -1;  ///< The last that was found to have its pages.
+  int passed_tiles = 0;       ///< The tiles per head in the sequences passed.
+  int checked_sequence = -1;  ///< The last sequence that was found to have all its pages.
 };
 
-/// Hands a block its tiles. The first is the block's own number; later ones are drawn from a counter, so SMs that had
-/// short tiles take more. All of it is warp-wide.
+/// The tile scheduler. A block's first tile is its block index. Later tiles are claimed from an atomic counter, so SMs
+/// that had short tiles take more. Every function is warp-wide.
 template <AttentionForm Form>
 class WorkFinder {
  public:
@@ -65,7 +66,7 @@ class WorkFinder {
  private:
   struct Choice {
     int head;
-    int tile;  ///< From the end.
+    int tile;  ///< Counted back from the sequence's end.
   };
 
   TILEWEFT_DEVICE Work find(int number) {
@@ -75,15 +76,15 @@ class WorkFinder {
     int sequence = 0;
     if (varies && !seek(number, sequence)) return {};
     const Span queries = setting_.queries.span(sequence);
-    // Sequences of one length are ordered as one, with all their heads.
+    // Sequences of equal length are ordered as if they were one sequence with all their heads.
     const Choice choice =
         choose(number, ceil_div(queries.length, Form.rows()), varies ? heads : heads * setting_.sequences);
     const int layer = choice.head / heads;
     return describe(sequence + layer, queries, choice.head - layer * heads, choice.tile);
   }
 
-  /// Finds the sequence of a tile, and renumbers the tile within it. Numbers only rise, so the search goes on from
-  /// where it was, 32 sequences at a time.
+  /// Finds the sequence of tile `number`, and renumbers the tile within that sequence. A block's tile numbers only
+  /// rise, so the search resumes where it stopped, 32 sequences at a time.
   TILEWEFT_DEVICE bool seek(int& number, int& sequence) {
     const int lane = ptx::lane_index();
     const int slot = number / setting_.queries.heads;
@@ -102,8 +103,8 @@ class WorkFinder {
     return false;
   }
 
-  /// A head's tiles go together, so that its keys are read from memory once. But the last heads go side by side,
-  /// longest tile first, so that all SMs end together.
+  /// A head's tiles run together, so that its keys are read from memory once. But the last heads are interleaved,
+  /// longest tile first, so that all SMs finish together.
   [[nodiscard]] TILEWEFT_DEVICE Choice choose(int number, int tiles, int heads) const {
     const int last_heads = std::min(heads, ceil_div(params_.sorted_tiles, tiles));
     const int in_last = number - (heads - last_heads) * tiles;
@@ -111,7 +112,7 @@ class WorkFinder {
     return {heads - last_heads + in_last % last_heads, in_last / last_heads};
   }
 
-  /// A sequence that lacks a page has none.
+  /// The keys of a sequence. If a page that its queries need is missing, the span is empty and invalid.
   TILEWEFT_DEVICE Span keys_of(int sequence, int queries) {
     if constexpr (Form.reads_cache) {
       const Span keys = params_.cache.span(sequence);

@@ -11,12 +11,12 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// What the consumers of a block need to know of its shared tiles, of which there are one or two.
+/// What a block's consumers need to know about its shared tiles, of which there are one or two.
 struct Shares {
   struct Share {
     int first_block;
     int blocks;
-    bool reduces;  ///< Only if the form polls.
+    bool reduces;  ///< Whether this block does the tile's reduction. Set only if the form `polls`.
   };
 
   std::array<Share, 2> shares;
@@ -24,23 +24,24 @@ struct Shares {
   Mbarrier ready;
 };
 
-/// Puts the pieces of shared tiles together, through the workspace. Every method is warp-wide, and a warp deals only
-/// with its own slab. Of the blocks that share a tile, one adds up all their pieces, in order of K.
+/// The stream-K fix-up: reduces the partial accumulators of shared tiles, through the workspace. Every method is
+/// warp-wide, and a warp deals only with its own warp tile. One of the blocks that share a tile adds up all their
+/// pieces, in order of K.
 ///
-/// With many tokens, that is the last to finish, and none waits. But a fence, a counter and the loads are then three
-/// round trips to L2, which take as long as a small product.
+/// With many tokens, the last block to finish does the reduction, and no block waits. But a fence, a counter and the
+/// loads are then three round trips to L2, which take as long as a small GEMM.
 ///
-/// A form that polls has few. There, it is the last to start, which may wait for the others since they are running.
-/// Each marks its place as blank before it draws its ticket, while its consumers are multiplying. So sums need no flag,
-/// and cross in one trip.
+/// With few tokens, the form `polls`: the last block to start does the reduction, and may safely wait for the others,
+/// since they are running. While its consumers multiply, each block fills its part of the workspace with a sentinel,
+/// and only then increments the tile's counter. So partial accumulators need no flag, and arrive in one round trip.
 ///
-/// Volta has no `Mbarrier`, so there the block must meet after `prepare`.
+/// Volta has no `Mbarrier`, so there the block must synchronise after `prepare`.
 template <W4Form Form>
 class Combiner {
  public:
   using TileAccumulator = WarpAccumulator<Form.tokens>;
 
-  /// For a spare warp, at the start.
+  /// Called by one warp at the start of the kernel.
   TILEWEFT_DEVICE static void prepare(const W4Params& params, Shares& shared) {
     const Work& work = params.work;
     const int block = BlockPosition<Form>(work).block;
@@ -72,7 +73,8 @@ class Combiner {
   TILEWEFT_DEVICE Combiner(const W4Params& params, Shares& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
-  /// Takes the sums of a piece, and calls `finished(tile)` whenever it has left in `sums` those of a whole tile.
+  /// Takes the accumulator of a piece. Calls `finished(tile)` for each tile that this warp completes, with the whole
+  /// tile's result in `accumulator`.
   template <class Finished>
   TILEWEFT_DEVICE void take(TileAccumulator& accumulator, int tile, const Finished& finished) const {
     const bool is_shared = tile < params_.work.shared_tiles;
@@ -85,20 +87,22 @@ class Combiner {
   }
 
  private:
-  /// A NaN that is never posted as a sum.
+  /// Marks a word that has not been written yet. It is a NaN that `store_partial` never stores when polling.
   static constexpr std::uint32_t sentinel = ~0U;
   static constexpr bool polls = Form.polls();
+  /// An *octet* is 8 tokens, of which a lane has two.
   static constexpr int octets = Form.tokens / 8;
-  /// A piece is [tokens / 2][slabs][8] vectors, each of two tokens and two outputs.
+  /// In the workspace, a piece is [tokens / 2][warp tiles][8] vectors, each of two tokens by two outputs.
   static constexpr int pair_vectors = quant::WeightTile::warp_tiles * 8;
   static constexpr int octet_vectors = 4 * pair_vectors;
   static constexpr int piece_vectors = octets * octet_vectors;
 
-  /// The tiles that this warp is to add up now.
+  /// The tiles that this warp must reduce now.
   struct Duties {
+    /// Whether it reduces the current piece's tile.
     bool own = false;
-    bool kept = false;     ///< Whether its piece of that one stayed in registers.
-    bool earlier = false;  ///< That of the block's first piece, if this is its second.
+    bool kept = false;     ///< Whether its piece of that tile stays in registers.
+    bool earlier = false;  ///< Whether it reduces the tile of the block's first piece, now that the second is done.
   };
 
   TILEWEFT_DEVICE static bool is_last(int& counter, int count) {
@@ -109,8 +113,8 @@ class Combiner {
 
   [[nodiscard]] TILEWEFT_DEVICE BlockPosition<Form> position() const { return BlockPosition<Form>(params_.work); }
 
-  /// Broadcasts show the compiler that the warp stays together. Otherwise the next piece's loop would take a tenth
-  /// longer.
+  /// The broadcasts show the compiler that the warp does not diverge. Otherwise the next piece's mainloop would take a
+  /// tenth longer.
   [[nodiscard]] TILEWEFT_DEVICE Shares::Share share_of(int tile) const {
     const Shares::Share share = shared_.shares[tile - params_.work.first_tile_of(position().block)];
     return {ptx::broadcast(share.first_block, 0), ptx::broadcast(share.blocks, 0), ptx::all_lanes(share.reduces)};
@@ -123,8 +127,8 @@ class Combiner {
     return params_.partials + (piece * piece_vectors + lane % 4 * pair_vectors + warp_ * 8 + lane / 4);
   }
 
-  /// Of every 8 tokens, this lane has two. How many of those pairs may exist. Others are left out, which is most of a
-  /// piece when there is one token.
+  /// The number of octets in which this lane's tokens may exist. The other octets are neither stored nor loaded, which
+  /// saves most of a piece when there is one token.
   [[nodiscard]] TILEWEFT_DEVICE int own_octets() const {
     return polls ? ceil_div(static_cast<int>(params_.output.matrix.rows) - ptx::lane_index() % 4 * 2, 8) : octets;
   }
@@ -144,10 +148,10 @@ class Combiner {
     if constexpr (Form.tier > Tier::sm70) ptx::wait(shared_.ready, 0);
     ptx::sync_warp();
     const Shares::Share share = share_of(tile);
-    // The first two terms of a sum commute, so either may stay in registers.
+    // The first two terms of a sum commute, so either of the first two blocks may keep its piece in registers.
     const bool may_keep = position().block - share.first_block < 2;
     if constexpr (polls) {
-      // A warp waits only once it has nothing more to post, so waits cannot form a chain.
+      // A warp waits only once it has nothing more to store, so waits cannot form a chain.
       const bool is_last_piece = tile == params_.work.last_tile_of(position().block);
       const bool own = is_last_piece && share.reduces;
       if (!own || !may_keep) store_partial(accumulator, tile);
@@ -194,7 +198,8 @@ class Combiner {
     ptx::sync_warp();
   }
 
-  /// Loads from `address(0)` and so on, once none is blank. A null address gives zeros.
+  /// Loads `Count` vectors from `address(0)` and so on, polling until none holds the sentinel. A null address gives
+  /// zeros.
   template <int Count, class Address>
   TILEWEFT_DEVICE static std::array<Vector, Count> fetch(const Address& address) {
     std::array<Vector, Count> vectors{};

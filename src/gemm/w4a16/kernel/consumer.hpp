@@ -7,7 +7,8 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// Calls `action.operator()<Runs, Zeros>()`, so that the branches stay outside its loop.
+/// Calls `action.operator()<Runs, Zeros>()` for the weight tile's layout, so that these branches stay outside the
+/// mainloop.
 template <class Action>
 TILEWEFT_DEVICE void with_layout(const quant::WeightTile& weight_tile, const Action& action) {
   const auto with_zeros = [&]<int Runs>() {
@@ -35,7 +36,8 @@ struct PieceStart {
   }
 };
 
-/// A warp's work on its slab of every piece. `multiply.operator()<Runs, Zeros>(sums, piece)` adds a piece's products.
+/// A consumer warp's work on its warp tile of every piece: mainloop, stream-K fix-up and epilogue.
+/// `multiply.operator()<Runs, Zeros>(accumulator, piece)` is the mainloop.
 template <W4Form Form, Half Type, class Multiply>
 TILEWEFT_DEVICE void consume_pieces(const W4Params& params, Shares& shares, int warp, const Multiply& multiply) {
   const Combiner<Form> combiner(params, shares, warp);

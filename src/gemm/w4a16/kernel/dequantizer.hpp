@@ -5,23 +5,23 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// What a 1 in a fragment stands for.
+/// The weight that a 1 in a fragment stands for. The epilogue folds this factor into alpha.
 constexpr float weight_unit(Half type) { return type == Half::f16 ? 1 : 0x1p22F; }
 
-/// Turns a lane's words into fragments, for one group of its two outputs. Every member is a pair, with a half for each
-/// output. `reference_weights` says the same in plain numbers.
+/// Dequantises a lane's words of codes into MMA fragments, for one scale group of the lane's two outputs. Every data
+/// member is a pair of 16-bit floats, one for each output. `reference_weights` is the same arithmetic in plain numbers.
 ///
-/// A masked word is read as floats where it lies. In f16, under the bits of 1024, the first output's code q is
-/// 1024 + q and the second's 1024 + 16 q. bf16 has no room for that, but its lowest 8 bits count evenly, in steps of
-/// 2^-133. Either way, one exact fma leaves q less the whole part of the zero. A second scales that, and takes off the
-/// zero's fraction: 13 instructions for 8 weights. With zeros of 8 in bf16, one fma does both, since 8 * scale is
-/// exact.
+/// Codes are masked out of a word and read as floats without moving them. In f16, with the bits of 1024 set, the first
+/// output's code q reads as 1024 + q and the second's as 1024 + 16 q. bf16 has too few mantissa bits for that, but
+/// values in its lowest 8 bits are evenly spaced, in steps of 2^-133. Either way, one exact fma gives q minus the whole
+/// part of the zero point. A second fma applies the scale and subtracts the zero point's fraction: 13 instructions for
+/// 8 weights. In bf16 with the symmetric zero point of 8, one fma does both, since 8 * scale is exact.
 template <Half Type, bool Zeros>
 class Dequantizer {
  public:
   Dequantizer() = default;
 
-  /// The scales are of the other 16-bit type if `converts`. The zeros are f16.
+  /// If `converts`, the scales are of the other 16-bit type. The zero points are f16.
   TILEWEFT_DEVICE Dequantizer(std::uint32_t scales, bool converts, std::uint32_t zeros) {
     if (converts) scales = converted<is_f16 ? Half::bf16 : Half::f16>(scales);
     if constexpr (is_f16) {
@@ -44,7 +44,7 @@ class Dequantizer {
   static constexpr bool is_f16 = Type == Half::f16;
   static constexpr std::uint32_t signs = 0x8000'8000;
 
-  /// Two powers of two.
+  /// The pair (2^low, 2^high).
   template <Half Of = Type>
   static constexpr std::uint32_t power(int low, int high) {
     return Of == Half::f16 ? (low + 15) << 10 | (high + 15) << 26 : (low + 127) << 7 | (high + 127) << 23;
@@ -69,7 +69,7 @@ class Dequantizer {
     if constexpr (is_f16) {
       offset_ = ptx::fma<f16>(biased, one | signs, 0x6380'0000);  // 960 and 0
       remainder_ = times(minus_fraction, scale_);
-    } else {  // Differences from the zero are in 64ths.
+    } else {  // Differences from the zero point are in 64ths.
       offset_ = times(biased & 0x001F'001FU, power(127, 127) | signs);
       remainder_ = times(times(converted<f16>(minus_fraction), power(-6, -6)), scale_);
     }

@@ -5,16 +5,16 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// 16 outputs of each token. Of each 8 tokens, a lane has two, and of each of those two neighbouring outputs.
+/// A lane's part of a warp tile of 16 outputs by `Tokens`: two of every 8 tokens, by two adjacent outputs.
 template <int Tokens>
 using WarpAccumulator = std::array<float, Tokens / 2>;
 
-/// Finishes a slab in the output: alpha, the addends, one rounding. Eight lanes write a whole sector, so it needs no
-/// shared memory.
+/// The epilogue of a warp tile: applies alpha and the addends, rounds once, and stores. Eight lanes write a whole
+/// 32-byte sector, so it needs no shared memory.
 template <int Tokens>
 class W4Epilogue {
  public:
-  /// For the slab whose corner is (`token`, `output`).
+  /// For the warp tile whose first element is at (`token`, `column`).
   TILEWEFT_DEVICE W4Epilogue(const Output& output, int batch, int token, int column)
       : output_(output),
         batch_(batch),
@@ -36,7 +36,7 @@ class W4Epilogue {
   }
 
  private:
-  /// Calls `action(address, first sum, second sum)` for each of this lane's tokens.
+  /// Calls `action(address, first output, second output)` for each of this lane's tokens.
   template <class Action>
   TILEWEFT_DEVICE void for_each_token(WarpAccumulator<Tokens>& accumulator, const Matrix& matrix,
                                       const Action& action) const {
@@ -51,7 +51,7 @@ class W4Epilogue {
 
   template <DType Type>
   TILEWEFT_DEVICE void add(WarpAccumulator<Tokens>& accumulator, const Addend& addend) const {
-    // An output past the edge repeats the last one. It is never stored.
+    // An output past the edge reads the last column again, and is never stored.
     const std::int64_t next = columns_ > 1 ? addend.matrix.column_stride * size_of(Type) : 0;
     const auto load = [](const std::byte* at) { return Packed<Type, 1>::load(at)[0]; };
     if (addend.matrix.row_stride == 0) {
@@ -85,8 +85,8 @@ class W4Epilogue {
   int batch_;
   int token_;
   int column_;
-  int tokens_;   ///< From this lane's first to the edge.
-  int columns_;  ///< Likewise.
+  int tokens_;   ///< The tokens from this lane's first to the edge of the output.
+  int columns_;  ///< The same for columns.
 };
 
 }  // namespace tileweft::detail::w4a16

@@ -6,14 +6,14 @@
 namespace tileweft::detail::w4a16 {
 namespace {
 
-/// With few tokens, all that counts is the time from the earlier kernel's end to this one's: one trip to L2, and
-/// stores.
+/// With few tokens, all that counts is the time from the previous kernel's end to this kernel's end: one round trip to
+/// L2, and the stores.
 struct GatherColumns {
   using Params = GatherColumnsParams;
   static constexpr int threads = Params::threads;
   static constexpr int blocks_per_sm = Params::blocks_per_sm;
 
-  /// Scattered reads from here are ten times quicker than from global memory.
+  /// Scattered reads from shared memory are ten times quicker than from global memory.
   struct Shared {
     std::array<Vector, Params::buffer_vectors> row;
   };
@@ -33,7 +33,7 @@ struct GatherColumns {
     ptx::wait_for_earlier_kernel();
     const Vector first_columns = columns_at(begin);
 
-    // Rows are counted through the batches.
+    // Rows are numbered through all the batches.
     int batch = 0;
     for (int row = first_row;; row += params.row_blocks) {
       const int passed = params.rows.divide(row);

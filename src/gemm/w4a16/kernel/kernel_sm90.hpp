@@ -11,13 +11,13 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// The 4-bit GEMM on Hopper. Only the first operand of `wgmma` can come from registers, so it computes y^T = W * x^T:
-/// the weights take the side of 64, and the tokens the side that can be narrow.
+/// The 4-bit GEMM on Hopper. Only the first operand of `wgmma` can come from registers, so the kernel computes y^T = W
+/// * x^T: the outputs are the instruction's M of 64, and the tokens its N, which can be narrow.
 ///
-///     warps 0-7    consumers: a slab of each brick -> registers -> tensor cores -> sink
-///     warp 8       loads bricks, once the earlier kernel has ended
+///     warps 0-7    consumers: a warp tile of each weight tile -> registers -> tensor cores -> epilogue
+///     warp 8       loads weight tiles, once the previous kernel has ended
 ///     warp 9       loads x, likewise
-///     warp 10      prepares for putting shared tiles together
+///     warp 10      prepares the stream-K fix-up
 template <int Tokens, Half Type>
 struct W4Kernel {
   using Params = W4Params;
@@ -60,8 +60,8 @@ struct W4Kernel {
   }
 
  private:
-  /// The earlier kernel may be writing the weights, so until it ends they can come only as far as L2, which stays
-  /// coherent. Fetching more than this delays the first loads.
+  /// Under PDL, the previous kernel may still be writing the weights, so until it ends they can be fetched only into
+  /// L2, which stays coherent. Prefetching more than this delays the first loads.
   TILEWEFT_DEVICE static void prefetch_weight_tiles(const Params& params) {
     const int bytes = params.weight.weight_tile_bytes;
     int left = Tokens <= 32 ? params.stages : params.stages / 2;
@@ -106,7 +106,7 @@ struct W4Kernel {
         }
       });
     }
-    // A block must not leave while the other may still arrive on its barriers.
+    // A block must not exit while the other block of its pair may still arrive on its barriers.
     TILEWEFT_NO_UNROLL
     for (int i = 0; is_paired && i < params.stages; ++i, cursor.advance(params.stages))
       shared.pipeline.wait_until_empty(cursor);
@@ -121,9 +121,10 @@ struct W4Kernel {
     ptx::sync_warp();
   }
 
-  /// A wide tile makes half of a step's fragments while the other half is in the tensor cores. A narrow one is bound by
-  /// the time that a warp takes over a step, which is shortest with one batch. Nothing is in flight when the loop
-  /// turns, or ptxas would set registers aside for it through the whole kernel, once for every layout.
+  /// The mainloop. A wide tile dequantises half of a step's fragments while the other half is in the tensor cores. A
+  /// narrow tile is bound by a warp's time per step, which is shortest with one batch of `wgmma`. No `wgmma` is in
+  /// flight between iterations, or ptxas would reserve its registers through the whole kernel, once for every weight
+  /// layout.
   template <int Runs, bool Zeros>
   TILEWEFT_DEVICE static void multiply(WarpAccumulator<Tokens>& accumulator, const Params& params, Shared& shared,
                                        Cursor& cursor, int steps, int warp) {

@@ -6,17 +6,17 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// The shared memory of a 4-bit kernel that has loaders. Bricks differ in size from weight to weight, so the number of
-/// stages is a run-time value.
+/// The shared memory of a 4-bit kernel that has loader warps. The size of a weight tile differs from weight to weight,
+/// so the number of stages is a run-time value.
 template <W4Form Form>
 struct W4Ring {
   static_assert(Form.stages(quant::largest_weight_tile) >= 2);
 
   using Cursor = Pipeline<W4Form::most_stages>::Cursor;
-  /// A step of x is two of these.
+  /// 64 columns of x for each token. A step takes two of these.
   using Lines = SwizzledLines<Form.tokens>;
 
-  /// Every stage's x, and then every stage's brick.
+  /// Every stage's x, and then every stage's weight tile.
   alignas(Lines) std::array<std::byte, Form.ring_bytes()> ring;
   Pipeline<W4Form::most_stages> pipeline;
   Shares shares;

@@ -7,11 +7,12 @@
 namespace tileweft::detail::w4a16 {
 namespace {
 
-/// The 4-bit GEMM on Volta and Turing, which have no copies that run in the background. While a step is multiplied, the
-/// next is on its way into registers: each lane's own weights, and its share of x, which then goes to shared memory.
+/// The 4-bit GEMM on Volta and Turing, which have no asynchronous copies. While one step is multiplied, the next is
+/// loading into registers: each lane's own weights, and its share of x, which then goes to shared memory.
 ///
-/// `mma_in_quarters` wants eight lanes with the same K. So a lane plays the part of another of the brick's, and each
-/// quarter of the warp sums a quarter of K. They add up their sums when a piece ends.
+/// `mma_in_quarters` needs eight lanes with the same positions along K. So a lane reads the words that the weight tile
+/// holds for another lane, and each quarter of the warp accumulates a quarter of K. The quarters are added when a piece
+/// ends.
 template <W4Form Form>
 struct VoltaW4Kernel {
   using Params = W4Params;
@@ -19,7 +20,7 @@ struct VoltaW4Kernel {
   static constexpr int threads = quant::WeightTile::warp_tiles * warp_size;
   static constexpr int blocks_per_sm = Form.blocks_per_sm();
 
-  /// Two lines of each token.
+  /// One step of x: two 128-byte lines for each token.
   using Step = SwizzledLines<2 * Form.tokens>;
 
   struct Shared {
@@ -44,11 +45,11 @@ struct VoltaW4Kernel {
 
   /// A thread's share of a step of x.
   using Held = std::array<Vector, ceil_div(Form.tokens, token_step)>;
-  /// Of each octet of tokens, those of the first of a lane's outputs, and those of the second.
+  /// For each *octet* of 8 tokens, an accumulator for the first of a lane's two outputs, and one for the second.
   using QuarterAccumulators = std::array<std::array<float, 8>, 2 * octets>;
 
   TILEWEFT_DEVICE static int quarter() { return ptx::lane_index() / 4 % 4; }
-  /// Among the eight lanes of its quarter.
+  /// The lane's index among the eight lanes of its quarter.
   TILEWEFT_DEVICE static int place() { return ptx::lane_index() % 4 + ptx::lane_index() / 16 * 4; }
 
   template <int Runs, bool Zeros>
@@ -59,7 +60,7 @@ struct VoltaW4Kernel {
     next.read(at.weight_tile);
     Held held = fetch(params.x, at.x);
     QuarterAccumulators quarters{};
-    ptx::sync_block();  // Other warps may still be in the last piece.
+    ptx::sync_block();  // Other warps may still be reading the previous piece's x.
     TILEWEFT_NO_UNROLL
     for (int left = piece.end - piece.begin; left > 0; --left) {
       Step& x = shared.x[left % 2];
@@ -96,7 +97,7 @@ struct VoltaW4Kernel {
     return held;
   }
 
-  /// Fewer than eight elements, and zeros.
+  /// Loads the last `count` elements of a row, fewer than eight, padded with zeros.
   TILEWEFT_DEVICE static Vector row_end(const std::byte* from, int count) {
     std::array<std::uint64_t, 2> halves{};
     TILEWEFT_NO_UNROLL
@@ -127,9 +128,9 @@ struct VoltaW4Kernel {
     }
   }
 
-  /// Leaves in `pair` this lane's two of the 8 x 8 totals, as `mma` would.
+  /// Adds the four quarters' 8 x 8 accumulators, and leaves this lane's two totals in `pair`, laid out as by `mma`.
   TILEWEFT_DEVICE static void add_quarters(const std::array<float, 8>& accumulator, float* pair) {
-    // Of two sums, a lane adds up the one that its bit picks, and gives away the other.
+    // Two lanes each hold two values. A lane totals the value that its `bit` picks, and sends the other to its partner.
     const auto fold = [](float first, float second, int bit) {
       const bool keeps_second = (ptx::lane_index() & bit) != 0;
       return (keeps_second ? second : first) + ptx::exchange(keeps_second ? first : second, bit);

@@ -7,12 +7,12 @@
 namespace tileweft::detail::w4a16 {
 namespace {
 
-/// The 4-bit GEMM on the portable tier. It is Hopper's, with `mma` for `wgmma` and loaders that copy vector by vector.
+/// The 4-bit GEMM on the portable tier. It is the Hopper kernel, with `mma` for `wgmma` and `cp.async` for TMA.
 ///
-///     warps 0-7    consumers: a slab of each brick, and all of x -> registers -> tensor cores -> sink
+///     warps 0-7    consumers: a warp tile of each weight tile, and all of x -> registers -> tensor cores -> epilogue
 ///     warps 8, 9   load x
-///     warp 10      loads bricks
-///     warp 11      prepares for putting shared tiles together
+///     warp 10      loads weight tiles
+///     warp 11      prepares the stream-K fix-up
 template <W4Form Form, Half Type>
 struct PortableW4Kernel {
   using Params = W4Params;

@@ -6,12 +6,12 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// Holds a lane's part of one slab of a brick, and makes its fragments.
+/// Holds a lane's codes and scales for one warp tile of a weight tile, and dequantises them into fragments.
 template <Half Type, int Runs, bool Zeros>
 class WeightReader {
  public:
-  /// Warp-wide. It reads what the brick has for `lane`. Without the broadcast, every step would wait to read the
-  /// scales' type from the parameters.
+  /// Warp-wide. The reader takes the words that the weight tile holds for `lane`. Without the broadcast, every step
+  /// would wait to read the scales' type from the kernel's parameters.
   TILEWEFT_DEVICE WeightReader(const quant::WeightTile& weight_tile, int warp_tile, int lane = ptx::lane_index())
       : words_at_(quant::WeightTile::word_offset(warp_tile, lane, 0)),
         groups_at_(weight_tile.scale_offset(weight_tile.first_scale_group_of_lane(lane),
