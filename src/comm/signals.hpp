@@ -52,7 +52,7 @@ class Signals {
   }
 
   /// Warp-wide: a barrier of all ranks, on a channel that the call uses for nothing else.
-  TILEWEFT_DEVICE void part(int channel) const {
+  TILEWEFT_DEVICE void barrier(int channel) const {
     if (ptx::all_lanes(!has_failed(world()))) {
       for (int peer = ptx::lane_index(); peer < world().size; peer += warp_size) report(peer, channel, 0);
       for (int peer = ptx::lane_index(); peer < world().size && await(peer, channel, 0);) peer += warp_size;

@@ -53,7 +53,7 @@ Route choose_route(const Arguments& arguments, const comm::WorldState& world, Op
   if (strategy == unfused || !world.can_fuse()) return Route::unfused;
   // These say only how the data travels.
   const bool is_free = strategy == automatic || strategy == one_shot || strategy == two_shot || strategy == pull;
-  return strategy == bulk_synchronous || (is_free && is_small) ? Route::apart : Route::fused;
+  return strategy == bulk_synchronous || (is_free && is_small) ? Route::two_kernels : Route::fused;
 }
 
 void open_transfer(TransferParams& transfer, const comm::WorldState& world, const comm::Exchange& exchange, int waves) {
@@ -63,7 +63,7 @@ void open_transfer(TransferParams& transfer, const comm::WorldState& world, cons
     transfer.heaps.at(rank) = world.segment(rank).heap;
 }
 
-void employ_spare_warps(TransferParams& transfer, const comm::WorldState& world, int spare, Receiving receiving) {
+void assign_spare_warps(TransferParams& transfer, const comm::WorldState& world, int spare, Receiving receiving) {
   // A warp sends 2 GB/s, so on the host link one for every five SMs just fills it. Much of what a reduce-scatter's
   // senders claim may be their own. The sums have the warps that are left.
   const bool is_far = world.link == Link::host;
@@ -98,8 +98,8 @@ Grid comm_grid(const TransferParams& transfer, const Queue& queue) {
           .dependent = true};
 }
 
-dense::GemmProblem check_and_turn(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                                  const GemmOptions& options, Operand split) {
+dense::GemmProblem check_and_transpose(Arguments& arguments, const ConstTensor& a, const ConstTensor& b,
+                                       const Tensor& d, const GemmOptions& options, Operand split) {
   if (split > Operand::b) arguments.reject("the operand to split is {}, but must be a or b", static_cast<int>(split));
   const dense::GemmProblem problem = dense::check_operands(arguments, a, b, d, options);
   if (split == Operand::a) {

@@ -16,10 +16,10 @@
 namespace tileweft::detail::distributed {
 
 enum class Route : std::uint8_t {
-  local,    ///< One rank has it all.
-  unfused,  ///< A local GEMM and a collective.
-  apart,    ///< The best local GEMM, and a kernel of couriers.
-  fused,    ///< The couriers work while the GEMM does.
+  local,        ///< One rank has it all.
+  unfused,      ///< A local GEMM and a collective.
+  two_kernels,  ///< The best local GEMM, and a kernel of couriers.
+  fused,        ///< The couriers work while the GEMM does.
 };
 
 /// Those that an operation has, `automatic` first.
@@ -34,8 +34,8 @@ Route choose_route(const Arguments& arguments, const comm::WorldState& world, Op
                    bool is_small);
 
 /// Checks all but the size of `d` along the rows of `split`, and turns the problem so that `split` is its `a`.
-dense::GemmProblem check_and_turn(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                                  const GemmOptions& options, Operand split);
+dense::GemmProblem check_and_transpose(Arguments& arguments, const ConstTensor& a, const ConstTensor& b,
+                                       const Tensor& d, const GemmOptions& options, Operand split);
 
 template <class Options>
 GemmOptions local_options(const Options& options) {
@@ -50,7 +50,7 @@ void open_transfer(TransferParams& transfer, const comm::WorldState& world, cons
 enum class Receiving : std::uint8_t { copies, sums, sums_shard };
 
 /// Shares out the `spare` warps of a GEMM among the legs.
-void employ_spare_warps(TransferParams& transfer, const comm::WorldState& world, int spare, Receiving receiving);
+void assign_spare_warps(TransferParams& transfer, const comm::WorldState& world, int spare, Receiving receiving);
 
 /// Clusters share operands in L2 only while they keep in step, and one that follows another catches up. If the width of
 /// a panel divides their number, each has the same partners in every wave. Unset, if neither the side of their square

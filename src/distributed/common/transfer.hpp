@@ -65,7 +65,7 @@ class Transfer : public comm::Signals {
     const bool stays = ptx::lane_index() != 0 || is_last_block(params.call, params.blocks);
     ptx::sync_warp();
     if (!ptx::all_lanes(stays)) return;
-    comm::Signals(params.call).part(channel_of(Phase::collect, 0));
+    comm::Signals(params.call).barrier(channel_of(Phase::collect, 0));
     if (ptx::lane_index() != 0) return;
     params.call.world.own.control->claims = {};
     open_next(params.call);
@@ -97,19 +97,19 @@ class Transfer : public comm::Signals {
 
 /// Warp-wide: carries parcels, from leg `first` on, until none is left. They are claimed in order, and a parcel waits
 /// only for tiles and for earlier legs, so this ends if some warp starts at each leg, or if all start at the first.
-template <class CommWarp, class Route>
-TILEWEFT_DEVICE void carry_chunks(const Route& route, int first, int first_block = 0) {
-  const TransferParams& params = route.transfer;
+template <class CommWarp, class Protocol>
+TILEWEFT_DEVICE void move_chunks(const Protocol& protocol, int first, int first_block = 0) {
+  const TransferParams& params = protocol.transfer;
   if (first == phase_count) return;
   const Transfer transfer(params);
   Stopwatch stopwatch(params.trace, first_block);
-  const CommWarp comm_warp{route, transfer, stopwatch, transfer.meet()};
+  const CommWarp comm_warp{protocol, transfer, stopwatch, transfer.meet()};
   TILEWEFT_NO_UNROLL
   for (int phase = first; phase < phase_count && params.chunks[phase] > 0;) {
     int& claims = params.call.world.own.control->claims[phase];
     const int chunk = ptx::broadcast(ptx::lane_index() == 0 ? ptx::increment_relaxed(claims) : 0, 0);
     if (chunk < params.chunks[phase]) {
-      comm_warp.carry(static_cast<Phase>(phase), chunk);
+      comm_warp.move_chunk(static_cast<Phase>(phase), chunk);
     } else {
       ++phase;
     }

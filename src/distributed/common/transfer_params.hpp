@@ -42,7 +42,7 @@ struct TransferParams {
   [[nodiscard]] constexpr int first_phase() const { return chunks[0] > 0 ? 0 : 1; }
 
   /// The leg at which a warp starts, if all that there are take the legs in turn.
-  [[nodiscard]] constexpr int phase_in_turn(int warp) const {
+  [[nodiscard]] constexpr int round_robin_phase(int warp) const {
     int last = chunks[1] > 0 ? 1 : 0;
     if (chunks[2] > 0) last = 2;
     return last > first_phase() ? first_phase() + warp % (last - first_phase() + 1) : first_phase();

@@ -8,15 +8,15 @@ namespace tileweft::detail::distributed {
 namespace {
 
 /// Carries all the parcels of a call: before its GEMM, after it, or beside it.
-template <class CommWarp, class Route>
+template <class CommWarp, class Protocol>
 struct CommBlocks {
-  using Params = Route;
+  using Params = Protocol;
   struct Shared {};
   static constexpr int threads = CommKernel::warps * warp_size;
   static constexpr int blocks_per_sm = 1;
 
-  TILEWEFT_DEVICE static void run(const Params& route, Shared& /*shared*/) {
-    const TransferParams& transfer = route.transfer;
+  TILEWEFT_DEVICE static void run(const Params& protocol, Shared& /*shared*/) {
+    const TransferParams& transfer = protocol.transfer;
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     if (transfer.runs_beside) {
       ptx::run_beside_earlier_kernel();
@@ -24,7 +24,7 @@ struct CommBlocks {
       ptx::wait_for_earlier_kernel();
       if (ptx::block_index() == 0 && warp == 0) comm::Signals(transfer.call).announce();
     }
-    carry_chunks<CommWarp>(route, transfer.phase_in_turn(warp), transfer.blocks - ptx::block_count());
+    move_chunks<CommWarp>(protocol, transfer.round_robin_phase(warp), transfer.blocks - ptx::block_count());
     Transfer::close(transfer);
     // What follows in the stream waits for this kernel alone.
     ptx::wait_for_earlier_kernel();
@@ -32,16 +32,16 @@ struct CommBlocks {
 };
 
 /// Its shared memory only keeps two blocks from sharing an SM.
-template <class CommWarp, class Route>
+template <class CommWarp, class Protocol>
 Kernel comm_warps(Tier tier) {
-  Kernel kernel = describe<CommBlocks<CommWarp, Route>>(CommKernel::name(Route::kernel, tier), {tier});
+  Kernel kernel = describe<CommBlocks<CommWarp, Protocol>>(CommKernel::name(Protocol::kernel, tier), {tier});
   kernel.shared_bytes = std::min(116 << 10, shared_bytes_of(tier));
   return kernel;
 }
 
 const KernelTable table{
-    comm_warps<GatherCommWarp, Gathering>(Tier::sm80), comm_warps<ScatterCommWarp, Delivery>(Tier::sm80),
-    comm_warps<GatherCommWarp, Gathering>(Tier::sm90), comm_warps<ScatterCommWarp, Delivery>(Tier::sm90)};
+    comm_warps<GatherCommWarp, GatherProtocol>(Tier::sm80), comm_warps<ScatterCommWarp, ScatterProtocol>(Tier::sm80),
+    comm_warps<GatherCommWarp, GatherProtocol>(Tier::sm90), comm_warps<ScatterCommWarp, ScatterProtocol>(Tier::sm90)};
 
 }  // namespace
 }  // namespace tileweft::detail::distributed

@@ -27,8 +27,8 @@ struct OneShot {
     const WorldHandle& world = params.call.world;
     const int first = ptx::block_index() * Params::packet_threads + ptx::thread_index();
     const int stride = ptx::block_count() * Params::packet_threads;
-    const bool keeps_books = ptx::thread_index() >= Params::packet_threads;
-    const bool has_packets = !keeps_books && first < params.packets;
+    const bool is_signal_warp = ptx::thread_index() >= Params::packet_threads;
+    const bool has_packets = !is_signal_warp && first < params.packets;
     const Access from(Run::all_of(params.from));
     const Signals signals(params.call);
     Group own = has_packets ? from.template load<Type>(first) : Group{};
@@ -37,7 +37,7 @@ struct OneShot {
 
     // Once all threads know the call's number, the next can be opened.
     ptx::sync_block();
-    if (keeps_books) {
+    if (is_signal_warp) {
       if (ptx::lane_index() == 0) Signals::finish(params.call);
       if (ptx::block_index() == 0) signals.announce<false>();  // For a rank that makes another kind of call.
     }
@@ -110,20 +110,20 @@ struct OneShot {
       if (!signals.until(first + awaited, [&] { return (missing = first_missing()) != awaited; })) return false;
     }
 
-    int odd_one = -1;
+    int mismatched_rank = -1;
     TILEWEFT_UNROLL
     for (int i = 0; i < depth; ++i) {
       if (i >= ranks) break;
       const auto [low, high] = packets[i].words;
-      if ((low ^ flag) >> 32U != 0) odd_one = first + i;
+      if ((low ^ flag) >> 32U != 0) mismatched_rank = first + i;
       const auto term =
           std::bit_cast<Group>(std::array{static_cast<std::uint32_t>(low), static_cast<std::uint32_t>(high)});
       TILEWEFT_UNROLL
       for (int j = 0; j < count; ++j) sums[j] += term[j];
       ptx::store_packet(slot(i), {});
     }
-    if (odd_one >= 0) signals.disagree_with(odd_one);
-    return odd_one < 0;
+    if (mismatched_rank >= 0) signals.disagree_with(mismatched_rank);
+    return mismatched_rank < 0;
   }
 };
 

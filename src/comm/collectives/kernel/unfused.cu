@@ -21,7 +21,7 @@ struct BarrierKernel : StreamingKernel {
       if (params.kind == Barrier::Kind::alone && ptx::lane_index() == 0) Signals::finish(params.call);
       return;
     }
-    signals.part(0);
+    signals.barrier(0);
     if (ptx::lane_index() == 0) Signals::finish(params.call);
   }
 };

@@ -6,31 +6,31 @@
 
 namespace tileweft::detail::distributed {
 
-/// A warp that carries the parcels of a `Gathering`.
+/// A warp that carries the parcels of a `GatherProtocol`.
 struct GatherCommWarp {
-  const Gathering& route;
+  const GatherProtocol& protocol;
   const Transfer& transfer;
   Stopwatch& stopwatch;
   bool met;
 
-  TILEWEFT_DEVICE void carry(Phase phase, int number) const {
-    const WorldHandle& world = route.transfer.call.world;
-    const Gathering::Chunk chunk = route.chunk(phase, number);
+  TILEWEFT_DEVICE void move_chunk(Phase phase, int number) const {
+    const WorldHandle& world = protocol.transfer.call.world;
+    const GatherProtocol::Chunk chunk = protocol.chunk(phase, number);
     const bool sends = phase == Phase::send;
     const int peer = (world.rank + (sends ? world.size - chunk.distance : chunk.distance)) % world.size;
-    const comm::Rectangle area = route.contents(chunk, sends ? world.rank : peer);
+    const comm::Rectangle area = protocol.contents(chunk, sends ? world.rank : peer);
     bool is_valid = met;
-    if (!sends && route.transfer.chunks[0] > 0) {
+    if (!sends && protocol.transfer.chunks[0] > 0) {
       is_valid = met && Transfer::await_all(0, 1, [&](int) {
-                   return transfer.await_chunk(peer, Phase::send, route.number(Phase::send, chunk));
+                   return transfer.await_chunk(peer, Phase::send, protocol.number(Phase::send, chunk));
                  });
       stopwatch.lap(comm::Activity::wait, area.row, area.column);
     }
 
-    const Matrix& whole = route.whole;
+    const Matrix& whole = protocol.whole;
     std::byte* const in_copy = whole.at(area.batch, area.row, area.column);
     std::byte* const in_heap =
-        route.transfer.heap_of(sends == route.pulls ? world.rank : peer) + (in_copy - whole.data);
+        protocol.transfer.heap_of(sends == protocol.pulls ? world.rank : peer) + (in_copy - whole.data);
     const std::int64_t element = size_of(whole.dtype);
     const std::int64_t pitch = whole.row_stride * element;
     TILEWEFT_NO_UNROLL

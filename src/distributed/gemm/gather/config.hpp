@@ -23,17 +23,18 @@ struct Gather : LocalConfig {
    public:
     TILEWEFT_DEVICE Loader(const Params& params, Shared& shared)
         : params_(params),
-          route_(params.route),
+          protocol_(params.protocol),
           shared_(shared),
-          transfer_(route_.transfer),
-          stopwatch_(route_.transfer.trace) {}
+          transfer_(protocol_.transfer),
+          stopwatch_(protocol_.transfer.trace) {}
 
     TILEWEFT_DEVICE void wait_until_ready(const Tile& tile) {
       const int begin = params_.gathers_a ? tile.row : tile.column;
       const int end =
-          std::min(begin + (params_.gathers_a ? Hopper::rows : tile.columns), static_cast<int>(route_.whole.rows));
+          std::min(begin + (params_.gathers_a ? Hopper::rows : tile.columns), static_cast<int>(protocol_.whole.rows));
       stopwatch_.restart();
-      if (route_.row_blocks > 0 && begin < end && !await_rows(route_.whole.batches > 1 ? tile.batch : 0, begin, end))
+      if (protocol_.row_blocks > 0 && begin < end &&
+          !await_rows(protocol_.whole.batches > 1 ? tile.batch : 0, begin, end))
         shared_.spoiled = true;
       stopwatch_.lap(comm::Activity::wait, tile.row, tile.column);
       ptx::sync_warp();
@@ -49,22 +50,22 @@ struct Gather : LocalConfig {
       if (batch == last_batch_ && begin == last_swizzle_group_) return true;
       last_batch_ = batch;
       last_swizzle_group_ = begin;
-      const int last = begin + std::min(int{height}, static_cast<int>(route_.whole.rows) - begin) - 1;
-      return await_run({batch, 1, begin / route_.chunk_rows},
-                       {batch, route_.transfer.call.world.size - 1, last / route_.chunk_rows});
+      const int last = begin + std::min(int{height}, static_cast<int>(protocol_.whole.rows) - begin) - 1;
+      return await_run({batch, 1, begin / protocol_.chunk_rows},
+                       {batch, protocol_.transfer.call.world.size - 1, last / protocol_.chunk_rows});
     }
 
     [[nodiscard]] TILEWEFT_DEVICE bool await_rows(int batch, int begin, int end) {
-      if (route_.splits_k) return await_swizzle_group(batch, begin);
-      const WorldHandle& world = route_.transfer.call.world;
-      const comm::Split<int>& split = route_.split;
+      if (protocol_.splits_k) return await_swizzle_group(batch, begin);
+      const WorldHandle& world = protocol_.transfer.call.world;
+      const comm::Split<int>& split = protocol_.split;
       bool arrived = true;
       TILEWEFT_NO_UNROLL
       for (int owner = split.owner(begin); owner < world.size && split.begin(owner) < end; ++owner) {
         if (owner == world.rank) continue;
         const auto holding = [&](int row) {
-          return Gathering::Chunk{batch, (owner + world.size - world.rank) % world.size,
-                                  (row - split.begin(owner)) / route_.chunk_rows};
+          return GatherProtocol::Chunk{batch, (owner + world.size - world.rank) % world.size,
+                                       (row - split.begin(owner)) / protocol_.chunk_rows};
         };
         arrived = arrived &&
                   await_run(holding(std::max(begin, split.begin(owner))), holding(std::min(end, split.end(owner)) - 1));
@@ -73,17 +74,17 @@ struct Gather : LocalConfig {
     }
 
     /// For these two and the parcels between them, on their last leg.
-    [[nodiscard]] TILEWEFT_DEVICE bool await_run(Gathering::Chunk first, Gathering::Chunk last) const {
-      const WorldHandle& world = route_.transfer.call.world;
-      const Phase phase = route_.transfer.chunks[1] > 0 ? Phase::receive : Phase::send;
-      return Transfer::await_all(route_.number(phase, first), route_.number(phase, last) + 1, [&](int number) {
-        const int distance = phase == Phase::send ? route_.chunk(phase, number).distance : 0;
+    [[nodiscard]] TILEWEFT_DEVICE bool await_run(GatherProtocol::Chunk first, GatherProtocol::Chunk last) const {
+      const WorldHandle& world = protocol_.transfer.call.world;
+      const Phase phase = protocol_.transfer.chunks[1] > 0 ? Phase::receive : Phase::send;
+      return Transfer::await_all(protocol_.number(phase, first), protocol_.number(phase, last) + 1, [&](int number) {
+        const int distance = phase == Phase::send ? protocol_.chunk(phase, number).distance : 0;
         return transfer_.await_chunk((world.rank + distance) % world.size, phase, number);
       });
     }
 
     const Params& params_;
-    const Gathering& route_;
+    const GatherProtocol& protocol_;
     Shared& shared_;
     Transfer transfer_;
     Stopwatch stopwatch_;
@@ -97,7 +98,7 @@ struct Gather : LocalConfig {
     TILEWEFT_DEVICE Epilogue(const Params& params, KernelShared& shared, int warp)
         : StoreEpilogue<T>(params.store, shared.strips[warp]),
           shared_(shared.config),
-          stopwatch_(params.route.transfer.trace) {}
+          stopwatch_(params.protocol.transfer.trace) {}
 
     template <int Columns>
     TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
@@ -121,11 +122,11 @@ struct Gather : LocalConfig {
 
     TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/, int warp) {
       const int number = warp * ptx::block_count() + ptx::block_index();
-      if (number == 0) comm::Signals(params.route.transfer.call).announce();
-      carry_chunks<GatherCommWarp>(params.route, params.route.transfer.phase_of_spare(number));
+      if (number == 0) comm::Signals(params.protocol.transfer.call).announce();
+      move_chunks<GatherCommWarp>(params.protocol, params.protocol.transfer.phase_of_spare(number));
     }
 
-    TILEWEFT_DEVICE static void close(const Params& params) { Transfer::close(params.route.transfer); }
+    TILEWEFT_DEVICE static void close(const Params& params) { Transfer::close(params.protocol.transfer); }
   };
 };
 

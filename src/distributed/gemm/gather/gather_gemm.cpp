@@ -15,9 +15,9 @@ namespace {
 
 /// Parcels of 32 KiB, or as little as 2 if there would not be one for each warp. A tile waits for all that hold its
 /// rows, so long rows still go four at a time.
-int chunk_rows_for(const Gathering& route, const comm::WorldState& world) {
-  const Matrix& whole = route.whole;
-  const std::int64_t row_bytes = (route.splits_k ? route.split.longest() : whole.columns) * size_of(whole.dtype);
+int chunk_rows_for(const GatherProtocol& protocol, const comm::WorldState& world) {
+  const Matrix& whole = protocol.whole;
+  const std::int64_t row_bytes = (protocol.splits_k ? protocol.split.longest() : whole.columns) * size_of(whole.dtype);
   const std::int64_t share = static_cast<std::int64_t>(padded_bytes(whole)) / world.processors / CommKernel::warps;
   const std::int64_t least = share > 4 * row_bytes ? 4 : 1;
   return static_cast<int>(
@@ -31,7 +31,7 @@ class GatherCall {
              const AllGatherGemmOptions& options, const Launch& launch)
       : GatherCall(world, Operation::all_gather_gemm, options.gather, options.strategy, launch) {
     Arguments arguments(name_of(operation_), world_.device, "the world");
-    problem_ = check_and_turn(arguments, a, b, d, local_options(options), operand_);
+    problem_ = check_and_transpose(arguments, a, b, d, local_options(options), operand_);
     if (problem_.a.rows != own_range().size()) {
       arguments.reject("{} has {} rows, but rank {}'s shard of d's {} {} is {}", operand_ == Operand::a ? "a" : "b",
                        problem_.a.rows, world_.rank, split_size(), operand_ == Operand::a ? "rows" : "columns",
@@ -61,8 +61,8 @@ class GatherCall {
     // To the other ranks, `apart` is no different from `fused`.
     const comm::Exchange exchange(
         world_, operation_, queue_,
-        {static_cast<int>(std::min(route_, Route::apart)), static_cast<int>(operand_), static_cast<int>(whole.dtype),
-         whole.batches, whole.rows, whole.columns, strategy_ == Strategy::push ? 1 : 0});
+        {static_cast<int>(std::min(route_, Route::two_kernels)), static_cast<int>(operand_),
+         static_cast<int>(whole.dtype), whole.batches, whole.rows, whole.columns, strategy_ == Strategy::push ? 1 : 0});
     const bool uses_slots = route_ == Route::unfused && splits_k();
     Matrix staged = whole;
     if (route_ != Route::local) staged = uses_slots ? exchange.own_columns(whole) : exchange.in_heap(whole);
@@ -80,7 +80,7 @@ class GatherCall {
     }
     if (route_ != Route::fused) dense::run_gemm(queue_, plan_, problem_, workspace.get());
     // No NaN in the operand can tell of a failure.
-    if (whole.dtype == DType::i8 && (route_ == Route::apart || route_ == Route::unfused))
+    if (whole.dtype == DType::i8 && (route_ == Route::two_kernels || route_ == Route::unfused))
       copy_matrix(queue_, problem_.d(), problem_.d(), exchange.failure());
     if (gathered_) copy_matrix(queue_, whole, *gathered_, exchange.failure());
     exchange.end();
@@ -115,13 +115,13 @@ class GatherCall {
     if (gathered) check_gathered(arguments, *gathered, shard);
     arguments.workspace(launch.workspace);
     route_ = choose_route(arguments, world_, operation_, strategy_, is_small(problem_.d(), queue_));
-    if (route_ == Route::fused && problem_.d().empty()) route_ = Route::apart;
+    if (route_ == Route::fused && problem_.d().empty()) route_ = Route::two_kernels;
     if (route_ != Route::local) {
       problem_.a = padded_matrix(shard_.dtype, shard_.batches, problem_.d().rows, problem_.b.columns);
       const bool is_far = world_.device.is_cuda() && world_.link == Link::host;
       if (is_far || (route_ == Route::unfused && splits_k())) copy_at_ = workspace_.reserve(padded_bytes(problem_.a));
     }
-    if (route_ >= Route::apart) plan_chunks(arguments);
+    if (route_ >= Route::two_kernels) plan_chunks(arguments);
     if (route_ == Route::fused) {
       plan_fused();
     } else {
@@ -131,55 +131,55 @@ class GatherCall {
 
   void plan_chunks(const Arguments& arguments) {
     const Matrix& whole = problem_.a;
-    gathering_ = {.whole = whole,
-                  .split = {static_cast<int>(split_size()), world_.size},
-                  .splits_k = splits_k(),
-                  .pulls = strategy_ != Strategy::push};
+    protocol_ = {.whole = whole,
+                 .split = {static_cast<int>(split_size()), world_.size},
+                 .splits_k = splits_k(),
+                 .pulls = strategy_ != Strategy::push};
     if (whole.empty() || world_.size == 1) return;
-    gathering_.chunk_rows = chunk_rows_for(gathering_, world_);
-    gathering_.row_blocks =
-        static_cast<int>(ceil_div(splits_k() ? whole.rows : gathering_.split.longest(), gathering_.chunk_rows));
-    const std::int64_t row_blocks = whole.batches * gathering_.row_blocks;
+    protocol_.chunk_rows = chunk_rows_for(protocol_, world_);
+    protocol_.row_blocks =
+        static_cast<int>(ceil_div(splits_k() ? whole.rows : protocol_.split.longest(), protocol_.chunk_rows));
+    const std::int64_t row_blocks = whole.batches * protocol_.row_blocks;
     if (row_blocks > max_cluster_tiles / world_.size)
       arguments.reject("{} batches over {} ranks are more than one call can send", whole.batches, world_.size);
     const auto to_all = static_cast<int>(row_blocks) * (world_.size - 1);
     const int to_heap = copy_at_ ? static_cast<int>(row_blocks) : 0;
-    gathering_.transfer.chunks = {gathering_.pulls ? to_heap : to_all, gathering_.pulls || copy_at_ ? to_all : 0};
+    protocol_.transfer.chunks = {protocol_.pulls ? to_heap : to_all, protocol_.pulls || copy_at_ ? to_all : 0};
   }
 
   void plan_fused() {
     const int clusters = wide_clusters(queue_.processors);
     const Tiling tiling = fused_tiling(queue_.tier());
     plan_.transposed = problem_.d().is_column_major();
-    const dense::GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
+    const dense::GemmProblem oriented = plan_.transposed ? problem_.transposed() : problem_;
     // Panels lie across the gathered rows, starting at this rank's, so that a shard is not needed until its turn.
     Schedule schedule =
-        plan_schedule(tiling, turned.d().batches, turned.a.rows, turned.b.rows, depth_of(turned.a),
+        plan_schedule(tiling, oriented.d().batches, oriented.a.rows, oriented.b.rows, depth_of(oriented.a),
                       {.of_rows = !plan_.transposed, .width = even_swizzle_width(clusters, 1)}, clusters);
     if (!splits_k())
       schedule.order.across.start_from(static_cast<int>(own_range().begin),
                                        plan_.transposed ? tiling.cluster_columns() : tiling.cluster_rows());
-    plan_.mainloop = plan_mainloop(turned.a, turned.b, schedule, workspace_, tiling != wide_tiling);
+    plan_.mainloop = plan_mainloop(oriented.a, oriented.b, schedule, workspace_, tiling != wide_tiling);
     plan_.kernel = plan_.mainloop.kernel(GatherParams::name, queue_.tier());
   }
 
   /// Alone, or in the GEMM's kernel.
   void launch_comm_kernel(const comm::Exchange& exchange, std::byte* workspace) {
-    TransferParams& transfer = gathering_.transfer;
+    TransferParams& transfer = protocol_.transfer;
     const Grid grid = route_ == Route::fused ? plan_.mainloop.grid() : comm_grid(transfer, queue_);
-    gathering_.whole = problem_.a;
+    protocol_.whole = problem_.a;
     open_transfer(transfer, world_, exchange);
     transfer.blocks = grid.blocks;
-    if (route_ == Route::apart)
-      return queue_.launch(CommKernel::name(Gathering::kernel, queue_.tier()), grid, gathering_);
+    if (route_ == Route::two_kernels)
+      return queue_.launch(CommKernel::name(GatherProtocol::kernel, queue_.tier()), grid, protocol_);
 
-    employ_spare_warps(transfer, world_, grid.blocks * Hopper::comm_warps, Receiving::copies);
-    const dense::GemmProblem turned = plan_.transposed ? problem_.transposed() : problem_;
+    assign_spare_warps(transfer, world_, grid.blocks * Hopper::comm_warps, Receiving::copies);
+    const dense::GemmProblem oriented = plan_.transposed ? problem_.transposed() : problem_;
     queue_.launch(plan_.kernel, grid,
-                  GatherParams{.mainloop = set_up_mainloop(queue_, plan_.mainloop, turned.a, turned.b, turned.d().dtype,
-                                                           workspace),
-                               .store = set_up_store(queue_, plan_.mainloop, turned.output, turned.alpha),
-                               .route = gathering_,
+                  GatherParams{.mainloop = set_up_mainloop(queue_, plan_.mainloop, oriented.a, oriented.b,
+                                                           oriented.d().dtype, workspace),
+                               .store = set_up_store(queue_, plan_.mainloop, oriented.output, oriented.alpha),
+                               .protocol = protocol_,
                                .gathers_a = !plan_.transposed});
   }
 
@@ -195,7 +195,7 @@ class GatherCall {
   WorkspaceLayout workspace_;
   std::optional<std::size_t> copy_at_;  ///< Of the whole operand, if the heap will not do for it.
   dense::GemmPlan plan_;
-  Gathering gathering_{};
+  GatherProtocol protocol_{};
 };
 
 }  // namespace

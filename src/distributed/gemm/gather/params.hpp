@@ -19,7 +19,7 @@ namespace tileweft::detail::distributed {
 /// A parcel is a chunk of a shard's rows, for the rank that is `distance` below its owner. So no two ranks use the same
 /// peer at once. Parcels are numbered as the loop needs them: if rows are split, shard by shard from the next rank's
 /// on, and if K is, chunk by chunk.
-struct Gathering {
+struct GatherProtocol {
   static constexpr std::string_view kernel = "gather_couriers";
 
   struct Chunk {
@@ -72,7 +72,7 @@ struct GatherParams {
 
   MainloopParams mainloop;
   StoreParams store;
-  Gathering route;
+  GatherProtocol protocol;
   bool gathers_a;  ///< Whether the gathered operand is the loop's A or its B.
 };
 

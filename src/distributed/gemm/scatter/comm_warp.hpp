@@ -8,19 +8,19 @@
 
 namespace tileweft::detail::distributed {
 
-/// A warp that carries the parcels of a `Delivery`.
+/// A warp that carries the parcels of a `ScatterProtocol`.
 struct ScatterCommWarp {
-  using Task = Delivery::Task;
+  using Task = ScatterProtocol::Task;
 
-  const Delivery& route;
+  const ScatterProtocol& protocol;
   const Transfer& transfer;
   Stopwatch& stopwatch;
   bool met;
 
-  TILEWEFT_DEVICE void carry(Phase phase, int chunk) const {
+  TILEWEFT_DEVICE void move_chunk(Phase phase, int chunk) const {
     const comm::Rectangle area = contents(chunk);
-    const bool sums = phase == Phase::receive && route.task <= Task::sum_all;
-    if (sums && route.task == Task::sum_shard && route.share_of(world().rank, chunk, area).rows == 0) return;
+    const bool sums = phase == Phase::receive && protocol.task <= Task::sum_all;
+    if (sums && protocol.task == Task::sum_shard && protocol.share_of(world().rank, chunk, area).rows == 0) return;
     bool is_valid = met && await(phase, chunk, area);
     stopwatch.lap(comm::Activity::wait, area.row, area.column);
     if (phase == Phase::send) {
@@ -28,43 +28,45 @@ struct ScatterCommWarp {
     } else {
       TILEWEFT_NO_UNROLL
       for (bool is_due = true; is_due; is_valid = is_valid && !is_due) {
-        deliver(sums, chunk, is_valid);
+        write_output(sums, chunk, is_valid);
         is_due = is_valid && !transfer.is_healthy();
       }
     }
-    if (is_valid && (phase == Phase::send || (sums && route.task == Task::sum_part)))
+    if (is_valid && (phase == Phase::send || (sums && protocol.task == Task::sum_part)))
       transfer.report_chunk(phase, chunk, true);
     const comm::Activity taking = sums ? comm::Activity::sum : comm::Activity::receive;
     const comm::Rectangle carried = contents(chunk);
     stopwatch.lap(phase == Phase::send ? comm::Activity::send : taking, carried.row, carried.column);
   }
 
-  [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return route.transfer.call.world; }
+  [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return protocol.transfer.call.world; }
 
   /// Worked out anew each time, to leave the registers to the loads.
-  [[nodiscard]] TILEWEFT_DEVICE comm::Rectangle contents(int chunk) const { return route.contents(ptx::opaque(chunk)); }
+  [[nodiscard]] TILEWEFT_DEVICE comm::Rectangle contents(int chunk) const {
+    return protocol.contents(ptx::opaque(chunk));
+  }
 
   /// Waits for the leg before, or for the tile.
   [[nodiscard]] TILEWEFT_DEVICE bool await(Phase phase, int chunk, const comm::Rectangle& area) const {
     const int own = world().rank;
     return Transfer::await_all(
         phase == Phase::send ? own : 0, phase == Phase::send ? own + 1 : world().size, [&](int rank) {
-          if (phase == Phase::collect || (rank != own && route.transfer.chunks[0] > 0))
+          if (phase == Phase::collect || (rank != own && protocol.transfer.chunks[0] > 0))
             return transfer.await_chunk(rank, phase == Phase::collect ? Phase::receive : Phase::send, chunk);
-          if (route.clusters == 0) return true;
-          const int cluster_tile = route.tile_order_of(rank).number(
-              {area.batch, area.row / wide_cluster_side, area.column / route.tile_columns});
+          if (protocol.clusters == 0) return true;
+          const int cluster_tile = protocol.tile_order_of(rank).number(
+              {area.batch, area.row / wide_cluster_side, area.column / protocol.tile_columns});
           const int block =
-              cluster_tile % route.clusters * wide_tiling.down + area.row % wide_cluster_side / Hopper::rows;
-          return transfer.await(rank, block, cluster_tile / route.clusters);
+              cluster_tile % protocol.clusters * wide_tiling.down + area.row % wide_cluster_side / Hopper::rows;
+          return transfer.await(rank, block, cluster_tile / protocol.clusters);
         });
   }
 
   /// Copies this rank's term to every other heap, or else to its own, less the rows that no other rank will pull.
   TILEWEFT_DEVICE void send(int chunk, const comm::Rectangle& area) const {
-    const comm::Rectangle kept = route.share_of(world().rank, chunk, area);
-    const bool keeps_rows = route.task <= Task::sum_part;
-    const int copies = route.pushes ? world().size - 1 : 1 + static_cast<int>(keeps_rows);
+    const comm::Rectangle kept = protocol.share_of(world().rank, chunk, area);
+    const bool keeps_rows = protocol.task <= Task::sum_part;
+    const int copies = protocol.pushes ? world().size - 1 : 1 + static_cast<int>(keeps_rows);
     TILEWEFT_NO_UNROLL
     for (int copy = 0; copy < copies; ++copy) {
       comm::Rectangle part = area;
@@ -72,34 +74,34 @@ struct ScatterCommWarp {
         part.row = copy == 0 ? area.row : kept.row + kept.rows;
         part.rows = (copy == 0 ? kept.row : area.row + area.rows) - part.row;
       }
-      std::byte* const heap = route.pushes ? route.transfer.heap_of((world().rank + copy + 1) % world().size) +
-                                                 world().rank * route.slot_bytes
-                                           : route.slot.data;
+      std::byte* const heap = protocol.pushes ? protocol.transfer.heap_of((world().rank + copy + 1) % world().size) +
+                                                    world().rank * protocol.slot_bytes
+                                              : protocol.slot.data;
       const std::int64_t offset = offset_of(part.batch, part.row, part.column);
-      warp::copy({heap + offset, pitch_of(route.slot), route.own + offset, pitch_of(route.slot), part.rows,
-                  std::int64_t{round_up(part.columns, 8)} * size_of(route.slot.dtype)});
+      warp::copy({heap + offset, pitch_of(protocol.slot), protocol.own + offset, pitch_of(protocol.slot), part.rows,
+                  std::int64_t{round_up(part.columns, 8)} * size_of(protocol.slot.dtype)});
     }
   }
 
   /// Puts in the output the sum of this rank's share, or else the shares of the others.
-  TILEWEFT_DEVICE void deliver(bool sums, int chunk, bool is_valid) const {
-    const Output& output = route.output;
-    if (!sums && route.task == Task::sum_part && route.sums_plainly && is_valid && route.slot.columns % 8 == 0)
+  TILEWEFT_DEVICE void write_output(bool sums, int chunk, bool is_valid) const {
+    const Output& output = protocol.output;
+    if (!sums && protocol.task == Task::sum_part && protocol.sums_plainly && is_valid && protocol.slot.columns % 8 == 0)
       return collect_plainly(chunk);
-    const int shares = sums || route.task == Task::copy_total ? 1 : world().size;
+    const int shares = sums || protocol.task == Task::copy_total ? 1 : world().size;
     TILEWEFT_NO_UNROLL
-    for (int distance = !sums && route.task == Task::sum_part ? 1 : 0; distance < shares; ++distance) {
+    for (int distance = !sums && protocol.task == Task::sum_part ? 1 : 0; distance < shares; ++distance) {
       const int rank = (world().rank + distance) % world().size;
-      const comm::Rectangle share = route.share_of(rank, chunk, contents(chunk));
+      const comm::Rectangle share = protocol.share_of(rank, chunk, contents(chunk));
       if (share.rows <= 0 || share.columns <= 0) continue;
-      const int shift = route.task == Task::join ? route.split.begin(rank) : 0;
+      const int shift = protocol.task == Task::join ? protocol.split.begin(rank) : 0;
       const bool is_aligned =
           output.aligned && shift * std::int64_t{size_of(output.matrix.dtype)} % sizeof(Vector) == 0;
-      const bool is_final = !sums && route.task != Task::copy_total;
-      if (is_final && is_aligned && output.matrix.dtype == route.slot.dtype) {
+      const bool is_final = !sums && protocol.task != Task::copy_total;
+      if (is_final && is_aligned && output.matrix.dtype == protocol.slot.dtype) {
         warp::copy({output.matrix.at(share.batch, share.row, share.column + shift), pitch_of(output.matrix),
-                    route.term_of(rank) + offset_of(share.batch, share.row, share.column), pitch_of(route.slot),
-                    share.rows, std::int64_t{share.columns} * size_of(route.slot.dtype)},
+                    protocol.term_of(rank) + offset_of(share.batch, share.row, share.column), pitch_of(protocol.slot),
+                    share.rows, std::int64_t{share.columns} * size_of(protocol.slot.dtype)},
                    is_valid);
       } else {
         const int terms = sums ? world().size : 1;
@@ -126,9 +128,9 @@ struct ScatterCommWarp {
         const int index = std::min(first + lane, rows - 1);
         const int row = index < parts.begin(own) ? index : index + own_rows;
         const int rank = world().rank + parts.owner(row) - own;
-        from = route.term_of(rank < 0 ? rank + ranks : rank - (rank < ranks ? 0 : ranks)) +
+        from = protocol.term_of(rank < 0 ? rank + ranks : rank - (rank < ranks ? 0 : ranks)) +
                offset_of(area.batch, area.row + row, area.column);
-        to = route.output.matrix.at(area.batch, area.row + row, area.column);
+        to = protocol.output.matrix.at(area.batch, area.row + row, area.column);
       }
       const int count = 8 * lane < area.columns ? rows - first : 0;
       const int offset = lane * int{sizeof(Vector)};
@@ -142,39 +144,40 @@ struct ScatterCommWarp {
     ptx::sync_warp();
   }
 
-  struct Landing {
+  struct OutputPlace {
     int shift;  ///< Of the columns.
     bool is_aligned;
     bool is_final;  ///< Whether the addends have been added already.
   };
 
   /// For the terms of some ranks, from `first` on.
-  TILEWEFT_DEVICE void add_up(comm::Rectangle share, int first, int terms, Landing landing) const {
-    const Matrix& d = route.output.matrix;
-    const int top = route.task == Task::sum_shard ? route.split.begin(world().rank) : 0;
-    const int left_out = route.pushes ? top : 0;  // Of the rows of a slot.
-    const auto start = [&](int term) { return route.term_of(first + term); };
-    const bool is_plain = route.sums_plainly && terms > 0 && !landing.is_final && share.columns % 8 == 0;
+  TILEWEFT_DEVICE void add_up(comm::Rectangle share, int first, int terms, OutputPlace place) const {
+    const Matrix& d = protocol.output.matrix;
+    const int top = protocol.task == Task::sum_shard ? protocol.split.begin(world().rank) : 0;
+    const int left_out = protocol.pushes ? top : 0;  // Of the rows of a slot.
+    const auto start = [&](int term) { return protocol.term_of(first + term); };
+    const bool is_plain = protocol.sums_plainly && terms > 0 && !place.is_final && share.columns % 8 == 0;
     const comm::PlainOutput plain{d.at(share.batch, share.row - top, share.column), pitch_of(d),
-                                  route.task == Task::sum_part};
+                                  protocol.task == Task::sum_part};
     share.row -= left_out;
-    if (is_plain && d.dtype == DType::f16) return comm::sum_plainly<DType::f16>(route.slot, share, terms, start, plain);
-    if (is_plain) return comm::sum_plainly<DType::bf16>(route.slot, share, terms, start, plain);
-    comm::sum_rectangle(route.slot, share, route.lanes_go_down, terms, start,
+    if (is_plain && d.dtype == DType::f16)
+      return comm::sum_plainly<DType::f16>(protocol.slot, share, terms, start, plain);
+    if (is_plain) return comm::sum_plainly<DType::bf16>(protocol.slot, share, terms, start, plain);
+    comm::sum_rectangle(protocol.slot, share, protocol.lanes_go_down, terms, start,
                         [&](Octet& sums, int row_in_slot, int column) {
                           const int row = row_in_slot + left_out - top;
-                          if (!landing.is_final) add_addends(sums, route.output, share.batch, row, column);
+                          if (!place.is_final) add_addends(sums, protocol.output, share.batch, row, column);
                           store_in_row(sums, share.column + share.columns - column, d,
-                                       d.at(share.batch, row, column + landing.shift), landing.is_aligned);
-                          if (landing.is_final || route.task != Task::sum_part) return;
-                          with_type(route.slot.dtype, [&]<DType Type>() {
-                            Packed<Type, 8>::store(route.slot.at(share.batch, row, column), sums.data());
+                                       d.at(share.batch, row, column + place.shift), place.is_aligned);
+                          if (place.is_final || protocol.task != Task::sum_part) return;
+                          with_type(protocol.slot.dtype, [&]<DType Type>() {
+                            Packed<Type, 8>::store(protocol.slot.at(share.batch, row, column), sums.data());
                           });
                         });
   }
 
   [[nodiscard]] TILEWEFT_DEVICE std::int64_t offset_of(int batch, int row, int column) const {
-    return route.slot.at(batch, row, column) - route.slot.data;
+    return protocol.slot.at(batch, row, column) - protocol.slot.data;
   }
   TILEWEFT_DEVICE static std::int64_t pitch_of(const Matrix& matrix) {
     return matrix.row_stride * size_of(matrix.dtype);

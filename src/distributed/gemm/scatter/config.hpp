@@ -27,36 +27,36 @@ struct Scatter : LocalConfig {
     TILEWEFT_DEVICE static void open(const Params& params, Shared& shared) {
       ptx::init(shared.may_write, 1);
       ptx::init(shared.written, Hopper::consumer_warps);
-      if (!params.route.transfer.runs_beside) return;
+      if (!params.protocol.transfer.runs_beside) return;
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
     }
 
     TILEWEFT_DEVICE static void run(const Params& params, Shared& shared, int warp) {
       if (warp == 0) return report_tiles(params, shared);
-      if constexpr (T == Tier::sm90) carry_chunks<ScatterCommWarp>(params.route, phase_of_spare(params, warp));
+      if constexpr (T == Tier::sm90) move_chunks<ScatterCommWarp>(params.protocol, phase_of_spare(params, warp));
     }
 
     TILEWEFT_DEVICE static void assist(const Params& params, Shared& /*shared*/) {
-      const TransferParams& transfer = params.route.transfer;
+      const TransferParams& transfer = params.protocol.transfer;
       const int warp = ptx::thread_index() / warp_size;
-      int phase = cluster_of<T>(params.mainloop) >= params.mainloop.schedule.clusters ? transfer.phase_in_turn(warp)
+      int phase = cluster_of<T>(params.mainloop) >= params.mainloop.schedule.clusters ? transfer.round_robin_phase(warp)
                                                                                       : transfer.assisted_phase;
       if (T != Tier::sm90 && warp < warps_per_warpgroup)
         phase = warp < 2 ? int{phase_count} : phase_of_spare(params, warp - 1);
-      carry_chunks<ScatterCommWarp>(params.route, phase);
+      move_chunks<ScatterCommWarp>(params.protocol, phase);
     }
 
-    TILEWEFT_DEVICE static void close(const Params& params) { Transfer::close(params.route.transfer); }
+    TILEWEFT_DEVICE static void close(const Params& params) { Transfer::close(params.protocol.transfer); }
   };
 
   TILEWEFT_DEVICE static int phase_of_spare(const Params& params, int warp) {
-    return params.route.transfer.phase_of_spare((warp - 1) * ptx::block_count() + ptx::block_index());
+    return params.protocol.transfer.phase_of_spare((warp - 1) * ptx::block_count() + ptx::block_index());
   }
 
   /// A release at system scope waits for the stores before it to land. Here that holds up no consumer.
   TILEWEFT_DEVICE static void report_tiles(const Params& params, Shared& shared) {
-    const Transfer transfer(params.route.transfer);
+    const Transfer transfer(params.protocol.transfer);
     if (ptx::block_index() == 0) transfer.announce();
     const bool may_send = params.destination == Destination::keeps ? transfer.is_healthy() : transfer.meet();
     if (ptx::lane_index() == 0) shared.may_send = may_send;

@@ -34,7 +34,7 @@ class ScatterEpilogue {
       : params_(params),
         handover_(shared.config),
         strips_(shared.strips[warp]),
-        stopwatch_(params.route.transfer.trace) {}
+        stopwatch_(params.protocol.transfer.trace) {}
 
   template <int Columns>
   TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {

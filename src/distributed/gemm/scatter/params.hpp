@@ -12,7 +12,7 @@ namespace tileweft::detail::distributed {
 /// A parcel is some rows of one tile, and all ranks number theirs alike. Couriers `send` it if the epilogue has not
 /// stored it where it is read. They `receive` it by summing or copying it into the output, and what another rank has
 /// summed they `collect`.
-struct Delivery {
+struct ScatterProtocol {
   static constexpr std::string_view kernel = "scatter_couriers";
 
   /// What a rank does with the terms.
@@ -99,7 +99,7 @@ struct ScatterParams {
   float alpha;
   Output term;  ///< At the route's `own`, with any addends that come before the journey.
   Destination destination;
-  Delivery route;
+  ScatterProtocol protocol;
 };
 
 }  // namespace tileweft::detail::distributed

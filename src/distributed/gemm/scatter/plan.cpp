@@ -21,8 +21,8 @@ DType partial_type(DType result, bool f32_partials, Strategy strategy) {
   return widens && result != DType::i32 ? DType::f32 : result;
 }
 
-DeliveryPlan::DeliveryPlan(const Arguments& arguments, comm::WorldState& world, const Queue& queue,
-                           const DeliveryProblem& problem, WorkspaceLayout& workspace)
+ScatterPlan::ScatterPlan(const Arguments& arguments, comm::WorldState& world, const Queue& queue,
+                         const ScatterProblem& problem, WorkspaceLayout& workspace)
     : world_(world), queue_(queue), problem_(problem), strategy_(problem.strategy) {
   const Matrix& product = problem.product;
   dense::require_few_tiles(arguments, product.batches, product.rows, product.columns);
@@ -30,25 +30,25 @@ DeliveryPlan::DeliveryPlan(const Arguments& arguments, comm::WorldState& world, 
       problem.operation == Operation::gemm_all_scatter ? comm::column_slot(product, world.size) : product;
   route_ =
       choose_route(arguments, world, problem.operation, strategy_, !problem.operand_type || is_small(computed, queue));
-  if (route_ == Route::fused && product.empty()) route_ = Route::apart;
+  if (route_ == Route::fused && product.empty()) route_ = Route::two_kernels;
   choose_task();
-  if (route_ < Route::apart) return;
+  if (route_ < Route::two_kernels) return;
   choose_shape();
   if (world.link == Link::host && strategy_ != Strategy::fused) term_at_ = workspace.reserve(padded_bytes(slot()));
 }
 
-void DeliveryPlan::choose_task() {
+void ScatterPlan::choose_task() {
   using enum Strategy;
   // A store to host memory holds up the warp that makes it, so there the couriers make them, and not the epilogue.
   const bool may_push = world_.link == Link::direct && route_ == Route::fused;
-  const bool chooses = strategy_ == automatic && route_ >= Route::apart;
+  const bool chooses = strategy_ == automatic && route_ >= Route::two_kernels;
   if (problem_.operation == Operation::gemm_reduce_scatter) {
     task_ = Task::sum_shard;
     if (chooses && may_push) strategy_ = fused;
     pushes_ = strategy_ == fused;
   } else if (problem_.operation == Operation::gemm_all_scatter) {
     task_ = Task::join;
-    if (chooses && route_ == Route::apart) strategy_ = bulk_synchronous;
+    if (chooses && route_ == Route::two_kernels) strategy_ = bulk_synchronous;
     // The default pulls. Pushing stores each tile P times at once, which takes 5% longer on 8 ranks.
     pushes_ = strategy_ == fused || (may_push && !chooses);
   } else {
@@ -58,11 +58,11 @@ void DeliveryPlan::choose_task() {
   pushes_ = pushes_ && route_ == Route::fused;
 }
 
-void DeliveryPlan::choose_shape() {
+void ScatterPlan::choose_shape() {
   const Matrix term = task_ == Task::join ? slot() : problem_.product;
   const int warps = queue_.processors * CommKernel::warps;
   // So that a warp fills the sectors of a turned output.
-  int least_rows = problem_.is_turned ? 16 : 1;
+  int least_rows = problem_.is_transposed ? 16 : 1;
   if (route_ == Route::fused) {
     const auto padded = [&](int tile) { return round_up(term.columns, tile); };
     tile_columns_ = fused_tiling(queue_.tier()).columns;
@@ -81,12 +81,12 @@ void DeliveryPlan::choose_shape() {
   while (chunk_rows_ > least_rows && row_pieces < std::int64_t{chunk_rows_} * warps) chunk_rows_ /= 2;
 }
 
-Matrix DeliveryPlan::slot() const {
+Matrix ScatterPlan::slot() const {
   if (task_ == Task::join) return comm::column_slot(problem_.product, world_.size);
   return comm::row_slot(problem_.product, pushes_ ? world_.size : 1);
 }
 
-Output DeliveryPlan::term_at(std::byte* data) const {
+Output ScatterPlan::term_at(std::byte* data) const {
   if (route_ == Route::local) return problem_.output;
   Output term(slot().placed_at(data));
   // Where a slot holds one shard, the epilogue finds each row's own.
@@ -98,7 +98,7 @@ Output DeliveryPlan::term_at(std::byte* data) const {
   return term;
 }
 
-Schedule DeliveryPlan::schedule(std::int64_t depth) const {
+Schedule ScatterPlan::schedule(std::int64_t depth) const {
   const Matrix& product = problem_.product;
   // A product that is only a little wider than a square of clusters is better as one panel than as two.
   const auto across = static_cast<int>(ceil_div(slot().columns, tile_columns_));
@@ -110,7 +110,7 @@ Schedule DeliveryPlan::schedule(std::int64_t depth) const {
   return schedule;
 }
 
-std::byte* DeliveryPlan::stage(const comm::Exchange& exchange) const {
+std::byte* ScatterPlan::stage(const comm::Exchange& exchange) const {
   if (route_ == Route::local) return nullptr;
   if (route_ == Route::unfused)
     return (task_ == Task::join ? exchange.own_columns(problem_.product) : exchange.as_term(slot())).data;
@@ -118,46 +118,47 @@ std::byte* DeliveryPlan::stage(const comm::Exchange& exchange) const {
   return pushes_ ? exchange.stage(world_.size * bytes) + world_.rank * bytes : exchange.stage(bytes);
 }
 
-Delivery DeliveryPlan::set_up(const comm::Exchange& exchange, std::byte* own) const {
+ScatterProtocol ScatterPlan::set_up(const comm::Exchange& exchange, std::byte* own) const {
   const Matrix& product = problem_.product;
   const Output output = task_ == Task::join ? Output(problem_.joined) : problem_.output;
-  Delivery delivery{.task = task_,
-                    .pushes = pushes_,
-                    .rows = static_cast<int>(product.rows),
-                    .split = {static_cast<int>(task_ == Task::join ? product.columns : product.rows), world_.size},
-                    .slot = slot().placed_at(world_.segment(world_.rank).heap),
-                    .slot_bytes = static_cast<std::int64_t>(padded_bytes(slot())),
-                    .own = own,
-                    .output = output,
-                    .lanes_go_down = output.matrix.is_column_major(),
-                    .sums_plainly = output.aligned && output.addend_count == 0 &&
-                                    output.matrix.dtype == product.dtype && size_of(product.dtype) == 2,
-                    .chunk_rows = chunk_rows_,
-                    .tile_columns = tile_columns_,
-                    .clusters = clusters_};
+  ScatterProtocol protocol{
+      .task = task_,
+      .pushes = pushes_,
+      .rows = static_cast<int>(product.rows),
+      .split = {static_cast<int>(task_ == Task::join ? product.columns : product.rows), world_.size},
+      .slot = slot().placed_at(world_.segment(world_.rank).heap),
+      .slot_bytes = static_cast<std::int64_t>(padded_bytes(slot())),
+      .own = own,
+      .output = output,
+      .lanes_go_down = output.matrix.is_column_major(),
+      .sums_plainly = output.aligned && output.addend_count == 0 && output.matrix.dtype == product.dtype &&
+                      size_of(product.dtype) == 2,
+      .chunk_rows = chunk_rows_,
+      .tile_columns = tile_columns_,
+      .clusters = clusters_};
   if (!product.empty()) {
-    if (route_ == Route::fused) delivery.cluster_tiles = schedule(0).order;
+    if (route_ == Route::fused) protocol.cluster_tiles = schedule(0).order;
     // Parcels are numbered as their tiles are finished.
-    const auto tiles_across = static_cast<int>(ceil_div(delivery.slot.columns, tile_columns_));
-    delivery.chunks = {
+    const auto tiles_across = static_cast<int>(ceil_div(protocol.slot.columns, tile_columns_));
+    protocol.chunks = {
         .batches = static_cast<int>(product.batches),
         .across = {tiles_across},
-        .along = {ceil_div(delivery.rows, chunk_rows_)},
+        .along = {ceil_div(protocol.rows, chunk_rows_)},
         .rows_across = false,
-        .swizzle_width = route_ == Route::fused ? delivery.cluster_tiles.swizzle_width : Divisor(tiles_across)};
+        .swizzle_width = route_ == Route::fused ? protocol.cluster_tiles.swizzle_width : Divisor(tiles_across)};
   }
-  const int count = delivery.chunks.count();
+  const int count = protocol.chunks.count();
   const bool sends = term_at_ || (pushes_ && strategy_ != Strategy::fused);
-  delivery.transfer.chunks = {sends ? count : 0, count, task_ == Task::sum_part ? count : 0};
-  open_transfer(delivery.transfer, world_, exchange, ceil_div(delivery.cluster_tiles.count(), std::max(clusters_, 1)));
-  return delivery;
+  protocol.transfer.chunks = {sends ? count : 0, count, task_ == Task::sum_part ? count : 0};
+  open_transfer(protocol.transfer, world_, exchange, ceil_div(protocol.cluster_tiles.count(), std::max(clusters_, 1)));
+  return protocol;
 }
 
-void DeliveryPlan::run(const WorkspaceLayout& layout, Workspace given, const Maker& maker) const {
+void ScatterPlan::run(const WorkspaceLayout& layout, Workspace given, const GemmLaunchers& launchers) const {
   const Matrix& product = problem_.product;
   const comm::Exchange exchange(
       world_, problem_.operation, queue_,
-      {static_cast<int>(route_), static_cast<int>(strategy_), problem_.is_turned ? 1 : 0,
+      {static_cast<int>(route_), static_cast<int>(strategy_), problem_.is_transposed ? 1 : 0,
        static_cast<int>(product.dtype), static_cast<int>(problem_.output.matrix.dtype), product.batches, product.rows,
        product.columns, tile_columns_, chunk_rows_, clusters_});
   std::byte* own = stage(exchange);
@@ -165,53 +166,57 @@ void DeliveryPlan::run(const WorkspaceLayout& layout, Workspace given, const Mak
   if (term_at_) own = workspace.get() + *term_at_;
 
   if (route_ == Route::fused) {
-    run_fused(set_up(exchange, own), workspace.get(), maker);
+    run_fused(set_up(exchange, own), workspace.get(), launchers);
   } else {
-    maker.alone(term_at(own), workspace.get());
+    launchers.alone(term_at(own), workspace.get());
   }
   if (route_ == Route::unfused) finish_unfused(exchange, term_at(own).matrix);
-  if (route_ == Route::apart) {
-    Delivery delivery = set_up(exchange, own);
-    const Grid grid = comm_grid(delivery.transfer, queue_);
-    delivery.transfer.blocks = grid.blocks;
-    queue_.launch(CommKernel::name(Delivery::kernel, queue_.tier()), grid, delivery);
+  if (route_ == Route::two_kernels) {
+    ScatterProtocol protocol = set_up(exchange, own);
+    const Grid grid = comm_grid(protocol.transfer, queue_);
+    protocol.transfer.blocks = grid.blocks;
+    queue_.launch(CommKernel::name(ScatterProtocol::kernel, queue_.tier()), grid, protocol);
   }
   exchange.end();
 }
 
-void DeliveryPlan::run_fused(Delivery delivery, std::byte* workspace, const Maker& maker) const {
+void ScatterPlan::run_fused(ScatterProtocol protocol, std::byte* workspace, const GemmLaunchers& launchers) const {
   using Destination = ScatterParams::Destination;
   constexpr int cluster_blocks = wide_tiling.cluster_blocks();
-  TransferParams& transfer = delivery.transfer;
+  TransferParams& transfer = protocol.transfer;
   transfer.blocks = (clusters_ + comm_clusters_) * cluster_blocks;
   // Without dependent launches, the couriers' blocks are part of the GEMM's grid, as for `specialized`.
   transfer.runs_beside = strategy_ == Strategy::producer_consumer && comm_clusters_ > 0 && queue_.tier() == Tier::sm90;
   if (comm_clusters_ == 0) {
     const Receiving summing = task_ == Task::sum_shard ? Receiving::sums_shard : Receiving::sums;
-    employ_spare_warps(transfer, world_, transfer.blocks * (Hopper::comm_warps - 1),
+    assign_spare_warps(transfer, world_, transfer.blocks * (Hopper::comm_warps - 1),
                        task_ == Task::join ? Receiving::copies : summing);
   } else if (!transfer.runs_beside && world_.link == Link::direct) {
     transfer.assisted_phase = transfer.first_phase();
   }
 
-  ScatterParams params{
-      .mainloop = {}, .alpha = 1, .term = term_at(delivery.own), .destination = Destination::keeps, .route = delivery};
+  ScatterParams params{.mainloop = {},
+                       .alpha = 1,
+                       .term = term_at(protocol.own),
+                       .destination = Destination::keeps,
+                       .protocol = protocol};
   if (strategy_ == Strategy::fused)
     params.destination = task_ == Task::join ? Destination::pushes_to_all : Destination::pushes_to_owners;
   if (strategy_ == Strategy::atomic) {
     params.destination = Destination::adds_to_all;
-    driver::fill(queue_.device.index, delivery.own, std::byte{0}, delivery.slot_bytes, queue_.stream);
+    driver::fill(queue_.device.index, protocol.own, std::byte{0}, protocol.slot_bytes, queue_.stream);
   }
-  maker.fused(params, {transfer.runs_beside ? clusters_ * cluster_blocks : transfer.blocks, cluster_blocks}, workspace);
+  launchers.fused(params, {transfer.runs_beside ? clusters_ * cluster_blocks : transfer.blocks, cluster_blocks},
+                  workspace);
   if (!transfer.runs_beside) return;
   // The two kernels together fit this rank's SMs, so the early start can take no other rank's.
   Queue beside = queue_;
   beside.allows_dependents = true;
-  beside.launch(CommKernel::name(Delivery::kernel, Tier::sm90), {comm_clusters_ * cluster_blocks, cluster_blocks, true},
-                delivery);
+  beside.launch(CommKernel::name(ScatterProtocol::kernel, Tier::sm90),
+                {comm_clusters_ * cluster_blocks, cluster_blocks, true}, protocol);
 }
 
-void DeliveryPlan::finish_unfused(const comm::Exchange& exchange, const Matrix& term) const {
+void ScatterPlan::finish_unfused(const comm::Exchange& exchange, const Matrix& term) const {
   if (task_ == Task::join) return exchange.all_gather_columns(problem_.joined);
   task_ == Task::sum_shard ? exchange.reduce_scatter(term, problem_.output)
                            : exchange.all_reduce(term, problem_.output);

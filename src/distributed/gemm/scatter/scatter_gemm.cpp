@@ -10,7 +10,7 @@ namespace {
 
 struct Checked {
   dense::GemmProblem gemm;
-  DeliveryProblem delivery;
+  ScatterProblem scatter;
 };
 
 constexpr Operation operation_of(const GemmReduceScatterOptions& /*options*/) { return Operation::gemm_reduce_scatter; }
@@ -30,14 +30,14 @@ Checked as_sum(const Arguments& arguments, const comm::WorldState& world, const 
 /// The problem is turned so that the product is split by rows.
 Checked check(Arguments& arguments, const comm::WorldState& world, const ConstTensor& a, const ConstTensor& b,
               const Tensor& d, const GemmReduceScatterOptions& options) {
-  const dense::GemmProblem problem = check_and_turn(arguments, a, b, d, local_options(options), options.scatter);
-  const bool is_turned = options.scatter == Operand::b;
+  const dense::GemmProblem problem = check_and_transpose(arguments, a, b, d, local_options(options), options.scatter);
+  const bool is_transposed = options.scatter == Operand::b;
   if (const std::int64_t own = shard_range(problem.a.rows, world.rank, world.size).size(); problem.d().rows != own) {
     arguments.reject("d has {} {}, but rank {}'s shard of {}'s {} rows is {}", problem.d().rows,
-                     is_turned ? "columns" : "rows", world.rank, is_turned ? "b" : "a", problem.a.rows, own);
+                     is_transposed ? "columns" : "rows", world.rank, is_transposed ? "b" : "a", problem.a.rows, own);
   }
   Checked checked = as_sum(arguments, world, problem, options);
-  checked.delivery.is_turned = is_turned;
+  checked.scatter.is_transposed = is_transposed;
   return checked;
 }
 
@@ -71,21 +71,21 @@ class ScatterCall {
   template <class Options>
   ScatterCall(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d, const Options& options,
               const Launch& launch)
-      : queue_(comm::WorldState::of(world).queue(operation_of(options), launch)), delivery_([&] {
+      : queue_(comm::WorldState::of(world).queue(operation_of(options), launch)), scatter_([&] {
           comm::WorldState& state = comm::WorldState::of(world);
           Arguments arguments(name_of(operation_of(options)), state.device, "the world");
           Checked checked = check(arguments, state, a, b, d, options);
           arguments.workspace(launch.workspace);
           problem_ = checked.gemm;
-          checked.delivery.operand_type = a.dtype;
-          return DeliveryPlan(arguments, state, queue_, checked.delivery, workspace_);
+          checked.scatter.operand_type = a.dtype;
+          return ScatterPlan(arguments, state, queue_, checked.scatter, workspace_);
         }()) {
-    if (delivery_.route() != Route::fused) {
-      plan_ = dense::plan_gemm(into(delivery_.term_at()), queue_, workspace_);
+    if (scatter_.route() != Route::fused) {
+      plan_ = dense::plan_gemm(into(scatter_.term_at()), queue_, workspace_);
       return;
     }
     // A rank with no columns of its own still reports as many tiles as the others.
-    const Schedule schedule = delivery_.schedule(problem_.b.empty() ? 0 : depth_of(problem_.a));
+    const Schedule schedule = scatter_.schedule(problem_.b.empty() ? 0 : depth_of(problem_.a));
     plan_.mainloop = plan_mainloop(problem_.a, problem_.b, schedule, workspace_, schedule.tiling != wide_tiling);
     plan_.kernel = plan_.mainloop.kernel(ScatterParams::name, queue_.tier());
   }
@@ -99,11 +99,11 @@ class ScatterCall {
     const auto fused = [&](ScatterParams& params, const Grid& grid, std::byte* workspace) {
       params.mainloop =
           set_up_mainloop(queue_, plan_.mainloop, problem_.a, problem_.b, params.term.matrix.dtype, workspace);
-      params.mainloop.schedule.order = params.route.tile_order_of(params.route.transfer.call.world.rank);
+      params.mainloop.schedule.order = params.protocol.tile_order_of(params.protocol.transfer.call.world.rank);
       params.alpha = problem_.alpha;
       queue_.launch(plan_.kernel, grid, params);
     };
-    delivery_.run(workspace_, given, {alone, fused});
+    scatter_.run(workspace_, given, {alone, fused});
   }
 
  private:
@@ -114,7 +114,7 @@ class ScatterCall {
   Queue queue_;
   dense::GemmProblem problem_;
   WorkspaceLayout workspace_;
-  DeliveryPlan delivery_;
+  ScatterPlan scatter_;
   dense::GemmPlan plan_;
 };
 

@@ -25,7 +25,7 @@ class ScatterTargets {
 
   /// For the first `columns` of the slab at `corner`.
   TILEWEFT_DEVICE ScatterTargets(const ScatterParams& params, Coordinates corner, int columns, int element_bytes) {
-    const Delivery& route = params.route;
+    const ScatterProtocol& protocol = params.protocol;
     const Matrix& term = params.term.matrix;
     const std::int64_t pitch = term.row_stride * element_bytes;
     const int own = lane();
@@ -36,11 +36,11 @@ class ScatterTargets {
         term.data + (corner.batch * term.batch_stride + corner.inner + first) * element_bytes + row * pitch;
     TILEWEFT_UNROLL
     for (int pass = 0; pass < passes; ++pass, row += lines_at_once) {
-      places_[pass] = row < route.rows ? place : nullptr;
+      places_[pass] = row < protocol.rows ? place : nullptr;
       place = ptx::advance(place, lines_at_once * pitch);
-      if (params.destination != Destination::pushes_to_owners || row >= route.rows) continue;
-      const int owner = route.split.owner(row);
-      places_[pass] += distance_to(route.transfer, owner) - route.split.begin(owner) * pitch;
+      if (params.destination != Destination::pushes_to_owners || row >= protocol.rows) continue;
+      const int owner = protocol.split.owner(row);
+      places_[pass] += distance_to(protocol.transfer, owner) - protocol.split.begin(owner) * pitch;
     }
   }
 
@@ -59,10 +59,10 @@ class ScatterTargets {
     };
     const auto assign = [](Vector& to, const Vector& value) { to = value; };
     if (params.destination < Destination::pushes_to_all) return for_each_vector(0, assign);
-    const WorldHandle& world = params.route.transfer.call.world;
+    const WorldHandle& world = params.protocol.transfer.call.world;
     TILEWEFT_NO_UNROLL
     for (int turn = world.rank; turn < world.rank + world.size; ++turn) {
-      const std::int64_t shift = distance_to(params.route.transfer, turn < world.size ? turn : turn - world.size);
+      const std::int64_t shift = distance_to(params.protocol.transfer, turn < world.size ? turn : turn - world.size);
       if (element_bytes == 2 || params.destination == Destination::pushes_to_all) {
         for_each_vector(shift, assign);
       } else if (params.mainloop.keeps_integers) {

@@ -13,16 +13,16 @@ class W4AllReduceCall {
  public:
   W4AllReduceCall(const World& world, const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
                   const GemmAllReduceOptions& options, const Launch& launch)
-      : queue_(comm::WorldState::of(world).queue(operation, launch)), delivery_([&] {
+      : queue_(comm::WorldState::of(world).queue(operation, launch)), scatter_([&] {
           Arguments arguments(name_of(operation), queue_.device, "the world");
           problem_ = w4a16::check_w4a16(arguments, x, weight, y, local_options(options));
           arguments.workspace(launch.workspace);
           const Matrix& sum = problem_.y();
           const DType partial = partial_type(sum.dtype, options.f32_partials, options.strategy);
-          return DeliveryPlan(arguments, comm::WorldState::of(world), queue_,
-                              {operation, options.strategy, padded_matrix(partial, sum.batches, sum.rows, sum.columns),
-                               problem_.output},
-                              workspace_);
+          return ScatterPlan(arguments, comm::WorldState::of(world), queue_,
+                             {operation, options.strategy, padded_matrix(partial, sum.batches, sum.rows, sum.columns),
+                              problem_.output},
+                             workspace_);
         }()) {}
 
   /// The plan for the whole GPU needs the most, even where a rank has only a part of it.
@@ -35,10 +35,10 @@ class W4AllReduceCall {
   void run(Workspace given) const {
     WorkspaceLayout layout = workspace_;
     const std::optional<w4a16::W4Plan> chosen = plan(queue_, layout);
-    delivery_.run(layout, given, {[&](const Output& term, std::byte* workspace) {
-                    if (!queue_.device.is_cuda()) w4a16::w4a16_on_cpu(into(term), queue_.processors);
-                    if (chosen) w4a16::run_w4a16(queue_, *chosen, into(term), workspace);
-                  }});
+    scatter_.run(layout, given, {[&](const Output& term, std::byte* workspace) {
+                   if (!queue_.device.is_cuda()) w4a16::w4a16_on_cpu(into(term), queue_.processors);
+                   if (chosen) w4a16::run_w4a16(queue_, *chosen, into(term), workspace);
+                 }});
   }
 
  private:
@@ -52,13 +52,13 @@ class W4AllReduceCall {
   std::optional<w4a16::W4Plan> plan(const Queue& queue,
                                     WorkspaceLayout& layout) const {  // NOLINT(modernize-use-nodiscard)
     if (!queue.device.is_cuda() || problem_.y().empty()) return std::nullopt;
-    return w4a16::plan_w4a16(into(delivery_.term_at()), queue, layout);
+    return w4a16::plan_w4a16(into(scatter_.term_at()), queue, layout);
   }
 
   Queue queue_;
   w4a16::W4Problem problem_;
   WorkspaceLayout workspace_;
-  DeliveryPlan delivery_;
+  ScatterPlan scatter_;
 };
 
 }  // namespace
