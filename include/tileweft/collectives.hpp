@@ -5,7 +5,7 @@
 #include "tileweft/world.hpp"
 
 // Tensors are ordinary memory with any strides, which may differ between ranks. Sums are fp32, in rank order, and
-// rounded once, so every rank gets the same bits. What only moves data keeps its bits, and takes i32 too.
+// rounded once, so every rank gets the same bits. Collectives that only move data keep every bit, and also accept i32.
 
 namespace tileweft {
 
@@ -21,13 +21,13 @@ struct ReduceScatterOptions {
 
 enum class AllReduceAlgorithm : std::uint8_t {
   automatic,
-  one_shot,  ///< Every rank sends all to all. It has the least latency, and takes up to 512 KiB over the number of
+  one_shot,  ///< Every rank sends everything to every rank. Lowest latency; at most 512 KiB / ranks.
              ///< ranks.
-  two_shot,  ///< Each rank sums a part, and sends that on. It has the least traffic.
+  two_shot,  ///< Each rank sums a part, and sends that sum to the others. Least traffic.
 };
 
 struct AllReduceOptions {
-  /// The result is the same with either. The CPU back end ignores it.
+  /// Both algorithms give the same result. The CPU back end ignores this option.
   AllReduceAlgorithm algorithm = AllReduceAlgorithm::automatic;
 };
 
@@ -37,7 +37,7 @@ struct BroadcastOptions {
 
 struct BarrierOptions {};
 
-/// Sums every rank's `term` into `sum`, which has its shape and type, and may be it.
+/// Sums every rank's `term` into `sum`, which has the same shape and type. The two may be the same tensor.
 TILEWEFT_API void all_reduce(World& world, const ConstTensor& term, const Tensor& sum,
                              const AllReduceOptions& options = {}, const Launch& launch = {});
 
@@ -45,7 +45,8 @@ TILEWEFT_API void all_reduce(World& world, const ConstTensor& term, const Tensor
 TILEWEFT_API void broadcast(World& world, const Tensor& tensor, const BroadcastOptions& options = {},
                             const Launch& launch = {});
 
-/// Holds back what follows on the stream until every rank has come here, and publishes what each wrote before.
+/// Holds back later work on the stream until every rank has reached the barrier, and makes each rank's earlier writes
+/// visible to the others.
 TILEWEFT_API void barrier(World& world, const BarrierOptions& options = {}, const Launch& launch = {});
 
 // Below, tensors are [rows, columns] or [batch, rows, columns], and are split by `shard_range`. `shard` may be this

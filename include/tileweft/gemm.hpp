@@ -11,7 +11,7 @@ namespace tileweft {
 struct GemmOptions {
   float alpha = 1.0F;
   float beta = 0.0F;
-  /// Shaped like `d`, and may be `d` itself. Required unless `beta` is 0, when it is not read.
+  /// Shaped like `d`, and may be `d` itself. If `beta` is 0 it is not read, and otherwise it is required.
   std::optional<ConstTensor> c = std::nullopt;
   /// One value for each column of `d`.
   std::optional<ConstTensor> bias = std::nullopt;

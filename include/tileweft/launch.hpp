@@ -19,9 +19,9 @@ struct Workspace {
 /// Where an operation runs. A `cudaStream_t` converts to it. The CPU back end ignores the stream, and has
 /// finished when the call returns.
 struct Launch {
-  /// Unset: CUDA's default stream, or the world's own for an operation across ranks.
+  /// The default is CUDA's default stream, or the world's own stream for an operation across ranks.
   std::optional<Stream> stream;
-  /// Unset: a call that needs workspace borrows it from a stream-ordered pool.
+  /// If it is unset, a call that needs workspace borrows it from a stream-ordered pool.
   Workspace workspace;
   /// The most SMs (CPU: threads) to occupy, or 0 for all. A GPU call takes at least two.
   int sm_limit = 0;

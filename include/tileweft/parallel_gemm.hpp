@@ -9,21 +9,22 @@
 #include "tileweft/w4a16.hpp"
 #include "tileweft/world.hpp"
 
-// GEMM across ranks. Each rank passes its own shards. Types, strides, batches and the options that `gemm` has are as
-// for that, with `c` and `bias` matching this rank's `d`. Below, M/P is this rank's `shard_range` of M.
+// GEMM across ranks. Each rank passes its own shards. Types, strides, batches and shared options work as in `gemm`,
+// with `c` and `bias` matching this rank's `d`. Below, P is the number of ranks, and M/P is this rank's `shard_range`
+// of M.
 
 namespace tileweft {
 
 enum class Operand : std::uint8_t { a, b };
 
 /// How computation and communication are arranged. It must be the same on every rank. On the CPU and over NCCL, every
-/// one runs unfused. `atomic` is refused where the link has no atomics.
+/// strategy runs unfused. `atomic` is refused where the link has no atomics.
 enum class Strategy : std::uint8_t {
   automatic,
   /// For `all_gather_gemm`, `gemm_reduce_scatter` and `gemm_all_scatter`: one kernel, all of whose blocks compute and
   /// communicate, tile by tile.
   fused,
-  unfused,  ///< For all: a local GEMM and a collective, one after the other.
+  unfused,  ///< For every operation: a local GEMM and a collective, one after the other.
 
   // For `gemm_all_scatter`.
   specialized,        ///< Some blocks compute while others send.
@@ -33,7 +34,7 @@ enum class Strategy : std::uint8_t {
   // For `gemm_all_reduce`.
   atomic,    ///< Each rank adds its tiles to every rank's sum, in fp32. The last bits vary between calls and ranks.
   one_shot,  ///< Every rank sums all of each tile.
-  two_shot,  ///< Each rank sums a part of each tile, and the others copy that.
+  two_shot,  ///< Each rank sums a part of each tile, and the other ranks copy that sum.
 
   // For `all_gather_k_gemm`.
   pull,  ///< Each rank fetches the others' shards, once.
@@ -71,8 +72,8 @@ struct GemmReduceScatterOptions {
   std::optional<ConstTensor> bias = std::nullopt;
   /// The result is split along this operand's rows: M for `a`, N for `b`.
   Operand scatter = Operand::a;
-  /// Partial products travel in fp32, but for a `d` of bf16 in that type unless this is set. It doubles the traffic,
-  /// and leaves a single rounding.
+  /// Partial products travel in fp32, except that they travel in bf16 if `d` is bf16. This option makes those fp32 too,
+  /// which doubles the traffic and leaves a single rounding.
   bool f32_partials = false;
   Strategy strategy = Strategy::automatic;
   bool allow_tf32 = false;
@@ -81,7 +82,7 @@ struct GemmReduceScatterOptions {
 struct GemmAllReduceOptions {
   float alpha = 1.0F;
   float beta = 0.0F;
-  /// These two are added once, and must hold the same values on every rank.
+  /// `c` and `bias` are added once, and must hold the same values on every rank.
   std::optional<ConstTensor> c = std::nullopt;
   std::optional<ConstTensor> bias = std::nullopt;
   /// As for `gemm_reduce_scatter`.
@@ -93,7 +94,7 @@ struct GemmAllReduceOptions {
 struct GemmAllScatterOptions {
   float alpha = 1.0F;
   float beta = 0.0F;
-  /// These two match this rank's own columns of `d`: [M, N/P] and [N/P].
+  /// `c` and `bias` match this rank's own columns of `d`: [M, N/P] and [N/P].
   std::optional<ConstTensor> c = std::nullopt;
   std::optional<ConstTensor> bias = std::nullopt;
   Strategy strategy = Strategy::automatic;
@@ -108,7 +109,7 @@ struct GemmAllScatterOptions {
 TILEWEFT_API void all_gather_gemm(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                   const AllGatherGemmOptions& options = {}, const Launch& launch = {});
 
-/// The same for an `a` that is split along K: it is [M, K/P], `b` is [n, K], and `d` is [M, n].
+/// `all_gather_gemm` for an `a` that is split along K: `a` is [M, K/P], `b` is [n, K], and `d` is [M, n].
 TILEWEFT_API void all_gather_k_gemm(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                     const AllGatherKGemmOptions& options = {}, const Launch& launch = {});
 
@@ -121,12 +122,12 @@ TILEWEFT_API void all_gather_k_gemm(World& world, const ConstTensor& a, const Co
 TILEWEFT_API void gemm_reduce_scatter(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                       const GemmReduceScatterOptions& options = {}, const Launch& launch = {});
 
-/// The same, but every rank gets all of the sum: `d` is [M, N].
+/// Like `gemm_reduce_scatter`, but every rank gets the whole sum: `d` is [M, N].
 TILEWEFT_API void gemm_all_reduce(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                   const GemmAllReduceOptions& options = {}, const Launch& launch = {});
 
-/// The same for `w4a16_gemm`, as in a row-parallel layer. Each rank has its own inputs of the weight, and those columns
-/// of `x`. It has no `atomic` strategy.
+/// `gemm_all_reduce` with 4-bit weights, as in a row-parallel layer. Each rank holds some of the weight's input
+/// features, and the matching columns of `x`. There is no `atomic` strategy.
 TILEWEFT_API void w4a16_gemm_all_reduce(World& world, const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
                                         const GemmAllReduceOptions& options = {}, const Launch& launch = {});
 

@@ -27,8 +27,8 @@ struct WorldState;
 TILEWEFT_API Range shard_range(std::int64_t size, int rank, int ranks);
 
 /// A heap size that is enough to exchange a tensor of these sizes, [rows, columns] or [batch, rows, columns], however
-/// it is split: the whole of a gathered operand or result, or one rank's partial product. Over NCCL, sums need twice
-/// this.
+/// it is split. Pass the sizes of the whole gathered operand or result, or of one rank's partial product. Over NCCL,
+/// reductions need twice this size.
 TILEWEFT_API std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks);
 
 /// Where the heaps of ranks on GPUs lie.
@@ -40,19 +40,20 @@ enum class Link : std::uint8_t {
 /// What moves data between ranks.
 enum class Transport : std::uint8_t {
   memory,  ///< Kernels reach the other ranks' heaps themselves.
-  nccl,    ///< NCCL does, between kernels. No rank can reach another's heap.
+  nccl,    ///< NCCL moves it, between kernels. No rank can reach another's heap.
 };
 
 /// Must be the same on every rank.
 struct WorldOptions {
   /// The memory of each rank through which data is exchanged. Symmetric memory comes out of it too.
   std::size_t heap_bytes = std::size_t{1} << 30U;
-  /// How long a rank waits for another. Unset: `TILEWEFT_TIMEOUT` seconds, or else ten minutes.
+  /// How long a rank waits for another. The default is `TILEWEFT_TIMEOUT` seconds, or else ten minutes.
   std::optional<std::chrono::duration<double>> timeout = std::nullopt;
   /// The most SMs (CPU: threads) that a rank's calls occupy, or 0 for its whole share.
   int sm_limit = 0;
   Link link = Link::direct;
-  /// Unset: `TILEWEFT_TRANSPORT` (memory or nccl), or else memory if every rank can reach every other's.
+  /// The default is `TILEWEFT_TRANSPORT` (memory or nccl). Without that, it is memory if every rank can reach every
+  /// other rank's memory, and otherwise NCCL.
   std::optional<Transport> transport = std::nullopt;
 };
 
@@ -60,17 +61,17 @@ struct WorldOptions {
 struct Launcher {
   int rank = 0;
   int size = 1;
-  int local_rank = 0;  ///< Among those of its machine.
-  std::string job;     ///< Tells this job from others. Empty if nothing does.
+  int local_rank = 0;  ///< This process's rank among those on its machine.
+  std::string job;     ///< Distinguishes this job from others. Empty if the launcher gives nothing that does.
   bool spans_machines = false;
-  std::string root = {};  ///< If it does, the HOST:PORT at which rank 0 awaits the others. Empty if that is unknown.
+  std::string root = {};  ///< For several machines: the HOST:PORT at which rank 0 listens, or empty if unknown.
 
   /// What torchrun, mpirun or srun has put in the environment, or nothing if none has.
   TILEWEFT_API static std::optional<Launcher> from_environment();
 };
 
-/// Fills `all` with every rank's `mine`, in rank order. Each rank's is called at the same points, with the
-/// same sizes. It should throw if a rank does not arrive.
+/// A callback that fills `all` with every rank's `mine`, in rank order. Every rank's callback is called at the same
+/// points, with the same sizes. It should throw if a rank does not arrive.
 using AllGatherBytes = std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)>;
 
 /// One rank's handle on a group of ranks. They are threads or processes, on one machine or on several.
@@ -84,15 +85,15 @@ class TILEWEFT_API World {
   World(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes, const WorldOptions& options = {});
   /// Joins the ranks of this machine and user that give the same `name`. They need no launcher and no callback.
   static World meet(std::string_view name, int rank, int size, Device device, const WorldOptions& options = {});
-  /// Joins the job that torchrun, mpirun or srun started. Without one, the world has a single rank. Unless `device` is
-  /// set, the local ranks take the visible GPUs in turn, or the CPU if there are none. It throws if the launcher gives
-  /// nothing that tells this job from others, and `TILEWEFT_JOB` does not either.
+  /// Joins the job that torchrun, mpirun or srun started. Without a launcher, the world has a single rank. Unless
+  /// `device` is set, the local ranks take the visible GPUs round-robin, or the CPU if there are none. It throws if
+  /// neither the launcher nor `TILEWEFT_JOB` distinguishes this job from others.
   static World from_environment(std::optional<Device> device = std::nullopt, const WorldOptions& options = {});
 
   World(World&& other) noexcept;
   World& operator=(World&& other) noexcept;
-  /// As `close`, but it writes a failure to stderr. If threads share the GPU as ranks, it waits only for the world's
-  /// own stream, and other calls must have finished.
+  /// Like `close`, but it writes a failure to stderr instead of throwing. If threads share the GPU as ranks, it waits
+  /// only for the world's own stream, and calls on other streams must have finished.
   ~World();
 
   [[nodiscard]] int rank() const;
@@ -108,10 +109,10 @@ class TILEWEFT_API World {
   /// For kernels that use <tileweft/device.hpp>. It throws if the transport is NCCL.
   [[nodiscard]] DeviceHandle device_handle() const;
 
-  /// Memory at the same place in every rank's heap, full of zeros. Every rank must ask for the same, or all throw. It
-  /// waits for the other ranks, and for `stream` (the world's own if unset).
+  /// Allocates zeroed memory at the same offset in every rank's heap. Every rank must make the same request, or all
+  /// throw. It waits for the other ranks, and for `stream` (the world's own if unset).
   [[nodiscard]] Symmetric allocate(DType dtype, const Dims& sizes, std::optional<Stream> stream = std::nullopt);
-  /// The same for any type. The ranks must also agree on `label`, which errors quote.
+  /// Like `allocate`, for any type. The ranks must also agree on `label`, which error messages quote.
   [[nodiscard]] Symmetric allocate_bytes(std::size_t bytes, std::string_view label = {},
                                          std::optional<Stream> stream = std::nullopt);
 
@@ -121,9 +122,9 @@ class TILEWEFT_API World {
   void synchronize(std::optional<Stream> stream = std::nullopt) const;
   /// Fails the world on every rank, so that none waits out the timeout for this one.
   void abandon();
-  /// Waits for this rank's whole GPU, so for its calls on any stream and in any graph, and leaves the world. It then
-  /// throws if the world has failed, unless this rank has been thrown that failure already or has called `abandon`.
-  /// A second `close` does nothing. Symmetric memory stays valid.
+  /// Waits for this rank's whole GPU, which covers its calls on any stream and in any graph, and leaves the world. It
+  /// then throws if the world has failed, unless that failure has already been thrown on this rank or the rank has
+  /// called `abandon`. A second `close` does nothing. Symmetric memory stays valid.
   void close();
 
  private:

@@ -34,7 +34,7 @@ void run_ranks(const std::vector<Device>& devices, const std::function<void(Worl
   std::latch bodies(size);
   const auto run = [&](int rank) {
     std::optional<World> world;
-    // The body may have closed its world or moved it away, and then answers for it.
+    // The body may have closed its world or moved it away, and is then responsible for it.
     const auto has_world = [&] { return world && detail::comm::WorldState::exists(*world); };
     const auto attempt = [&](const auto& step) {
       try {

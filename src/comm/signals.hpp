@@ -7,9 +7,16 @@
 
 namespace tileweft::detail::comm {
 
-/// A thread's access to the signals of one call. In every call, one warp of the grid `announce`s, at least one
-/// `meet`s, and each block ends with `finish`. Every wait ends at the world's deadline or at its failure. A
-/// warp whose `meet` fails must neither write to a peer nor report, so that a report always vouches for its data.
+/// A thread's access to the signals of one call, which goes through these stages on every rank:
+///
+///     announce         one warp of the grid tells every rank the call's number and signature
+///     meet             a warp waits for every rank's announcement, before it touches a peer's heap
+///     report, await    a release store of a rising step number to a channel, and the acquiring poll for it
+///     finish           each block counts itself, and the last one advances the call's number and the epoch
+///
+/// At least one warp must `meet`. Steps are added to the epoch, so no signal is ever cleared. Every wait ends at the
+/// world's deadline or when the world fails. A warp whose `meet` fails must neither write to a peer nor report, so that
+/// a report always means that its data is valid.
 class Signals {
  public:
   TILEWEFT_DEVICE explicit Signals(const Call& call)
@@ -17,7 +24,8 @@ class Signals {
 
   [[nodiscard]] TILEWEFT_DEVICE std::uint64_t number() const { return number_; }
 
-  /// Warp-wide: tells every rank that this one has begun. If it `Publishes`, they may then touch its heap.
+  /// Warp-wide: tells every rank that this rank has begun the call. With `Publishes` the store is a release, and the
+  /// peers may then access this rank's heap.
   template <bool Publishes = true>
   TILEWEFT_DEVICE void announce() const {
     if (has_failed(world())) return;
@@ -45,7 +53,7 @@ class Signals {
     ptx::store_release(world().segments[peer].progress[progress_slot(world().rank, channel)], epoch_ + step + 1);
   }
 
-  /// Waits for that report from `peer`. Returns false if the world fails first.
+  /// Waits for `peer`'s report of `step` on a channel. Returns false if the world fails first.
   [[nodiscard]] TILEWEFT_DEVICE bool await(int peer, int channel, int step) const {
     const std::uint64_t& word = world().own.progress[progress_slot(peer, channel)];
     return until(peer, [&] { return reached(ptx::load_acquire(word), epoch_ + step + 1); });
@@ -60,7 +68,7 @@ class Signals {
     ptx::sync_warp();
   }
 
-  /// Waits for anything else from `peer`.
+  /// Waits until `has_come()`, for anything else that `peer` sends. Returns false if the world fails first.
   template <class HasCome>
   [[nodiscard]] TILEWEFT_DEVICE bool until(int peer, const HasCome& has_come) const {
     return waiter().until(peer, has_come, [&] { return absent_rank_or(peer); });
@@ -73,7 +81,7 @@ class Signals {
     if (is_last_block(call, ptx::block_count())) open_next(call);
   }
 
-  /// The two halves of that.
+  /// The two halves of `finish`, for a call that does more between them.
   TILEWEFT_DEVICE static bool is_last_block(const Call& call, int blocks) {
     return ptx::increment_global(call.world.own.control->finished_blocks) + 1 == blocks;
   }
@@ -94,7 +102,7 @@ class Signals {
     return world().own.arrivals[world().arrival_slot(number_, peer)];
   }
 
-  /// A peer may be silent only because it is itself waiting for a rank that never came.
+  /// The rank to blame for a timeout. `peer` may be silent only because it is waiting for a rank that never announced.
   [[nodiscard]] TILEWEFT_DEVICE int absent_rank_or(int peer) const {
     TILEWEFT_NO_UNROLL
     for (int rank = 0; rank < world().size; ++rank) {

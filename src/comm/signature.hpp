@@ -8,7 +8,7 @@
 
 namespace tileweft::detail::comm {
 
-/// Every bit of the result depends on all of both.
+/// Mixes `fact` into `hash`. Every bit of the result depends on every bit of both.
 constexpr std::uint64_t with_fact(std::uint64_t hash, std::uint64_t fact) {
   hash ^= fact;
   for (int round = 0; round < 2; ++round) hash = (hash ^ hash >> 32U) * 0x9E3779B97F4A7C15U;

@@ -41,7 +41,7 @@ std::string describe(const Failure& failure, double timeout_seconds) {
 
 }  // namespace
 
-// Every call asks, so it must cost less than getpid does.
+// Every call checks this, so it must be cheaper than getpid.
 int fork_depth() {
   static int depth = 0;
   [[maybe_unused]] static const int status = ::pthread_atfork(nullptr, nullptr, [] { ++depth; });

@@ -20,7 +20,7 @@
 
 namespace tileweft::detail::comm {
 
-/// How many forks lie between this process and the first that asked.
+/// The number of forks between this process and the ancestor that first called this function.
 int fork_depth();
 
 /// What a `World` holds.
@@ -31,14 +31,14 @@ struct WorldState {
   int size = 0;
   Device device;
   double timeout_seconds = 0;
-  int processors = 0;  ///< This rank's share of its device.
+  int processors = 0;  ///< This rank's share of its device's SMs (CPU: threads).
   bool shares_gpu = false;
-  bool shares_context = false;  ///< Whether a rank that shares it is in this process.
+  bool shares_context = false;  ///< Whether another rank in this process uses the same GPU.
   bool has_atomics = false;
   Link link = Link::direct;
   Heap heap;
-  std::vector<std::shared_ptr<SegmentMemory>> memory;  ///< By rank. Over NCCL, the others' are null.
-  /// By rank. Over NCCL, each is this rank's own, but with a copy of that rank's `HostWords`.
+  std::vector<std::shared_ptr<SegmentMemory>> memory;  ///< By rank. Over NCCL, the peers' entries are null.
+  /// By rank. Over NCCL, every entry is this rank's own segment, but with a copy of that peer's `HostWords`.
   std::vector<Segment> segments;
   std::unique_ptr<Watcher> watcher;  ///< If the ranks are processes that share memory.
   std::unique_ptr<NcclTransport> nccl;
@@ -47,15 +47,16 @@ struct WorldState {
   std::optional<Stream> last_stream;
   std::mutex calling;
   int made_at_fork_depth = fork_depth();
-  /// Whether this rank's program has been thrown the world's failure, or has caused it. Closing then stays quiet.
+  /// Whether the world's failure has been thrown on this rank, or this rank abandoned it. Closing then reports nothing.
   mutable std::atomic<bool> knows_of_failure = false;
-  std::unique_ptr<Claim> claim;  ///< If a launcher gave the rank. It may fail the world, so it ends first.
+  std::unique_ptr<Claim> claim;  ///< Set if a launcher gave the rank. It may fail the world, so it is destroyed first.
 
-  /// False once `world` has been closed or moved from, when `of` throws.
+  /// False once `world` has been closed or moved from. `of` then throws.
   static bool exists(const World& world) { return world.state_ != nullptr; }
   static WorldState& of(const World& world);
 
-  /// Whether this is a forked child's copy. Using it would make two processes one rank, and it has none of its threads.
+  /// Whether this is a forked child's copy. Using it would make two processes one rank, and the child lacks its
+  /// threads.
   [[nodiscard]] bool is_inherited() const { return made_at_fork_depth != fork_depth(); }
   [[nodiscard]] const Segment& segment(int of_rank) const { return segments[of_rank]; }
   /// Whether one kernel can both compute and communicate.

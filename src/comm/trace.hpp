@@ -21,14 +21,14 @@ struct TraceEvent {
   Activity activity;
   int block;
   int warp;
-  int row;  ///< Where the tile or parcel starts.
+  int row;  ///< With `column`, where the tile or chunk starts.
   int column;
 };
 
-/// Room for events, on the GPU. Without any, a kernel reads no clock.
+/// A buffer for events, on the GPU. If `events` is null, a kernel does not read the clock.
 struct Trace {
   TraceEvent* events = nullptr;
-  int* count = nullptr;  ///< It goes on rising once the room is full.
+  int* count = nullptr;  ///< Keeps rising after the buffer is full.
   int capacity = 0;
 };
 

@@ -17,14 +17,15 @@ using detail::comm::WorldState;
 
 namespace {
 
-/// Null for a world that has ended, and in a forked child, which must leave its parent's sockets and GPU alone.
+/// Takes the state, or returns null if the world has ended. A forked child also gets null, because it must leave its
+/// parent's sockets and GPU alone.
 std::unique_ptr<WorldState> take_if_own(std::unique_ptr<WorldState>& state) {
   WorldState* const taken = state.release();
   return std::unique_ptr<WorldState>(taken != nullptr && !taken->is_inherited() ? taken : nullptr);
 }
 
-/// Waits for a rank's calls, and throws a failure that its program does not know of. Once the others see that the
-/// rank has left, they no longer wait for its kernels.
+/// Waits for a rank's calls, and throws a failure that its program does not know of yet. This comes before leaving,
+/// because once the peers see that the rank has left, they no longer wait for its kernels.
 void finish(const WorldState& state, bool waits_for_whole_gpu) {
   if (state.device.is_cuda()) {
     detail::driver::synchronize(state.device.index, state.stream.get());
@@ -100,7 +101,7 @@ World::~World() {
     // A wait for the whole GPU could hold up the other threads' ranks, and a destructor may run at any point.
     finish(*state, !state->shares_context);
   } catch (const Error& error) {
-    // After the driver's error there may be no context left, as when the program is ending.
+    // After a driver error there may be no CUDA context left, as when the program is exiting.
     if (error.kind() != ErrorKind::world_failed) return;
     std::fprintf(stderr, "tileweft: rank %d dropped a world that had failed, so its last results may be wrong: %s\n",
                  state->rank, error.what());

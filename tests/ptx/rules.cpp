@@ -31,8 +31,8 @@ class ControlFlow {
 
   [[nodiscard]] bool any(const Test& test) const { return std::ranges::any_of(code_, test); }
 
-  /// Whether a thread can go from `from` to `to` without passing `between`. A predicated one may not run, so it does
-  /// not count.
+  /// Whether a thread can go from `from` to `to` without passing `between`. A predicated `between` instruction may not
+  /// run, so it does not count.
   [[nodiscard]] bool has_path(const Test& from, const Test& to, const Test& between) const {
     std::vector<bool> seen(code_.size());
     std::vector<std::size_t> frontier;
@@ -89,7 +89,7 @@ class ControlFlow {
 
 bool acquires(const Instruction& it) { return it.is("ld.acquire.sys"); }
 bool releases(const Instruction& it) { return it.is("st.release.sys"); }
-/// A packet vouches for itself, and orders nothing else.
+/// A packet carries its own flag and orders no other access, so a relaxed load may poll it.
 bool polls(const Instruction& it) { return acquires(it) || it.is("ld.relaxed.sys.global.v2.u64"); }
 bool pauses(const Instruction& it) { return it.is("nanosleep") && !it.has("rest"); }
 bool loads_by_tma(const Instruction& it) { return it.is("cp.async.bulk") && it.has(".shared::cluster.global"); }

@@ -6,7 +6,7 @@ namespace tileweft::detail {
 
 enum class Scope : std::uint8_t { block, gpu, system };
 
-/// What an atomic does to a word.
+/// The read-modify-write operation of an atomic.
 enum class Change : std::uint8_t {
   add,
   add_f16,

@@ -6,23 +6,24 @@
 
 #include "tileweft/detail/host_device.hpp"
 
-// The memory that ranks share, as the host and kernels both see it. Each rank owns one segment, in three parts:
+// The memory that ranks share, as both the host and kernels see it. Each rank owns one *segment*, in three parts:
 //
 //     signals   Control | arrivals[2][ranks] | progress[ranks][max_channels] | barriers[ranks][max_workers + 1]
 //     data      inbox | heap: staging, from the start ... symmetric memory, from the end
 //     host      HostWords
 //
-// Others write into it, and its owner polls it, so that waiting never crosses a link. Each signal is an aligned
-// word with one writer and a value that only rises: no link needs atomics.
+// Peers write signals into a segment and its owner polls them, so that polling never crosses a link. Each signal is an
+// aligned word with one writer and a value that only rises, so no link needs atomics. comm/signals.hpp has the
+// protocol.
 
 namespace tileweft::detail {
 
 inline constexpr int max_ranks = 4096;
 /// The most blocks of one rank that can take part in a call.
 inline constexpr int max_workers = 1024;
-/// The words in which one rank reports its progress to another.
+/// A *channel* is a word in which one rank reports its progress to another. Each pair of ranks has this many.
 inline constexpr int max_channels = 4 * max_workers;
-/// Where rising counts start. They soon wrap, so that any test would meet a fault in that.
+/// The initial value of the rising counts. It lies just below the wrap-around, so that every test crosses it.
 inline constexpr std::uint64_t first_epoch = ~std::uint64_t{0} - 20;
 
 enum class Operation : std::uint8_t {
@@ -51,7 +52,7 @@ struct Failure {
   Operation operation;
   int reporter;
   int culprit;
-  std::uint32_t call;  ///< 0 outside one.
+  std::uint32_t call;  ///< The call's number, or 0 outside a call.
 
   [[nodiscard]] TILEWEFT_HOST_DEVICE constexpr std::uint64_t pack() const {
     return static_cast<std::uint64_t>(cause) << 61U | static_cast<std::uint64_t>(operation) << 56U |
@@ -67,14 +68,15 @@ struct Failure {
   }
 };
 
-/// Kernels advance the two counts themselves, so that a replayed graph is a new call.
+/// A rank's own state. Kernels advance `calls` and `epoch` themselves, so that a replayed CUDA graph is a new call.
 struct alignas(128) Control {
-  std::uint64_t failure;  ///< Unused on the CPU.
+  std::uint64_t failure;  ///< A packed `Failure`. Unused on the CPU.
   std::uint64_t calls;    ///< Calls that this rank has finished.
-  std::uint64_t epoch;    ///< Steps in those calls. No progress word of theirs is above it.
+  std::uint64_t epoch;    ///< Advances by each finished call's `steps`. No report of those calls is above it.
   int finished_blocks;
-  int waiting_blocks;  ///< At a barrier of the whole grid.
-  /// How much of each kind of work a call has handed out. They lie apart from `failure`, which every wait reads.
+  int waiting_blocks;  ///< Blocks that have reached a barrier of the whole grid.
+  /// The chunks of each phase that warps have claimed in this call. They have their own cache line, apart from
+  /// `failure`, which every wait reads.
   alignas(128) std::array<int, 3> claims = {};
 };
 
@@ -83,14 +85,14 @@ struct HostWords {
   std::uint64_t failure;
   std::uint64_t is_gone;    ///< 1 once the rank's process has left the world.
   std::uint64_t heartbeat;  ///< Rises while that process runs.
-  std::uint64_t phase;      ///< Over NCCL: how far the rank's GPU has come, as a `Phase`.
-  std::uint64_t meetings;   ///< Mailboxes that the rank has filled.
+  std::uint64_t phase;      ///< Over NCCL: the progress of the rank's GPU, as a packed `comm::Phase`.
+  std::uint64_t meetings;   ///< How many times the rank has filled a mailbox; see `meet_on_host`.
   std::array<std::array<std::byte, 2032>, 2> mailboxes;
 };
 
-/// A rank's word that it has begun a call, and so has finished with its heap's earlier contents. A rank cannot
-/// end a call before all have begun it, so none is ever two calls ahead: two slots are enough, and so is one byte of
-/// the call's number.
+/// The word with which a rank announces that it has begun a call, and so has finished with its heap's earlier contents.
+/// A rank cannot end a call before all ranks have begun it, so no rank is ever two calls ahead. Two slots are therefore
+/// enough, and so is one byte of the call's number.
 TILEWEFT_HOST_DEVICE constexpr std::uint64_t arrival_word(std::uint64_t call, std::uint64_t signature) {
   return signature << 8U | call % 256;
 }
@@ -103,12 +105,12 @@ TILEWEFT_HOST_DEVICE constexpr bool reached(std::uint64_t count, std::uint64_t t
   return static_cast<std::int64_t>(count - target) >= 0;
 }
 
-/// Where, in any segment, `sender` reports its progress on a channel.
+/// The index in `progress` at which `sender` reports on a channel.
 TILEWEFT_HOST_DEVICE constexpr int progress_slot(int sender, int channel) { return sender * max_channels + channel; }
-/// Where a block of `sender` counts its barriers. Block `max_workers` stands for the whole grid.
+/// The index in `barriers` at which a block of `sender` counts. Block `max_workers` stands for the whole grid.
 TILEWEFT_HOST_DEVICE constexpr int barrier_slot(int sender, int block) { return sender * (max_workers + 1) + block; }
 
-/// Eight bytes of a message, each half beside a flag that is not 0, so that no fence is needed to trust them.
+/// Eight bytes of a message. Each word has four of them and a non-zero flag, so a reader needs no fence to trust them.
 struct alignas(16) Packet {
   std::array<std::uint64_t, 2> words;
 };
@@ -135,12 +137,12 @@ struct WorldHandle {
   Segment own;
   const Segment* segments;  ///< By rank.
 
-  /// Where, in any segment, `sender` announces call number `call`.
+  /// The index in `arrivals` at which `sender` announces call number `call`.
   [[nodiscard]] TILEWEFT_HOST_DEVICE constexpr int arrival_slot(std::uint64_t call, int sender) const {
     return static_cast<int>(call % 2) * size + sender;
   }
 
-  /// The place in `peer`'s heap that `address` has in this rank's.
+  /// Translates an address in this rank's heap to the same offset in `peer`'s heap.
   [[nodiscard]] TILEWEFT_HOST_DEVICE constexpr std::byte* on_rank(const std::byte* address, int peer) const {
     return segments[peer].heap + (address - own.heap);
   }
@@ -151,7 +153,7 @@ struct Call {
   WorldHandle world;
   Operation operation;
   std::uint64_t signature;  ///< A hash of the operation and of everything that the ranks must agree on.
-  int steps;                ///< Progress is reported for steps numbered below this.
+  int steps;                ///< Every step that the call reports is below this number.
 };
 
 }  // namespace tileweft::detail

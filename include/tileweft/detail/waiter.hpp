@@ -10,7 +10,7 @@ namespace tileweft::detail {
 
 TILEWEFT_DEVICE bool has_failed(const WorldHandle& world) { return ptx::load_relaxed(world.own.control->failure) != 0; }
 
-/// How a thread waits for another rank, and gives up.
+/// A thread's wait for another rank, which ends at the world's deadline or when the world fails.
 struct Waiter {
   const WorldHandle& world;
   Operation operation = Operation::user_kernel;
@@ -19,14 +19,15 @@ struct Waiter {
   /// Polls until `has_come()`. Returns false if the world fails first. At the deadline, it blames `late_rank()`.
   template <class HasCome, class LateRank>
   [[nodiscard]] TILEWEFT_DEVICE bool until(int peer, const HasCome& has_come, const LateRank& late_rank) const {
-    // Reading the host's words crosses PCIe, so only a wait of about a millisecond does it.
+    // Reading the host's words crosses PCIe, so it is done only about once a millisecond.
     constexpr std::uint32_t polls_per_check = 1024;
-    // The clock starts at the first check. Read here, ptxas 13.0 may put it between the first poll and the arithmetic
-    // for its address, and leave that too few cycles: on Hopper, the load then takes a stale half of the address.
+    // The clock is first read at the first check. If it were read here, ptxas 13.0 could put the read between the first
+    // poll and the arithmetic for its address, and leave that arithmetic too few cycles: on Hopper, the load then uses
+    // a stale half of the address.
     std::uint64_t start = 0;
     bool is_gone = false;
     for (std::uint32_t polls = 1; !has_come(); ++polls) {
-      // Only now is it certain that the peer sent nothing before it left.
+      // Only after one more poll is it certain that the peer sent nothing before it left.
       if (is_gone) fail(Failure::Cause::abandoned, peer);
       if (has_failed(world)) return false;
       if (polls % polls_per_check == 0) {
@@ -48,7 +49,7 @@ struct Waiter {
     return until(peer, [&] { return reached(ptx::load_acquire(word), target); }, [&] { return peer; });
   }
 
-  /// This rank is told last: whatever it does on learning of the failure, its peers already know.
+  /// Fails the world on every rank. This rank is told last, so that its peers know before it can react.
   TILEWEFT_DEVICE void fail(Failure::Cause cause, int culprit) const {
     if (has_failed(world)) return;
     const Failure failure{cause, operation, world.rank, culprit, static_cast<std::uint32_t>(call)};

@@ -13,14 +13,14 @@ struct __half;
 struct __nv_bfloat16;
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
-// Each atomic changes one element of `rank`'s symmetric memory, and returns its old value. Unless
-// `DeviceHandle::has_atomics`, it changes nothing, returns 0 and fails the world.
+// Each atomic changes one element of `rank`'s symmetric memory, and returns its old value. If
+// `DeviceHandle::has_atomics` is false, it changes nothing, returns 0 and fails the world.
 
 namespace tileweft::device {
 
 enum class Order : std::uint8_t { relaxed, acquire, release, acq_rel };
 
-/// The threads that an atomic is atomic with: `block`, `gpu` or `system`. Only the last includes another GPU's.
+/// The threads that an atomic is atomic with: `block`, `gpu` or `system`. Only `system` includes other GPUs.
 using Scope = detail::Scope;
 
 /// The bits of an f16 and of a bf16, for code that does not use `__half` and `__nv_bfloat16`.
@@ -82,7 +82,7 @@ TILEWEFT_DEVICE T change(const DeviceHandle& world, T* at, T value, int rank, T 
 
 namespace tileweft::device {
 
-/// For f16, bf16, float, and integers of 32 and 64 bits. With float, the GPU takes subnormals for zero.
+/// For f16, bf16, float, and integers of 32 and 64 bits. With float, the GPU flushes subnormals to zero.
 template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicNumber T>
 TILEWEFT_DEVICE T atomic_add(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
   return detail::change<detail::addition<T>(), O, S>(world, at, value, rank);
@@ -96,7 +96,7 @@ TILEWEFT_DEVICE T atomic_sub(const DeviceHandle& world, T* at, std::type_identit
   return atomic_add<O, S>(world, at, detail::bit_cast<T>(negated), rank);
 }
 
-/// For any plain type of 4 or 8 bytes.
+/// For any trivially copyable type of 4 or 8 bytes.
 template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicWord T>
 TILEWEFT_DEVICE T atomic_exchange(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
   return detail::change<detail::Change::exchange, O, S>(world, at, value, rank);

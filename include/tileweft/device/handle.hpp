@@ -4,7 +4,7 @@
 
 #include "tileweft/detail/segment.hpp"
 
-// The types of the device API that host code names too.
+// The types of the device API that host code also uses.
 
 namespace tileweft {
 
@@ -15,7 +15,7 @@ TILEWEFT_HOST_DEVICE constexpr const WorldHandle& internals(const DeviceHandle& 
 }
 
 /// All that a kernel needs to reach the other ranks. Get it from `World::device_handle()`, and pass it by value. It is
-/// good for as long as the world lives.
+/// valid for as long as the world lives.
 class DeviceHandle : private detail::WorldHandle {
  public:
   constexpr explicit DeviceHandle(const detail::WorldHandle& world) : WorldHandle(world) {}
@@ -33,8 +33,8 @@ TILEWEFT_HOST_DEVICE constexpr const detail::WorldHandle& detail::internals(cons
   return handle;
 }
 
-/// Counts the signals that pass between this rank and one peer. A *channel* is one for each rank, in symmetric memory
-/// as `World::allocate` leaves it. It never needs resetting.
+/// Counts the signals that pass between this rank and one peer. A *channel* is an array of one `Signal` for each rank,
+/// in symmetric memory. It starts as the zeros that `World::allocate` gives, and never needs resetting.
 struct Signal {
   std::uint64_t arrived;
   std::uint64_t sent;

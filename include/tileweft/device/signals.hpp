@@ -6,19 +6,20 @@
 #include "tileweft/detail/waiter.hpp"
 #include "tileweft/device/transfer.hpp"
 
-// A signal publishes the writes that its thread has made or synchronised with, to the thread that waits for it.
-// A wait ends at the world's deadline, which fails the world. It returns false if the world has failed before the
-// signal came: the data is then not to be trusted, and `World::check` says why. Nothing here needs atomics on a link.
+// A signal is a release and a wait is an acquire: the waiting thread sees the writes that the signalling thread had
+// made or synchronised with. A wait that reaches the world's deadline fails the world. A wait returns false if the
+// world failed before the signal came: the data is then invalid, and `World::check` says why. Nothing here needs
+// atomics on a link.
 
 namespace tileweft::device {
 
-/// It asks the host too, which takes a few microseconds.
+/// Whether the world has failed. This also reads host memory, which takes a few microseconds.
 TILEWEFT_DEVICE bool has_failed(const DeviceHandle& world) {
   const detail::WorldHandle& internals = detail::internals(world);
   return detail::has_failed(internals) || detail::ptx::load_relaxed(internals.own.host->failure) != 0;
 }
 
-/// Polls until `has_come()`, which must do its own acquiring, as an atomic does. `rank` is the one to blame.
+/// Polls until `has_come()`, which must itself acquire, as an atomic does. A timeout blames `rank`.
 template <class HasCome>
 TILEWEFT_DEVICE bool wait_until(const DeviceHandle& world, int rank, const HasCome& has_come) {
   return detail::Waiter{detail::internals(world)}.until(rank, has_come, [&] { return rank; });
@@ -26,11 +27,11 @@ TILEWEFT_DEVICE bool wait_until(const DeviceHandle& world, int rank, const HasCo
 
 /// Sends `rank` one more signal on a channel. One thread at a time may send on a channel to a rank.
 TILEWEFT_DEVICE void signal(const DeviceHandle& world, Signal* channel, int rank) {
-  if (detail::has_failed(detail::internals(world))) return;  // Or it might vouch for data that never came.
+  if (detail::has_failed(detail::internals(world))) return;  // The data may never have come.
   detail::ptx::store_release(on_rank(world, channel + world.rank, rank)->arrived, ++channel[rank].sent);
 }
 
-/// Takes the next signal from `rank`. One thread at a time may wait on a channel for a rank.
+/// Waits for the next signal from `rank`, and consumes it. One thread at a time may wait on a channel for a rank.
 TILEWEFT_DEVICE bool wait(const DeviceHandle& world, Signal* channel, int rank) {
   return detail::Waiter{detail::internals(world)}.until_reached(rank, channel[rank].arrived, ++channel[rank].taken);
 }
@@ -40,7 +41,7 @@ TILEWEFT_DEVICE void signal(const DeviceHandle& world, std::uint64_t* word, std:
   if (!detail::has_failed(detail::internals(world))) detail::ptx::store_release(*on_rank(world, word, rank), value);
 }
 
-/// Waits until this rank's word has reached `value`, or wrapped past it. `writer` is the rank to blame if it does not.
+/// Waits until this rank's word has reached `value`, or wrapped past it. A timeout blames `writer`.
 TILEWEFT_DEVICE bool wait(const DeviceHandle& world, const std::uint64_t* word, std::uint64_t value, int writer) {
   return detail::Waiter{detail::internals(world)}.until_reached(writer, *word, value);
 }
@@ -49,8 +50,9 @@ TILEWEFT_DEVICE bool wait(const DeviceHandle& world, const std::uint64_t* word, 
 
 namespace tileweft::detail {
 
-/// Block-wide. The word that a rank writes to itself counts the barriers that it has reached. `is_to_signal()` is
-/// block-wide too, and comes once the count has been read.
+/// Block-wide: a barrier across ranks on the counters of `block`. The word that a rank writes to itself counts the
+/// barriers that it has reached. `is_to_signal()` says whether this block signals for its rank. It is block-wide too,
+/// and is called after the count has been read.
 template <class IsToSignal>
 TILEWEFT_DEVICE bool meet_blocks(const WorldHandle& world, int block, const IsToSignal& is_to_signal) {
   const int own_slot = barrier_slot(world.rank, block);
@@ -67,15 +69,15 @@ TILEWEFT_DEVICE bool meet_blocks(const WorldHandle& world, int block, const IsTo
 
 }  // namespace tileweft::detail
 
-// Every thread of a block calls a barrier, and all get the same answer. Kernels that use barriers must run one at a
-// time on a world, with the same grid on every rank, and all of its blocks on the GPU at once.
+// Every thread of a block must call a barrier, and all get the same result. Kernels that use barriers must run one at a
+// time on a world, with the same grid on every rank, and with all blocks resident on the GPU at once.
 
 namespace tileweft::device::block {
 
 inline constexpr int most_barrier_blocks = detail::max_workers;
 
-/// Meets the block of the same number on every rank, and publishes each one's writes to the others. It says nothing of
-/// any other block's.
+/// A barrier with the block of the same index on every rank, after which those blocks see each other's writes. It does
+/// not order the writes of any other block.
 TILEWEFT_DEVICE bool barrier(const DeviceHandle& world) {
   const detail::WorldHandle& internals = detail::internals(world);
   if (detail::ptx::grid_blocks() <= most_barrier_blocks)
@@ -89,7 +91,7 @@ TILEWEFT_DEVICE bool barrier(const DeviceHandle& world) {
 
 namespace tileweft::device::grid {
 
-/// Meets every block of every rank.
+/// A barrier of every block of every rank.
 TILEWEFT_DEVICE bool barrier(const DeviceHandle& world) {
   namespace ptx = detail::ptx;
   const detail::WorldHandle& internals = detail::internals(world);

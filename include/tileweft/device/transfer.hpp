@@ -7,16 +7,16 @@
 #include "tileweft/detail/ptx/thread.hpp"
 #include "tileweft/device/handle.hpp"
 
-// A pointer that goes with a rank points into this rank's own symmetric memory, and means the same place in that
-// rank's. Other pointers may be to any memory. These are ordinary accesses: only a signal, a barrier or an atomic
-// orders them between ranks. Ranges must not overlap, and counts are of elements.
+// A pointer that is passed with a rank points into this rank's own symmetric memory, and stands for the same offset in
+// that rank's memory. Other pointers may point to any memory. These are ordinary accesses: only a signal, a barrier or
+// an atomic orders them between ranks. Ranges must not overlap, and counts are in elements.
 
 namespace tileweft::detail {
 
 template <class T>
 concept Plain = std::is_trivially_copyable_v<T>;
 
-/// Each thread keeps several loads in flight, since latency sets a link's rate.
+/// Block-wide. Each thread keeps several loads in flight, since latency limits a link's bandwidth.
 template <class Word>
 TILEWEFT_DEVICE void copy_words(std::byte* to_bytes, const std::byte* from_bytes, std::size_t count) {
   constexpr int depth = sizeof(Word) == sizeof(Vector) ? 8 : 4;
@@ -36,7 +36,7 @@ TILEWEFT_DEVICE void copy_words(std::byte* to_bytes, const std::byte* from_bytes
   for (; next < count; next += threads) to[next] = from[next];
 }
 
-/// Block-wide. Both addresses must lie equally far past a multiple of the word's size.
+/// Block-wide. The two addresses must be equal modulo the word's size.
 template <class Word>
 TILEWEFT_DEVICE void copy_in_words(std::byte* to, const std::byte* from, std::size_t bytes) {
   const std::size_t to_boundary = -reinterpret_cast<std::uintptr_t>(to) % sizeof(Word);
@@ -65,7 +65,7 @@ TILEWEFT_DEVICE void copy_bytes(void* to, const void* from, std::size_t bytes) {
 
 namespace tileweft::device {
 
-/// An ordinary pointer to that place in `rank`'s memory.
+/// Translates a pointer into this rank's symmetric memory to an ordinary pointer into `rank`'s.
 template <class T>
 TILEWEFT_DEVICE T* on_rank(const DeviceHandle& world, T* symmetric, int rank) {
   return reinterpret_cast<T*>(detail::internals(world).on_rank(reinterpret_cast<const std::byte*>(symmetric), rank));
@@ -102,8 +102,9 @@ TILEWEFT_DEVICE void copy(const DeviceHandle& world, T* to, int to_rank, const T
   get(world, on_rank(world, to, to_rank), from, count, from_rank);
 }
 
-/// The same by a whole block, 16 bytes at a time where the addresses allow. Every thread calls with the same arguments.
-/// They do not wait for each other: synchronise the block before one thread reads what another wrote, or signals.
+/// The same copies by a whole block, 16 bytes at a time where the addresses allow. Every thread calls with the same
+/// arguments. The threads do not wait for each other: synchronise the block before one thread signals, or reads what
+/// another wrote.
 namespace block {
 
 template <detail::Plain T>

@@ -10,7 +10,7 @@
 namespace tileweft::detail::comm {
 namespace {
 
-/// Those of the variables that are set, with their values.
+/// "NAME=value" for each of the variables that is set, separated by spaces.
 std::string settings_of(const Environment& environment, std::initializer_list<const char*> names) {
   std::string settings;
   for (const char* name : names) {
@@ -20,14 +20,14 @@ std::string settings_of(const Environment& environment, std::initializer_list<co
   return settings;
 }
 
-// Each of these fills in what tells one launcher's job from all others, if anything does.
+// Each of these functions sets `placement.job` to what distinguishes this job from all others, if anything does.
 
 void identify_torchrun(const Environment& environment, Placement& placement) {
   const std::string run = environment("TORCHELASTIC_RUN_ID");
   if (environment("TORCHELASTIC_USE_AGENT_STORE") == "True") {
     placement.store = environment("MASTER_ADDR") + ":" + environment("MASTER_PORT");
   } else if (run.empty() || run == "none") {
-    return;  // That is its default, and a port that was chosen by hand may be any job's.
+    return;  // "none" is the default ID, and a port that was chosen by hand may be any job's.
   }
   // Each machine counts its own restarts.
   placement.job = settings_of(environment, {"MASTER_PORT", "TORCHELASTIC_RUN_ID",
@@ -39,7 +39,7 @@ void identify_open_mpi(const Environment& environment, Placement& placement) {
   placement.job = settings_of(environment, {"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"});
 }
 
-/// No variable names the job, but one process starts all its ranks on a machine.
+/// No variable names an MPICH job, but a single process starts all of its ranks on a machine, so that process does.
 void identify_mpich(const Environment& environment, Placement& placement) {
   const std::optional origin = origin_of("MPI_LOCALRANKID", environment("MPI_LOCALRANKID"));
   if (origin && !placement.spans_machines)
@@ -112,7 +112,7 @@ std::optional<Placement> find_launcher(const Environment& environment) {
     return fmt::format("{}:{}", host, number("MASTER_PORT", 29500, 1, 65534) + 1);
   };
   for (const Convention& names : conventions()) {
-    // srun sets MPICH's too, but none that tells of machines.
+    // srun also sets MPICH's variables, but none of those that describe the machines.
     const bool is_srun_as_mpich = names.rank == "PMI_RANK" && environment(names.local_rank).empty();
     if (environment(names.rank).empty() || environment(names.size).empty() || is_srun_as_mpich) continue;
     Placement launcher;

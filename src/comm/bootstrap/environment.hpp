@@ -15,11 +15,10 @@ std::string from_this_process(const std::string& name);
 
 /// Where a launcher has put this process.
 struct Placement : Launcher {
-  std::string
-      store;  ///< The HOST:PORT of torchrun's store, if it keeps one. Then `job` is unique only while that lasts.
+  std::string store;  ///< The HOST:PORT of torchrun's store, if any. `job` is then unique only while the store lasts.
 };
 
-/// Throws if the variables make no sense.
+/// Returns nothing if no launcher started this process. Throws if the variables are invalid.
 std::optional<Placement> find_launcher(const Environment& environment);
 
 }  // namespace tileweft::detail::comm

@@ -48,7 +48,7 @@ void open_segments(WorldState& state) {
   state.memory[state.rank]->initialize(state.segments, state.stream.get());
 }
 
-/// Where rank 0 listens for news of failures, if the ranks did not meet at an address.
+/// The address at which rank 0 listens for reports of failures, if the ranks did not meet at an address.
 std::string default_host(std::span<const Member> members) {
   const bool is_one_machine =
       std::ranges::count(members, members.front().machine, &Member::machine) == std::ssize(members);
@@ -92,7 +92,7 @@ void connect_threads(WorldState& state, const SegmentSpec& spec, std::span<const
   });
 }
 
-/// From here on, they meet over sockets of their own, which carry descriptors and tell of a rank's end.
+/// Connects the ranks by Unix sockets of their own, which carry file descriptors and show when a rank has exited.
 void connect_processes(WorldState& state, const SegmentSpec& spec, std::uint64_t token) {
   Mesh mesh(Token(std::to_string(token)), state.rank, state.size, state.timeout_seconds);
   const AllGatherBytes over_mesh = all_gather_over(mesh);

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-// The processes that started this one, as /proc tells of them.
+// This process's ancestors, read from /proc.
 
 namespace tileweft::detail::comm {
 
@@ -27,8 +27,8 @@ struct Origin {
   Process child;  ///< This process, or the script that wraps it.
 };
 
-/// The launcher is the nearest ancestor that was not itself started with this value of the variable `name`. Nothing if
-/// this process was not started with it either.
+/// The launcher is the nearest ancestor that was not itself started with this value of the variable `name`. Returns
+/// nothing if this process was not started with that value either.
 std::optional<Origin> origin_of(const std::string& name, const std::string& value);
 
 }  // namespace tileweft::detail::comm

@@ -22,8 +22,8 @@ tcp::Listener listen_if_root(const Launcher& launcher) {
 }
 
 [[noreturn]] void refuse_nameless_job(const Launcher& launcher, double timeout_seconds) {
-  // Ranks on other machines may have a name that was not passed to this one. If rank 0 turns them away for a moment,
-  // their errors point to the name and not to the network.
+  // Ranks on other machines may have a job name that was not passed to this rank. If rank 0 listens for a moment and
+  // rejects them, their errors point to the name and not to the network.
   if (launcher.rank == 0 && !launcher.root.empty()) {
     try {
       const Hub hub({launcher.root, Token(std::to_string(random_number())), 0, launcher.size}, listen_if_root(launcher),
@@ -48,10 +48,10 @@ Token token_of(const Placement& placement) {
   return Token(placement.job + name.value_or(""));
 }
 
-/// A rank that an earlier job left behind can get a new job's name from the store, if it has not asked before. But
-/// torchrun starts no rank until it runs on every machine, so such a rank is known by its age.
+/// A leftover rank of an earlier job can get a new job's name from the store, if it has not asked before. But torchrun
+/// starts no rank until it runs on every machine, so such a rank is recognised by being older than a torchrun.
 void refuse_older_ranks(int size, const AllGatherBytes& all_gather_bytes) {
-  // Each rank has its own file, so no process above torchrun has the same.
+  // Each rank has its own error file, so neither torchrun nor an ancestor of it has the same value.
   const std::optional origin = origin_of("TORCHELASTIC_ERROR_FILE", from_this_process("TORCHELASTIC_ERROR_FILE"));
   const bool is_known = origin && origin->child.start != 0;
   const auto gather = [&](double age) {
@@ -59,7 +59,7 @@ void refuse_older_ranks(int size, const AllGatherBytes& all_gather_bytes) {
     all_gather_bytes(std::as_bytes(std::span(&age, 1)), std::as_writable_bytes(std::span(ages)));
     return ages;
   };
-  // The launchers are measured after the ranks, so no delay can make a rank seem the older.
+  // The launchers' ages are measured after the ranks', so no delay can make a rank seem older than a launcher.
   const std::vector ranks = gather(is_known ? origin->child.age_seconds() : 0);
   const std::vector launchers =
       gather(is_known ? origin->launcher.age_seconds() : std::numeric_limits<double>::infinity());
@@ -76,7 +76,7 @@ void refuse_older_ranks(int size, const AllGatherBytes& all_gather_bytes) {
 std::unique_ptr<WorldState> meet_by_name(std::string_view name, int rank, int size, Device device,
                                          const WorldOptions& options) {
   check_rank(rank, size);
-  // The name is free again once all have come, since the next world of that name may number them differently.
+  // The claim is released once all ranks have joined, since the next world of that name may number them differently.
   Mesh mesh = [&] {
     const Token token(name);
     Claim claim(token, rank, Claim::Holder::caller);

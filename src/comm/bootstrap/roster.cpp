@@ -32,8 +32,8 @@ std::optional<double> positive_setting(const char* name) {
   fail(ErrorKind::invalid_argument, "World: {} is '{}', but must be a positive number", name, text);
 }
 
-/// Ranks that share memory find each other by sockets of one network namespace. And what NCCL is told are two hosts
-/// are two to us.
+/// Identifies a machine. Ranks that share memory find each other by sockets, so they need one network namespace. Ranks
+/// with different values of NCCL_HOSTID are on different machines, as they are for NCCL.
 std::uint64_t machine_number() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -52,7 +52,7 @@ std::optional<Transport> transport_of(const WorldOptions& options) {
   fail(ErrorKind::invalid_argument, "World: TILEWEFT_TRANSPORT is '{}', but must be memory or nccl", setting);
 }
 
-/// Two containers may each have a process with this ID, and a forked one has its parent's random number.
+/// Identifies a process. Its ID may repeat in another container, and a forked child has its parent's random number.
 std::uint64_t process_number() {
   static const std::uint64_t random = random_number();
   return random + ::getpid();

@@ -11,7 +11,7 @@
 
 namespace tileweft::detail::comm {
 
-/// Where the threads of one process meet, as ranks.
+/// The rendezvous of ranks that are threads of one process.
 class ThreadGroup {
  public:
   ThreadGroup(int size, double timeout_seconds) : timeout_(timeout_seconds), contributions_(size), present_(size) {}
@@ -20,7 +20,7 @@ class ThreadGroup {
 
   /// An `AllGatherBytes`. With nothing to gather, it is a barrier.
   void all_gather(int rank, std::span<const std::byte> mine = {}, std::span<std::byte> all = {});
-  /// Makes every meeting throw, from now on.
+  /// Makes every `all_gather` throw from now on.
   void leave(int rank);
 
  private:
@@ -29,7 +29,8 @@ class ThreadGroup {
   std::condition_variable changed_;
   std::vector<std::vector<std::byte>> contributions_;
   std::vector<bool> present_;
-  std::vector<std::byte> gathered_;  ///< Of the last meeting. The next cannot end before all have read it.
+  /// The result of the last all-gather. The next cannot end before all have read it.
+  std::vector<std::byte> gathered_;
   std::uint64_t meetings_ = 0;
   std::string failure_;
 };

@@ -7,7 +7,7 @@
 #include <span>
 #include <string_view>
 
-// How ranks show each other that they are of one job, without sending what makes them so:
+// The handshake by which ranks prove that they belong to the same job, without sending the job's secret:
 //
 //     listener  ---- challenge ---->  caller      a random number
 //               <--- Greeting ------              the caller's proof for that challenge, and a challenge of its own
@@ -29,12 +29,12 @@ struct Greeting {
   std::uint64_t proof;
 };
 
-/// What the ranks of one job know, and those of other jobs do not. It is as hard to guess as the name that it is from.
+/// The secret that the ranks of one job share. It is only as hard to guess as the name from which it is derived.
 class Token {
  public:
   explicit Token(std::string_view name);
 
-  /// Stands for the job where anyone can read it, as in the name of a socket.
+  /// A public identifier of the job, as for the name of a socket.
   [[nodiscard]] std::uint64_t label() const { return digest(Use::label, {}); }
 
   [[nodiscard]] Greeting greet(std::uint64_t challenge, int rank, int size) const;
@@ -42,7 +42,7 @@ class Token {
   [[nodiscard]] std::uint64_t welcome(const Greeting& greeting) const;
 
  private:
-  /// A digest that was made for one use is of no use for another.
+  /// Hashed into each digest, so that a digest made for one purpose is not valid for another.
   enum class Use : std::uint8_t { label, greeting, welcome };
 
   [[nodiscard]] std::uint64_t digest(Use use, std::initializer_list<std::uint64_t> facts) const;

@@ -10,14 +10,15 @@
 
 namespace tileweft::detail::comm {
 
-/// A thread that keeps watch over ranks that are processes. It marks those that have ended, so that a wait for one
-/// need not last until the deadline, and notes those that have stopped, so that the right one is blamed.
+/// A thread that monitors ranks that are processes. It marks ranks that have exited, so that a wait for one need not
+/// last until the deadline. It also notes ranks whose heartbeat has stopped, so that a timeout blames the right rank.
 class Watcher {
  public:
-  /// `words` are every rank's, and must outlive it.
+  /// `words` has every rank's `HostWords`, which must outlive this object.
   Watcher(Mesh mesh, int rank, std::vector<HostWords*> words, double timeout_seconds);
 
-  /// The first rank whose process has neither ended nor run for a while, unless `suspect` is such a one too.
+  /// The first rank that is alive but whose heartbeat has stopped. Returns `suspect` if it has stopped too, or none
+  /// has.
   [[nodiscard]] int stopped_rank_or(int suspect) const;
 
  private:

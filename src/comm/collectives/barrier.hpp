@@ -12,7 +12,7 @@ namespace tileweft::detail::comm {
 
 struct WorldState;
 
-/// An unfused call is two barriers, between which the ranks may read each other's heaps.
+/// An unfused call is an opening and a closing barrier, between which the ranks may read each other's heaps.
 struct Barrier {
   enum class Kind : std::uint8_t {
     opening,
@@ -20,14 +20,14 @@ struct Barrier {
     alone,  ///< A whole call, which moves no data.
   };
 
-  Call call;  ///< Of one step, or of none if `alone`.
+  Call call;  ///< It has one step, or none if the kind is `alone`.
   Kind kind;
 };
 
 /// The parameters of a kernel that does nothing.
 struct Nothing {};
 
-/// On either back end. If a rank is late or disagrees, it fails the world and returns.
+/// Runs a barrier on either back end. If a rank is late or makes a different call, it fails the world and returns.
 void pass_barrier(const WorldState& world, const Queue& queue, const Barrier& barrier);
 
 }  // namespace tileweft::detail::comm

@@ -9,14 +9,14 @@ namespace tileweft {
 namespace detail::comm {
 namespace {
 
-/// What only moves bits can take integers for floats.
+/// Views i32 as f32, for a collective that only moves bits.
 template <class View>
 View as_floats(View view) {
   if (view.dtype == DType::i32) view.dtype = DType::f32;
   return view;
 }
 
-/// As three dimensions with the same elements in the same order.
+/// Views a tensor in three dimensions, with the same elements in the same order.
 template <class View>
 View as_three(const Arguments& arguments, std::string_view name, const View& view) {
   require_sizes(arguments.operation(), name, view.sizes);

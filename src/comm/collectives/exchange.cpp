@@ -14,7 +14,7 @@ namespace {
 
 using Way = driver::Transfer::Way;
 
-/// For whole rows of a padded matrix, batch by batch.
+/// Adds a transfer for each batch of `rows`, which are whole rows of a padded matrix.
 void add_rows(std::vector<driver::Transfer>& transfers, Way way, int peer, const Matrix& rows) {
   const auto bytes = static_cast<std::size_t>(rows.rows * rows.row_stride * size_of(rows.dtype));
   for (std::int64_t batch = 0; batch < rows.batches && bytes > 0; ++batch)
@@ -110,7 +110,7 @@ void Exchange::all_gather(const Matrix& shard, const Matrix& staged, const Matri
     add_rows(transfers, Way::receive, peer, staged.row_slice(split.range(peer)));
   };
   with_peers(list, [&] {
-    // Each rank starts at a different peer, so that no link carries them all at once.
+    // Each rank starts at a different peer, so that no link carries all ranks' traffic at once.
     for (int distance = whole == staged ? 1 : 0; distance < world_.size; ++distance) {
       const int peer = (world_.rank + distance) % world_.size;
       const Range rows = split.range(peer);

@@ -13,7 +13,7 @@
 
 namespace tileweft::detail::comm {
 
-/// Some consecutive elements of a matrix, in that order.
+/// A range of a matrix's elements, in row-major order.
 struct Run {
   Matrix matrix;
   std::int64_t first;
@@ -24,7 +24,7 @@ struct Run {
   }
 };
 
-/// How a tensor is cut into a piece for each rank.
+/// How a tensor is cut into a piece for each rank: by rows, by columns, or flattened, in units of eight elements.
 struct Cut {
   enum class Kind : std::uint8_t { rows, columns, octets };
 
@@ -43,13 +43,13 @@ struct Cut {
 
 /// Every rank sends all of its tensor to every other, in packets.
 struct OneShotParams {
-  static constexpr int packet_threads = 256;  ///< Of a block. One more warp keeps the books.
+  static constexpr int packet_threads = 256;  ///< In a block. One more warp handles the call's signals.
 
   Call call;
   Matrix from;
   Matrix to;
   int packets;
-  int slot_packets;  ///< In the inbox, for one sender.
+  int slot_packets;  ///< The size of one sender's slot in the inbox.
 };
 
 /// Each piece goes to its owner, is summed there, and goes on to every rank. Some collectives need only one half.
@@ -57,13 +57,13 @@ struct TwoShotParams {
   static constexpr int threads = 256;
 
   Call call;
-  Matrix from;  ///< Without `scatters`, this rank's piece.
-  Matrix to;    ///< Without `gathers`, likewise.
+  Matrix from;  ///< The whole input, or only this rank's piece if `scatters` is false.
+  Matrix to;    ///< The whole output, or only this rank's piece if `gathers` is false.
   Cut cut;
   bool scatters;
   bool gathers;
-  int root;          ///< If it is not -1, the one rank that has a term, whose bits are kept.
-  int slot_vectors;  ///< What a block moves of each piece in a round.
+  int root;          ///< For a broadcast, the only rank with a term, whose bits are kept. Otherwise -1.
+  int slot_vectors;  ///< The vectors of each piece that a block moves in a round.
   int rounds;
 };
 

@@ -26,7 +26,7 @@ void launch_two_shot(const Collective& collective, const Exchange& exchange, con
   const Cut cut{collective.cut, {sizes.at(static_cast<int>(collective.cut)), ranks}};
   const std::int64_t vectors = ceil_div(cut.piece(whole, 0).count * size_of(whole.dtype), 16);
 
-  // It takes a quarter of the room, if that will do. Less means fewer blocks and more rounds.
+  // The slots take a quarter of the free heap, if that is enough. Less room means fewer blocks and more rounds.
   const std::int64_t vector_bytes = std::int64_t{2} * ranks * 16;
   const std::int64_t least = std::min(vectors, least_slot);
   const std::int64_t room =
@@ -59,7 +59,7 @@ Matrix dense_like(const Matrix& matrix, std::byte* data) {
           matrix.columns, 1};
 }
 
-/// For a tensor that each rank may have viewed as a matrix of another shape.
+/// An unfused all-reduce or broadcast. The tensor is flattened, since each rank may view it as a different matrix.
 void run_flat(const Collective& collective, const Exchange& exchange, const Queue& queue, int rank, int ranks) {
   const Matrix lines = flat_slots(collective.from.dtype, 1, Run::all_of(collective.from).count);
   const Matrix staged = collective.root < 0 ? exchange.as_term(lines) : exchange.in_heap(lines);
@@ -73,8 +73,8 @@ void run_flat(const Collective& collective, const Exchange& exchange, const Queu
   copy_matrix(queue, result, collective.to, exchange.failure());
 }
 
-/// The shards of a collective, each with no gaps in a slot of its own. In their own shape, narrow rows would be padded
-/// to many times their size, and each batch would be a message.
+/// The shards of a collective, each packed without gaps into a slot of its own. In their own shape, narrow rows would
+/// be padded to many times their size, and each batch would be a separate message.
 class Shards {
  public:
   Shards(const Collective& collective, int ranks)
@@ -90,7 +90,7 @@ class Shards {
   [[nodiscard]] Matrix slot(const Matrix& slots, int rank) const {
     return slots.row_slice(Split(slots.rows, ranks_).range(rank));
   }
-  /// That rank's shard, as it lies in its slot.
+  /// The shard of `rank`, as it lies in its slot.
   [[nodiscard]] Matrix in(const Matrix& slots, int rank) const { return dense_like(of(rank), slot(slots, rank).data); }
 
  private:

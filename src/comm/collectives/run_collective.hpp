@@ -21,9 +21,9 @@ struct Collective {
 /// The most bytes that a one-shot all-reduce takes.
 constexpr std::int64_t most_one_shot_bytes(int ranks) { return 8 * std::int64_t{inbox_packets / 2 / ranks}; }
 
-/// As one kernel.
+/// Runs a collective as a one-shot or a two-shot kernel.
 void run_in_one_kernel(const Collective& collective, const Exchange& exchange, const Queue& queue, int ranks);
-/// As copies and barriers, with room in the heap for the whole tensor.
+/// Runs a collective as copies and barriers. The heap needs room for the whole tensor.
 void run_unfused(const Collective& collective, const Exchange& exchange, const Queue& queue, int rank, int ranks);
 
 }  // namespace tileweft::detail::comm

@@ -16,15 +16,15 @@ struct Rectangle {
 };
 
 struct SumParams {
-  /// Of the rectangle that one warp sums at a time.
+  /// The size of the rectangle that one warp sums at a time.
   static constexpr int rows = 16;
   static constexpr int columns = 256;
   static constexpr int blocks_per_sm = 2;
 
   WorldHandle world;
   Matrix own;  ///< A padded matrix in this rank's heap.
-  /// If this is 0, `own` is this rank's term, and the others lie at the same offset in their heaps. Otherwise it is
-  /// rank 0's, and the others follow at this distance.
+  /// If this is 0, `own` is this rank's term, and the peers' terms lie at the same offset in their heaps. Otherwise
+  /// `own` is rank 0's term, and the other ranks' terms follow it at this stride.
   std::int64_t slot_bytes;
   Output output;
   bool lanes_go_down;  ///< Whether the output is column-major.

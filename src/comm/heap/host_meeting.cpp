@@ -21,13 +21,13 @@ bool HostWaiter::until(int peer, const std::function<bool()>& has_come) const {
     if (is_gone) fail(Failure::Cause::abandoned, peer);
     if (waited.count() > world.timeout_seconds) fail(Failure::Cause::timeout, peer);
     if (has_failed()) return false;
-    // Ranks may outnumber cores. Sleeping for a tenth of the wait so far adds at most that to it.
+    // Ranks may outnumber cores. Sleeping for a tenth of the wait so far lengthens it by at most a tenth.
     std::this_thread::sleep_for(std::min<std::chrono::duration<double>>(waited / 10, 1ms));
   }
   return true;
 }
 
-// A rank fills a mailbox again two meetings later, when all have come to the one between.
+// Two mailboxes are enough: a rank refills one two meetings later, after all ranks have reached the meeting between.
 void meet_on_host(const WorldState& world, std::span<const std::byte> mine, std::span<std::byte> all,
                   Operation operation) {
   world.check();

@@ -10,7 +10,7 @@
 
 namespace tileweft::detail::comm {
 
-/// As `Waiter`, for a host.
+/// The host's counterpart of `Waiter`.
 struct HostWaiter {
   const WorldState& world;
   Operation operation = Operation::host_meeting;
@@ -22,12 +22,12 @@ struct HostWaiter {
   bool until(int peer, const std::function<bool()>& has_come) const;  // NOLINT(modernize-use-nodiscard)
 };
 
-/// An `AllGatherBytes` between the hosts, for small things. It has nothing to do with any stream. With nothing to
-/// gather, it is a barrier. Throws if the world fails.
+/// A *meeting* is an all-gather of a few bytes between the hosts, through the mailboxes in their `HostWords`. It is
+/// independent of any stream. With nothing to gather, it is a barrier. Throws if the world fails.
 void meet_on_host(const WorldState& world, std::span<const std::byte> mine = {}, std::span<std::byte> all = {},
                   Operation operation = Operation::host_meeting);
 
-/// Every rank's value.
+/// Returns every rank's value, in rank order.
 template <class Value>
 std::vector<Value> gather_on_host(const WorldState& world, const Value& mine,
                                   Operation operation = Operation::host_meeting) {

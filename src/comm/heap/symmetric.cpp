@@ -19,7 +19,7 @@ struct SymmetricBlock {
 
 namespace {
 
-/// Throws on all ranks unless they ask for the same.
+/// Throws on all ranks unless all make the same request.
 void agree_on(const WorldState& world, const std::string& request) {
   struct Request {
     std::uint64_t signature;
@@ -41,7 +41,7 @@ void reclaim_after(WorldState& world, const std::string& request, Stream stream)
   const std::vector<std::uint8_t> own = world.heap.holdings();
   if (world.device.is_cuda()) {
     driver::synchronize(world.device.index, stream);
-    // What this rank has let go of may be in use on any stream.
+    // Memory that this rank has released may still be in use on any stream.
     if (!world.shares_context && std::ranges::count(own, 0) > 0) driver::synchronize_gpu(world.device.index);
   }
   agree_on(world, request);

@@ -4,7 +4,7 @@
 
 namespace tileweft::detail::comm {
 
-/// Meets the other ranks, once `stream` has finished, and frees the symmetric memory that none holds.
+/// Waits for `stream` and for the other ranks, and frees the symmetric memory that no rank holds.
 void reclaim_symmetric(WorldState& world, Stream stream);
 
 }  // namespace tileweft::detail::comm

@@ -10,10 +10,10 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto beat = 50ms;
-/// For news to catch up with what a rank has seen for itself.
+/// How long a rank that sees trouble waits for a message that explains it.
 constexpr auto grace = 1s;
 
-/// What a rank posts. If `meetings` has risen, that mailbox follows.
+/// The message that a rank broadcasts. If `meetings` has risen, the new mailbox's contents follow.
 struct News {
   std::uint64_t failure;
   std::uint64_t phase;
@@ -49,7 +49,8 @@ void Network::give_up(Operation operation) {
 
 void Network::watch(const std::stop_token& stop) {
   while (!stop.stop_requested()) take_turn();
-  // A send ends on the GPU before its bytes have left the machine, and rank 0 passes on the others' news.
+  // Linger while peers need this rank: a send ends on the GPU before its bytes have left the machine, and rank 0
+  // forwards the other ranks' messages.
   const Clock::time_point end = Clock::now() + std::chrono::ceil<Clock::duration>(timeout_);
   const auto is_needed = [&] {
     const auto is_meeting = [&](const HostWords& other) {
@@ -70,7 +71,7 @@ bool Network::take_turn() {
   if (const std::optional failure = judge(phase_of(own_))) fail_once(own_, failure->pack());
   if (std::atomic_ref(own_.failure) == 0) return true;
   if (!std::exchange(has_aborted_, true)) {
-    // The others must hear why before they see their connections break.
+    // The peers must learn the cause before they see their connections break.
     tell();
     for (const Hub::Message& message : hub_.receive(0ms)) hear(message);
     carrier_.abort();
@@ -78,7 +79,7 @@ bool Network::take_turn() {
   return false;
 }
 
-// A rank may be two meetings past the last that the others have heard of, so each is told in turn.
+// A rank may be two meetings ahead of what its peers have heard, so each mailbox is sent in a message of its own.
 void Network::tell() {
   for (bool is_due = Clock::now() - told_ > beat;; is_due = false) {
     const bool has_mail = told_meetings_ < std::atomic_ref(own_.meetings);
@@ -122,7 +123,7 @@ std::optional<Failure> Network::judge(Phase phase) {
   const auto failure = [&](Failure::Cause cause, int culprit) {
     return Failure{cause, phase.operation, rank_, culprit, call};
   };
-  // A rank that left without a word may have done its part since it last spoke, so the call has a moment to end.
+  // A rank that left silently may have done its part since its last message, so the call gets a moment to end.
   const std::optional gone = rank_behind(phase.edges + 1, true);
   if (!trouble_seen_ && (gone || carrier_.has_failed())) trouble_seen_ = now;
   if (trouble_seen_ && (now - *trouble_seen_ > grace || now - edge_seen_ > timeout_))
@@ -141,7 +142,7 @@ Failure Network::blame_break(Operation operation, std::uint32_t call) {
 
 int Network::late_rank(Phase phase) {
   heard_[rank_] = Clock::now();
-  // If rank 0 is silent, all seem so.
+  // If rank 0 is silent, all ranks seem silent, so the first silent rank is blamed.
   const auto silent = std::ranges::find_if(heard_, [&](Clock::time_point time) {
     return heard_[rank_] - time > std::clamp<std::chrono::duration<double>>(timeout_ / 2, 4 * beat, 5s);
   });

@@ -11,38 +11,38 @@
 
 namespace tileweft::detail::comm {
 
-/// A thread that stands in for shared memory between hosts. It tells the other ranks of this one's `HostWords`, and
-/// keeps copies of theirs. It also keeps the deadline, since NCCL's kernels have none.
+/// A thread that stands in for shared memory between hosts. It sends this rank's `HostWords` to the other ranks, and
+/// keeps copies of theirs. It also enforces the deadline, since NCCL's kernels have none.
 class Network {
  public:
-  /// How it reaches what moves the data.
+  /// Callbacks to the library that moves the data, which is NCCL outside tests.
   struct Carrier {
     std::function<bool()> has_failed;
     std::function<void()> abort;
   };
 
-  /// `own` must outlive it.
+  /// `own` must outlive this object.
   Network(Hub hub, int rank, int size, HostWords& own, double timeout_seconds, Carrier carrier);
 
   [[nodiscard]] HostWords& words_of(int rank) { return rank == rank_ ? own_ : copies_[rank]; }
 
-  /// Fails the world, for a carrier that has refused a call. It first waits a moment to hear of a rank that has left.
+  /// Fails the world after the carrier has refused a call. It first waits a moment, to learn whether a rank has left.
   void give_up(Operation operation);
 
  private:
   using Clock = std::chrono::steady_clock;
 
   void watch(const std::stop_token& stop);
-  /// Returns false once the world has failed.
+  /// One round of sending, receiving and checking. Returns false once the world has failed.
   bool take_turn();
   void tell();
   void hear(const Hub::Message& message);
-  /// Why the call that this rank's GPU is in cannot end, if that is known by now.
+  /// The failure that keeps this rank's GPU from ending its current call, if one is known by now.
   [[nodiscard]] std::optional<Failure> judge(Phase phase);
-  /// A carrier usually breaks because a rank has left, even one that had done its part.
+  /// Blames a broken carrier on a rank that has left, if any: that is the usual cause, even if the rank did its part.
   [[nodiscard]] Failure blame_break(Operation operation, std::uint32_t call);
   [[nodiscard]] int late_rank(Phase phase);
-  /// The first rank with fewer edges that has left, or that has not.
+  /// The first peer whose `Phase::edges` is below `edges`, among those that have left (`is_gone`) or those that remain.
   [[nodiscard]] std::optional<int> rank_behind(std::uint64_t edges, bool is_gone);
 
   Hub hub_;
@@ -51,7 +51,7 @@ class Network {
   std::chrono::duration<double> timeout_;
   Carrier carrier_;
   std::vector<HostWords> copies_;         ///< By rank.
-  std::vector<Clock::time_point> heard_;  ///< When each last spoke.
+  std::vector<Clock::time_point> heard_;  ///< By rank: when its last message came.
 
   std::uint64_t told_meetings_ = 0;
   std::uint64_t told_failure_ = 0;

@@ -9,7 +9,7 @@
 namespace tileweft::detail::comm {
 namespace {
 
-/// Brings every rank's word of the arrivals to every other.
+/// The transfers that all-gather the ranks' arrival words.
 std::vector<driver::Transfer> swap_arrivals(const WorldHandle& world) {
   const auto word = [&](int rank) { return std::as_writable_bytes(std::span(world.own.arrivals + rank, 1)); };
   std::vector<driver::Transfer> transfers;
@@ -21,8 +21,8 @@ std::vector<driver::Transfer> swap_arrivals(const WorldHandle& world) {
   return transfers;
 }
 
-/// It also connects each pair of ranks, so that no later call waits for a peer on the host. NCCL sets no deadline on
-/// either, so they run on a thread that can be left behind, with all that it uses.
+/// Opens the communicator, and connects each pair of ranks, so that no later call waits for a peer on the host. NCCL
+/// sets no deadline on either step, so they run on a detached thread that owns all that it uses.
 std::unique_ptr<driver::Communicator> connect(const driver::NcclId& id, WorldHandle world, int gpu, double seconds) {
   std::packaged_task task([=]() mutable {
     const driver::Memory words = driver::allocate(gpu, world.size * sizeof(std::uint64_t));
@@ -70,7 +70,7 @@ void NcclTransport::exchange(const Queue& queue, const Call& call, std::span<con
     bracket(Bracket::Kind::checking);
     communicator_->exchange(transfers, queue.stream);
   } catch (const Error&) {
-    // The call is half made, so the ranks are out of step for good.
+    // The call is half enqueued, so the ranks are permanently out of step.
     network_->give_up(call.operation);
   }
   bracket(Bracket::Kind::closing);

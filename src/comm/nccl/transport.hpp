@@ -10,7 +10,7 @@
 
 namespace tileweft::detail::comm {
 
-/// What joins ranks that cannot reach each other's memory: NCCL between the GPUs, and a `Network` between the hosts.
+/// Connects ranks that cannot reach each other's memory: NCCL between the GPUs, and a `Network` between the hosts.
 class NcclTransport {
  public:
   /// What rank 0 tells the others.
@@ -34,7 +34,7 @@ class NcclTransport {
 
  private:
   std::unique_ptr<driver::Communicator> communicator_;
-  std::unique_ptr<Network> network_;  ///< It ends first.
+  std::unique_ptr<Network> network_;  ///< Destroyed first, since it uses the communicator.
 };
 
 }  // namespace tileweft::detail::comm

@@ -51,7 +51,7 @@ Route choose_route(const Arguments& arguments, const comm::WorldState& world, Op
   }
   if (strategy == automatic && world.size == 1) return Route::local;
   if (strategy == unfused || !world.can_fuse()) return Route::unfused;
-  // These say only how the data travels.
+  // These strategies say only how the data travels, and leave the number of kernels open.
   const bool is_free = strategy == automatic || strategy == one_shot || strategy == two_shot || strategy == pull;
   return strategy == bulk_synchronous || (is_free && is_small) ? Route::two_kernels : Route::fused;
 }
@@ -64,8 +64,8 @@ void open_transfer(TransferParams& transfer, const comm::WorldState& world, cons
 }
 
 void assign_spare_warps(TransferParams& transfer, const comm::WorldState& world, int spare, Receiving receiving) {
-  // A warp sends 2 GB/s, so on the host link one for every five SMs just fills it. Much of what a reduce-scatter's
-  // senders claim may be their own. The sums have the warps that are left.
+  // A warp sends 2 GB/s, so one warp for every five SMs just saturates the host link. A reduce-scatter gets more
+  // senders, because much of what they claim may be this rank's own rows. The remaining warps sum.
   const bool is_far = world.link == Link::host;
   const int few = std::max(world.processors / 5, 1);
   const auto share = [&](Phase phase, int far, int near) {
@@ -77,7 +77,7 @@ void assign_spare_warps(TransferParams& transfer, const comm::WorldState& world,
   const int rest = spare - senders - collectors;
   transfer.spare_warps = {senders, receiving == Receiving::copies ? share(Phase::receive, 2 * few, rest) : rest,
                           collectors};
-  // Consumers that waited for parcels would crowd the host link with their polls.
+  // Consumer warps that waited for chunks would crowd the host link with their polls.
   if (!is_far) transfer.assisted_phase = transfer.first_phase();
   if (is_far) transfer.calm_nanoseconds = 6000;
 }
@@ -91,7 +91,7 @@ std::optional<int> even_swizzle_width(int clusters, int leeway) {
 }
 
 Grid comm_grid(const TransferParams& transfer, const Queue& queue) {
-  // Few parcels are spread thinly, since an SM can have only so many loads in flight.
+  // A few chunks are spread over many blocks, since an SM can have only so many loads in flight.
   const int wanted = ceil_div(std::ranges::max(transfer.chunks), 4 * CommKernel::cluster_blocks);
   return {.blocks = std::clamp(wanted, 1, wide_clusters(queue.processors)) * CommKernel::cluster_blocks,
           .cluster_blocks = CommKernel::cluster_blocks,

@@ -11,29 +11,31 @@
 #include "tileweft/decode.hpp"
 #include "tileweft/parallel_gemm.hpp"
 
-// What the operations across ranks check and decide alike.
+// Checks and planning that the operations across ranks have in common.
 
 namespace tileweft::detail::distributed {
 
+/// How a call combines its GEMM with its communication.
 enum class Route : std::uint8_t {
-  local,        ///< One rank has it all.
+  local,        ///< The world has one rank, so there is only a GEMM.
   unfused,      ///< A local GEMM and a collective.
-  two_kernels,  ///< The best local GEMM, and a kernel of couriers.
-  fused,        ///< The couriers work while the GEMM does.
+  two_kernels,  ///< The best local GEMM, and a communication kernel before or after it.
+  fused,        ///< Communication warps work while the GEMM computes.
 };
 
-/// Those that an operation has, `automatic` first.
+/// The strategies that an operation accepts, `automatic` first.
 std::span<const Strategy> strategies_of(Operation operation);
 
-/// Whether a product has too few tiles for any of them to hide the journey of another. The dense GEMM's other tilings
-/// then gain more than overlap could.
+/// Whether a product has too few tiles for computing one to hide the transfer of another. The dense GEMM's other
+/// tilings then gain more than overlap could.
 bool is_small(const Matrix& product, const Queue& queue);
 
 /// Throws unless the operation has that strategy, and the world can run it.
 Route choose_route(const Arguments& arguments, const comm::WorldState& world, Operation operation, Strategy strategy,
                    bool is_small);
 
-/// Checks all but the size of `d` along the rows of `split`, and turns the problem so that `split` is its `a`.
+/// Checks the arguments, except for the size of `d` along the rows of operand `split`. Returns the problem, transposed
+/// if necessary so that `split` is its `a`.
 dense::GemmProblem check_and_transpose(Arguments& arguments, const ConstTensor& a, const ConstTensor& b,
                                        const Tensor& d, const GemmOptions& options, Operand split);
 
@@ -42,32 +44,33 @@ GemmOptions local_options(const Options& options) {
   return {options.alpha, options.beta, options.c, options.bias, options.allow_tf32};
 }
 
-/// Joins a relay whose parcels are known to its call, which has so many waves of tiles.
+/// Fills in the call, trace and heaps of a transfer whose `chunks` are set. `waves` is the most tiles that a block
+/// reports.
 void open_transfer(TransferParams& transfer, const comm::WorldState& world, const comm::Exchange& exchange,
                    int waves = 0);
 
-/// What becomes of a parcel where it arrives.
+/// What the receive phase does with a chunk: copy it, sum it, or sum only the rows that this rank owns.
 enum class Receiving : std::uint8_t { copies, sums, sums_shard };
 
-/// Shares out the `spare` warps of a GEMM among the legs.
+/// Divides the `spare` warps of a GEMM's whole grid among the phases.
 void assign_spare_warps(TransferParams& transfer, const comm::WorldState& world, int spare, Receiving receiving);
 
-/// Clusters share operands in L2 only while they keep in step, and one that follows another catches up. If the width of
-/// a panel divides their number, each has the same partners in every wave. Unset, if neither the side of their square
-/// does, nor that plus `leeway`.
+/// A swizzle width that divides the number of clusters: its square root, or that plus `leeway`, or else nothing.
+/// Clusters share operands in L2 only while they keep in step, and a cluster that trails another catches up. With such
+/// a width, each cluster has the same partners in every wave.
 std::optional<int> even_swizzle_width(int clusters, int leeway);
 
-/// For a kernel of couriers that has the rank's SMs to itself.
+/// The grid of a communication kernel that has the rank's SMs to itself.
 Grid comm_grid(const TransferParams& transfer, const Queue& queue);
 
-/// What a call would use.
+/// The workspace and the kernel that a call would use.
 struct Needs {
   std::size_t workspace_bytes;
   std::string kernel;
 };
 
-/// With no limit of SMs, but with a workspace that serves any. The limit matters only in that a small product may be
-/// large for a few SMs.
+/// The kernel is the one for no SM limit, but the workspace is enough under any limit. A limit matters only because a
+/// product that `is_small` for the whole GPU may be large for a few SMs.
 template <class Call, class... Given>
 Needs needs_of(const Given&... given) {
   Launch launch;

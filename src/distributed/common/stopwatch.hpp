@@ -7,10 +7,10 @@
 
 namespace tileweft::detail::distributed {
 
-/// Adds a warp's laps to a trace, if there is one.
+/// Times a warp's activities and appends them to the trace. It does nothing if tracing is off.
 class Stopwatch {
  public:
-  /// The kernel's blocks are numbered from `first_block`.
+  /// In the trace, this kernel's blocks are numbered from `first_block`.
   TILEWEFT_DEVICE explicit Stopwatch(const comm::Trace& trace, int first_block = 0)
       : trace_(trace), first_block_(first_block) {
     restart();
@@ -20,7 +20,7 @@ class Stopwatch {
     if (trace_.events != nullptr) start_ = static_cast<std::uint32_t>(ptx::nanoseconds());
   }
 
-  /// Warp-wide: records what it has been doing since the last lap.
+  /// Warp-wide: records the time since the last lap as spent on `activity`.
   TILEWEFT_DEVICE void lap(comm::Activity activity, int row, int column) {
     if (trace_.events == nullptr) return;
     const std::uint64_t end = ptx::nanoseconds();
@@ -42,7 +42,7 @@ class Stopwatch {
  private:
   const comm::Trace& trace_;
   int first_block_;
-  std::uint32_t start_ = 0;  ///< The low half, to save a register. Laps therefore wrap at 4 seconds.
+  std::uint32_t start_ = 0;  ///< The clock's low half, to save a register. Laps therefore wrap at 4 seconds.
 };
 
 }  // namespace tileweft::detail::distributed

@@ -6,25 +6,26 @@
 
 namespace tileweft::detail::distributed {
 
-/// The reports of a call whose data goes by courier. Its channels are in four sets:
+/// The signals of a call that moves its data in chunks. A report is a release store of a rising step number to a
+/// channel (see `comm::Signals`). There are four sets of channels:
 ///
-///     tiles      block b reports its nth tile as step n of channel b
-///     send       parcel p is step p / 1024 of channel p % 1024
-///     receive    likewise
-///     parting    one, for the barrier that ends the call
+///     tiles      block b reports that it has stored its nth output tile as step n of channel b
+///     send       chunk c has been sent: step c / 1024 of channel c % 1024
+///     receive    chunk c has been received: likewise
+///     closing    one channel, for the barrier that ends the call. The collect phase needs no reports
 class Transfer : public comm::Signals {
  public:
   TILEWEFT_DEVICE explicit Transfer(const TransferParams& params) : comm::Signals(params.call), params_(params) {}
 
-  /// For one thread: waits until `sender` has taken that parcel through that leg.
+  /// For one thread: waits until `sender` has finished `phase` of `chunk`. Returns false if the world fails first.
   [[nodiscard]] TILEWEFT_DEVICE bool await_chunk(int sender, Phase phase, int chunk) const {
     return await(sender, channel_of(phase, chunk), chunk / max_workers);
   }
 
-  /// Warp-wide: tells this rank, and perhaps the others, that this one has.
+  /// Warp-wide: reports that this rank has finished `phase` of `chunk`, to itself and optionally to its peers.
   TILEWEFT_DEVICE void report_chunk(Phase phase, int chunk, bool to_peers) const {
-    // A report covers its channel's earlier parcels, and must not be overwritten by theirs. So it waits for this rank's
-    // copy of the one before, which is stored after the peers' copies.
+    // A report also covers the earlier chunks of its channel, and their reports must not overwrite it. So first wait
+    // for this rank's own copy of the channel's previous report, which is stored after the peers' copies.
     const bool is_next =
         chunk < max_workers || ptx::lane_index() != 0 || await_chunk(world().rank, phase, chunk - max_workers);
     ptx::sync_warp();
@@ -44,10 +45,11 @@ class Transfer : public comm::Signals {
     ptx::sync_warp();
   }
 
-  /// Warp-wide. A rank that has failed may reuse its heap, so what was read from one counts only if this holds after.
+  /// Warp-wide: whether the world has not failed. A rank that has failed may reuse its heap, so data that was read from
+  /// a peer's heap is valid only if this still holds after the read.
   [[nodiscard]] TILEWEFT_DEVICE bool is_healthy() const { return ptx::all_lanes(!has_failed(world())); }
 
-  /// Warp-wide: whether `has_come(i)`, which waits, holds for every i from `begin` up to `end`.
+  /// Warp-wide: the lanes share out the waits `has_come(i)` for i in [begin, end). Returns whether all succeeded.
   template <class HasCome>
   [[nodiscard]] TILEWEFT_DEVICE static bool await_all(int begin, int end, const HasCome& has_come) {
     bool arrived = true;
@@ -57,8 +59,8 @@ class Transfer : public comm::Signals {
     return ptx::all_lanes(arrived);
   }
 
-  /// For every thread of every block, when it is done. The last block waits for the other ranks to be done too, since
-  /// until then they may use this one's heap.
+  /// Ends the call. Every thread of every block calls it when done. The rank's last block waits at a barrier with the
+  /// other ranks, because until they are done too they may access this rank's heap.
   TILEWEFT_DEVICE static void close(const TransferParams& params) {
     ptx::sync_block();
     if (ptx::thread_index() >= warp_size) return;
@@ -72,9 +74,9 @@ class Transfer : public comm::Signals {
   }
 
  private:
-  /// Returns the nanoseconds for which a sender should then rest. Stores that queue for the host link hold up the
-  /// GEMM's loads too, by half or more. A report lands behind them, so its time past that on a calm link measures the
-  /// queue.
+  /// Reports to the ranks, and returns the nanoseconds for which a sender should then back off. Stores that queue for
+  /// the host link also slow the GEMM's loads, by half or more. A report lands behind those stores, so the time that it
+  /// takes beyond `calm_nanoseconds` measures the queue.
   [[nodiscard]] TILEWEFT_DEVICE int report_and_pace(int channel, int step, bool to_self) const {
     const int calm = params_.calm_nanoseconds;
     constexpr std::int64_t most_late = 10000;
@@ -95,8 +97,9 @@ class Transfer : public comm::Signals {
   const TransferParams& params_;
 };
 
-/// Warp-wide: carries parcels, from leg `first` on, until none is left. They are claimed in order, and a parcel waits
-/// only for tiles and for earlier legs, so this ends if some warp starts at each leg, or if all start at the first.
+/// Warp-wide: the loop of a communication warp. It claims and moves chunks, from phase `first` on, until none is left.
+/// Chunks are claimed in order, and a chunk waits only for output tiles and for earlier phases. So there is no deadlock
+/// if some warp starts at each phase, or if all warps start at the first.
 template <class CommWarp, class Protocol>
 TILEWEFT_DEVICE void move_chunks(const Protocol& protocol, int first, int first_block = 0) {
   const TransferParams& params = protocol.transfer;

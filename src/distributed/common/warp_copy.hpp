@@ -8,7 +8,7 @@
 
 namespace tileweft::detail::warp {
 
-/// Rows of bytes in two places. Both pitches, and the distance between the places, are multiples of 16.
+/// A 2D copy of `count` rows of `bytes` each. Both pitches, and `to - from`, are multiples of 16 bytes.
 struct Rows {
   std::byte* to;
   std::int64_t to_pitch;
@@ -18,10 +18,10 @@ struct Rows {
   std::int64_t bytes;
 };
 
-/// Loads that a lane keeps in flight: with few warps, latency sets the rate.
+/// Loads that a lane keeps in flight: with few warps, latency limits the bandwidth.
 inline constexpr int copy_depth = 8;
 
-/// For one lane: copies `count` vectors that lie at regular steps.
+/// For one lane: copies `count` vectors at regular strides. `spoil` is ORed into each word, so ~0 writes NaN.
 TILEWEFT_DEVICE void copy_run(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
                               int count, std::uint32_t spoil) {
   TILEWEFT_NO_UNROLL
@@ -39,8 +39,8 @@ TILEWEFT_DEVICE void copy_run(std::byte* to, std::int64_t to_step, const std::by
   }
 }
 
-/// For rows of whole vectors. A lone warp is slow at arithmetic, so each lane goes in straight runs: along the rows if
-/// they are long, and otherwise down them.
+/// Copies rows of whole vectors. A lone warp is slow at address arithmetic, so each lane copies runs of constant
+/// stride: along the rows if they are long, and otherwise down the columns.
 TILEWEFT_DEVICE void copy_vectors(const Rows& rows, std::uint32_t spoil) {
   constexpr int sweep = warp_size * sizeof(Vector);
   const auto vectors = static_cast<int>(rows.bytes / sizeof(Vector));
@@ -62,8 +62,8 @@ TILEWEFT_DEVICE void copy_vectors(const Rows& rows, std::uint32_t spoil) {
   }
 }
 
-/// Copies with ordinary loads and stores, which work over any link, or unless `is_valid` writes NaN. The lanes have met
-/// on return, so any one of them may signal for all.
+/// Warp-wide: copies with ordinary loads and stores, which work over any link. If `is_valid` is false, it writes NaN
+/// instead. It ends by synchronising the warp, so any one lane may then signal for all.
 TILEWEFT_DEVICE void copy(const Rows& rows, bool is_valid = true) {
   constexpr int vector = sizeof(Vector);
   const std::uint32_t spoil = is_valid ? 0U : ~0U;

@@ -7,7 +7,7 @@
 namespace tileweft::detail::distributed {
 namespace {
 
-/// Carries all the parcels of a call: before its GEMM, after it, or beside it.
+/// The communication kernel. It moves all chunks of a call, before the GEMM, after it, or concurrently with it.
 template <class CommWarp, class Protocol>
 struct CommBlocks {
   using Params = Protocol;
@@ -26,12 +26,12 @@ struct CommBlocks {
     }
     move_chunks<CommWarp>(protocol, transfer.round_robin_phase(warp), transfer.blocks - ptx::block_count());
     Transfer::close(transfer);
-    // What follows in the stream waits for this kernel alone.
+    // The stream's next kernel waits only for this one, which therefore must not end before a concurrent GEMM.
     ptx::wait_for_earlier_kernel();
   }
 };
 
-/// Its shared memory only keeps two blocks from sharing an SM.
+/// The kernel asks for shared memory only to keep two of its blocks from sharing an SM.
 template <class CommWarp, class Protocol>
 Kernel comm_warps(Tier tier) {
   Kernel kernel = describe<CommBlocks<CommWarp, Protocol>>(CommKernel::name(Protocol::kernel, tier), {tier});

@@ -16,7 +16,7 @@ using testing::HasSubstr;
 
 class Hubs : public testing::Test {
  protected:
-  /// Gives the error, if there is one.
+  /// Returns the error message, if there is one.
   std::future<std::string> join(int rank, int size, double timeout = 60, int rounds = 20,
                                 const std::string& job = "ours") {
     return std::async(std::launch::async, [=, this]() -> std::string {

@@ -1,5 +1,5 @@
-// Threads that are joined by NCCL. The real one refuses threads that share a GPU, so these run on the emulator's, and
-// the tests of processes on the real one.
+// Ranks as threads that are joined by NCCL. The real NCCL refuses threads that share a GPU, so these tests use the
+// emulator's NCCL. The tests of processes use the real one.
 
 #include <thread>
 

@@ -20,7 +20,7 @@ std::vector<Sharding> every_way(int ranks, bool f32_partials = false) {
   return ways;
 }
 
-/// Enough for a cluster to be set aside, and few enough for a small product to take several waves.
+/// Enough SMs to set a cluster aside for communication, and few enough for a small product to take several waves.
 constexpr int few_sms = 4;
 
 void run_ragged(Device device, int ranks, int n) {
@@ -53,8 +53,8 @@ TEST_P(ParallelGemm, SumsF16TermsThatWouldOverflow) {
   }
 }
 
-// With no addends, couriers take their short ways. The tall product has the longest parcels, and the deep one more
-// steps than a held tile takes to leave.
+// With no addends, communication warps take their fast paths. The tall product has the largest chunks, and the deep
+// product has more K steps than the epilogue needs to store the previous tile.
 TEST_P(ParallelGemm, CarriesPlainProductsThatAreTallOrDeep) {
   for (const auto& [m, k] : {std::pair{4101, 24}, {523, 3500}}) {
     for (const Sharding& sharding : {Sharding{Schedule::all_reduce, 3, Strategy::two_shot},
@@ -101,7 +101,7 @@ TEST_F(HostLink, TakesRandomShapesStridesAndOptions) {
   }
 }
 
-// A channel then carries several parcels, one after another.
+// A channel then reports several chunks, one after another.
 TEST_F(HostLink, CarriesMoreChunksThanChannels) {
   for (const Sharding& sharding :
        {Sharding{Schedule::all_gather_a, 2}, {Schedule::all_reduce, 2, Strategy::two_shot}}) {
@@ -227,7 +227,7 @@ TEST_P(ParallelGemm, NamesTheHeapThatItNeedsAndStaysUsable) {
   for (const Schedule schedule : all_schedules) {
     const Trial large({.m = 64, .n = 64, .k = 64}, device(), {}, {schedule, 2});
     const Trial small({.m = 16, .n = 16, .k = 16}, device(), {}, {schedule, 2});
-    // Columns that are pulled take room only in their maker's heap.
+    // Columns that are pulled take room only in the heap of the rank that computes them.
     const bool needs_half = schedule == Schedule::all_scatter && device().is_cuda();
     const std::string message = needs_half ? "needs heap_bytes = 4096" : "needs heap_bytes = 8192";
     run_ranks({device(), device()},

@@ -23,7 +23,7 @@ constexpr WorldOptions roomy{.heap_bytes = 16U << 20U};
 void make_changing_calls(Device device, int ranks, int calls) {
   Dice dice(7 + ranks);
   std::vector<Trial> trials;
-  const bool emulated = gpu_is_emulated();  // Then the scheduler does the delaying, and can repeat it.
+  const bool emulated = gpu_is_emulated();  // The emulator's scheduler then adds the delays, and repeatably.
   while (std::ssize(trials) < calls) {
     const GemmSpec spec = device.is_cuda() ? dice.gemm_spec(emulated ? 300 : 600, 200) : dice.gemm_spec(60, 40);
     const Sharding sharding = dice.sharding(ranks);
@@ -106,7 +106,7 @@ TEST_F(Graph, OwnsWhatItsCallsBorrowed) {
       gpu.index, stream.get(), [&] { driver::fill(gpu.index, borrow().get(), std::byte{9}, bytes, stream.get()); });
   first();
   second();
-  // The memory of an allocation node would be gone by now, or be the second graph's too.
+  // The memory of a graph allocation node would have been freed by now, or be shared with the second graph.
   std::vector<std::byte> kept(bytes);
   driver::copy_and_wait(gpu.index, kept.data(), borrowed, bytes, stream.get());
   EXPECT_EQ(kept, std::vector(bytes, std::byte{7}));

@@ -17,7 +17,7 @@ std::vector<RankTrace> trace_of(const Trial& trial, int capacity) {
   const auto body = [&](World& world) {
     const auto all = record_trace(world, [&] { trial.run(world, {world.stream(), {}, 4}); }, capacity);
     if (world.rank() == 1) traces = all;
-    trial.run(world);  // It must not write to the room that has been freed.
+    trial.run(world);  // This call must not write to the freed trace buffer.
   };
   run_ranks(std::vector(2, Device::cuda()), body, {.heap_bytes = 4U << 20U});
   return traces;

@@ -20,9 +20,9 @@ using Clock = std::chrono::steady_clock;
 enum class Query : std::uint8_t { validate = 0, compare_and_set = 2 };
 constexpr std::uint32_t magic_number = 0x3C85F7CE;
 
-/// Stores `value` unless `key` has one. Returns the one that it has afterwards, which must be as long.
+/// Stores `value` unless `key` already has one. Returns the key's value afterwards, which must have the same length.
 std::optional<std::string> set_if_unset(const std::string& address, std::string_view key, std::string_view value) {
-  // The store began before the ranks did, so only a passing fault is worth waiting out.
+  // The store started before the ranks did, so only a transient fault is worth retrying.
   tcp::Connection store;
   for (int attempt = 0; attempt < 3 && !store.is_open(); ++attempt) {
     std::this_thread::sleep_for(attempt * 300ms);

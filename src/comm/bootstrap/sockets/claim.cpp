@@ -38,12 +38,12 @@ Claim::Claim(const Token& token, int rank, Holder holder) : token_(token), rank_
   const pid_t process = sockets::process_at(first);
   if (has_ended(process) || (holder == Holder::family && std::ranges::count(lineage(), process, &Process::id) > 0))
     return;
-  // The holder may be too busy to send a challenge, so the label stands for one.
+  // The holder may be too busy to send a challenge, so the token's label serves as the challenge.
   sockets::send_value(first, second_claim, token.greet(token.label(), rank, 0));
   fail(ErrorKind::world_failed, "World: {}", describe_second_claim(rank));
 }
 
-// That wakes the thread, and ends the claim though a forked child has the socket too.
+// The shutdown wakes the thread, and ends the claim even if a forked child also has the socket.
 Claim::~Claim() {
   thread_.request_stop();
   ::shutdown(listener_.get(), SHUT_RDWR);

@@ -12,8 +12,8 @@ namespace tileweft::detail::comm {
 
 std::string describe_second_claim(int rank);
 
-/// This process's hold on one rank of a job, on this machine. If a second process claims that rank, nobody can say
-/// which of the two belongs to the job, so both are told.
+/// This process's lock on one rank of a job, on this machine. If a second process claims that rank, nobody can say
+/// which of the two belongs to the job, so both get an error.
 class Claim {
  public:
   enum class Holder : std::uint8_t {
@@ -29,13 +29,13 @@ class Claim {
 
   /// Whether a second claim has been made by now.
   [[nodiscard]] bool is_contested();
-  /// From now on a thread asks that instead, and calls `tell` if so.
+  /// Starts a thread that polls `is_contested` in the caller's place, and calls `tell` when it becomes true.
   void watch(std::function<void()> tell);
 
  private:
   Token token_;
   int rank_;
-  Descriptor listener_;  ///< Not open if the family has another.
+  Descriptor listener_;  ///< Not open if the family already holds the rank, or its holder has exited.
   std::vector<Descriptor> callers_;
   bool is_contested_ = false;
   std::jthread thread_;

@@ -53,7 +53,7 @@ Hub::Hub(const Place& place, const tcp::Listener& listener, double timeout_secon
   has_met_stranger_ = false;
 }
 
-// A socket that closes with messages unread drops those that it has yet to send.
+// A socket that is closed with unread messages drops its unsent ones, so both directions are drained first.
 Hub::~Hub() {
   for (const auto end = Clock::now() + 1s;
        std::ranges::any_of(connections_, &tcp::Connection::is_open) && Clock::now() < end;) {
@@ -66,7 +66,7 @@ Hub::~Hub() {
 }
 
 void Hub::await_others(const tcp::Listener& listener, Claim* claim) {
-  // Silent callers must not use up this process's descriptors. A rank that is dropped among them calls again.
+  // Connections that stay silent must not use up this process's descriptors. A rank that gets dropped reconnects.
   const std::size_t most_callers = connections_.size() + 64;
   std::deque<Caller> callers;
   for (const Clock::time_point end = deadline();; std::this_thread::sleep_for(1ms)) {
@@ -114,7 +114,7 @@ bool Hub::admit(Caller& caller) {
 
 void Hub::await_root(Claim* claim) {
   tcp::Connection& root = connections_.front();
-  // Rank 0 knows better who is missing, so once it has been reached it has longer to say.
+  // Rank 0 knows better which rank is missing, so once it has been reached, it gets 5 more seconds to say so.
   for (const Clock::time_point end = deadline(); Clock::now() < end + (root.is_open() ? 5s : 0s);) {
     if (!root.is_open()) call_root(end, claim);
     check(claim);
@@ -125,7 +125,7 @@ void Hub::await_root(Claim* claim) {
                       place_.address, hint()));
 }
 
-// Whatever listens there may be another job's, or this job's last world's.
+// The listener at the address may belong to another job, or to this job's previous world.
 void Hub::call_root(Clock::time_point end, Claim* claim) {
   tcp::Connection callee(tcp::connect(place_.address, 1s));
   const auto next_word = [&] {

@@ -13,8 +13,8 @@
 
 namespace tileweft::detail::comm {
 
-/// Carries small messages from each rank to all the others, on any machines. Each has one connection, to rank 0, which
-/// passes them on. So nothing passes unless rank 0 is in one of these calls.
+/// Broadcasts small messages between ranks on any machines, over TCP. Each rank has one connection, to rank 0, which
+/// forwards the messages. So messages move only while rank 0 is inside one of these methods.
 class Hub {
  public:
   struct Place {
@@ -29,23 +29,23 @@ class Hub {
   Hub(const Place& place, const tcp::Listener& listener, double timeout_seconds, Claim* claim = nullptr);
   Hub(Hub&&) = default;
   Hub& operator=(Hub&&) = delete;
-  /// Gives what was posted a moment to arrive.
+  /// Waits a moment for posted messages to be delivered.
   ~Hub();
 
   struct Message {
     int from;
-    std::vector<std::byte> bytes;  ///< None if that rank has left.
+    std::vector<std::byte> bytes;  ///< Empty if the sender has left.
   };
 
-  /// At least a byte, and at most a few KiB.
+  /// Sends a message to all other ranks. It must have at least a byte, and at most a few KiB.
   void post(std::span<const std::byte> bytes);
-  /// Waits up to `moment` for messages. Each rank's come in order.
+  /// Waits up to `moment` for messages. The messages of each rank arrive in order.
   std::vector<Message> receive(std::chrono::milliseconds moment);
 
   /// An `AllGatherBytes`, for a hub that carries nothing else.
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all);
 
-  /// The numeric address at which the other ranks reach this one: loopback only if all of them do so.
+  /// The numeric address at which the other ranks reach this one. It is loopback only if all of them use loopback.
   [[nodiscard]] std::string own_host() const;
 
  private:
@@ -60,7 +60,7 @@ class Hub {
   /// Returns false if the caller has yet to say who it is.
   bool admit(Caller& caller);
   void await_root(Claim* claim);
-  /// Leaves the connection to rank 0 open only if that has shown that it knows the token.
+  /// Connects to rank 0, and keeps the connection only if the other end proves that it knows the token.
   void call_root(Clock::time_point end, Claim* claim);
   void check(Claim* claim);
   /// Whether a message has come. Throws if it is a rank's reason for giving up.
@@ -70,14 +70,14 @@ class Hub {
   /// Tells the others why, so that they do not blame this rank.
   [[noreturn]] void give_up(const std::string& reason);
   [[noreturn]] void give_up_on(const std::vector<int>& ranks);
-  /// For the end of the error of a wait to join.
+  /// A suffix for the error message of a join that timed out.
   [[nodiscard]] std::string_view hint() const;
 
   Place place_;
   std::chrono::duration<double> timeout_;
-  std::vector<tcp::Connection> connections_;                  ///< By rank. Others than rank 0 have just the first.
-  std::vector<char> has_left_;                                ///< Whether that has been told, for each of those.
-  std::vector<std::deque<std::vector<std::byte>>> gathered_;  ///< By rank, and not yet used.
+  std::vector<tcp::Connection> connections_;                  ///< By rank. Other ranks than 0 have only the first.
+  std::vector<char> has_left_;                                ///< By connection: whether its closing has been reported.
+  std::vector<std::deque<std::vector<std::byte>>> gathered_;  ///< By rank: messages that `all_gather` has yet to use.
   bool has_met_stranger_ = false;
 };
 

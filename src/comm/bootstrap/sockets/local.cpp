@@ -120,7 +120,7 @@ std::optional<Received> receive(const Descriptor& socket) {
   received.bytes.resize(most_bytes);
   Envelope envelope(0, received.bytes);
   ssize_t size = ::recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC);
-  // An end that closes with messages unread shows as an error first, ahead of what it sent.
+  // A peer that closes with unread messages first shows as an error, ahead of the messages that it sent.
   if (size < 0 && errno == ECONNRESET) size = ::recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC);
   if (size < 0 && errno == EAGAIN) return std::nullopt;
   if (size <= 0) return Received{};

@@ -10,18 +10,18 @@
 
 #include "runtime/driver/descriptor.hpp"
 
-// Unix sockets that keep the bounds of messages and can carry descriptors. No call blocks.
+// Unix sockets that preserve message boundaries and can carry file descriptors. No call blocks, except `poll`.
 
 namespace tileweft::detail::comm::sockets {
 
-/// Of a rank of one of this user's jobs. Every user can read it.
+/// The socket name for a rank of one of this user's jobs. Every user can read it.
 std::string name_of(std::uint64_t job_label, int rank);
 
-/// Not open if the name is taken.
+/// The result is not open if the name is taken.
 Descriptor listen(const std::string& name);
-/// Not open if nobody is calling. Another user's call is dropped.
+/// The result is not open if no connection is pending. Another user's connection is dropped.
 Descriptor accept(const Descriptor& listener);
-/// Not open if nobody listens. Throws if another user does.
+/// The result is not open if nobody listens. Throws if another user listens.
 Descriptor connect(const std::string& name);
 /// The process that made the other end.
 pid_t process_at(const Descriptor& socket);
@@ -31,7 +31,7 @@ struct Received {
   std::vector<std::byte> bytes;
   std::vector<Descriptor> descriptors;
 
-  /// Nothing unless the message is of that kind, and holds just one.
+  /// The message as a `Value`, or nothing if it has another kind or size.
   template <class Value>
   [[nodiscard]] std::optional<Value> value(char of_kind) const {
     Value value{};
@@ -41,7 +41,7 @@ struct Received {
   }
 };
 
-/// If the other end has closed, that shows when receiving.
+/// A closed peer is not an error here: `receive` reports it.
 void send(const Descriptor& socket, char kind, std::span<const std::byte> bytes,
           std::span<const Descriptor> descriptors = {});
 template <class Value>
@@ -51,7 +51,8 @@ void send_value(const Descriptor& socket, char kind, const Value& value) {
 /// Nothing if no message has come yet.
 std::optional<Received> receive(const Descriptor& socket);
 
-/// Waits up to `moment` for any of the open ones to have one of poll's `events`, or to close. Returns their places.
+/// Waits up to `moment` for any open socket to have one of poll's `events`, or to close. Returns those sockets'
+/// indices.
 std::vector<int> poll(std::span<const Descriptor> sockets, short events, std::chrono::milliseconds moment);
 
 }  // namespace tileweft::detail::comm::sockets

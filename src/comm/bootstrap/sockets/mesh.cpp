@@ -14,7 +14,7 @@ namespace tileweft::detail::comm {
 
 using namespace std::chrono_literals;
 
-/// Of a message.
+/// The kind of a message.
 enum Mesh::Kind : char {
   challenge = 'c',
   greeting = 'g',
@@ -38,7 +38,8 @@ std::vector<int> to_blame(std::vector<int> missing, const std::set<int>& excused
 
 }  // namespace
 
-// A rank calls those below it, and answers those above. Until it has all, one that closes may yet call again.
+// A rank connects to the lower ranks, and accepts the higher ones. Until all are connected, a peer that disconnects may
+// still connect again.
 Mesh::Mesh(const Token& token, int rank, int size, double timeout_seconds, Claim* claim)
     : rank_(rank), timeout_(timeout_seconds), sockets_(size) {
   const Descriptor listener = sockets::listen(sockets::name_of(token.label(), rank));

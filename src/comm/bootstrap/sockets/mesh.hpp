@@ -13,8 +13,8 @@
 
 namespace tileweft::detail::comm {
 
-/// A socket from each rank to each other, on one machine. The sockets' names are abstract, so that nothing is left
-/// behind however a process ends, and each end checks that the other is the same user's, and knows the token.
+/// A Unix socket between every two ranks on one machine. The sockets' names are abstract, so that nothing is left
+/// behind however a process ends. Each end checks that the other belongs to the same user, and knows the token.
 class Mesh {
  public:
   /// Waits for the other ranks that have this token, and gives up if `claim` is contested meanwhile. Every wait throws
@@ -26,12 +26,12 @@ class Mesh {
     std::vector<Descriptor> descriptors;
   };
 
-  /// Gives every rank's message, this one's too. It may have a few KiB, and a few descriptors.
+  /// Returns every rank's message, including this rank's. A message may have a few KiB, and a few descriptors.
   std::vector<Message> all_gather(std::span<const std::byte> bytes, std::span<const Descriptor> descriptors = {});
 
   /// Waits a moment. Returns the ranks whose end has closed since the last call.
   std::vector<int> poll_departures(std::chrono::milliseconds moment);
-  /// Closes this rank's ends, though a forked process may share them.
+  /// Closes this rank's ends, even if a forked process shares them.
   void hang_up() const;
 
  private:
@@ -42,15 +42,15 @@ class Mesh {
   /// A socket whose other end has yet to show that it knows the token.
   struct Stranger {
     Descriptor socket;
-    std::optional<std::uint64_t> expected;  ///< The challenge that a caller was set, or the welcome that is due.
+    std::optional<std::uint64_t> expected;  ///< The challenge sent to a caller, or the welcome due from a callee.
   };
 
   static void challenge_callers(const Descriptor& listener, std::vector<Stranger>& callers);
-  /// Takes a call to a lower rank one step further.
+  /// Advances the handshake with a lower rank by one step.
   void call(const Token& token, int peer, Stranger& callee);
-  /// Returns false if the caller has yet to speak.
+  /// Returns false if the caller has not sent its greeting yet.
   bool answer(const Token& token, Stranger& caller);
-  /// Whether a rank that has hung up gave a reason that leaves the others free to wait. Throws if it gave another.
+  /// Whether a rank that has disconnected sent a `farewell`, so that it may try again. Throws if it sent a `refusal`.
   [[nodiscard]] bool is_excused(const Descriptor& socket) const;
   [[nodiscard]] Clock::time_point deadline() const;
   [[noreturn]] void give_up_on(const std::vector<int>& ranks) const;
@@ -62,7 +62,7 @@ class Mesh {
   std::vector<Descriptor> sockets_;  ///< By rank.
 };
 
-/// Good for as long as `mesh` stays where it is.
+/// The result refers to `mesh`, which must outlive it and must not move.
 AllGatherBytes all_gather_over(Mesh& mesh);
 
 }  // namespace tileweft::detail::comm

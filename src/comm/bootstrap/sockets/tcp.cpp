@@ -43,7 +43,7 @@ HostAndPort parse(const std::string& address) {
   return parts;
 }
 
-/// Null if the name is not known, which it may not be until its machine is up.
+/// Returns null if the name is unknown, as it may be until its machine is up.
 Addresses resolve(const std::string& host, const std::string& port, int options = 0) {
   addrinfo hints{};
   hints.ai_flags = options;
@@ -56,7 +56,7 @@ void set_option(const Descriptor& socket, int level, int name, int value) {
   ::setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
-/// The host, or else the port.
+/// The numeric host of an address if `of_host`, and otherwise its port.
 std::string number_in(const sockaddr* address, bool of_host) {
   std::array<char, NI_MAXHOST> host{};
   std::array<char, NI_MAXSERV> port{};

@@ -6,10 +6,12 @@
 namespace tileweft::detail::comm {
 namespace {
 
-/// An all-reduce in one hop, with no fence and no handshake. Each thread sends one packet to every rank's inbox, and
-/// sums those that come to its own. Their flags tell of the call, so a rank that disagrees is found out.
+/// An all-reduce in one hop, with no fence and no handshake. Each thread sends a packet to every rank's inbox, and sums
+/// the packets that arrive in its own. A packet's flags encode the call's number and signature, so a rank that makes a
+/// different call is detected.
 ///
-/// A slot is written again two calls later. By then its owner has begun the call between, so it has cleared the slot.
+/// An inbox slot is reused two calls later. By then its owner has begun the call in between, so it has cleared the
+/// slot.
 template <DType Type>
 struct OneShot {
   using Params = OneShotParams;
@@ -33,13 +35,13 @@ struct OneShot {
     const Signals signals(params.call);
     Group own = has_packets ? from.template load<Type>(first) : Group{};
     bool is_valid = !has_failed(world);
-    const Inboxes nearest = inboxes_from(world, 0);  // Beside the other loads, it saves half a microsecond.
+    const Inboxes nearest = inboxes_from(world, 0);  // Loading these alongside the data saves half a microsecond.
 
-    // Once all threads know the call's number, the next can be opened.
+    // Once all threads have read the call's number, the signal warp may advance it.
     ptx::sync_block();
     if (is_signal_warp) {
       if (ptx::lane_index() == 0) Signals::finish(params.call);
-      if (ptx::block_index() == 0) signals.announce<false>();  // For a rank that makes another kind of call.
+      if (ptx::block_index() == 0) signals.announce<false>();  // A peer in another kind of call waits for this.
     }
     if (!has_packets) return;
 
@@ -58,7 +60,7 @@ struct OneShot {
     }
   }
 
-  /// Those of the ranks from `first + 1` after this one on.
+  /// The inboxes of up to `depth` ranks, starting `first + 1` ranks after this one.
   TILEWEFT_DEVICE static Inboxes inboxes_from(const WorldHandle& world, int first) {
     Inboxes inboxes{};
     TILEWEFT_UNROLL
@@ -101,7 +103,7 @@ struct OneShot {
       }
       return missing;
     };
-    // A wait that can give up is slower over each poll, and ranks that keep in step need only a few.
+    // Each poll of a wait with a deadline is slower, and ranks that keep in step need only a few polls.
     int missing = depth;
     TILEWEFT_NO_UNROLL
     for (int polls = 0; polls < 8 && (polls == 0 || missing < depth); ++polls) missing = first_missing();

@@ -60,7 +60,7 @@ class RunAccess {
   template <DType Type>
   using Elements = std::array<Element<Type>, Count>;
 
-  /// Registers cannot be indexed by a loop's counter.
+  /// Shifts the array down and appends `last`, because registers cannot be indexed by a loop's counter.
   template <class Word>
   TILEWEFT_DEVICE static void shift_in(std::array<Word, Count>& words, Word last) {
     TILEWEFT_UNROLL

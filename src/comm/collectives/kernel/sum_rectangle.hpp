@@ -10,12 +10,13 @@
 
 namespace tileweft::detail::comm {
 
-/// The loads that a lane has in flight. With few warps, latency sets the rate.
+/// The vector loads that a lane has in flight. With few warps, latency limits the bandwidth.
 class Loads {
  public:
   static constexpr int depth = 8;
 
-  /// Warp-wide: makes the first `count` of them, from `offset` after the `place` of each lane from `first_lane` on.
+  /// Warp-wide: issues `count` loads, at most `depth`. Load i reads at this lane's `offset` from the `place` that lane
+  /// `first_lane + i` passed.
   TILEWEFT_DEVICE Loads(const std::byte* place, std::int64_t offset, int count, int first_lane = 0) {
     TILEWEFT_UNROLL
     for (int i = 0; i < depth; ++i) {
@@ -36,7 +37,7 @@ class Loads {
         const float term = std::bit_cast<Packed<Type, each>>(vectors_[i / each])[i % each];
         sums[i] = Type == DType::f32 && dtype == DType::i32 ? add_as_integers(sums[i], term) : sums[i] + term;
       }
-      // Registers have no index, so the others move up.
+      // Registers cannot be indexed at run time, so the remaining vectors move to the front.
       TILEWEFT_UNROLL
       for (int i = 0; i + count < depth; ++i) vectors_[i] = vectors_[i + count];
     });
@@ -47,14 +48,15 @@ class Loads {
 };
 
 /// Warp-wide: sums a rectangle of `terms` padded matrices, in order, or gives NaN if there are none. Matrix i has
-/// `layout`, and starts at `start(i)`. It calls `take(sums, row, column)` for each eight neighbours.
+/// `layout`, and starts at `start(i)`. It calls `take(sums, row, column)` for each eight adjacent elements of a row.
 template <class Start, class Take>
 TILEWEFT_DEVICE void sum_rectangle(const Matrix& layout, const Rectangle& area, bool lanes_go_down, int terms,
                                    const Start& start, const Take& take) {
-  // The lanes cover 1 x 256 at a time, or 4 x 64, which suits a turned output and still gives a link whole lines.
+  // In one pass the warp covers 1 x 256 elements, or 4 x 64, which suits a column-major output and still reads whole
+  // cache lines over a link.
   const int down = lanes_go_down ? 2 : 0;
   const int lane_row = ptx::lane_index() & ((1 << down) - 1);
-  // A step is a term of one such pass. The terms of several passes are in flight together, in one load each or two.
+  // A step reads one term of one pass, in one load or for 32-bit types two. Several steps are in flight together.
   const int wide = size_of(layout.dtype) / 4;
   const int period = std::max(terms, 1);
   const auto steps_from = [&](int row) { return ((area.rows - row + (1 << down) - 1) >> down) * period; };
@@ -70,7 +72,7 @@ TILEWEFT_DEVICE void sum_rectangle(const Matrix& layout, const Rectangle& area, 
     int row = area.row + lane_row;
     TILEWEFT_NO_UNROLL
     for (int first = 0; first < steps_from(0); first += Loads::depth >> wide) {
-      // A lone warp is slow at arithmetic, so a lane works out where each load is from.
+      // A lone warp is slow at arithmetic, so each load's address is computed by a different lane.
       const unsigned ahead = first + ((ptx::lane_index() & (Loads::depth - 1)) >> wide);
       const std::int64_t past =
           (ahead / period * layout.row_stride << (down + 1 + wide)) + (ptx::lane_index() & wide) * 16;
@@ -90,14 +92,14 @@ TILEWEFT_DEVICE void sum_rectangle(const Matrix& layout, const Rectangle& area, 
   }
 }
 
-/// Where sums go unchanged, in the type of their terms.
+/// An output that takes the sums without addends, in the type of their terms.
 struct PlainOutput {
   std::byte* corner;
   std::int64_t pitch;
-  bool also_replaces_term;  ///< Whether they are stored at `layout` too.
+  bool also_replaces_term;  ///< Whether the sums are also stored at `layout`.
 };
 
-/// The same in a third of the instructions, for 16-bit terms in up to 256 columns that are whole vectors.
+/// `sum_rectangle` in a third of the instructions, for 16-bit terms of up to 256 columns that make whole vectors.
 template <DType Type, class Start>
 TILEWEFT_DEVICE void sum_plainly(const Matrix& layout, const Rectangle& area, int terms, const Start& start,
                                  const PlainOutput& output) {

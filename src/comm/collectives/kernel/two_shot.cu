@@ -6,8 +6,10 @@
 namespace tileweft::detail::comm {
 namespace {
 
-/// A collective of any size in a bounded part of the heap. Blocks of the same number work together, in rounds, on one
-/// slot's worth of every piece. Each has two slots for each sender:
+/// A collective of any size in a bounded part of the heap: a reduce-scatter and then an all-gather, or only one of
+/// them. The tensor is cut into a piece for each rank, its owner. Blocks of the same index on all ranks work together
+/// in rounds, each of which moves one slot's worth of every piece. A block has two slots for each sender, one for terms
+/// and one for results:
 ///
 ///     from --scatter--> the owner's terms --sum--> every rank's results --collect--> to
 ///                                        ^                             ^
@@ -26,7 +28,7 @@ struct TwoShot {
   using Access = RunAccess<count>;
   using Group = Packed<Type, count>;
 
-  /// Some threads that work together, and this one's place among them.
+  /// A set of threads that copy together, and this thread's index among them.
   struct Team {
     int place;
     int size;
@@ -50,7 +52,8 @@ struct TwoShot {
       });
     }
 
-    /// Ends an all-reduce's sum, or stands for it in an all-gather or a broadcast.
+    /// Stores this rank's piece in every rank's results: the sum of the terms for an all-reduce, the root's term for a
+    /// broadcast, or this rank's input for an all-gather.
     TILEWEFT_DEVICE void pass_on() const {
       const Access own(params_.scatters ? params_.cut.piece(params_.to, world_.rank) : Run::all_of(params_.from));
       const auto to_all = [&](int i, const Group& group) {
@@ -67,7 +70,7 @@ struct TwoShot {
           [&](int i, const Access::Values& sums) { to_all(i, Access::template rounded<Type>(sums)); });
     }
 
-    /// Ends a reduce-scatter.
+    /// Ends a reduce-scatter: sums the terms into this rank's output.
     TILEWEFT_DEVICE void keep(bool is_valid) const {
       const Access own(Run::all_of(params_.to));
       sum(share_of(own), is_valid, [&](int i, const Access::Values& sums) {
@@ -96,7 +99,7 @@ struct TwoShot {
       return static_cast<int>(std::clamp<std::int64_t>(piece.groups() - first_, 0, params_.slot_vectors));
     }
 
-    /// Each rank starts at a different one, so that no link carries them all at once.
+    /// Each rank starts at a different peer, so that no link carries all ranks' traffic at once.
     template <class Action>
     TILEWEFT_DEVICE void for_each_peer(const Action& action) const {
       TILEWEFT_NO_UNROLL
@@ -104,7 +107,7 @@ struct TwoShot {
         action(peer < world_.size ? peer : peer - world_.size);
     }
 
-    /// Teams of warps take the peers side by side, so that a small piece does not cost a latency for each.
+    /// Teams of warps serve the peers concurrently, so that small pieces do not cost a latency for each peer.
     template <class Action>
     TILEWEFT_DEVICE void share_peers(const Action& action) const {
       int teams = 1;
@@ -171,7 +174,7 @@ struct TwoShot {
     if (ptx::thread_index() == 0) Signals::finish(params.call);
   }
 
-  /// Block-wide. Returns false if the world fails first.
+  /// Block-wide: reports `step` to every rank, and waits for their reports. Returns false if the world fails first.
   TILEWEFT_DEVICE static bool all_report(const Params& params, const Signals& signals, int step) {
     const int ranks = params.call.world.size;
     ptx::sync_block();

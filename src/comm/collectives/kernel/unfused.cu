@@ -17,7 +17,7 @@ struct BarrierKernel : StreamingKernel {
     const Signals signals(params.call);
     if (params.kind != Barrier::Kind::closing) {
       signals.announce();
-      static_cast<void>(signals.meet());  // The kernels that follow look for themselves.
+      static_cast<void>(signals.meet());  // The kernels that follow check for a failure themselves.
       if (params.kind == Barrier::Kind::alone && ptx::lane_index() == 0) Signals::finish(params.call);
       return;
     }

@@ -6,11 +6,12 @@
 
 namespace tileweft::detail::distributed {
 
-/// A warp that carries the parcels of a `GatherProtocol`.
+/// A communication warp of an all-gather. See `GatherProtocol`.
 struct GatherCommWarp {
   const GatherProtocol& protocol;
   const Transfer& transfer;
   Stopwatch& stopwatch;
+  /// Whether every rank has begun this call, so that their heaps may be accessed.
   bool met;
 
   TILEWEFT_DEVICE void move_chunk(Phase phase, int number) const {
@@ -33,6 +34,7 @@ struct GatherCommWarp {
         protocol.transfer.heap_of(sends == protocol.pulls ? world.rank : peer) + (in_copy - whole.data);
     const std::int64_t element = size_of(whole.dtype);
     const std::int64_t pitch = whole.row_stride * element;
+    // Copy once. If the world turns out to have failed during a receive, go round again and write NaN.
     TILEWEFT_NO_UNROLL
     for (bool is_due = is_valid || !sends; is_due; is_valid = is_valid && !is_due) {
       warp::copy(

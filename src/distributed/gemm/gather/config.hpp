@@ -6,7 +6,8 @@
 
 namespace tileweft::detail::distributed {
 
-/// Couriers bring the other ranks' shards, while the loader waits, tile by tile, for the rows that it needs.
+/// The GEMM kernel's configuration for an all-gather. Communication warps bring in the other ranks' shards, while the
+/// loader waits before each tile for the rows that the tile reads. See `GatherProtocol`.
 template <Tier T>
 struct Gather : LocalConfig {
   using Params = GatherParams;
@@ -16,7 +17,7 @@ struct Gather : LocalConfig {
   static constexpr int consumer_registers = 208;
 
   struct Shared {
-    bool spoiled;  ///< The loader has given up on a peer.
+    bool spoiled;  ///< The loader has given up on a peer, so the epilogue writes NaN.
   };
 
   class Loader {
@@ -42,8 +43,8 @@ struct Gather : LocalConfig {
     }
 
    private:
-    /// If K is split, even the first tiles wait. Clusters that started one by one would never again share operands in
-    /// L2, which costs a quarter of their speed, so all wait for the whole panel.
+    /// If K is split, even the first tiles must wait. Clusters that started one by one would never again share operands
+    /// in L2, which costs a quarter of their speed. So they all wait for the rows of the whole swizzle group.
     [[nodiscard]] TILEWEFT_DEVICE bool await_swizzle_group(int batch, int row) {
       const int height = params_.mainloop.schedule.order.swizzle_width.value() * wide_cluster_side;
       const int begin = row / height * height;
@@ -73,7 +74,7 @@ struct Gather : LocalConfig {
       return arrived;
     }
 
-    /// For these two and the parcels between them, on their last leg.
+    /// Waits until the chunks from `first` to `last`, inclusive, have finished their last phase.
     [[nodiscard]] TILEWEFT_DEVICE bool await_run(GatherProtocol::Chunk first, GatherProtocol::Chunk last) const {
       const WorldHandle& world = protocol_.transfer.call.world;
       const Phase phase = protocol_.transfer.chunks[1] > 0 ? Phase::receive : Phase::send;
@@ -107,7 +108,7 @@ struct Gather : LocalConfig {
       if (row == tile.row) stopwatch_.lap(comm::Activity::store, row, tile.column);
     }
 
-    /// The call ends in a signal.
+    /// The call ends with a signal, so the TMA stores must be complete by then.
     TILEWEFT_DEVICE static void finish() {
       if constexpr (T == Tier::sm90) ptx::tma_wait_until_stored();
     }

@@ -13,8 +13,8 @@ namespace tileweft {
 namespace detail::distributed {
 namespace {
 
-/// Parcels of 32 KiB, or as little as 2 if there would not be one for each warp. A tile waits for all that hold its
-/// rows, so long rows still go four at a time.
+/// The rows in a chunk. Chunks have 32 KiB, or as little as 2 KiB if there would not be a chunk for each warp. A tile
+/// waits for all chunks that hold its rows, so long rows still go four at a time.
 int chunk_rows_for(const GatherProtocol& protocol, const comm::WorldState& world) {
   const Matrix& whole = protocol.whole;
   const std::int64_t row_bytes = (protocol.splits_k ? protocol.split.longest() : whole.columns) * size_of(whole.dtype);
@@ -24,7 +24,8 @@ int chunk_rows_for(const GatherProtocol& protocol, const comm::WorldState& world
       std::clamp<std::int64_t>(std::clamp<std::int64_t>(share, 2 << 10, 32 << 10) / row_bytes, least, Hopper::rows));
 }
 
-/// A call, checked and planned. It is turned so that `a` is the operand to gather.
+/// An all-gather GEMM, checked and planned. The problem is transposed if necessary, so that `a` is the gathered
+/// operand.
 class GatherCall {
  public:
   GatherCall(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
@@ -58,7 +59,7 @@ class GatherCall {
 
   void run(Workspace given) {
     Matrix& whole = problem_.a;
-    // To the other ranks, `apart` is no different from `fused`.
+    // The other ranks cannot tell `two_kernels` from `fused`, so the ranks need not agree on that.
     const comm::Exchange exchange(
         world_, operation_, queue_,
         {static_cast<int>(std::min(route_, Route::two_kernels)), static_cast<int>(operand_),
@@ -79,7 +80,7 @@ class GatherCall {
       launch_comm_kernel(exchange, workspace.get());
     }
     if (route_ != Route::fused) dense::run_gemm(queue_, plan_, problem_, workspace.get());
-    // No NaN in the operand can tell of a failure.
+    // An i8 operand has no NaN through which a failure could reach `d`.
     if (whole.dtype == DType::i8 && (route_ == Route::two_kernels || route_ == Route::unfused))
       copy_matrix(queue_, problem_.d(), problem_.d(), exchange.failure());
     if (gathered_) copy_matrix(queue_, whole, *gathered_, exchange.failure());
@@ -152,7 +153,8 @@ class GatherCall {
     const Tiling tiling = fused_tiling(queue_.tier());
     plan_.transposed = problem_.d().is_column_major();
     const dense::GemmProblem oriented = plan_.transposed ? problem_.transposed() : problem_;
-    // Panels lie across the gathered rows, starting at this rank's, so that a shard is not needed until its turn.
+    // The gathered rows are cut into swizzle groups, starting at this rank's shard, so that the shards are needed one
+    // after another.
     Schedule schedule =
         plan_schedule(tiling, oriented.d().batches, oriented.a.rows, oriented.b.rows, depth_of(oriented.a),
                       {.of_rows = !plan_.transposed, .width = even_swizzle_width(clusters, 1)}, clusters);
@@ -163,7 +165,7 @@ class GatherCall {
     plan_.kernel = plan_.mainloop.kernel(GatherParams::name, queue_.tier());
   }
 
-  /// Alone, or in the GEMM's kernel.
+  /// Launches the communication kernel, or the fused GEMM that contains the communication warps.
   void launch_comm_kernel(const comm::Exchange& exchange, std::byte* workspace) {
     TransferParams& transfer = protocol_.transfer;
     const Grid grid = route_ == Route::fused ? plan_.mainloop.grid() : comm_grid(transfer, queue_);
@@ -188,12 +190,12 @@ class GatherCall {
   Operand operand_;
   Strategy strategy_;
   Queue queue_;
-  dense::GemmProblem problem_;  ///< Once planned, its `a` is the whole operand.
+  dense::GemmProblem problem_;  ///< After `plan`, its `a` is the whole operand and not the shard.
   Matrix shard_;
   std::optional<Matrix> gathered_;
   Route route_ = Route::local;
   WorkspaceLayout workspace_;
-  std::optional<std::size_t> copy_at_;  ///< Of the whole operand, if the heap will not do for it.
+  std::optional<std::size_t> copy_at_;  ///< The whole operand's offset in the workspace, if it is not in the heap.
   dense::GemmPlan plan_;
   GatherProtocol protocol_{};
 };

@@ -8,17 +8,28 @@
 
 namespace tileweft::detail::distributed {
 
-/// How the shards of an operand travel. Each rank has a padded copy of the whole, with its own shard in place, and
-/// every heap has room for one.
+/// The protocol of an all-gather that feeds a GEMM. Each rank has a padded, full-size *copy* of the gathered operand,
+/// which the GEMM loads from. The rank's own shard is put there before the kernel starts. Communication warps fill in
+/// the other shards, and the GEMM's loader waits only for the chunks that its next tile reads. For rank 1 of 4:
 ///
-///                      send                     receive
-///     push             to every other heap      (the heap is the copy)
-///     pull             (the heap is the copy)   from every other heap
-///     host memory      either of those          to a copy on the GPU, which the loop can read again and again
+///     copy       filled by                 its tiles are computed
+///     shard 0    distance 3                last
+///     shard 1    this rank, beforehand     first, with no wait
+///     shard 2    distance 1                second
+///     shard 3    distance 2                third
 ///
-/// A parcel is a chunk of a shard's rows, for the rank that is `distance` below its owner. So no two ranks use the same
-/// peer at once. Parcels are numbered as the loop needs them: if rows are split, shard by shard from the next rank's
-/// on, and if K is, chunk by chunk.
+/// The copy normally lies in the heap, so one phase is enough. If the heaps are in host memory, the copy lies in GPU
+/// workspace, because the mainloop reads it many times:
+///
+///                          send phase               receive phase
+///     pull (default)       none                     owner's heap -> own heap
+///     push                 own heap -> peer's heap  none
+///     pull, host memory    copy -> own heap         owner's heap -> copy
+///     push, host memory    copy -> peer's heap      own heap -> copy
+///
+/// A chunk is a block of a shard's rows, bound for the rank that is `distance` below the shard's owner, modulo the
+/// world's size. So no two ranks use the same peer at once. Chunks are numbered in the order in which the mainloop
+/// needs them: shard by shard if the rows are split, and row block by row block if K is split.
 struct GatherProtocol {
   static constexpr std::string_view kernel = "gather_couriers";
 
@@ -29,14 +40,15 @@ struct GatherProtocol {
   };
 
   TransferParams transfer = {};
+  /// This rank's copy of the gathered operand.
   Matrix whole;
   comm::Split<int> split;
   bool splits_k;
   bool pulls;
   int chunk_rows = 1;
-  int row_blocks = 0;  ///< In the longest shard. A shorter one's last may be empty.
+  int row_blocks = 0;  ///< In the longest shard. The last row block of a shorter shard may be empty.
 
-  /// A shard that is pulled is sent once for all.
+  /// The chunks that each row block makes: one for each peer, but a shard that is pulled is sent only once.
   [[nodiscard]] constexpr int distances(Phase phase) const {
     return phase == Phase::send && pulls ? 1 : transfer.call.world.size - 1;
   }
@@ -49,14 +61,14 @@ struct GatherProtocol {
     return {number / inner / outer, (splits_k ? fast : slow) + 1, splits_k ? slow : fast};
   }
 
-  /// The inverse.
+  /// The inverse of `chunk`.
   [[nodiscard]] constexpr int number(Phase phase, Chunk chunk) const {
     const int place = distances(phase) == 1 ? 0 : chunk.distance - 1;
     return chunk.batch * row_blocks * distances(phase) +
            (splits_k ? chunk.row_block * distances(phase) + place : place * row_blocks + chunk.row_block);
   }
 
-  /// What a parcel holds of `owner`'s shard.
+  /// The part of `whole` that a chunk of `owner`'s shard covers.
   [[nodiscard]] constexpr comm::Rectangle contents(Chunk chunk, int owner) const {
     const int begin = split.begin(owner);
     const int size = split.end(owner) - begin;
@@ -73,7 +85,7 @@ struct GatherParams {
   MainloopParams mainloop;
   StoreParams store;
   GatherProtocol protocol;
-  bool gathers_a;  ///< Whether the gathered operand is the loop's A or its B.
+  bool gathers_a;  ///< Whether the gathered operand is the mainloop's A, rather than its B.
 };
 
 }  // namespace tileweft::detail::distributed

@@ -8,13 +8,14 @@
 
 namespace tileweft::detail::distributed {
 
-/// A warp that carries the parcels of a `ScatterProtocol`.
+/// A communication warp of a reduce-scatter, an all-reduce or an all-scatter. See `ScatterProtocol`.
 struct ScatterCommWarp {
   using Task = ScatterProtocol::Task;
 
   const ScatterProtocol& protocol;
   const Transfer& transfer;
   Stopwatch& stopwatch;
+  /// Whether every rank has begun this call, so that their heaps may be accessed.
   bool met;
 
   TILEWEFT_DEVICE void move_chunk(Phase phase, int chunk) const {
@@ -26,6 +27,7 @@ struct ScatterCommWarp {
     if (phase == Phase::send) {
       if (is_valid) send(chunk, area);
     } else {
+      // Write once. If the world turns out to have failed meanwhile, go round again and write NaN.
       TILEWEFT_NO_UNROLL
       for (bool is_due = true; is_due; is_valid = is_valid && !is_due) {
         write_output(sums, chunk, is_valid);
@@ -41,12 +43,13 @@ struct ScatterCommWarp {
 
   [[nodiscard]] TILEWEFT_DEVICE const WorldHandle& world() const { return protocol.transfer.call.world; }
 
-  /// Worked out anew each time, to leave the registers to the loads.
+  /// Recomputed at each use, to leave the registers to the loads.
   [[nodiscard]] TILEWEFT_DEVICE comm::Rectangle contents(int chunk) const {
     return protocol.contents(ptx::opaque(chunk));
   }
 
-  /// Waits for the leg before, or for the tile.
+  /// Waits until a chunk's data is ready: on this rank for the send phase, and otherwise on every rank. That takes a
+  /// rank's report of the chunk's previous phase, or if there is none, of the tile that holds the chunk.
   [[nodiscard]] TILEWEFT_DEVICE bool await(Phase phase, int chunk, const comm::Rectangle& area) const {
     const int own = world().rank;
     return Transfer::await_all(
@@ -62,7 +65,8 @@ struct ScatterCommWarp {
         });
   }
 
-  /// Copies this rank's term to every other heap, or else to its own, less the rows that no other rank will pull.
+  /// Copies a chunk of this rank's term to every peer's heap if terms are pushed. Otherwise it copies the chunk to this
+  /// rank's heap, leaving out the rows that no peer will pull.
   TILEWEFT_DEVICE void send(int chunk, const comm::Rectangle& area) const {
     const comm::Rectangle kept = protocol.share_of(world().rank, chunk, area);
     const bool keeps_rows = protocol.task <= Task::sum_part;
@@ -83,7 +87,8 @@ struct ScatterCommWarp {
     }
   }
 
-  /// Puts in the output the sum of this rank's share, or else the shares of the others.
+  /// If `sums`, writes the sum of this rank's share of a chunk to the output. Otherwise it copies finished data there:
+  /// the ranks' shares, or the atomic total. It writes NaN if `is_valid` is false.
   TILEWEFT_DEVICE void write_output(bool sums, int chunk, bool is_valid) const {
     const Output& output = protocol.output;
     if (!sums && protocol.task == Task::sum_part && protocol.sums_plainly && is_valid && protocol.slot.columns % 8 == 0)
@@ -110,8 +115,8 @@ struct ScatterCommWarp {
     }
   }
 
-  /// All the others' shares as one run of rows, of which each lane finds one at a time. Setting up a copy for each
-  /// share would take seven times the wide multiplications on 8 ranks.
+  /// The fast path of the collect phase. It copies all peers' shares as one run of rows, and each lane computes the
+  /// addresses of one row. A separate copy for each share would take seven times the wide multiplications on 8 ranks.
   TILEWEFT_DEVICE void collect_plainly(int chunk) const {
     const int lane = ptx::lane_index();
     const int ranks = world().size;
@@ -145,16 +150,16 @@ struct ScatterCommWarp {
   }
 
   struct OutputPlace {
-    int shift;  ///< Of the columns.
+    int shift;  ///< Added to a term's column to give the output's.
     bool is_aligned;
-    bool is_final;  ///< Whether the addends have been added already.
+    bool is_final;  ///< Whether the values already include the addends.
   };
 
-  /// For the terms of some ranks, from `first` on.
+  /// Sums `share` of the terms of `terms` ranks, from rank `first` on, into the output. With no terms it writes NaN.
   TILEWEFT_DEVICE void add_up(comm::Rectangle share, int first, int terms, OutputPlace place) const {
     const Matrix& d = protocol.output.matrix;
     const int top = protocol.task == Task::sum_shard ? protocol.split.begin(world().rank) : 0;
-    const int left_out = protocol.pushes ? top : 0;  // Of the rows of a slot.
+    const int left_out = protocol.pushes ? top : 0;  // A slot starts at its owner's first row.
     const auto start = [&](int term) { return protocol.term_of(first + term); };
     const bool is_plain = protocol.sums_plainly && terms > 0 && !place.is_final && share.columns % 8 == 0;
     const comm::PlainOutput plain{d.at(share.batch, share.row - top, share.column), pitch_of(d),

@@ -7,8 +7,9 @@
 
 namespace tileweft::detail::distributed {
 
-/// Consumers store each finished tile in this rank's term, or in other ranks' heaps. One spare warp reports the tiles.
-/// The other two may carry parcels, as the consumers do once they have no more tiles.
+/// The GEMM kernel's configuration for `ScatterProtocol`. Consumers store each finished tile in this rank's term, or in
+/// other ranks' heaps. The first spare warp reports the tiles. The other two may move chunks, as the consumers do once
+/// they have no more tiles.
 template <Tier T>
 struct Scatter : LocalConfig {
   using Params = ScatterParams;
@@ -54,7 +55,8 @@ struct Scatter : LocalConfig {
     return params.protocol.transfer.phase_of_spare((warp - 1) * ptx::block_count() + ptx::block_index());
   }
 
-  /// A release at system scope waits for the stores before it to land. Here that holds up no consumer.
+  /// Tells every rank about each tile that this block's consumers have stored. A release at system scope waits for the
+  /// earlier stores to land, so it is made by a warp of its own, where it stalls no consumer.
   TILEWEFT_DEVICE static void report_tiles(const Params& params, Shared& shared) {
     const Transfer transfer(params.protocol.transfer);
     if (ptx::block_index() == 0) transfer.announce();

@@ -6,18 +6,21 @@
 
 namespace tileweft::detail::distributed {
 
-/// Between a block's consumers and the warp that reports their tiles.
+/// The handshake between a block's consumer warps and the warp that reports their tiles.
 struct Handover {
-  Mbarrier may_write;  ///< The last tile has been reported.
-  Mbarrier written;    ///< Every consumer has stored its part of a tile.
+  Mbarrier may_write;  ///< The previous tile has been reported.
+  Mbarrier written;    ///< Every consumer warp has stored its part of the tile.
+  /// False if the world had failed at the start of the call. No tile is then stored or reported.
   bool may_send;
 };
 
-/// Starts a warp's slabs on their journey.
+/// Stores a warp's accumulator where its transfer starts, through the warp's staging buffers in shared memory
+/// (`Strip`).
 ///
-/// On Hopper, a 16-bit slab leaves during the next tile's first steps, as with a `DeferredStoreEpilogue`. The couriers
-/// need the registers that half of it would take, so that half waits in the strips. A step makes only one pass: with a
-/// whole strip in each, the tensor cores would idle for 2,000 cycles a tile.
+/// On Hopper, a 16-bit result is stored during the first K steps of the next tile, as in `DeferredStoreEpilogue`. Half
+/// of it waits in registers and half in the strips, because the communication warps need the other registers. Each step
+/// makes only one pass (see `ScatterTargets`): with a whole strip in each step, the tensor cores would idle for 2,000
+/// cycles a tile.
 template <Tier T>
 class ScatterEpilogue {
   static constexpr int strip_columns = line_bytes / 2;
@@ -26,7 +29,7 @@ class ScatterEpilogue {
   static constexpr int passes = ScatterTargets::passes;
 
  public:
-  /// The first finds the targets.
+  /// The K steps over which a tile is stored. The first step only computes the target addresses.
   static constexpr int storing_steps(int /*columns*/) { return 1 + strips * passes; }
 
   template <class KernelShared>
@@ -41,7 +44,7 @@ class ScatterEpilogue {
     if (row == tile.row) stopwatch_.lap(comm::Activity::compute, row, tile.column);
     columns_ = accumulator.finish(params_.term, params_.alpha, tile, row);
     corner_ = {tile.column, row, tile.batch};
-    // These tell the compiler that the last slab's registers are free.
+    // These assignments tell the compiler that the previous tile's registers are free.
     held_ = {};
     targets_ = {};
     const DType dtype = params_.term.matrix.dtype;
@@ -56,7 +59,8 @@ class ScatterEpilogue {
     if (row == tile.row) stopwatch_.lap(keeps ? comm::Activity::store : comm::Activity::send, row, tile.column);
   }
 
-  /// Between two writes, it must be called for each step in turn. `step` must be known when compiling.
+  /// Stores a part of the held tile. Between two calls of `write`, it must be called for each step in order. `step`
+  /// must be a compile-time constant.
   TILEWEFT_DEVICE void store_held(int step) {
     if (!is_holding_) return;
     if (step == 0) return begin(2);
@@ -111,7 +115,7 @@ class ScatterEpilogue {
     }
   }
 
-  /// All of it, at once.
+  /// Stores the whole accumulator now, rather than during the next tile.
   template <int Columns>
   TILEWEFT_DEVICE void send(const Accumulator<Columns>& accumulator, DType dtype) {
     begin(size_of(dtype));
@@ -128,7 +132,7 @@ class ScatterEpilogue {
   Stopwatch stopwatch_;
   int parity_ = 0;
 
-  // The slab that is on its way.
+  // The warp's part of the tile that is being stored.
   bool is_holding_ = false;
   Coordinates corner_{};
   int columns_ = 0;

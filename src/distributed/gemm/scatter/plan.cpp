@@ -6,8 +6,8 @@
 namespace tileweft::detail::distributed {
 namespace {
 
-/// One shot has each rank read P - 1 whole terms, and two shots under 2. That pays while it is less than what a link
-/// carries during the second shot's signal.
+/// In one shot each rank reads P - 1 whole remote terms, and in two shots less than 2. One shot is quicker while its
+/// extra bytes are fewer than a link carries during the second shot's signal.
 Strategy quicker_sum(const Matrix& product, int ranks) {
   const bool is_short = ranks <= 2 || padded_bytes(product) <= (std::size_t{1} << 20U) / (ranks - 2);
   return is_short ? Strategy::one_shot : Strategy::two_shot;
@@ -39,7 +39,7 @@ ScatterPlan::ScatterPlan(const Arguments& arguments, comm::WorldState& world, co
 
 void ScatterPlan::choose_task() {
   using enum Strategy;
-  // A store to host memory holds up the warp that makes it, so there the couriers make them, and not the epilogue.
+  // A store to host memory stalls the warp that makes it, so there communication warps make it, not the epilogue.
   const bool may_push = world_.link == Link::direct && route_ == Route::fused;
   const bool chooses = strategy_ == automatic && route_ >= Route::two_kernels;
   if (problem_.operation == Operation::gemm_reduce_scatter) {
@@ -61,7 +61,7 @@ void ScatterPlan::choose_task() {
 void ScatterPlan::choose_shape() {
   const Matrix term = task_ == Task::join ? slot() : problem_.product;
   const int warps = queue_.processors * CommKernel::warps;
-  // So that a warp fills the sectors of a turned output.
+  // A warp needs 16 rows to fill the memory sectors of a transposed output.
   int least_rows = problem_.is_transposed ? 16 : 1;
   if (route_ == Route::fused) {
     const auto padded = [&](int tile) { return round_up(term.columns, tile); };
@@ -76,7 +76,7 @@ void ScatterPlan::choose_shape() {
     least_rows = Hopper::warp_rows;
   }
   const std::int64_t row_pieces = term.batches * term.rows * ceil_div(term.columns, tile_columns_);
-  // Each parcel costs the GEMM some cycles, but on a slow link the last ones take long to land.
+  // Each chunk costs the GEMM some cycles, but on a slow link large chunks make the last ones land late.
   chunk_rows_ = world_.link == Link::direct ? Hopper::rows : Hopper::rows / 2;
   while (chunk_rows_ > least_rows && row_pieces < std::int64_t{chunk_rows_} * warps) chunk_rows_ /= 2;
 }
@@ -89,7 +89,7 @@ Matrix ScatterPlan::slot() const {
 Output ScatterPlan::term_at(std::byte* data) const {
   if (route_ == Route::local) return problem_.output;
   Output term(slot().placed_at(data));
-  // Where a slot holds one shard, the epilogue finds each row's own.
+  // If a slot holds only one shard, the epilogue finds the slot for each row.
   term.matrix.rows = problem_.product.rows;
   if (task_ != Task::join) return term;
   term.matrix.columns = problem_.output.matrix.columns;
@@ -100,7 +100,7 @@ Output ScatterPlan::term_at(std::byte* data) const {
 
 Schedule ScatterPlan::schedule(std::int64_t depth) const {
   const Matrix& product = problem_.product;
-  // A product that is only a little wider than a square of clusters is better as one panel than as two.
+  // A product that is only a little wider than a square of clusters is better as one swizzle group than as two.
   const auto across = static_cast<int>(ceil_div(slot().columns, tile_columns_));
   const SwizzleGroups swizzle_groups{
       .of_rows = false, .width = across <= 1.5 * std::sqrt(clusters_) ? across : even_swizzle_width(clusters_, -1)};
@@ -138,7 +138,7 @@ ScatterProtocol ScatterPlan::set_up(const comm::Exchange& exchange, std::byte* o
       .clusters = clusters_};
   if (!product.empty()) {
     if (route_ == Route::fused) protocol.cluster_tiles = schedule(0).order;
-    // Parcels are numbered as their tiles are finished.
+    // Chunks are numbered in the order in which their tiles are finished.
     const auto tiles_across = static_cast<int>(ceil_div(protocol.slot.columns, tile_columns_));
     protocol.chunks = {
         .batches = static_cast<int>(product.batches),
@@ -185,7 +185,7 @@ void ScatterPlan::run_fused(ScatterProtocol protocol, std::byte* workspace, cons
   constexpr int cluster_blocks = wide_tiling.cluster_blocks();
   TransferParams& transfer = protocol.transfer;
   transfer.blocks = (clusters_ + comm_clusters_) * cluster_blocks;
-  // Without dependent launches, the couriers' blocks are part of the GEMM's grid, as for `specialized`.
+  // Without programmatic dependent launch (PDL), the communication blocks join the GEMM's grid, as for `specialized`.
   transfer.runs_beside = strategy_ == Strategy::producer_consumer && comm_clusters_ > 0 && queue_.tier() == Tier::sm90;
   if (comm_clusters_ == 0) {
     const Receiving summing = task_ == Task::sum_shard ? Receiving::sums_shard : Receiving::sums;
@@ -209,7 +209,7 @@ void ScatterPlan::run_fused(ScatterProtocol protocol, std::byte* workspace, cons
   launchers.fused(params, {transfer.runs_beside ? clusters_ * cluster_blocks : transfer.blocks, cluster_blocks},
                   workspace);
   if (!transfer.runs_beside) return;
-  // The two kernels together fit this rank's SMs, so the early start can take no other rank's.
+  // The two kernels together fit this rank's SMs, so starting early by PDL cannot take another rank's SMs.
   Queue beside = queue_;
   beside.allows_dependents = true;
   beside.launch(CommKernel::name(ScatterProtocol::kernel, Tier::sm90),

@@ -10,7 +10,7 @@
 
 namespace tileweft::detail::distributed {
 
-/// What is to become of a rank's product.
+/// What must happen to a rank's local product.
 struct ScatterProblem {
   Operation operation;
   Strategy strategy;
@@ -18,32 +18,33 @@ struct ScatterProblem {
   Matrix product;
   /// Where this rank's part of the result goes, with its addends.
   Output output;
-  Matrix joined = {};          ///< For an all-scatter, the result of which that is some columns.
-  bool is_transposed = false;  ///< Whether the caller's problem is the transpose.
-  /// The type of the operands, if the GEMM loop can multiply them.
+  Matrix joined = {};          ///< For an all-scatter: the whole result, of which `output` is some columns.
+  bool is_transposed = false;  ///< Whether this is the transpose of the caller's problem.
+  /// The type of the operands, if the fused GEMM kernel can multiply them.
   std::optional<DType> operand_type = std::nullopt;
 };
 
 /// The type in which the terms of a sum travel.
 DType partial_type(DType result, bool f32_partials, Strategy strategy);
 
-/// The host's side of a `ScatterProtocol`, and of the ways to do without one. It is the same on all ranks.
+/// Plans and runs the communication of a scattering GEMM on any route, with or without a `ScatterProtocol`. All ranks
+/// make the same plan.
 class ScatterPlan {
  public:
-  /// What it needs of workspace is added to `workspace`.
+  /// Reserves what the plan needs in `workspace`.
   ScatterPlan(const Arguments& arguments, comm::WorldState& world, const Queue& queue, const ScatterProblem& problem,
               WorkspaceLayout& workspace);
 
   [[nodiscard]] Route route() const { return route_; }
-  /// Where this rank's product goes, if its term lies at `data`.
+  /// The output to which the local GEMM writes, if this rank's term lies at `data`.
   [[nodiscard]] Output term_at(std::byte* data = nullptr) const;
-  /// If the route is fused: the loop's, for operands of this `depth_of`.
+  /// The tile schedule of the fused route. `depth` is the `depth_of` the operands.
   [[nodiscard]] Schedule schedule(std::int64_t depth) const;
 
-  /// How the caller makes its product. `workspace` is the start of the layout.
+  /// The caller's two ways to launch its GEMM: alone, or fused. `workspace` is the start of the layout.
   struct GemmLaunchers {
     std::function<void(const Output& term, std::byte* workspace)> alone;
-    /// It need only set the loop and alpha, and launch the kernel.
+    /// Only has to set `params.mainloop` and `params.alpha`, and launch the kernel.
     std::function<void(ScatterParams& params, const Grid& grid, std::byte* workspace)> fused = nullptr;
   };
 
@@ -64,14 +65,14 @@ class ScatterPlan {
   Queue queue_;
   ScatterProblem problem_;
   Route route_;
-  Strategy strategy_;  ///< With the default's choice made, if it has a name.
+  Strategy strategy_;  ///< `automatic` is replaced by the strategy that it chose, if that has a name.
   Task task_ = Task::sum_all;
   bool pushes_ = false;
-  std::optional<std::size_t> term_at_;  ///< In the workspace, if the heap is too far for it.
+  std::optional<std::size_t> term_at_;  ///< The term's offset in the workspace, if the heap is in host memory.
   int tile_columns_ = wide_tiling.columns;
   int chunk_rows_ = 1;
-  int clusters_ = 0;       ///< That compute, if the route is fused.
-  int comm_clusters_ = 0;  ///< That do not.
+  int clusters_ = 0;       ///< Clusters that compute, if the route is fused.
+  int comm_clusters_ = 0;  ///< Clusters that only communicate.
 };
 
 }  // namespace tileweft::detail::distributed

@@ -1,4 +1,4 @@
-// The GEMMs whose products travel.
+// The GEMMs whose outputs go to other ranks: reduce-scatter, all-reduce and all-scatter.
 
 #include "distributed/gemm/scatter/plan.hpp"
 #include "gemm/dense/plan.hpp"
@@ -27,7 +27,7 @@ Checked as_sum(const Arguments& arguments, const comm::WorldState& world, const 
            padded_matrix(partial, problem.d().batches, problem.a.rows, problem.b.rows), problem.output}};
 }
 
-/// The problem is turned so that the product is split by rows.
+/// The problem is transposed if necessary, so that the product is split by rows.
 Checked check(Arguments& arguments, const comm::WorldState& world, const ConstTensor& a, const ConstTensor& b,
               const Tensor& d, const GemmReduceScatterOptions& options) {
   const dense::GemmProblem problem = check_and_transpose(arguments, a, b, d, local_options(options), options.scatter);

@@ -7,9 +7,9 @@
 
 namespace tileweft::detail::distributed {
 
-/// Where a lane's vectors of one slab go: to this rank's term, or to other ranks' heaps. A warp stores a strip in
-/// *passes* of four lines. The stores are ordinary ones, because a slab's rows may have several owners, and a link
-/// takes them from any GPU.
+/// The addresses at which a lane stores its vectors of one accumulator, in this rank's term or in other ranks' heaps. A
+/// warp stores a strip in *passes* of four rows. These are ordinary stores and not TMA, because an accumulator's rows
+/// may have several owners, and because ordinary stores work over any link.
 class ScatterTargets {
   using Destination = ScatterParams::Destination;
   static constexpr int vectors = Strip::vectors_per_line;
@@ -18,12 +18,13 @@ class ScatterTargets {
  public:
   static constexpr int passes = Hopper::warp_rows / lines_at_once;
 
-  /// Opaque, or the compiler would keep a dozen swizzled addresses in registers through the whole loop.
+  /// The lane's index, opaque to the compiler, which would otherwise keep a dozen swizzled addresses in registers
+  /// throughout the mainloop.
   TILEWEFT_DEVICE static int lane() { return ptx::opaque(ptx::lane_index()) & (warp_size - 1); }
 
   ScatterTargets() = default;
 
-  /// For the first `columns` of the slab at `corner`.
+  /// For the first `columns` columns of the accumulator whose top left element is at `corner`.
   TILEWEFT_DEVICE ScatterTargets(const ScatterParams& params, Coordinates corner, int columns, int element_bytes) {
     const ScatterProtocol& protocol = params.protocol;
     const Matrix& term = params.term.matrix;
@@ -44,7 +45,7 @@ class ScatterTargets {
     }
   }
 
-  /// Makes `Count` passes, from `first` on, over a strip that starts at that column of the slab.
+  /// Makes `Count` passes, from pass `first` on, over the strip that starts at `column` of the accumulator.
   template <int Count>
   TILEWEFT_DEVICE void store(const ScatterParams& params, Strip& strip, int first, int column,
                              int element_bytes) const {
@@ -74,13 +75,13 @@ class ScatterTargets {
   }
 
  private:
-  /// From this rank's heap.
+  /// The offset in bytes from this rank's heap to the heap of `rank`.
   TILEWEFT_DEVICE static std::int64_t distance_to(const TransferParams& transfer, int rank) {
     return transfer.heap_of(rank) - transfer.call.world.own.heap;
   }
 
-  int columns_ = 0;                          ///< From this lane's first on.
-  std::array<std::byte*, passes> places_{};  ///< In the first strip. They are null below the last row.
+  int columns_ = 0;                          ///< Valid columns, counted from this lane's first.
+  std::array<std::byte*, passes> places_{};  ///< By pass, for the first strip. Null past the last row.
 };
 
 }  // namespace tileweft::detail::distributed

@@ -8,7 +8,7 @@ namespace {
 
 constexpr Operation operation = Operation::w4a16_gemm_all_reduce;
 
-/// A call, checked and planned. The 4-bit kernel writes this rank's term, and couriers do the rest.
+/// A call, checked and planned. It is never fused: the 4-bit GEMM writes this rank's term, and the sum follows.
 class W4AllReduceCall {
  public:
   W4AllReduceCall(const World& world, const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
@@ -25,7 +25,7 @@ class W4AllReduceCall {
                              workspace_);
         }()) {}
 
-  /// The plan for the whole GPU needs the most, even where a rank has only a part of it.
+  /// The plan for the whole GPU needs the most workspace, even if this rank has only a part of the GPU.
   [[nodiscard]] std::size_t most_workspace_bytes() const {
     WorkspaceLayout layout = workspace_;
     plan({.device = queue_.device, .processors = processor_count(queue_.device)}, layout);
@@ -48,7 +48,7 @@ class W4AllReduceCall {
     return problem;
   }
 
-  /// Nothing unless a GPU has work to do.
+  /// Returns nothing on the CPU, or if the output is empty.
   std::optional<w4a16::W4Plan> plan(const Queue& queue,
                                     WorkspaceLayout& layout) const {  // NOLINT(modernize-use-nodiscard)
     if (!queue.device.is_cuda() || problem_.y().empty()) return std::nullopt;
