@@ -82,7 +82,7 @@ struct WarpProduct : Probe<32> {
     }
     ptx::sync_warp();
     const Fragment left = ptx::load_matrices(shared[0][lane]);
-    const Fragment right = ptx::load_turned_matrices(shared[1][lane]);
+    const Fragment right = ptx::load_transposed_matrices(shared[1][lane]);
     std::array<float, 4> sums{1000, 1000, 1000, 1000};
     ptx::mma<Type>(sums.data(), left, right[2], right[3]);
     TILEWEFT_UNROLL

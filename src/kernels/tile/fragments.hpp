@@ -21,7 +21,7 @@ TILEWEFT_DEVICE Fragment load_fragment(const SwizzledLines<Count>& tile, unsigne
     return ptx::load_matrices((&tile.lines[own + 8 * row_half + lane % 8])[row][2 * slice ^ k_half ^ lane % 8]);
   } else {
     const auto* const lines = &tile.lines[own / 64 * 64 + 8 * k_half + lane % 8];
-    return ptx::load_turned_matrices(
+    return ptx::load_transposed_matrices(
         lines[row / 64 * 64 + 16 * slice][row % 64 / 8 ^ own % 64 / 8 ^ row_half ^ lane % 8]);
   }
 }

@@ -32,7 +32,7 @@ TILEWEFT_DEVICE std::array<std::uint32_t, 4> load_matrices(const Vector& row) {
 }
 
 /// The same, but each matrix is transposed.
-TILEWEFT_DEVICE std::array<std::uint32_t, 4> load_turned_matrices(const Vector& row) {
+TILEWEFT_DEVICE std::array<std::uint32_t, 4> load_transposed_matrices(const Vector& row) {
   std::array<std::uint32_t, 4> pairs{};
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])

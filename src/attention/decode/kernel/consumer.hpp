@@ -124,7 +124,8 @@ class DecodeConsumer {
       const Fragment rounded = as_fragment<Type>(&probabilities[key / 2]);
       TILEWEFT_UNROLL
       for (int slice = 0; slice < slices; ++slice) {
-        const Fragment values = ptx::load_turned_matrices(kv_block.values.vector(key, slice, {lane % 16, lane / 16}));
+        const Fragment values =
+            ptx::load_transposed_matrices(kv_block.values.vector(key, slice, {lane % 16, lane / 16}));
         mma_wide<Type>(&output_[8 * slice], rounded, values);
       }
     }

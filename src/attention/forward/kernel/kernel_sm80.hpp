@@ -192,7 +192,8 @@ class PortableAttentionKernel {
         rounded[accumulator] = as_fragment<Type>(&probabilities[accumulator][key / 2]);
       TILEWEFT_UNROLL
       for (int slice = 0; slice < Form.vo / 16; ++slice) {
-        const Fragment values = ptx::load_turned_matrices(shared_.values.vector(key, slice, {lane % 16, lane / 16}));
+        const Fragment values =
+            ptx::load_transposed_matrices(shared_.values.vector(key, slice, {lane % 16, lane / 16}));
         TILEWEFT_UNROLL
         for (int accumulator = 0; accumulator < accumulators; ++accumulator)
           mma_wide<Type>(&output_[accumulator].values[8 * slice], rounded[accumulator], values);

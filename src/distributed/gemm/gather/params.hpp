@@ -31,7 +31,7 @@ namespace tileweft::detail::distributed {
 /// world's size. So no two ranks use the same peer at once. Chunks are numbered in the order in which the mainloop
 /// needs them: shard by shard if the rows are split, and row block by row block if K is split.
 struct GatherProtocol {
-  static constexpr std::string_view kernel = "gather_couriers";
+  static constexpr std::string_view kernel = "gather_communication";
 
   struct Chunk {
     int batch;

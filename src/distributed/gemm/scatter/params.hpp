@@ -32,7 +32,7 @@ namespace tileweft::detail::distributed {
 /// does not store a tile where it will be read: when the term starts in workspace because the heaps are in host memory,
 /// or when a strategy leaves the pushing to communication warps.
 struct ScatterProtocol {
-  static constexpr std::string_view kernel = "scatter_couriers";
+  static constexpr std::string_view kernel = "scatter_communication";
 
   /// What the receive phase does with the terms.
   enum class Task : std::uint8_t {

@@ -29,7 +29,7 @@ inline Pairs load_matrices(const Vector& row, Site site = Site::current()) {
   return {*words[0], *words[1], *words[2], *words[3]};
 }
 
-inline Pairs load_turned_matrices(const Vector& row, Site site = Site::current()) {
+inline Pairs load_transposed_matrices(const Vector& row, Site site = Site::current()) {
   static_cast<void>(shared_address(&row));
   std::pair<Vector, Pairs> operand{row, {}};
   emulator::warp_wide(site, operand, [](const auto& lanes) {
