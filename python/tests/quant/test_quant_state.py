@@ -11,7 +11,8 @@ import safetensors.torch
 import torch
 
 import tileweft
-from tileweft import QuantizedWeight, QuantLinear, _graph_use
+from tileweft import QuantizedWeight, QuantLinear
+from tileweft._quant import graph_use
 
 STORED = torch.load(
     io.BytesIO(gzip.decompress((Path(__file__).parents[1] / "fixtures/format-1/weights.pt.gz").read_bytes()))
@@ -178,9 +179,9 @@ def test_a_capture_is_noted_on_the_memory_that_it_reads(monkeypatch):
     layer, x = layer_and_input("cpu")
     packed, bias = layer._packed, layer.bias
     for is_capturing in (False, True):
-        assert _graph_use.graph_that_uses(layer, packed) is None
+        assert graph_use.graph_that_uses(layer, packed) is None
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda answer=is_capturing: answer)
-        _graph_use.note_use(layer, packed.as_subclass(SeemsOnGpu))
+        graph_use.note_use(layer, packed.as_subclass(SeemsOnGpu))
     monkeypatch.undo()
     operands = (packed, layer._description, layer._shape, None, bias, 1.0, 0.0, x.dtype)
     assert_follows_or_refuses(layer, x, lambda: torch.ops.tileweft.w4a16(x, *operands), "a CUDA graph")
