@@ -30,7 +30,7 @@ run:
 test: environment
 	@cmake --build $(BUILD) --parallel $(JOBS)
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error --progress
-	PYTHONPATH=$(BUILD)/python $(VENV)/bin/pytest
+	PYTHONPATH=$(BUILD)/python $(VENV)/bin/pytest --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 
 lint: environment
 	@scripts/install-packages.sh lint

@@ -17,7 +17,15 @@ if [[ -z $nvcc ]]; then
   echo "Without CUDA, clang-tidy skips the kernels and the CUDA driver."
   skipped+='|^src/runtime/driver/cuda'
 fi
-tidy -p "$build" < <(scripts/sources.sh | grep '\.cpp$' | grep -vE "$skipped")
+# The build's own translation units hold most files, and share the time that goes into headers. The rest go one by one.
+units=$(find "$build" -name 'unity_*.cxx' -not -path '*/tileweft_race_tests.dir/*' | sort | while read -r unit; do
+  if grep -qF "$(realpath "$unit")" "$build/compile_commands.json"; then echo "$unit"; fi
+done)
+included=$(xargs -r sed -n "s|^#include \"$(pwd -P)/\(.*\)\"$|\1|p" <<<"$units" | sort -u)
+tidy -p "$build" --config-file=.clang-tidy --checks=-bugprone-suspicious-include < <(
+  echo "$units"
+  scripts/sources.sh | grep '\.cpp$' | grep -vE "$skipped" | comm -23 - <(echo "$included")
+)
 
 # clang takes neither nvcc's flags nor those that instrument emulated kernels, so these files are given their own.
 flags=(-std=c++20 -Wall -Wextra -I. -Iinclude -Isrc)

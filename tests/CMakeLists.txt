@@ -104,4 +104,5 @@ add_test(NAME Package.BuildsAnOutsideProject
 if(TILEWEFT_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   add_test(NAME Package.InstallsAsAWheel COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/scripts/wheel_test.sh" "${Python_EXECUTABLE}")
+  set_tests_properties(Package.InstallsAsAWheel PROPERTIES COST 100)  # The longest test starts first.
 endif()
