@@ -18,12 +18,13 @@ configure = cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE $(1) $(CMAKE_ARGS
 
 # A new build for `run` has kernels only for the GPUs that are present. Tests have those of every GPU.
 gpus = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p' | sort -u | paste -sd ';')
-this_machine = $(if $(gpus),'-DCMAKE_CUDA_ARCHITECTURES=$(or $(CUDAARCHS),$(gpus))',-DTILEWEFT_CPU_ONLY=ON)
+this_machine = $(if $(gpus),'-DCMAKE_CUDA_ARCHITECTURES=$(gpus)',-DTILEWEFT_CPU_ONLY=ON)
+is_chosen = $(wildcard $(BUILD)/CMakeCache.txt)$(CUDAARCHS)$(findstring ARCHITECTURES,$(CMAKE_ARGS))
 every_machine = -UCMAKE_CUDA_ARCHITECTURES -UTILEWEFT_CPU_ONLY
 
 run:
 	@scripts/install-packages.sh build
-	@$(call configure,$(if $(wildcard $(BUILD)/CMakeCache.txt),,$(this_machine)))
+	@$(call configure,$(if $(is_chosen),,$(this_machine)))
 	@cmake --build $(BUILD) --parallel $(JOBS) --target tileweft_command
 	$(BUILD)/tileweft dist-gemm $(ARGS)
 

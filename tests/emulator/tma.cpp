@@ -6,7 +6,6 @@
 #include "runtime/driver/driver.hpp"
 #include "runtime/numbers.hpp"
 #include "tests/emulator/global_memory.hpp"
-#include "tileweft/detail/ptx/tma.hpp"
 
 namespace tileweft::detail::ptx {
 namespace {

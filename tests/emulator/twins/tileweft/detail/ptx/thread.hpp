@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "tileweft/detail/ptx/kernel.hpp"
-#include "tileweft/detail/ptx/thread.hpp"
 
 namespace tileweft::detail::ptx {
 
