@@ -43,9 +43,9 @@ bool is_harmless(std::string_view key) {
       "clip", "damp", "damp_auto_increment", "damp_percent", "dataset", "disable_opt_rtn", "duo_scaling",
       "enable_alg_ext", "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input", "failsafe",
       "fallback", "foem", "gptaq", "gradient_accumulate_steps", "hessian", "hyb_act", "iters", "lr", "minmax_lr",
-      "model_seqlen", "mse", "n_samples", "nsamples", "num_samples", "observer", "observer_kwargs", "pad_token_id",
-      "percdamp", "seed", "seq_len", "seqlen", "tokenizer", "train_bs", "true_sequential", "use_mse_search",
-      "use_quant_input", "v2", "v2_alpha", "v2_memory_device",
+      "model_free", "model_seqlen", "mse", "n_samples", "nsamples", "num_samples", "observer", "observer_kwargs",
+      "pad_token_id", "percdamp", "seed", "seq_len", "seqlen", "tokenizer", "train_bs", "true_sequential",
+      "use_mse_search", "use_quant_input", "v2", "v2_alpha", "v2_memory_device",
       // Which layers were quantised, and to what types. The tensors show both.
       "block_name_to_quantize", "fixed_by_user", "ignored_layers", "in_blocks", "inside_layer_modules", "lm_head",
       "llm_int8_skip_modules", "module_name_preceding_first_block", "modules_in_block_to_quantize",
@@ -98,6 +98,7 @@ bool spins_only_weights(const Json& config) {
 /// Whether a setting that often asks for more than the weights does not do so here.
 bool is_idle(std::string_view key, const Json& value) {
   if (key == "act_bits") return value.is_number() && value >= 16;
+  if (key == "pack_method") return value == "reorder";  // Quark's name for the order of AWQ's codes.
   if (key == "sparsity_config") return member(value, "format") == "dense";
   if (key == "transform_config") return transforms_only_weights(value);
   return key == "spinquant_config" && spins_only_weights(value);

@@ -35,21 +35,21 @@ int symmetric_version(const Counts& counts) {
 /// An asymmetric weight may have all its zeros at 7 or 9 too: by chance if they are few, or if it was clipped.
 Verdict judge_symmetric(int version, std::int64_t zeros, const ExcessSample& sample) {
   constexpr std::int64_t beyond_chance = 16;
-  if (!sample.is_centred()) return {zeros >= codes_per_word ? version : 0, zeros >= beyond_chance};
+  if (!sample.is_centred()) return {zeros >= codes_per_word ? version : 0};
   const double towards_other = version == 1 ? 1 - sample.mean() : sample.mean();
   const bool fits_other = towards_other > std::max(0.65, 0.5 + sample.error()) && towards_other < 1.5;
   if (fits_other && towards_other > 0.5 + 3 * sample.error()) return {};
-  if (zeros >= beyond_chance) return {version, !fits_other};
+  if (zeros >= beyond_chance) return {version, std::abs(towards_other) + 2 * sample.error() < 0.5};
   const double from_mean = version == 1 ? sample.odds_from_mean() : -sample.odds_from_mean();
   return {from_mean + static_cast<double>(zeros) * std::numbers::ln2 >= clear_odds ? version : 0};
 }
 
 Verdict judge_asymmetric(const ExcessSample& sample) {
-  if (!sample.is_centred() || std::abs(sample.mean() - 0.5) > 1 || std::abs(sample.odds_from_mean()) < clear_odds)
-    return {};
+  if (!sample.is_centred() || sample.follows_zeros() == ExcessSample::Answer::no) return {};
+  if (std::abs(sample.mean() - 0.5) > 1 || std::abs(sample.odds_from_mean()) < clear_odds) return {};
   const int version = sample.mean() > 0.5 ? 1 : 2;
   const double from_scales = version == 1 ? sample.odds_from_scales() : -sample.odds_from_scales();
-  if (from_scales >= clear_odds) return {version, true};
+  if (from_scales >= clear_odds) return {version, sample.follows_zeros() == ExcessSample::Answer::yes};
   const bool fits = std::abs(sample.mean() - (2 - version)) <= 0.25 + 2 * sample.error();
   return {fits && from_scales > -clear_odds ? version : 0};
 }
@@ -98,7 +98,7 @@ GptqZeros choose_gptq_zeros(std::string_view operation, const WeightLayout& layo
   }
   if (verdict.version == 3 - label && !verdict.is_certain && context.is_labelled && is_automatic) {
     fail(ErrorKind::invalid_argument,
-         "{}: the tensors are given as GPTQ version {}, but look like version {}, and are too few to be sure; {}",
+         "{}: the tensors are given as GPTQ version {}, but look like version {}, and the codes do not settle it; {}",
          operation, label, verdict.version, remedy);
   }
   if ((verdict.version == 0 ? label : verdict.version) == 2) return GptqZeros::as_stored;

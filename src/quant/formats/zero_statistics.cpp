@@ -15,6 +15,10 @@ using Group = ExcessSample::Group;
 constexpr std::int64_t sampled_codes = 1 << 18;
 /// Of the codes of normally distributed weights. Few codes may seem to vary less by chance.
 constexpr double usual_variance = 9;
+/// Between that and the 21 of random codes, which uniformly distributed weights have too.
+constexpr double flat_variance = 16;
+/// Of a group's mean code against its zero. It is 0 for random codes, and 0.45 or more for rounded weights.
+constexpr double least_slope = 0.2;
 /// How far trained weights stray from each ideal, however many are sampled.
 constexpr double mean_bias = 0.1;
 constexpr double trend_bias = 0.15;
@@ -35,9 +39,8 @@ std::uint32_t zero_in(std::uint32_t word, const WeightLayout& layout, std::int64
 /// The sums of a row's groups. One that says nothing has no codes: it is dead, or its zero is at an end of the range.
 std::vector<Group> groups_of(const WeightLayout& layout, std::int64_t row) {
   std::vector<Group> groups(layout.groups());
-  std::vector<int> zeros(groups.size());
   for (std::int64_t group = 0; group < layout.groups(); ++group) {
-    zeros[group] = static_cast<int>(zero_in(zero_word(layout, row, group), layout, row));
+    groups[group].zero = static_cast<int>(zero_in(zero_word(layout, row, group), layout, row));
     groups[group].scale =
         std::abs(load_element(layout.scales.at(row / layout.n, row % layout.n, group), layout.scales.dtype));
   }
@@ -45,14 +48,15 @@ std::vector<Group> groups_of(const WeightLayout& layout, std::int64_t row) {
     const std::uint32_t word = load_word(layout.codes.at(row / layout.n, row % layout.n, first / codes_per_word));
     for (std::int64_t input = first; input < std::min(first + codes_per_word, layout.k); ++input) {
       const std::int64_t group = layout.g_idx.empty() ? input / layout.group_length : layout.g_idx[input];
-      const int excess = static_cast<int>(code_at(&word, input - first)) - zeros[group];
+      const int excess = static_cast<int>(code_at(&word, input - first)) - groups[group].zero;
       groups[group].codes += 1;
       groups[group].sum += excess;
       groups[group].squares += excess * excess;
     }
   }
-  for (std::size_t group = 0; group < groups.size(); ++group) {
-    if (zeros[group] == 0 || zeros[group] == 15 || !std::isnormal(groups[group].scale)) groups[group] = {};
+  for (Group& group : groups) {
+    const bool is_dead = !std::isnormal(group.scale) || group.squares * group.codes == square(group.sum);
+    if (is_dead || group.zero == 0 || group.zero == 15) group = {.is_one_sided = !is_dead};
   }
   return groups;
 }
@@ -81,16 +85,19 @@ void ExcessSample::add(const WeightLayout& layout) {
   std::vector<Group> compared;
   for (std::int64_t index = 0; index < rows; ++index) {
     for (const Group& group : groups_of(layout, index * all_rows / rows)) {
-      (group.codes > 0 ? groups_ : skipped_groups_) += 1;
+      one_sided_groups_ += group.is_one_sided ? 1 : 0;
       if (group.codes == 0) continue;
+      groups_ += 1;
+      zeros_ += group.codes * group.zero;
+      zero_squares_ += group.codes * square(group.zero);
+      zero_products_ += group.sum * group.zero;
       codes_ += group.codes;
       sum_ += group.sum;
       squares_ += group.squares;
       group_squares_ += square(group.sum) / group.codes;
       compared.push_back(group);
     }
-    // Rows may each have a mean of their own, so groups are compared within a row if it has several.
-    if (layout.groups() == 1 && index + 1 < rows) continue;
+    // Rows may each have a mean of their own, so groups are compared only within a row.
     add_trend(compared);
     compared.clear();
   }
@@ -118,10 +125,22 @@ void ExcessSample::add_trend(const std::vector<Group>& groups) {
 }
 
 bool ExcessSample::is_centred() const {
-  if (groups_ <= skipped_groups_) return false;
+  if (groups_ <= one_sided_groups_) return false;
   const double variance = squares_ / codes_ - square(mean());
   const double between_groups = group_squares_ / codes_ - square(mean());
   return variance > 0.25 && between_groups - variance * groups_ / codes_ < 4;
+}
+
+ExcessSample::Answer ExcessSample::follows_zeros() const {
+  const double within_groups = (squares_ - group_squares_) / (codes_ - groups_);
+  const bool is_flat = within_groups > flat_variance;
+  const double spread = zero_squares_ - square(zeros_) / codes_;
+  if (spread < 1) return is_flat ? Answer::perhaps : Answer::yes;
+  const double slope = 1 + (zero_products_ - zeros_ * mean()) / spread;
+  const double margin = 3 * std::sqrt(within_groups / spread);
+  if (!is_flat) return slope + margin > least_slope ? Answer::yes : Answer::no;
+  if (slope > std::max(margin, least_slope)) return Answer::yes;
+  return slope + margin > 3 * least_slope ? Answer::perhaps : Answer::no;
 }
 
 double ExcessSample::error() const {

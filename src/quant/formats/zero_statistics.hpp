@@ -18,12 +18,16 @@ std::array<std::int64_t, 16> count_stored_zeros(const WeightLayout& layout);
 /// which stores each zero less one, and near 0 in version 2.
 class ExcessSample {
  public:
+  enum class Answer : std::uint8_t { no, perhaps, yes };
+
   /// Adds evenly spaced rows of a weight, the same ones on every call.
   void add(const WeightLayout& layout);
 
   /// Whether the codes spread around the zeros of their own groups, unlike those of constant, one-sided or random
   /// weights. If not, the other methods mean nothing.
   [[nodiscard]] bool is_centred() const;
+  /// Whether a group's codes move with its zero. Random codes beside zeros of 6 to 9 would pass for centred.
+  [[nodiscard]] Answer follows_zeros() const;
   [[nodiscard]] double mean() const { return sum_ / codes_; }
   /// The standard error of `mean`.
   [[nodiscard]] double error() const;
@@ -38,17 +42,23 @@ class ExcessSample {
     double sum = 0;
     double squares = 0;
     double scale = 0;
+    int zero = 0;
+    bool is_one_sided = false;
   };
 
  private:
   void add_trend(const std::vector<Group>& groups);
 
   double groups_ = 0;
-  double skipped_groups_ = 0;
+  double one_sided_groups_ = 0;
   double codes_ = 0;
   double sum_ = 0;
   double squares_ = 0;
   double group_squares_ = 0;  ///< As `squares_`, with each excess replaced by its group's mean.
+  /// For a regression of the excess on the zero.
+  double zeros_ = 0;
+  double zero_squares_ = 0;
+  double zero_products_ = 0;
   /// For a regression of the excess on the inverse of the scale.
   double inverse_squares_ = 0;
   double inverse_products_ = 0;

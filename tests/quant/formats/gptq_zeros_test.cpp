@@ -54,11 +54,15 @@ TEST(GptqZeros, RandomCodesKeepTheirLabel) {
   Dice dice(4);
   PlainWeight plain(large, dice);
   for (const QuantFormat version : versions) {
-    // Under the other label, their mean would be 0.
-    for (float& zero : plain.zeros)
-      zero = static_cast<float>(dice.between(1, 12) + (version == QuantFormat::gptq ? 2 : 0));
-    EXPECT_EQ(read(labelled(plain, version, version)), plain.values());
+    for (const auto& [least, most] : {std::pair{1, 12}, {5, 8}, {6, 7}}) {
+      // Under the other label, their mean would be 0.
+      for (float& zero : plain.zeros)
+        zero = static_cast<float>(dice.between(least, most) + (version == QuantFormat::gptq ? 2 : 0));
+      EXPECT_EQ(read(labelled(plain, version, version)), plain.values()) << least;
+    }
   }
+  std::ranges::fill(plain.zeros, 7);
+  EXPECT_TRUE(refuses([&] { read(labelled(plain, QuantFormat::gptq_v2, QuantFormat::gptq_v2)); }, "set gptq_zeros"));
 }
 
 TEST(GptqZeros, AWeightThatResemblesVersionOneIsWrittenSoThatItDoesNot) {
