@@ -169,6 +169,17 @@ def test_damaged_files_are_named(folder, tensors):
         load(folder)
 
 
+def test_links_are_followed_as_in_transformers(folder, tensors):
+    write(folder / "model.safetensors", tensors)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    (folder / "generation_config.json").symlink_to("gone")
+    for name in ("inner", "other"):
+        (folder / name).mkdir()
+    write(folder / "other" / "model.safetensors", {name: x + 1 for name, x in tensors.items()})
+    (folder / "other" / "link").symlink_to(folder / "inner")
+    assert_same_state(load(folder / "other" / "link" / "..", device="cpu"), load(folder, device="cpu"))
+
+
 def test_a_folder_may_have_a_latin_1_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = os.fsdecode(b"caf\xe9")
@@ -234,10 +245,13 @@ def test_an_adapter_is_applied_as_peft_applies_it(place, settings, folder, tenso
     assert_accurate(split[0], exact, rounded)
 
 
-def test_an_adapter_that_peft_saved_is_understood(folder, tensors):
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("head", [False, True])
+def test_an_adapter_that_peft_saved_is_understood(head, folder, tensors):
     peft = pytest.importorskip("peft")
     write(folder / "model.safetensors", tensors)
     targets = {"target_modules": ["q_proj", "o_proj"], "layers_to_transform": [1], "rank_pattern": {"o_proj": 2}}
+    targets = {"target_modules": ["lm_head"]} if head else targets
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **targets)
     torch.manual_seed(0)
     adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), config)
@@ -266,7 +280,7 @@ def test_other_adapters_are_refused_by_their_setting(settings, folder):
 def test_no_part_of_an_adapter_is_dropped(folder, tensors):
     write(folder / "model.safetensors", tensors)
     matrices = write_adapter(folder, folder)
-    write(folder / "adapter_model.safetensors", matrices | {HEAD: tensors[HEAD]})
+    write(folder / "adapter_model.safetensors", matrices | {HEAD: tensors[HEAD] + 1})
     with pytest.raises(ValueError, match=r"adapter .* its tensor lm_head\.weight"):
         load(folder)
     write(folder / "adapter_model.safetensors", {})

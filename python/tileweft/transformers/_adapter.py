@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -67,8 +67,10 @@ class Adapter:
             "peft's merge_and_unload, save that to a new folder, and load the folder"
         )
 
-    def updates(self, shapes: dict[str, tuple[int, int]]) -> dict[str, Update]:
-        """For those of these linear layers that it changes."""
+    def updates(
+        self, shapes: dict[str, tuple[int, int]], is_stored: Callable[[str, Tensor], bool]
+    ) -> dict[str, Update]:
+        """For those of these linear layers that it changes. `is_stored` tells whether the base model has a tensor."""
         path = self._source.file(ADAPTER_SAFE_WEIGHTS_NAME) or self._source.file(ADAPTER_WEIGHTS_NAME)
         if path is None:
             raise FileNotFoundError(
@@ -81,6 +83,8 @@ class Adapter:
             raise ValueError(
                 f"load: the {ADAPTER_CONFIG_NAME} of {self._source.name} has a bad setting: {error}"
             ) from None
+        # peft saves a copy of the embedding and the head if the adapter targets either.
+        tensors = {name: x for name, x in tensors.items() if not is_stored(name.replace(".base_layer", ""), x)}
         if tensors:
             self.refuse(f"its tensor {min(tensors)} is not a LoRA matrix of a linear layer that it targets")
         if not updates:

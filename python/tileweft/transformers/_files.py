@@ -108,6 +108,10 @@ def _choose(source: Source, variant: str | None, file_name: str | None, settings
         names = source.file_names()
         if any(settings) and not (variant or file_name) and (own_name := _quantizers_file(names, settings)):
             return _resolve(source, None, own_name)
+        if any("-of-" in name for name in names) and not any(name.endswith(".index.json") for name in names):
+            raise OSError(
+                f"load: {source.name} has shards, but no {SAFE_WEIGHTS_INDEX_NAME} that lists them"
+            ) from error
         others = [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".gguf"))]
         hint = f" It has {', '.join(others[:8])}; choose with variant=, or transformers_weights in config.json."
         raise OSError(f"load: {str(error).removeprefix('load: ')}{hint if others else ''}") from error

@@ -37,12 +37,20 @@ class Reader:
 
     def _updates_of(self, adapter: Adapter, model: torch.nn.Module) -> dict[str, Update]:
         layers = {name: x for name, x in model.named_modules() if isinstance(x, torch.nn.Linear)}
-        updates = adapter.updates({name: (x.out_features, x.in_features) for name, x in layers.items()})
+        updates = adapter.updates(
+            {name: (x.out_features, x.in_features) for name, x in layers.items()}, self._is_stored
+        )
         for name in updates:
             if self.is_packed(name):
                 adapter.refuse(f"it changes {name}, which is stored in 4 bits")
         self.is_tied = self.is_tied and "lm_head" not in updates
         return updates
+
+    def _is_stored(self, name: str, tensor: Tensor) -> bool:
+        stored = self._names.get(name)
+        if stored is None or stored in self._layers:
+            return False
+        return torch.equal(self._weights.tensor(stored).to(tensor.dtype), tensor)
 
     def is_packed(self, layer: str) -> bool:
         return self._names[f"{layer}.weight"] in self._layers

@@ -33,6 +33,8 @@ class Source:
         self.is_local = not is_on_hub or name.startswith((".", "~", "/")) or path.exists()
         if self.is_local and not path.is_dir():
             raise FileNotFoundError(f"load: {name} is not a folder")
+        if ".." in path.parts:  # After a link, it leads elsewhere than its text suggests.
+            path = path.resolve()
         self.name = str(path) if self.is_local else name
         self.revision, self.token = revision, token
 
@@ -50,7 +52,8 @@ class Source:
     def folder(self) -> Path:
         """For the Hub, it holds only what has been downloaded."""
         if (path := self.file(CONFIG_NAME)) is None:
-            where = "" if self.is_local else ", or the Hub cannot be reached"
+            inner = min(Path(self.name).glob(f"*/{CONFIG_NAME}"), default=None) if self.is_local else None
+            where = f", but {inner.parent} has" if inner else "" if self.is_local else ", or the Hub cannot be reached"
             raise FileNotFoundError(f"load: {self.name} has no {CONFIG_NAME}{where}")
         return path.parent
 
@@ -111,7 +114,7 @@ class Source:
 
     def generation_config(self) -> GenerationConfig:
         """Older models have these settings in their config.json."""
-        is_older = self.file(GENERATION_CONFIG_NAME) is None
+        is_older = (path := self.file(GENERATION_CONFIG_NAME)) is None or not path.exists()
         return GenerationConfig.from_pretrained(
             self.folder(), CONFIG_NAME if is_older else None, _from_model_config=is_older
         )
