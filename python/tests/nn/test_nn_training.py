@@ -7,6 +7,7 @@ import pytest
 import torch
 from mlp_checks import drawn
 from ranks import assert_right, launch, on_threads
+from torch.nn.utils import get_total_norm
 from training_program import loss_of, sharded_mlp, whole_mlp
 
 import tileweft
@@ -18,7 +19,7 @@ from tileweft.nn import RowParallelLinear
 def test_clipping_finds_the_whole_models_norm(ranks, options):
     def clipped(model):
         loss_of(model).backward()
-        total = torch.nn.utils.get_total_norm([x.grad for x in model.parameters()], **options)
+        total = get_total_norm([x.grad.detach() for x in model.parameters()], **options)
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01, **options) == total
         return total, model[0].weight.grad, model[2].bias.grad
 
@@ -41,6 +42,15 @@ def test_an_overflow_in_one_shard_skips_the_step_on_every_rank():
         scaler.update()
         assert scaler.get_scale() == 2
         assert all(torch.equal(x, before[name]) for name, x in model.named_parameters())
+
+    on_threads(2, body)
+
+
+def test_an_optimiser_that_would_part_the_ranks_is_refused():
+    def body(world):
+        with pytest.raises(NotImplementedError, match="cannot train a parallel layer"):
+            torch.optim.LBFGS(sharded_mlp(world).parameters())
+        torch.optim.LBFGS(whole_mlp().parameters())
 
     on_threads(2, body)
 

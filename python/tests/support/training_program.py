@@ -8,9 +8,15 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from mlp_checks import drawn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import prune
 
 import tileweft
 from tileweft.nn import ColumnParallelLinear, RowParallelLinear
@@ -84,6 +90,15 @@ def main(folder):
         check_resuming(folder / "background", plain, in_background)
         check_resuming(folder / "ddp", replicated, dcp.save)
         check_resuming(folder / "fsdp", lambda zeroed: fully_shard(plain(zeroed), mesh=mesh["data"]), dcp.save)
+
+        with pytest.raises(NotImplementedError, match="full_state_dict=True cannot gather"):
+            get_model_state_dict(plain(False), options=StateDictOptions(full_state_dict=True))
+        saved, loaded = plain(False), plain(True)
+        for model in (saved, loaded):
+            prune.identity(model[0], "weight")
+        dcp.save({name: x.data for name, x in saved.state_dict().items()}, checkpoint_id=folder / "pruned")
+        dcp.load({name: x.data for name, x in loaded.state_dict().items()}, checkpoint_id=folder / "pruned")
+        assert loss_of(loaded) == loss_of(saved)
 
         packed = RowParallelLinear.from_shard(tileweft.quantize(drawn(world.rank, 8, 128).half()), world=world)
         with pytest.raises(dcp.CheckpointException, match="a shard of 4 bits"):

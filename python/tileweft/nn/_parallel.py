@@ -117,10 +117,12 @@ class _ParallelLinear(torch.nn.Module):
         return self
 
     def _shards(self) -> Iterator[tuple[str, Tensor, Placement]]:
-        """The parameters of which each rank has a different part, by name."""
-        for name in ("weight", "bias") if self._along == "columns" else ("weight",):
-            if (parameter := self._parameters.get(name)) is not None:
-                yield name, parameter, Placement(self._dim, self._own.start, self._split.features)
+        """The tensors of which each rank has a different part, by name, also under pruning or a parametrisation."""
+        tensors: dict[str, Tensor] = {**dict(self.named_parameters()), **dict(self.named_buffers())}
+        for kind in ("weight", "bias") if self._along == "columns" else ("weight",):
+            for name in (kind, f"{kind}_orig", f"{kind}_mask", f"parametrizations.{kind}.original"):
+                if name in tensors:
+                    yield name, tensors[name], Placement(self._dim, self._own.start, self._split.features)
 
     def _mark(self, *_hook_arguments: object) -> None:
         """By these marks Megatron's optimisers tell a shard from a copy. PyTorch drops them with a parameter."""

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Placement:
 # What PyTorch and its users do to a state on its way to a file, without changing which elements it has.
 _COPIES = frozenset(
     ("bfloat16", "clone", "contiguous", "cpu", "cuda", "detach", "double", "float", "half", "pin_memory", "to",
-     "empty_like", "new_empty", "zeros_like")
+     "type", "empty_like", "new_empty", "zeros_like")
 )  # fmt: skip
 
 
@@ -44,7 +45,8 @@ class Shard:
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*arguments, **(keywords or {}))
         source = arguments[0] if arguments else None
-        if isinstance(source, Shard) and result is not source and getattr(function, "__name__", "") in _COPIES:
+        copies = getattr(function, "__name__", "") in _COPIES or function == cast(Any, Tensor.data).__get__
+        if isinstance(source, Shard) and copies and isinstance(result, Tensor) and result is not source:
             # An asynchronous save starts its copy as a `new_empty` of no dimensions.
             is_copy = result.shape in (plain(source).shape, ())
             return as_shard(result, source.placement) if is_copy else result
@@ -104,6 +106,22 @@ def _shard_type(plain_type: Any) -> type[Any]:
     return type(f"{plain_type.__name__}Shard", (Shard, plain_type), {})
 
 
+@cache
+def _refuse_full_state(module: Any) -> None:
+    """PyTorch gathers only its own kinds of shard, so it would give one rank's part as the whole tensor."""
+    stock = module._maybe_full_or_cpu_state_dict
+
+    def checked(state: dict[str, Any], options: Any) -> Any:
+        if options.full_state_dict and any(isinstance(x, Shard) for x in tree_leaves(state)):
+            raise NotImplementedError(
+                "full_state_dict=True cannot gather Tileweft's shards; save with torch.distributed.checkpoint.save, "
+                "and join the files with its format_utils.dcp_to_torch_save"
+            )
+        return stock(state, options)
+
+    module._maybe_full_or_cpu_state_dict = checked
+
+
 def plain(value: Any) -> Any:
     """If it is a shard, an ordinary tensor with the same memory."""
     if not isinstance(value, Shard):
@@ -114,6 +132,8 @@ def plain(value: Any) -> Any:
 
 def as_shard(tensor: Tensor, placement: Placement | str) -> Tensor:
     """A view of the tensor. With words in place of a placement, a checkpoint refuses it as what they describe."""
+    if module := sys.modules.get("torch.distributed.checkpoint.state_dict"):
+        _refuse_full_state(module)
     shard: Any = plain(tensor).detach()
     shard.__class__ = _shard_type(shard.__class__)
     shard.placement = placement

@@ -39,12 +39,18 @@ def register(layer: SplitLayer) -> None:
         _wrap_pytorch()
 
 
-def _split_tensors() -> dict[Tensor, tuple[World, Placement]]:
+def _key(tensor: Tensor) -> object:
+    """A tensor and what `detach` gives have the same one."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+    return (tensor.device, tensor.data_ptr(), tensor.shape) if is_plain else id(tensor)
+
+
+def _split_tensors() -> dict[object, tuple[World, Placement]]:
     """The parameters that are shards now, and their gradients. FSDP and DDP replace both as they go."""
     with _lock:
         layers = list(_layers)
     return {
-        tensor: (layer.world, placement)
+        _key(tensor): (layer.world, placement)
         for layer in layers
         for _, parameter, placement in layer._shards()
         for tensor in (parameter, parameter.grad)
@@ -78,7 +84,7 @@ def _total_norm(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         split = _split_tensors()
         by_world: dict[World | None, list[Tensor]] = defaultdict(list)
         for tensor in [tensors] if isinstance(tensors, Tensor) else tensors:
-            by_world[split[tensor][0] if tensor in split else None].append(tensor)
+            by_world[split[key][0] if (key := _key(tensor)) in split else None].append(tensor)
         if by_world.keys() <= {None}:
             return stock(by_world[None], norm_type, error_if_nonfinite, *arguments, **keywords)
         norms = []
@@ -98,7 +104,7 @@ def _unscale_gradients(stock: Callable[..., dict[torch.device, Tensor]]) -> Call
     def unscale(scaler: Any, optimizer: torch.optim.Optimizer, *arguments: Any, **keywords: Any) -> Any:
         overflows = stock(scaler, optimizer, *arguments, **keywords)
         split = _split_tensors()
-        for world in dict.fromkeys(split[x][0] for x in _parameters(optimizer) if x in split):
+        for world in dict.fromkeys(split[key][0] for key in map(_key, _parameters(optimizer)) if key in split):
             for overflow in overflows.values():
                 overflow.copy_(_from_every_rank(world, overflow).max())
         return overflows
@@ -117,20 +123,34 @@ def _optimizer_state(stock: Callable[..., dict[str, Any]]) -> Callable[..., dict
     def state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         result, split = stock(optimizer), _split_tensors()
         for index, parameter in enumerate(_parameters(optimizer)):
-            if parameter in split and (state := result["state"].get(index)):
-                placement = split[parameter][1]
+            if _key(parameter) in split and (state := result["state"].get(index)):
+                placement = split[_key(parameter)][1]
                 result["state"][index] = {name: placed(name, x, parameter, placement) for name, x in state.items()}
         return result
 
     return state_dict
 
 
+def _refuse_split_parameters(stock: Callable[..., None]) -> Callable[..., None]:
+    """Each rank would choose its own step, so parameters that all ranks hold would drift apart."""
+
+    @wraps(stock)
+    def initialize(optimizer: torch.optim.Optimizer, *arguments: Any, **keywords: Any) -> None:
+        stock(optimizer, *arguments, **keywords)
+        if not _split_tensors().keys().isdisjoint(map(_key, _parameters(optimizer))):
+            raise NotImplementedError("LBFGS needs products of whole gradients, so it cannot train a parallel layer")
+
+    return initialize
+
+
 @cache
 def _wrap_pytorch() -> None:
+    # The function inside the decorator is replaced, which also reaches names that were imported earlier.
+    (inside,) = torch.nn.utils.get_total_norm.__closure__
     for owner, name, wrap in (
-        (torch.nn.utils.clip_grad, "_get_total_norm", _total_norm),
-        (torch.nn.utils, "get_total_norm", _total_norm),
+        (inside, "cell_contents", _total_norm),
         (torch.amp.GradScaler, "_unscale_grads_", _unscale_gradients),
         (torch.optim.Optimizer, "state_dict", _optimizer_state),
+        (torch.optim.LBFGS, "__init__", _refuse_split_parameters),
     ):
         setattr(owner, name, wrap(getattr(owner, name)))
