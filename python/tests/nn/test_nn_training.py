@@ -48,8 +48,9 @@ def test_an_overflow_in_one_shard_skips_the_step_on_every_rank():
 
 def test_an_optimiser_that_would_part_the_ranks_is_refused():
     def body(world):
+        model = sharded_mlp(world)
         with pytest.raises(NotImplementedError, match="cannot train a parallel layer"):
-            torch.optim.LBFGS(sharded_mlp(world).parameters())
+            torch.optim.LBFGS(model.parameters())
         torch.optim.LBFGS(whole_mlp().parameters())
 
     on_threads(2, body)

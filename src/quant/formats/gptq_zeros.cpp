@@ -39,7 +39,7 @@ Verdict judge_symmetric(int version, std::int64_t zeros, const ExcessSample& sam
   const double towards_other = version == 1 ? 1 - sample.mean() : sample.mean();
   const bool fits_other = towards_other > std::max(0.65, 0.5 + sample.error()) && towards_other < 1.5;
   if (fits_other && towards_other > 0.5 + 3 * sample.error()) return {};
-  if (zeros >= beyond_chance) return {version, std::abs(towards_other) + 2 * sample.error() < 0.5};
+  if (zeros >= beyond_chance) return {version, std::abs(towards_other) + 2 * sample.error() < 0.4};
   const double from_mean = version == 1 ? sample.odds_from_mean() : -sample.odds_from_mean();
   return {from_mean + static_cast<double>(zeros) * std::numbers::ln2 >= clear_odds ? version : 0};
 }
