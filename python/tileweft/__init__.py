@@ -49,7 +49,8 @@ def _why_pytorch_is_unusable() -> str | None:
         return "needs PyTorch, which is not installed: pip install torch"
     from torch import __version__ as found
 
-    return None if found >= "2.10.dev0" else f"needs PyTorch 2.10 or later, not {found}"
+    # 2.10 has all that the operators need, though its compiler fails on some of them.
+    return None if found >= "2.10.dev0" else f"needs PyTorch 2.11 or later, not {found}"
 
 
 _unusable = _why_pytorch_is_unusable()
