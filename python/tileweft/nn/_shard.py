@@ -46,7 +46,7 @@ class Shard:
             result = function(*arguments, **(keywords or {}))
         source = arguments[0] if arguments else None
         copies = getattr(function, "__name__", "") in _COPIES or function == cast(Any, Tensor.data).__get__
-        if isinstance(source, Shard) and copies and isinstance(result, Tensor) and result is not source:
+        if isinstance(source, Shard) and copies and result is not source and isinstance(result, Tensor):
             # An asynchronous save starts its copy as a `new_empty` of no dimensions.
             is_copy = result.shape in (plain(source).shape, ())
             return as_shard(result, source.placement) if is_copy else result

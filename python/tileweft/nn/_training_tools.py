@@ -146,7 +146,7 @@ def _refuse_split_parameters(stock: Callable[..., None]) -> Callable[..., None]:
 @cache
 def _wrap_pytorch() -> None:
     # The function inside the decorator is replaced, which also reaches names that were imported earlier.
-    (inside,) = torch.nn.utils.get_total_norm.__closure__
+    (inside,) = torch.nn.utils.get_total_norm.__closure__ or ()
     for owner, name, wrap in (
         (inside, "cell_contents", _total_norm),
         (torch.amp.GradScaler, "_unscale_grads_", _unscale_gradients),
