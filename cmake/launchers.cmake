@@ -8,7 +8,7 @@ endif()
 find_program(TILEWEFT_CCACHE ccache)
 if(TILEWEFT_CCACHE AND PROJECT_IS_TOP_LEVEL AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Depend mode hashes every header. The default would preprocess a kernel for one architecture, and miss a change to
-  # another's code. With a base folder, all clones share the cache.
+  # another's code.
   set(settings "${CMAKE_COMMAND}" -E env CCACHE_DEPEND=1 "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}")
   set(CMAKE_CXX_COMPILER_LAUNCHER ${settings} "${TILEWEFT_CCACHE}")
   set(CMAKE_CUDA_COMPILER_LAUNCHER
