@@ -71,7 +71,7 @@ void shorten_last_slice(Schedule& schedule, int cluster_tiles, int slices, int s
 
 std::vector<Tiling> wgrad_tilings(Tier tier) {
   std::vector<Tiling> tilings;
-  if (tier != Tier::sm90) {
+  if (!capabilities_of(tier).has_wgmma) {
     for (const TileForm& form : portable_wgrad_forms) tilings.push_back({.columns = form.columns});
     return tilings;
   }

@@ -24,7 +24,7 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   const double cluster_tiles_across = ceil_div(columns, tiling.cluster_columns());
   const double load = static_cast<double>(schedule.blocks()) / shape.sms;  // The clock falls as more SMs work.
   // A step is bound by the tensor cores, or by the boxes that a block receives.
-  const double multiply = shape.tier == Tier::sm90
+  const double multiply = capabilities_of(shape.tier).has_wgmma
                               ? 0.00132 * (1 + 0.124 * load) * tiling.columns * tiling.rows / Hopper::short_rows
                               : portable_step(tiling);
   const double received = boxes(std::min(rows, tiling.rows)) + boxes(std::min(columns, tiling.columns));

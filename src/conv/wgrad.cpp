@@ -71,7 +71,7 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
   const ImageOperand& b = swapped ? dy : x;
   const std::optional<Matrix> a_matrix = a.as_matrix();
   const std::optional<Matrix> b_matrix = b.as_matrix();
-  const bool is_pointwise = a_matrix && b_matrix && queue.tier() == Tier::sm90;
+  const bool is_pointwise = a_matrix && b_matrix && queue.capabilities().has_tma;
   MainloopParams mainloop{.a = {}, .b = {}, .schedule = schedule};
   if (is_pointwise) {
     mainloop.a = {map_of(queue, *a_matrix, box_side / tiling.across), 0, b.extent() <= tiling.columns};

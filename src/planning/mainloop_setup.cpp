@@ -15,7 +15,7 @@ OperandParams set_up_operand(const Queue& queue, const OperandPlan& plan, Matrix
     copy_matrix(queue, operand, staged);
     operand = staged;
   }
-  const bool can_shorten = plan.major == Major::k && tile_rows < wide_cluster_side && queue.tier() == Tier::sm90;
+  const bool can_shorten = plan.major == Major::k && tile_rows < wide_cluster_side && queue.capabilities().has_tma;
   const auto rows = static_cast<int>(std::min<std::int64_t>(round_up(operand.rows, 8 * sharers), tile_rows));
   const int loaded_rows = can_shorten ? rows : tile_rows;
   return {.map = plan.major == Major::k

@@ -47,7 +47,7 @@ GpuModel load_kernels(int gpu) {
   }
   for (int size = 1; size <= max_cluster_blocks && largest != nullptr; ++size) {
     model.clusters.at(size) =
-        model.tier == Tier::sm90 ? driver::resident_clusters(gpu, *largest, size) : info.sm_count / size;
+        model.capabilities().has_clusters ? driver::resident_clusters(gpu, *largest, size) : info.sm_count / size;
   }
   return model;
 }
@@ -93,11 +93,11 @@ const GpuModel& model_of(int gpu) {
 int processor_count(Device device) { return device.is_cuda() ? model_of(device.index).sms() : cpu_threads(); }
 
 TensorMap Queue::map(const TensorMapLayout& layout) const {
-  return tier() == Tier::sm90 ? driver::encode_tensor_map(device.index, layout) : holding(layout);
+  return capabilities().has_tma ? driver::encode_tensor_map(device.index, layout) : holding(layout);
 }
 
 TensorMap Queue::map(const Im2colLayout& layout) const {
-  return tier() == Tier::sm90 ? driver::encode_im2col_map(device.index, layout) : holding(layout);
+  return capabilities().has_tma ? driver::encode_im2col_map(device.index, layout) : holding(layout);
 }
 
 void Queue::launch(std::string_view name, const Grid& grid, const void* params, std::size_t params_bytes) const {
@@ -105,8 +105,11 @@ void Queue::launch(std::string_view name, const Grid& grid, const void* params, 
   if (kernel.params_bytes != params_bytes) {
     fail(ErrorKind::driver, "{} takes {} bytes of parameters, not {}", name, kernel.params_bytes, params_bytes);
   }
-  const Grid on_hopper{grid.blocks, grid.cluster_blocks, grid.dependent && allows_dependents};
-  driver::launch(device.index, kernel, tier() == Tier::sm90 ? on_hopper : Grid{grid.blocks}, params, stream);
+  const Capabilities gpu = capabilities();
+  driver::launch(
+      device.index, kernel,
+      {grid.blocks, gpu.has_clusters ? grid.cluster_blocks : 0, grid.dependent && allows_dependents && gpu.has_pdl},
+      params, stream);
 }
 
 Queue make_queue(std::string_view operation, Device device, const Launch& launch, int available, Tier least) {

@@ -21,12 +21,12 @@ inline constexpr int max_cluster_blocks = 8;
 /// What plans need to know of a GPU.
 struct GpuModel {
   /// For each cluster size, how many clusters the GPU holds at once when each block takes a whole SM. A cluster cannot
-  /// span GPCs, so large clusters leave some SMs idle.
+  /// span GPCs, so large clusters leave some SMs idle. On a GPU without clusters, neighbouring blocks stand in for one.
   std::array<int, max_cluster_blocks + 1> clusters{};
   double memory_bytes_per_second = 0;
-  /// Below Hopper, a "cluster" is only some blocks with neighbouring numbers.
   Tier tier = Tier::sm90;
 
+  [[nodiscard]] Capabilities capabilities() const { return capabilities_of(tier); }
   [[nodiscard]] int sms() const { return 2 * clusters[2]; }
 };
 
@@ -48,6 +48,7 @@ struct Queue {
 
   /// The rest is for a GPU.
   [[nodiscard]] Tier tier() const { return model_of(device.index).tier; }
+  [[nodiscard]] Capabilities capabilities() const { return capabilities_of(tier()); }
   [[nodiscard]] TensorMap map(const TensorMapLayout& layout) const;
   [[nodiscard]] TensorMap map(const Im2colLayout& layout) const;
 

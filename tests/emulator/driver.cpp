@@ -134,7 +134,7 @@ TensorMap encode_im2col_map(int /*gpu*/, const Im2colLayout& layout) {
 }
 
 void load_kernel(int /*gpu*/, const Kernel& kernel) {
-  insist(std::cmp_less_equal(kernel.shared_bytes, shared_bytes_of(kernel.tiers.first)),
+  insist(std::cmp_less_equal(kernel.shared_bytes, capabilities_of(kernel.tiers.first).shared_bytes),
          "no more shared memory than every GPU of a kernel's tier has");
   insist(kernel.threads % warp_size == 0 && kernel.threads <= 1024, "at most 1024 threads a block, in whole warps");
   insist(kernel.params_bytes <= 4096, "at most 4 KiB of parameters");

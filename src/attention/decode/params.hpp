@@ -37,7 +37,7 @@ struct DecodeForm {
   [[nodiscard]] constexpr int row_floats() const { return size + 8; }
 
   /// Whether the merge kernel starts early, by PDL. The main kernel then leaves room for it on every SM.
-  [[nodiscard]] constexpr bool merges_beside() const { return tier == Tier::sm90; }
+  [[nodiscard]] constexpr bool merges_beside() const { return capabilities_of(tier).has_pdl; }
   static constexpr int merge_threads = 128;
   [[nodiscard]] constexpr int merge_registers() const { return size == 256 ? 64 : 104; }
 };

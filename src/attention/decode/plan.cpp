@@ -38,7 +38,7 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
   layout.items = (problem.keys.heads >> layout.head_bits) * layout.head_items.value();
   layout.item_steps = layout.head_bits == 0 ? 2 : 1;
   // Prefetch about 48 KiB. Twice that is slower, by up to 7% for a short cache.
-  if (form.tier == Tier::sm90) layout.early_kv_blocks = ceil_div(384, form.size);
+  if (capabilities_of(form.tier).has_pdl) layout.early_kv_blocks = ceil_div(384, form.size);
   layout.reach = problem.band.left + problem.queries.tokens;
 
   const std::int64_t keys = most_keys(problem, layout);
@@ -73,7 +73,7 @@ DecodePlan::DecodePlan(const Arguments& arguments, const AttentionProblem& probl
                                 workspace);
     kernel_ = attention_->kernel;
   } else {
-    form_ = *std::ranges::find_if(queue.tier() == Tier::sm90 ? decode_forms : portable_decode_forms,
+    form_ = *std::ranges::find_if(queue.capabilities().has_tma ? decode_forms : portable_decode_forms,
                                   [&](const DecodeForm& form) {
                                     return form.size >= std::max(problem.q.first.columns, problem.v.first.columns);
                                   });

@@ -27,7 +27,7 @@ struct AttentionForm {
 
   [[nodiscard]] constexpr int rows() const { return groups * group_rows; }
   /// As many as the registers allow. A smaller GPU's shared memory may allow fewer.
-  [[nodiscard]] constexpr int blocks_per_sm() const { return tier == Tier::sm90 ? 1 : 2; }
+  [[nodiscard]] constexpr int blocks_per_sm() const { return capabilities_of(tier).has_wgmma ? 1 : 2; }
 };
 
 /// In order of head size. The KV blocks are as large as registers allow, and the stages fill shared memory.

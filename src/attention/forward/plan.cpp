@@ -7,7 +7,8 @@ namespace tileweft::detail::attention {
 namespace {
 
 std::span<const AttentionForm> forms_of(Tier tier, bool reads_cache) {
-  if (tier != Tier::sm90) return reads_cache ? portable_attention_forms<true> : portable_attention_forms<false>;
+  if (!capabilities_of(tier).has_wgmma)
+    return reads_cache ? portable_attention_forms<true> : portable_attention_forms<false>;
   return reads_cache ? std::span<const AttentionForm>(cache_forms) : attention_forms;
 }
 

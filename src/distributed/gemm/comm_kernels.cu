@@ -35,7 +35,7 @@ struct CommBlocks {
 template <class CommWarp, class Protocol>
 Kernel comm_warps(Tier tier) {
   Kernel kernel = describe<CommBlocks<CommWarp, Protocol>>(CommKernel::name(Protocol::kernel, tier), {tier});
-  kernel.shared_bytes = std::min(116 << 10, shared_bytes_of(tier));
+  kernel.shared_bytes = std::min(116 << 10, capabilities_of(tier).shared_bytes);
   return kernel;
 }
 

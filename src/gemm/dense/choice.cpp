@@ -101,7 +101,7 @@ std::string GemmChoice::text() const {
 }
 
 std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu) {
-  if (gpu.tier != Tier::sm90) return portable_choices(shape);
+  if (!gpu.capabilities().has_wgmma) return portable_choices(shape);
   std::vector<GemmChoice> choices;
   const auto add = [&](KernelKind kind, std::span<const TileForm> forms, bool transposed) {
     const GemmShape oriented = transposed ? shape.transposed() : shape;

@@ -161,7 +161,7 @@ double portable_microseconds(const GemmChoice& choice, const GemmShape& shape, c
 }  // namespace
 
 double estimate_microseconds(const GemmChoice& choice, const GemmShape& shape, const GpuModel& gpu) {
-  if (gpu.tier != Tier::sm90) return portable_microseconds(choice, shape, gpu);
+  if (!gpu.capabilities().has_wgmma) return portable_microseconds(choice, shape, gpu);
   return Estimate(choice, shape, gpu).total();
 }
 

@@ -15,7 +15,7 @@ constexpr double piece_time = 1.8;
 /// cores take longer than either.
 double step_time(const W4Form& form, bool doubled) {
   const double tokens = form.tokens;
-  const double tensor_cores = form.tier == Tier::sm90 ? 0.0743 + 0.00416 * tokens : 0.15 + 0.009 * tokens;
+  const double tensor_cores = form.capabilities().has_wgmma ? 0.0743 + 0.00416 * tokens : 0.15 + 0.009 * tokens;
   return doubled ? 2 * std::max(0.188 + 0.00188 * tokens, tensor_cores)
                  : std::max(0.256 + 0.00188 * tokens, tensor_cores);
 }

@@ -20,17 +20,18 @@ struct W4Form {
   int tokens;
   Tier tier = Tier::sm90;
 
+  [[nodiscard]] constexpr Capabilities capabilities() const { return capabilities_of(tier); }
   /// With 2, a launch either puts two blocks on each SM, or leaves room for a block of the next kernel, which starts
   /// early by PDL and prefetches its weights.
-  [[nodiscard]] constexpr int blocks_per_sm() const { return tokens <= (tier == Tier::sm90 ? 64 : 8) ? 2 : 1; }
+  [[nodiscard]] constexpr int blocks_per_sm() const { return tokens <= (capabilities().has_wgmma ? 64 : 8) ? 2 : 1; }
   /// How shared tiles are reduced: see `Combiner`. Polling gains half a microsecond up to 16 tokens, and nothing above.
   [[nodiscard]] constexpr bool polls() const { return tokens <= 16; }
   /// Whether two blocks may form a cluster and multicast x. With this many tokens, x is most of what a block loads.
-  [[nodiscard]] constexpr bool may_pair() const { return tier == Tier::sm90 && tokens >= 128; }
+  [[nodiscard]] constexpr bool may_pair() const { return capabilities().has_clusters && tokens >= 128; }
 
   /// Of a Hopper SM's 228 KiB of shared memory, each block leaves 1 KiB to the system and 1 KiB to barriers.
   [[nodiscard]] constexpr int ring_bytes() const {
-    return tier == Tier::sm90 ? (228 / blocks_per_sm() - 2) * 1024 : shared_bytes_of(tier) - 1024;
+    return capabilities().has_wgmma ? (228 / blocks_per_sm() - 2) * 1024 : capabilities().shared_bytes - 1024;
   }
   [[nodiscard]] constexpr int x_bytes() const { return tokens * quant::WeightTile::depth * 2; }
   [[nodiscard]] constexpr int stages(const quant::WeightTile& weight_tile) const {
@@ -42,7 +43,7 @@ struct W4Form {
   [[nodiscard]] std::string kernel(Half type, bool alone = false) const {
     return "w4a16_" + std::string(name_of(tier)) + "_128x" + std::to_string(tokens) +
            (type == Half::f16 ? "_f16" : "_bf16") +
-           (alone && tier == Tier::sm90 && blocks_per_sm() > 1 ? "_alone" : "");
+           (alone && capabilities().has_pdl && blocks_per_sm() > 1 ? "_alone" : "");
   }
 };
 
@@ -53,8 +54,8 @@ inline constexpr std::array<W4Form, 4> portable_w4_forms{
 inline constexpr std::array<W4Form, 2> volta_w4_forms{{{8, Tier::sm70}, {32, Tier::sm70}}};
 
 constexpr std::span<const W4Form> w4_forms_of(Tier tier) {
-  if (tier == Tier::sm90) return w4_forms;
-  return tier == Tier::sm80 ? std::span<const W4Form>(portable_w4_forms) : volta_w4_forms;
+  if (capabilities_of(tier).has_wgmma) return w4_forms;
+  return capabilities_of(tier).has_async_copy ? std::span<const W4Form>(portable_w4_forms) : volta_w4_forms;
 }
 
 /// The packed weight. A *line* of weight tiles is 128 outputs through all of K.

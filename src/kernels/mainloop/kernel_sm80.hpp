@@ -59,7 +59,7 @@ struct PortableGemmKernel {
   };
 
   /// One KiB is left for `Config::Shared`.
-  static constexpr int stages = (shared_bytes_of(Tier::sm80) - 1024) / sizeof(Stage);
+  static constexpr int stages = (capabilities_of(Tier::sm80).shared_bytes - 1024) / sizeof(Stage);
 
   struct Shared {
     union {

@@ -55,10 +55,11 @@ inline constexpr Tiling wide_tiling{.columns = 256, .down = 2};
 inline constexpr int wide_cluster_side = wide_tiling.cluster_rows();
 static_assert(wide_cluster_side == wide_tiling.cluster_columns());
 
-/// The tiling of a GEMM with communication warps. Below Hopper, those warps leave the consumers enough registers for
-/// only half the width.
+/// The tiling of a GEMM with communication warps. Unless those warps can give registers away, they leave the consumers
+/// enough for only half the width.
 constexpr Tiling fused_tiling(Tier tier) {
-  return {.columns = tier == Tier::sm90 ? wide_tiling.columns : wide_tiling.columns / 2, .down = wide_tiling.down};
+  return {.columns = capabilities_of(tier).moves_registers ? wide_tiling.columns : wide_tiling.columns / 2,
+          .down = wide_tiling.down};
 }
 
 }  // namespace tileweft::detail

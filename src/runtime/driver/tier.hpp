@@ -20,10 +20,28 @@ constexpr std::string_view name_of(Tier tier) {
   return names.at(static_cast<int>(tier));
 }
 
-/// The shared memory that a block can have on every GPU of the tier, consumer cards included.
-constexpr int shared_bytes_of(Tier tier) {
-  constexpr std::array kibibytes{64, 99, 227};
-  return kibibytes.at(static_cast<int>(tier)) << 10;
+/// What a tier's kernels may use. Plans and kernels ask this, and not which tier they have.
+struct Capabilities {
+  int shared_bytes;              ///< What a block can have on every GPU of the tier, consumer cards included.
+  bool has_async_copy = false;   ///< `cp.async` and mbarriers.
+  bool has_tma = false;          ///< The Tensor Memory Accelerator, which copies boxes of a tensor.
+  bool has_clusters = false;     ///< Blocks that start together, and reach each other's shared memory.
+  bool has_wgmma = false;        ///< Asynchronous tensor cores, which the warp-specialised kernels need.
+  bool moves_registers = false;  ///< One warpgroup can give registers to another (`setmaxnreg`).
+  bool has_pdl = false;          ///< Programmatic dependent launch: a kernel may start before the previous one ends.
+};
+
+constexpr Capabilities capabilities_of(Tier tier) {
+  constexpr std::array by_tier{Capabilities{.shared_bytes = 64 << 10},
+                               Capabilities{.shared_bytes = 99 << 10, .has_async_copy = true},
+                               Capabilities{.shared_bytes = 227 << 10,
+                                            .has_async_copy = true,
+                                            .has_tma = true,
+                                            .has_clusters = true,
+                                            .has_wgmma = true,
+                                            .moves_registers = true,
+                                            .has_pdl = true}};
+  return by_tier[static_cast<int>(tier)];
 }
 
 /// The range of tiers that a kernel serves.

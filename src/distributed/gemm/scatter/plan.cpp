@@ -66,7 +66,7 @@ void ScatterPlan::choose_shape() {
   if (route_ == Route::fused) {
     const auto padded = [&](int tile) { return round_up(term.columns, tile); };
     tile_columns_ = fused_tiling(queue_.tier()).columns;
-    if (queue_.tier() == Tier::sm90 && size_of(problem_.operand_type.value_or(DType::f32)) == 2 &&
+    if (queue_.capabilities().has_wgmma && size_of(problem_.operand_type.value_or(DType::f32)) == 2 &&
         100 * padded(ScatterParams::narrow_columns) < 92 * padded(tile_columns_))
       tile_columns_ = ScatterParams::narrow_columns;
     clusters_ = wide_clusters(queue_.processors);
@@ -186,7 +186,8 @@ void ScatterPlan::run_fused(ScatterProtocol protocol, std::byte* workspace, cons
   TransferParams& transfer = protocol.transfer;
   transfer.blocks = (clusters_ + comm_clusters_) * cluster_blocks;
   // Without programmatic dependent launch (PDL), the communication blocks join the GEMM's grid, as for `specialized`.
-  transfer.runs_beside = strategy_ == Strategy::producer_consumer && comm_clusters_ > 0 && queue_.tier() == Tier::sm90;
+  transfer.runs_beside =
+      strategy_ == Strategy::producer_consumer && comm_clusters_ > 0 && queue_.capabilities().has_pdl;
   if (comm_clusters_ == 0) {
     const Receiving summing = task_ == Task::sum_shard ? Receiving::sums_shard : Receiving::sums;
     assign_spare_warps(transfer, world_, transfer.blocks * (Hopper::comm_warps - 1),
@@ -212,7 +213,7 @@ void ScatterPlan::run_fused(ScatterProtocol protocol, std::byte* workspace, cons
   // The two kernels together fit this rank's SMs, so starting early by PDL cannot take another rank's SMs.
   Queue beside = queue_;
   beside.allows_dependents = true;
-  beside.launch(CommKernel::name(ScatterProtocol::kernel, Tier::sm90),
+  beside.launch(CommKernel::name(ScatterProtocol::kernel, queue_.tier()),
                 {comm_clusters_ * cluster_blocks, cluster_blocks, true}, protocol);
 }
 

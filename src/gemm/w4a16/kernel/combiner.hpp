@@ -65,7 +65,7 @@ class Combiner {
       shared.shares[tile - first] = {first_block, blocks, polls && is_last(params.counters[tile], blocks)};
     }
     ptx::sync_warp();
-    if constexpr (Form.tier > Tier::sm70) {
+    if constexpr (Form.capabilities().has_async_copy) {
       if (ptx::elect_one()) ptx::arrive(shared.ready);
     }
   }
@@ -145,7 +145,7 @@ class Combiner {
   }
 
   [[nodiscard]] TILEWEFT_DEVICE Duties submit(const TileAccumulator& accumulator, int tile) const {
-    if constexpr (Form.tier > Tier::sm70) ptx::wait(shared_.ready, 0);
+    if constexpr (Form.capabilities().has_async_copy) ptx::wait(shared_.ready, 0);
     ptx::sync_warp();
     const Shares::Share share = share_of(tile);
     // The first two terms of a sum commute, so either of the first two blocks may keep its piece in registers.
