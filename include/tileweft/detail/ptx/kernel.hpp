@@ -4,12 +4,11 @@
 #include <cstdint>
 
 #include "tileweft/detail/hardware_types.hpp"
+#include "tileweft/detail/host_device.hpp"
 
 // How a kernel is entered, and how its code is marked.
 
 #define TILEWEFT_DEVICE __device__ __forceinline__
-#define TILEWEFT_UNROLL _Pragma("unroll")
-#define TILEWEFT_NO_UNROLL _Pragma("unroll 1")
 
 // The architecture that is being compiled for. Wrappers use it to pick a fallback for an instruction that older
 // architectures lack.

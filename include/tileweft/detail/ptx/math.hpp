@@ -1,35 +1,61 @@
 #pragma once
 
-#include "tileweft/detail/ptx/kernel.hpp"
+#include <algorithm>
+#include <cmath>
 
-// Functions that are one instruction each. They flush floats below 2^-126 to 0.
+#include "tileweft/detail/host_device.hpp"
+
+// Functions that are one instruction each on a GPU, where they flush floats below 2^-126 to 0. The CPU back end and the
+// emulator call them too, and get more exact results.
 
 namespace tileweft::detail::ptx {
 
 /// Within 2 ulp.
-TILEWEFT_DEVICE float exp2(float value) {
+TILEWEFT_ANYWHERE float exp2(float value) {
+#ifdef __CUDA_ARCH__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
+#else
+  return value < -126 ? 0 : std::exp2(value);
+#endif
 }
 
 /// Within 2^-22, or 2 ulp if that is more.
-TILEWEFT_DEVICE float log2(float value) {
+TILEWEFT_ANYWHERE float log2(float value) {
+#ifdef __CUDA_ARCH__
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
+#else
+  return std::log2(value);
+#endif
 }
 
 /// Within 1 ulp.
-TILEWEFT_DEVICE float reciprocal(float value) {
+TILEWEFT_ANYWHERE float reciprocal(float value) {
+#ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
+#else
+  return 1 / value;
+#endif
 }
 
 /// Within 2^-11 of the result.
-TILEWEFT_DEVICE float tanh(float value) {
+TILEWEFT_ANYWHERE float tanh(float value) {
+#ifdef __CUDA_ARCH__
   asm("tanh.approx.f32 %0, %0;" : "+f"(value));
   return value;
+#else
+  return std::tanh(value);
+#endif
 }
 
-TILEWEFT_DEVICE int max3(int a, int b, int c) { return __vimax3_s32(a, b, c); }
+TILEWEFT_ANYWHERE int max3(int a, int b, int c) {
+#ifdef __CUDA_ARCH__
+  return __vimax3_s32(a, b, c);
+#else
+  return std::max({a, b, c});
+#endif
+}
 
 }  // namespace tileweft::detail::ptx

@@ -1,13 +1,12 @@
 #pragma once
 
 #include "tests/emulator/machine.hpp"
+#include "tileweft/detail/host_device.hpp"
 
 // This folder comes first on the include path, so each of its headers stands in for the one of the same name in
 // include/tileweft/detail/ptx, which says what the functions do.
 
 #define TILEWEFT_DEVICE inline
-#define TILEWEFT_UNROLL
-#define TILEWEFT_NO_UNROLL
 
 namespace tileweft::detail::ptx {
 
