@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/scheduler/scheduler.hpp"
+#include "kernels/scheduler/schedule.hpp"
 #include "runtime/device.hpp"
 #include "runtime/matrix.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/scheduler/scheduler.hpp"
+#include "kernels/scheduler/schedule.hpp"
 #include "runtime/device.hpp"
 
 // Where an idle GPU places the two-block clusters (pairs) of a launch. Only speed depends on this.

@@ -26,9 +26,9 @@ plant() {
   cp original "$file"
 }
 
-loop=src/kernels/mainloop/kernel_sm90.hpp
+loop=src/kernels/mainloop/gemm_kernel.hpp
 epilogue=src/kernels/epilogue/store.hpp
-gather=src/distributed/gemm/gather/config.hpp
+gather=src/distributed/gemm/gather/parts.hpp
 plant "no full-barrier wait" $loop '/pipeline.wait_until_full(/d'
 plant "stage released early" $loop '/wgmma_wait<1>/d'
 plant "wrong swizzle" src/kernels/tile/shared_tile.hpp 's/index ^ (line % 8)/index ^ (line % 4)/'

@@ -1,5 +1,5 @@
 #include "conv/kernel/config.hpp"
-#include "kernels/mainloop/kernel_sm80.hpp"
+#include "kernels/mainloop/portable_gemm_kernel.hpp"
 
 namespace tileweft::detail::conv {
 namespace {

@@ -1,5 +1,5 @@
 #include "conv/kernel/config.hpp"
-#include "kernels/mainloop/kernel_sm90.hpp"
+#include "kernels/mainloop/gemm_kernel.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
 
 namespace tileweft::detail::conv {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/scheduler/scheduler.hpp"
+#include "kernels/scheduler/schedule.hpp"
 
 namespace tileweft::detail::w4a16 {
 

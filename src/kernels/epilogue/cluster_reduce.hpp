@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/epilogue/store.hpp"
-#include "kernels/mainloop/kernel_sm90.hpp"
+#include "kernels/mainloop/gemm_kernel.hpp"
 
 namespace tileweft::detail {
 

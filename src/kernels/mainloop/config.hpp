@@ -95,8 +95,8 @@ TILEWEFT_DEVICE ClusterPosition position_of(const MainloopParams& mainloop) {
 
 /// The tile scheduler of this block, which is a range of its tiles.
 template <Tier T = Tier::sm90, bool MayBeIdle = false>
-TILEWEFT_DEVICE Scheduler tiles_of(const MainloopParams& mainloop) {
-  const Scheduler tiles(mainloop.schedule, cluster_of<T>(mainloop), position_of<T>(mainloop));
+TILEWEFT_DEVICE TileRange tiles_of(const MainloopParams& mainloop) {
+  const TileRange tiles(mainloop.schedule, cluster_of<T>(mainloop), position_of<T>(mainloop));
   return MayBeIdle && cluster_of<T>(mainloop) >= mainloop.schedule.clusters ? tiles.idle() : tiles;
 }
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "kernels/scheduler/scheduler.hpp"
+#include "kernels/scheduler/schedule.hpp"
 #include "runtime/driver/tier.hpp"
 #include "runtime/output.hpp"
 #include "runtime/text.hpp"

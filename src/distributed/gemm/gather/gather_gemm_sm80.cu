@@ -1,5 +1,5 @@
-#include "distributed/gemm/gather/config.hpp"
-#include "kernels/mainloop/kernel_sm80.hpp"
+#include "distributed/gemm/gather/parts.hpp"
+#include "kernels/mainloop/portable_gemm_kernel.hpp"
 
 namespace tileweft::detail::distributed {
 namespace {

@@ -1,5 +1,5 @@
-#include "distributed/gemm/gather/config.hpp"
-#include "kernels/mainloop/kernel_sm90.hpp"
+#include "distributed/gemm/gather/parts.hpp"
+#include "kernels/mainloop/gemm_kernel.hpp"
 
 namespace tileweft::detail::distributed {
 namespace {

@@ -1,6 +1,6 @@
 #include "gemm/dense/kernel/config.hpp"
 #include "kernels/epilogue/deferred_store.hpp"
-#include "kernels/mainloop/kernel_sm90.hpp"
+#include "kernels/mainloop/gemm_kernel.hpp"
 
 namespace tileweft::detail::dense {
 namespace {

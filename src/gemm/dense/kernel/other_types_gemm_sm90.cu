@@ -1,5 +1,5 @@
 #include "gemm/dense/kernel/config.hpp"
-#include "kernels/mainloop/kernel_sm90.hpp"
+#include "kernels/mainloop/gemm_kernel.hpp"
 
 namespace tileweft::detail::dense {
 namespace {

@@ -139,20 +139,20 @@ struct ClusterPosition {
 
 /// The static, persistent tile scheduler: a range over one block's tiles. The clusters take the items round-robin, so
 /// every warp can work out the same sequence by itself, without communication.
-class Scheduler {
+class TileRange {
  public:
-  constexpr Scheduler(const Schedule& schedule, int cluster, ClusterPosition position)
+  constexpr TileRange(const Schedule& schedule, int cluster, ClusterPosition position)
       : schedule_(schedule), item_(schedule.permutation.number_of(cluster)), position_(position) {}
 
   /// A scheduler that gives no tiles.
-  [[nodiscard]] constexpr Scheduler idle() const {
-    Scheduler ended = *this;
+  [[nodiscard]] constexpr TileRange idle() const {
+    TileRange ended = *this;
     ended.item_ = schedule_.items();
     return ended;
   }
 
   struct End {};
-  [[nodiscard]] constexpr Scheduler begin() const { return *this; }
+  [[nodiscard]] constexpr TileRange begin() const { return *this; }
   [[nodiscard]] static constexpr End end() { return {}; }
   constexpr bool operator!=(End /*end*/) const { return item_ < schedule_.items(); }
   constexpr void operator++() {

@@ -167,14 +167,14 @@ struct GemmKernel {
     const Tiling& tiling = mainloop.schedule.tiling;
     const Sharing a = Sharing::of(tiling.across, position_of(mainloop).across, tiling.down);
     const Sharing b = Sharing::of(tiling.down, position_of(mainloop).down, 1);
-    Scheduler tiles = tiles_of<Tier::sm90, Config::idle_clusters>(mainloop);
+    TileRange tiles = tiles_of<Tier::sm90, Config::idle_clusters>(mainloop);
     Tile tile = *tiles;
     // Makes the compiler work out the first tile before the wait, and not after it.
     for (int* field : {&tile.batch, &tile.row, &tile.column, &tile.k_begin, &tile.k_end}) *field = ptx::opaque(*field);
     ptx::wait_for_cluster();
     typename Config::Loader loader(params, shared.config);
     Cursor cursor;
-    for (; tiles != Scheduler::end(); ++tiles, tile = *tiles) {
+    for (; tiles != TileRange::end(); ++tiles, tile = *tiles) {
       loader.wait_until_ready(tile);
       if (ptx::elect_one()) {
         if constexpr (Config::has_own_loader) {
@@ -248,7 +248,7 @@ struct GemmKernel {
     typename Config::Epilogue epilogue(params, shared, warp);
     Cursor cursor;
     int count = 0;
-    Scheduler tiles = tiles_of<Tier::sm90, Config::idle_clusters>(params.mainloop);
+    TileRange tiles = tiles_of<Tier::sm90, Config::idle_clusters>(params.mainloop);
     Tile next = *tiles;
     const auto during = [&](int step) {
       if constexpr (storing_steps > 0) {
@@ -278,7 +278,7 @@ struct GemmKernel {
                        tile.row + first_row + i * group_rows + warp % warps_per_warpgroup * Hopper::warp_rows);
       }
     };
-    while (tiles != Scheduler::end()) {
+    while (tiles != TileRange::end()) {
       const Tile tile = storing_steps > 0 ? next : *tiles;
       ++tiles;
       // In ping-pong, a warpgroup skips the stages of the other warpgroup's tiles.

@@ -63,7 +63,7 @@ struct Scatter : LocalConfig {
     const bool may_send = params.destination == Destination::keeps ? transfer.is_healthy() : transfer.meet();
     if (ptx::lane_index() == 0) shared.may_send = may_send;
     int step = 0;
-    for (Scheduler tiles = tiles_of<T, idle_clusters>(params.mainloop); tiles != Scheduler::end(); ++tiles, ++step) {
+    for (TileRange tiles = tiles_of<T, idle_clusters>(params.mainloop); tiles != TileRange::end(); ++tiles, ++step) {
       if (ptx::lane_index() == 0) ptx::arrive(shared.may_write);
       ptx::wait(shared.written, step % 2);
       ptx::sync_warp();
