@@ -24,8 +24,8 @@ struct MainloopPlan {
   OperandPlan b;
   Schedule schedule;
 
-  [[nodiscard]] std::string kernel(std::string_view config, Tier tier) const {
-    return kernel_name(config, tier, type, {schedule.tiling.columns, a.major, b.major, schedule.tiling.rows});
+  [[nodiscard]] std::string kernel(std::string_view prefix, Tier tier) const {
+    return kernel_name(prefix, tier, type, {schedule.tiling.columns, a.major, b.major, schedule.tiling.rows});
   }
   [[nodiscard]] Grid grid() const { return {schedule.blocks(), schedule.tiling.cluster_blocks()}; }
 };

@@ -1,4 +1,5 @@
-#include "conv/kernel/config.hpp"
+#include "conv/kernel/parts.hpp"
+#include "kernels/mainloop/mma_sync.hpp"
 #include "kernels/mainloop/portable_gemm_kernel.hpp"
 
 namespace tileweft::detail::conv {
@@ -56,58 +57,55 @@ class ImageLoader {
 };
 
 /// As on Hopper, except that a pointwise layer is loaded like any other.
-struct PortableWgrad : LocalConfig {
-  using Params = WgradParams;
-  static constexpr std::string_view name = wgrad_name;
-  static constexpr bool has_own_loader = true;
+template <class Shape>
+class Im2colLoader {
+ public:
+  TILEWEFT_DEVICE Im2colLoader(const WgradParams& params, auto& /*shared*/) : params_(params) {}
 
-  struct Shared {};
+  TILEWEFT_DEVICE static void wait_until_ready(const Tile& /*tile*/) {}
 
-  /// It keeps no state between accumulators, because the widest tile has no register to spare.
-  class Epilogue {
-   public:
-    template <class KernelShared>
-    TILEWEFT_DEVICE Epilogue(const Params& params, KernelShared& shared, int /*warp*/)
-        : params_(params), strips_(shared.strips) {}
+  TILEWEFT_DEVICE void load(const Tile& tile, const StageCopier& copier, const auto& for_each_step) const {
+    const int slice = params_.bundles.divide(tile.batch);
+    const int bundle = tile.batch - slice * params_.bundles.value();
+    const ImageLoader<Shape::rows> a(params_.a, params_.mainloop.a.map, copier, bundle, tile.row);
+    const ImageLoader<Shape::columns> b(params_.b, params_.mainloop.b.map, copier, bundle, tile.column);
+    for_each_step([&](Shape::Stage& stage, int step, bool is_wanted) {
+      // The last slice may run past the last image, where all is zero.
+      const int first = std::min(slice * params_.slice_steps + step, params_.steps) * box_side + copier.first_line();
+      TILEWEFT_NO_UNROLL  // The widest tile has no registers for two positions.
+      for (int line = 0; line < box_side; line += StageCopier::line_step) {
+        const Position position(params_, first + line);
+        a.load(stage.a.storage, line, position, is_wanted);
+        b.load(stage.b.storage, line, position, is_wanted);
+      }
+    });
+  }
 
-    template <int Columns>
-    TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
-      WgradEpilogue<Tier::sm80>(params_, strips_[ptx::opaque(ptx::thread_index()) / warp_size])
-          .write(accumulator, tile, row);
-    }
-    TILEWEFT_DEVICE static void finish() {}
-
-   private:
-    const Params& params_;
-    Strips& strips_;
-  };
-
-  struct Loader {
-    const Params& params;
-
-    TILEWEFT_DEVICE Loader(const Params& params, Shared& /*shared*/) : params(params) {}
-
-    template <int Columns>
-    [[nodiscard]] TILEWEFT_DEVICE auto step_loader(const Tile& tile, const StageCopier& copier) const {
-      const int slice = params.bundles.divide(tile.batch);
-      const int bundle = tile.batch - slice * params.bundles.value();
-      const ImageLoader<Hopper::rows> a(params.a, params.mainloop.a.map, copier, bundle, tile.row);
-      const ImageLoader<Columns> b(params.b, params.mainloop.b.map, copier, bundle, tile.column);
-      return [&params = params, &copier, slice, a, b](auto& stage, int step, bool is_wanted) {
-        // The last slice may run past the last image, where all is zero.
-        const int first = std::min(slice * params.slice_steps + step, params.steps) * box_side + copier.first_line();
-        TILEWEFT_NO_UNROLL  // The widest tile has no registers for two positions.
-        for (int line = 0; line < box_side; line += StageCopier::line_step) {
-          const Position position(params, first + line);
-          a.load(stage.a.storage, line, position, is_wanted);
-          b.load(stage.b.storage, line, position, is_wanted);
-        }
-      };
-    }
-  };
+ private:
+  const WgradParams& params_;
 };
 
-const KernelTable table = portable_gemm_table<PortableWgrad, portable_wgrad_forms>();
+/// A `WgradEpilogue` that is made anew for each accumulator, because the widest tile has no register to spare.
+template <class Shape>
+class StatelessEpilogue : public WgradEpilogue<Shape> {
+ public:
+  TILEWEFT_DEVICE StatelessEpilogue(const WgradParams& params, auto& shared, int /*warp*/)
+      : WgradEpilogue<Shape>(params, shared, 0), params_(params), strips_(shared.epilogue) {}
+
+  template <int Columns>
+  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
+    WgradEpilogue<Shape>(params_, strips_[ptx::opaque(ptx::thread_index()) / warp_size]).write(accumulator, tile, row);
+  }
+
+ private:
+  const WgradParams& params_;
+  WgradEpilogue<Shape>::Shared& strips_;
+};
+
+template <class Shape>
+using Wgrad = PortableGemmKernel<Im2colLoader<Shape>, MmaSync<Shape>, StaticScheduler<Shape>, StatelessEpilogue<Shape>>;
+
+const KernelTable table = gemm_table<Wgrad, Tier::sm80, portable_wgrad_forms>(wgrad_name);
 
 }  // namespace
 }  // namespace tileweft::detail::conv

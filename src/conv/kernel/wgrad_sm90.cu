@@ -1,6 +1,7 @@
-#include "conv/kernel/config.hpp"
+#include "conv/kernel/parts.hpp"
+#include "kernels/loader/tma.hpp"
 #include "kernels/mainloop/gemm_kernel.hpp"
-#include "tileweft/detail/ptx/tma.hpp"
+#include "kernels/mainloop/wgmma.hpp"
 
 namespace tileweft::detail::conv {
 namespace {
@@ -59,83 +60,74 @@ class Boxes {
   std::array<Box, Rows / box_side> boxes_{};
 };
 
-/// dy^T times the patches of x, or the transpose of that, over one slice of the pixels.
-template <int Rows>
-struct Wgrad : LocalConfig {
-  using Params = WgradParams;
-  static constexpr std::string_view name = wgrad_name;
-  static constexpr int rows = Rows;
-  static constexpr int consumers = Rows / Hopper::warp_rows * warp_size;
-  static constexpr bool has_own_loader = true;
-  static constexpr bool halves = false;
-  static constexpr bool uses_pdl = true;
-  static constexpr int producer_registers = 56;
-  static constexpr int consumer_registers = 224;
-  static constexpr bool leaves_room = true;
+/// Loads dy and the patches of x, in either order, over one slice of the pixels. A step has so many boxes that up to
+/// four warps take turns.
+template <class Shape>
+class Im2colLoader : public TmaLoader<Shape> {
+ public:
+  static constexpr int registers = 56;
+  static constexpr int most_warps = warps_per_warpgroup;
+  TILEWEFT_DEVICE static int warps(const WgradParams& params) { return params.loaders; }
 
-  struct Shared {};
+  TILEWEFT_DEVICE static void prefetch(const WgradParams& params, int thread) {
+    prefetch_slices(params, params.a, params.a_prefetch, thread, Shape::consumer_warps * warp_size);
+    prefetch_slices(params, params.b, params.b_prefetch, thread, Shape::consumer_warps * warp_size);
+    if (!params.starts_sum_early || thread >= warp_size) return;
+    // Let `sum_slices` start now, so that its blocks are spread while every SM is busy. Later they would crowd onto
+    // the first SMs to fall idle, run slowly there, and keep the next call from starting.
+    ptx::wait_for_earlier_kernel();
+    ptx::let_next_kernel_start();
+  }
 
-  struct Loader : LocalConfig::Loader {
-    const Params& params;
+  TILEWEFT_DEVICE Im2colLoader(const WgradParams& params, auto& shared)
+      : TmaLoader<Shape>(params, shared), params_(params) {}
 
-    TILEWEFT_DEVICE Loader(const Params& params, Shared& shared)
-        : LocalConfig::Loader(params, shared), params(params) {}
+  TILEWEFT_DEVICE void load(const Tile& tile, const auto& for_each_step) const {
+    const int slice = params_.bundles.divide(tile.batch);
+    const int bundle = tile.batch - slice * params_.bundles.value();
+    if (params_.is_pointwise) return load_matrices(tile, for_each_step);
+    const Boxes<Shape::rows> a(params_.a, bundle, tile.row, this->a_);
+    const Boxes<Shape::columns> b(params_.b, bundle, tile.column, this->b_);
+    for_each_step(a.bytes() + b.bytes(), [&](Shape::Stage& stage, int step, Mbarrier& full) {
+      const Position at(params_, first_pixel(slice, step));
+      a.load(stage.a.storage, params_.mainloop.a.map, at, full);
+      b.load(stage.b.storage, params_.mainloop.b.map, at, full);
+    });
+  }
 
-    template <int Columns, class ForEachStep>
-    TILEWEFT_DEVICE void load(const Tile& tile, const Sharing& a_sharing, const Sharing& b_sharing,
-                              const ForEachStep& for_each_step) const {
-      const int slice = params.bundles.divide(tile.batch);
-      const int bundle = tile.batch - slice * params.bundles.value();
-      if (params.is_pointwise) return load_matrices<Columns>(tile, a_sharing, b_sharing, for_each_step);
-      const Boxes<Rows> a(params.a, bundle, tile.row, a_sharing);
-      const Boxes<Columns> b(params.b, bundle, tile.column, b_sharing);
-      for_each_step(a.bytes() + b.bytes(), [&](auto& stage, int step, Mbarrier& full) {
-        // The last slice may run past the last image, where all is zero.
-        const Position at(params, std::min(slice * params.slice_steps + step, params.steps) * box_side);
-        a.load(stage.a.storage, params.mainloop.a.map, at, full);
-        b.load(stage.b.storage, params.mainloop.b.map, at, full);
-      });
-    }
+ private:
+  /// The last slice may run past the last image, where all is zero.
+  [[nodiscard]] TILEWEFT_DEVICE int first_pixel(int slice, int step) const {
+    return std::min(slice * params_.slice_steps + step, params_.steps) * box_side;
+  }
 
-    /// Loads a pointwise layer as two plain matrices. Such a layer has one bundle.
-    template <int Columns, class ForEachStep>
-    TILEWEFT_DEVICE void load_matrices(const Tile& tile, const Sharing& a, const Sharing& b,
-                                       const ForEachStep& for_each_step) const {
-      const MainloopParams& mainloop = params.mainloop;
-      const int height = std::clamp(params.a.boxes * box_side - tile.row, 0, Rows);
-      const int columns = std::clamp(params.b.boxes * box_side - tile.column, 0, Columns);
-      const auto load = [&](int a_rows, int b_rows) {
-        a.with_request(mainloop.a, [&]<Request A>() {
-          b.with_request(mainloop.b, [&]<Request B>() {
-            for_each_step((a_rows + b_rows) * line_bytes, [&](auto& stage, int step, Mbarrier& full) {
-              const int pixel = std::min(tile.batch * params.slice_steps + step, params.steps) * box_side;
-              stage.a.template load<A>(mainloop.a, a, 0, tile.row, a_rows, pixel, full);
-              stage.b.template load<B>(mainloop.b, b, 0, tile.column, b_rows, pixel, full);
-            });
-          });
-        });
-      };
-      // Branches on the tile's edges would take longer than a small tile's step.
-      if (Rows + Columns <= 3 * box_side && height == Rows && columns == Columns) return load(Rows, Columns);
-      load(height, columns);
-    }
+  /// Loads a pointwise layer as two plain matrices. Such a layer has one bundle.
+  TILEWEFT_DEVICE void load_matrices(const Tile& tile, const auto& for_each_step) const {
+    constexpr int all_rows = Shape::rows;
+    constexpr int all_columns = Shape::columns;
+    const int rows = std::clamp(params_.a.boxes * box_side - tile.row, 0, all_rows);
+    const int columns = std::clamp(params_.b.boxes * box_side - tile.column, 0, all_columns);
+    const auto load = [&](int a_rows, int b_rows) {
+      Tile part = tile;
+      part.batch = 0;
+      part.columns = b_rows;
+      this->load_rows(part, a_rows, a_rows + b_rows, for_each_step,
+                      [&](int step) { return first_pixel(tile.batch, step); });
+    };
+    // Branches on the tile's edges would take longer than a small tile's step.
+    if (all_rows + all_columns <= 3 * box_side && rows == all_rows && columns == all_columns)
+      return load(all_rows, all_columns);
+    load(rows, columns);
+  }
 
-    TILEWEFT_DEVICE static void prefetch(const Params& params, int thread) {
-      prefetch_slices(params, params.a, params.a_prefetch, thread, consumers);
-      prefetch_slices(params, params.b, params.b_prefetch, thread, consumers);
-      if (!params.starts_sum_early || thread >= warp_size) return;
-      // Let `sum_slices` start now, so that its blocks are spread while every SM is busy. Later they would crowd onto
-      // the first SMs to fall idle, run slowly there, and keep the next call from starting.
-      ptx::wait_for_earlier_kernel();
-      ptx::let_next_kernel_start();
-    }
-  };
-
-  using Epilogue = WgradEpilogue<Tier::sm90>;
+  const WgradParams& params_;
 };
 
-const KernelTable table = gemm_table<Wgrad<Hopper::rows>, wgrad_forms>();
-const KernelTable short_table = gemm_table<Wgrad<box_side>, short_wgrad_forms>();
+template <class Shape>
+using Wgrad = GemmKernel<Im2colLoader<Shape>, Wgmma<Shape>, StaticScheduler<Shape>, WgradEpilogue<Shape>>;
+
+const KernelTable table = gemm_table<Wgrad, Tier::sm90, wgrad_forms>(wgrad_name);
+const KernelTable short_table = gemm_table<Wgrad, Tier::sm90, short_wgrad_forms>(wgrad_name);
 
 }  // namespace
 }  // namespace tileweft::detail::conv

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/epilogue/store.hpp"
-#include "kernels/mainloop/gemm_kernel.hpp"
+#include "kernels/scheduler/schedulers.hpp"
 
 namespace tileweft::detail {
 
@@ -9,29 +9,33 @@ namespace tileweft::detail {
 /// consumer warp) is owned by one of the splits. The other splits send their partial sums to the owner's shared memory,
 /// where the matching warp adds them in a fixed order and stores the result. So split-K needs no workspace and no
 /// second kernel, and a block exits as soon as its own accumulators are done.
-template <int Rows>
-class ClusterReduceEpilogue {
- public:
-  static constexpr int warps = Rows / Hopper::warp_rows;
+template <class Shape, class Params>
+class ClusterReduceEpilogue : public AnyOrderStoreEpilogue<Shape, Params> {
+  using Store = AnyOrderStoreEpilogue<Shape, Params>;
+  static constexpr int warps = Shape::consumer_warps;
 
-  /// A barrier for each warp, which completes when the other splits' partial sums have landed. Each expects one
-  /// arrival.
-  using Barriers = std::array<Mbarrier, warps>;
-  template <int Columns>
-  using Inbox = std::array<Vector, accumulators_receivable(Rows, Columns) * Hopper::warp_rows * Columns / 4>;
+ public:
+  struct Shared {
+    std::array<Vector, accumulators_receivable(Shape::rows, Shape::columns) * Hopper::warp_rows * Shape::columns / 4>
+        inbox;
+    /// A barrier for each warp, which completes when the other splits' partial sums have landed.
+    std::array<Mbarrier, warps> received;
+  };
+
+  TILEWEFT_DEVICE static void init(Shared& shared) {
+    for (Mbarrier& received : shared.received) ptx::init(received, 1);
+  }
 
   /// The strips reuse the memory of the pipeline's stages, since no tile follows.
-  template <class KernelShared>
-  TILEWEFT_DEVICE ClusterReduceEpilogue(const StoreParams& params, const MainloopParams& mainloop, KernelShared& shared,
-                                        int warp)
-      : store_(params, reinterpret_cast<Strips&>(shared.ring)[warp]),
-        tiling_(mainloop.schedule.tiling),
-        splits_(mainloop.schedule.splits),
-        received_(shared.config[warp]),
-        inbox_(shared.inbox.data()),
+  TILEWEFT_DEVICE ClusterReduceEpilogue(const Params& params, auto& shared, int warp)
+      : Store(params, reinterpret_cast<Store::Shared&>(shared.ring)[warp]),
+        tiling_(params.mainloop.schedule.tiling),
+        splits_(params.mainloop.schedule.splits),
+        received_(shared.epilogue.received[warp]),
+        inbox_(shared.epilogue.inbox.data()),
         warp_(warp),
-        split_(position_of(mainloop).split) {
-    static_assert(sizeof(Strips) <= sizeof shared.ring);
+        split_(position_of<Shape>(params.mainloop.schedule).split) {
+    static_assert(sizeof(typename Store::Shared) <= sizeof shared.ring);
   }
 
   template <int Columns>
@@ -41,10 +45,8 @@ class ClusterReduceEpilogue {
     ptx::sync_named(1, warps * warp_size);  // Other warps may still be reading the stages.
     if (owner != split_) return;
     if (tiling_.splits > 1) receive(accumulator);
-    store_.write<true>(accumulator, tile, row);
+    Store::write(accumulator, tile, row);
   }
-
-  TILEWEFT_DEVICE static void finish() { StoreEpilogue<Tier::sm90>::finish(); }
 
  private:
   using Quad = std::array<float, 4>;
@@ -86,7 +88,6 @@ class ClusterReduceEpilogue {
     }
   }
 
-  StoreEpilogue<Tier::sm90> store_;
   const Tiling& tiling_;
   const Divisor& splits_;
   Mbarrier& received_;

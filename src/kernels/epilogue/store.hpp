@@ -1,55 +1,76 @@
 #pragma once
 
-#include "kernels/epilogue/lane.hpp"
 #include "kernels/tile/accumulator.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
+
+// The epilogues that store a tile to this rank's output.
 
 namespace tileweft::detail {
 
-/// The standard epilogue: it scales by alpha, adds the addends (beta * c and the bias), rounds once, and stores to this
-/// rank's output. The values pass through two strips in shared memory, so that the warp fills one while the other is
-/// stored. Each warp has its own epilogue, and waits for no other warp.
-template <Tier T>
+/// The lane index, for an epilogue's swizzled addresses. On the portable tier it is hidden from the compiler, which
+/// would otherwise hoist those addresses out of the loop over tiles, where there are no registers to keep them.
+template <class Shape>
+TILEWEFT_DEVICE int epilogue_lane() {
+  return Shape::gpu.has_wgmma ? ptx::lane_index() : ptx::opaque(ptx::lane_index()) & (warp_size - 1);
+}
+
+/// The standard epilogue: it applies alpha and the addends, rounds once, and stores as `params.store` says. The values
+/// pass through two strips in shared memory, so that the warp fills one while the other is stored. Each warp has its
+/// own epilogue, and waits for no other warp.
+template <class Shape, class KernelParams>
 class StoreEpilogue {
  public:
-  TILEWEFT_DEVICE StoreEpilogue(const StoreParams& params, StripPair& strips) : params_(params), strips_(strips) {
-    if constexpr (has_tma) {
-      if (params.way == Way::boxes && ptx::lane_index() == 0) ptx::prefetch_map(params.map);
+  using Params = KernelParams;
+  using Shared = std::array<StripPair, Shape::consumer_warps>;
+  static constexpr int register_limit = 0;
+  static constexpr int storing_steps = 0;
+
+  TILEWEFT_DEVICE static void init(Shared& /*shared*/) {}
+
+  TILEWEFT_DEVICE StoreEpilogue(const Params& params, auto& shared, int warp)
+      : StoreEpilogue(params, shared.epilogue[warp]) {}
+  TILEWEFT_DEVICE StoreEpilogue(const Params& params, StripPair& strips) : params_(params), strips_(strips) {
+    if constexpr (Shape::gpu.has_tma) {
+      if (store().way == Way::boxes && ptx::lane_index() == 0) ptx::prefetch_map(store().map);
     }
     ptx::sync_warp();
   }
 
-  /// `row` is the accumulator's first row in the output. If `spoiled`, NaN is stored instead. A column-major output is
-  /// supported only with `MayBeSideways`.
-  template <bool MayBeSideways = false, int Columns>
-  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row, bool spoiled = false) {
-    const Output& output = params_.output;
-    const int columns = accumulator.finish(output, spoiled ? not_a_number : params_.alpha, tile, row);
-    if (columns == 0) return;
-    if (MayBeSideways && params_.way == Way::sideways)
-      return accumulator.store(output.matrix, tile.batch, row, tile.column, columns);
-    store(accumulator, tile, row, columns);
+  template <int Columns>
+  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
+    const int columns = compute(accumulator, tile, row);
+    if (columns != 0) store_columns(accumulator, tile, row, columns);
   }
+
+  TILEWEFT_DEVICE static void store_held(int /*step*/) {}
 
   /// Shared memory must outlive the stores that read it.
   TILEWEFT_DEVICE static void finish() { await_strips<0>(); }
 
  protected:
   using Way = StoreParams::Way;
-  static constexpr bool has_tma = T == Tier::sm90;
+
+  [[nodiscard]] TILEWEFT_DEVICE const StoreParams& store() const { return params_.store; }
+
+  /// Does the epilogue's arithmetic. Returns how many columns are to be stored, which may be none.
+  template <int Columns>
+  TILEWEFT_DEVICE int compute(Accumulator<Columns>& accumulator, const Tile& tile, int row) const {
+    return accumulator.finish(store().output, store().alpha, tile, row);
+  }
 
   /// Stores the first `columns` columns of an accumulator to which alpha and the addends have been applied.
   template <int Columns>
-  TILEWEFT_DEVICE void store(const Accumulator<Columns>& accumulator, const Tile& tile, int row, int columns) {
+  TILEWEFT_DEVICE void store_columns(const Accumulator<Columns>& accumulator, const Tile& tile, int row, int columns) {
     accumulator.emit(
-        params_.output.matrix.dtype, columns, [&]() -> Strip& { return claim(); },
+        store().output.matrix.dtype, columns, [&]() -> Strip& { return claim(); },
         [&](Strip& strip, int column, int width) { send(strip, {tile.column + column, row, tile.batch}, width); },
-        epilogue_lane<T>());
+        epilogue_lane<Shape>());
   }
 
   /// Waits until TMA has read all but the newest `Pending` strips.
   template <int Pending>
   TILEWEFT_DEVICE static void await_strips() {
-    if constexpr (has_tma) {
+    if constexpr (Shape::gpu.has_tma) {
       if (ptx::lane_index() == 0) ptx::tma_wait_until_read<Pending>();
       ptx::sync_warp();
     }
@@ -64,12 +85,12 @@ class StoreEpilogue {
 
   /// Copies `width` columns of a filled strip to the output at `at`.
   TILEWEFT_DEVICE void send(Strip& strip, Coordinates at, int width) const {
-    const int element = size_of(params_.output.matrix.dtype);
-    if constexpr (has_tma) {
-      if (params_.way == Way::boxes) return send_box(strip, at, width * element == line_bytes);
+    const int element = size_of(store().output.matrix.dtype);
+    if constexpr (Shape::gpu.has_tma) {
+      if (store().way == Way::boxes) return send_box(strip, at, width * element == line_bytes);
     }
     ptx::sync_warp();
-    if (!has_tma && params_.way == Way::boxes) {
+    if (!Shape::gpu.has_tma && store().way == Way::boxes) {
       send_vectors(strip, at, width * element);
     } else if (element == 4) {
       send_elements<std::uint32_t>(strip, at, width);
@@ -83,7 +104,7 @@ class StoreEpilogue {
     ptx::fence_shared_for_tma();
     ptx::sync_warp();
     if (ptx::lane_index() == 0) {
-      ptx::tma_store(is_full ? params_.map : params_.last_map, at, &strip);
+      ptx::tma_store(is_full ? store().map : store().last_map, at, &strip);
       ptx::tma_commit();
     }
     ptx::sync_warp();
@@ -91,9 +112,9 @@ class StoreEpilogue {
 
   TILEWEFT_DEVICE void send_vectors(Strip& strip, Coordinates at, int bytes) const {
     constexpr int lines_at_once = warp_size / Strip::vectors_per_line;
-    const Matrix& matrix = params_.output.matrix;
-    const int line = epilogue_lane<T>() / Strip::vectors_per_line;
-    const int place = epilogue_lane<T>() % Strip::vectors_per_line;
+    const Matrix& matrix = store().output.matrix;
+    const int line = epilogue_lane<Shape>() / Strip::vectors_per_line;
+    const int place = epilogue_lane<Shape>() % Strip::vectors_per_line;
     const int offset = place * int{sizeof(Vector)};
     if (offset >= bytes || offset >= (matrix.columns - at.inner) * size_of(matrix.dtype)) return;
     const int rows = static_cast<int>(matrix.rows) - at.outer - line;
@@ -107,20 +128,99 @@ class StoreEpilogue {
 
   template <class Element>
   TILEWEFT_DEVICE void send_elements(Strip& strip, Coordinates at, int width) const {
-    const Matrix& matrix = params_.output.matrix;
+    const Matrix& matrix = store().output.matrix;
     const int rows = std::min(int{Hopper::warp_rows}, static_cast<int>(matrix.rows) - at.outer);
     const int columns = std::min(width, static_cast<int>(matrix.columns) - at.inner);
     TILEWEFT_NO_UNROLL
     for (int column = ptx::lane_index(); column < columns; column += warp_size) {
       auto* to = reinterpret_cast<Element*>(matrix.at(at.batch, at.outer, at.inner + column));
       TILEWEFT_NO_UNROLL
-      for (int row = 0; row < rows; ++row, to += matrix.row_stride) *to = strip.element<Element>(row, column);
+      for (int row = 0; row < rows; ++row, to += matrix.row_stride) *to = strip.template element<Element>(row, column);
     }
   }
 
-  const StoreParams& params_;
+  const Params& params_;
   StripPair& strips_;
   int turn_ = 0;
+};
+
+/// A `StoreEpilogue` that can also store a column-major output. With few tokens, they should lie along the tile's
+/// narrow side, which transposes the output.
+template <class Shape, class Params>
+struct AnyOrderStoreEpilogue : StoreEpilogue<Shape, Params> {
+  using StoreEpilogue<Shape, Params>::StoreEpilogue;
+
+  template <int Columns>
+  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
+    const int columns = this->compute(accumulator, tile, row);
+    if (columns == 0) return;
+    if (this->store().way == StoreParams::Way::sideways)
+      return accumulator.store(this->store().output.matrix, tile.batch, row, tile.column, columns);
+    this->store_columns(accumulator, tile, row, columns);
+  }
+};
+
+/// A `StoreEpilogue` for a persistent grid on Hopper, which overlaps a tile's stores with the next tile's mainloop. An
+/// SM takes over a microsecond to write a wide tile, during which its tensor cores would idle. So `write` only rounds
+/// the accumulator to 16 bits and holds it in registers, and the mainloop calls `store_held` for one strip in each of
+/// the next tile's first K steps. An output that is not 16-bit, or that TMA cannot store, is written at once.
+template <class Shape, class Params>
+class DeferredStoreEpilogue : public StoreEpilogue<Shape, Params> {
+  static constexpr int strip_columns = line_bytes / 2;
+  static constexpr int strips = ceil_div(Shape::columns, strip_columns);
+
+ public:
+  /// One K step for each strip. A tile of one strip is not deferred, since holding it is no quicker.
+  static constexpr int storing_steps = strips > 1 ? strips : 0;
+
+  using StoreEpilogue<Shape, Params>::StoreEpilogue;
+
+  template <int Columns>
+  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
+    const DType dtype = this->store().output.matrix.dtype;
+    const int columns = this->compute(accumulator, tile, row);
+    const bool holds = storing_steps > 0 && this->store().way == StoreParams::Way::boxes && size_of(dtype) == 2;
+    if (!holds && columns > 0) this->store_columns(accumulator, tile, row, columns);
+    held_ = {};
+    if (dtype == DType::f16) {
+      hold<Half::f16>(accumulator);
+    } else {
+      hold<Half::bf16>(accumulator);
+    }
+    corner_ = {tile.column, row, tile.batch};
+    tile_columns_ = Columns;
+    held_columns_ = holds ? columns : 0;
+  }
+
+  /// Stores strip `number`, a compile-time constant. Between two writes, it must be called once for each held strip.
+  TILEWEFT_DEVICE void store_held(int number) {
+    const int column = number * strip_columns;
+    if (column >= held_columns_) return;
+    Strip& strip = this->claim();
+    const int lane = ptx::lane_index();
+    TILEWEFT_UNROLL
+    for (int square = 0; square < 4; ++square) put_square(strip, square, held_[4 * number + square], lane);
+    this->send_box(strip, {corner_.inner + column, corner_.outer, corner_.batch},
+                   column + strip_columns <= tile_columns_);
+  }
+
+  TILEWEFT_DEVICE void finish() {
+    TILEWEFT_UNROLL
+    for (int number = 0; number < storing_steps; ++number) store_held(number);
+    StoreEpilogue<Shape, Params>::finish();
+  }
+
+ private:
+  template <Half Type, int Columns>
+  TILEWEFT_DEVICE void hold(const Accumulator<Columns>& accumulator) {
+    TILEWEFT_UNROLL
+    for (int square = 0; square < Columns / 16; ++square) held_[square] = accumulator.template square<Type>(square);
+  }
+
+  std::array<Fragment, 4 * strips> held_{};
+  Coordinates corner_{};
+  int tile_columns_ = 0;
+  int held_columns_ = 0;
 };
 
 }  // namespace tileweft::detail

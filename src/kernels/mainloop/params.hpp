@@ -16,8 +16,8 @@ namespace tileweft::detail {
 /// Tiles in shared memory are made of *lines* of this many bytes, the width of TMA's swizzle.
 inline constexpr int line_bytes = 128;
 
-/// The tile shape and operand layouts that a kernel is compiled for, besides its configuration and type. One list of
-/// forms both instantiates a configuration's kernels and tells its plan which kernels exist.
+/// The tile shape and operand layouts that a kernel is compiled for, besides its parts and type. One list of
+/// forms both instantiates the kernels and tells their plan which exist.
 struct TileForm {
   int columns;
   Major a = Major::k;
@@ -26,9 +26,9 @@ struct TileForm {
 };
 
 /// Such as gemm_sm90_128x256_bf16_k_mn.
-inline std::string kernel_name(std::string_view config, Tier tier, DType type, const TileForm& form) {
+inline std::string kernel_name(std::string_view prefix, Tier tier, DType type, const TileForm& form) {
   const auto major = [](Major order) { return order == Major::k ? "_k" : "_mn"; };
-  return std::string(config) + "_" + std::string(name_of(tier)) + "_" + std::to_string(form.rows) + "x" +
+  return std::string(prefix) + "_" + std::string(name_of(tier)) + "_" + std::to_string(form.rows) + "x" +
          std::to_string(form.columns) + "_" + std::string(type == DType::f32 ? "tf32" : name_of(type)) + major(form.a) +
          major(form.b);
 }

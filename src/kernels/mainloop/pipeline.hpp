@@ -24,6 +24,13 @@ struct Pipeline {
       parity ^= 1;
     }
 
+    /// Moves on by at most one lap, which is quicker than `skip`.
+    TILEWEFT_DEVICE void hop(int count) {
+      if (count == 0) return;
+      stage += count;
+      if (stage >= Stages) *this = {stage - Stages, parity ^ 1};
+    }
+
     TILEWEFT_DEVICE void skip(int count) {
       parity ^= (stage + count) / Stages % 2;
       stage = (stage + count) % Stages;

@@ -93,6 +93,8 @@ struct Tile {
   int columns;
   int k_begin;
   int k_end;
+
+  [[nodiscard]] constexpr int steps() const { return k_end - k_begin; }
 };
 
 /// A permutation of the first `count` clusters of a grid. It gives neighbouring tiles to clusters that the GPU places
@@ -113,7 +115,7 @@ struct Schedule {
   /// How many cluster tiles at the end of the order are each run as two items, a left and a right half, so that a last
   /// wave which would leave most clusters idle takes half as long.
   int halved_tiles = 0;
-  int clusters = 0;  ///< Clusters that take items. The grid has no others, unless `Config::idle_clusters`.
+  int clusters = 0;  ///< Clusters that take items. The grid may have others, which only communicate.
   ClusterPermutation permutation = {};
   /// The first `long_items` clusters each take a single item of `long_steps` K steps, and leave all other items to the
   /// remaining clusters. The weight gradient balances its split of K in this way.
@@ -137,14 +139,14 @@ struct ClusterPosition {
         split(block_in_cluster >> ((tiling.down >> 1) + (tiling.across >> 1))) {}
 };
 
-/// The static, persistent tile scheduler: a range over one block's tiles. The clusters take the items round-robin, so
-/// every warp can work out the same sequence by itself, without communication.
+/// One block's tiles. The clusters take the items round-robin, so every warp can work out the same sequence by itself,
+/// without communication.
 class TileRange {
  public:
   constexpr TileRange(const Schedule& schedule, int cluster, ClusterPosition position)
       : schedule_(schedule), item_(schedule.permutation.number_of(cluster)), position_(position) {}
 
-  /// A scheduler that gives no tiles.
+  /// A range of no tiles.
   [[nodiscard]] constexpr TileRange idle() const {
     TileRange ended = *this;
     ended.item_ = schedule_.items();

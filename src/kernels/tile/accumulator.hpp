@@ -164,19 +164,27 @@ struct Accumulator {
 template <int Columns>
 struct IntegerAccumulator {
   std::array<std::int32_t, Columns / 2> values;
-
-  [[nodiscard]] TILEWEFT_DEVICE Accumulator<Columns> as_accumulator(bool keeps_bits) const {
-    Accumulator<Columns> accumulator;
-    TILEWEFT_UNROLL
-    for (int i = 0; i < Columns / 2; ++i)
-      accumulator.values[i] = keeps_bits ? std::bit_cast<float>(values[i]) : static_cast<float>(values[i]);
-    return accumulator;
-  }
 };
+
+template <DType Type, int Columns>
+using AccumulatorFor = std::conditional_t<Type == DType::i8, IntegerAccumulator<Columns>, Accumulator<Columns>>;
+
+/// What an epilogue gets. Integers become the nearest floats, or with `keeps_bits` pass as they are.
+template <int Columns>
+TILEWEFT_DEVICE Accumulator<Columns> as_floats(const IntegerAccumulator<Columns>& exact, bool keeps_bits) {
+  Accumulator<Columns> accumulator;
+  TILEWEFT_UNROLL
+  for (int i = 0; i < Columns / 2; ++i)
+    accumulator.values[i] = keeps_bits ? std::bit_cast<float>(exact.values[i]) : static_cast<float>(exact.values[i]);
+  return accumulator;
+}
+
+template <int Columns>
+TILEWEFT_DEVICE Accumulator<Columns>& as_floats(Accumulator<Columns>& accumulator, bool /*keeps_bits*/) {
+  return accumulator;
+}
 
 /// A warp's two strips: it fills one while the other is being stored.
 using StripPair = std::array<Strip, 2>;
-/// The strips of all consumer warps.
-using Strips = std::array<StripPair, Hopper::consumer_warps>;
 
 }  // namespace tileweft::detail

@@ -39,35 +39,6 @@ struct alignas(Alignment) SwizzledLines {
   }
 };
 
-/// The kind of TMA load. `once` adds an evict-first hint for L2.
-enum class Request : std::uint8_t { plain, once, multicast };
-
-/// The blocks of a cluster that need the same tile of an operand. Each loads a part of it, and multicasts that part.
-struct Sharing {
-  int halvings;  ///< log2 of the number of blocks, which is 1, 2 or 4.
-  int own;       ///< This block's index among them.
-  std::uint16_t mask;
-
-  /// The `blocks` blocks lie `stride` apart in the cluster.
-  TILEWEFT_DEVICE static Sharing of(int blocks, int own, int stride) {
-    const unsigned two = 1U | 1U << stride;
-    const unsigned bits = blocks == 4 ? two | two << (2 * stride) : two;
-    return {blocks >> 1, own, static_cast<std::uint16_t>(bits << (ptx::block_in_cluster() - own * stride))};
-  }
-
-  /// Calls `action.operator()<Request>()`, so that the branch stays outside its loop.
-  template <class Action>
-  TILEWEFT_DEVICE void with_request(const OperandParams& operand, const Action& action) const {
-    if (halvings > 0) {
-      action.template operator()<Request::multicast>();
-    } else if (operand.read_once) {
-      action.template operator()<Request::once>();
-    } else {
-      action.template operator()<Request::plain>();
-    }
-  }
-};
-
 /// `Rows` rows of an operand, 64 elements of K deep. If it is K-major, a line is one row. If it is MN-major, each group
 /// of 64 rows takes 64 lines, one for each k. Either way, the group of 64 rows that starts at row r starts at line r.
 template <int Rows, Major Order>
@@ -77,32 +48,33 @@ struct OperandTile {
 
   SwizzledLines<Rows> storage;
 
-  /// Starts loading this block's part of the first `rows` rows, of the tile whose corner is (`row`, `k`). For a K-major
-  /// tile, that part is one box of whole rows. For an MN-major tile, it is some of the lines of each group of 64 rows.
-  template <Request Kind>
-  TILEWEFT_DEVICE void load(const OperandParams& from, const Sharing& sharing, int batch, int row, int rows, int k,
-                            Mbarrier& full) {
-    const auto load_box = [&](int line, int inner, int outer) {
-      const Coordinates at{inner, outer, batch * from.batch_step};
-      if (Kind == Request::once) return ptx::tma_load_once(&storage.lines[line], from.map, at, full);
-      if (Kind == Request::plain) return ptx::tma_load(&storage.lines[line], from.map, at, full);
-      ptx::tma_load_multicast(&storage.lines[line], from.map, at, full, sharing.mask);
-    };
-    const int first = sharing.own * ((Order == Major::k ? from.loaded_rows : depth) >> sharing.halvings);
-    if constexpr (Order == Major::k) {
-      if (Rows < wide_cluster_side || first < rows) load_box(first, k, row + first);
-    } else {
-      TILEWEFT_UNROLL
-      for (int group = 0; group < Rows; group += depth) {
-        if (group < rows) load_box(group + first, row + group, k + first);
-      }
-    }
-  }
-
   /// The `wgmma` descriptor of the rows from `first` on, and the `slice`th 16 elements of K.
   [[nodiscard]] TILEWEFT_DEVICE std::uint64_t descriptor(int first, int slice) const {
     return storage.descriptor(first, slice * multiply_depth * (Order == Major::k ? 2 : line_bytes), depth);
   }
+};
+
+/// What a GEMM kernel is compiled for: a tier, the operands' type, and a `TileForm`. Every part of the kernel takes it.
+/// A `Type` of f32 is multiplied as TF32.
+template <Tier T, DType Type, int Rows, int Columns, Major A = Major::k, Major B = Major::k>
+struct TileShape {
+  static_assert(size_of(Type) == 2 || (A == Major::k && B == Major::k), "tensor cores transpose only 16-bit types");
+
+  static constexpr Capabilities gpu = capabilities_of(T);
+  static constexpr DType type = Type;
+  static constexpr int rows = Rows;
+  static constexpr int columns = Columns;
+  static constexpr Major a_major = A;
+  static constexpr Major b_major = B;
+  /// Elements of K in a *step*, which is what one stage holds. A step has four *slices* of 32 bytes.
+  static constexpr int depth = line_bytes / size_of(Type);
+  static constexpr int slices = 4;
+  static constexpr int consumer_warps = Rows / Hopper::warp_rows;
+
+  struct Stage {
+    OperandTile<Rows, A> a;
+    OperandTile<Columns, B> b;
+  };
 };
 
 }  // namespace tileweft::detail

@@ -1,134 +1,152 @@
 #pragma once
 
+#include "distributed/gemm/fused_communication.hpp"
 #include "distributed/gemm/gather/comm_warp.hpp"
 #include "kernels/epilogue/store.hpp"
-#include "kernels/mainloop/config.hpp"
+#include "kernels/loader/tma.hpp"
+#include "kernels/mainloop/mma_sync.hpp"
+#include "kernels/mainloop/portable_gemm_kernel.hpp"
+#include "kernels/mainloop/table.hpp"
+#include "kernels/mainloop/wgmma.hpp"
+
+// The GEMM kernel of an all-gather, and its parts. Communication warps bring in the other ranks' shards, while the
+// loader waits before each tile for the rows that the tile reads. See `GatherProtocol`.
 
 namespace tileweft::detail::distributed {
 
-/// The GEMM kernel's configuration for an all-gather. Communication warps bring in the other ranks' shards, while the
-/// loader waits before each tile for the rows that the tile reads. See `GatherProtocol`.
-template <Tier T>
-struct Gather : LocalConfig {
-  using Params = GatherParams;
-  static constexpr std::string_view name = Params::name;
-  static constexpr bool has_comm_warps = true;
-  static constexpr int producer_registers = 88;
-  static constexpr int consumer_registers = 208;
-
-  struct Shared {
-    bool spoiled;  ///< The loader has given up on a peer, so the epilogue writes NaN.
-  };
-
-  class Loader {
-   public:
-    TILEWEFT_DEVICE Loader(const Params& params, Shared& shared)
-        : params_(params),
-          protocol_(params.protocol),
-          shared_(shared),
-          transfer_(protocol_.transfer),
-          stopwatch_(protocol_.transfer.trace) {}
-
-    TILEWEFT_DEVICE void wait_until_ready(const Tile& tile) {
-      const int begin = params_.gathers_a ? tile.row : tile.column;
-      const int end =
-          std::min(begin + (params_.gathers_a ? Hopper::rows : tile.columns), static_cast<int>(protocol_.whole.rows));
-      stopwatch_.restart();
-      if (protocol_.row_blocks > 0 && begin < end &&
-          !await_rows(protocol_.whole.batches > 1 ? tile.batch : 0, begin, end))
-        shared_.spoiled = true;
-      stopwatch_.lap(comm::Activity::wait, tile.row, tile.column);
-      ptx::sync_warp();
-      if constexpr (T == Tier::sm90) ptx::fence_global_for_tma();
-    }
-
-   private:
-    /// If K is split, even the first tiles must wait. Clusters that started one by one would never again share operands
-    /// in L2, which costs a quarter of their speed. So they all wait for the rows of the whole swizzle group.
-    [[nodiscard]] TILEWEFT_DEVICE bool await_swizzle_group(int batch, int row) {
-      const int height = params_.mainloop.schedule.order.swizzle_width.value() * wide_cluster_side;
-      const int begin = row / height * height;
-      if (batch == last_batch_ && begin == last_swizzle_group_) return true;
-      last_batch_ = batch;
-      last_swizzle_group_ = begin;
-      const int last = begin + std::min(int{height}, static_cast<int>(protocol_.whole.rows) - begin) - 1;
-      return await_run({batch, 1, begin / protocol_.chunk_rows},
-                       {batch, protocol_.transfer.call.world.size - 1, last / protocol_.chunk_rows});
-    }
-
-    [[nodiscard]] TILEWEFT_DEVICE bool await_rows(int batch, int begin, int end) {
-      if (protocol_.splits_k) return await_swizzle_group(batch, begin);
-      const WorldHandle& world = protocol_.transfer.call.world;
-      const comm::Split<int>& split = protocol_.split;
-      bool arrived = true;
-      TILEWEFT_NO_UNROLL
-      for (int owner = split.owner(begin); owner < world.size && split.begin(owner) < end; ++owner) {
-        if (owner == world.rank) continue;
-        const auto holding = [&](int row) {
-          return GatherProtocol::Chunk{batch, (owner + world.size - world.rank) % world.size,
-                                       (row - split.begin(owner)) / protocol_.chunk_rows};
-        };
-        arrived = arrived &&
-                  await_run(holding(std::max(begin, split.begin(owner))), holding(std::min(end, split.end(owner)) - 1));
-      }
-      return arrived;
-    }
-
-    /// Waits until the chunks from `first` to `last`, inclusive, have finished their last phase.
-    [[nodiscard]] TILEWEFT_DEVICE bool await_run(GatherProtocol::Chunk first, GatherProtocol::Chunk last) const {
-      const WorldHandle& world = protocol_.transfer.call.world;
-      const Phase phase = protocol_.transfer.chunks[1] > 0 ? Phase::receive : Phase::send;
-      return Transfer::await_all(protocol_.number(phase, first), protocol_.number(phase, last) + 1, [&](int number) {
-        const int distance = phase == Phase::send ? protocol_.chunk(phase, number).distance : 0;
-        return transfer_.await_chunk((world.rank + distance) % world.size, phase, number);
-      });
-    }
-
-    const Params& params_;
-    const GatherProtocol& protocol_;
-    Shared& shared_;
-    Transfer transfer_;
-    Stopwatch stopwatch_;
-    int last_batch_ = -1;
-    int last_swizzle_group_ = 0;
-  };
-
-  class Epilogue : public StoreEpilogue<T> {
-   public:
-    template <class KernelShared>
-    TILEWEFT_DEVICE Epilogue(const Params& params, KernelShared& shared, int warp)
-        : StoreEpilogue<T>(params.store, shared.strips[warp]),
-          shared_(shared.config),
-          stopwatch_(params.protocol.transfer.trace) {}
-
-    template <int Columns>
-    TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
-      if (row == tile.row) stopwatch_.lap(comm::Activity::compute, row, tile.column);
-      StoreEpilogue<T>::write(accumulator, tile, row, shared_.spoiled);
-      if (row == tile.row) stopwatch_.lap(comm::Activity::store, row, tile.column);
-    }
-
-    /// The call ends with a signal, so the TMA stores must be complete by then.
-    TILEWEFT_DEVICE static void finish() {
-      if constexpr (T == Tier::sm90) ptx::tma_wait_until_stored();
-    }
-
-   private:
-    const Shared& shared_;
-    Stopwatch stopwatch_;
-  };
-
-  struct CommWarp : LocalConfig::CommWarp {
-    TILEWEFT_DEVICE static void open(const Params& /*params*/, Shared& shared) { shared.spoiled = false; }
-
-    TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/, int warp) {
-      const int number = warp * ptx::block_count() + ptx::block_index();
-      if (number == 0) comm::Signals(params.protocol.transfer.call).announce();
-      move_chunks<GatherCommWarp>(params.protocol, params.protocol.transfer.phase_of_spare(number));
-    }
-
-    TILEWEFT_DEVICE static void close(const Params& params) { Transfer::close(params.protocol.transfer); }
-  };
+struct GatherState {
+  bool spoiled;  ///< The loader has given up on a peer, so the epilogue writes NaN.
 };
+
+/// A `Loader` that is gated by the signals of the chunks that it reads.
+template <class Shape, class Loader>
+class GatedLoader : public Loader {
+ public:
+  /// A fused kernel does not start early, so it has nothing to prefetch behind.
+  TILEWEFT_DEVICE static void prefetch(const GatherParams& /*params*/, int /*thread*/) {}
+
+  TILEWEFT_DEVICE GatedLoader(const GatherParams& params, auto& shared)
+      : Loader(params, shared),
+        params_(params),
+        protocol_(params.protocol),
+        shared_(shared.comm),
+        transfer_(protocol_.transfer),
+        stopwatch_(protocol_.transfer.trace) {}
+
+  TILEWEFT_DEVICE void wait_until_ready(const Tile& tile) {
+    const int begin = params_.gathers_a ? tile.row : tile.column;
+    const int end =
+        std::min(begin + (params_.gathers_a ? Hopper::rows : tile.columns), static_cast<int>(protocol_.whole.rows));
+    stopwatch_.restart();
+    if (protocol_.row_blocks > 0 && begin < end &&
+        !await_rows(protocol_.whole.batches > 1 ? tile.batch : 0, begin, end))
+      shared_.spoiled = true;
+    stopwatch_.lap(comm::Activity::wait, tile.row, tile.column);
+    ptx::sync_warp();
+    if constexpr (Shape::gpu.has_tma) ptx::fence_global_for_tma();
+  }
+
+ private:
+  /// If K is split, even the first tiles must wait. Clusters that started one by one would never again share operands
+  /// in L2, which costs a quarter of their speed. So they all wait for the rows of the whole swizzle group.
+  [[nodiscard]] TILEWEFT_DEVICE bool await_swizzle_group(int batch, int row) {
+    const int height = params_.mainloop.schedule.order.swizzle_width.value() * wide_cluster_side;
+    const int begin = row / height * height;
+    if (batch == last_batch_ && begin == last_swizzle_group_) return true;
+    last_batch_ = batch;
+    last_swizzle_group_ = begin;
+    const int last = begin + std::min(int{height}, static_cast<int>(protocol_.whole.rows) - begin) - 1;
+    return await_run({batch, 1, begin / protocol_.chunk_rows},
+                     {batch, protocol_.transfer.call.world.size - 1, last / protocol_.chunk_rows});
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE bool await_rows(int batch, int begin, int end) {
+    if (protocol_.splits_k) return await_swizzle_group(batch, begin);
+    const WorldHandle& world = protocol_.transfer.call.world;
+    const comm::Split<int>& split = protocol_.split;
+    bool arrived = true;
+    TILEWEFT_NO_UNROLL
+    for (int owner = split.owner(begin); owner < world.size && split.begin(owner) < end; ++owner) {
+      if (owner == world.rank) continue;
+      const auto holding = [&](int row) {
+        return GatherProtocol::Chunk{batch, (owner + world.size - world.rank) % world.size,
+                                     (row - split.begin(owner)) / protocol_.chunk_rows};
+      };
+      arrived = arrived &&
+                await_run(holding(std::max(begin, split.begin(owner))), holding(std::min(end, split.end(owner)) - 1));
+    }
+    return arrived;
+  }
+
+  /// Waits until the chunks from `first` to `last`, inclusive, have finished their last phase.
+  [[nodiscard]] TILEWEFT_DEVICE bool await_run(GatherProtocol::Chunk first, GatherProtocol::Chunk last) const {
+    const WorldHandle& world = protocol_.transfer.call.world;
+    const Phase phase = protocol_.transfer.chunks[1] > 0 ? Phase::receive : Phase::send;
+    return Transfer::await_all(protocol_.number(phase, first), protocol_.number(phase, last) + 1, [&](int number) {
+      const int distance = phase == Phase::send ? protocol_.chunk(phase, number).distance : 0;
+      return transfer_.await_chunk((world.rank + distance) % world.size, phase, number);
+    });
+  }
+
+  const GatherParams& params_;
+  const GatherProtocol& protocol_;
+  GatherState& shared_;
+  Transfer transfer_;
+  Stopwatch stopwatch_;
+  int last_batch_ = -1;
+  int last_swizzle_group_ = 0;
+};
+
+/// A `StoreEpilogue` that traces its tiles, and writes NaN once a peer has failed.
+template <class Shape>
+class GatherEpilogue : public StoreEpilogue<Shape, GatherParams> {
+ public:
+  TILEWEFT_DEVICE GatherEpilogue(const GatherParams& params, auto& shared, int warp)
+      : StoreEpilogue<Shape, GatherParams>(params, shared, warp),
+        shared_(shared.comm),
+        stopwatch_(params.protocol.transfer.trace) {}
+
+  template <int Columns>
+  TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
+    if (row == tile.row) stopwatch_.lap(comm::Activity::compute, row, tile.column);
+    const float alpha = shared_.spoiled ? not_a_number : this->store().alpha;
+    const int columns = accumulator.finish(this->store().output, alpha, tile, row);
+    if (columns != 0) this->store_columns(accumulator, tile, row, columns);
+    if (row == tile.row) stopwatch_.lap(comm::Activity::store, row, tile.column);
+  }
+
+  /// The call ends with a signal, so the TMA stores must be complete by then.
+  TILEWEFT_DEVICE static void finish() {
+    if constexpr (Shape::gpu.has_tma) ptx::tma_wait_until_stored();
+  }
+
+ private:
+  const GatherState& shared_;
+  Stopwatch stopwatch_;
+};
+
+struct GatherCommunication : FusedCommunication {
+  static constexpr int registers = 88;
+  using Shared = GatherState;
+
+  TILEWEFT_DEVICE static void open(const GatherParams& /*params*/, Shared& shared) { shared.spoiled = false; }
+
+  TILEWEFT_DEVICE static void run(const GatherParams& params, Shared& /*shared*/, int warp) {
+    const int number = warp * ptx::block_count() + ptx::block_index();
+    if (number == 0) comm::Signals(params.protocol.transfer.call).announce();
+    move_chunks<GatherCommWarp>(params.protocol, params.protocol.transfer.phase_of_spare(number));
+  }
+
+  TILEWEFT_DEVICE static void assist(const GatherParams& /*params*/, Shared& /*shared*/) {}
+};
+
+template <class Shape>
+using GatherGemm = GemmKernel<GatedLoader<Shape, TmaLoader<Shape>>, Wgmma<Shape>, HalvingScheduler<Shape>,
+                              GatherEpilogue<Shape>, GatherCommunication>;
+
+template <class Shape>
+using PortableGatherGemm =
+    PortableGemmKernel<GatedLoader<Shape, AsyncCopyLoader<Shape>>, MmaSync<Shape, Shape::columns>,
+                       StaticScheduler<Shape>, GatherEpilogue<Shape>, GatherCommunication>;
 
 }  // namespace tileweft::detail::distributed

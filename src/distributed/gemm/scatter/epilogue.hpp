@@ -21,22 +21,27 @@ struct Handover {
 /// of it waits in registers and half in the strips, because the communication warps need the other registers. Each step
 /// makes only one pass (see `ScatterTargets`): with a whole strip in each step, the tensor cores would idle for 2,000
 /// cycles a tile.
-template <Tier T>
+template <class Shape>
 class ScatterEpilogue {
   static constexpr int strip_columns = line_bytes / 2;
   static constexpr int strips = wide_tiling.columns / strip_columns;
   static constexpr int buffers = std::tuple_size_v<StripPair>;
   static constexpr int passes = ScatterTargets::passes;
+  static constexpr bool defers = Shape::gpu.has_wgmma;
 
  public:
+  using Params = ScatterParams;
+  using Shared = std::array<StripPair, Shape::consumer_warps>;
+  static constexpr int register_limit = 0;
   /// The K steps over which a tile is stored. The first step only computes the target addresses.
-  static constexpr int storing_steps(int /*columns*/) { return 1 + strips * passes; }
+  static constexpr int storing_steps = defers ? 1 + strips * passes : 0;
 
-  template <class KernelShared>
-  TILEWEFT_DEVICE ScatterEpilogue(const ScatterParams& params, KernelShared& shared, int warp)
+  TILEWEFT_DEVICE static void init(Shared& /*shared*/) {}
+
+  TILEWEFT_DEVICE ScatterEpilogue(const ScatterParams& params, auto& shared, int warp)
       : params_(params),
-        handover_(shared.config),
-        strips_(shared.strips[warp]),
+        handover_(shared.comm),
+        strips_(shared.epilogue[warp]),
         stopwatch_(params.protocol.transfer.trace) {}
 
   template <int Columns>
@@ -48,8 +53,8 @@ class ScatterEpilogue {
     held_ = {};
     targets_ = {};
     const DType dtype = params_.term.matrix.dtype;
-    if (T != Tier::sm90 || size_of(dtype) > 2) {
-      send(accumulator, T == Tier::sm90 ? DType::f32 : dtype);
+    if (!defers || size_of(dtype) > 2) {
+      send(accumulator, defers ? DType::f32 : dtype);
     } else if (dtype == DType::f16) {
       hold<Half::f16>(accumulator);
     } else {
@@ -77,7 +82,7 @@ class ScatterEpilogue {
 
   TILEWEFT_DEVICE void finish() {
     TILEWEFT_UNROLL
-    for (int step = 0; step < storing_steps(0) && T == Tier::sm90; ++step) store_held(step);
+    for (int step = 0; step < storing_steps; ++step) store_held(step);
   }
 
  private:

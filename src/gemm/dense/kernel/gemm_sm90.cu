@@ -1,11 +1,9 @@
-#include "gemm/dense/kernel/config.hpp"
-#include "kernels/epilogue/deferred_store.hpp"
-#include "kernels/mainloop/gemm_kernel.hpp"
+#include "gemm/dense/kernel/kernels.hpp"
 
 namespace tileweft::detail::dense {
 namespace {
 
-const KernelTable table = gemm_table<Dense<DeferredStoreEpilogue>, dense_forms>();
+const KernelTable table = gemm_table<Persistent, Tier::sm90, dense_forms>(dense_name);
 
 }  // namespace
 }  // namespace tileweft::detail::dense

@@ -1,15 +1,9 @@
-#include "gemm/dense/kernel/config.hpp"
-#include "kernels/mainloop/gemm_kernel.hpp"
+#include "gemm/dense/kernel/kernels.hpp"
 
 namespace tileweft::detail::dense {
 namespace {
 
-struct PingPong : Dense<StoreEpilogue<Tier::sm90>> {
-  static constexpr std::string_view name = ping_pong_name;
-  static constexpr bool ping_pong = true;
-};
-
-const KernelTable table = gemm_table<PingPong, ping_pong_forms>();
+const KernelTable table = gemm_table<PingPong, Tier::sm90, ping_pong_forms>(ping_pong_name);
 
 }  // namespace
 }  // namespace tileweft::detail::dense

@@ -1,9 +1,9 @@
-#include "gemm/dense/kernel/split_config.hpp"
+#include "gemm/dense/kernel/kernels.hpp"
 
 namespace tileweft::detail::dense {
 namespace {
 
-const KernelTable table = gemm_table<Split<Hopper::short_rows>, short_split_forms>();
+const KernelTable table = gemm_table<SplitK, Tier::sm90, short_split_forms>(split_name);
 
 }  // namespace
 }  // namespace tileweft::detail::dense

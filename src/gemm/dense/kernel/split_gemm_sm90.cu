@@ -1,9 +1,9 @@
-#include "gemm/dense/kernel/split_config.hpp"
+#include "gemm/dense/kernel/kernels.hpp"
 
 namespace tileweft::detail::dense {
 namespace {
 
-const KernelTable table = gemm_table<Split<Hopper::rows>, split_forms>();
+const KernelTable table = gemm_table<SplitK, Tier::sm90, split_forms>(split_name);
 
 }  // namespace
 }  // namespace tileweft::detail::dense

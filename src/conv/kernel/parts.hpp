@@ -2,7 +2,7 @@
 
 #include "conv/kernel/scatter.hpp"
 #include "kernels/epilogue/store.hpp"
-#include "kernels/mainloop/config.hpp"
+#include "kernels/mainloop/table.hpp"
 
 // What the kernels of a weight gradient share, on every tier.
 
@@ -39,23 +39,25 @@ struct Box {
 };
 
 /// Stores a slice's partial sums to workspace. If there is only one slice, it stores or scatters the result to dw.
-template <Tier T>
-class WgradEpilogue : public StoreEpilogue<T> {
+template <class Shape>
+class WgradEpilogue : public StoreEpilogue<Shape, WgradParams> {
+  using Store = StoreEpilogue<Shape, WgradParams>;
+  using Store::params_;
+
  public:
-  TILEWEFT_DEVICE WgradEpilogue(const WgradParams& params, StripPair& strips)
-      : StoreEpilogue<T>(params.store, strips), params_(params), strip_(strips[0]) {}
-  template <class KernelShared>
-  TILEWEFT_DEVICE WgradEpilogue(const WgradParams& params, KernelShared& shared, int warp)
-      : WgradEpilogue(params, shared.strips[warp]) {}
+  /// Where the tile allows, registers are left for a block of `sum_slices` on the same SM.
+  static constexpr int register_limit = Shape::columns <= 192 ? 128 : 0;
+
+  using Store::Store;
 
   template <int Columns>
   TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
     if (params_.partials.data != nullptr) return store_partials(accumulator, tile, row);
-    if (!params_.scatters) return StoreEpilogue<T>::write(accumulator, tile, row);
+    if (!params_.scatters) return Store::write(accumulator, tile, row);
     accumulator.emit(
-        DType::f32, Columns, [&]() -> Strip& { return strip_; },
+        DType::f32, Columns, [&]() -> Strip& { return this->strips_[0]; },
         [&](Strip& strip, int column, int /*width*/) {
-          const int lane = epilogue_lane<T>();
+          const int lane = epilogue_lane<Shape>();
           ptx::sync_warp();
           TILEWEFT_NO_UNROLL
           for (int i = 0; i < Hopper::warp_rows; ++i) {
@@ -64,14 +66,14 @@ class WgradEpilogue : public StoreEpilogue<T> {
           }
           ptx::sync_warp();
         },
-        epilogue_lane<T>());
+        epilogue_lane<Shape>());
   }
 
  private:
   template <int Columns>
   TILEWEFT_DEVICE void store_partials(const Accumulator<Columns>& accumulator, const Tile& tile, int first_row) const {
     const Matrix& partials = params_.partials;
-    const int lane = epilogue_lane<T>();
+    const int lane = epilogue_lane<Shape>();
     TILEWEFT_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 8 * half + lane / 16 * patch_rows;
@@ -86,9 +88,6 @@ class WgradEpilogue : public StoreEpilogue<T> {
       }
     }
   }
-
-  const WgradParams& params_;
-  Strip& strip_;
 };
 
 }  // namespace tileweft::detail::conv
