@@ -5,6 +5,7 @@
 
 #include "cpu/parallel_for.hpp"
 #include "cpu/vectorized.hpp"
+#include "runtime/epilogue_math.hpp"
 #include "runtime/numbers.hpp"
 
 namespace tileweft::detail::cpu {
@@ -57,12 +58,12 @@ void load_tile(const Matrix& from, const Window& window, std::vector<float>& til
   }
 }
 
-void store_tile(std::vector<float>& tile, const Window& window, const Output& output) {
-  std::vector<float> addend;
-  for (int term = 0; term < output.addend_count; ++term) {
-    load_tile(output.addends[term].matrix, window, addend);
-    for (std::size_t i = 0; i < tile.size(); ++i) tile[i] += output.addends[term].scale * addend[i];
-  }
+void store_tile(std::vector<float>& tile, const Window& window, const Output& output, float alpha) {
+  apply_epilogue(tile, alpha, output, [&](const Addend& addend, const auto& add) {
+    std::vector<float> elements;
+    load_tile(addend.matrix, window, elements);
+    for (int i = 0; i < std::ssize(elements); ++i) add(i, elements[i]);
+  });
   const Matrix to = output.matrix;
   const float* next = tile.data();
   for (std::int64_t row = window.row; row < window.row + window.rows; ++row) {

@@ -28,8 +28,8 @@ void for_each_window(const Matrix& matrix, int threads, const std::function<void
 
 void load_tile(const Matrix& from, const Window& window, std::vector<float>& tile);
 
-/// Adds the output's addends to `tile`, then rounds and stores it.
-void store_tile(std::vector<float>& tile, const Window& window, const Output& output);
+/// The epilogue: applies `alpha` and the output's addends to `tile`, then rounds and stores it.
+void store_tile(std::vector<float>& tile, const Window& window, const Output& output, float alpha = 1);
 
 /// Copies between matrices of one shape. Elements keep their bits, or are rounded if the types differ.
 void copy(const Matrix& from, const Matrix& to, int threads);

@@ -45,10 +45,7 @@ void gemm_on_cpu(const GemmProblem& problem, int threads) {
   cpu::for_each_window(problem.d(), threads, [&](const cpu::Window& window) {
     std::vector<float> sums = problem.a.dtype == DType::i8 ? multiply_bytes(problem, window)
                                                            : multiply(problem, window, [](const auto& /*terms*/) {});
-    if (problem.alpha != 1) {
-      for (float& sum : sums) sum *= problem.alpha;
-    }
-    cpu::store_tile(sums, window, problem.output);
+    cpu::store_tile(sums, window, problem.output, problem.alpha);
   });
 }
 

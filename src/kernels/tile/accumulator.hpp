@@ -25,21 +25,14 @@ template <int Columns>
 struct Accumulator {
   std::array<float, Columns / 2> values;
 
-  TILEWEFT_DEVICE void scale(float factor) {
-    if (factor == 1) return;
-    TILEWEFT_UNROLL
-    for (float& value : values) value *= factor;
-  }
-
   /// Applies `alpha` and the output's addends to this accumulator, which covers `tile`'s columns from row `row` of the
   /// output. Returns how many columns are to be stored, which may be none.
   TILEWEFT_DEVICE int finish(const Output& output, float alpha, const Tile& tile, int row) {
     const int columns = std::min(Columns, static_cast<int>(output.matrix.columns) - tile.column);
     if (row >= output.matrix.rows || columns <= 0) return 0;
-    scale(alpha);
-    TILEWEFT_NO_UNROLL
-    for (int term = 0; term < output.addend_count; ++term)
-      add(output.addends[term], tile.batch, row, tile.column, columns);
+    apply_epilogue(values, alpha, output, [&](const Addend& addend, const auto& add) {
+      read(addend, {tile.column, row, tile.batch}, columns, add);
+    });
     return columns;
   }
 
@@ -97,46 +90,46 @@ struct Accumulator {
   /// An addend's loads are in flight together for this many columns. More would not fit in registers.
   static constexpr int group_columns = std::gcd(Columns, 128);
 
-  /// Adds `columns` columns of `addend`, from the corner (`row`, `column`).
-  TILEWEFT_DEVICE void add(const Addend& addend, int batch, int row, int column, int columns) {
+  /// Calls `take(i, element)` with the element of `addend` for each `values[i]` in the first `columns` columns.
+  TILEWEFT_DEVICE static void read(const Addend& addend, Coordinates corner, int columns, const auto& take) {
     const Matrix& matrix = addend.matrix;
     const int lane = ptx::lane_index();
     const int first = lane % 4 * 2;
     const int last_row = static_cast<int>(matrix.rows) - 1;
     // Rows past the edge repeat the last one. They are never stored.
-    const Rows starts{matrix.at(batch, std::min(row + lane / 4, last_row), column + first),
-                      matrix.at(batch, std::min(row + lane / 4 + 8, last_row), column + first)};
+    const Rows starts{matrix.at(corner.batch, std::min(corner.outer + lane / 4, last_row), corner.inner + first),
+                      matrix.at(corner.batch, std::min(corner.outer + lane / 4 + 8, last_row), corner.inner + first)};
     with_type(matrix.dtype, [&]<DType Type>() {
       if (addend.aligned && columns % group_columns == 0) {
-        add_pairs<Type>(starts, addend.scale, columns);
+        read_pairs<Type>(starts, columns, take);
       } else {
-        add_singles<Type>(starts, addend.scale, matrix.column_stride * size_of(Type), columns - first);
+        read_singles<Type>(starts, matrix.column_stride * size_of(Type), columns - first, take);
       }
     });
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE void add_pairs(const Rows& starts, float factor, int columns) {
+  TILEWEFT_DEVICE static void read_pairs(const Rows& starts, int columns, const auto& take) {
     TILEWEFT_UNROLL
     for (int group = 0; group < Columns; group += group_columns) {
       if (group >= columns) break;
       TILEWEFT_UNROLL
       for (int i = group / 2; i < (group + group_columns) / 2; i += 2) {
         const auto pair = Packed<Type, 2>::load(starts[i / 2 % 2] + i / 4 * 8 * size_of(Type));
-        values[i] += factor * pair[0];
-        values[i + 1] += factor * pair[1];
+        take(i, pair[0]);
+        take(i + 1, pair[1]);
       }
     }
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE void add_singles(Rows at, float factor, std::int64_t column_bytes, int columns) {
+  TILEWEFT_DEVICE static void read_singles(Rows at, std::int64_t column_bytes, int columns, const auto& take) {
     TILEWEFT_UNROLL
     for (int pair = 0; pair < Columns / 2; pair += 2) {
       const std::byte*& from = at[pair / 2 % 2];
       const int column = pair / 4 * 8;
-      if (column < columns) values[pair] += factor * Packed<Type, 1>::load(from)[0];
-      if (column + 1 < columns) values[pair + 1] += factor * Packed<Type, 1>::load(from + column_bytes)[0];
+      if (column < columns) take(pair, Packed<Type, 1>::load(from)[0]);
+      if (column + 1 < columns) take(pair + 1, Packed<Type, 1>::load(from + column_bytes)[0]);
       from += 8 * column_bytes;
     }
   }

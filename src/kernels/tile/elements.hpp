@@ -4,7 +4,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "runtime/output.hpp"
+#include "runtime/epilogue_math.hpp"
 #include "tileweft/detail/ptx/convert.hpp"
 
 // Reading and writing elements whose type is known only at run time.
@@ -89,23 +89,21 @@ TILEWEFT_DEVICE void add_addends(std::array<float, Count>& values, const Output&
                                  int column) {
   constexpr int all = Count;
   const int count = static_cast<int>(output.matrix.columns) - column;
-  TILEWEFT_NO_UNROLL
-  for (int term = 0; term < output.addend_count; ++term) {
-    const Addend& addend = output.addends[term];
+  apply_epilogue(values, 1, output, [&](const Addend& addend, const auto& add) {
     const std::byte* from = addend.matrix.at(batch, row, column);
     with_type(addend.matrix.dtype, [&]<DType Type>() {
       if (addend.aligned && count >= all) {
         const auto packed = Packed<Type, Count>::load(from);
         TILEWEFT_UNROLL
-        for (int i = 0; i < all; ++i) values[i] += addend.scale * packed[i];
+        for (int i = 0; i < all; ++i) add(i, packed[i]);
         return;
       }
       TILEWEFT_UNROLL
       for (int i = 0; i < all; ++i, from += addend.matrix.column_stride * size_of(Type)) {
-        if (i < count) values[i] += addend.scale * Packed<Type, 1>::load(from)[0];
+        if (i < count) add(i, Packed<Type, 1>::load(from)[0]);
       }
     });
-  }
+  });
 }
 
 /// Rounds the first `count` of `values`, and stores them from `to` on in a row of `matrix`.

@@ -25,59 +25,53 @@ class W4Epilogue {
 
   TILEWEFT_DEVICE void write(WarpAccumulator<Tokens>& accumulator, float alpha) const {
     if (tokens_ <= 0 || columns_ <= 0) return;
-    TILEWEFT_UNROLL
-    for (int i = 0; i < Tokens / 2; ++i) accumulator[i] *= alpha;
-    TILEWEFT_NO_UNROLL
-    for (int term = 0; term < output_.addend_count; ++term) {
-      const Addend& addend = output_.addends[term];
-      with_type(addend.matrix.dtype, [&]<DType Type>() { add<Type>(accumulator, addend); });
-    }
+    apply_epilogue(accumulator, alpha, output_, [&](const Addend& addend, const auto& add) {
+      with_type(addend.matrix.dtype, [&]<DType Type>() { read<Type>(addend.matrix, add); });
+    });
     with_type(output_.matrix.dtype, [&]<DType Type>() { store<Type>(accumulator); });
   }
 
  private:
-  /// Calls `action(address, first output, second output)` for each of this lane's tokens.
-  template <class Action>
-  TILEWEFT_DEVICE void for_each_token(WarpAccumulator<Tokens>& accumulator, const Matrix& matrix,
-                                      const Action& action) const {
+  /// Calls `action(address, i)` for each of this lane's tokens, whose two outputs are values i and i + 2.
+  TILEWEFT_DEVICE void for_each_token(const Matrix& matrix, const auto& action) const {
     std::byte* at = matrix.at(batch_, token_, column_);
     const std::int64_t row_bytes = matrix.row_stride * size_of(matrix.dtype);
     TILEWEFT_UNROLL
     for (int token = 0; token < Tokens; token += 8, at += 8 * row_bytes) {
-      if (token < tokens_) action(at, accumulator[token / 2], accumulator[token / 2 + 2]);
-      if (token + 1 < tokens_) action(at + row_bytes, accumulator[token / 2 + 1], accumulator[token / 2 + 3]);
+      if (token < tokens_) action(at, token / 2);
+      if (token + 1 < tokens_) action(at + row_bytes, token / 2 + 1);
     }
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE void add(WarpAccumulator<Tokens>& accumulator, const Addend& addend) const {
+  TILEWEFT_DEVICE void read(const Matrix& addend, const auto& take) const {
     // An output past the edge reads the last column again, and is never stored.
-    const std::int64_t next = columns_ > 1 ? addend.matrix.column_stride * size_of(Type) : 0;
+    const std::int64_t next = columns_ > 1 ? addend.column_stride * size_of(Type) : 0;
     const auto load = [](const std::byte* at) { return Packed<Type, 1>::load(at)[0]; };
-    if (addend.matrix.row_stride == 0) {
-      const std::byte* at = addend.matrix.at(batch_, 0, column_);
+    if (addend.row_stride == 0) {
+      const std::byte* at = addend.at(batch_, 0, column_);
       const std::array bias{load(at), load(at + next)};
       TILEWEFT_UNROLL
-      for (int i = 0; i < Tokens / 2; ++i) accumulator[i] += addend.scale * bias[i / 2 % 2];
+      for (int i = 0; i < Tokens / 2; ++i) take(i, bias[i / 2 % 2]);
       return;
     }
-    for_each_token(accumulator, addend.matrix, [&](const std::byte* at, float& first, float& second) {
-      first += addend.scale * load(at);
-      second += addend.scale * load(at + next);
+    for_each_token(addend, [&](const std::byte* at, int i) {
+      take(i, load(at));
+      take(i + 2, load(at + next));
     });
   }
 
   template <DType Type>
-  TILEWEFT_DEVICE void store(WarpAccumulator<Tokens>& accumulator) const {
+  TILEWEFT_DEVICE void store(const WarpAccumulator<Tokens>& values) const {
     const Matrix& matrix = output_.matrix;
     if (output_.aligned && columns_ > 1) {
-      return for_each_token(accumulator, matrix, [](std::byte* at, float first, float second) {
-        Packed<Type, 2>::store(at, std::array{first, second}.data());
+      return for_each_token(matrix, [&](std::byte* at, int i) {
+        Packed<Type, 2>::store(at, std::array{values[i], values[i + 2]}.data());
       });
     }
-    for_each_token(accumulator, matrix, [&](std::byte* at, float first, float second) {
-      Packed<Type, 1>::store(at, &first);
-      if (columns_ > 1) Packed<Type, 1>::store(at + matrix.column_stride * size_of(Type), &second);
+    for_each_token(matrix, [&](std::byte* at, int i) {
+      Packed<Type, 1>::store(at, &values[i]);
+      if (columns_ > 1) Packed<Type, 1>::store(at + matrix.column_stride * size_of(Type), &values[i + 2]);
     });
   }
 
