@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <optional>
 
+#include "tileweft/activation.hpp"
 #include "tileweft/launch.hpp"
 #include "tileweft/tensor.hpp"
 
@@ -17,14 +18,17 @@ struct GemmOptions {
   std::optional<ConstTensor> bias = std::nullopt;
   /// A GPU takes f32 operands only if this is set. It rounds them to TF32, which has the precision of f16.
   bool allow_tf32 = false;
+  /// Applied last, after `alpha`, `c` and `bias`.
+  Activation activation = Activation::none;
 };
 
-/// d = alpha * a * b^T + beta * c + bias, summed in fp32 and rounded once.
+/// d = activation(alpha * a * b^T + beta * c + bias), summed in fp32 and rounded once.
 ///
 /// `a` is [M, K] and `b` is [N, K], of one type: f16, bf16, f32 or i8. `d` is [M, N]; it, `c` and `bias` are f16, bf16
 /// or f32. Any strides work. `d` may have a leading batch dimension; an input without one serves every batch.
 ///
-/// Products of i8 are summed exactly, so K is at most 131,071. `d` may then be i32, with no `alpha`, `c` or `bias`.
+/// Products of i8 are summed exactly, so K is at most 131,071. `d` may then be i32, with no `alpha`, `c`, `bias` or
+/// `activation`.
 TILEWEFT_API void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options = {},
                        const Launch& launch = {});
 

@@ -2,6 +2,7 @@
 
 #include "conv/geometry.hpp"
 #include "kernels/mainloop/params.hpp"
+#include "runtime/activation.hpp"
 
 // The parameters of the weight gradient's kernels. It is an implicit GEMM whose K runs over the pixels of dy. K is
 // split into *slices*, whose partial sums a second kernel adds up. A *tap* is one (r, s) of the filter.
@@ -73,6 +74,7 @@ struct WgradParams {
   ImagePrefetch a_prefetch;
   ImagePrefetch b_prefetch;
   Scatter scatter;
+  NoActivation function = {};
 };
 
 inline constexpr std::string_view wgrad_name = "wgrad";

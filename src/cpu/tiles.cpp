@@ -58,12 +58,14 @@ void load_tile(const Matrix& from, const Window& window, std::vector<float>& til
   }
 }
 
-void store_tile(std::vector<float>& tile, const Window& window, const Output& output, float alpha) {
-  apply_epilogue(tile, alpha, output, [&](const Addend& addend, const auto& add) {
+void store_tile(std::vector<float>& tile, const Window& window, const Output& output, float alpha,
+                Activation activation) {
+  const auto read = [&](const Addend& addend, const auto& add) {
     std::vector<float> elements;
     load_tile(addend.matrix, window, elements);
     for (int i = 0; i < std::ssize(elements); ++i) add(i, elements[i]);
-  });
+  };
+  apply_epilogue(tile, alpha, output, read, Activate{activation});
   const Matrix to = output.matrix;
   const float* next = tile.data();
   for (std::int64_t row = window.row; row < window.row + window.rows; ++row) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/output.hpp"
+#include "tileweft/activation.hpp"
 
 // The CPU back end works on tiles of floats, dense and row-major, small enough to stay in a core's cache.
 
@@ -28,8 +29,9 @@ void for_each_window(const Matrix& matrix, int threads, const std::function<void
 
 void load_tile(const Matrix& from, const Window& window, std::vector<float>& tile);
 
-/// The epilogue: applies `alpha` and the output's addends to `tile`, then rounds and stores it.
-void store_tile(std::vector<float>& tile, const Window& window, const Output& output, float alpha = 1);
+/// The epilogue: applies `alpha`, the output's addends and `activation` to `tile`, then rounds and stores it.
+void store_tile(std::vector<float>& tile, const Window& window, const Output& output, float alpha = 1,
+                Activation activation = Activation::none);
 
 /// Copies between matrices of one shape. Elements keep their bits, or are rounded if the types differ.
 void copy(const Matrix& from, const Matrix& to, int threads);

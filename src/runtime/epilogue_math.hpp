@@ -2,17 +2,18 @@
 
 #include <cstddef>
 
+#include "runtime/activation.hpp"
 #include "runtime/output.hpp"
-#include "tileweft/detail/host_device.hpp"
 
 namespace tileweft::detail {
 
-/// The arithmetic of every epilogue, on GPUs and the CPU: values = alpha * values + each addend times its scale.
+/// The arithmetic of every epilogue, on GPUs and the CPU: values = function(alpha * values + each scale * addend).
 ///
 /// `values` are fp32 sums in any layout, which only `read` knows. `read(addend, add)` calls `add(i, element)` with the
-/// addend's element for each `values[i]` that will be stored. With an `alpha` of 1 and no addends, every bit is kept.
-template <class Values, class Read>
-TILEWEFT_ANYWHERE void apply_epilogue(Values& values, float alpha, const Output& output, const Read& read) {
+/// addend's element for each `values[i]` that will be stored. An `alpha` of 1 keeps every bit, as i32 sums need.
+template <class Values, class Read, class Function = NoActivation>
+TILEWEFT_ANYWHERE void apply_epilogue(Values& values, float alpha, const Output& output, const Read& read,
+                                      const Function& function = {}) {
   if (alpha != 1) {
     TILEWEFT_UNROLL
     for (std::size_t i = 0; i < values.size(); ++i) values[i] *= alpha;
@@ -22,6 +23,7 @@ TILEWEFT_ANYWHERE void apply_epilogue(Values& values, float alpha, const Output&
     const Addend& addend = output.addends[term];
     read(addend, [&, scale = addend.scale](int i, float element) { values[i] += scale * element; });
   }
+  function(values);
 }
 
 }  // namespace tileweft::detail

@@ -81,7 +81,8 @@ testing::AssertionResult Trial::is_right() const {
   for (const PlacedGemm& rank : ranks) {
     if (!rank.d.gaps_are_intact()) return failure() << "memory outside d was written";
   }
-  const bool exact = spec.values == Values::integers && sharding.k_split(spec).partial_dtype == DType::f32;
+  const bool exact = spec.values == Values::integers && sharding.k_split(spec).partial_dtype == DType::f32 &&
+                     spec.activation == Activation::none;
   const Verdict verdict = verify_ranks(data, sharding, ranks, {.eps = exact ? std::optional(0.0) : std::nullopt});
   return verdict.passed() ? testing::AssertionSuccess() : failure() << verdict.text();
 }

@@ -33,6 +33,7 @@ class Dice {
 
   /// Up to `most`, and often tiny, or at or beside a multiple of 8 or 128.
   int size(int most);
+  Activation activation() { return static_cast<Activation>(between(1, activation_names.size() - 1)); }
   Storage storage();
   GemmStorage gemm_storage() { return {storage(), storage(), storage(), storage()}; }
   GemmSpec gemm_spec(int most_rows, int most_depth);

@@ -26,8 +26,8 @@ struct W4Trial {
   /// Whether every output is right (on integers, exact), and nothing around the outputs was written.
   [[nodiscard]] testing::AssertionResult is_right() const {
     placed.y.copy_to(data.d.view());
-    const Verdict verdict =
-        verify(data, {}, {.eps = data.spec.values == Values::integers ? std::optional(0.0) : std::nullopt});
+    const bool exact = data.spec.values == Values::integers && data.spec.activation == Activation::none;
+    const Verdict verdict = verify(data, {}, {.eps = exact ? std::optional(0.0) : std::nullopt});
     if (verdict.passed() && placed.y.gaps_are_intact()) return testing::AssertionSuccess();
     return testing::AssertionFailure() << detail::shape_text(data.a.view().sizes) << " by "
                                        << detail::shape_text(placed.weight.sizes()) << ", " << placed.kernel() << ": "

@@ -167,8 +167,16 @@ void add_gemm_flags(CLI::App& command, GemmFlags& flags) {
   add_common_flags(command, flags.common, true);
 }
 
+void add_activation_flag(CLI::App& command, GemmFlags& flags) {
+  std::map<std::string, Activation> activations;
+  for (const char* name : activation_names) activations.emplace(name, static_cast<Activation>(activations.size()));
+  add_choice(command, "--activation", flags.activation, activations,
+             fmt::format("Applied last: {}", fmt::join(activation_names, ", ")));
+}
+
 void add_w4a16_flags(CLI::App& command, W4a16Flags& flags) {
   add_product_flags(command, flags.gemm);
+  add_activation_flag(command, flags.gemm);
   add_number(command, "--group-size", flags.group_size, std::int64_t{-1}, detail::max_extent,
              "Default 128; -1 is the whole row");
   add_choice(command, "--zeros", flags.zeros, zeros, "Of a random weight: symmetric (default), integer or float");

@@ -9,6 +9,8 @@
 namespace tileweft::cli {
 
 void add_gemm_flags(CLI::App& command, GemmFlags& flags);
+/// For the GEMMs on one device.
+void add_activation_flag(CLI::App& command, GemmFlags& flags);
 void add_w4a16_flags(CLI::App& command, W4a16Flags& flags);
 void add_attention_flags(CLI::App& command, AttentionFlags& flags);
 void add_decode_flags(CLI::App& command, DecodeFlags& flags);

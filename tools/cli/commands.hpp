@@ -43,6 +43,7 @@ struct GemmFlags {
   std::optional<float> beta;
   harness::GemmStorage storage;
   bool allow_tf32 = false;
+  Activation activation = Activation::none;
   CommonFlags common;
 };
 

@@ -38,6 +38,7 @@ int dispatch(std::span<char*> command_line) {
   info.add_flag("--json", gemm_flags.common.json, "Print one JSON object");
   CLI::App& gemm = *app.add_subcommand("gemm", "d = alpha * a * b^T + beta * c + bias");
   add_gemm_flags(gemm, gemm_flags);
+  add_activation_flag(gemm, gemm_flags);
   CLI::App& dist_gemm = *app.add_subcommand("dist-gemm", "The same across ranks, which may share a GPU");
   add_rank_flags(dist_gemm, rank_flags);
   add_gemm_flags(dist_gemm, gemm_flags);

@@ -54,6 +54,9 @@ void add_product(Report& report, const char* command, const harness::GemmSpec& s
               {"out_dtype", name_of(spec.out_dtype)},
               {"alpha", spec.alpha},
               {"beta", spec.beta}});
+  if (spec.activation == Activation::none) return;
+  const char* activation = activation_names.at(static_cast<std::size_t>(spec.activation));
+  report.add("activation", activation, {{"activation", activation}});
 }
 
 void add_speed(Report& report, double seconds, double flops, double bytes, std::optional<int> ranks) {

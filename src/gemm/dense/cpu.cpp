@@ -45,7 +45,7 @@ void gemm_on_cpu(const GemmProblem& problem, int threads) {
   cpu::for_each_window(problem.d(), threads, [&](const cpu::Window& window) {
     std::vector<float> sums = problem.a.dtype == DType::i8 ? multiply_bytes(problem, window)
                                                            : multiply(problem, window, [](const auto& /*terms*/) {});
-    cpu::store_tile(sums, window, problem.output, problem.alpha);
+    cpu::store_tile(sums, window, problem.output, problem.alpha, problem.activation);
   });
 }
 

@@ -40,8 +40,9 @@ void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& probl
     mainloop.prefetch = plan_prefetch(oriented.a, oriented.b, plan.mainloop.schedule, model_of(queue.device.index));
   Grid grid = plan.mainloop.grid();
   grid.dependent = plan.dependent;
-  queue.launch(plan.kernel, grid,
-               GemmParams{mainloop, set_up_store(queue, plan.mainloop, oriented.output, oriented.alpha)});
+  queue.launch(
+      plan.kernel, grid,
+      GemmParams{mainloop, set_up_store(queue, plan.mainloop, oriented.output, oriented.alpha), {problem.activation}});
 }
 
 std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options) {

@@ -4,12 +4,14 @@
 #include <string_view>
 
 #include "kernels/mainloop/params.hpp"
+#include "runtime/activation.hpp"
 
 namespace tileweft::detail::dense {
 
 struct GemmParams {
   MainloopParams mainloop;
   StoreParams store;
+  Activate function;
 };
 
 /// The persistent kernel, whose epilogue stores straight to the output.

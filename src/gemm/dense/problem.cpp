@@ -19,8 +19,8 @@ void check_types(const Arguments& arguments, DType a, DType b, DType d, const Ge
   if (!is_integer(d)) return;
   if (a != DType::i8) arguments.reject(wrong, "d is {}, but must hold floating-point numbers, as a does", name_of(d));
   if (d != DType::i32) arguments.reject(wrong, "d is i8, but must be i32, f32, bf16 or f16");
-  if (options.alpha != 1 || options.c || options.bias)
-    arguments.reject("d is i32, which takes no alpha, c or bias; those need a floating-point d");
+  if (options.alpha != 1 || options.c || options.bias || options.activation != Activation::none)
+    arguments.reject("d is i32, which takes no alpha, c, bias or activation; those need a floating-point d");
 }
 
 }  // namespace
@@ -34,8 +34,11 @@ void require_exact_sums(const Arguments& arguments, const Matrix& a, int ranks) 
 
 GemmProblem check_tensors(Arguments& arguments, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                           const GemmOptions& options, const std::function<Tensor()>& own_part) {
-  GemmProblem problem{
-      .a = arguments.any_matrix("a", a), .b = arguments.any_matrix("b", b), .alpha = options.alpha, .output = {}};
+  GemmProblem problem{.a = arguments.any_matrix("a", a),
+                      .b = arguments.any_matrix("b", b),
+                      .alpha = options.alpha,
+                      .output = {},
+                      .activation = options.activation};
   const Matrix whole = arguments.any_matrix("d", d, true);
   check_types(arguments, a.dtype, b.dtype, d.dtype, options);
   problem.output =

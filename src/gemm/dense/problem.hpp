@@ -10,17 +10,18 @@
 
 namespace tileweft::detail::dense {
 
-/// output = alpha * a * b^T, plus the output's addends.
+/// output = activation(alpha * a * b^T + the output's addends).
 struct GemmProblem {
   Matrix a;
   Matrix b;
   float alpha = 1;
   Output output;
+  Activation activation = Activation::none;
 
   [[nodiscard]] const Matrix& d() const { return output.matrix; }
 
   /// The same product, as d^T = b * a^T.
-  [[nodiscard]] GemmProblem transposed() const { return {b, a, alpha, output.transposed()}; }
+  [[nodiscard]] GemmProblem transposed() const { return {b, a, alpha, output.transposed(), activation}; }
 };
 
 /// Makes the checks that every kind of GEMM shares. It leaves out how M, N and K relate, which depends on the sharding.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
+#include <utility>
 
 #include "runtime/numbers.hpp"
 
@@ -12,6 +14,20 @@ namespace {
 double rounding_error(double magnitude, DType dtype) {
   if (dtype == DType::f16) return std::max(magnitude * 0x1p-11, 0x1p-25);
   return std::max(magnitude * (dtype == DType::bf16 ? 0x1p-8 : 0x1p-24), 0x1p-126);
+}
+
+double activated(Activation activation, double x) {
+  switch (activation) {
+    case Activation::none:
+      break;
+    case Activation::relu:
+      return x < 0 ? 0 : x;
+    case Activation::gelu:
+      return x * std::erfc(-x / std::numbers::sqrt2) / 2;
+    case Activation::silu:
+      return x / (1 + std::exp(-x));
+  }
+  return x;
 }
 
 }  // namespace
@@ -54,6 +70,11 @@ Expected reference_output(const GemmProblem& problem, const KSplit& split, std::
     const double term = double{addend.scale} * load_element(addend.matrix.at(batch, row, column), addend.matrix.dtype);
     value += term;
     tolerance += rounding_error(std::abs(term) + std::abs(value), DType::f32);
+  }
+  if (problem.activation != Activation::none) {
+    const double sum = std::exchange(value, activated(problem.activation, value));
+    const auto moved = [&](double error) { return std::abs(activated(problem.activation, sum + error) - value); };
+    tolerance = std::max(moved(tolerance), moved(-tolerance)) + (std::isfinite(sum) ? 0x1p-21 * std::abs(sum) : 0);
   }
   return {.value = value,
           .tolerance = problem.d().dtype == DType::i32 ? 0 : tolerance,

@@ -49,7 +49,7 @@ void w4a16_on_cpu(const W4Problem& problem, int threads) {
       load_weights(problem, window, step, weights);
       cpu::multiply_add(x.data(), weights.data(), sums.data(), window.rows, window.columns, quant::WeightTile::depth);
     }
-    cpu::store_tile(sums, window, problem.output, problem.alpha);
+    cpu::store_tile(sums, window, problem.output, problem.alpha, problem.activation);
   });
 }
 

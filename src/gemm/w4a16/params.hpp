@@ -6,6 +6,7 @@
 
 #include "gemm/w4a16/work.hpp"
 #include "quant/packing/weight_tile.hpp"
+#include "runtime/activation.hpp"
 #include "runtime/driver/tier.hpp"
 #include "runtime/output.hpp"
 
@@ -77,6 +78,7 @@ struct W4Params {
   Vector* partials;  ///< A partial accumulator for each side of each shared piece.
   int* counters;     ///< Up to one for each warp tile of each side of each shared tile.
   float alpha;
+  Activate function;
   Output output;
 };
 

@@ -73,7 +73,8 @@ W4Problem check_w4a16(Arguments& arguments, ConstTensor x, const PackedWeight& w
                           .weight = packed.layout,
                           .packed = packed.memory.get(),
                           .alpha = options.alpha,
-                          .output = check_output(arguments, "y", y, options)};
+                          .output = check_output(arguments, "y", y, options),
+                          .activation = options.activation};
   if (x.dtype == DType::f32) arguments.reject(ErrorKind::wrong_type, "x is f32, but must be f16 or bf16");
   arguments.bytes("the weight", {packed.memory.get(), packed.layout.bytes()}, packed.device);
   const std::int64_t tiles = ceil_div(problem.y().rows, 8) * packed.layout.lines();

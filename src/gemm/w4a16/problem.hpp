@@ -7,13 +7,14 @@
 
 namespace tileweft::detail::w4a16 {
 
-/// output = alpha * x * W^T, plus the output's addends.
+/// output = activation(alpha * x * W^T + the output's addends).
 struct W4Problem {
   Matrix x;
   quant::PackedLayout weight;
   const std::byte* packed = nullptr;
   float alpha = 1;
   Output output;
+  Activation activation = Activation::none;
 
   [[nodiscard]] const Matrix& y() const { return output.matrix; }
   /// The column of x at each position along the packed K, or -1 for padding.

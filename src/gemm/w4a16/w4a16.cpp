@@ -59,6 +59,7 @@ void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem,
       .partials = reinterpret_cast<Vector*>(workspace + plan.partials_at),
       .counters = plan.work.sharers > 0 ? counters_of(queue) : nullptr,
       .alpha = problem.alpha,
+      .function = {problem.activation},
       .output = problem.output};
   queue.launch(
       plan.kernel,

@@ -14,9 +14,9 @@ TILEWEFT_DEVICE int epilogue_lane() {
   return Shape::gpu.has_wgmma ? ptx::lane_index() : ptx::opaque(ptx::lane_index()) & (warp_size - 1);
 }
 
-/// The standard epilogue: it applies alpha and the addends, rounds once, and stores as `params.store` says. The values
-/// pass through two strips in shared memory, so that the warp fills one while the other is stored. Each warp has its
-/// own epilogue, and waits for no other warp.
+/// The standard epilogue: it applies alpha, the addends and `params.function` (such as `Activate`), rounds once, and
+/// stores as `params.store` says. The values pass through two strips in shared memory, so that the warp fills one while
+/// the other is stored. Each warp has its own epilogue, and waits for no other warp.
 template <class Shape, class KernelParams>
 class StoreEpilogue {
  public:
@@ -55,7 +55,7 @@ class StoreEpilogue {
   /// Does the epilogue's arithmetic. Returns how many columns are to be stored, which may be none.
   template <int Columns>
   TILEWEFT_DEVICE int compute(Accumulator<Columns>& accumulator, const Tile& tile, int row) const {
-    return accumulator.finish(store().output, store().alpha, tile, row);
+    return accumulator.finish(store().output, store().alpha, tile, row, params_.function);
   }
 
   /// Stores the first `columns` columns of an accumulator to which alpha and the addends have been applied.

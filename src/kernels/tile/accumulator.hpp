@@ -25,14 +25,22 @@ template <int Columns>
 struct Accumulator {
   std::array<float, Columns / 2> values;
 
-  /// Applies `alpha` and the output's addends to this accumulator, which covers `tile`'s columns from row `row` of the
-  /// output. Returns how many columns are to be stored, which may be none.
-  TILEWEFT_DEVICE int finish(const Output& output, float alpha, const Tile& tile, int row) {
+  /// Does the epilogue's arithmetic on this accumulator, which covers `tile`'s columns from row `row` of the output.
+  /// The last step is `function(values, place_of)`, where `place_of(i)` is the (column, row, batch) of `values[i]`.
+  /// Returns how many columns are to be stored, which may be none.
+  template <class Function = NoActivation>
+  TILEWEFT_DEVICE int finish(const Output& output, float alpha, const Tile& tile, int row,
+                             const Function& function = {}) {
     const int columns = std::min(Columns, static_cast<int>(output.matrix.columns) - tile.column);
     if (row >= output.matrix.rows || columns <= 0) return 0;
-    apply_epilogue(values, alpha, output, [&](const Addend& addend, const auto& add) {
-      read(addend, {tile.column, row, tile.batch}, columns, add);
-    });
+    const auto place_of = [&](int i) {
+      const int lane = ptx::lane_index();
+      return Coordinates{tile.column + i / 4 * 8 + lane % 4 * 2 + i % 2, row + i / 2 % 2 * 8 + lane / 4, tile.batch};
+    };
+    apply_epilogue(
+        values, alpha, output,
+        [&](const Addend& addend, const auto& add) { read(addend, {tile.column, row, tile.batch}, columns, add); },
+        [&](auto& sums) { function(sums, place_of); });
     return columns;
   }
 

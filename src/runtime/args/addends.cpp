@@ -44,6 +44,8 @@ Output check_output(Arguments& arguments, std::string_view result_name, const Te
 
 Output check_addends(Arguments& arguments, std::string_view result_name, const Tensor& result,
                      const GemmOptions& options) {
+  if (const auto number = static_cast<std::size_t>(options.activation); number >= activation_names.size())
+    arguments.reject("activation {} is unknown", number);
   Output output(as_matrix(result));
   if (options.c) {
     const Matrix c = check_c(arguments, *options.c, result_name, result);

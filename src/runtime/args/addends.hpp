@@ -15,11 +15,11 @@ namespace tileweft::detail {
 void require_batch(const Arguments& arguments, std::string_view name, const Dims& input, std::string_view result_name,
                    const Dims& result);
 
-/// Checks the result, `c` and the bias.
+/// Checks the result, `c`, the bias and the activation.
 Output check_output(Arguments& arguments, std::string_view result_name, const Tensor& result,
                     const GemmOptions& options);
 
-/// Checks `c` and the bias, for a result that has already been checked.
+/// The same, for a result that has already been checked.
 Output check_addends(Arguments& arguments, std::string_view result_name, const Tensor& result,
                      const GemmOptions& options);
 

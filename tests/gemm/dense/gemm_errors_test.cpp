@@ -63,6 +63,11 @@ TEST_P(GemmErrors, NameMismatchedTypes) {
     as(DType::i8, DType::i32)(call);
     call.options.alpha = 2;
   });
+  expect("takes no alpha, c, bias or activation", [&](Call& call) {
+    as(DType::i8, DType::i32)(call);
+    call.options.activation = Activation::relu;
+  });
+  expect("activation 99 is unknown", [](Call& call) { call.options.activation = std::bit_cast<Activation>('\x63'); });
   expect("K is 131072, but must be at most 131071", [&](Call& call) {
     as(DType::i8, DType::i32)(call);
     call.a.sizes = call.b.sizes = {2, 131072};

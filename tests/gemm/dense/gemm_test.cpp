@@ -94,12 +94,14 @@ TEST_F(GemmChoices, AreAllRightAndReachEveryKernel) {
                        .out_dtype = form % 4 == 0 && dtype == DType::f16 ? DType::f32 : dtype,
                        .beta = 2,
                        .bias = true,
-                       .values = Values::integers},
+                       .values = Values::integers,
+                       .activation = form < 4 ? Activation::none : dice.activation()},
                       gpu, {.a = layout(0), .b = layout(1), .d = {.margin = 64}});
     const PlacedGemm& placed = trial.ranks[0];
     detail::Arguments arguments("gemm", gpu, "a");
     const detail::dense::GemmProblem problem = detail::dense::check_operands(
-        arguments, placed.a.view(), placed.b.view(), placed.d.view(), {1, 2, view_of(placed.c), view_of(placed.bias)});
+        arguments, placed.a.view(), placed.b.view(), placed.d.view(),
+        {1, 2, view_of(placed.c), view_of(placed.bias), false, trial.data.spec.activation});
     std::vector<detail::dense::GemmChoice> choices = gemm_choices(shape_of(problem, queue.processors), model);
     while (!choices.empty()) {
       std::swap(choices[dice.between(0, static_cast<int>(choices.size()) - 1)], choices.back());
@@ -129,6 +131,34 @@ TEST_P(Gemm, TakesRandomShapesStridesAndOptions) {
     const GemmSpec spec = dice.gemm_spec(520, 200);
     const Trial trial(spec, device(), dice.gemm_storage());
     ASSERT_TRUE(computes(trial, dice.pick({0, 1, 4, 7}))) << "seed " << seed;
+  }
+}
+
+TEST_P(Gemm, ActivatesAfterTheWholeSumInRandomShapes) {
+  for (int seed = 0; seed < 24; ++seed) {
+    Dice dice(seed);
+    GemmSpec spec = seed % 4 == 0 ? dice.other_type_spec(300, 200) : dice.gemm_spec(300, 600);
+    if (spec.out_dtype != DType::i32) spec.activation = dice.activation();
+    ASSERT_TRUE(computes(Trial(spec, device(), dice.gemm_storage()), dice.pick({0, 0, 4}))) << "seed " << seed;
+  }
+}
+
+TEST_P(Gemm, EveryActivationIsRightOverAllFloats) {
+  constexpr float infinity = std::numeric_limits<float>::infinity();
+  std::vector values{0.0F, infinity, -infinity, std::numeric_limits<float>::quiet_NaN()};
+  for (int i = -2000; i < 2000; ++i) values.push_back(static_cast<float>(i) / 173);
+  for (int power = -120; power < 128; ++power)
+    values.insert(values.end(), {std::ldexp(1.3F, power), -std::ldexp(1.1F, power)});
+  const Array c = Array::copy_of({values.data(), DType::f32, Device::cpu(), {9, 500}}, Device::cpu(), DType::f32);
+  for (std::size_t number = 1; number < activation_names.size(); ++number) {
+    const GemmSpec spec{
+        .m = 9, .n = 500, .out_dtype = DType::f32, .beta = 1, .activation = static_cast<Activation>(number)};
+    Trial trial(spec, device());
+    trial.data = GemmData(spec, {.c = c});
+    trial.ranks = {PlacedGemm(trial.data, device())};
+    EXPECT_TRUE(computes(trial)) << activation_names.at(number);
+    trial.data.spec.activation = static_cast<Activation>(number - 1);
+    EXPECT_FALSE(trial.is_right()) << "the reference takes " << activation_names.at(number) << " for another";
   }
 }
 

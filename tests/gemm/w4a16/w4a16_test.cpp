@@ -18,7 +18,8 @@ using W4a16Kernels = OnGpuFrom<Tier::sm70>;
 TEST_P(W4a16, IsRightForAnyShapeLayoutAndQuantisation) {
   for (int seed = 0; seed < (gpu_is_emulated() ? 80 : 300); ++seed) {
     Dice dice(seed);
-    const GemmSpec spec = runnable(dice.gemm_spec(300, 600));
+    GemmSpec spec = runnable(dice.gemm_spec(300, 600));
+    if (seed % 4 == 0) spec.activation = Dice(seed).activation();
     const W4Trial trial(spec, any_weight_spec(dice), device(), dice.gemm_storage());
     ASSERT_TRUE(trial.runs_right({nullptr, {}, dice.pick({0, 0, 1, 3, 7})})) << "seed " << seed;
   }
@@ -82,6 +83,14 @@ TEST_F(W4a16Kernels, TilesAreSharedInEveryWayAndTheRingWraps) {
   const W4Trial deep({.m = 5, .n = 100, .k = 15 * 128, .values = Values::integers}, WeightSpec{}, gpu);
   for (int sharers = 2; sharers <= 15; ++sharers)
     ASSERT_TRUE(runs_right_as(deep, {w4_forms_of(gpu_tier()).front(), 16, sharers}));
+}
+
+TEST_F(W4a16Kernels, ActivateOnlyOnceTheSharesAreAdded) {
+  Dice dice(0);
+  for (const W4Form& form : w4_forms_of(gpu_tier())) {
+    const GemmSpec spec{.m = form.tokens / 2 + 1, .n = 100, .k = 384, .bias = true, .activation = dice.activation()};
+    ASSERT_TRUE(runs_right_as(W4Trial(spec, WeightSpec{}, gpu), {form, 3, 3}));
+  }
 }
 
 TEST_F(W4a16Kernels, PairsOfBlocksShareXWhetherOrNotTheyShareTiles) {

@@ -15,13 +15,14 @@ Array integers(DType dtype, const Dims& sizes) { return random_array(dtype, size
 TEST_P(Command, VerifiesAndTimesAGemm) {
   const Outcome outcome = run({},
                               "gemm --m=200 --n 136 --k 72 --l 2 --dtype FP16 --out_dtype float32 --alpha 2 --beta -1 "
-                              "--layout-b column --warmup_iterations 0 --iterations 1 --json" +
+                              "--layout-b column --activation GELU --warmup_iterations 0 --iterations 1 --json" +
                                   on(device()));
   ASSERT_EQ(outcome.status, 0) << outcome.error;
   const nlohmann::json json = outcome.json();
   EXPECT_THAT(json["kernel"].get<std::string>(), HasSubstr(device().is_cuda() ? "gemm_sm" : "gemm_cpu"));
   EXPECT_EQ(json["checked"], 2 * 200 * 136);
   EXPECT_EQ(json["out_dtype"], "f32");
+  EXPECT_EQ(json["activation"], "gelu");
   EXPECT_NEAR(json["tflops"].get<double>() * json["time_ms"].get<double>() * 1e9, 2 * 2 * 200 * 136 * 72, 1);
 }
 

@@ -40,7 +40,8 @@ harness::GemmSpec ProductSizes::spec(DType dtype, std::int64_t m, std::int64_t n
           .alpha = flags_.alpha,
           .beta = flags_.beta.value_or(has_c_ ? 1 : 0),
           .values = flags_.common.eps == 0.0 ? harness::Values::integers : harness::Values::normal,
-          .seed = static_cast<std::uint64_t>(flags_.common.seed)};
+          .seed = static_cast<std::uint64_t>(flags_.common.seed),
+          .activation = flags_.activation};
 }
 
 harness::GemmSpec describe_gemm(const GemmFlags& flags, const Inputs& inputs, DeviceKind kind) {

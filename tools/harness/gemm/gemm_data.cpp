@@ -18,10 +18,14 @@ GemmData::GemmData(const GemmSpec& spec, const GemmInputs& given)
   if (!bias && spec.bias) bias = random(spec.out_dtype, {spec.n}, 3);
 }
 
+GemmOptions GemmData::options() const {
+  return {spec.alpha, spec.beta, view_of(c), view_of(bias), spec.is_tf32, spec.activation};
+}
+
 detail::dense::GemmProblem GemmData::problem() const {
   detail::Arguments arguments("gemm", Device::cpu(), "a");
-  const detail::dense::GemmProblem problem = detail::dense::check_operands(
-      arguments, a.view(), b.view(), d.view(), {spec.alpha, spec.beta, view_of(c), view_of(bias)});
+  const detail::dense::GemmProblem problem =
+      detail::dense::check_operands(arguments, a.view(), b.view(), d.view(), options());
   require_rows_match(arguments, problem);
   require_columns_match(arguments, problem);
   return problem;

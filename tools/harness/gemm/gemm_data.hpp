@@ -21,7 +21,8 @@ struct GemmSpec {
   bool bias = false;
   Values values = Values::normal;
   std::uint64_t seed = 0;
-  bool is_tf32 = false;  ///< Whether f32 operands are to be rounded, as on a GPU.
+  bool is_tf32 = false;                      ///< Whether f32 operands are to be rounded, as on a GPU.
+  Activation activation = Activation::none;  ///< Not across ranks.
 
   /// [rows, columns], after the batches if there are any.
   [[nodiscard]] Dims sizes(std::int64_t rows, std::int64_t columns) const {
@@ -42,6 +43,7 @@ struct GemmData {
   /// Inputs that `spec` needs and that are not `given` are random.
   explicit GemmData(const GemmSpec& spec, const GemmInputs& given = {});
 
+  [[nodiscard]] GemmOptions options() const;
   /// Checks the tensors as `gemm` does.
   [[nodiscard]] detail::dense::GemmProblem problem() const;
   /// Each input read once and the result written once.

@@ -30,7 +30,7 @@ detail::distributed::Needs needs_of(const World* world, const ConstTensor& a, co
 
 PlacedGemm::PlacedGemm(const GemmData& data, Device device, const GemmStorage& storage, const Sharding& sharding,
                        const Sharding::Part& part)
-    : sharding_(sharding), part_(part), alpha_(data.spec.alpha), beta_(data.spec.beta), allow_tf32_(data.spec.is_tf32) {
+    : sharding_(sharding), part_(part), options_(data.options()) {
   const auto room_for = [&](const Array& whole, const Sharding::Block& block, Storage how) {
     return Array(device, whole.view().dtype, block_of(whole, block).sizes, how);
   };
@@ -66,12 +66,14 @@ auto PlacedGemm::with_call(const World* world, const Action& action) const {
   Tensor left = a.view();
   Tensor right = b.view();
   Tensor result = d.view();
-  GemmOptions local{alpha_, beta_, view_of(c), view_of(bias), allow_tf32_};
+  GemmOptions local = options_;
+  local.c = view_of(c);
+  local.bias = view_of(bias);
   if (!multiplies_ && sharding_.gathers()) {
     Tensor& other = sharding_.operand() == Operand::a ? right : left;
     other = other.slice(-2, {});
     result = result.slice(sharding_.operand() == Operand::a ? -1 : -2, {});
-    local = {.allow_tf32 = allow_tf32_};
+    local = {.allow_tf32 = local.allow_tf32};
   } else if (!multiplies_) {
     left = left.slice(-1, {});
     right = right.slice(-1, {});

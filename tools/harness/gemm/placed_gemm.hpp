@@ -56,9 +56,7 @@ class PlacedGemm {
 
   Sharding sharding_;
   Sharding::Part part_;
-  float alpha_;
-  float beta_;
-  bool allow_tf32_;
+  GemmOptions options_;  ///< Its `c` and `bias` are not used.
   bool multiplies_ = true;
 };
 

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "cpu/tiles.hpp"
+#include "runtime/fail.hpp"
 #include "tileweft/world.hpp"
 
 namespace tileweft::harness {
@@ -15,12 +16,14 @@ ShardedW4a16::ShardedW4a16(const GemmData& data, const QuantizedWeight& weight, 
     shards.emplace_back(data, weight, device, storage);
     return;
   }
+  if (sums_ && data.spec.activation != Activation::none)
+    detail::fail(ErrorKind::invalid_argument, "an activation needs the whole sum, so K cannot be split among shards");
   // Scales of f32 are rounded as a whole, so that every shard has the same.
   const QuantizedWeight whole =
       weight.scale_dtype() == DType::f32 ? PackedWeight(weight, Device::cpu()).unpack() : weight;
   for (int rank = 0; rank < ranks; ++rank) {
     const Range range = shard_range(sums_ ? data.spec.k : data.spec.n, rank, ranks);
-    GemmOptions options{data.spec.alpha, data.spec.beta, view_of(data.c), view_of(data.bias)};
+    GemmOptions options = data.options();
     if (sums_) {
       const ConstTensor partial(nullptr, DType::f32, Device::cpu(), data.d.view().sizes);
       shards.emplace_back(data.a.view().slice(-1, range), whole.shard_rows(range), partial,

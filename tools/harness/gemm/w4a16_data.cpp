@@ -66,7 +66,8 @@ PlacedW4a16::PlacedW4a16(const ConstTensor& host_x, const QuantizedWeight& quant
       weight(quantized, device),
       y(device, like_y.dtype, like_y.sizes, storage.d),
       alpha(host_options.alpha),
-      beta(host_options.beta) {
+      beta(host_options.beta),
+      activation(host_options.activation) {
   if (host_options.c) c = placed(*host_options.c, device, storage.c);
   if (host_options.bias) bias = placed(*host_options.bias, device, storage.c);
   y.poison();

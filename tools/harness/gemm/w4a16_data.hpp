@@ -30,14 +30,13 @@ GemmData defining_gemm(const GemmSpec& spec, const QuantizedWeight& weight, Gemm
 struct PlacedW4a16 {
   /// `data.b` is not read. Of `storage`, `a` is for x and `d` for y.
   PlacedW4a16(const GemmData& data, const QuantizedWeight& quantized, Device device, const GemmStorage& storage = {})
-      : PlacedW4a16(data.a.view(), quantized, data.d.view(),
-                    {data.spec.alpha, data.spec.beta, view_of(data.c), view_of(data.bias)}, device, storage) {}
+      : PlacedW4a16(data.a.view(), quantized, data.d.view(), data.options(), device, storage) {}
   /// From host tensors. `like_y` gives only a type and sizes.
   PlacedW4a16(const ConstTensor& host_x, const QuantizedWeight& quantized, const ConstTensor& like_y,
               const GemmOptions& host_options, Device device, const GemmStorage& storage = {});
 
   void run(const Launch& launch = {}) const { w4a16_gemm(x.view(), weight, y.view(), options(), launch); }
-  [[nodiscard]] GemmOptions options() const { return {alpha, beta, view_of(c), view_of(bias)}; }
+  [[nodiscard]] GemmOptions options() const { return {alpha, beta, view_of(c), view_of(bias), false, activation}; }
   [[nodiscard]] std::size_t workspace_bytes() const {
     return w4a16_gemm_workspace_bytes(x.view(), weight, y.view(), options());
   }
@@ -52,6 +51,7 @@ struct PlacedW4a16 {
   Array y;
   float alpha;
   float beta;
+  Activation activation;
 };
 
 }  // namespace tileweft::harness

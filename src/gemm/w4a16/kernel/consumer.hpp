@@ -53,7 +53,7 @@ TILEWEFT_DEVICE void consume_pieces(const W4Params& params, Shares& shares, int 
       W4Epilogue<Form.tokens>(
           params.output, cluster_tile.batch, cluster_tile.row * Form.tokens,
           cluster_tile.column * quant::WeightTile::outputs + warp * quant::WeightTile::warp_tile_outputs)
-          .write(accumulator, params.alpha * weight_unit(Type));
+          .write(accumulator, params.alpha * weight_unit(Type), params.function);
       ptx::sync_warp();
     });
   }

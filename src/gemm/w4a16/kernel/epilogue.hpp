@@ -9,8 +9,8 @@ namespace tileweft::detail::w4a16 {
 template <int Tokens>
 using WarpAccumulator = std::array<float, Tokens / 2>;
 
-/// The epilogue of a warp tile: applies alpha and the addends, rounds once, and stores. Eight lanes write a whole
-/// 32-byte sector, so it needs no shared memory.
+/// The epilogue of a warp tile: applies alpha, the addends and the activation, rounds once, and stores. Eight lanes
+/// write a whole 32-byte sector, so it needs no shared memory.
 template <int Tokens>
 class W4Epilogue {
  public:
@@ -23,11 +23,12 @@ class W4Epilogue {
         tokens_(static_cast<int>(output.matrix.rows) - token_),
         columns_(static_cast<int>(output.matrix.columns) - column_) {}
 
-  TILEWEFT_DEVICE void write(WarpAccumulator<Tokens>& accumulator, float alpha) const {
+  TILEWEFT_DEVICE void write(WarpAccumulator<Tokens>& accumulator, float alpha, Activate function) const {
     if (tokens_ <= 0 || columns_ <= 0) return;
-    apply_epilogue(accumulator, alpha, output_, [&](const Addend& addend, const auto& add) {
+    const auto read_any = [&](const Addend& addend, const auto& add) {
       with_type(addend.matrix.dtype, [&]<DType Type>() { read<Type>(addend.matrix, add); });
-    });
+    };
+    apply_epilogue(accumulator, alpha, output_, read_any, function);
     with_type(output_.matrix.dtype, [&]<DType Type>() { store<Type>(accumulator); });
   }
 
