@@ -24,3 +24,8 @@ if(CMAKE_CUDA_COMPILER_LOADED)
     set_target_properties(${example} PROPERTIES CUDA_ARCHITECTURES "80;90")
   endforeach()
 endif()
+if(CMAKE_CUDA_COMPILER_LOADED AND PROJECT_IS_TOP_LEVEL)  # It compiles slowly, so only against an installation.
+  add_executable(custom_epilogue custom_epilogue.cu)
+  target_link_libraries(custom_epilogue PRIVATE tileweft::kernels)
+  set_target_properties(custom_epilogue PROPERTIES CUDA_ARCHITECTURES 80)
+endif()

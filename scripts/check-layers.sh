@@ -14,7 +14,7 @@ set -euo pipefail
                   "src/copy/;" \
                   "src/planning/ src/quant/;" \
                   "src/attention/ src/comm/ src/conv/ src/gemm/dense/ src/gemm/w4a16/;" \
-                  "src/distributed/;" \
+                  "src/distributed/ include/tileweft/custom_gemm.hpp;" \
                   "tools/harness/;" \
                   "tools/cli/ tests/ benchmarks/ examples/ python/", layers, ";")
     for (layer = 1; layer <= count; layer++) {
@@ -34,7 +34,7 @@ set -euo pipefail
     if (quoted[2] ~ /\.\./) to = ""
     if (to == "") refuse(quoted[2] " is not named from the root of a layer")
     else if (to != from && height[to] >= height[from]) refuse(from " may not include " to)
-    else if (from ~ /^(examples|python)/ && to != from && to !~ /^include\/tileweft\/(device\/)?$/) refuse(from " may use only the public API")
+    else if (from ~ /^(examples|python)/ && to != from && to !~ /^include\/tileweft\/(device\/|custom_gemm.hpp)?$/) refuse(from " may use only the public API")
   }
   /^#include <cu(da|blas)/ && FILENAME !~ /^(src\/runtime\/driver\/cuda|examples\/)/ {
     refuse("only the driver may include CUDA")

@@ -48,3 +48,11 @@ add_library(tileweft::device ALIAS tileweft_device)
 set_target_properties(tileweft_device PROPERTIES EXPORT_NAME device)
 target_link_libraries(tileweft_device INTERFACE tileweft)
 target_compile_options(tileweft_device INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+
+# For users' epilogues. They compile the GEMM's kernel, whose Hopper code needs an architecture that CMake cannot name.
+add_library(tileweft_kernels INTERFACE)
+add_library(tileweft::kernels ALIAS tileweft_kernels)
+set_target_properties(tileweft_kernels PROPERTIES EXPORT_NAME kernels)
+target_link_libraries(tileweft_kernels INTERFACE tileweft_device)
+target_include_directories(tileweft_kernels INTERFACE "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>")
+target_compile_options(tileweft_kernels INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>")

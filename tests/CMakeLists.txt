@@ -38,6 +38,7 @@ set(all_probes "${CMAKE_CURRENT_BINARY_DIR}/all_probes.cu")  # CMake 3.25 has no
 file(CONFIGURE OUTPUT "${all_probes}" CONTENT "${probes}")
 if(TILEWEFT_CUDA)
   tileweft_kernels(tileweft_tests TIERS sm90 FILES "${all_probes}")
+  tileweft_kernels(tileweft_tests TIERS sm80 sm90 FILES gemm/dense/custom_test.cu)
 endif()
 
 # The host code that worlds use, compiled again under ThreadSanitizer. The tile product shares nothing, and is slow to
@@ -75,7 +76,8 @@ gtest_discover_tests(tileweft_ptx_tests)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_subdirectory(emulator)
   tileweft_emulated_kernels(tileweft_emulated_kernels
-    ${TILEWEFT_KERNELS} ../tools/harness/comm/remote_step.cu "${all_probes}" instructions/faults_test.cpp)
+    ${TILEWEFT_KERNELS} ../tools/harness/comm/remote_step.cu "${all_probes}" instructions/faults_test.cpp
+    gemm/dense/custom_test.cu)
   add_executable(tileweft_emulated_tests comm/nccl/nccl_test.cpp)
   target_link_libraries(tileweft_emulated_tests PRIVATE
     tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)

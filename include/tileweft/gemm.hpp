@@ -37,4 +37,9 @@ TILEWEFT_API void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor&
 TILEWEFT_API std::size_t gemm_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                               const GemmOptions& options = {});
 
+/// The workspace that `custom_gemm` needs. It is 0 when the rows of `a` and `b` are contiguous and start at multiples
+/// of 16 bytes.
+TILEWEFT_API std::size_t custom_gemm_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& d,
+                                                     const GemmOptions& options = {});
+
 }  // namespace tileweft

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "runtime/fail.hpp"
 #include "runtime/text.hpp"
@@ -105,6 +106,17 @@ void Queue::launch(std::string_view name, const Grid& grid, const void* params, 
   if (kernel.params_bytes != params_bytes) {
     fail(ErrorKind::driver, "{} takes {} bytes of parameters, not {}", name, kernel.params_bytes, params_bytes);
   }
+  start(kernel, grid, params);
+}
+
+void Queue::launch_foreign(const Kernel& kernel, const Grid& grid, const void* params) const {
+  thread_local std::set<std::pair<const void*, int>> loaded;
+  if (!loaded.contains({kernel.entry, device.index})) driver::load_kernel(device.index, kernel);
+  loaded.emplace(kernel.entry, device.index);
+  start(kernel, grid, params);
+}
+
+void Queue::start(const Kernel& kernel, const Grid& grid, const void* params) const {
   const Capabilities gpu = capabilities();
   driver::launch(
       device.index, kernel,

@@ -58,7 +58,11 @@ struct Queue {
     launch(kernel, grid, &params, sizeof params);
   }
 
+  /// Launches a kernel of the user's program, and loads it first if need be.
+  void launch_foreign(const Kernel& kernel, const Grid& grid, const void* params) const;
+
  private:
+  void start(const Kernel& kernel, const Grid& grid, const void* params) const;
   void launch(std::string_view name, const Grid& grid, const void* params, std::size_t params_bytes) const;
 };
 

@@ -14,6 +14,7 @@ if grep -q '^cuda:0' "$scratch/info"; then
   for example in message_passing all_reduce_rms_norm; do
     mpirun --allow-run-as-root --oversubscribe -n 2 "$scratch/build/$example"
   done
+  "$scratch/build/custom_epilogue"
 fi
 
 # The device API needs no flag but the language's version.

@@ -19,10 +19,11 @@ GemmShape shape_of(const GemmProblem& problem, int sms) {
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, const GemmChoice& choice, const GpuModel& gpu, int sms,
-                   WorkspaceLayout& workspace) {
+                   WorkspaceLayout& workspace, bool only_k_major) {
   const Matrix& a = choice.transposed ? problem.b : problem.a;
   const Matrix& b = choice.transposed ? problem.a : problem.b;
-  const MainloopPlan mainloop = plan_mainloop(a, b, schedule_of(choice, shape_of(problem, sms), gpu), workspace);
+  const MainloopPlan mainloop =
+      plan_mainloop(a, b, schedule_of(choice, shape_of(problem, sms), gpu), workspace, only_k_major);
   return {.kernel = mainloop.kernel(kernel_prefix(choice.kind), gpu.tier),
           .transposed = choice.transposed,
           .dependent = !choice.in_step,

@@ -18,6 +18,7 @@ class LaunchConfig {
   LaunchConfig(int gpu, const Kernel& kernel, const Grid& grid, Stream stream) {
     thread_local std::map<std::pair<const void*, int>, CUfunction> functions;
     CUfunction& known = functions[{kernel.entry, gpu}];
+    if (kernel.is_handle) known = std::bit_cast<CUfunction>(kernel.entry);
     if (known == nullptr) check(cudaGetFuncBySymbol(&known, kernel.entry), "find " + kernel.name);
     function_ = known;
     config_ = {static_cast<unsigned>(grid.blocks),
@@ -245,7 +246,13 @@ void load_kernel(int gpu, const Kernel& kernel) {
   const OutsideCapture outside;
   const std::string action = "load " + kernel.name;
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel.entry), action);
+  if (kernel.entry != nullptr) check(cudaFuncGetAttributes(&attributes, kernel.entry), action);
+  if (attributes.maxThreadsPerBlock < kernel.threads) {
+    fail(ErrorKind::unsupported,
+         "{}: its file was not compiled for this GPU; Hopper needs nvcc's -gencode=arch=compute_90a,code=sm_90a, and "
+         "other GPUs need their own architecture or compute_80",
+         kernel.name);
+  }
   // Two kernels may be the same code.
   if (std::cmp_less_equal(kernel.shared_bytes, attributes.maxDynamicSharedSizeBytes)) return;
   check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -20,6 +20,8 @@ struct Kernel {
   std::size_t shared_bytes;
   std::size_t params_bytes;
   Tiers tiers;
+  /// Whether `entry` is a `cudaKernel_t`, as it is for a kernel in a user's program, which has its own CUDA runtime.
+  bool is_handle = false;
 };
 
 /// The blocks of one launch.

@@ -55,6 +55,20 @@ const void* entry_point() {
   }
 }
 
+/// Turns an entry point into a handle that another copy of the CUDA runtime can launch, or null if it has no code.
+inline const void* handle_of(const void* entry) {
+  cudaKernel_t handle = nullptr;
+  return cudaGetKernel(&handle, entry) == cudaSuccess ? handle : nullptr;
+}
+
+/// What the architecture that is being compiled for allows. Host code sees everything.
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+constexpr bool may_use_wgmma = false;
+#else
+constexpr bool may_use_wgmma = true;
+#endif
+constexpr bool may_use_async_copy = TILEWEFT_ARCHITECTURE >= 80;
+
 /// The address by which instructions name an object in this block's shared memory.
 TILEWEFT_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));

@@ -22,6 +22,11 @@ const void* entry_point() {
   return reinterpret_cast<const void*>(&enter<Kernel>);
 }
 
+inline const void* handle_of(const void* entry) { return entry; }
+
+constexpr bool may_use_wgmma = true;
+constexpr bool may_use_async_copy = true;
+
 inline std::uint32_t shared_address(const void* pointer) {
   const emulator::Block& block = emulator::running()->block;
   const std::uint32_t in_cluster = block.in_cluster();
