@@ -27,12 +27,13 @@ plant() {
 }
 
 loop=src/kernels/mainloop/gemm_kernel.hpp
+mma=src/kernels/mainloop/wgmma.hpp
 epilogue=src/kernels/epilogue/store.hpp
 gather=src/distributed/gemm/gather/parts.hpp
 plant "no full-barrier wait" $loop '/pipeline.wait_until_full(/d'
-plant "stage released early" $loop '/wgmma_wait<1>/d'
+plant "stage released early" $mma '/wgmma_wait<1>/d'
 plant "wrong swizzle" src/kernels/tile/shared_tile.hpp 's/index ^ (line % 8)/index ^ (line % 4)/'
-plant "no wgmma wait" $loop '/wgmma_wait<0>/d'
+plant "no wgmma wait" $mma '/wgmma_wait<0>/d'
 plant "no proxy fence after stmatrix" $epilogue '/fence_shared_for_tma/d'
 plant "no store wait before exit" $epilogue 's/await_strips<0>();//'
 plant "no signal wait" $gather 's/transfer_.await_chunk([^;]*);/distance >= 0;/'
