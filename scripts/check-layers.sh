@@ -39,8 +39,9 @@ set -euo pipefail
   /^#include <cu(da|blas)/ && FILENAME !~ /^(src\/runtime\/driver\/cuda|examples\/)/ {
     refuse("only the driver may include CUDA")
   }
-  /^#include <(sys\/socket|netdb)/ && FILENAME ~ /^src\// && FILENAME !~ /^src\/comm\/bootstrap\/sockets\// {
-    refuse("sockets belong in comm/bootstrap/sockets/")
+  /^#include (<(sys\/socket|netdb)|"(src\/)?comm\/bootstrap\/sockets\/)|(^|[^a-z_])(tcp|sockets)::/ &&
+  FILENAME !~ /^(src\/comm\/bootstrap\/sockets|tests)\// {
+    refuse("sockets belong in comm/bootstrap/sockets/, behind comm/bootstrap/meeting.hpp")
   }
   /(^|[^a-z_])asm *(volatile)? *\(/ && FILENAME !~ /\/ptx\// { refuse("inline assembly belongs in ptx/") }
   END { exit failed }

@@ -5,10 +5,8 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "comm/bootstrap/sockets/claim.hpp"
 #include "comm/bootstrap/watcher.hpp"
 #include "comm/heap/heap.hpp"
 #include "comm/heap/segment_memory.hpp"
@@ -49,7 +47,7 @@ struct WorldState {
   int made_at_fork_depth = fork_depth();
   /// Whether the world's failure has been thrown on this rank, or this rank abandoned it. Closing then reports nothing.
   mutable std::atomic<bool> knows_of_failure = false;
-  std::unique_ptr<Claim> claim;  ///< Set if a launcher gave the rank. It may fail the world, so it is destroyed first.
+  std::shared_ptr<void> claim;  ///< The lock on a launcher's rank. It may fail the world, so it is destroyed first.
 
   /// False once `world` has been closed or moved from. `of` then throws.
   static bool exists(const World& world) { return world.state_ != nullptr; }

@@ -27,6 +27,9 @@ expect fail layers_with include/tileweft/device/x.hpp '#include "tileweft/world.
 expect fail layers_with examples/x.cpp '#include "runtime/y.hpp"'
 expect fail layers_with src/comm/x.cpp '#include <cuda_runtime.h>'
 expect fail layers_with src/comm/x.cpp '#include <sys/socket.h>'
+expect fail layers_with src/comm/bootstrap/x.cpp '#include "comm/bootstrap/sockets/hub.hpp"'
+expect fail layers_with src/comm/x.cpp 'tcp::Listener listener;'
+expect pass layers_with src/comm/bootstrap/sockets/x.cpp '#include "comm/bootstrap/sockets/hub.hpp"'
 expect fail layers_with src/conv/x.cu 'asm volatile("nop;");'
 expect fail layers_with src/new/x.cpp ''
 

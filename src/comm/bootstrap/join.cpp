@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "comm/bootstrap/environment.hpp"
+#include "comm/bootstrap/meeting.hpp"
 #include "comm/bootstrap/roster.hpp"
 #include "comm/state.hpp"
 #include "runtime/fail.hpp"
@@ -48,27 +48,29 @@ void open_segments(WorldState& state) {
   state.memory[state.rank]->initialize(state.segments, state.stream.get());
 }
 
-/// The address at which rank 0 listens for reports of failures, if the ranks did not meet at an address.
-std::string default_host(std::span<const Member> members) {
-  const bool is_one_machine =
-      std::ranges::count(members, members.front().machine, &Member::machine) == std::ssize(members);
-  return is_one_machine ? "127.0.0.1" : tcp::own_hosts(from_this_process("NCCL_SOCKET_IFNAME")).front();
-}
-
 void connect_over_nccl(WorldState& state, const SegmentSpec& spec, std::span<const Member> members,
                        const AllGatherBytes& all_gather_bytes, const std::string& host) {
-  tcp::Listener listener;
+  struct Invitation {
+    driver::NcclId id;
+    std::array<char, 80> address;
+  };
+  const bool is_one_machine = std::ranges::count(members, members.front().machine, &Member::machine) == state.size;
+  Endpoint root;  // Where rank 0 listens for reports of failures.
   const auto invitations = all_ranks(state.size, all_gather_bytes, [&] {
     driver::require_nccl();
     state.memory.resize(state.size);
     state.memory[state.rank] = SegmentMemory::create(spec);
     open_segments(state);
-    if (state.rank != 0) return NcclTransport::Invitation{};
-    return NcclTransport::invite(listener, members.front().token, host.empty() ? default_host(members) : host);
+    if (state.rank != 0) return Invitation{};
+    root = open_endpoint(host.empty() && is_one_machine ? "127.0.0.1" : host);
+    Invitation invitation{driver::make_nccl_id(), {}};
+    root.address.copy(invitation.address.data(), invitation.address.size() - 1);
+    return invitation;
   });
   all_ranks(state.size, all_gather_bytes, [&] {
-    state.nccl = std::make_unique<NcclTransport>(invitations.front(), listener, state.handle(), state.device.index,
-                                                 state.timeout_seconds);
+    root.address = invitations.front().address.data();
+    state.nccl = std::make_unique<NcclTransport>(invitations.front().id, root, members.front().token, state.handle(),
+                                                 state.device.index, state.timeout_seconds);
     for (int rank = 0; rank < state.size; ++rank) state.segments[rank].host = &state.nccl->words_of(rank);
     return true;
   });
@@ -92,24 +94,23 @@ void connect_threads(WorldState& state, const SegmentSpec& spec, std::span<const
   });
 }
 
-/// Connects the ranks by Unix sockets of their own, which carry file descriptors and show when a rank has exited.
 void connect_processes(WorldState& state, const SegmentSpec& spec, std::uint64_t token) {
-  Mesh mesh(Token(std::to_string(token)), state.rank, state.size, state.timeout_seconds);
-  const AllGatherBytes over_mesh = all_gather_over(mesh);
+  std::unique_ptr channel = open_local_channel(token, state.rank, state.size, state.timeout_seconds);
+  const AllGatherBytes over_channel = all_gather_over(*channel);
   std::vector<Descriptor> own;
-  all_ranks(state.size, over_mesh, [&] {
+  all_ranks(state.size, over_channel, [&] {
     own = SegmentMemory::create_shareable(spec);
     return true;
   });
-  const std::vector<Mesh::Message> messages = mesh.all_gather({}, own);
+  const std::vector messages = channel->all_gather({}, own);
   std::vector<HostWords*> words;
-  all_ranks(state.size, over_mesh, [&] {
-    for (const Mesh::Message& message : messages)
+  all_ranks(state.size, over_channel, [&] {
+    for (const LocalChannel::Message& message : messages)
       words.push_back(state.memory.emplace_back(SegmentMemory::map(spec, message.descriptors))->segment().host);
     open_segments(state);
     return true;
   });
-  state.watcher = std::make_unique<Watcher>(std::move(mesh), state.rank, words, state.timeout_seconds);
+  state.watcher = std::make_unique<Watcher>(std::move(channel), state.rank, words, state.timeout_seconds);
 }
 
 }  // namespace

@@ -6,8 +6,8 @@ namespace tileweft::detail::comm {
 
 using namespace std::chrono_literals;
 
-Watcher::Watcher(Mesh mesh, int rank, std::vector<HostWords*> words, double timeout_seconds)
-    : mesh_(std::move(mesh)),
+Watcher::Watcher(std::unique_ptr<LocalChannel> channel, int rank, std::vector<HostWords*> words, double timeout_seconds)
+    : channel_(std::move(channel)),
       rank_(rank),
       words_(std::move(words)),
       patience_(std::clamp(timeout_seconds / 2, 0.1, 5.0)),
@@ -25,7 +25,7 @@ void Watcher::watch(const std::stop_token& stop) {
   std::vector last_beats(words_.size(), std::pair(std::uint64_t{0}, Clock::now()));
   while (!stop.stop_requested()) {
     ++std::atomic_ref(words_[rank_]->heartbeat);
-    for (const int rank : mesh_.poll_departures(20ms)) std::atomic_ref(words_[rank]->is_gone) = 1;
+    for (const int rank : channel_->poll_departures(20ms)) std::atomic_ref(words_[rank]->is_gone) = 1;
     for (std::size_t rank = 0; rank < words_.size(); ++rank) {
       auto& [count, time] = last_beats[rank];
       const std::uint64_t now = std::atomic_ref(words_[rank]->heartbeat);
@@ -33,7 +33,7 @@ void Watcher::watch(const std::stop_token& stop) {
       is_stopped_[rank] = Clock::now() - time > patience_ && std::atomic_ref(words_[rank]->is_gone) == 0;
     }
   }
-  mesh_.hang_up();
+  channel_->hang_up();
 }
 
 }  // namespace tileweft::detail::comm

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <optional>
 #include <thread>
 #include <vector>
 
-#include "comm/bootstrap/sockets/mesh.hpp"
+#include "comm/bootstrap/meeting.hpp"
 #include "tileweft/detail/segment.hpp"
 
 namespace tileweft::detail::comm {
@@ -15,7 +14,7 @@ namespace tileweft::detail::comm {
 class Watcher {
  public:
   /// `words` has every rank's `HostWords`, which must outlive this object.
-  Watcher(Mesh mesh, int rank, std::vector<HostWords*> words, double timeout_seconds);
+  Watcher(std::unique_ptr<LocalChannel> channel, int rank, std::vector<HostWords*> words, double timeout_seconds);
 
   /// The first rank that is alive but whose heartbeat has stopped. Returns `suspect` if it has stopped too, or none
   /// has.
@@ -24,7 +23,7 @@ class Watcher {
  private:
   void watch(const std::stop_token& stop);
 
-  Mesh mesh_;
+  std::unique_ptr<LocalChannel> channel_;
   int rank_;
   std::vector<HostWords*> words_;
   std::chrono::duration<double> patience_;

@@ -29,8 +29,9 @@ Phase phase_of(HostWords& words) { return Phase::unpack(std::atomic_ref(words.ph
 
 }  // namespace
 
-Network::Network(Hub hub, int rank, int size, HostWords& own, double timeout_seconds, Carrier carrier)
-    : hub_(std::move(hub)),
+Network::Network(std::unique_ptr<BroadcastChannel> channel, int rank, int size, HostWords& own, double timeout_seconds,
+                 Carrier carrier)
+    : channel_(std::move(channel)),
       rank_(rank),
       own_(own),
       timeout_(timeout_seconds),
@@ -67,13 +68,13 @@ void Network::watch(const std::stop_token& stop) {
 
 bool Network::take_turn() {
   tell();
-  for (const Hub::Message& message : hub_.receive(2ms)) hear(message);
+  for (const BroadcastChannel::Message& message : channel_->receive(2ms)) hear(message);
   if (const std::optional failure = judge(phase_of(own_))) fail_once(own_, failure->pack());
   if (std::atomic_ref(own_.failure) == 0) return true;
   if (!std::exchange(has_aborted_, true)) {
     // The peers must learn the cause before they see their connections break.
     tell();
-    for (const Hub::Message& message : hub_.receive(0ms)) hear(message);
+    for (const BroadcastChannel::Message& message : channel_->receive(0ms)) hear(message);
     carrier_.abort();
   }
   return false;
@@ -89,12 +90,12 @@ void Network::tell() {
     std::vector bytes(head.begin(), head.end());
     const auto& mailbox = own_.mailboxes.at(news.meetings % 2);
     if (has_mail) bytes.insert(bytes.end(), mailbox.begin(), mailbox.end());
-    hub_.post(bytes);
+    channel_->post(bytes);
     told_ = Clock::now();
   }
 }
 
-void Network::hear(const Hub::Message& message) {
+void Network::hear(const BroadcastChannel::Message& message) {
   if (message.from < 0) return;
   HostWords& words = copies_[message.from];
   if (message.bytes.size() < sizeof(News)) {

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "comm/bootstrap/sockets/hub.hpp"
+#include "comm/bootstrap/meeting.hpp"
 #include "comm/nccl/phase.hpp"
 
 namespace tileweft::detail::comm {
@@ -22,7 +22,8 @@ class Network {
   };
 
   /// `own` must outlive this object.
-  Network(Hub hub, int rank, int size, HostWords& own, double timeout_seconds, Carrier carrier);
+  Network(std::unique_ptr<BroadcastChannel> channel, int rank, int size, HostWords& own, double timeout_seconds,
+          Carrier carrier);
 
   [[nodiscard]] HostWords& words_of(int rank) { return rank == rank_ ? own_ : copies_[rank]; }
 
@@ -36,7 +37,7 @@ class Network {
   /// One round of sending, receiving and checking. Returns false once the world has failed.
   bool take_turn();
   void tell();
-  void hear(const Hub::Message& message);
+  void hear(const BroadcastChannel::Message& message);
   /// The failure that keeps this rank's GPU from ending its current call, if one is known by now.
   [[nodiscard]] std::optional<Failure> judge(Phase phase);
   /// Blames a broken carrier on a rank that has left, if any: that is the usual cause, even if the rank did its part.
@@ -45,7 +46,7 @@ class Network {
   /// The first peer whose `Phase::edges` is below `edges`, among those that have left (`is_gone`) or those that remain.
   [[nodiscard]] std::optional<int> rank_behind(std::uint64_t edges, bool is_gone);
 
-  Hub hub_;
+  std::unique_ptr<BroadcastChannel> channel_;
   int rank_;
   HostWords& own_;
   std::chrono::duration<double> timeout_;

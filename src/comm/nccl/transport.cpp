@@ -43,22 +43,14 @@ std::unique_ptr<driver::Communicator> connect(const driver::NcclId& id, WorldHan
 
 }  // namespace
 
-NcclTransport::Invitation NcclTransport::invite(tcp::Listener& listener, std::uint64_t token, const std::string& host) {
-  listener = tcp::listen(host + ":0");
-  Invitation invitation{driver::make_nccl_id(), {}, token};
-  fmt::format_to_n(invitation.address.data(), invitation.address.size() - 1, "{}:{}", host, tcp::port_of(listener));
-  return invitation;
-}
-
-NcclTransport::NcclTransport(const Invitation& invitation, const tcp::Listener& listener, const WorldHandle& world,
-                             int gpu, double timeout_seconds) {
+NcclTransport::NcclTransport(const driver::NcclId& id, const Endpoint& root, std::uint64_t secret,
+                             const WorldHandle& world, int gpu, double timeout_seconds) {
   // NCCL takes seconds to start, which a deadline chosen for calls may not allow for.
   const double set_up_seconds = std::max(timeout_seconds, 60.0);
-  Hub hub({invitation.address.data(), Token(std::to_string(invitation.token)), world.rank, world.size}, listener,
-          set_up_seconds);
-  communicator_ = connect(invitation.id, world, gpu, set_up_seconds);
+  std::unique_ptr channel = open_broadcast_channel(root, secret, world.rank, world.size, set_up_seconds);
+  communicator_ = connect(id, world, gpu, set_up_seconds);
   network_ = std::make_unique<Network>(
-      std::move(hub), world.rank, world.size, *world.own.host, timeout_seconds,
+      std::move(channel), world.rank, world.size, *world.own.host, timeout_seconds,
       Network::Carrier{[this] { return communicator_->has_failed(); }, [this] { communicator_->abort(); }});
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <span>
 
@@ -13,18 +12,8 @@ namespace tileweft::detail::comm {
 /// Connects ranks that cannot reach each other's memory: NCCL between the GPUs, and a `Network` between the hosts.
 class NcclTransport {
  public:
-  /// What rank 0 tells the others.
-  struct Invitation {
-    driver::NcclId id;
-    std::array<char, 80> address;
-    std::uint64_t token;
-  };
-
-  /// For rank 0, which must then keep `listener` open until it has joined. It listens only at the numeric `host`.
-  static Invitation invite(tcp::Listener& listener, std::uint64_t token, const std::string& host);
-
-  /// Waits for the other ranks. `world` need only have its own segment.
-  NcclTransport(const Invitation& invitation, const tcp::Listener& listener, const WorldHandle& world, int gpu,
+  /// Waits for the other ranks, which pass the same `id`, address and `secret`. `world` need only have its own segment.
+  NcclTransport(const driver::NcclId& id, const Endpoint& root, std::uint64_t secret, const WorldHandle& world, int gpu,
                 double timeout_seconds);
 
   [[nodiscard]] HostWords& words_of(int rank) { return network_->words_of(rank); }

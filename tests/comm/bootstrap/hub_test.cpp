@@ -84,12 +84,12 @@ TEST_F(Hubs, TellEveryRankWhoIsMissing) {
 }
 
 TEST_F(Hubs, LetANetworkBlameABrokenCarrierOnARankThatLeavesSoonAfter) {
+  const Endpoint root = open_endpoint("127.0.0.1");
   for (const bool leaves : {true, false}) {
-    std::future other = std::async(std::launch::async,
-                                   [&] { return std::optional(Hub({address, Token("ours"), 1, 2}, listener, 60)); });
+    std::future other = std::async(std::launch::async, [&] { return open_broadcast_channel(root, 7, 1, 2, 60); });
     HostWords words{};
-    Network network(Hub({address, Token("ours"), 0, 2}, listener, 60), 0, 2, words, 60, {[] { return false; }, [] {}});
-    std::optional<Hub> hub = other.get();
+    Network network(open_broadcast_channel(root, 7, 0, 2, 60), 0, 2, words, 60, {[] { return false; }, [] {}});
+    std::unique_ptr hub = other.get();
     const std::jthread leaver([&] {
       std::this_thread::sleep_for(20ms);
       if (leaves) hub.reset();

@@ -1,16 +1,13 @@
 #pragma once
 
 #include <functional>
-#include <string>
 #include <thread>
 #include <vector>
 
+#include "comm/bootstrap/meeting.hpp"
 #include "comm/bootstrap/token.hpp"
-#include "runtime/driver/descriptor.hpp"
 
 namespace tileweft::detail::comm {
-
-std::string describe_second_claim(int rank);
 
 /// This process's lock on one rank of a job, on this machine. If a second process claims that rank, nobody can say
 /// which of the two belongs to the job, so both get an error.

@@ -69,7 +69,7 @@ void Hub::await_others(const tcp::Listener& listener, Claim* claim) {
   // Connections that stay silent must not use up this process's descriptors. A rank that gets dropped reconnects.
   const std::size_t most_callers = connections_.size() + 64;
   std::deque<Caller> callers;
-  for (const Clock::time_point end = deadline();; std::this_thread::sleep_for(1ms)) {
+  for (const auto end = Clock::now() + timeout_;; std::this_thread::sleep_for(1ms)) {
     for (std::size_t taken = 0; taken < most_callers / 2; ++taken) {
       Descriptor socket = tcp::accept(listener);
       if (!socket.is_open()) break;
@@ -115,7 +115,7 @@ bool Hub::admit(Caller& caller) {
 void Hub::await_root(Claim* claim) {
   tcp::Connection& root = connections_.front();
   // Rank 0 knows better which rank is missing, so once it has been reached, it gets 5 more seconds to say so.
-  for (const Clock::time_point end = deadline(); Clock::now() < end + (root.is_open() ? 5s : 0s);) {
+  for (const auto end = Clock::now() + timeout_; Clock::now() < end + (root.is_open() ? 5s : 0s);) {
     if (!root.is_open()) call_root(end, claim);
     check(claim);
     if (hears_from(root)) return;
@@ -126,7 +126,7 @@ void Hub::await_root(Claim* claim) {
 }
 
 // The listener at the address may belong to another job, or to this job's previous world.
-void Hub::call_root(Clock::time_point end, Claim* claim) {
+void Hub::call_root(std::chrono::time_point<Clock, std::chrono::duration<double>> end, Claim* claim) {
   tcp::Connection callee(tcp::connect(place_.address, 1s));
   const auto next_word = [&] {
     for (callee.pump(); callee.is_open() && !callee.peek<std::uint64_t>() && Clock::now() < end; callee.pump()) {
@@ -188,7 +188,7 @@ std::vector<Hub::Message> Hub::receive(std::chrono::milliseconds moment) {
 void Hub::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) {
   post(mine);
   gathered_[place_.rank].emplace_back(mine.begin(), mine.end());
-  for (const Clock::time_point end = deadline();;) {
+  for (const auto end = Clock::now() + timeout_;;) {
     std::vector<int> missing;
     for (int rank = 0; rank < place_.size; ++rank) {
       if (gathered_[rank].empty()) missing.push_back(rank);
@@ -210,8 +210,6 @@ void Hub::all_gather(std::span<const std::byte> mine, std::span<std::byte> all) 
   }
 }
 
-Hub::Clock::time_point Hub::deadline() const { return Clock::now() + std::chrono::ceil<Clock::duration>(timeout_); }
-
 void Hub::give_up_on(const std::vector<int>& ranks) {
   give_up(fmt::format("rank {} waited {:g} s for rank {} to join{}", place_.rank, timeout_.count(),
                       fmt::join(ranks, " and rank "), hint()));
@@ -227,6 +225,18 @@ void Hub::give_up(const std::string& reason) {
     connection.pump();
   }
   fail(ErrorKind::world_failed, "World: {}", reason);
+}
+
+Endpoint open_endpoint(std::string host) {
+  if (host.empty()) host = tcp::own_hosts(from_this_process("NCCL_SOCKET_IFNAME")).front();
+  tcp::Listener listener = tcp::listen(host + ":0");
+  return {fmt::format("{}:{}", host, tcp::port_of(listener)), std::move(listener)};
+}
+
+std::unique_ptr<BroadcastChannel> open_broadcast_channel(const Endpoint& root, std::uint64_t secret, int rank, int size,
+                                                         double timeout_seconds) {
+  const Hub::Place place{root.address, Token(std::to_string(secret)), rank, size};
+  return std::make_unique<Hub>(place, root.handles, timeout_seconds);
 }
 
 }  // namespace tileweft::detail::comm

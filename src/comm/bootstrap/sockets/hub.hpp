@@ -1,21 +1,15 @@
 #pragma once
 
-#include <chrono>
-#include <cstdint>
 #include <deque>
-#include <span>
-#include <string>
-#include <vector>
 
+#include "comm/bootstrap/meeting.hpp"
 #include "comm/bootstrap/sockets/claim.hpp"
 #include "comm/bootstrap/sockets/tcp.hpp"
-#include "comm/bootstrap/token.hpp"
 
 namespace tileweft::detail::comm {
 
-/// Broadcasts small messages between ranks on any machines, over TCP. Each rank has one connection, to rank 0, which
-/// forwards the messages. So messages move only while rank 0 is inside one of these methods.
-class Hub {
+/// Each rank has one TCP connection, to rank 0, which forwards the messages.
+class Hub final : public BroadcastChannel {
  public:
   struct Place {
     std::string address;
@@ -24,24 +18,13 @@ class Hub {
     int size;
   };
 
-  /// Rank 0 waits at `listener` for the others. All give up if a `claim` is contested meanwhile. Every wait throws
-  /// after the timeout, naming who is missing.
+  /// Rank 0 waits at `listener` for the others. All give up if a `claim` is contested meanwhile.
   Hub(const Place& place, const tcp::Listener& listener, double timeout_seconds, Claim* claim = nullptr);
-  Hub(Hub&&) = default;
-  Hub& operator=(Hub&&) = delete;
   /// Waits a moment for posted messages to be delivered.
-  ~Hub();
+  ~Hub() override;
 
-  struct Message {
-    int from;
-    std::vector<std::byte> bytes;  ///< Empty if the sender has left.
-  };
-
-  /// Sends a message to all other ranks. It must have at least a byte, and at most a few KiB.
-  void post(std::span<const std::byte> bytes);
-  /// Waits up to `moment` for messages. The messages of each rank arrive in order.
-  std::vector<Message> receive(std::chrono::milliseconds moment);
-
+  void post(std::span<const std::byte> bytes) override;
+  std::vector<Message> receive(std::chrono::milliseconds moment) override;
   /// An `AllGatherBytes`, for a hub that carries nothing else.
   void all_gather(std::span<const std::byte> mine, std::span<std::byte> all);
 
@@ -61,12 +44,11 @@ class Hub {
   bool admit(Caller& caller);
   void await_root(Claim* claim);
   /// Connects to rank 0, and keeps the connection only if the other end proves that it knows the token.
-  void call_root(Clock::time_point end, Claim* claim);
+  void call_root(std::chrono::time_point<Clock, std::chrono::duration<double>> end, Claim* claim);
   void check(Claim* claim);
   /// Whether a message has come. Throws if it is a rank's reason for giving up.
   bool hears_from(tcp::Connection& connection);
   void pass_on(const Message& message);
-  [[nodiscard]] Clock::time_point deadline() const;
   /// Tells the others why, so that they do not blame this rank.
   [[noreturn]] void give_up(const std::string& reason);
   [[noreturn]] void give_up_on(const std::vector<int>& ranks);

@@ -9,6 +9,7 @@
 #include "comm/bootstrap/sockets/agent_store.hpp"
 #include "comm/bootstrap/sockets/hub.hpp"
 #include "comm/bootstrap/sockets/mesh.hpp"
+#include "comm/state.hpp"
 #include "runtime/fail.hpp"
 
 namespace tileweft::detail::comm {

@@ -47,7 +47,7 @@ Mesh::Mesh(const Token& token, int rank, int size, double timeout_seconds, Claim
   std::vector<Stranger> callers;
   std::vector<Stranger> callees(rank);
   std::set<int> excused;
-  for (const Clock::time_point end = deadline();;) {
+  for (const auto end = std::chrono::steady_clock::now() + timeout_;;) {
     challenge_callers(listener, callers);
     std::erase_if(callers, [&](Stranger& caller) { return answer(token, caller); });
 
@@ -58,7 +58,7 @@ Mesh::Mesh(const Token& token, int rank, int size, double timeout_seconds, Claim
     }
     if (claim != nullptr && claim->is_contested()) give_up(refusal, describe_second_claim(rank));
     if (missing.empty()) return;
-    if (Clock::now() > end) give_up_on(to_blame(missing, excused));
+    if (std::chrono::steady_clock::now() > end) give_up_on(to_blame(missing, excused));
     for (const int peer : sockets::poll(sockets_, POLLRDHUP, 1ms)) {
       if (is_excused(std::exchange(sockets_[peer], Descriptor()))) excused.insert(peer);
     }
@@ -111,14 +111,14 @@ bool Mesh::is_excused(const Descriptor& socket) const {
   return false;
 }
 
-std::vector<Mesh::Message> Mesh::all_gather(std::span<const std::byte> bytes, std::span<const Descriptor> descriptors) {
+std::vector<Mesh::Message> Mesh::all_gather(std::span<const std::byte> bytes, std::span<const Descriptor> files) {
   std::vector<Message> messages(sockets_.size());
   messages[rank_].bytes.assign(bytes.begin(), bytes.end());
-  for (const Descriptor& descriptor : descriptors) messages[rank_].descriptors.emplace_back(::dup(descriptor.get()));
+  for (const Descriptor& file : files) messages[rank_].descriptors.emplace_back(::dup(file.get()));
   std::vector<int> missing;
   for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
     if (peer == rank_) continue;
-    sockets::send(sockets_[peer], data, bytes, descriptors);
+    sockets::send(sockets_[peer], data, bytes, files);
     missing.push_back(peer);
   }
 
@@ -130,8 +130,8 @@ std::vector<Mesh::Message> Mesh::all_gather(std::span<const std::byte> bytes, st
     messages[peer] = {std::move(received->bytes), std::move(received->descriptors)};
     return true;
   };
-  for (const Clock::time_point end = deadline(); std::erase_if(missing, take), !missing.empty();) {
-    if (Clock::now() > end) give_up_on(missing);
+  for (const auto end = std::chrono::steady_clock::now() + timeout_; std::erase_if(missing, take), !missing.empty();) {
+    if (std::chrono::steady_clock::now() > end) give_up_on(missing);
     sockets::poll(std::span(sockets_).subspan(missing.front(), 1), POLLIN, 10ms);
   }
   return messages;
@@ -147,8 +147,6 @@ void Mesh::hang_up() const {
   for (const Descriptor& socket : sockets_) ::shutdown(socket.get(), SHUT_RDWR);
 }
 
-Mesh::Clock::time_point Mesh::deadline() const { return Clock::now() + std::chrono::ceil<Clock::duration>(timeout_); }
-
 void Mesh::give_up_on(const std::vector<int>& ranks) const {
   give_up(farewell, fmt::format("rank {} waited {:g} s for rank {} to join", rank_, timeout_.count(),
                                 fmt::join(ranks, " and rank ")));
@@ -161,9 +159,13 @@ void Mesh::give_up(Kind kind, const std::string& reason) const {
   fail(ErrorKind::world_failed, "World: {}", reason);
 }
 
-AllGatherBytes all_gather_over(Mesh& mesh) {
-  return [&mesh](std::span<const std::byte> mine, std::span<std::byte> all) {
-    for (std::size_t rank = 0; const Mesh::Message& message : mesh.all_gather(mine)) {
+std::unique_ptr<LocalChannel> open_local_channel(std::uint64_t secret, int rank, int size, double timeout_seconds) {
+  return std::make_unique<Mesh>(Token(std::to_string(secret)), rank, size, timeout_seconds);
+}
+
+AllGatherBytes all_gather_over(LocalChannel& channel) {
+  return [&channel](std::span<const std::byte> mine, std::span<std::byte> all) {
+    for (std::size_t rank = 0; const LocalChannel::Message& message : channel.all_gather(mine, {})) {
       if (message.bytes.size() != mine.size())
         fail(ErrorKind::world_failed, "World: rank {} runs another version of Tileweft", rank);
       std::ranges::copy(message.bytes, all.subspan(rank++ * mine.size()).begin());
