@@ -4,6 +4,7 @@
 #   make test    build everything, and run the tests
 #   make lint    check formatting, layers, clang-tidy, ruff and mypy
 #   make format  apply the formatting
+#   make docs    generate the reference of the C++ and Python APIs, in build/docs
 
 BUILD ?= build
 VENV ?= $(abspath $(BUILD))/venv
@@ -11,7 +12,7 @@ JOBS ?= $(shell nproc)
 CMAKE_ARGS ?=
 ARGS ?=
 
-.PHONY: run test lint format environment
+.PHONY: run test lint format docs environment
 .NOTPARALLEL:
 
 configure = cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE $(1) $(CMAKE_ARGS)
@@ -44,6 +45,11 @@ format: environment
 	@scripts/install-packages.sh lint
 	scripts/sources.sh | xargs clang-format-22 -i
 	$(VENV)/bin/ruff format
+
+docs: environment
+	@scripts/install-packages.sh docs
+	@cmake --build $(BUILD) --parallel $(JOBS) --target _core
+	PYTHONPATH=$(BUILD)/python $(VENV)/bin/python scripts/reference.py $(BUILD)/docs
 
 environment:
 	@scripts/install-packages.sh build test

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Installs those Debian or Ubuntu packages of the named groups (build, test, lint) that are missing.
+# Installs those Debian or Ubuntu packages of the named groups (build, test, lint, docs) that are missing.
 set -euo pipefail
 
 declare -A groups=(
   [build]="g++ cmake ninja-build libeigen3-dev libfmt-dev nlohmann-json3-dev libcli11-dev"
   [test]="ccache libgtest-dev libgmock-dev libboost-context-dev openmpi-bin python3-dev python3-venv"
   [lint]="clang-format-22 clang-tidy-22"
+  [docs]="doxygen universal-ctags"
 )
 wanted=()
 for group in "$@"; do

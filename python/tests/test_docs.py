@@ -19,6 +19,7 @@ STAND_INS = {
 
 SOURCE_FOLDERS = (
     ".ci",
+    ".github",
     "benchmarks",
     "cmake",
     "docs",
