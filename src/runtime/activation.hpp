@@ -37,15 +37,16 @@ struct Silu {
 struct Activate {
   Activation kind = Activation::none;
 
+  [[nodiscard]] constexpr bool is_identity() const { return kind == Activation::none; }
+
   TILEWEFT_ANYWHERE void operator()(auto& values, const auto&... /*places*/) const {
     const auto apply = [&](auto function) {
       TILEWEFT_UNROLL
       for (std::size_t i = 0; i < values.size(); ++i) values[i] = function(values[i]);
     };
-    if (kind == Activation::none) [[likely]]
-      return;
     switch (kind) {
       case Activation::none:
+        return;
       case Activation::relu:
         return apply(Relu());
       case Activation::gelu:
@@ -58,6 +59,7 @@ struct Activate {
 
 /// Stands in for `Activate` in a kernel that never has an activation, and so need not hold their code.
 struct NoActivation {
+  static constexpr bool is_identity() { return true; }
   TILEWEFT_ANYWHERE void operator()(auto& /*values*/, const auto&... /*places*/) const {}
 };
 

@@ -13,17 +13,19 @@ namespace tileweft::detail {
 /// addend's element for each `values[i]` that will be stored. An `alpha` of 1 keeps every bit, as i32 sums need.
 template <class Values, class Read, class Function = NoActivation>
 TILEWEFT_ANYWHERE void apply_epilogue(Values& values, float alpha, const Output& output, const Read& read,
-                                      const Function& function = {}) {
+                                      const Function& function = {}, const auto&... places) {
   if (alpha != 1) {
     TILEWEFT_UNROLL
     for (std::size_t i = 0; i < values.size(); ++i) values[i] *= alpha;
   }
+  // One jump over all the rest. Each far jump misses the instruction cache, which a short kernel would notice.
+  if (output.addend_count == 0 && function.is_identity()) return;
   TILEWEFT_NO_UNROLL
   for (int term = 0; term < output.addend_count; ++term) {
     const Addend& addend = output.addends[term];
     read(addend, [&, scale = addend.scale](int i, float element) { values[i] += scale * element; });
   }
-  function(values);
+  function(values, places...);
 }
 
 }  // namespace tileweft::detail

@@ -74,7 +74,7 @@ Expected reference_output(const GemmProblem& problem, const KSplit& split, std::
   if (problem.activation != Activation::none) {
     const double sum = std::exchange(value, activated(problem.activation, value));
     const auto moved = [&](double error) { return std::abs(activated(problem.activation, sum + error) - value); };
-    tolerance = std::max(moved(tolerance), moved(-tolerance)) + (std::isfinite(sum) ? 0x1p-21 * std::abs(sum) : 0);
+    tolerance = std::isfinite(sum) ? std::max(moved(tolerance), moved(-tolerance)) + 0x1p-21 * std::abs(sum) : 0;
   }
   return {.value = value,
           .tolerance = problem.d().dtype == DType::i32 ? 0 : tolerance,

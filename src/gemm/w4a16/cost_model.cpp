@@ -1,4 +1,5 @@
-// Times are in microseconds. The constants are fitted to `w4a16_choices` on an H100 and an H200.
+// Times are in microseconds. The constants are fitted to `w4a16_choices` on an H100 and an H200, without pairs of
+// blocks. Pairs gain about 2% from 128 tokens up, which is less than the model expects.
 
 #include <algorithm>
 #include <cmath>

@@ -37,10 +37,10 @@ struct Accumulator {
       const int lane = ptx::lane_index();
       return Coordinates{tile.column + i / 4 * 8 + lane % 4 * 2 + i % 2, row + i / 2 % 2 * 8 + lane / 4, tile.batch};
     };
-    apply_epilogue(
-        values, alpha, output,
-        [&](const Addend& addend, const auto& add) { read(addend, {tile.column, row, tile.batch}, columns, add); },
-        [&](auto& sums) { function(sums, place_of); });
+    const auto read_any = [&](const Addend& addend, const auto& add) {
+      read(addend, {tile.column, row, tile.batch}, columns, add);
+    };
+    apply_epilogue(values, alpha, output, read_any, function, place_of);
     return columns;
   }
 
