@@ -1,11 +1,7 @@
 #include "tileweft/decode.hpp"
 
-#include <nanobind/stl/optional.h>
-
-#include <cstdint>
-#include <optional>
-
 #include "python/native/bindings.hpp"
+#include "python/native/options.hpp"
 #include "python/native/views.hpp"
 #include "python/native/world.hpp"
 
@@ -14,28 +10,26 @@ namespace {
 
 namespace nb = nanobind;
 
-std::optional<Tensor> optional_output(nb::handle object, const char* name) {
-  return object.is_none() ? std::nullopt : std::optional(view_of(object, name));
+DecodeOptions decode_options(const nb::dict& values) {
+  OptionReader given("decode", values);
+  DecodeOptions options{.cache_seqlens = given.tensor<"cache_seqlens">(integer_view),
+                        .block_table = given.tensor<"block_table">(integer_view),
+                        .cu_seqlens_q = given.tensor<"cu_seqlens_q">(integer_view)};
+  read_scores(given, options);
+  given.read<"appended">(options.appended);
+  given.read<"constant_lists">(options.constant_lists);
+  given.finish();
+  return options;
 }
 
 void run_decode(nb::handle hooks, const WorldHolder* holder, int sm_limit, bool only_checks, nb::handle o,
-                nb::handle lse, nb::handle q, nb::handle k, nb::handle v, nb::handle cache_seqlens,
-                nb::handle block_table, nb::handle sinks, nb::handle cu_seqlens_q, std::int64_t appended,
-                std::optional<float> scale, std::int64_t left, std::int64_t right, float softcap, bool constant_lists) {
+                nb::handle lse, nb::handle q, nb::handle k, nb::handle v, const nb::dict& values) {
   const Tensor q_view = operand_view(q, "decode: q");
   const Tensor k_view = operand_view(k, "decode: k");
   const Tensor v_view = operand_view(v, "decode: v");
   const Tensor o_view = view_of(o, "decode: out");
-  const DecodeOptions options{.cache_seqlens = optional_integers(cache_seqlens, "decode: cache_seqlens"),
-                              .block_table = optional_integers(block_table, "decode: block_table"),
-                              .appended = appended,
-                              .scale = scale,
-                              .window = {left, right},
-                              .softcap = softcap,
-                              .sinks = optional_view(sinks, "decode: sinks"),
-                              .lse = optional_output(lse, "decode: lse"),
-                              .cu_seqlens_q = optional_integers(cu_seqlens_q, "decode: cu_seqlens_q"),
-                              .constant_lists = constant_lists};
+  DecodeOptions options = decode_options(values);
+  options.lse = optional_view(lse, "decode: lse");
   if (holder != nullptr) {
     RankCall call(hooks, *holder, sm_limit, q);
     const std::size_t bytes = decode_workspace_bytes(call.world(), q_view, k_view, v_view, o_view, options);
@@ -74,8 +68,7 @@ void run_merge(nb::handle hooks, nb::handle o, nb::handle lse, nb::handle output
 void bind_decode(nb::module_& module) {
   const nb::arg given;
   const auto optional = nb::arg().none();
-  module.def("decode", run_decode, given, optional, given, given, given, optional, given, given, given, optional,
-             optional, optional, optional, given, optional, given, given, given, given);
+  module.def("decode", run_decode, given, optional, given, given, given, optional, given, given, given, given);
   module.def("append_to_cache", run_append, given, given, given, given, given, given, optional, given);
   module.def("merge_attention", run_merge);
 }

@@ -6,6 +6,7 @@
 
 #include "python/native/bindings.hpp"
 #include "python/native/framework.hpp"
+#include "python/native/options.hpp"
 #include "python/native/views.hpp"
 
 namespace tileweft::python {
@@ -56,48 +57,47 @@ struct Call {
   }
 };
 
-Call call_of(nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta,
-             bool allow_tf32) {
+Call call_of(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& values) {
   const Tensor a_view = gemm_view(a, "gemm: a");
-  return {Framework(hooks, a, a_view.device),
-          a_view,
-          gemm_view(b, "gemm: b"),
-          {alpha, beta, optional_view(c, "gemm: c"), optional_view(bias, "gemm: bias"), allow_tf32}};
+  Call call{Framework(hooks, a, a_view.device), a_view, gemm_view(b, "gemm: b"), {}};
+  OptionReader given("gemm", values);
+  read_addends(given, call.options);
+  given.read<"tf32">(call.options.allow_tf32);
+  given.finish();
+  return call;
+}
+
+void run_gemm(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& options, nb::handle d) {
+  call_of(hooks, a, b, options).run(gemm_view(d, "gemm: d"));
+}
+
+bool tall_gemm(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& options, nb::handle d) {
+  Call call = call_of(hooks, a, b, options);
+  Tensor d_view = gemm_view(d, "gemm: d");
+  if (!call.fold_inputs(d_view.sizes) || !fold_into_rows(d_view)) return false;
+  call.run(d_view);
+  return true;
+}
+
+nb::object new_tall_gemm(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& options, nb::handle dtype) {
+  Call call = call_of(hooks, a, b, options);
+  if (call.a.sizes.size() < 2 || call.b.sizes.size() != 2) return nb::none();
+  Dims sizes = call.a.sizes;
+  sizes[-1] = call.b.sizes[0];
+  if (!call.fold_inputs(sizes)) return nb::none();
+  nb::object d = call.framework.empty(sizes, dtype);
+  Tensor d_view = gemm_view(d, "gemm: d");
+  fold_into_rows(d_view);
+  call.run(d_view);
+  return d;
 }
 
 }  // namespace
 
 void bind_gemm(nb::module_& module) {
-  const auto define = [&](const char* name, const auto& function) {
-    module.def(name, function, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
-               nb::arg(), nb::arg(), nb::arg());
-  };
-  define("gemm", [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha,
-                    float beta, bool allow_tf32, nb::handle d) {
-    call_of(hooks, a, b, c, bias, alpha, beta, allow_tf32).run(gemm_view(d, "gemm: d"));
-  });
-  define("tall_gemm", [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha,
-                         float beta, bool allow_tf32, nb::handle d) {
-    Call call = call_of(hooks, a, b, c, bias, alpha, beta, allow_tf32);
-    Tensor d_view = gemm_view(d, "gemm: d");
-    if (!call.fold_inputs(d_view.sizes) || !fold_into_rows(d_view)) return false;
-    call.run(d_view);
-    return true;
-  });
-  define("new_tall_gemm",
-         [](nb::handle hooks, nb::handle a, nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta,
-            bool allow_tf32, nb::handle dtype) -> nb::object {
-           Call call = call_of(hooks, a, b, c, bias, alpha, beta, allow_tf32);
-           if (call.a.sizes.size() < 2 || call.b.sizes.size() != 2) return nb::none();
-           Dims sizes = call.a.sizes;
-           sizes[-1] = call.b.sizes[0];
-           if (!call.fold_inputs(sizes)) return nb::none();
-           nb::object d = call.framework.empty(sizes, dtype);
-           Tensor d_view = gemm_view(d, "gemm: d");
-           fold_into_rows(d_view);
-           call.run(d_view);
-           return d;
-         });
+  module.def("gemm", run_gemm);
+  module.def("tall_gemm", tall_gemm);
+  module.def("new_tall_gemm", new_tall_gemm);
 }
 
 }  // namespace tileweft::python

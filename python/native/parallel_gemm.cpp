@@ -4,9 +4,9 @@
 #include <nanobind/stl/vector.h>
 
 #include <string>
-#include <tuple>
 
 #include "python/native/bindings.hpp"
+#include "python/native/options.hpp"
 #include "python/native/views.hpp"
 #include "python/native/world.hpp"
 
@@ -15,45 +15,32 @@ namespace {
 
 namespace nb = nanobind;
 
-/// The tensors of a call, named for its errors, and the options that every such operation has.
-class Product {
- public:
-  Product(std::string operation, nb::handle c, nb::handle bias, float alpha, float beta, int strategy, bool allow_tf32)
-      : operation_(std::move(operation)),
-        local_{alpha, beta, optional_view(c, named("c").c_str()), optional_view(bias, named("bias").c_str()),
-               allow_tf32},
-        strategy_(static_cast<Strategy>(strategy)) {}
-
-  [[nodiscard]] Tensor view(nb::handle tensor, const char* name) const {
-    return gemm_view(tensor, named(name).c_str());
-  }
-
-  template <class Options, class... Operands>
-  void run(RankCall& call, auto operation, auto workspace_bytes, Options options, const Operands&... operands) const {
-    std::tie(options.alpha, options.beta, options.c, options.bias, options.allow_tf32, options.strategy) =
-        std::tie(local_.alpha, local_.beta, local_.c, local_.bias, local_.allow_tf32, strategy_);
-    call.run([&](World& world, const Launch& launch) { operation(world, operands..., options, launch); },
-             workspace_bytes(call.world(), operands..., options));
-  }
-
- private:
-  [[nodiscard]] std::string named(const char* name) const { return operation_ + ": " + name; }
-
-  std::string operation_;
-  GemmOptions local_;
-  Strategy strategy_;
-};
+/// Reads the options that every GEMM across ranks has into `options`, and runs `operation`.
+void run_product(RankCall& call, OptionReader& given, auto operation, auto workspace_bytes, auto options,
+                 const auto&... operands) {
+  read_addends(given, options);
+  given.read<"strategy">(options.strategy);
+  given.read<"tf32">(options.allow_tf32);
+  given.finish();
+  call.run([&](World& world, const Launch& launch) { operation(world, operands..., options, launch); },
+           workspace_bytes(call.world(), operands..., options));
+}
 
 void dense(nb::handle hooks, const WorldHolder& holder, int sm_limit, const std::string& name, nb::handle a,
-           nb::handle b, nb::handle c, nb::handle bias, float alpha, float beta, int operand, int strategy,
-           bool allow_tf32, bool f32_partials, nb::handle d, nb::handle gathered) {
-  const Product product(name, c, bias, alpha, beta, strategy, allow_tf32);
+           nb::handle b, const nb::dict& values, nb::handle d, nb::handle gathered) {
+  OptionReader given(name.c_str(), values);
   RankCall call(hooks, holder, sm_limit, a);
-  const auto run = [&](auto... choice) {
-    product.run(call, choice..., product.view(a, "a"), product.view(b, "b"), product.view(d, "out"));
+  const auto view = [&](nb::handle tensor, const char* what) {
+    return gemm_view(tensor, (name + ": " + what).c_str());
   };
-  const std::optional whole = gathered.is_none() ? std::nullopt : std::optional(product.view(gathered, "gathered"));
-  const auto split = static_cast<Operand>(operand);
+  const auto run = [&](auto... choice) {
+    run_product(call, given, choice..., view(a, "a"), view(b, "b"), view(d, "out"));
+  };
+  const std::optional whole = gathered.is_none() ? std::nullopt : std::optional(view(gathered, "gathered"));
+  Operand split = Operand::a;
+  bool f32_partials = false;
+  given.read<"operand">(split);
+  given.read<"f32_partials">(f32_partials);
   if (name == "all_gather_gemm") {
     run(all_gather_gemm, all_gather_gemm_workspace_bytes, AllGatherGemmOptions{.gather = split, .gathered = whole});
   } else if (name == "all_gather_k_gemm") {
@@ -71,13 +58,14 @@ void dense(nb::handle hooks, const WorldHolder& holder, int sm_limit, const std:
 }
 
 void four_bit(nb::handle hooks, const WorldHolder& holder, int sm_limit, nb::handle x, nb::handle packed,
-              const std::vector<std::int64_t>& description, nb::handle c, nb::handle bias, float alpha, float beta,
-              int strategy, bool f32_partials, nb::handle y) {
-  const Product product("w4a16_gemm_all_reduce", c, bias, alpha, beta, strategy, false);
+              const std::vector<std::int64_t>& description, const nb::dict& values, nb::handle y) {
+  OptionReader given("w4a16_gemm_all_reduce", values);
   RankCall call(hooks, holder, sm_limit, x);
-  product.run(call, w4a16_gemm_all_reduce, w4a16_gemm_all_reduce_workspace_bytes,
-              GemmAllReduceOptions{.f32_partials = f32_partials}, operand_view(x, "w4a16_gemm_all_reduce: input"),
-              weight_in(packed, description), product.view(y, "out"));
+  GemmAllReduceOptions options;
+  given.read<"f32_partials">(options.f32_partials);
+  run_product(call, given, w4a16_gemm_all_reduce, w4a16_gemm_all_reduce_workspace_bytes, options,
+              operand_view(x, "w4a16_gemm_all_reduce: input"), weight_in(packed, description),
+              gemm_view(y, "w4a16_gemm_all_reduce: out"));
 }
 
 }  // namespace
@@ -85,9 +73,8 @@ void four_bit(nb::handle hooks, const WorldHolder& holder, int sm_limit, nb::han
 void bind_parallel_gemm(nb::module_& module) {
   const auto any = nb::arg();
   const auto optional = nb::arg().none();
-  module.def("parallel_gemm", dense, any, any, any, any, any, any, optional, optional, any, any, any, any, any, any,
-             any, optional);
-  module.def("w4a16_all_reduce", four_bit, any, any, any, any, any, any, optional, optional, any, any, any, any, any);
+  module.def("parallel_gemm", dense, any, any, any, any, any, any, any, any, optional);
+  module.def("w4a16_all_reduce", four_bit);
 }
 
 }  // namespace tileweft::python

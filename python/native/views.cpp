@@ -119,8 +119,8 @@ std::optional<ConstTensor> optional_integers(nb::handle object, const char* name
   return object.is_none() ? std::nullopt : std::optional<ConstTensor>(integer_view(object, name));
 }
 
-std::optional<ConstTensor> optional_view(nb::handle object, const char* name) {
-  return object.is_none() ? std::nullopt : std::optional<ConstTensor>(view_of(object, name));
+std::optional<Tensor> optional_view(nb::handle object, const char* name) {
+  return object.is_none() ? std::nullopt : std::optional(view_of(object, name));
 }
 
 }  // namespace tileweft::python

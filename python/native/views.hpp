@@ -31,6 +31,6 @@ PackedWeight weight_in(nanobind::handle packed, const std::vector<std::int64_t>&
 std::optional<ConstTensor> optional_integers(nanobind::handle object, const char* name);
 
 /// Floats, or nothing for None.
-std::optional<ConstTensor> optional_view(nanobind::handle object, const char* name);
+std::optional<Tensor> optional_view(nanobind::handle object, const char* name);
 
 }  // namespace tileweft::python

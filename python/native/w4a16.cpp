@@ -6,6 +6,7 @@
 
 #include "python/native/bindings.hpp"
 #include "python/native/framework.hpp"
+#include "python/native/options.hpp"
 #include "python/native/views.hpp"
 
 namespace tileweft::python {
@@ -28,11 +29,14 @@ nb::tuple pack(const QuantizedWeight& weight, int gpu, nb::handle allocate) {
   return nb::make_tuple(words, description);
 }
 
-nb::object multiply(nb::handle hooks, nb::handle x, nb::handle packed, const Description& description, nb::handle c,
-                    nb::handle bias, float alpha, float beta, nb::handle dtype, nb::handle out) {
+nb::object multiply(nb::handle hooks, nb::handle x, nb::handle packed, const Description& description,
+                    const nb::dict& values, nb::handle dtype, nb::handle out) {
   const Tensor x_view = operand_view(x, "w4a16_gemm: x");
   const PackedWeight weight = weight_in(packed, description);
-  const GemmOptions options{alpha, beta, optional_view(c, "w4a16_gemm: c"), optional_view(bias, "w4a16_gemm: bias")};
+  OptionReader given("w4a16_gemm", values);
+  GemmOptions options;
+  read_addends(given, options);
+  given.finish();
   Framework framework(hooks, x, x_view.device);
   nb::object y = nb::borrow(out);
   if (y.is_none()) {
@@ -59,8 +63,7 @@ void bind_w4a16(nb::module_& module) {
     const nb::gil_scoped_release released;
     return weight.unpack();
   });
-  module.def("w4a16", multiply, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
-             nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("w4a16", multiply, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace tileweft::python

@@ -1,6 +1,6 @@
 """The C++ library. Tensors are objects of any type that speaks DLPack."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import TypeAlias, TypeVar
 
@@ -12,21 +12,17 @@ _T = TypeVar("_T")
 _Empty: TypeAlias = Callable[[list[int], int], _T]
 """Makes a contiguous host tensor, given its sizes and the value of its `tileweft::DType`."""
 
+_Options: TypeAlias = Mapping[str, object]
+
 version: str
 
-def gemm(
-    hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, tf32: bool, d: _T, /
-) -> None:
+def gemm(hooks: Hooks, a: _T, b: _T, options: _Options, d: _T, /) -> None:
     """`tileweft::gemm`."""
 
-def tall_gemm(
-    hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, tf32: bool, d: _T, /
-) -> bool:
+def tall_gemm(hooks: Hooks, a: _T, b: _T, options: _Options, d: _T, /) -> bool:
     """The same, with leading dimensions as more rows. If they cannot be, it does nothing and returns False."""
 
-def new_tall_gemm(
-    hooks: Hooks, a: _T, b: _T, c: _T | None, bias: _T | None, alpha: float, beta: float, tf32: bool, dtype: object, /
-) -> _T | None:
+def new_tall_gemm(hooks: Hooks, a: _T, b: _T, options: _Options, dtype: object, /) -> _T | None:
     """The same, into a new tensor."""
 
 def attention(
@@ -36,19 +32,10 @@ def attention(
     q: _T,
     k: _T,
     v: _T,
-    sinks: _T | None,
-    cu_seqlens_q: _T | None,
-    cu_seqlens_k: _T | None,
-    scale: float | None,
-    left: int,
-    right: int,
-    softcap: float,
-    anchor: int,
-    packing: int,
-    scheduler: int,
+    options: _Options,
     /,
 ) -> None:
-    """`tileweft::attention`. The last three are the values of its enumerations."""
+    """`tileweft::attention`."""
 
 def decode(
     hooks: Hooks,
@@ -60,16 +47,7 @@ def decode(
     q: _T,
     k: _T,
     v: _T,
-    cache_seqlens: _T | None,
-    block_table: _T | None,
-    sinks: _T | None,
-    cu_seqlens_q: _T | None,
-    appended: int,
-    scale: float | None,
-    left: int,
-    right: int,
-    softcap: float,
-    constant_lists: bool,
+    options: _Options,
     /,
 ) -> None:
     """`tileweft::decode`, or with `only_checks` the errors that it would raise."""
@@ -131,10 +109,7 @@ def w4a16(
     x: _T,
     packed: _T,
     description: Sequence[int],
-    c: _T | None,
-    bias: _T | None,
-    alpha: float,
-    beta: float,
+    options: _Options,
     dtype: object,
     out: _T | None,
     /,
@@ -146,13 +121,7 @@ def wgrad(
     x: _T,
     dy: _T,
     dw: _T,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-    alpha: float,
-    beta: float,
-    slices: int,
+    options: _Options,
     /,
 ) -> None:
     """`tileweft::conv2d_wgrad`, with `dw` as `c`."""
@@ -203,14 +172,7 @@ def parallel_gemm(
     operation: str,
     a: _T,
     b: _T,
-    c: _T | None,
-    bias: _T | None,
-    alpha: float,
-    beta: float,
-    operand: int,
-    strategy: int,
-    tf32: bool,
-    f32_partials: bool,
+    options: _Options,
     d: _T,
     gathered: _T | None,
     /,
@@ -224,12 +186,7 @@ def w4a16_all_reduce(
     x: _T,
     packed: _T,
     description: Sequence[int],
-    c: _T | None,
-    bias: _T | None,
-    alpha: float,
-    beta: float,
-    strategy: int,
-    f32_partials: bool,
+    options: _Options,
     y: _T,
     /,
 ) -> None: ...

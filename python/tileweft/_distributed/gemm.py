@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from tileweft import _core
 from tileweft._distributed.checks import check_call, check_result, choose, deliver, shard_size
 from tileweft._distributed.world import World, native_world
-from tileweft._ops.gemm_operators import result_type
+from tileweft._ops.gemm_operators import Addends, result_type
 from tileweft._quant.graph_use import note_capture
 from tileweft._quant.linear import QuantLinear
 from tileweft._torch.eager import HOOKS, alpha_and_beta, check_tensors, may_skip_dispatcher
@@ -38,30 +38,35 @@ class Options(TypedDict, total=False):
     sm_limit: int
 
 
+class _OperatorOptions(Addends, total=False):
+    strategy: int
+    f32_partials: bool
+
+
+class _DenseOptions(_OperatorOptions, total=False):
+    operand: int
+    tf32: bool
+
+
 def _dense(
-    world: str, sm_limit: int, operation: str, a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None,
-    alpha: float, beta: float, operand: int, strategy: int, tf32: bool, in_f32: bool, shape: Sequence[int],
+    world: str, sm_limit: int, operation: str, a: Tensor, b: Tensor, options: _DenseOptions, shape: Sequence[int],
     dtype: torch.dtype, gathered_shape: Sequence[int], out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Unless `gathered_shape` is that of a matrix, the second result is a stand-in."""
     out = a.new_empty(shape, dtype=dtype) if out is None else out
     gathered = a.new_empty(gathered_shape)
-    product = (a, b, c, bias, alpha, beta, operand, strategy, tf32, in_f32, out)
-    _core.parallel_gemm(
-        HOOKS, native_world(world), sm_limit, operation, *product, gathered if gathered.dim() > 1 else None
-    )
+    whole = gathered if gathered.dim() > 1 else None
+    _core.parallel_gemm(HOOKS, native_world(world), sm_limit, operation, a, b, options, out, whole)
     return out, gathered
 
 
 def _four_bit(
-    world: str, sm_limit: int, x: Tensor, packed: Tensor, description: Sequence[int], c: Tensor | None,
-    bias: Tensor | None, alpha: float, beta: float, strategy: int, in_f32: bool, shape: Sequence[int],
-    dtype: torch.dtype, out: Tensor | None = None,
+    world: str, sm_limit: int, x: Tensor, packed: Tensor, description: Sequence[int], options: _OperatorOptions,
+    shape: Sequence[int], dtype: torch.dtype, out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     note_capture(packed)
     out = x.new_empty(shape, dtype=dtype) if out is None else out
-    product = (x, packed, description, c, bias, alpha, beta, strategy, in_f32, out)
-    _core.w4a16_all_reduce(HOOKS, native_world(world), sm_limit, *product)
+    _core.w4a16_all_reduce(HOOKS, native_world(world), sm_limit, x, packed, description, options, out)
     return out
 
 
@@ -72,6 +77,7 @@ _dense_op = define(
     f"bool tf32, {_RESULT}, SymInt[] gathered_shape) -> (Tensor, Tensor)",
     _dense,
     lambda world, sm_limit, operation, a, *rest: (a.new_empty(rest[-3], dtype=rest[-2]), a.new_empty(rest[-1])),
+    options=_DenseOptions,
     is_ordered=True,
 )
 _four_bit_op = define(
@@ -79,6 +85,7 @@ _four_bit_op = define(
     f"{_RESULT}) -> Tensor",
     _four_bit,
     lambda world, sm_limit, x, *rest: x.new_empty(rest[-2], dtype=rest[-1]),
+    options=_OperatorOptions,
     is_ordered=True,
 )
 
@@ -110,19 +117,12 @@ class _Call:
         a, b, c, bias, out, options = self.a, self.b, self.c, self.bias, self.out, self.options
         check_result(self.operation, out, self.shape, options.get("out_dtype"))
         dtype = options.get("out_dtype") or (result_type(a) if out is None else out.dtype)
-        where = (self.world._name, options.get("sm_limit", 0), self.operation)
-        product = (a, b, c, bias, *alpha_and_beta(self.operation, options.get("alpha", 1.0), options.get("beta"), c))
-        call = (
-            *where,
-            *product,
-            operand,
-            self.strategy,
-            options.get("allow_tf32", False),
-            in_f32,
-            self.shape,
-            dtype,
-            gathered,
-        )
+        alpha, beta = alpha_and_beta(self.operation, options.get("alpha", 1.0), options.get("beta"), c)
+        chosen: _DenseOptions = {
+            "c": c, "bias": bias, "alpha": alpha, "beta": beta, "operand": operand, "strategy": self.strategy,
+            "tf32": options.get("allow_tf32", False), "f32_partials": in_f32,
+        }  # fmt: skip
+        call = (self.world._name, options.get("sm_limit", 0), self.operation, a, b, chosen, self.shape, dtype, gathered)
         d, whole = _dense(*call, out) if may_skip_dispatcher(a, b, c, bias, out) else _dense_op(*call)
         return deliver(d, out), whole
 
@@ -267,16 +267,13 @@ def w4a16_gemm_all_reduce(
     leading = (layer._shape[0], input.shape[-2]) if len(layer._shape) == 3 else input.shape[:-1]
     shape = [*leading, layer.out_features]
     check_result(operation, out, shape, out_dtype)
-    product = (
-        input if input.dim() <= 3 else input.contiguous(),
-        packed,
-        description,
-        c,
-        bias,
-        *alpha_and_beta(operation, alpha, beta, c),
-    )
-    result = (f32_partials, shape, out_dtype or (input if out is None else out).dtype)
-    call = (world._name, sm_limit, *product, _strategy(operation, strategy), *result)
+    alpha, beta = alpha_and_beta(operation, alpha, beta, c)
+    options: _OperatorOptions = {
+        "c": c, "bias": bias, "alpha": alpha, "beta": beta, "strategy": _strategy(operation, strategy),
+        "f32_partials": f32_partials,
+    }  # fmt: skip
+    x, dtype = input if input.dim() <= 3 else input.contiguous(), out_dtype or (input if out is None else out).dtype
+    call = (world._name, sm_limit, x, packed, description, options, shape, dtype)
     return deliver(
         _four_bit(*call, out) if may_skip_dispatcher(input, packed, c, bias, out) else _four_bit_op(*call), out
     )

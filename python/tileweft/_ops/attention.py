@@ -4,9 +4,11 @@ from typing import Literal, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from tileweft._ops import attention_operators
-from tileweft._ops.attention_options import Window, score_options
+from tileweft._ops.attention_operators import AttentionOptions
+from tileweft._ops.attention_options import Scores, Window, score_options
 from tileweft._torch.eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 
 # In the order of the library's enumerations.
@@ -22,45 +24,26 @@ def _choice(name: str, given: str, choices: tuple[str, ...]) -> int:
     return choices.index(key)
 
 
+class _Keywords(Scores, total=False):
+    causal: bool
+    window: Window
+    anchor: str
+    sinks: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    packing: str
+    out: Tensor | None
+    out_dtype: torch.dtype | None
+    scheduler: str
+
+
 @overload
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window = None,
-    anchor: str = "bottom_right",
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    packing: str = "tokens",
-    return_lse: Literal[False] = False,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    scheduler: str = "auto",
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **keywords: Unpack[_Keywords]
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window = None,
-    anchor: str = "bottom_right",
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    packing: str = "tokens",
-    return_lse: Literal[True],
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    scheduler: str = "auto",
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Unpack[_Keywords]
 ) -> tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
@@ -68,10 +51,8 @@ def attention(
     v: Tensor,
     *,
     causal: bool = False,
-    scale: float | None = None,
     window: Window = None,
     anchor: str = "bottom_right",
-    softcap: float | None = None,
     sinks: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -80,6 +61,7 @@ def attention(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     scheduler: str = "auto",
+    **scores: Unpack[Scores],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Returns `softmax(scale * q @ k.mT) @ v` for each sequence and head. It has no gradient.
 
@@ -88,10 +70,8 @@ def attention(
         k: [B, Sk, Hkv, Dqk], where Hkv divides Hq.
         v: [B, Sk, Hkv, Dv]. Head sizes are at most 256.
         causal: Hides the keys after a query's own position.
-        scale: It defaults to 1 / sqrt(Dqk).
         window: How many keys a query sees to the (left, right) of its own position. -1 or None is all of them.
         anchor: "bottom_right" puts the last query at the last key, and "top_left" the first at the first.
-        softcap: If given and not 0, each scaled score s becomes softcap * tanh(s / softcap).
         sinks: [Hq]. For each head, one more logit, unscaled, whose value is zero.
         cu_seqlens_q: [B + 1], int32: where each sequence starts, and the last ends. Results for other tokens are
             left uninitialised.
@@ -101,6 +81,8 @@ def attention(
         out: Receives the result, which is [B, Sq, Hq, Dv].
         out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `q`.
         scheduler: "auto", "individual" or "persistent". It changes no result.
+        scale: It defaults to 1 / sqrt(Dqk).
+        softcap: If given and not 0, each scaled score s becomes softcap * tanh(s / softcap).
     """
     given = {"sinks": sinks, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "out": out}
     check_tensors(q=q, k=k, v=v, **{name: x for name, x in given.items() if x is not None})
@@ -113,31 +95,24 @@ def attention(
     )
     if q.dim() != dims or v.dim() != dims:
         raise ValueError(f"attention: q is {list(q.shape)} and v is {list(v.shape)}, but each must be {shape}")
-    choices = (
-        _choice("anchor", anchor, _ANCHORS),
-        _choice("packing", packing, _PACKINGS),
-        _choice("scheduler", scheduler, _SCHEDULERS),
-    )
-    inputs = (
-        q,
-        k,
-        v,
-        sinks,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        *score_options("attention", scale, window, causal, softcap),
-        *choices,
-    )
+    options: AttentionOptions = {
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "anchor": _choice("anchor", anchor, _ANCHORS),
+        "packing": _choice("packing", packing, _PACKINGS),
+        "scheduler": _choice("scheduler", scheduler, _SCHEDULERS),
+        **score_options("attention", scores, window, causal, sinks),
+    }
 
     refuse_tangents("attention", q, k, v, sinks)
     plain = may_skip_dispatcher(q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, out)
     if out is None:
         run = attention_operators.attention if plain else attention_operators.attention_op
-        o, lse = run(out_dtype or q.dtype, return_lse, *inputs)
+        o, lse = run(out_dtype or q.dtype, return_lse, q, k, v, options)
         return (o, lse) if return_lse else o
 
     check_out("attention", out, out_dtype, q, k, v, sinks)
     lse = attention_operators.new_lse(q, True) if return_lse else None
-    (attention_operators.attention_out if plain else attention_operators.attention_out_op)(out, lse, *inputs)
+    (attention_operators.attention_out if plain else attention_operators.attention_out_op)(out, lse, q, k, v, options)
     mark_written(out)
     return out if lse is None else (out, lse)

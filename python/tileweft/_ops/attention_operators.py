@@ -1,11 +1,10 @@
 """Attention as PyTorch operators: `tileweft::attention`, and `tileweft::attention_out`, which fills given tensors."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from tileweft import _core
+from tileweft._ops.attention_options import ScoreOptions
 from tileweft._torch.eager import HOOKS
 from tileweft._torch.operators import define
 
@@ -13,6 +12,14 @@ _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, float? scale, "
     "SymInt left, SymInt right, float softcap, int anchor, int packing, int scheduler"
 )
+
+
+class AttentionOptions(ScoreOptions, total=False):
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    anchor: int
+    packing: int
+    scheduler: int
 
 
 def new_lse(q: Tensor, wanted: bool) -> Tensor:
@@ -33,18 +40,25 @@ def new_outputs(
     return o, new_lse(q, with_lse)
 
 
-def attention_out(o: Tensor, lse: Tensor | None, *inputs: Any) -> None:  # noqa: ANN401
-    _core.attention(HOOKS, o, lse, *inputs)
+def attention_out(o: Tensor, lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> None:
+    _core.attention(HOOKS, o, lse, q, k, v, options)
 
 
-def attention(dtype: torch.dtype, with_lse: bool, *inputs: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401
+def attention(
+    dtype: torch.dtype, with_lse: bool, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+) -> tuple[Tensor, Tensor]:
     """Without `with_lse`, the second result is empty."""
-    o, lse = new_outputs(dtype, with_lse, *inputs)
-    attention_out(o, lse if with_lse else None, *inputs)
+    o, lse = new_outputs(dtype, with_lse, q, k, v)
+    attention_out(o, lse if with_lse else None, q, k, v, options)
     return o, lse
 
 
 attention_op = define(
-    f"attention(ScalarType dtype, bool with_lse, {_INPUTS}) -> (Tensor, Tensor)", attention, new_outputs
+    f"attention(ScalarType dtype, bool with_lse, {_INPUTS}) -> (Tensor, Tensor)",
+    attention,
+    new_outputs,
+    options=AttentionOptions,
 )
-attention_out_op = define(f"attention_out(Tensor(a!) o, Tensor(b!)? lse, {_INPUTS}) -> ()", attention_out)
+attention_out_op = define(
+    f"attention_out(Tensor(a!) o, Tensor(b!)? lse, {_INPUTS}) -> ()", attention_out, options=AttentionOptions
+)

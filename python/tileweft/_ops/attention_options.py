@@ -1,7 +1,7 @@
 """The numbers that attention and decode both take, as their operators want them."""
 
 from numbers import Integral
-from typing import cast
+from typing import Any, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +9,24 @@ from torch import Tensor
 from tileweft._torch.eager import as_number
 
 Window = tuple[int | None, int | None] | Tensor | None
+
+
+class Scores(TypedDict, total=False):
+    """The keywords of `attention` and `decode` that change the scores. Each is a number, or None for its default."""
+
+    scale: float | None
+    softcap: float | None
+
+
+class ScoreOptions(Scores, total=False):
+    """The options that the operators of attention and decode share."""
+
+    sinks: Tensor | None
+    left: int
+    right: int
+
+
+_SCORE_NAMES = tuple(Scores.__annotations__)
 
 
 def _window_side(operation: str, window: Window, side: object) -> int:
@@ -22,17 +40,16 @@ def _window_side(operation: str, window: Window, side: object) -> int:
     return max(min(int(side), 2**62), -(2**62))
 
 
-def score_options(
-    operation: str, scale: float | None, window: Window, causal: bool, softcap: float | None
-) -> tuple[float | None, int, int, float]:
-    """The scale, the window's left and right sides, and the soft cap."""
+def score_options(operation: str, scores: Scores, window: Window, causal: bool, sinks: Tensor | None) -> ScoreOptions:
     sides = (None, None) if window is None else window.tolist() if isinstance(window, Tensor) else window
     if not isinstance(sides, tuple | list) or len(sides) != 2:
         raise TypeError(f"{operation}: window is {window!r}, but must be a pair, (left, right)")
-    left, right = (_window_side(operation, window, side) for side in sides)
-    return (
-        None if scale is None else as_number(operation, "scale", scale),
-        left,
-        0 if causal and right >= -1 else right,
-        0.0 if softcap is None else as_number(operation, "softcap", softcap),
-    )
+    left, right = _window_side(operation, window, sides[0]), _window_side(operation, window, sides[1])
+    options: dict[str, Any] = {"sinks": sinks, "left": left, "right": 0 if causal and right >= -1 else right}
+    options["softcap"] = 0.0  # The operators' schemas do not let it be None.
+    for name, value in scores.items():
+        if name not in _SCORE_NAMES:
+            raise TypeError(f"{operation}() got an unexpected keyword argument {name!r}")
+        if value is not None:
+            options[name] = as_number(operation, name, value)
+    return cast(ScoreOptions, options)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -26,26 +26,26 @@ from tileweft._torch.operators import define
 Pair = Sequence[int]
 
 
-def _into(
-    input: Tensor,
-    grad_output: Tensor,
-    out: Tensor,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    groups: int,
-    alpha: float,
-    beta: float,
-    slices: int,
-) -> None:
+class _Options(TypedDict):
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    groups: int
+    alpha: float
+    beta: float
+    slices: int
+
+
+def _into(input: Tensor, grad_output: Tensor, out: Tensor, options: _Options) -> None:
     x, dy, dw = (tensor.permute(0, 2, 3, 1) for tensor in (input, grad_output, out))
-    _core.wgrad(HOOKS, x, dy, dw, stride, padding, dilation, groups, alpha, beta, slices)
+    _core.wgrad(HOOKS, x, dy, dw, options)
 
 
 _into_op = define(
     "conv2d_weight_out(Tensor input, Tensor grad_output, Tensor(a!) dw, int[] stride, int[] padding, int[] dilation,"
     " int groups, float alpha, float beta, int slices) -> ()",
     _into,
+    options=_Options,
 )
 
 
@@ -104,9 +104,16 @@ def conv2d_weight(
     check_out("conv2d_weight", out, out_dtype)
     refuse_tangents("conv2d_weight", input, grad_output)
     run = _into if may_skip_dispatcher(input, grad_output, out) else _into_op
-    geometry = (_pair("stride", stride), _pair("padding", padding), _pair("dilation", dilation), groups)
-    scales = as_number("conv2d_weight", "alpha", alpha), as_number("conv2d_weight", "beta", beta)
-    run(input, grad_output, out, *geometry, *scales, split_k_slices)
+    options: _Options = {
+        "stride": _pair("stride", stride),
+        "padding": _pair("padding", padding),
+        "dilation": _pair("dilation", dilation),
+        "groups": groups,
+        "alpha": as_number("conv2d_weight", "alpha", alpha),
+        "beta": as_number("conv2d_weight", "beta", beta),
+        "slices": split_k_slices,
+    }
+    run(input, grad_output, out, options)
     mark_written(out)
     return out
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Literal, TypedDict, cast, overload
+from typing import Literal, cast, overload
 
 import torch
 from torch import Tensor
@@ -12,18 +12,17 @@ from tileweft._distributed.checks import check_call, check_result, deliver
 from tileweft._distributed.world import World
 from tileweft._ops import decode_operators
 from tileweft._ops.attention_operators import new_lse, new_outputs
-from tileweft._ops.attention_options import Window, score_options
+from tileweft._ops.attention_options import Scores, Window, score_options
+from tileweft._ops.decode_operators import DecodeOptions
 from tileweft._torch.eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 
 
-class _Options(TypedDict, total=False):
+class _Keywords(Scores, total=False):
     block_table: Tensor | None
     new_k: Tensor | None
     new_v: Tensor | None
     causal: bool
-    scale: float | None
     window: Window
-    softcap: float | None
     sinks: Tensor | None
     cu_seqlens_q: Tensor | None
     constant_lists: bool
@@ -91,7 +90,7 @@ def decode(
     cache_seqlens: Tensor | int | None = None,
     *,
     return_lse: Literal[False] = False,
-    **options: Unpack[_Options],
+    **keywords: Unpack[_Keywords],
 ) -> Tensor: ...
 @overload
 def decode(
@@ -101,7 +100,7 @@ def decode(
     cache_seqlens: Tensor | int | None = None,
     *,
     return_lse: Literal[True],
-    **options: Unpack[_Options],
+    **keywords: Unpack[_Keywords],
 ) -> tuple[Tensor, Tensor]: ...
 def decode(
     q: Tensor,
@@ -113,9 +112,7 @@ def decode(
     new_k: Tensor | None = None,
     new_v: Tensor | None = None,
     causal: bool = False,
-    scale: float | None = None,
     window: Window = None,
-    softcap: float | None = None,
     sinks: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     constant_lists: bool = False,
@@ -124,6 +121,7 @@ def decode(
     return_lse: bool = False,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    **scores: Unpack[Scores],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a cache, with the last query at the last key. Arguments that `attention` has mean the same.
 
@@ -141,6 +139,7 @@ def decode(
             kernel began, so that keys can be fetched while that ends. Breaking it is undefined.
         world: Each rank holds a part of every sequence, in rank order, and gets the whole result. The last appends.
         sm_limit: With `world`, the most SMs to use.
+        scores: The keywords of `attention` that change the scores, such as `scale` and `softcap`.
     """
     is_number = isinstance(cache_seqlens, (int, torch.SymInt, Integral))
     optional = {
@@ -165,11 +164,14 @@ def decode(
     if is_number:
         sequences = q.shape[0] if cu_seqlens_q is None else max(cu_seqlens_q.numel() - 1, 0)
         lengths = _equal_lengths(cast(int, cache_seqlens), appended if appends else 0, sequences, k, block_table)
-    inputs = (
-        *(q, k, v, lengths, block_table, sinks, cu_seqlens_q, appended),
-        *score_options("decode", scale, window, causal, softcap),
-        bool(constant_lists) and not is_number,
-    )
+    options: DecodeOptions = {
+        "cache_seqlens": lengths,
+        "block_table": block_table,
+        "cu_seqlens_q": cu_seqlens_q,
+        "appended": appended,
+        "constant_lists": bool(constant_lists) and not is_number,
+        **score_options("decode", scores, window, causal, sinks),
+    }
     refuse_tangents("decode", q, k, v, sinks, new_k, new_v)
     if world is not None:
         check_call("decode", world, q=q, k=k, v=v, sinks=sinks, new_k=new_k, new_v=new_v)
@@ -186,14 +188,14 @@ def decode(
         o, lse = new_outputs(dtype, return_lse, q, k, v) if out is None else (out, new_lse(q, return_lse))
     if appends and new_k is not None and new_v is not None and lengths is not None:
         if plain:  # A call that is to be refused must leave the cache as it was.
-            decode_operators.fill(name, sm_limit, True, o, None, *inputs)
+            decode_operators.fill(name, sm_limit, True, o, None, q, k, v, options)
         _append(plain, new_k, new_v, lengths[-1] if lengths.dim() == 2 else lengths, k, v, block_table, sm_limit)
     if plain:
-        decode_operators.fill(name, sm_limit, False, o, lse if return_lse else None, *inputs)
+        decode_operators.fill(name, sm_limit, False, o, lse if return_lse else None, q, k, v, options)
     elif name is None:
-        o, lse = decode_operators.decode_op(dtype, return_lse, *inputs)
+        o, lse = decode_operators.decode_op(dtype, return_lse, q, k, v, options)
     else:
-        o, lse = decode_operators.ranks_decode_op(name, sm_limit, dtype, return_lse, *inputs)
+        o, lse = decode_operators.ranks_decode_op(name, sm_limit, dtype, return_lse, q, k, v, options)
     o = deliver(o, out)
     return (o, lse) if return_lse else o
 

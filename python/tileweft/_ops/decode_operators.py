@@ -8,6 +8,7 @@ from torch import Tensor
 from tileweft import _core
 from tileweft._distributed.world import native_world
 from tileweft._ops.attention_operators import new_lse, new_outputs
+from tileweft._ops.attention_options import ScoreOptions
 from tileweft._torch.eager import HOOKS
 from tileweft._torch.operators import define
 
@@ -17,7 +18,16 @@ _INPUTS = (
 )
 
 
+class DecodeOptions(ScoreOptions, total=False):
+    cache_seqlens: Tensor | None
+    block_table: Tensor | None
+    cu_seqlens_q: Tensor | None
+    appended: int
+    constant_lists: bool
+
+
 def fill(world: str | None, sm_limit: int, only_checks: bool, o: Tensor, lse: Tensor | None, *inputs: Any) -> None:  # noqa: ANN401
+    """`inputs` are q, k, v and the options."""
     _core.decode(HOOKS, None if world is None else native_world(world), sm_limit, only_checks, o, lse, *inputs)
 
 
@@ -45,11 +55,14 @@ def merge(outputs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Te
 
 
 _RESULTS = f"ScalarType dtype, bool with_lse, {_INPUTS}) -> (Tensor, Tensor)"
-decode_op = define(f"decode({_RESULTS}", lambda *arguments: _decode(None, 0, *arguments), new_outputs)
+decode_op = define(
+    f"decode({_RESULTS}", lambda *arguments: _decode(None, 0, *arguments), new_outputs, options=DecodeOptions
+)
 ranks_decode_op = define(
     f"ranks_decode(str world, int sm_limit, {_RESULTS}",
     _decode,
     lambda world, sm_limit, *arguments: new_outputs(*arguments),
+    options=DecodeOptions,
     is_ordered=True,
 )
 merge_op = define(

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._ops import gemm_operators
+from tileweft._ops.gemm_operators import GemmOptions
 from tileweft._torch.eager import (
     HOOKS,
     alpha_and_beta,
@@ -45,17 +46,18 @@ def gemm(
         allow_tf32: A GPU takes float32 only with this, and rounds it to 11 bits.
     """
     alpha, beta = alpha_and_beta("gemm", alpha, beta, c)
+    options: GemmOptions = {"c": c, "bias": bias, "alpha": alpha, "beta": beta, "tf32": allow_tf32}
     plain = may_skip_dispatcher(a, b, c, bias, out)
     if not plain or b is None:
         check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})
         refuse_tangents("gemm", a, b, c, bias)
     if out is None:
         run = gemm_operators.gemm if plain else gemm_operators.gemm_op
-        return run(a, b, c, bias, alpha, beta, allow_tf32, out_dtype or gemm_operators.result_type(a))
+        return run(a, b, options, out_dtype or gemm_operators.result_type(a))
 
     if out_dtype is not None or not plain:
         check_out("gemm", out, out_dtype, a, b, c, bias)
-    (gemm_operators.gemm_out if plain else gemm_operators.gemm_out_op)(a, b, c, bias, alpha, beta, allow_tf32, out)
+    (gemm_operators.gemm_out if plain else gemm_operators.gemm_out_op)(a, b, options, out)
     mark_written(out)
     return out
 
@@ -65,9 +67,8 @@ def linear(
 ) -> Tensor:
     """`torch.nn.functional.linear` for a `weight` of [N, K], in the types of `gemm`, or under autocast."""
     if out is None and may_skip_dispatcher(input, weight, bias) and weight is not None and not is_autocasting():
-        result = _core.new_tall_gemm(
-            HOOKS, input, weight, None, bias, 1.0, 0.0, allow_tf32, gemm_operators.result_type(input)
-        )
+        options: GemmOptions = {"bias": bias, "tf32": allow_tf32}
+        result = _core.new_tall_gemm(HOOKS, input, weight, options, gemm_operators.result_type(input))
         if result is not None:
             return result
     check_tensors(input=input, weight=weight)

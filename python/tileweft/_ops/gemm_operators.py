@@ -1,6 +1,6 @@
 """Dense GEMM as PyTorch operators: `tileweft::gemm`, and `tileweft::gemm_out`, which writes to a given tensor."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -9,6 +9,19 @@ from tileweft import _core
 from tileweft._ops.batches import batched
 from tileweft._torch.eager import HOOKS
 from tileweft._torch.operators import Derivative, Gradients, define
+
+
+class Addends(TypedDict, total=False):
+    """The options that every GEMM has: dense, 4-bit or across ranks."""
+
+    c: Tensor | None
+    bias: Tensor | None
+    alpha: float
+    beta: float
+
+
+class GemmOptions(Addends, total=False):
+    tf32: bool
 
 
 def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
@@ -24,12 +37,12 @@ def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
 
 
 def result_type(a: Tensor) -> torch.dtype:
-    return torch.int32 if a.dtype == torch.int8 else a.dtype
+    dtype = a.dtype
+    return torch.int32 if dtype is torch.int8 else dtype
 
 
-def _run_batched(
-    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, tf32: bool, d: Tensor
-) -> None:
+def _run_batched(a: Tensor, b: Tensor, options: GemmOptions, d: Tensor) -> None:
+    c = options["c"]
     if d.shape != result_shape(a, b):
         raise ValueError(f"gemm: out is {list(d.shape)}, but must be {list(result_shape(a, b))}")
     if c is not None and (
@@ -38,50 +51,31 @@ def _run_batched(
         raise ValueError(f"gemm: c is {list(c.shape)}, but must have the result's shape, {list(d.shape)}")
     for d_part, a_part, b_part, c_part in batched(d, a, b, c):
         assert d_part is not None and a_part is not None and b_part is not None  # noqa: PT018
-        _core.gemm(HOOKS, a_part, b_part, c_part, bias, alpha, beta, tf32, d_part)
+        _core.gemm(HOOKS, a_part, b_part, options | {"c": c_part}, d_part)
 
 
-def gemm_out(
-    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, tf32: bool, out: Tensor
-) -> None:
-    if not _core.tall_gemm(HOOKS, a, b, c, bias, alpha, beta, tf32, out):
-        _run_batched(a, b, c, bias, alpha, beta, tf32, out)
+def gemm_out(a: Tensor, b: Tensor, options: GemmOptions, out: Tensor) -> None:
+    if not _core.tall_gemm(HOOKS, a, b, options, out):
+        _run_batched(a, b, options, out)
 
 
-def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None,
-    bias: Tensor | None,
-    alpha: float,
-    beta: float,
-    tf32: bool,
-    dtype: torch.dtype,
-) -> Tensor:
-    out = _core.new_tall_gemm(HOOKS, a, b, c, bias, alpha, beta, tf32, dtype)
+def gemm(a: Tensor, b: Tensor, options: GemmOptions, dtype: torch.dtype) -> Tensor:
+    out = _core.new_tall_gemm(HOOKS, a, b, options, dtype)
     if out is None:
         out = a.new_empty(result_shape(a, b), dtype=dtype)
-        _run_batched(a, b, c, bias, alpha, beta, tf32, out)
+        _run_batched(a, b, options, out)
     return out
 
 
-def _fake_gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None,
-    bias: Tensor | None,
-    alpha: float,
-    beta: float,
-    tf32: bool,
-    dtype: torch.dtype,
-) -> Tensor:
+def _fake_gemm(a: Tensor, b: Tensor, options: GemmOptions, dtype: torch.dtype) -> Tensor:
     shape = result_shape(a, b)
     torch._check_value(a.shape[-1] == b.shape[-1], lambda: "gemm: the last dimensions (K) of a and b must match")
     return a.new_empty(shape, dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...]) -> None:  # noqa: ANN401
-    a, b, c, bias, ctx.alpha, ctx.beta, ctx.tf32, _ = inputs
+    a, b, options, _ = inputs
+    c, bias, ctx.alpha, ctx.beta, ctx.tf32 = (options[name] for name in ("c", "bias", "alpha", "beta", "tf32"))
     ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
     ctx.likes = [None if x is None else (x.shape, x.dtype) for x in (a, b, c, bias)]
 
@@ -93,7 +87,7 @@ def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, tf32: bool,
         gradient, other = gradient.mT.flatten(0, -2).mT, other.flatten(0, -2)
     shared = gradient.shape[:-2] != shape[:-2]
     dtype = torch.float32 if shared else other.dtype
-    product: Tensor = gemm_op(gradient.to(other.dtype), other.mT, None, None, alpha, 0.0, tf32, dtype)
+    product: Tensor = gemm_op(gradient.to(other.dtype), other.mT, {"alpha": alpha, "beta": 0.0, "tf32": tf32}, dtype)
     return product.sum_to_size(shape).to(other.dtype)
 
 
@@ -113,15 +107,15 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
         _operand_gradient(gradient.mT, a, ctx.alpha, ctx.tf32, likes[1][0]) if needed[1] else None,
         addend_gradient(gradient, ctx.beta, *likes[2]) if needed[2] else None,
         addend_gradient(gradient, 1, *likes[3]) if needed[3] else None,
-        None,
-        None,
-        None,
-        None,
     )
 
 
 _OPERANDS = "Tensor a, Tensor b, Tensor? c, Tensor? bias, float alpha, float beta, bool tf32"
 gemm_op = define(
-    f"gemm({_OPERANDS}, ScalarType dtype) -> Tensor", gemm, _fake_gemm, derivative=Derivative(_save, _backward)
+    f"gemm({_OPERANDS}, ScalarType dtype) -> Tensor",
+    gemm,
+    _fake_gemm,
+    options=GemmOptions,
+    derivative=Derivative(_save, _backward),
 )
-gemm_out_op = define(f"gemm_out({_OPERANDS}, Tensor(a!) d) -> ()", gemm_out)
+gemm_out_op = define(f"gemm_out({_OPERANDS}, Tensor(a!) d) -> ()", gemm_out, options=GemmOptions)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._ops.gemm_operators import addend_gradient, gemm_op
+from tileweft._ops.gemm_operators import Addends, addend_gradient, gemm_op
 from tileweft._quant.graph_use import note_capture
 from tileweft._torch.eager import HOOKS
 from tileweft._torch.operators import Derivative, Gradients, define
@@ -16,32 +16,15 @@ _ROWS_AT_ONCE = 2048
 
 
 def _new(
-    x: Tensor,
-    packed: Tensor,
-    description: Sequence[int],
-    shape: Sequence[int],
-    c: Tensor | None,
-    bias: Tensor | None,
-    alpha: float,
-    beta: float,
-    dtype: torch.dtype,
+    x: Tensor, packed: Tensor, description: Sequence[int], shape: Sequence[int], options: Addends, dtype: torch.dtype
 ) -> Tensor:
     note_capture(packed)
-    return _core.w4a16(HOOKS, x, packed, description, c, bias, alpha, beta, dtype, None)
+    return _core.w4a16(HOOKS, x, packed, description, options, dtype, None)
 
 
-def _into(
-    x: Tensor,
-    packed: Tensor,
-    description: Sequence[int],
-    c: Tensor | None,
-    bias: Tensor | None,
-    alpha: float,
-    beta: float,
-    y: Tensor,
-) -> None:
+def _into(x: Tensor, packed: Tensor, description: Sequence[int], options: Addends, y: Tensor) -> None:
     note_capture(packed)
-    _core.w4a16(HOOKS, x, packed, description, c, bias, alpha, beta, y.dtype, y)
+    _core.w4a16(HOOKS, x, packed, description, options, y.dtype, y)
 
 
 def _fake(x: Tensor, packed: Tensor, description: Sequence[int], shape: Sequence[int], *rest: Any) -> Tensor:  # noqa: ANN401
@@ -51,7 +34,8 @@ def _fake(x: Tensor, packed: Tensor, description: Sequence[int], shape: Sequence
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...]) -> None:  # noqa: ANN401
-    x, packed, ctx.description, ctx.shape, c, bias, ctx.alpha, ctx.beta, _ = inputs
+    x, packed, ctx.description, ctx.shape, options, _ = inputs
+    c, bias, ctx.alpha, ctx.beta = (options[name] for name in ("c", "bias", "alpha", "beta"))
     ctx.save_for_backward(packed)
     ctx.likes = [None if each is None else (each.shape, each.dtype) for each in (x, c, bias)]
 
@@ -62,8 +46,8 @@ def _input_gradient(ctx: Any, gradient: Tensor, shape: torch.Size, dtype: torch.
     parts = []
     for rows in inputs.split(_ROWS_AT_ONCE):
         picks = (rows[:, None] == inputs).to(dtype)
-        part = w4a16_op(picks, *ctx.saved_tensors, ctx.description, ctx.shape, None, None, 1.0, 0.0, dtype)
-        parts.append(gemm_op(gradient.to(dtype), part, None, None, ctx.alpha, 0.0, False, torch.float32))
+        part = w4a16_op(picks, *ctx.saved_tensors, ctx.description, ctx.shape, {"alpha": 1.0, "beta": 0.0}, dtype)
+        parts.append(gemm_op(gradient.to(dtype), part, {"alpha": ctx.alpha, "beta": 0.0, "tf32": False}, torch.float32))
     return torch.cat(parts, -1).sum_to_size(shape).to(dtype)
 
 
@@ -72,7 +56,7 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
     x = _input_gradient(ctx, gradient, *likes[0]) if needed[0] else None
     c = addend_gradient(gradient, ctx.beta, *likes[1]) if needed[4] else None
     bias = addend_gradient(gradient, 1, *likes[2]) if needed[5] else None
-    return x, None, None, None, c, bias, None, None, None
+    return x, None, None, None, c, bias
 
 
 _OPERANDS = "Tensor x, Tensor packed, int[] description"
@@ -81,6 +65,7 @@ w4a16_op = define(
     f"w4a16({_OPERANDS}, int[] shape, {_ADDENDS}, ScalarType dtype) -> Tensor",
     _new,
     _fake,
+    options=Addends,
     derivative=Derivative(_save, _backward),
 )
-w4a16_out_op = define(f"w4a16_out({_OPERANDS}, {_ADDENDS}, Tensor(a!) y) -> ()", _into)
+w4a16_out_op = define(f"w4a16_out({_OPERANDS}, {_ADDENDS}, Tensor(a!) y) -> ()", _into, options=Addends)

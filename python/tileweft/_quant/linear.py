@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
+from tileweft._ops.gemm_operators import Addends
 from tileweft._ops.w4a16_operators import w4a16_op, w4a16_out_op
 from tileweft._quant.graph_use import graph_that_uses, note_use
 from tileweft._quant.weight import STATE_KEYS, Format, GptqZeros, QuantizedWeight
@@ -167,6 +168,7 @@ class QuantLinear(torch.nn.Module):
         if input.dim() > 3:
             input = input.contiguous()
         alpha, beta = alpha_and_beta("QuantLinear", alpha, beta, c)
+        options: Addends = {"c": c, "bias": bias, "alpha": alpha, "beta": beta}
         dtype = out_dtype or input.dtype
         plain = may_skip_dispatcher(input, packed, c, bias, out)
         if not plain:
@@ -176,11 +178,11 @@ class QuantLinear(torch.nn.Module):
             check_out("QuantLinear", out, out_dtype, input, c, bias)
         result = out
         if plain:
-            result = _core.w4a16(HOOKS, input, packed, self._description, c, bias, alpha, beta, dtype, out)
+            result = _core.w4a16(HOOKS, input, packed, self._description, options, dtype, out)
         elif out is None:
-            result = w4a16_op(input, packed, self._description, self._shape, c, bias, alpha, beta, dtype)
+            result = w4a16_op(input, packed, self._description, self._shape, options, dtype)
         else:
-            w4a16_out_op(input, packed, self._description, c, bias, alpha, beta, out)
+            w4a16_out_op(input, packed, self._description, options, out)
         if out is not None:
             mark_written(out)
         assert result is not None

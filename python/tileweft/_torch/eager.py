@@ -16,6 +16,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
 _is_transforming = torch._C._are_functorch_transforms_active
 _is_tracing = torch._C._is_tracing
+_increment_version = torch._C._increment_version
 is_autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -55,7 +56,7 @@ def alpha_and_beta(operation: str, alpha: float, beta: float | None, c: Tensor |
     """The scales of a GEMM's product and of its `c`."""
     return (
         alpha if type(alpha) is float else as_number(operation, "alpha", alpha),
-        float(c is not None) if beta is None else as_number(operation, "beta", beta),
+        (0.0 if c is None else 1.0) if beta is None else as_number(operation, "beta", beta),
     )
 
 
@@ -97,7 +98,7 @@ def check_out(operation: str, out: Tensor, out_dtype: torch.dtype | None, *input
 def mark_written(tensor: Tensor) -> None:
     """So that autograd notices if it had saved the old values."""
     if not _is_compiling():
-        torch._C._increment_version((tensor,))
+        _increment_version((tensor,))
 
 
 class Hooks(NamedTuple):

@@ -3,10 +3,10 @@
 # An operator's arguments are whatever its schema says.
 # ruff: noqa: ANN401
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args, get_type_hints
 
 import torch
 from torch import Tensor
@@ -25,7 +25,11 @@ _library = torch.library.Library("tileweft", "FRAGMENT")
 
 @dataclass(frozen=True)
 class Derivative:
-    """`save(ctx, inputs)` keeps what `backward(ctx, *gradients)` needs, as in a `torch.autograd.Function`."""
+    """`save(ctx, inputs)` keeps what `backward(ctx, *gradients)` needs, as in a `torch.autograd.Function`.
+
+    `inputs` are the arguments as the operator's `run` takes them. `backward` returns gradients in the schema's order,
+    and may leave out those at the end that are None.
+    """
 
     save: Callable[[Any, tuple[Any, ...]], None]
     backward: Callable[..., Gradients]
@@ -66,10 +70,14 @@ def _refusal(name: str) -> Derivative:
 
 
 def _differentiated(name: str, run: Operator, derivative: Derivative) -> Operator:
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        found = derivative.backward(ctx, *gradients)
+        return found + (None,) * (len(ctx.needs_input_grad) - len(found))
+
     methods = {
         "forward": staticmethod(run),
         "setup_context": staticmethod(lambda ctx, inputs, output: derivative.save(ctx, inputs)),
-        "backward": staticmethod(derivative.backward),
+        "backward": staticmethod(backward),
     }
     function: Any = type(f"tileweft_{name}", (torch.autograd.Function,), methods)
     apply: Operator = function.apply
@@ -123,29 +131,19 @@ def _with_argument(place: int, convert: Callable[[Any], object], run: Operator, 
     return run(*arguments[:place], convert(arguments[place]), *arguments[place + 1 :])
 
 
-def define(
-    schema: str,
-    run: Operator,
-    fake: Operator = lambda *arguments: None,
-    *,
-    derivative: Derivative | None = None,
-    is_ordered: bool = False,
+def _define_for_compilers(
+    schema: str, run: Operator, fake: Operator, derivative: Derivative | None, is_ordered: bool
 ) -> Operator:
-    """Defines `tileweft::<schema>`. Exported programs store the schema, so it may never change.
+    """AOTInductor in PyTorch 2.11 and earlier hands a custom operator the wrong ScalarType.
 
-    Args:
-        run: The operator, on any device.
-        fake: Gives results of the right shapes and types.
-        derivative: Without one, a backward pass raises when it reaches the operator.
-        is_ordered: Whether compilers must neither drop nor reorder it, since other ranks count on it.
+    So an operator that takes one also gets an overload that takes the type's name, and compilers are given that.
     """
     operator: Any = _define(schema, run, fake, derivative, is_ordered)
     if "ScalarType dtype" in schema:
-        # AOTInductor in PyTorch 2.11 and earlier hands a custom operator the wrong ScalarType. So compilers are given
-        # an overload that takes the type's name.
         place = [each.name for each in operator._schema.arguments].index("dtype")
         by_name = partial(_with_argument, place, partial(getattr, torch))
-        named_schema = schema.replace("(", ".named_dtype(", 1).replace("ScalarType dtype", "str dtype")
+        suffix = ".named_dtype(" if operator._overloadname == "default" else "_named_dtype("
+        named_schema = schema.replace("(", suffix, 1).replace("ScalarType dtype", "str dtype")
         named = _define(named_schema, partial(by_name, run), partial(by_name, fake), derivative, is_ordered)
 
         def lower(mode: Any, _operator: object, _types: object, arguments: tuple[Any, ...], _keywords: object) -> Any:
@@ -155,3 +153,78 @@ def define(
         torch.library.register_torch_dispatch(operator, FunctionalTensorMode, lower, lib=_library)
     result: Operator = operator
     return result
+
+
+@dataclass(frozen=True)
+class _Overload:
+    """A schema whose arguments from `start` on are the options with these names."""
+
+    schema: str
+    start: int
+    names: tuple[str, ...]
+
+    def gathering(self, function: Operator) -> Operator:
+        """Takes the schema's arguments, and gives them to `function` with the options in one dict."""
+        names, start, stop = self.names, self.start, self.start + len(self.names)
+        return lambda *given: function(*given[:start], dict(zip(names, given[start:])), *given[stop:])  # noqa: B905
+
+    def define(self, run: Operator, fake: Operator, derivative: Derivative | None, is_ordered: bool) -> Operator:
+        if derivative is not None:
+            save, gather = derivative.save, self.gathering(lambda *inputs: inputs)
+            derivative = Derivative(lambda ctx, inputs: save(ctx, gather(*inputs)), derivative.backward)
+        return _define_for_compilers(self.schema, self.gathering(run), self.gathering(fake), derivative, is_ordered)
+
+
+def _overloads(schema: str, options: type) -> Iterator[_Overload]:
+    """`schema` itself, and then one more for each option that it lacks. Each has the options of the one before it."""
+    types = get_type_hints(options)
+    name, _, rest = schema.partition("(")
+    listed, _, result = rest.rpartition(") -> ")
+    arguments = listed.split(", ")
+    all_names = [argument.split()[-1] for argument in arguments]
+    names = [each for each in all_names if each in types]
+    start = all_names.index(names[0])
+    assert all_names[start : start + len(names)] == names, f"{name}: the options must stand side by side"
+    yield _Overload(schema, start, tuple(names))
+    for option in [each for each in types if each not in names]:
+        kind, _none = get_args(types[option])
+        arguments.insert(start + len(names), f"{kind.__name__}? {option}")
+        names.append(option)
+        yield _Overload(f"{name}.with_{option}({', '.join(arguments)}) -> {result}", start, tuple(names))
+
+
+def define(
+    schema: str,
+    run: Operator,
+    fake: Operator = lambda *arguments: None,
+    *,
+    options: type | None = None,
+    derivative: Derivative | None = None,
+    is_ordered: bool = False,
+) -> Operator:
+    """Defines `tileweft::<schema>`. Exported programs store the schema, so it may never change.
+
+    Args:
+        run: The operator, on any device.
+        fake: Gives results of the right shapes and types.
+        options: A TypedDict. `run`, `fake` and the function that is returned take the arguments that it names as one
+            dict, in their place. An option that `schema` lacks must have a type such as `float | None`. It gets an
+            overload, `with_<option>`, which only calls that give it use. Declare a new option after all the others,
+            or the overloads of those would change.
+        derivative: Without one, a backward pass raises when it reaches the operator.
+        is_ordered: Whether compilers must neither drop nor reorder it, since other ranks count on it.
+    """
+    if options is None:
+        return _define_for_compilers(schema, run, fake, derivative, is_ordered)
+    overloads = list(_overloads(schema, options))
+    first, *later = ((each.define(run, fake, derivative, is_ordered), each.names) for each in overloads)
+    start = overloads[0].start
+
+    def call(*arguments: Any) -> Any:
+        given, (operator, names) = arguments[start], first
+        for overload, its_names in later:
+            if given.get(its_names[-1]) is not None:
+                operator, names = overload, its_names
+        return operator(*arguments[:start], *map(given.get, names), *arguments[start + 1 :])
+
+    return call

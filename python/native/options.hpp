@@ -1,0 +1,101 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <type_traits>
+
+#include "python/native/views.hpp"
+#include "tileweft/error.hpp"
+
+// Python gives an operation's options as one dict. They are read from it by name, into the library's options struct.
+
+namespace tileweft::python {
+
+/// A string literal as a template argument.
+template <std::size_t Size>
+struct Literal {
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): that is a literal's type.
+  constexpr Literal(const char (&given)[Size]) { std::copy_n(given, Size, text.begin()); }
+
+  std::array<char, Size> text{};
+};
+
+class OptionReader {
+ public:
+  /// `operation` is for errors.
+  OptionReader(const char* operation, nanobind::handle options) : operation_(operation), options_(options) {}
+
+  /// Leaves `field` as it is if the option is missing or None. An enumeration comes as its value.
+  template <Literal Name, class Field>
+  void read(Field& field) {
+    if constexpr (std::is_enum_v<Field>) {
+      auto value = static_cast<std::underlying_type_t<Field>>(field);
+      read<Name>(value);
+      field = static_cast<Field>(value);
+    } else if (const nanobind::handle given = find<Name>(); given && !nanobind::try_cast(given, field)) {
+      refuse(ErrorKind::wrong_type, std::string(Name.text.data()) + " cannot be " + nanobind::repr(given).c_str());
+    }
+  }
+
+  /// A view of a tensor, or nothing if the option is missing or None.
+  template <Literal Name>
+  std::optional<Tensor> tensor(Tensor (*view)(nanobind::handle, const char*) = view_of) {
+    const nanobind::handle given = find<Name>();
+    try {
+      return given ? std::optional(view(given, Name.text.data())) : std::nullopt;
+    } catch (const Error& error) {
+      refuse(error.kind(), error.what());
+    }
+  }
+
+  /// Throws if an option has not been read, so that none is ever ignored.
+  void finish() const {
+    if (found_ == PyDict_Size(options_.ptr())) return;
+    refuse(ErrorKind::invalid_argument,
+           std::string("not all of these options are bound: ") + nanobind::repr(nanobind::list(options_)).c_str());
+  }
+
+ private:
+  template <Literal Name>
+  nanobind::handle find() {
+    // Python interns the keys in its source too, so the look-up only compares addresses.
+    // NOLINTNEXTLINE(misc-const-correctness): it is kept for the life of the process.
+    static PyObject* const key = PyUnicode_InternFromString(Name.text.data());
+    const nanobind::handle given = PyDict_GetItem(options_.ptr(), key);
+    if (given) ++found_;
+    return given.is_none() ? nanobind::handle() : given;
+  }
+
+  [[noreturn]] void refuse(ErrorKind kind, const std::string& why) const {
+    throw Error(kind, std::string(operation_) + ": " + why);
+  }
+
+  const char* operation_;
+  nanobind::handle options_;
+  Py_ssize_t found_ = 0;
+};
+
+/// The options that every GEMM has: dense, 4-bit or across ranks.
+void read_addends(OptionReader& given, auto& options) {
+  options.c = given.tensor<"c">();
+  options.bias = given.tensor<"bias">();
+  given.read<"alpha">(options.alpha);
+  given.read<"beta">(options.beta);
+}
+
+/// The options that attention and decode share.
+void read_scores(OptionReader& given, auto& options) {
+  options.sinks = given.tensor<"sinks">();
+  given.read<"left">(options.window.left);
+  given.read<"right">(options.window.right);
+  given.read<"scale">(options.scale);
+  given.read<"softcap">(options.softcap);
+}
+
+}  // namespace tileweft::python
