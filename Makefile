@@ -38,7 +38,8 @@ lint: environment
 	@scripts/install-packages.sh lint
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
-	$(VENV)/bin/mypy --cache-dir $(BUILD)/mypy
+	@cmake --build $(BUILD) --parallel $(JOBS) --target _core_stub
+	MYPYPATH=$(BUILD)/python $(VENV)/bin/mypy --cache-dir $(BUILD)/mypy
 	scripts/lint.sh $(BUILD) $(JOBS)
 
 format: environment

@@ -12,7 +12,7 @@ namespace {
 
 namespace nb = nanobind;
 
-AttentionOptions attention_options(const nb::dict& values) {
+AttentionOptions attention_options(OptionsHandle values) {
   OptionReader given("attention", values);
   AttentionOptions options;
   read_scores(given, options);
@@ -29,8 +29,8 @@ AttentionOptions attention_options(const nb::dict& values) {
   return options;
 }
 
-void run_attention(nb::handle hooks, nb::handle o, nb::handle lse, nb::handle q, nb::handle k, nb::handle v,
-                   const nb::dict& values) {
+void run_attention(HooksHandle hooks, TensorHandle o, TensorHandle lse, TensorHandle q, TensorHandle k, TensorHandle v,
+                   OptionsHandle values) {
   const Tensor q_view = operand_view(q, "attention: q");
   const Tensor k_view = operand_view(k, "attention: k");
   const Tensor v_view = operand_view(v, "attention: v");
@@ -46,9 +46,7 @@ void run_attention(nb::handle hooks, nb::handle o, nb::handle lse, nb::handle q,
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  const nb::arg given;
-  const auto optional = nb::arg().none();
-  module.def("attention", run_attention, given, given, optional, given, given, given, given);
+  module.def("attention", run_attention, "hooks"_a, "o"_a, "lse"_a.none(), "q"_a, "k"_a, "v"_a, "options"_a);
 }
 
 }  // namespace tileweft::python

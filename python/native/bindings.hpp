@@ -2,9 +2,13 @@
 
 #include <nanobind/nanobind.h>
 
-// Each family's part of tileweft._core. The functions are described in python/tileweft/_core.pyi.
+#include "python/native/typing.hpp"
+
+// Each family's part of tileweft._core. Enumerations are given as their values, and a `gpu` of -1 is the CPU.
 
 namespace tileweft::python {
+
+using nanobind::literals::operator""_a;  // NOLINT(misc-unused-using-decls): every binding names its arguments.
 
 void bind_attention(nanobind::module_& module);
 void bind_collectives(nanobind::module_& module);

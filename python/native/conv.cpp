@@ -19,7 +19,7 @@ HeightWidth read_pair(OptionReader& given) {
   return {pair[0], pair[1]};
 }
 
-void wgrad(nb::handle hooks, nb::handle x, nb::handle dy, nb::handle dw, const nb::dict& values) {
+void wgrad(HooksHandle hooks, TensorHandle x, TensorHandle dy, TensorHandle dw, OptionsHandle values) {
   const Tensor x_view = operand_view(x, "conv2d_weight: input");
   const Tensor dy_view = operand_view(dy, "conv2d_weight: grad_output");
   const Tensor dw_view = view_of(dw, "conv2d_weight: the result");
@@ -41,6 +41,8 @@ void wgrad(nb::handle hooks, nb::handle x, nb::handle dy, nb::handle dw, const n
 
 }  // namespace
 
-void bind_conv(nb::module_& module) { module.def("wgrad", wgrad); }
+void bind_conv(nb::module_& module) {
+  module.def("wgrad", wgrad, "hooks"_a, "x"_a, "dy"_a, "dw"_a, "options"_a, "`conv2d_wgrad`, with `dw` as `c`.");
+}
 
 }  // namespace tileweft::python

@@ -10,7 +10,7 @@ namespace {
 
 namespace nb = nanobind;
 
-DecodeOptions decode_options(const nb::dict& values) {
+DecodeOptions decode_options(OptionsHandle values) {
   OptionReader given("decode", values);
   DecodeOptions options{.cache_seqlens = given.tensor<"cache_seqlens">(integer_view),
                         .block_table = given.tensor<"block_table">(integer_view),
@@ -22,8 +22,8 @@ DecodeOptions decode_options(const nb::dict& values) {
   return options;
 }
 
-void run_decode(nb::handle hooks, const WorldHolder* holder, int sm_limit, bool only_checks, nb::handle o,
-                nb::handle lse, nb::handle q, nb::handle k, nb::handle v, const nb::dict& values) {
+void run_decode(HooksHandle hooks, const WorldHolder* holder, int sm_limit, bool only_checks, TensorHandle o,
+                TensorHandle lse, TensorHandle q, TensorHandle k, TensorHandle v, OptionsHandle values) {
   const Tensor q_view = operand_view(q, "decode: q");
   const Tensor k_view = operand_view(k, "decode: k");
   const Tensor v_view = operand_view(v, "decode: v");
@@ -46,8 +46,8 @@ void run_decode(nb::handle hooks, const WorldHolder* holder, int sm_limit, bool 
   decode(q_view, k_view, v_view, o_view, options, launch);
 }
 
-void run_append(nb::handle hooks, nb::handle k, nb::handle v, nb::handle new_k, nb::handle new_v,
-                nb::handle cache_seqlens, nb::handle block_table, int sm_limit) {
+void run_append(HooksHandle hooks, TensorHandle k, TensorHandle v, TensorHandle new_k, TensorHandle new_v,
+                TensorHandle cache_seqlens, TensorHandle block_table, int sm_limit) {
   const Tensor k_view = operand_view(k, "append_to_cache: k");
   Launch launch = Framework(hooks, k, k_view.device).launch(0);
   launch.sm_limit = sm_limit;
@@ -57,7 +57,7 @@ void run_append(nb::handle hooks, nb::handle k, nb::handle v, nb::handle new_k, 
                   {optional_integers(block_table, "append_to_cache: block_table")}, launch);
 }
 
-void run_merge(nb::handle hooks, nb::handle o, nb::handle lse, nb::handle outputs, nb::handle lses) {
+void run_merge(HooksHandle hooks, TensorHandle o, TensorHandle lse, TensorHandle outputs, TensorHandle lses) {
   const Tensor o_view = view_of(o, "merge_attention: out");
   merge_attention(view_of(outputs, "merge_attention: outputs"), view_of(lses, "merge_attention: lses"), o_view,
                   {view_of(lse, "merge_attention: lse")}, Framework(hooks, o, o_view.device).launch(0));
@@ -66,11 +66,11 @@ void run_merge(nb::handle hooks, nb::handle o, nb::handle lse, nb::handle output
 }  // namespace
 
 void bind_decode(nb::module_& module) {
-  const nb::arg given;
-  const auto optional = nb::arg().none();
-  module.def("decode", run_decode, given, optional, given, given, given, optional, given, given, given, given);
-  module.def("append_to_cache", run_append, given, given, given, given, given, given, optional, given);
-  module.def("merge_attention", run_merge);
+  module.def("decode", run_decode, "hooks"_a, "world"_a.none(), "sm_limit"_a, "only_checks"_a, "o"_a, "lse"_a.none(),
+             "q"_a, "k"_a, "v"_a, "options"_a, "`decode`, or with `only_checks` the errors that it would raise.");
+  module.def("append_to_cache", run_append, "hooks"_a, "k"_a, "v"_a, "new_k"_a, "new_v"_a, "cache_seqlens"_a,
+             "block_table"_a.none(), "sm_limit"_a);
+  module.def("merge_attention", run_merge, "hooks"_a, "o"_a, "lse"_a, "outputs"_a, "lses"_a);
 }
 
 }  // namespace tileweft::python

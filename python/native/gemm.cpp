@@ -57,7 +57,7 @@ struct Call {
   }
 };
 
-Call call_of(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& values) {
+Call call_of(HooksHandle hooks, TensorHandle a, TensorHandle b, OptionsHandle values) {
   const Tensor a_view = gemm_view(a, "gemm: a");
   Call call{Framework(hooks, a, a_view.device), a_view, gemm_view(b, "gemm: b"), {}};
   OptionReader given("gemm", values);
@@ -67,11 +67,11 @@ Call call_of(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& value
   return call;
 }
 
-void run_gemm(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& options, nb::handle d) {
+void run_gemm(HooksHandle hooks, TensorHandle a, TensorHandle b, OptionsHandle options, TensorHandle d) {
   call_of(hooks, a, b, options).run(gemm_view(d, "gemm: d"));
 }
 
-bool tall_gemm(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& options, nb::handle d) {
+bool tall_gemm(HooksHandle hooks, TensorHandle a, TensorHandle b, OptionsHandle options, TensorHandle d) {
   Call call = call_of(hooks, a, b, options);
   Tensor d_view = gemm_view(d, "gemm: d");
   if (!call.fold_inputs(d_view.sizes) || !fold_into_rows(d_view)) return false;
@@ -79,13 +79,14 @@ bool tall_gemm(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& opt
   return true;
 }
 
-nb::object new_tall_gemm(nb::handle hooks, nb::handle a, nb::handle b, const nb::dict& options, nb::handle dtype) {
+std::optional<TensorObject> new_tall_gemm(HooksHandle hooks, TensorHandle a, TensorHandle b, OptionsHandle options,
+                                          TypeHandle dtype) {
   Call call = call_of(hooks, a, b, options);
-  if (call.a.sizes.size() < 2 || call.b.sizes.size() != 2) return nb::none();
+  if (call.a.sizes.size() < 2 || call.b.sizes.size() != 2) return std::nullopt;
   Dims sizes = call.a.sizes;
   sizes[-1] = call.b.sizes[0];
-  if (!call.fold_inputs(sizes)) return nb::none();
-  nb::object d = call.framework.empty(sizes, dtype);
+  if (!call.fold_inputs(sizes)) return std::nullopt;
+  TensorObject d = call.framework.empty(sizes, dtype);
   Tensor d_view = gemm_view(d, "gemm: d");
   fold_into_rows(d_view);
   call.run(d_view);
@@ -95,9 +96,11 @@ nb::object new_tall_gemm(nb::handle hooks, nb::handle a, nb::handle b, const nb:
 }  // namespace
 
 void bind_gemm(nb::module_& module) {
-  module.def("gemm", run_gemm);
-  module.def("tall_gemm", tall_gemm);
-  module.def("new_tall_gemm", new_tall_gemm);
+  module.def("gemm", run_gemm, "hooks"_a, "a"_a, "b"_a, "options"_a, "d"_a);
+  module.def("tall_gemm", tall_gemm, "hooks"_a, "a"_a, "b"_a, "options"_a, "d"_a,
+             "`gemm`, with leading dimensions as more rows. If they cannot be, it only returns False.");
+  module.def("new_tall_gemm", new_tall_gemm, "hooks"_a, "a"_a, "b"_a, "options"_a, "dtype"_a,
+             "`tall_gemm`, into a new tensor.");
 }
 
 }  // namespace tileweft::python

@@ -3,13 +3,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 
-#include <algorithm>
-#include <array>
-#include <cstddef>
 #include <optional>
 #include <string>
 #include <type_traits>
 
+#include "python/native/typing.hpp"
 #include "python/native/views.hpp"
 #include "tileweft/error.hpp"
 
@@ -17,19 +15,11 @@
 
 namespace tileweft::python {
 
-/// A string literal as a template argument.
-template <std::size_t Size>
-struct Literal {
-  // NOLINTNEXTLINE(modernize-avoid-c-arrays): that is a literal's type.
-  constexpr Literal(const char (&given)[Size]) { std::copy_n(given, Size, text.begin()); }
-
-  std::array<char, Size> text{};
-};
-
 class OptionReader {
  public:
   /// `operation` is for errors.
-  OptionReader(const char* operation, nanobind::handle options) : operation_(operation), options_(options) {}
+  OptionReader(const char* operation, OptionsHandle options)
+      : operation_(operation), options_(nanobind::cast<nanobind::dict>(options)) {}
 
   /// Leaves `field` as it is if the option is missing or None. An enumeration comes as its value.
   template <Literal Name, class Field>
@@ -39,7 +29,7 @@ class OptionReader {
       read<Name>(value);
       field = static_cast<Field>(value);
     } else if (const nanobind::handle given = find<Name>(); given && !nanobind::try_cast(given, field)) {
-      refuse(ErrorKind::wrong_type, std::string(Name.text.data()) + " cannot be " + nanobind::repr(given).c_str());
+      refuse(ErrorKind::wrong_type, std::string(Name.text) + " cannot be " + nanobind::repr(given).c_str());
     }
   }
 
@@ -48,7 +38,7 @@ class OptionReader {
   std::optional<Tensor> tensor(Tensor (*view)(nanobind::handle, const char*) = view_of) {
     const nanobind::handle given = find<Name>();
     try {
-      return given ? std::optional(view(given, Name.text.data())) : std::nullopt;
+      return given ? std::optional(view(given, Name.text)) : std::nullopt;
     } catch (const Error& error) {
       refuse(error.kind(), error.what());
     }
@@ -58,7 +48,7 @@ class OptionReader {
   void finish() const {
     if (found_ == PyDict_Size(options_.ptr())) return;
     refuse(ErrorKind::invalid_argument,
-           std::string("not all of these options are bound: ") + nanobind::repr(nanobind::list(options_)).c_str());
+           std::string("not all of these options are bound: ") + nanobind::repr(options_.keys()).c_str());
   }
 
  private:
@@ -66,7 +56,7 @@ class OptionReader {
   nanobind::handle find() {
     // Python interns the keys in its source too, so the look-up only compares addresses.
     // NOLINTNEXTLINE(misc-const-correctness): it is kept for the life of the process.
-    static PyObject* const key = PyUnicode_InternFromString(Name.text.data());
+    static PyObject* const key = PyUnicode_InternFromString(Name.text);
     const nanobind::handle given = PyDict_GetItem(options_.ptr(), key);
     if (given) ++found_;
     return given.is_none() ? nanobind::handle() : given;
@@ -77,7 +67,7 @@ class OptionReader {
   }
 
   const char* operation_;
-  nanobind::handle options_;
+  nanobind::dict options_;
   Py_ssize_t found_ = 0;
 };
 

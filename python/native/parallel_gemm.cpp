@@ -26,11 +26,11 @@ void run_product(RankCall& call, OptionReader& given, auto operation, auto works
            workspace_bytes(call.world(), operands..., options));
 }
 
-void dense(nb::handle hooks, const WorldHolder& holder, int sm_limit, const std::string& name, nb::handle a,
-           nb::handle b, const nb::dict& values, nb::handle d, nb::handle gathered) {
+void dense(HooksHandle hooks, const WorldHolder& holder, int sm_limit, const std::string& name, TensorHandle a,
+           TensorHandle b, OptionsHandle values, TensorHandle d, TensorHandle gathered) {
   OptionReader given(name.c_str(), values);
   RankCall call(hooks, holder, sm_limit, a);
-  const auto view = [&](nb::handle tensor, const char* what) {
+  const auto view = [&](TensorHandle tensor, const char* what) {
     return gemm_view(tensor, (name + ": " + what).c_str());
   };
   const auto run = [&](auto... choice) {
@@ -57,8 +57,8 @@ void dense(nb::handle hooks, const WorldHolder& holder, int sm_limit, const std:
   }
 }
 
-void four_bit(nb::handle hooks, const WorldHolder& holder, int sm_limit, nb::handle x, nb::handle packed,
-              const std::vector<std::int64_t>& description, const nb::dict& values, nb::handle y) {
+void four_bit(HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x, TensorHandle packed,
+              const std::vector<std::int64_t>& description, OptionsHandle values, TensorHandle y) {
   OptionReader given("w4a16_gemm_all_reduce", values);
   RankCall call(hooks, holder, sm_limit, x);
   GemmAllReduceOptions options;
@@ -71,10 +71,11 @@ void four_bit(nb::handle hooks, const WorldHolder& holder, int sm_limit, nb::han
 }  // namespace
 
 void bind_parallel_gemm(nb::module_& module) {
-  const auto any = nb::arg();
-  const auto optional = nb::arg().none();
-  module.def("parallel_gemm", dense, any, any, any, any, any, any, any, any, optional);
-  module.def("w4a16_all_reduce", four_bit);
+  module.def("parallel_gemm", dense, "hooks"_a, "world"_a, "sm_limit"_a, "operation"_a, "a"_a, "b"_a, "options"_a,
+             "d"_a, "gathered"_a.none(),
+             "The dense GEMM across ranks that has this name. It ignores the options that it lacks.");
+  module.def("w4a16_all_reduce", four_bit, "hooks"_a, "world"_a, "sm_limit"_a, "x"_a, "packed"_a, "description"_a,
+             "options"_a, "y"_a);
 }
 
 }  // namespace tileweft::python

@@ -1,5 +1,6 @@
 #include "tileweft/w4a16.hpp"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
@@ -15,8 +16,9 @@ namespace {
 namespace nb = nanobind;
 using Description = std::vector<std::int64_t>;
 
-nb::tuple pack(const QuantizedWeight& weight, int gpu, nb::handle allocate) {
-  nb::object words;
+std::pair<TensorObject, Description> pack(const QuantizedWeight& weight, int gpu,
+                                          Annotated<"collections.abc.Callable[[int], Tensor]"> allocate) {
+  TensorObject words;
   const auto allocator = [&](std::size_t bytes) {
     const nb::gil_scoped_acquire acquired;
     words = allocate(bytes / sizeof(std::int32_t));
@@ -26,11 +28,11 @@ nb::tuple pack(const QuantizedWeight& weight, int gpu, nb::handle allocate) {
     const nb::gil_scoped_release released;
     return PackedWeight(weight, gpu < 0 ? Device::cpu() : Device::cuda(gpu), allocator).description();
   }();
-  return nb::make_tuple(words, description);
+  return {words, description};
 }
 
-nb::object multiply(nb::handle hooks, nb::handle x, nb::handle packed, const Description& description,
-                    const nb::dict& values, nb::handle dtype, nb::handle out) {
+TensorObject multiply(HooksHandle hooks, TensorHandle x, TensorHandle packed, const Description& description,
+                      OptionsHandle values, TypeHandle dtype, TensorHandle out) {
   const Tensor x_view = operand_view(x, "w4a16_gemm: x");
   const PackedWeight weight = weight_in(packed, description);
   OptionReader given("w4a16_gemm", values);
@@ -38,7 +40,7 @@ nb::object multiply(nb::handle hooks, nb::handle x, nb::handle packed, const Des
   read_addends(given, options);
   given.finish();
   Framework framework(hooks, x, x_view.device);
-  nb::object y = nb::borrow(out);
+  TensorObject y = nb::borrow(out);
   if (y.is_none()) {
     const Dims weight_sizes = weight.sizes();
     Dims sizes = weight_sizes.size() == 3 ? Dims{weight_sizes[0], x_view.sizes[-2], 0} : x_view.sizes;
@@ -57,13 +59,18 @@ nb::object multiply(nb::handle hooks, nb::handle x, nb::handle packed, const Des
 }  // namespace
 
 void bind_w4a16(nb::module_& module) {
-  module.def("pack", pack);
-  module.def("unpack", [](nb::handle packed, const Description& description) {
-    const PackedWeight weight = weight_in(packed, description);
-    const nb::gil_scoped_release released;
-    return weight.unpack();
-  });
-  module.def("w4a16", multiply, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("pack", pack, "weight"_a, "gpu"_a, "allocate"_a,
+             "Packs into `allocate(count)`, which gives int32 on that GPU. Returns it, and its description.");
+  module.def(
+      "unpack",
+      [](TensorHandle packed, const Description& description) {
+        const PackedWeight weight = weight_in(packed, description);
+        const nb::gil_scoped_release released;
+        return weight.unpack();
+      },
+      "packed"_a, "description"_a);
+  module.def("w4a16", multiply, "hooks"_a, "x"_a, "packed"_a, "description"_a, "options"_a, "dtype"_a, "out"_a.none(),
+             "`w4a16_gemm`, into `out` or else a new tensor of `dtype`.");
 }
 
 }  // namespace tileweft::python

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -17,6 +18,9 @@ namespace {
 
 namespace nb = nanobind;
 
+/// Makes a contiguous host tensor, given its sizes and the value of its `DType`.
+using Empty = Annotated<"collections.abc.Callable[[list[int], int], Tensor]">;
+
 std::vector<std::int64_t> as_list(const Dims& sizes) { return {sizes.begin(), sizes.end()}; }
 
 /// A name that is not Unicode, as `os.fsdecode` gives, is then reported like any other that the files lack.
@@ -31,32 +35,36 @@ std::optional<Range> range_of(const Span& span) {
   return span ? std::optional(Range{span->first, span->second}) : std::nullopt;
 }
 
-/// A copy of a host tensor that is contiguous after its first dimension, in what `empty(sizes, type)` makes, or None.
-nb::object copy_of(const std::optional<ConstTensor>& from, nb::handle empty) {
-  if (!from) return nb::none();
-  nb::object copy = empty(as_list(from->sizes), static_cast<int>(from->dtype));
-  const Tensor to = from->dtype == DType::i32 ? integer_view(copy, "a copy") : view_of(copy, "a copy");
-  const bool has_rows = from->sizes.size() > 1;
-  const std::int64_t step = has_rows ? from->strides[0] * size_of(from->dtype) : 0;
-  std::int64_t bytes = size_of(from->dtype);
-  for (int dim = has_rows ? 1 : 0; dim < from->sizes.size(); ++dim) bytes *= from->sizes[dim];
-  for (std::int64_t row = 0; bytes > 0 && row < (has_rows ? from->sizes[0] : 1); ++row) {
-    std::copy_n(static_cast<const std::byte*>(from->data) + row * step, bytes,
+/// A copy of a host tensor that is contiguous after its first dimension.
+TensorObject copy_of(const ConstTensor& from, Empty empty) {
+  TensorObject copy = empty(as_list(from.sizes), static_cast<int>(from.dtype));
+  const Tensor to = from.dtype == DType::i32 ? integer_view(copy, "a copy") : view_of(copy, "a copy");
+  const bool has_rows = from.sizes.size() > 1;
+  const std::int64_t step = has_rows ? from.strides[0] * size_of(from.dtype) : 0;
+  std::int64_t bytes = size_of(from.dtype);
+  for (int dim = has_rows ? 1 : 0; dim < from.sizes.size(); ++dim) bytes *= from.sizes[dim];
+  for (std::int64_t row = 0; bytes > 0 && row < (has_rows ? from.sizes[0] : 1); ++row) {
+    std::copy_n(static_cast<const std::byte*>(from.data) + row * step, bytes,
                 static_cast<std::byte*>(to.data) + row * bytes);
   }
   return copy;
 }
 
-nb::object read_tensor(const Checkpoint& checkpoint, const nb::str& name, const Span& outputs, const Span& inputs,
-                       nb::handle empty) {
+std::optional<TensorObject> copy_of(const std::optional<ConstTensor>& from, Empty empty) {
+  return from ? std::optional(copy_of(*from, empty)) : std::nullopt;
+}
+
+TensorObject read_tensor(const Checkpoint& checkpoint, const nb::str& name, const Span& outputs, const Span& inputs,
+                         Empty empty) {
   ConstTensor view = checkpoint.tensor(name_of(name));
   if (const std::optional<Range> range = range_of(outputs)) view = view.slice(0, *range);
   if (const std::optional<Range> range = range_of(inputs)) view = view.slice(1, *range);
   return copy_of(view, empty);
 }
 
-QuantizedWeight read_weight(int format, nb::handle qweight, nb::handle scales, nb::handle zeros, nb::handle g_idx,
-                            std::optional<std::int64_t> group_size, std::optional<std::int64_t> k, int gptq_zeros) {
+QuantizedWeight read_weight(int format, TensorHandle qweight, TensorHandle scales, TensorHandle zeros,
+                            TensorHandle g_idx, std::optional<std::int64_t> group_size, std::optional<std::int64_t> k,
+                            int gptq_zeros) {
   const QuantizedTensors tensors{static_cast<QuantFormat>(format),
                                  integer_view(qweight, "qweight"),
                                  view_of(scales, "scales"),
@@ -74,47 +82,64 @@ void bind_weight(nb::module_& module) {
       .def("sizes", [](const QuantizedWeight& weight) { return as_list(weight.sizes()); })
       .def("groups", &QuantizedWeight::groups)
       .def("warnings", &QuantizedWeight::warnings)
-      .def("shard_columns", [](const QuantizedWeight& weight, std::int64_t begin,
-                               std::int64_t end) { return weight.shard_columns({begin, end}); })
-      .def("shard_rows", [](const QuantizedWeight& weight, std::int64_t begin,
-                            std::int64_t end) { return weight.shard_rows({begin, end}); })
-      .def("can_join", &QuantizedWeight::can_join)
-      .def("tensors",
-           [](const QuantizedWeight& weight, nb::handle empty) {
-             const QuantizedTensors tensors = weight.tensors();
-             return nb::make_tuple(static_cast<int>(tensors.format), copy_of(tensors.qweight, empty),
-                                   copy_of(tensors.scales, empty), copy_of(tensors.zeros, empty),
-                                   copy_of(tensors.g_idx, empty));
-           })
+      .def(
+          "shard_columns",
+          [](const QuantizedWeight& weight, std::int64_t begin, std::int64_t end) {
+            return weight.shard_columns({begin, end});
+          },
+          "begin"_a, "end"_a)
+      .def(
+          "shard_rows",
+          [](const QuantizedWeight& weight, std::int64_t begin, std::int64_t end) {
+            return weight.shard_rows({begin, end});
+          },
+          "begin"_a, "end"_a)
+      .def("can_join", &QuantizedWeight::can_join, "other"_a)
+      .def(
+          "tensors",
+          [](const QuantizedWeight& weight, Empty empty) {
+            const QuantizedTensors tensors = weight.tensors();
+            return std::tuple(static_cast<int>(tensors.format), copy_of(tensors.qweight, empty),
+                              copy_of(tensors.scales, empty), copy_of(tensors.zeros, empty),
+                              copy_of(tensors.g_idx, empty));
+          },
+          "empty"_a, "The format, qweight, scales, zeros and g_idx.")
       .def("scale_type", [](const QuantizedWeight& weight) { return static_cast<int>(weight.scale_dtype()); })
-      .def("dequantize", [](const QuantizedWeight& weight, nb::handle out) {
-        const Tensor view = view_of(out, "dequantize: the result");
+      .def(
+          "dequantize",
+          [](const QuantizedWeight& weight, TensorHandle out) {
+            const Tensor view = view_of(out, "dequantize: the result");
+            const nb::gil_scoped_release released;
+            dequantize(weight, view);
+          },
+          "out"_a);
+  module.def("read_weight", read_weight, "format"_a, "qweight"_a, "scales"_a, "zeros"_a.none(), "g_idx"_a.none(),
+             "group_size"_a.none(), "k"_a.none(), "gptq_zeros"_a);
+  module.def(
+      "join_columns", [](const std::vector<QuantizedWeight>& weights) { return join_columns(weights); }, "weights"_a);
+  module.def(
+      "quantize",
+      [](TensorHandle weight, std::int64_t group_size, bool symmetric) {
+        const Tensor view = view_of(weight, "quantize: weight");
         const nb::gil_scoped_release released;
-        dequantize(weight, view);
-      });
-  module.def("read_weight", read_weight, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
-             nb::arg().none(), nb::arg().none(), nb::arg());
-  module.def("join_columns", [](const std::vector<QuantizedWeight>& weights) { return join_columns(weights); });
-  module.def("quantize", [](nb::handle weight, std::int64_t group_size, bool symmetric) {
-    const Tensor view = view_of(weight, "quantize: weight");
-    const nb::gil_scoped_release released;
-    return quantize(view, {group_size, symmetric});
-  });
+        return quantize(view, {group_size, symmetric});
+      },
+      "weight"_a, "group_size"_a, "symmetric"_a);
 }
 
 void bind_checkpoint(nb::module_& module) {
-  const nb::arg given;
-  const auto optional = nb::arg().none();
   nb::class_<Checkpoint>(module, "Checkpoint")
-      .def("layers",
-           [](const Checkpoint& checkpoint) {
-             nb::list layers;
-             for (const LayerInfo& layer : checkpoint.layers())
-               layers.append(nb::make_tuple(static_cast<int>(layer.format), layer.name, layer.n, layer.k,
-                                            layer.group_size, layer.act_order, layer.has_bias,
-                                            layer.refusal ? readable(*layer.refusal) : nb::none(), layer.tensors));
-             return layers;
-           })
+      .def(
+          "layers",
+          [](const Checkpoint& checkpoint) {
+            nb::typed<nb::list, Annotation<"tuple[int, str, int, int, int, bool, bool, str | None, list[str]]">> layers;
+            for (const LayerInfo& layer : checkpoint.layers())
+              layers.append(nb::make_tuple(static_cast<int>(layer.format), layer.name, layer.n, layer.k,
+                                           layer.group_size, layer.act_order, layer.has_bias,
+                                           layer.refusal ? readable(*layer.refusal) : nb::none(), layer.tensors));
+            return layers;
+          },
+          "For each, the format and then the other fields of `LayerInfo`.")
       .def(
           "weight",
           [](const Checkpoint& checkpoint, const nb::str& layer, const Span& outputs, const Span& inputs) {
@@ -122,19 +147,34 @@ void bind_checkpoint(nb::module_& module) {
             const nb::gil_scoped_release released;
             return checkpoint.weight(name, {range_of(outputs), range_of(inputs)});
           },
-          given, optional, optional)
+          "layer"_a, "outputs"_a.none(), "inputs"_a.none())
       .def("tensor_names", &Checkpoint::tensor_names)
-      .def("contains",
-           [](const Checkpoint& checkpoint, const nb::str& name) { return checkpoint.contains(name_of(name)); })
-      .def("bias", [](const Checkpoint& checkpoint, const nb::str& layer,
-                      nb::handle empty) { return copy_of(checkpoint.bias(name_of(layer)), empty); })
-      .def("sizes", [](const Checkpoint& checkpoint,
-                       const nb::str& name) { return as_list(checkpoint.tensor(name_of(name)).sizes); })
-      .def("tensor", read_tensor, given, optional, optional, given);
-  module.def("open_checkpoint",
-             [](const std::filesystem::path& folder, int gptq_zeros, const std::vector<std::filesystem::path>& files) {
-               return Checkpoint(folder, {static_cast<GptqZeros>(gptq_zeros), files});
-             });
+      .def(
+          "contains",
+          [](const Checkpoint& checkpoint, const nb::str& name) { return checkpoint.contains(name_of(name)); },
+          "name"_a)
+      .def(
+          "bias",
+          [](const Checkpoint& checkpoint, const nb::str& layer, Empty empty) {
+            return copy_of(checkpoint.bias(name_of(layer)), empty);
+          },
+          "layer"_a, "empty"_a)
+      .def(
+          "sizes",
+          [](const Checkpoint& checkpoint, const nb::str& name) {
+            return as_list(checkpoint.tensor(name_of(name)).sizes);
+          },
+          "name"_a)
+      .def("tensor", read_tensor, "name"_a, "outputs"_a.none(), "inputs"_a.none(), "empty"_a);
+  module.def(
+      "open_checkpoint",
+      [](const std::filesystem::path& folder, int gptq_zeros, const std::vector<std::filesystem::path>& files) {
+        return Checkpoint(folder, {static_cast<GptqZeros>(gptq_zeros), files});
+      },
+      "folder"_a, "gptq_zeros"_a, "files"_a,
+      // nanobind writes a bare `PathLike`, which mypy refuses.
+      nb::sig("def open_checkpoint(folder: str | os.PathLike[str], gptq_zeros: int, "
+              "files: collections.abc.Sequence[str | os.PathLike[str]]) -> Checkpoint"));
 }
 
 }  // namespace

@@ -64,37 +64,53 @@ void bind_joining(nb::module_& module) {
             if (timeout) options->timeout = std::chrono::duration<double>(*timeout);
             if (over_nccl) options->transport = *over_nccl ? Transport::nccl : Transport::memory;
           },
-          nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none());
+          "heap_bytes"_a, "timeout"_a.none(), "sm_limit"_a, "over_host"_a, "over_nccl"_a.none());
   module.def("local_rank", [] { return Launcher::from_environment().value_or(Launcher{}).local_rank; });
-  module.def("stranded_place", []() -> std::optional<std::pair<int, int>> {
-    const std::optional launcher = Launcher::from_environment();
-    if (!launcher || launcher->size == 1) return std::nullopt;
-    const bool is_stranded = launcher->job.empty() || (launcher->spans_machines && launcher->root.empty());
-    return is_stranded ? std::optional(std::pair(launcher->rank, launcher->size)) : std::nullopt;
-  });
-  module.def("launched_world", [](int gpu, const WorldOptions& options) {
-    return hold([&] { return World::from_environment(device_of(gpu), options); });
-  });
-  module.def("join_world", [](int rank, int size, int gpu, nb::handle callback, const WorldOptions& options) {
-    const AllGatherBytes all_gather_bytes = through(callback);
-    return hold([&] { return World(rank, size, device_of(gpu), all_gather_bytes, options); });
-  });
-  module.def("meet_world", [](const std::string& name, int rank, int size, int gpu, const WorldOptions& options) {
-    return hold([&] { return World::meet(name, rank, size, device_of(gpu), options); });
-  });
+  module.def(
+      "stranded_place",
+      []() -> std::optional<std::pair<int, int>> {
+        const std::optional launcher = Launcher::from_environment();
+        if (!launcher || launcher->size == 1) return std::nullopt;
+        const bool is_stranded = launcher->job.empty() || (launcher->spans_machines && launcher->root.empty());
+        return is_stranded ? std::optional(std::pair(launcher->rank, launcher->size)) : std::nullopt;
+      },
+      "The rank and size that a launcher gave, if the job lacks a name or a root to meet by.");
+  module.def(
+      "launched_world",
+      [](int gpu, const WorldOptions& options) {
+        return hold([&] { return World::from_environment(device_of(gpu), options); });
+      },
+      "gpu"_a, "options"_a);
+  module.def(
+      "join_world",
+      [](int rank, int size, int gpu, Annotated<"collections.abc.Callable[[bytes], bytes]"> callback,
+         const WorldOptions& options) {
+        const AllGatherBytes all_gather_bytes = through(callback);
+        return hold([&] { return World(rank, size, device_of(gpu), all_gather_bytes, options); });
+      },
+      "rank"_a, "size"_a, "gpu"_a, "all_gather"_a, "options"_a);
+  module.def(
+      "meet_world",
+      [](const std::string& name, int rank, int size, int gpu, const WorldOptions& options) {
+        return hold([&] { return World::meet(name, rank, size, device_of(gpu), options); });
+      },
+      "name"_a, "rank"_a, "size"_a, "gpu"_a, "options"_a);
 }
 
 }  // namespace
 
 void bind_world(nb::module_& module) {
   nb::class_<Symmetric>(module, "Symmetric", nb::is_weak_referenceable())
-      .def("bytes_on", [](nb::pointer_and_handle<Symmetric> self, int rank) {
-        const Tensor view = self.p->on_rank(rank);
-        const auto bytes = static_cast<std::size_t>(view.sizes[0] * size_of(view.dtype));
-        return nb::ndarray<nb::pytorch, std::uint8_t>(
-            view.data, {bytes}, self.h, {}, nb::dtype<std::uint8_t>(),
-            view.device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value, view.device.index);
-      });
+      .def(
+          "bytes_on",
+          [](nb::pointer_and_handle<Symmetric> self, int rank) {
+            const Tensor view = self.p->on_rank(rank);
+            const auto bytes = static_cast<std::size_t>(view.sizes[0] * size_of(view.dtype));
+            return nb::ndarray<nb::pytorch, std::uint8_t>(
+                view.data, {bytes}, self.h, {}, nb::dtype<std::uint8_t>(),
+                view.device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value, view.device.index);
+          },
+          "rank"_a, "A view that keeps this object alive.");
   nb::class_<WorldHolder>(module, "World", nb::is_weak_referenceable())
       .def_prop_ro("rank", [](const WorldHolder& self) { return self.open()->rank(); })
       .def_prop_ro("size", [](const WorldHolder& self) { return self.open()->size(); })
@@ -103,7 +119,8 @@ void bind_world(nb::module_& module) {
       .def("check", [](const WorldHolder& self) { self.open()->check(); })
       .def("abandon", [](const WorldHolder& self) { self.open()->abandon(); })
       .def("close", close)
-      .def("drop", [](WorldHolder& self) { self.world.reset(); })
+      .def(
+          "drop", [](WorldHolder& self) { self.world.reset(); }, "As `close`, but it writes a failure to stderr.")
       .def(
           "synchronize",
           [](const WorldHolder& self, std::optional<std::uintptr_t> stream) {
@@ -111,7 +128,7 @@ void bind_world(nb::module_& module) {
             const nb::gil_scoped_release released;
             world->synchronize(stream_of(stream));
           },
-          nb::arg().none())
+          "stream"_a.none(), "A stream is its address, or None on the CPU.")
       .def(
           "allocate",
           [](const WorldHolder& self, std::size_t bytes, const std::string& label,
@@ -120,7 +137,7 @@ void bind_world(nb::module_& module) {
             const nb::gil_scoped_release released;
             return world->allocate_bytes(bytes, label, stream_of(stream));
           },
-          nb::arg(), nb::arg(), nb::arg().none());
+          "size"_a, "label"_a, "stream"_a.none());
   bind_joining(module);
 }
 

@@ -105,6 +105,7 @@ class QuantizedWeight:
         If a zero is not a whole number from 0 to 15, they are `qweight`, `zero_scale` and `g_idx` of `float_zero`.
         """
         format, qweight, scales, zeros, g_idx = self._native.tensors(empty_on_host)
+        assert g_idx is not None
         state = {"qweight": qweight} if zeros is None else {"qweight": qweight, "qzeros": zeros}
         return state | {"zero_scale" if get_args(Format)[format] == "float_zero" else "scales": scales, "g_idx": g_idx}
 
