@@ -1,15 +1,124 @@
-"""Attention for users."""
+"""Attention: its options, which decode shares, its two operators, and the function for users."""
 
-from typing import Literal, overload
+from numbers import Integral
+from typing import Any, Literal, TypedDict, cast, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from tileweft._ops import attention_operators
-from tileweft._ops.attention_operators import AttentionOptions
-from tileweft._ops.attention_options import Scores, Window, score_options
-from tileweft._torch.eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
+from tileweft import _core
+from tileweft._torch.eager import (
+    HOOKS,
+    as_number,
+    check_out,
+    check_tensors,
+    mark_written,
+    may_skip_dispatcher,
+    refuse_tangents,
+)
+from tileweft._torch.operators import define
+
+Window = tuple[int | None, int | None] | Tensor | None
+
+
+class Scores(TypedDict, total=False):
+    """The keywords of `attention` and `decode` that change the scores. Each is a number, or None for its default."""
+
+    scale: float | None
+    softcap: float | None
+
+
+class ScoreOptions(Scores, total=False):
+    """The options that the operators of attention and decode share."""
+
+    sinks: Tensor | None
+    left: int
+    right: int
+
+
+_SCORE_NAMES = tuple(Scores.__annotations__)
+
+
+def _window_side(operation: str, window: Window, side: object) -> int:
+    side = side.tolist() if isinstance(side, Tensor) else side
+    if side is None:
+        return -1
+    if isinstance(side, torch.SymInt):
+        return cast(int, side)
+    if not isinstance(side, (int, Integral)):
+        raise TypeError(f"{operation}: window is {window!r}, but its sides must be whole numbers")
+    return max(min(int(side), 2**62), -(2**62))
+
+
+def score_options(operation: str, scores: Scores, window: Window, causal: bool, sinks: Tensor | None) -> ScoreOptions:
+    sides = (None, None) if window is None else window.tolist() if isinstance(window, Tensor) else window
+    if not isinstance(sides, tuple | list) or len(sides) != 2:
+        raise TypeError(f"{operation}: window is {window!r}, but must be a pair, (left, right)")
+    left, right = _window_side(operation, window, sides[0]), _window_side(operation, window, sides[1])
+    options: dict[str, Any] = {"sinks": sinks, "left": left, "right": 0 if causal and right >= -1 else right}
+    options["softcap"] = 0.0  # The operators' schemas do not let it be None.
+    for name, value in scores.items():
+        if name not in _SCORE_NAMES:
+            raise TypeError(f"{operation}() got an unexpected keyword argument {name!r}")
+        if value is not None:
+            options[name] = as_number(operation, name, value)
+    return cast(ScoreOptions, options)
+
+
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, float? scale, "
+    "SymInt left, SymInt right, float softcap, int anchor, int packing, int scheduler"
+)
+
+
+class _Options(ScoreOptions, total=False):
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    anchor: int
+    packing: int
+    scheduler: int
+
+
+def new_lse(q: Tensor, wanted: bool) -> Tensor:
+    shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if wanted else (0,)
+    return q.new_empty(shape, dtype=torch.float32)
+
+
+def new_outputs(
+    dtype: torch.dtype, with_lse: bool, q: Tensor, k: Tensor, v: Tensor, *_: object
+) -> tuple[Tensor, Tensor]:
+    """The result has its heads outside its tokens if `q` has, as PyTorch's does."""
+    tokens, heads = q.shape[-3:-1]
+    if q.dim() == 4 and q.stride(2) > q.stride(1) and heads > 1 and tokens > 1:
+        strides = (heads * tokens * v.shape[3], v.shape[3], tokens * v.shape[3], 1)
+        o = q.new_empty_strided((*q.shape[:-1], v.shape[-1]), strides, dtype=dtype)
+    else:
+        o = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
+    return o, new_lse(q, with_lse)
+
+
+def _into(o: Tensor, lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, options: _Options) -> None:
+    _core.attention(HOOKS, o, lse, q, k, v, options)
+
+
+def _new(
+    dtype: torch.dtype, with_lse: bool, q: Tensor, k: Tensor, v: Tensor, options: _Options
+) -> tuple[Tensor, Tensor]:
+    """Without `with_lse`, the second result is empty."""
+    o, lse = new_outputs(dtype, with_lse, q, k, v)
+    _into(o, lse if with_lse else None, q, k, v, options)
+    return o, lse
+
+
+_new_op = define(
+    f"attention(ScalarType dtype, bool with_lse, {_INPUTS}) -> (Tensor, Tensor)",
+    _new,
+    new_outputs,
+    options=_Options,
+)
+_into_op = define(f"attention_out(Tensor(a!) o, Tensor(b!)? lse, {_INPUTS}) -> ()", _into, options=_Options)
+
 
 # In the order of the library's enumerations.
 _ANCHORS = ("bottom_right", "top_left")
@@ -95,7 +204,7 @@ def attention(
     )
     if q.dim() != dims or v.dim() != dims:
         raise ValueError(f"attention: q is {list(q.shape)} and v is {list(v.shape)}, but each must be {shape}")
-    options: AttentionOptions = {
+    options: _Options = {
         "cu_seqlens_q": cu_seqlens_q,
         "cu_seqlens_k": cu_seqlens_k,
         "anchor": _choice("anchor", anchor, _ANCHORS),
@@ -107,12 +216,12 @@ def attention(
     refuse_tangents("attention", q, k, v, sinks)
     plain = may_skip_dispatcher(q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, out)
     if out is None:
-        run = attention_operators.attention if plain else attention_operators.attention_op
+        run = _new if plain else _new_op
         o, lse = run(out_dtype or q.dtype, return_lse, q, k, v, options)
         return (o, lse) if return_lse else o
 
     check_out("attention", out, out_dtype, q, k, v, sinks)
-    lse = attention_operators.new_lse(q, True) if return_lse else None
-    (attention_operators.attention_out if plain else attention_operators.attention_out_op)(out, lse, q, k, v, options)
+    lse = new_lse(q, True) if return_lse else None
+    (_into if plain else _into_op)(out, lse, q, k, v, options)
     mark_written(out)
     return out if lse is None else (out, lse)

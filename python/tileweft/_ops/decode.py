@@ -11,8 +11,7 @@ from typing_extensions import Unpack
 from tileweft._distributed.checks import check_call, check_result, deliver
 from tileweft._distributed.world import World
 from tileweft._ops import decode_operators
-from tileweft._ops.attention_operators import new_lse, new_outputs
-from tileweft._ops.attention_options import Scores, Window, score_options
+from tileweft._ops.attention import Scores, Window, new_lse, new_outputs, score_options
 from tileweft._ops.decode_operators import DecodeOptions
 from tileweft._torch.eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 

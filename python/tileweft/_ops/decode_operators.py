@@ -7,8 +7,7 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._distributed.world import native_world
-from tileweft._ops.attention_operators import new_lse, new_outputs
-from tileweft._ops.attention_options import ScoreOptions
+from tileweft._ops.attention import ScoreOptions, new_lse, new_outputs
 from tileweft._torch.eager import HOOKS
 from tileweft._torch.operators import define
 
