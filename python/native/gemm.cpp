@@ -1,5 +1,7 @@
 #include "tileweft/gemm.hpp"
 
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -61,7 +63,7 @@ Call call_of(HooksHandle hooks, TensorHandle a, TensorHandle b, OptionsHandle va
   const Tensor a_view = gemm_view(a, "gemm: a");
   Call call{Framework(hooks, a, a_view.device), a_view, gemm_view(b, "gemm: b"), {}};
   OptionReader given("gemm", values);
-  read_addends(given, call.options);
+  read_epilogue(given, call.options);
   given.read<"tf32">(call.options.allow_tf32);
   given.finish();
   return call;
@@ -96,6 +98,10 @@ std::optional<TensorObject> new_tall_gemm(HooksHandle hooks, TensorHandle a, Ten
 }  // namespace
 
 void bind_gemm(nb::module_& module) {
+  module.def("activation_names", [] {
+    static_assert(Activation{} == Activation::none, "Python says None for the first name");
+    return std::vector<std::string_view>(activation_names.begin() + 1, activation_names.end());
+  });
   module.def("gemm", run_gemm, "hooks"_a, "a"_a, "b"_a, "options"_a, "d"_a);
   module.def("tall_gemm", tall_gemm, "hooks"_a, "a"_a, "b"_a, "options"_a, "d"_a,
              "`gemm`, with leading dimensions as more rows. If they cannot be, it only returns False.");

@@ -2,14 +2,18 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <type_traits>
 
 #include "python/native/typing.hpp"
 #include "python/native/views.hpp"
 #include "tileweft/error.hpp"
+#include "tileweft/gemm.hpp"
 
 // Python gives an operation's options as one dict. They are read from it by name, into the library's options struct.
 
@@ -31,6 +35,18 @@ class OptionReader {
     } else if (const nanobind::handle given = find<Name>(); given && !nanobind::try_cast(given, field)) {
       refuse(ErrorKind::wrong_type, std::string(Name.text) + " cannot be " + nanobind::repr(given).c_str());
     }
+  }
+
+  /// The same for an enumeration that comes as one of `names`, which are in the order of its values.
+  template <Literal Name, class Field>
+  void read(Field& field, const auto& names) {
+    std::optional<std::string_view> name;
+    read<Name>(name);
+    if (!name) return;
+    const auto found = std::ranges::find(names, *name);
+    if (found == names.end())
+      refuse(ErrorKind::invalid_argument, std::string(Name.text) + " cannot be " + std::string(*name));
+    field = static_cast<Field>(found - names.begin());
   }
 
   /// A view of a tensor, or nothing if the option is missing or None.
@@ -77,6 +93,12 @@ void read_addends(OptionReader& given, auto& options) {
   options.bias = given.tensor<"bias">();
   given.read<"alpha">(options.alpha);
   given.read<"beta">(options.beta);
+}
+
+/// The options that the dense and 4-bit GEMMs share.
+inline void read_epilogue(OptionReader& given, GemmOptions& options) {
+  read_addends(given, options);
+  given.read<"activation">(options.activation, activation_names);
 }
 
 /// The options that attention and decode share.

@@ -37,7 +37,7 @@ TensorObject multiply(HooksHandle hooks, TensorHandle x, TensorHandle packed, co
   const PackedWeight weight = weight_in(packed, description);
   OptionReader given("w4a16_gemm", values);
   GemmOptions options;
-  read_addends(given, options);
+  read_epilogue(given, options);
   given.finish();
   Framework framework(hooks, x, x_view.device);
   TensorObject y = nb::borrow(out);

@@ -218,6 +218,7 @@ def test_names_bad_input(device):
             lambda: tileweft.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))),
         ),
         (TypeError, "scale must be a number", lambda: attention(q, k, v, scale="1")),
+        (TypeError, "unexpected keyword argument 'soft_cap'", lambda: attention(q, k, v, soft_cap=1.0)),
         (TypeError, "a pair", lambda: attention(q, k, v, window=3)),
         (TypeError, "must be f16 or bf16", lambda: attention(q.float(), k.float(), v.float())),
         (

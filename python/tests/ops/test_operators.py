@@ -1,6 +1,7 @@
 """What holds for every operator."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tileweft
 import tileweft.transformers
+from tileweft._ops.activations import ACTIVATIONS
 from tileweft.flash_attn import flash_attn_func, flash_attn_with_kvcache
 from tileweft.nn import ColumnParallelLinear, RowParallelLinear
 
@@ -53,6 +55,11 @@ def public_calls(world):
         (tileweft.linear, {"input": (4, 8), "weight": (6, 8), "bias": (6,)}),
         (layer, {"input": (4, 128), "c": (4, 8), "alpha": ()}),
         (layer, {"input": (4, 128), "c": (4, 8), "out": (4, 8)}),
+        *(
+            (functools.partial(call, activation=ACTIVATIONS[-1]), shapes | out)
+            for call, shapes in ((tileweft.gemm, product), (layer, {"input": (4, 128), "c": (4, 8)}))
+            for out in ({}, {"out": shapes["c"]})
+        ),
         (tileweft.attention, attended | {"scale": ()}),
         (tileweft.attention, attended | {"out": token}),
         (tileweft.scaled_dot_product_attention, {"query": token, "key": token, "value": token}),
@@ -119,6 +126,11 @@ class Recorder(TorchDispatchMode):
         return operator(*arguments, **keywords or {})
 
 
+def named_overload(operator):
+    """The name of the overload that takes its type as a string."""
+    return f"{operator._overloadname}_named_dtype".removeprefix("default_")
+
+
 @pytest.fixture(scope="module")
 def operator_calls(world):
     with Recorder() as recorder:
@@ -131,7 +143,7 @@ def operator_calls(world):
             drawn(1, 1, 2, 16), cache, cache, places[:, 3], places, drawn(2), True, None, -1, -1, None
         )
     for operator, arguments in list(recorder.calls.items()):
-        if named := getattr(operator.overloadpacket, "named_dtype", None):
+        if named := getattr(operator.overloadpacket, named_overload(operator), None):
             recorder.calls[named] = [str(x)[len("torch.") :] if isinstance(x, torch.dtype) else x for x in arguments]
     return recorder.calls
 
@@ -175,8 +187,8 @@ def test_compilers_are_given_no_scalar_type(operator_calls):
         if "ScalarType" in str(operator._schema):
             compiled = aot_function(call, keep)(*tensors)
             torch.testing.assert_close(compiled, call(*tensors), rtol=0, atol=0)
-            assert f"{operator._opname}.named_dtype" in graphs[0].code
-            assert f"{operator._opname}.default" not in graphs[0].code
+            assert f"{operator._opname}.{named_overload(operator)}" in graphs[0].code
+            assert not re.search(rf"{operator}\b", graphs[0].code)
 
 
 class Block(torch.nn.Module):
@@ -187,7 +199,8 @@ class Block(torch.nn.Module):
 
     def forward(self, x):
         y = tileweft.linear(self.packed(flash_attn_func(x, x, x, causal=True)), self.weight)
-        return y, tileweft.decode(x[:, :1], x, x), tileweft.linear(x.bfloat16(), self.weight.bfloat16())
+        z = tileweft.linear(x.bfloat16(), self.weight.bfloat16(), activation="gelu")
+        return y, tileweft.decode(x[:, :1], x, x), z
 
 
 def test_aot_inductor_gives_the_eager_result(device, tmp_path):

@@ -28,6 +28,14 @@ def test_every_schema_stands():
     assert set((STORED / "programs-schemas.txt").read_text().splitlines()) - schemas == set()
 
 
+def test_the_overloads_for_later_options_stand():
+    """They are generated from the options' declarations. Add a new one to the file, and never change a line there."""
+    schemas = {str(each) for each in torch._C._jit_get_all_schemas() if each.name.startswith("tileweft::")}
+    assert {each for each in schemas if ".with_" in each} == set(
+        (STORED.parent / "overloads.txt").read_text().splitlines()
+    )
+
+
 def test_an_exported_program_runs(values, device):
     program = torch.export.load(io.BytesIO(gzip.decompress((STORED / "programs-exported.pt2.gz").read_bytes())))
     assert_same(move_to_device_pass(program, device).module()(values["x"].to(device)), values["outputs"]["exported"])

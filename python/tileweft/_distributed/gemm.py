@@ -10,7 +10,8 @@ from typing_extensions import Unpack
 from tileweft import _core
 from tileweft._distributed.checks import check_call, check_result, choose, deliver, shard_size
 from tileweft._distributed.world import World, native_world
-from tileweft._ops.gemm_operators import Addends, result_type
+from tileweft._ops.epilogue import Addends
+from tileweft._ops.gemm_operators import result_type
 from tileweft._quant.graph_use import note_capture
 from tileweft._quant.linear import QuantLinear
 from tileweft._torch.eager import HOOKS, alpha_and_beta, check_tensors, may_skip_dispatcher
@@ -26,7 +27,10 @@ _STRATEGIES = (
 
 
 class Options(TypedDict, total=False):
-    """Those of `gemm`, and `sm_limit`: the most SMs that the call occupies, which must be the same on every rank."""
+    """Those of `gemm` apart from `activation`, and `sm_limit`.
+
+    That is the most SMs that the call occupies, and must be the same on every rank.
+    """
 
     c: Tensor | None
     bias: Tensor | None
@@ -153,7 +157,7 @@ def all_gather_gemm(
         size: That M or N. It is needed if the shards are uneven and there is no `out`.
         return_gathered: Whether to return the whole of that operand too.
         strategy: "unfused" is an all-gather and then a GEMM.
-        options: The keywords of `gemm`, and `sm_limit`.
+        options: The keywords of `gemm` apart from `activation`, and `sm_limit`.
     """
     call = _Call("all_gather_gemm", world, a, b, strategy, options)
     operand = choose(call.operation, "gather", gather, ("a", "b"))
@@ -194,7 +198,7 @@ def gemm_reduce_scatter(
         scatter: The result is split by its rows with "a", and by its columns with "b", as `shard_range` says.
         f32_partials: Whether the ranks' products travel in float32 for a bfloat16 result too. For others they do.
         strategy: "unfused" is a GEMM and then a reduce-scatter.
-        options: The keywords of `gemm`, and `sm_limit`.
+        options: The keywords of `gemm` apart from `activation`, and `sm_limit`.
     """
     call = _Call("gemm_reduce_scatter", world, a, b, strategy, options)
     operand = choose(call.operation, "scatter", scatter, ("a", "b"))
@@ -231,7 +235,7 @@ def gemm_all_scatter(
 
     Args:
         size: That N. It is needed if the shards are uneven and there is no `out`.
-        options: The keywords of `gemm`, and `sm_limit`.
+        options: The keywords of `gemm` apart from `activation`, and `sm_limit`.
     """
     call = _Call("gemm_all_scatter", world, a, b, strategy, options)
     call.widen(-1, size)

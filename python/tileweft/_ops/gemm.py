@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._ops import gemm_operators
+from tileweft._ops.activations import checked_activation
 from tileweft._ops.gemm_operators import GemmOptions
 from tileweft._torch.eager import (
     HOOKS,
@@ -27,11 +28,12 @@ def gemm(
     bias: Tensor | None = None,
     alpha: float = 1.0,
     beta: float | None = None,
+    activation: str | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     allow_tf32: bool = False,
 ) -> Tensor:
-    """Returns `alpha * a @ b.mT + beta * c + bias`, summed in float32 and rounded once.
+    """Returns `activation(alpha * a @ b.mT + beta * c + bias)`, summed in float32 and rounded once.
 
     Args:
         a: [..., M, K], float16, bfloat16, float32 or int8, with any strides.
@@ -40,13 +42,16 @@ def gemm(
         bias: [N].
         alpha: Scales the product.
         beta: Scales `c`. It defaults to 1 if there is a `c`.
+        activation: None, or a name such as "relu", "gelu" (the exact form, with erf) or "silu".
         out: Receives the result. As in PyTorch, such a call has no gradient.
         out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `a`. For int8 it
-            defaults to int32, which is exact, and takes no `alpha`, `c` or `bias`.
+            defaults to int32, which is exact, and takes no `alpha`, `c`, `bias` or `activation`.
         allow_tf32: A GPU takes float32 only with this, and rounds it to 11 bits.
     """
     alpha, beta = alpha_and_beta("gemm", alpha, beta, c)
     options: GemmOptions = {"c": c, "bias": bias, "alpha": alpha, "beta": beta, "tf32": allow_tf32}
+    if activation is not None:
+        options["activation"] = checked_activation("gemm", activation)
     plain = may_skip_dispatcher(a, b, c, bias, out)
     if not plain or b is None:
         check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})
@@ -63,11 +68,22 @@ def gemm(
 
 
 def linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None, allow_tf32: bool = False
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out: Tensor | None = None,
+    allow_tf32: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.linear` for a `weight` of [N, K], in the types of `gemm`, or under autocast."""
+    """`torch.nn.functional.linear` for a `weight` of [N, K], in the types of `gemm`, or under autocast.
+
+    `activation` is applied to the result before it is rounded, as in `gemm`.
+    """
+    options: GemmOptions = {"bias": bias, "tf32": allow_tf32}
+    if activation is not None:
+        options["activation"] = checked_activation("linear", activation)
     if out is None and may_skip_dispatcher(input, weight, bias) and weight is not None and not is_autocasting():
-        options: GemmOptions = {"bias": bias, "tf32": allow_tf32}
         result = _core.new_tall_gemm(HOOKS, input, weight, options, gemm_operators.result_type(input))
         if result is not None:
             return result
@@ -77,6 +93,7 @@ def linear(
     if is_autocasting():
         input, weight = autocast(input), autocast(weight)
     if input.dim() == 1:
-        row = gemm(input[None], weight, bias=bias, out=None if out is None else out[None], allow_tf32=allow_tf32)
+        out_row = None if out is None else out[None]
+        row = gemm(input[None], weight, bias=bias, activation=activation, out=out_row, allow_tf32=allow_tf32)
         return row[0] if out is None else out
-    return gemm(input, weight, bias=bias, out=out, allow_tf32=allow_tf32)
+    return gemm(input, weight, bias=bias, activation=activation, out=out, allow_tf32=allow_tf32)

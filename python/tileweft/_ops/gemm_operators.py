@@ -1,26 +1,18 @@
 """Dense GEMM as PyTorch operators: `tileweft::gemm`, and `tileweft::gemm_out`, which writes to a given tensor."""
 
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tileweft import _core
 from tileweft._ops.batches import batched
+from tileweft._ops.epilogue import Epilogue, epilogue_backward, recomputes, save_epilogue
 from tileweft._torch.eager import HOOKS
 from tileweft._torch.operators import Derivative, Gradients, define
 
 
-class Addends(TypedDict, total=False):
-    """The options that every GEMM has: dense, 4-bit or across ranks."""
-
-    c: Tensor | None
-    bias: Tensor | None
-    alpha: float
-    beta: float
-
-
-class GemmOptions(Addends, total=False):
+class GemmOptions(Epilogue, total=False):
     tf32: bool
 
 
@@ -73,11 +65,11 @@ def _fake_gemm(a: Tensor, b: Tensor, options: GemmOptions, dtype: torch.dtype) -
     return a.new_empty(shape, dtype=dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...]) -> None:  # noqa: ANN401
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ANN401
     a, b, options, _ = inputs
-    c, bias, ctx.alpha, ctx.beta, ctx.tf32 = (options[name] for name in ("c", "bias", "alpha", "beta", "tf32"))
-    ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
-    ctx.likes = [None if x is None else (x.shape, x.dtype) for x in (a, b, c, bias)]
+    needed, needs_both = ctx.needs_input_grad, recomputes(options)
+    save_epilogue(ctx, options, output, a if needs_both or needed[1] else None, b if needs_both or needed[0] else None)
+    ctx.shapes = a.shape, b.shape
 
 
 def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, tf32: bool, shape: torch.Size) -> Tensor:
@@ -91,22 +83,14 @@ def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, tf32: bool,
     return product.sum_to_size(shape).to(other.dtype)
 
 
-def addend_gradient(gradient: Tensor, scale: float, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    if gradient.shape != shape:
-        extra = gradient.dim() - len(shape)
-        dims = [dim for dim in range(gradient.dim()) if dim < extra or shape[dim - extra] == 1]
-        gradient = gradient.sum(dims, dtype=torch.float32).reshape(shape)
-    return (gradient if scale == 1 else gradient * scale).to(dtype)
-
-
 def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
-    a, b = ctx.saved_tensors
-    needed, likes = ctx.needs_input_grad, ctx.likes
+    (a, b), gradient, c_gradient, bias_gradient = epilogue_backward(ctx, gradient, gemm_op, place_of_c=2)
+    needed, alpha, tf32 = ctx.needs_input_grad, ctx.options["alpha"], ctx.options["tf32"]
     return (
-        _operand_gradient(gradient, b, ctx.alpha, ctx.tf32, likes[0][0]) if needed[0] else None,
-        _operand_gradient(gradient.mT, a, ctx.alpha, ctx.tf32, likes[1][0]) if needed[1] else None,
-        addend_gradient(gradient, ctx.beta, *likes[2]) if needed[2] else None,
-        addend_gradient(gradient, 1, *likes[3]) if needed[3] else None,
+        _operand_gradient(gradient, b, alpha, tf32, ctx.shapes[0]) if needed[0] else None,
+        _operand_gradient(gradient.mT, a, alpha, tf32, ctx.shapes[1]) if needed[1] else None,
+        c_gradient,
+        bias_gradient,
     )
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._ops.gemm_operators import Addends
+from tileweft._ops.activations import checked_activation
+from tileweft._ops.epilogue import Epilogue
 from tileweft._ops.w4a16_operators import w4a16_op, w4a16_out_op
 from tileweft._quant.graph_use import graph_that_uses, note_use
 from tileweft._quant.weight import STATE_KEYS, Format, GptqZeros, QuantizedWeight
@@ -152,23 +153,28 @@ class QuantLinear(torch.nn.Module):
         c: Tensor | None = None,
         alpha: float = 1.0,
         beta: float | None = None,
+        activation: str | None = None,
         out: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """Returns `alpha * input @ W.mT + beta * c + bias`. The keywords are those of `tileweft.gemm`."""
+        """Returns `activation(alpha * input @ W.mT + beta * c + bias)`. The keywords are those of `tileweft.gemm`."""
         (packed, _), bias = self._operands(), self.bias
         if not isinstance(input, Tensor) or input.dim() == 0:
             raise TypeError("QuantLinear: input must be a tensor of one dimension or more")
         if input.dim() == 1:
             c_row, out_row = (None if x is None else x.unsqueeze(-2) for x in (c, out))
-            row = self.forward(input[None], c=c_row, alpha=alpha, beta=beta, out=out_row, out_dtype=out_dtype)
+            row = self.forward(
+                input[None], c=c_row, alpha=alpha, beta=beta, activation=activation, out=out_row, out_dtype=out_dtype
+            )
             return row.squeeze(-2) if out is None else out
         if is_autocasting():
             input = autocast(input)
         if input.dim() > 3:
             input = input.contiguous()
         alpha, beta = alpha_and_beta("QuantLinear", alpha, beta, c)
-        options: Addends = {"c": c, "bias": bias, "alpha": alpha, "beta": beta}
+        options: Epilogue = {"c": c, "bias": bias, "alpha": alpha, "beta": beta}
+        if activation is not None:
+            options["activation"] = checked_activation("QuantLinear", activation)
         dtype = out_dtype or input.dtype
         plain = may_skip_dispatcher(input, packed, c, bias, out)
         if not plain:

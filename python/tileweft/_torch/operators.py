@@ -25,13 +25,13 @@ _library = torch.library.Library("tileweft", "FRAGMENT")
 
 @dataclass(frozen=True)
 class Derivative:
-    """`save(ctx, inputs)` keeps what `backward(ctx, *gradients)` needs, as in a `torch.autograd.Function`.
+    """`save(ctx, inputs, output)` keeps what `backward(ctx, *gradients)` needs, as in a `torch.autograd.Function`.
 
     `inputs` are the arguments as the operator's `run` takes them. `backward` returns gradients in the schema's order,
     and may leave out those at the end that are None.
     """
 
-    save: Callable[[Any, tuple[Any, ...]], None]
+    save: Callable[[Any, tuple[Any, ...], Any], None]
     backward: Callable[..., Gradients]
 
 
@@ -59,7 +59,7 @@ def _refusal(name: str) -> Derivative:
         lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
     )
 
-    def save(ctx: Any, inputs: tuple[Any, ...]) -> None:
+    def save(ctx: Any, inputs: tuple[Any, ...], _output: object) -> None:
         ctx.likes = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
 
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Gradients:
@@ -76,7 +76,7 @@ def _differentiated(name: str, run: Operator, derivative: Derivative) -> Operato
 
     methods = {
         "forward": staticmethod(run),
-        "setup_context": staticmethod(lambda ctx, inputs, output: derivative.save(ctx, inputs)),
+        "setup_context": staticmethod(derivative.save),
         "backward": staticmethod(backward),
     }
     function: Any = type(f"tileweft_{name}", (torch.autograd.Function,), methods)
@@ -171,7 +171,7 @@ class _Overload:
     def define(self, run: Operator, fake: Operator, derivative: Derivative | None, is_ordered: bool) -> Operator:
         if derivative is not None:
             save, gather = derivative.save, self.gathering(lambda *inputs: inputs)
-            derivative = Derivative(lambda ctx, inputs: save(ctx, gather(*inputs)), derivative.backward)
+            derivative = Derivative(lambda ctx, inputs, output: save(ctx, gather(*inputs), output), derivative.backward)
         return _define_for_compilers(self.schema, self.gathering(run), self.gathering(fake), derivative, is_ordered)
 
 

@@ -1,0 +1,79 @@
+"""What a GEMM does to its product: it adds `c` and the bias, and applies an activation. And the gradients of that."""
+
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from tileweft._ops.activations import FROM_INPUT, FROM_OUTPUT
+
+
+class Addends(TypedDict, total=False):
+    """The options that every GEMM has: dense, 4-bit or across ranks."""
+
+    c: Tensor | None
+    bias: Tensor | None
+    alpha: float
+    beta: float
+
+
+class Epilogue(Addends, total=False):
+    """The options that the dense and 4-bit GEMMs share."""
+
+    activation: str | None
+
+
+def recomputes(options: Epilogue) -> bool:
+    """Whether the backward pass runs the GEMM again, in float32, to get the activation's input.
+
+    Keeping that input would save this GEMM. But the forward pass would have to write it and apply the activation in a
+    second kernel, whose last bits differ from inference's, and it would hold a tensor of the result's size until the
+    backward pass. Recomputing keeps only the GEMM's inputs.
+    """
+    return options.get("activation") in FROM_INPUT
+
+
+def save_epilogue(ctx: Any, options: Epilogue, output: Tensor, *operands: Tensor | None) -> None:  # noqa: ANN401
+    """Keeps what `epilogue_backward` needs, and `operands`, which it hands back."""
+    c, bias = options["c"], options["bias"]
+    ctx.options = options | {"c": None, "bias": None}
+    ctx.addends = [None if x is None else (x.shape, x.dtype) for x in (c, bias)]
+    addends = (c, bias) if recomputes(options) else (None, None)
+    ctx.save_for_backward(output if options.get("activation") in FROM_OUTPUT else None, *addends, *operands)
+
+
+def _addend_gradient(gradient: Tensor, scale: float, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    if gradient.shape != shape:
+        extra = gradient.dim() - len(shape)
+        dims = [dim for dim in range(gradient.dim()) if dim < extra or shape[dim - extra] == 1]
+        gradient = gradient.sum(dims, dtype=torch.float32).reshape(shape)
+    return (gradient if scale == 1 else gradient * scale).to(dtype)
+
+
+def epilogue_backward(
+    ctx: Any,  # noqa: ANN401
+    gradient: Tensor,
+    operator: Callable[..., Tensor],
+    place_of_c: int,
+) -> tuple[list[Tensor], Tensor, Tensor | None, Tensor | None]:
+    """Returns the saved operands, and the gradients of the activation's input, of `c` and of the bias.
+
+    Args:
+        operator: The forward pass, which takes the operands, the options and a type.
+        place_of_c: In the operator's schema. The bias follows it.
+    """
+    output, c, bias, *operands = ctx.saved_tensors
+    activation = ctx.options.get("activation")
+    if activation in FROM_OUTPUT:
+        gradient = FROM_OUTPUT[activation](gradient, output)
+    elif activation is not None:
+        x = operator(*operands, ctx.options | {"c": c, "bias": bias, "activation": None}, torch.float32)
+        gradient = FROM_INPUT[activation](gradient.float(), x)
+    needs_c, needs_bias = ctx.needs_input_grad[place_of_c : place_of_c + 2]
+    return (
+        operands,
+        gradient,
+        _addend_gradient(gradient, ctx.options["beta"], *ctx.addends[0]) if needs_c else None,
+        _addend_gradient(gradient, 1, *ctx.addends[1]) if needs_bias else None,
+    )
