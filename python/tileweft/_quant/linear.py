@@ -159,9 +159,10 @@ class QuantLinear(torch.nn.Module):
     ) -> Tensor:
         """Returns `activation(alpha * input @ W.mT + beta * c + bias)`. The keywords are those of `tileweft.gemm`."""
         (packed, _), bias = self._operands(), self.bias
-        if not isinstance(input, Tensor) or input.dim() == 0:
+        dims = input.dim() if isinstance(input, Tensor) else 0
+        if dims == 0:
             raise TypeError("QuantLinear: input must be a tensor of one dimension or more")
-        if input.dim() == 1:
+        if dims == 1:
             c_row, out_row = (None if x is None else x.unsqueeze(-2) for x in (c, out))
             row = self.forward(
                 input[None], c=c_row, alpha=alpha, beta=beta, activation=activation, out=out_row, out_dtype=out_dtype
@@ -169,7 +170,7 @@ class QuantLinear(torch.nn.Module):
             return row.squeeze(-2) if out is None else out
         if is_autocasting():
             input = autocast(input)
-        if input.dim() > 3:
+        if dims > 3:
             input = input.contiguous()
         alpha, beta = alpha_and_beta("QuantLinear", alpha, beta, c)
         options: Epilogue = {"c": c, "bias": bias, "alpha": alpha, "beta": beta}

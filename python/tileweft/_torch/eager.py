@@ -20,15 +20,16 @@ _increment_version = torch._C._increment_version
 is_autocasting = torch._C._is_any_autocast_enabled
 
 
-def may_skip_dispatcher(first: Tensor, *others: Tensor | None) -> bool:
+def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
     """Whether a call is plain enough that nothing (autograd, a compiler, a mode, a subclass) needs to see it."""
     if _is_compiling() or _dispatch_modes() or _function_modes() or _is_transforming() or _is_tracing():
         return False
-    for tensor in (first, *others):
+    for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES or (tensor.requires_grad and _is_grad_enabled()) or tensor.is_neg()
         ):
             return False
+    first = tensors[0]
     return first is not None and not first.is_meta and forward_ad._current_level < 0
 
 
