@@ -70,15 +70,17 @@ def _refusal(name: str) -> Derivative:
 
 
 def _differentiated(name: str, run: Operator, derivative: Derivative) -> Operator:
+    # With a separate `setup_context`, PyTorch would inspect this function's signature on every call.
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = run(*arguments)
+        derivative.save(ctx, arguments, output)
+        return output
+
     def backward(ctx: Any, *gradients: Tensor) -> Gradients:
         found = derivative.backward(ctx, *gradients)
         return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
-    methods = {
-        "forward": staticmethod(run),
-        "setup_context": staticmethod(derivative.save),
-        "backward": staticmethod(backward),
-    }
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"tileweft_{name}", (torch.autograd.Function,), methods)
     apply: Operator = function.apply
     return apply
