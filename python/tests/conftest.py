@@ -8,6 +8,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Each test draws the same numbers, whichever tests ran before it."""
+    torch.manual_seed(0)
+
+
 def need_gpu():
     if torch.cuda.is_available():
         return "cuda"
