@@ -37,8 +37,6 @@ struct Silu {
 struct Activate {
   Activation kind = Activation::none;
 
-  [[nodiscard]] constexpr bool is_identity() const { return kind == Activation::none; }
-
   TILEWEFT_ANYWHERE void operator()(auto& values, const auto&... /*places*/) const {
     const auto apply = [&](auto function) {
       TILEWEFT_UNROLL
@@ -59,7 +57,6 @@ struct Activate {
 
 /// Stands in for `Activate` in a kernel that never has an activation, and so need not hold their code.
 struct NoActivation {
-  static constexpr bool is_identity() { return true; }
   TILEWEFT_ANYWHERE void operator()(auto& /*values*/, const auto&... /*places*/) const {}
 };
 

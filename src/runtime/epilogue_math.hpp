@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <type_traits>
 
 #include "runtime/activation.hpp"
 #include "runtime/output.hpp"
@@ -18,8 +19,10 @@ TILEWEFT_ANYWHERE void apply_epilogue(Values& values, float alpha, const Output&
     TILEWEFT_UNROLL
     for (std::size_t i = 0; i < values.size(); ++i) values[i] *= alpha;
   }
-  // One jump over all the rest. Each far jump misses the instruction cache, which a short kernel would notice.
-  if (output.addend_count == 0 && function.is_identity()) return;
+  if constexpr (std::is_same_v<Function, Activate>) {
+    // One jump over all the rest. Each far jump misses the instruction cache, which a short kernel would notice.
+    if (output.addend_count == 0 && function.kind == Activation::none) return;
+  }
   TILEWEFT_NO_UNROLL
   for (int term = 0; term < output.addend_count; ++term) {
     const Addend& addend = output.addends[term];

@@ -57,7 +57,7 @@ class WgradEpilogue : public StoreEpilogue<Shape, WgradParams> {
     accumulator.emit(
         DType::f32, Columns, [&]() -> Strip& { return this->strips_[0]; },
         [&](Strip& strip, int column, int /*width*/) {
-          const int lane = epilogue_lane<Shape>();
+          const int lane = opaque_lane();
           ptx::sync_warp();
           TILEWEFT_NO_UNROLL
           for (int i = 0; i < Hopper::warp_rows; ++i) {
@@ -66,7 +66,7 @@ class WgradEpilogue : public StoreEpilogue<Shape, WgradParams> {
           }
           ptx::sync_warp();
         },
-        epilogue_lane<Shape>());
+        opaque_lane());
   }
 
  private:

@@ -1,17 +1,15 @@
 #pragma once
 
 #include "kernels/tile/accumulator.hpp"
-#include "tileweft/detail/ptx/opaque.hpp"
 
 // The epilogues that store a tile to this rank's output.
 
 namespace tileweft::detail {
 
-/// The lane index, for an epilogue's swizzled addresses. On the portable tier it is hidden from the compiler, which
-/// would otherwise hoist those addresses out of the loop over tiles, where there are no registers to keep them.
+/// The lane index for an epilogue's swizzled addresses. The portable tier has no registers to keep those addresses.
 template <class Shape>
 TILEWEFT_DEVICE int epilogue_lane() {
-  return Shape::gpu.has_wgmma ? ptx::lane_index() : ptx::opaque(ptx::lane_index()) & (warp_size - 1);
+  return Shape::gpu.has_wgmma ? ptx::lane_index() : opaque_lane();
 }
 
 /// The standard epilogue: it applies alpha, the addends and `params.function` (such as `Activate`), rounds once, and

@@ -6,6 +6,7 @@
 #include "kernels/tile/elements.hpp"
 #include "kernels/tile/shared_tile.hpp"
 #include "tileweft/detail/ptx/matrix.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
 namespace tileweft::detail {
@@ -13,6 +14,10 @@ namespace tileweft::detail {
 /// A *strip* is a warp's staging buffer between registers and global memory: 128 bytes of each of an accumulator's 16
 /// rows, so 64 columns of a 16-bit output or 32 of a 32-bit one.
 using Strip = SwizzledLines<Hopper::warp_rows>;
+
+/// The lane index, hidden from the compiler. It would otherwise hoist a dozen swizzled addresses out of the loop over
+/// tiles, and keep them in registers throughout the mainloop.
+TILEWEFT_DEVICE int opaque_lane() { return ptx::opaque(ptx::lane_index()) & (warp_size - 1); }
 
 /// Warp-wide: writes the `number`th *square* (16 x 16 elements) of a 16-bit strip.
 TILEWEFT_DEVICE void put_square(Strip& strip, int number, const Fragment& square, int lane) {

@@ -76,7 +76,7 @@ class ScatterEpilogue {
     if (pass < passes - 1) return;
     TILEWEFT_UNROLL
     for (int square = 0; square < 4 && number + buffers < strips; ++square)
-      put_square(strip, square, held_[4 * number + square], ScatterTargets::lane());
+      put_square(strip, square, held_[4 * number + square], opaque_lane());
     if (number == strips - 1) hand_over();
   }
 
@@ -113,7 +113,7 @@ class ScatterEpilogue {
     for (int square = 0; square < Columns / 16; ++square) {
       const Fragment fragment = accumulator.template square<Type>(square);
       if (square < 4 * buffers) {
-        put_square(strips_[square / 4], square % 4, fragment, ScatterTargets::lane());
+        put_square(strips_[square / 4], square % 4, fragment, opaque_lane());
       } else {
         held_[square - 4 * buffers] = fragment;
       }
@@ -127,7 +127,7 @@ class ScatterEpilogue {
     accumulator.emit(
         dtype, columns_, [&]() -> Strip& { return strips_[0]; },
         [&](Strip& strip, int column, int /*width*/) { store<passes>(strip, 0, column, size_of(dtype)); },
-        ScatterTargets::lane());
+        opaque_lane());
     hand_over();
   }
 

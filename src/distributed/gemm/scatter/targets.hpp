@@ -18,10 +18,6 @@ class ScatterTargets {
  public:
   static constexpr int passes = Hopper::warp_rows / lines_at_once;
 
-  /// The lane's index, opaque to the compiler, which would otherwise keep a dozen swizzled addresses in registers
-  /// throughout the mainloop.
-  TILEWEFT_DEVICE static int lane() { return ptx::opaque(ptx::lane_index()) & (warp_size - 1); }
-
   ScatterTargets() = default;
 
   /// For the first `columns` columns of the accumulator whose top left element is at `corner`.
@@ -29,7 +25,7 @@ class ScatterTargets {
     const ScatterProtocol& protocol = params.protocol;
     const Matrix& term = params.term.matrix;
     const std::int64_t pitch = term.row_stride * element_bytes;
-    const int own = lane();
+    const int own = opaque_lane();
     const int first = own % vectors * int{sizeof(Vector)} / element_bytes;
     columns_ = columns - first;
     int row = corner.outer + own / vectors;
@@ -49,7 +45,7 @@ class ScatterTargets {
   template <int Count>
   TILEWEFT_DEVICE void store(const ScatterParams& params, Strip& strip, int first, int column,
                              int element_bytes) const {
-    const int own = lane();
+    const int own = opaque_lane();
     const auto for_each_vector = [&](std::int64_t shift, const auto& action) {
       TILEWEFT_UNROLL
       for (int pass = first; pass < first + Count; ++pass) {

@@ -21,8 +21,6 @@ struct ForEachElement {
   int columns;
   bool transposed;
 
-  static constexpr bool is_identity() { return false; }
-
   TILEWEFT_DEVICE void operator()(auto& values, const auto& place_of) const {
     activate(values);
     TILEWEFT_UNROLL
