@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <optional>
 
 #include "tileweft/attention.hpp"
@@ -9,28 +8,6 @@
 namespace tileweft {
 
 class World;
-
-/// Masks line up the last query with the last key. Fields that are also in `AttentionOptions` mean the same here.
-struct DecodeOptions {
-  /// [B], i32, on the device of `q`: the number of keys in each sequence. Unset: every sequence fills its capacity.
-  std::optional<ConstTensor> cache_seqlens = std::nullopt;
-  /// [B, max pages], i32: each sequence's pages, in order. Only the entries for keys that a query sees are read.
-  std::optional<ConstTensor> block_table = std::nullopt;
-  /// The number of keys that `append_to_cache` has added to each sequence, which `cache_seqlens` does not yet count.
-  std::int64_t appended = 0;
-  std::optional<float> scale = std::nullopt;
-  bool causal = false;
-  SlidingWindow window = {};
-  float softcap = 0.0F;
-  std::optional<ConstTensor> sinks = std::nullopt;
-  std::optional<Tensor> lse = std::nullopt;
-  /// [B + 1], i32. With it, `q` and `o` are [total, H, D], as for `Varlen`.
-  std::optional<ConstTensor> cu_seqlens_q = std::nullopt;
-  /// A promise that whatever wrote `cache_seqlens` and `block_table` ended before the stream's previous kernel began,
-  /// as between a model's layers. The call then prefetches keys while that kernel ends. If the promise is broken, the
-  /// behaviour is undefined.
-  bool constant_lists = false;
-};
 
 /// Attention over a KV cache, whose lengths and page table are read on the device.
 ///

@@ -88,7 +88,7 @@ void attend(const AttentionProblem& problem, int sequence, int head, int first_r
   const auto output_row = [&](std::size_t row) { return std::span(output).subspan(row * vo_size, vo_size); };
   cpu::load_tile(query_place.in(problem.q, queries.length), {0, first_row, 0, rows, qk_size}, q);
 
-  const Range seen = problem.band.visible(first_row, first_row + rows - 1, queries.length, keys);
+  const Range seen = problem.mask.visible(first_row, first_row + rows - 1, queries.length, keys);
   for (std::int64_t key = seen.begin; key < seen.end; key += cpu::tile_side) {
     const int count = static_cast<int>(std::min<std::int64_t>(cpu::tile_side, seen.end - key));
     load_keys(problem, problem.k, key_place, {key, key + count}, k);
@@ -96,7 +96,7 @@ void attend(const AttentionProblem& problem, int sequence, int head, int first_r
     scores.assign(static_cast<std::size_t>(rows) * count, 0);
     cpu::multiply_add(q.data(), k.data(), scores.data(), rows, count, qk_size);
     for (int row = 0; row < rows; ++row) {
-      const Range reach = problem.band.reach(first_row + row, queries.length, keys);
+      const Range reach = problem.mask.reach(first_row + row, queries.length, keys);
       const auto line = scores.begin() + std::ptrdiff_t{row} * count;
       const auto begin = line + std::clamp<std::int64_t>(reach.begin - key, 0, count);
       const auto end = line + std::clamp<std::int64_t>(reach.end - key, 0, count);

@@ -5,7 +5,7 @@
 
 #include "runtime/matrix.hpp"
 
-// Where sequences lie, and which keys a query sees. The host and the kernels share these rules.
+// Where sequences lie. The host and the kernels share these rules.
 //
 // Each tensor is a `Stack` of [layer][head][token][column]. A *layer* is an index along its outermost dimension: a
 // sequence of the batch, or a page of a KV cache. Sequences of varying length all lie in one layer.
@@ -75,29 +75,6 @@ struct Side {
   [[nodiscard]] constexpr Place place(int sequence, Span span, int head) const {
     if (packs_heads) return {0, 0, span.start * heads + head * span.length};
     return {starts == nullptr ? sequence : 0, head, span.start};
-  }
-};
-
-/// The causal and sliding-window mask: a band of visible keys along the diagonal.
-struct Band {
-  static constexpr std::int64_t unbounded = std::int64_t{1} << 32;
-
-  std::int64_t left = unbounded;
-  std::int64_t right = unbounded;
-  bool top_left = false;
-
-  /// The keys that a query's band covers, before they are clamped to those that exist.
-  [[nodiscard]] constexpr Range reach(int query, int queries, const Span& keys) const {
-    const std::int64_t own = std::int64_t{query} + (top_left ? 0 : keys.length - queries) + keys.later;
-    return {own - left, own + right + 1};
-  }
-
-  /// The keys that any query from `first` to `last` sees.
-  [[nodiscard]] constexpr Range visible(int first, int last, int queries, const Span& keys) const {
-    const auto bounded = [&](std::int64_t key) {
-      return std::min(std::max(key, std::int64_t{0}), std::int64_t{keys.length});
-    };
-    return {bounded(reach(first, queries, keys).begin), bounded(reach(last, queries, keys).end)};
   }
 };
 

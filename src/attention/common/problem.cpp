@@ -79,11 +79,11 @@ Stack stack_of(Arguments& arguments, const Operand& operand, bool packs_heads, b
                    {view.strides[heads > 1 ? 1 : 0], view.strides[2]}});
 }
 
-Band check_band(const Arguments& arguments, const AttentionOptions& options) {
+Mask check_mask(const Arguments& arguments, const AttentionOptions& options) {
   const auto [left, right] = options.window;
   if (left < -1 || right < -1)
     arguments.reject("window is ({}, {}), but each side must be 0 or more, or -1 for no limit", left, right);
-  const auto side = [](std::int64_t keys) { return keys < 0 ? Band::unbounded : std::min(keys, Band::unbounded); };
+  const auto side = [](std::int64_t keys) { return keys < 0 ? Mask::unbounded : std::min(keys, Mask::unbounded); };
   return {side(left), options.causal ? 0 : side(right), options.anchor == Anchor::top_left};
 }
 
@@ -168,7 +168,7 @@ AttentionProblem check_tensors(Arguments& arguments, const ConstTensor& q, const
   problem.sequences = static_cast<int>(problem.q.layers);
   problem.queries = side_of(q.sizes);
   problem.keys = side_of(k.sizes);
-  problem.band = check_band(arguments, options);
+  problem.mask = check_mask(arguments, options);
   problem.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(std::max<std::int64_t>(q.sizes[-1], 1))));
   problem.softcap = options.softcap;
   problem.scores = score_params(problem.scale, problem.softcap);

@@ -51,7 +51,7 @@ std::vector<AttentionReference::Value> AttentionReference::logits(int query, Ran
 // Kernels round each probability to the inputs' type. The tolerance takes those errors to be independent, so they grow
 // as the square root of the number of keys, and adds one error that all the probabilities may share.
 AttentionReference::Row AttentionReference::row(int query) const {
-  const Range keys = problem_.band.visible(query, query, query_count_, {0, key_count_});
+  const Range keys = problem_.mask.visible(query, query, query_count_, {0, key_count_});
   const std::vector<Value> scores = logits(query, keys);
   const auto size = static_cast<std::size_t>(problem_.v.first.columns);
   Row row{.o = std::vector<Value>(size), .lse = {sink_, 0}};

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "attention/common/geometry.hpp"
+#include "attention/common/mask.hpp"
 
 namespace tileweft::detail::attention {
 
@@ -22,7 +22,7 @@ struct AttentionSetting {
   int sequences = 0;
   Side queries{};
   Side keys{};
-  Band band;
+  Mask mask;
   ScoreParams scores{};
   Stack o;
   Matrix lse;    ///< [layer][head][token]. It may have no data.

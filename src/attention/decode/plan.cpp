@@ -39,7 +39,7 @@ DecodeLayout lay_out(const Arguments& arguments, const AttentionProblem& problem
   layout.item_steps = layout.head_bits == 0 ? 2 : 1;
   // Prefetch about 48 KiB. Twice that is slower, by up to 7% for a short cache.
   if (capabilities_of(form.tier).has_pdl) layout.early_kv_blocks = ceil_div(384, form.size);
-  layout.reach = problem.band.left + problem.queries.tokens;
+  layout.reach = problem.mask.left + problem.queries.tokens;
 
   const std::int64_t keys = most_keys(problem, layout);
   const double steps = static_cast<double>(ceil_div(keys, DecodeForm::step_keys) + 1 + layout.item_steps) *

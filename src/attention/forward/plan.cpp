@@ -75,7 +75,7 @@ AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler
           .is_persistent = is_persistent,
           .blocks = is_persistent ? places : tiles,
           .tile_bound = tiles,
-          .sorted_tiles = problem.band.right < problem.keys.tokens ? 3 * places : 0,
+          .sorted_tiles = problem.mask.right < problem.keys.tokens ? 3 * places : 0,
           .staged_at = {stage(problem.q), stage(problem.k), stage(problem.v)}};
 }
 

@@ -16,7 +16,7 @@ Matrix check_lengths(Arguments& arguments, const ConstTensor& lengths, int seque
 
 /// Whether the mask can hide a key from a query, for some length of sequence.
 bool hides_keys(const AttentionProblem& problem) {
-  return problem.band.left < Band::unbounded || problem.band.right < problem.queries.tokens - 1;
+  return problem.mask.left < Mask::unbounded || problem.mask.right < problem.queries.tokens - 1;
 }
 
 }  // namespace
@@ -92,7 +92,7 @@ AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const 
   for (int sequence = 0; sequence < problem.sequences && !arguments.device().is_cuda(); ++sequence) {
     const Span keys = require_span(arguments, cache, sequence);
     if (const int queries = problem.queries.span(sequence).length; queries > 0)
-      require_pages(arguments, cache, sequence, problem.band.visible(0, queries - 1, queries, keys));
+      require_pages(arguments, cache, sequence, problem.mask.visible(0, queries - 1, queries, keys));
   }
   return problem;
 }

@@ -39,7 +39,7 @@ class RanksDecodeCall {
         world_, Operation::decode, queue_,
         {problem_.sequences, problem_.queries.tokens, problem_.queries.heads, problem_.q.first.columns,
          problem_.o.first.columns, static_cast<int>(problem_.type()), static_cast<int>(problem_.o.first.dtype),
-         problem_.band.left, problem_.band.right, bits(problem_.scale), bits(problem_.softcap),
+         problem_.mask.left, problem_.mask.right, bits(problem_.scale), bits(problem_.softcap),
          problem_.sinks.data == nullptr ? 0 : 1});
     const Memory workspace = claim_workspace("decode", workspace_, given, queue_);
     if (world_.size == 1) {

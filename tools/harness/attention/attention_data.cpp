@@ -75,7 +75,7 @@ double AttentionData::flops() const {
     const int queries = checked.queries.span(sequence).length;
     const detail::attention::Span keys = checked.keys.span(sequence);
     for (int query = 0; query < queries; ++query)
-      pairs += static_cast<double>(checked.band.visible(query, query, queries, keys).size());
+      pairs += static_cast<double>(checked.mask.visible(query, query, queries, keys).size());
   }
   return 2 * pairs * static_cast<double>(spec.queries.heads * (spec.qk_size + spec.vo_size));
 }
@@ -89,7 +89,7 @@ double AttentionData::bytes() const {
   for (int sequence = 0; sequence < checked.sequences; ++sequence) {
     const int queries = checked.queries.span(sequence).length;
     if (queries == 0) continue;
-    const Range seen = checked.band.visible(0, queries - 1, queries, checked.keys.span(sequence));
+    const Range seen = checked.mask.visible(0, queries - 1, queries, checked.keys.span(sequence));
     total += queries * spec.queries.heads * query_bytes + seen.size() * spec.keys.heads * key_bytes;
   }
   return static_cast<double>(total);

@@ -75,7 +75,7 @@ class DecodeConsumer {
     TILEWEFT_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int token = layout_.group.divide(std::min(first_row_ + own_row(half), layout_.rows - 1));
-      const Range keys = setting.band.visible(token, token, setting.queries.tokens, span);
+      const Range keys = setting.mask.visible(token, token, setting.queries.tokens, span);
       begin_[half] = static_cast<int>(keys.begin) - split_.first_key;
       end_[half] = static_cast<int>(keys.end) - split_.first_key;
     }

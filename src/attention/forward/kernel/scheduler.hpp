@@ -117,7 +117,7 @@ class WorkFinder {
     if constexpr (Form.reads_cache) {
       const Span keys = params_.cache.span(sequence);
       if (sequence == search_.checked_sequence) return keys;
-      if (!has_pages(params_.cache, sequence, setting_.band.visible(0, queries - 1, queries, keys)))
+      if (!has_pages(params_.cache, sequence, setting_.mask.visible(0, queries - 1, queries, keys)))
         return {0, 0, false};
       search_.checked_sequence = sequence;
       return keys;
@@ -131,8 +131,8 @@ class WorkFinder {
     const bool is_valid = queries.is_valid && keys.is_valid && !setting_.queries.is_contested(sequence);
     const int row = queries.length - (tile + 1) * Form.rows();
     const Range seen =
-        setting_.band.visible(std::max(row, 0), row + Form.rows() - 1, queries.length, is_valid ? keys : Span{});
-    const Range reach = setting_.band.reach(row, queries.length, keys);
+        setting_.mask.visible(std::max(row, 0), row + Form.rows() - 1, queries.length, is_valid ? keys : Span{});
+    const Range reach = setting_.mask.reach(row, queries.length, keys);
     const int count = static_cast<int>(seen.size());
     const auto among_seen = [&](std::int64_t key) {
       return static_cast<int>(std::min(std::max(key - seen.begin, std::int64_t{-Form.rows()}), std::int64_t{count}));
