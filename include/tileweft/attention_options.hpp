@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <tuple>
 
 #include "tileweft/tensor.hpp"
 
@@ -81,4 +82,14 @@ struct DecodeOptions {
   bool constant_lists = false;
 };
 
+namespace detail {
+
+/// The fields that `AttentionOptions` and `DecodeOptions` both have. `shared_options(a) = shared_options(b)` copies
+/// them.
+template <class Options>
+auto shared_options(Options& options) {
+  return std::tie(options.scale, options.causal, options.window, options.softcap, options.sinks, options.lse);
+}
+
+}  // namespace detail
 }  // namespace tileweft

@@ -24,23 +24,19 @@ struct Row {
   float sum = 0;
 
   /// Turns scores into unnormalised probabilities, and rescales `output` to the new running maximum.
-  void exponentiate(std::span<float> scores, const ScoreParams& params, std::span<float> output) {
+  void exponentiate(std::span<float> scores, const ScoreChanges& changes, std::span<float> output) {
     const float before = running_max;
-    for (float& score : scores) {
-      score *= params.inner;
-      if (params.prepare == ScoreParams::Prepare::cap) score = std::tanh(score);
-      running_max = std::max(running_max, score);
-    }
+    for (const float score : scores) running_max = std::max(running_max, score);
     const float finite_max = running_max == -infinity ? 0 : running_max;
-    const float factor = params.factor * std::numbers::ln2_v<float>;
+    const float factor = changes.factor * std::numbers::ln2_v<float>;
     const float rescale = std::exp((before - finite_max) * factor);
     sum = sum * rescale + cpu::exponentiate(scores.data(), static_cast<int>(scores.size()), finite_max, factor);
     for (float& value : output) value *= rescale;
   }
 
   /// Divides `output` by the sum, and returns the log-sum-exp.
-  [[nodiscard]] float finish(const ScoreParams& params, double sink, std::span<float> output) const {
-    const double own = double{running_max} * params.factor * std::numbers::ln2 + std::log(double{sum});
+  [[nodiscard]] float finish(const ScoreChanges& changes, double sink, std::span<float> output) const {
+    const double own = double{running_max} * changes.factor * std::numbers::ln2 + std::log(double{sum});
     if (sum == 0) {
       std::ranges::fill(output, 0.0F);
       return static_cast<float>(sink);
@@ -88,6 +84,8 @@ void attend(const AttentionProblem& problem, int sequence, int head, int first_r
   const auto output_row = [&](std::size_t row) { return std::span(output).subspan(row * vo_size, vo_size); };
   cpu::load_tile(query_place.in(problem.q, queries.length), {0, first_row, 0, rows, qk_size}, q);
 
+  const auto position = static_cast<int>(problem.mask.position(first_row, queries.length, keys));
+  const ScorePlace corner{sequence, head, first_row, 0, position};
   const Range seen = problem.mask.visible(first_row, first_row + rows - 1, queries.length, keys);
   for (std::int64_t key = seen.begin; key < seen.end; key += cpu::tile_side) {
     const int count = static_cast<int>(std::min<std::int64_t>(cpu::tile_side, seen.end - key));
@@ -96,13 +94,15 @@ void attend(const AttentionProblem& problem, int sequence, int head, int first_r
     scores.assign(static_cast<std::size_t>(rows) * count, 0);
     cpu::multiply_add(q.data(), k.data(), scores.data(), rows, count, qk_size);
     for (int row = 0; row < rows; ++row) {
-      const Range reach = problem.mask.reach(first_row + row, queries.length, keys);
-      const auto line = scores.begin() + std::ptrdiff_t{row} * count;
-      const auto begin = line + std::clamp<std::int64_t>(reach.begin - key, 0, count);
-      const auto end = line + std::clamp<std::int64_t>(reach.end - key, 0, count);
-      std::fill(line, begin, 0.0F);
-      std::fill(end, line + count, 0.0F);
-      states[row].exponentiate({begin, end}, problem.scores, output_row(row));
+      const Range visible = problem.mask(first_row + row, queries.length, keys);
+      const auto begin = static_cast<int>(std::clamp<std::int64_t>(visible.begin - key, 0, count));
+      const auto end = static_cast<int>(std::clamp<std::int64_t>(visible.end - key, 0, count));
+      const auto line = std::span(scores).subspan(static_cast<std::size_t>(row) * count, count);
+      std::ranges::fill(line.first(begin), 0.0F);
+      std::ranges::fill(line.subspan(end), 0.0F);
+      auto shown = line.subspan(begin, end - begin);
+      problem.scores(shown, [&](int i) { return corner.moved(row, static_cast<int>(key) + begin + i); });
+      states[row].exponentiate(shown, problem.scores, output_row(row));
     }
     cpu::combine_rows(scores.data(), v.data(), output.data(), rows, vo_size, count);
   }

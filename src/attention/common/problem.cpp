@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
-#include <numbers>
 
 #include "runtime/text.hpp"
 
@@ -87,27 +85,12 @@ Mask check_mask(const Arguments& arguments, const AttentionOptions& options) {
   return {side(left), options.causal ? 0 : side(right), options.anchor == Anchor::top_left};
 }
 
-void check_scalars(const Arguments& arguments, const AttentionOptions& options) {
-  if (options.scale && !std::isfinite(*options.scale))
-    arguments.reject("scale is {}, but must be finite", *options.scale);
-  if (!std::isfinite(options.softcap) || options.softcap < 0) {
-    arguments.reject("softcap is {}, but must be finite and positive, or 0 for none", options.softcap);
-  }
+void check_enums(const Arguments& arguments, const AttentionOptions& options) {
   if (options.anchor > Anchor::top_left) arguments.reject("the anchor {} is unknown", static_cast<int>(options.anchor));
   if (options.scheduler > AttentionScheduler::persistent)
     arguments.reject("the scheduler {} is unknown", static_cast<int>(options.scheduler));
   if (options.varlen && options.varlen->packing > Packing::heads)
     arguments.reject("the packing {} is unknown", static_cast<int>(options.varlen->packing));
-}
-
-ScoreParams score_params(float scale, float softcap) {
-  using Prepare = ScoreParams::Prepare;
-  constexpr float log2e = std::numbers::log2e_v<float>;
-  constexpr float vast = 1e30F;  // A larger softcap has no effect.
-  if (softcap > 0 && softcap < vast) return {Prepare::cap, std::clamp(scale / softcap, -vast, vast), softcap * log2e};
-  if (std::abs(scale) < 1 / vast) return {Prepare::scale, scale, log2e};
-  const float factor = std::min(std::abs(scale) * log2e, std::numeric_limits<float>::max());
-  return scale > 0 ? ScoreParams{Prepare::nothing, 1, factor} : ScoreParams{Prepare::scale, -1, factor};
 }
 
 Matrix check_sinks(Arguments& arguments, const ConstTensor& sinks, int heads) {
@@ -148,9 +131,10 @@ AttentionProblem check_tensors(Arguments& arguments, const ConstTensor& q, const
                                const Tensor& o, const AttentionOptions& options, int query_dims, int key_dims) {
   const std::array<Operand, 4> operands{{{"q", q}, {"k", k}, {"v", v}, {"o", o}}};
   check_shapes(arguments, operands, query_dims, key_dims);
-  check_scalars(arguments, options);
+  check_enums(arguments, options);
   const bool packs_heads = options.varlen && options.varlen->packing == Packing::heads;
   AttentionProblem problem;
+  problem.options = options;
   problem.q = stack_of(arguments, operands[0], packs_heads);
   problem.k = stack_of(arguments, operands[1], packs_heads);
   problem.v = stack_of(arguments, operands[2], packs_heads);
@@ -170,8 +154,7 @@ AttentionProblem check_tensors(Arguments& arguments, const ConstTensor& q, const
   problem.keys = side_of(k.sizes);
   problem.mask = check_mask(arguments, options);
   problem.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(std::max<std::int64_t>(q.sizes[-1], 1))));
-  problem.softcap = options.softcap;
-  problem.scores = score_params(problem.scale, problem.softcap);
+  problem.scores = check_score_changes(arguments, options, problem.scale);
   if (options.sinks) problem.sinks = check_sinks(arguments, *options.sinks, problem.queries.heads);
   if (options.lse) problem.lse = check_lse(arguments, *options.lse, q.sizes);
   return problem;

@@ -16,8 +16,8 @@ struct AttentionProblem : AttentionSetting {
   Stack q;
   Stack k;
   Stack v;
-  float scale = 1;
-  float softcap = 0;
+  AttentionOptions options;    ///< As they were given, for the reference.
+  float scale = 1;             ///< The option, or its default.
   std::optional<Cache> cache;  ///< Set if `k` and `v` are a KV cache.
 
   [[nodiscard]] Span key_span(int sequence) const { return cache ? cache->span(sequence) : keys.span(sequence); }

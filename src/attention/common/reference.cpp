@@ -26,11 +26,29 @@ AttentionReference::AttentionReference(const AttentionProblem& problem, int sequ
   cpu::load_tile(place.in(problem.v, key_count_), {0, 0, 0, key_count_, static_cast<int>(problem.v.first.columns)}, v_);
 }
 
-std::vector<AttentionReference::Value> AttentionReference::logits(int query, Range keys) const {
+int AttentionReference::position(int query) const {
+  return problem_.options.anchor == Anchor::top_left ? query : query + (key_count_ - query_count_);
+}
+
+std::vector<int> AttentionReference::visible_keys(int query) const {
+  const AttentionOptions& options = problem_.options;
+  std::vector<int> keys;
+  for (int key = 0; key < key_count_; ++key) {
+    const std::int64_t ahead = std::int64_t{key} - position(query);
+    if (options.causal && ahead > 0) continue;
+    if (options.window.left >= 0 && -ahead > options.window.left) continue;
+    if (options.window.right >= 0 && ahead > options.window.right) continue;
+    keys.push_back(key);
+  }
+  return keys;
+}
+
+std::vector<AttentionReference::Value> AttentionReference::logits(int query, const std::vector<int>& keys) const {
+  const AttentionOptions& options = problem_.options;
   std::vector<float> q;
   cpu::load_tile(q_, {0, query, 0, 1, static_cast<int>(q_.columns)}, q);
   std::vector<Value> logits;
-  for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+  for (const int key : keys) {
     double product = 0;
     double magnitude = 0;
     for (std::size_t i = 0; i < q.size(); ++i) {
@@ -39,8 +57,8 @@ std::vector<AttentionReference::Value> AttentionReference::logits(int query, Ran
       magnitude += std::abs(term);
     }
     Value logit{product * problem_.scale, 0x1p-20 * (1 + magnitude * std::abs(problem_.scale))};
-    if (problem_.softcap > 0) {
-      logit.value = problem_.softcap * std::tanh(logit.value / problem_.softcap);
+    if (options.softcap > 0) {
+      logit.value = options.softcap * std::tanh(logit.value / options.softcap);
       logit.tolerance += 0x1p-11 * std::abs(logit.value);
     }
     logits.push_back(logit);
@@ -51,7 +69,7 @@ std::vector<AttentionReference::Value> AttentionReference::logits(int query, Ran
 // Kernels round each probability to the inputs' type. The tolerance takes those errors to be independent, so they grow
 // as the square root of the number of keys, and adds one error that all the probabilities may share.
 AttentionReference::Row AttentionReference::row(int query) const {
-  const Range keys = problem_.mask.visible(query, query, query_count_, {0, key_count_});
+  const std::vector<int> keys = visible_keys(query);
   const std::vector<Value> scores = logits(query, keys);
   const auto size = static_cast<std::size_t>(problem_.v.first.columns);
   Row row{.o = std::vector<Value>(size), .lse = {sink_, 0}};
@@ -72,7 +90,7 @@ AttentionReference::Row AttentionReference::row(int query) const {
     const double probability = std::exp(scores[j].value - greatest) / sum;
     const double error = probability * (rounding + scores[j].tolerance);
     const double underflow = std::min(probability, (is_f16 ? 0x1p-25 : 0x1p-125) / sum);
-    const float* values = v_.data() + (keys.begin + j) * size;
+    const float* values = v_.data() + keys[j] * size;
     row.lse.tolerance += probability * scores[j].tolerance;
     for (std::size_t i = 0; i < size; ++i) {
       row.o[i].value += probability * values[i];

@@ -6,7 +6,8 @@
 
 namespace tileweft::detail::attention {
 
-/// The definition of attention, in fp64, for one head of one sequence of a problem on the host.
+/// The definition of attention, in fp64, for one head of one sequence of a problem on the host. It reads the options,
+/// and not the mask or the score changes that the back ends share.
 class AttentionReference {
  public:
   struct Value {
@@ -25,8 +26,11 @@ class AttentionReference {
   [[nodiscard]] Row row(int query) const;
 
  private:
+  /// The key that `query` lines up with.
+  [[nodiscard]] int position(int query) const;
+  [[nodiscard]] std::vector<int> visible_keys(int query) const;
   /// The logits of `query` for each of `keys`.
-  [[nodiscard]] std::vector<Value> logits(int query, Range keys) const;
+  [[nodiscard]] std::vector<Value> logits(int query, const std::vector<int>& keys) const;
 
   const AttentionProblem& problem_;
   int query_count_;

@@ -5,7 +5,6 @@
 #include <bit>
 #include <cmath>
 #include <limits>
-#include <type_traits>
 
 #include "attention/common/setting.hpp"
 #include "tileweft/detail/ptx/convert.hpp"
@@ -23,43 +22,11 @@ inline constexpr float infinity = std::numeric_limits<float>::infinity();
 using RowPair = std::array<float, 2>;
 
 TILEWEFT_DEVICE constexpr int row_of(int score) { return score / 2 % 2; }
-
-template <std::size_t Count>
-TILEWEFT_DEVICE void prepare_scores(std::array<float, Count>& scores, const ScoreParams& params) {
-  if (params.prepare == ScoreParams::Prepare::nothing) return;
-  TILEWEFT_UNROLL
-  for (int i = 0; i < int{Count}; ++i) scores[i] *= params.inner;
-  if (params.prepare != ScoreParams::Prepare::cap) return;
-  TILEWEFT_UNROLL
-  for (int i = 0; i < int{Count}; ++i) scores[i] = ptx::tanh(scores[i]);
-}
-
-/// Whether `mask_scores` would mask anything in a KV block of `columns` keys.
-TILEWEFT_DEVICE bool hides_any(int columns, int first, int begin, int end) {
-  return std::max(first, begin + 15) > 0 || end < columns;
-}
-
-/// In the warp's row r, masks every column outside [begin + r, end + r), and every column before `first`.
-template <std::size_t Count>
-TILEWEFT_DEVICE void mask_scores(std::array<float, Count>& scores, int first, int begin, int end) {
-  constexpr int columns = 2 * Count;
-  if (!hides_any(columns, first, begin, end)) return;
-  // With a bit for each score, one instruction sets seven predicates.
-  using Bits = std::conditional_t<columns <= 128, std::uint32_t, std::uint64_t>;
-  const int lane = ptx::lane_index();
-  const auto bits_before = [&](int column) {
-    const int own = std::min(std::max(column, 0), int{columns}) - lane % 4 * 2;
-    return static_cast<Bits>((std::uint64_t{1} << ((own >> 3) * 2 + std::min(own & 7, 2))) - 1);
-  };
-  TILEWEFT_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const int row = lane / 4 + 8 * half;
-    const Bits visible = bits_before(end + row) & ~bits_before(std::max(first, begin + row));
-    TILEWEFT_UNROLL
-    for (int i = 0; i < columns / 4; ++i) {
-      if ((visible >> i & 1U) == 0) scores[i / 2 * 4 + 2 * half + i % 2] = -infinity;
-    }
-  }
+/// The row among the warp's 16 that is a lane's row `half`.
+TILEWEFT_DEVICE int warp_row(int half, int lane = ptx::lane_index()) { return lane / 4 + 8 * half; }
+/// The key of a lane's `score`, in a KV block that starts at the key `first`.
+TILEWEFT_DEVICE int key_of(int score, int first, int lane = ptx::lane_index()) {
+  return first + score / 4 * 8 + lane % 4 * 2 + score % 2;
 }
 
 /// The softmax's statistics so far. An unnormalised probability is 2^(factor * (score - running_max)).

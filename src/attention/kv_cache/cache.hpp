@@ -25,7 +25,7 @@ struct Integers {
 /// Where the keys and values of a KV cache lie, in stacks whose layers are pages. Without a page table, sequence s has
 /// the single page s. The host and the kernels share these rules.
 struct Cache {
-  /// [rank][sequence]: this rank's lengths, and then the later ranks' if a mask needs them. Without data, every
+  /// [rank][sequence]: this rank's lengths, and then the later ranks' if the options need them. Without data, every
   /// sequence fills its capacity.
   Integers lengths = {};
   int appended = 0;

@@ -14,9 +14,10 @@ Matrix check_lengths(Arguments& arguments, const ConstTensor& lengths, int seque
                    sequences, part.ranks > 1 ? fmt::format(", or {} with every rank's", shape_text(of_all)) : "");
 }
 
-/// Whether the mask can hide a key from a query, for some length of sequence.
-bool hides_keys(const AttentionProblem& problem) {
-  return problem.mask.left < Mask::unbounded || problem.mask.right < problem.queries.tokens - 1;
+/// Whether the mask can hide a key from a query, for some length of sequence, or a score change reads the place.
+bool needs_positions(const AttentionProblem& problem) {
+  return problem.mask.left < Mask::unbounded || problem.mask.right < problem.queries.tokens - 1 ||
+         problem.scores.reads_place();
 }
 
 }  // namespace
@@ -64,12 +65,8 @@ void require_pages(const Arguments& arguments, const Cache& cache, int sequence,
 
 AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                               const Tensor& o, const DecodeOptions& options, CachePart part) {
-  const AttentionOptions plain{.scale = options.scale,
-                               .causal = options.causal,
-                               .window = options.window,
-                               .softcap = options.softcap,
-                               .sinks = options.sinks,
-                               .lse = options.lse};
+  AttentionOptions plain;
+  shared_options(plain) = shared_options(options);
   AttentionProblem problem = check_tensors(arguments, q, k, v, o, plain, options.cu_seqlens_q ? 3 : 4, 4);
   if (options.cu_seqlens_q) {
     if (part.ranks > 1) arguments.reject(ErrorKind::unsupported, "cu_seqlens_q is given, but works only on one rank");
@@ -81,11 +78,13 @@ AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const 
   require_few_tiles(arguments, problem, q.sizes);
   Cache& cache = problem.cache.emplace(check_cache(arguments, problem.k, problem.sequences, options, part));
   problem.keys.tokens = cache.capacity;
-  if (part.ranks > 1 && hides_keys(problem) && (!options.cache_seqlens || options.cache_seqlens->sizes.size() == 1)) {
-    arguments.reject("a mask needs the keys' positions, so cache_seqlens must be [{}, {}], with every rank's lengths",
-                     part.ranks, problem.sequences);
+  if (part.ranks > 1 && needs_positions(problem) &&
+      (!options.cache_seqlens || options.cache_seqlens->sizes.size() == 1)) {
+    arguments.reject(
+        "the options need the keys' positions, so cache_seqlens must be [{}, {}], with every rank's lengths",
+        part.ranks, problem.sequences);
   }
-  if (!hides_keys(problem)) {
+  if (!needs_positions(problem)) {
     cache.lengths.rows = std::min(cache.lengths.rows, 1);
     cache.appended_later = 0;
   }

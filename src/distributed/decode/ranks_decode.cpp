@@ -4,6 +4,7 @@
 #include "attention/kv_cache/problem.hpp"
 #include "attention/merge/merge.hpp"
 #include "comm/collectives/exchange.hpp"
+#include "comm/signature.hpp"
 #include "distributed/common/route.hpp"
 #include "distributed/decode/params.hpp"
 #include "runtime/counters.hpp"
@@ -34,13 +35,11 @@ class RanksDecodeCall {
   }
 
   void run(Workspace given) const {
-    const auto bits = [](float value) { return std::bit_cast<int>(value); };
     const comm::Exchange exchange(
         world_, Operation::decode, queue_,
         {problem_.sequences, problem_.queries.tokens, problem_.queries.heads, problem_.q.first.columns,
          problem_.o.first.columns, static_cast<int>(problem_.type()), static_cast<int>(problem_.o.first.dtype),
-         problem_.mask.left, problem_.mask.right, bits(problem_.scale), bits(problem_.softcap),
-         problem_.sinks.data == nullptr ? 0 : 1});
+         problem_.mask.left, problem_.mask.right, scores_signature(), problem_.sinks.data == nullptr ? 0 : 1});
     const Memory workspace = claim_workspace("decode", workspace_, given, queue_);
     if (world_.size == 1) {
       plan_.run(problem_, workspace.get());
@@ -57,6 +56,12 @@ class RanksDecodeCall {
   }
 
  private:
+  [[nodiscard]] std::int64_t scores_signature() const {
+    std::uint64_t hash = std::bit_cast<std::uint32_t>(problem_.scores.factor);
+    problem_.scores.for_each(
+        [&](const auto& change) { hash = comm::signature_of(hash, {std::bit_cast<std::int64_t>(change.setting())}); });
+    return static_cast<std::int64_t>(hash);
+  }
   [[nodiscard]] std::optional<attention::DecodeForm> fused_form() const {
     return world_.size > 1 && world_.can_fuse() ? plan_.form() : std::nullopt;
   }

@@ -75,7 +75,7 @@ double AttentionData::flops() const {
     const int queries = checked.queries.span(sequence).length;
     const detail::attention::Span keys = checked.keys.span(sequence);
     for (int query = 0; query < queries; ++query)
-      pairs += static_cast<double>(checked.mask.visible(query, query, queries, keys).size());
+      pairs += static_cast<double>(checked.mask(query, queries, keys).size());
   }
   return 2 * pairs * static_cast<double>(spec.queries.heads * (spec.qk_size + spec.vo_size));
 }

@@ -67,11 +67,8 @@ KeyCache KeyCache::on(Device device, Storage storage) const {
 double KeyCache::bytes() const { return static_cast<double>(k.bytes() + v.bytes()); }
 
 DecodeOptions KeyCache::options(const AttentionOptions& plain) const {
-  DecodeOptions options{.cache_seqlens = lengths.view(),
-                        .scale = plain.scale,
-                        .causal = plain.causal,
-                        .window = plain.window,
-                        .softcap = plain.softcap};
+  DecodeOptions options{.cache_seqlens = lengths.view()};
+  detail::shared_options(options) = detail::shared_options(plain);
   if (table) options.block_table = table->view();
   return options;
 }

@@ -72,16 +72,23 @@ class DecodeConsumer {
     const AttentionSetting& setting = params_.setting;
     const Span span = params_.cache.span(split_.sequence);
     is_valid_ = span.is_valid;
+    first_position_ = static_cast<int>(setting.mask.position(0, setting.queries.tokens, span));
     TILEWEFT_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int token = layout_.group.divide(std::min(first_row_ + own_row(half), layout_.rows - 1));
-      const Range keys = setting.mask.visible(token, token, setting.queries.tokens, span);
+      const int token = layout_.group.divide(std::min(first_row_ + warp_row(half), layout_.rows - 1));
+      const Range keys = setting.mask(token, setting.queries.tokens, span);
       begin_[half] = static_cast<int>(keys.begin) - split_.first_key;
       end_[half] = static_cast<int>(keys.end) - split_.first_key;
     }
   }
 
-  TILEWEFT_DEVICE static int own_row(int half) { return ptx::lane_index() / 4 + 8 * half; }
+  /// The place of the score of this lane's row `half`, and a key that is counted in the split.
+  [[nodiscard]] TILEWEFT_DEVICE ScorePlace place_of(int half, int key) const {
+    const int row = first_row_ + warp_row(half);
+    const int token = layout_.group.divide(row);
+    const int head = (split_.head + role_.head - token) * layout_.group.value() + row;
+    return ScorePlace{split_.sequence, head, 0, split_.first_key, first_position_}.moved(token, key);
+  }
 
   TILEWEFT_DEVICE Scores multiply_keys(Buffers::KvBlock& kv_block) const {
     const unsigned lane = ptx::lane_index();
@@ -99,14 +106,14 @@ class DecodeConsumer {
     return scores;
   }
 
-  /// Masks and exponentiates the scores, and rescales the output. `first` is the step's first key, counted in the
-  /// split.
+  /// Changes, masks and exponentiates the scores, and rescales the output. `first` is the step's first key, counted in
+  /// the split.
   TILEWEFT_DEVICE void softmax_step(Scores& scores, int first) {
-    prepare_scores(scores, params_.setting.scores);
+    params_.setting.scores(scores, [&](int i) { return place_of(row_of(i), key_of(i, first)); });
     if (first < begin_[1] || first + DecodeForm::step_keys > end_[0]) {
       TILEWEFT_UNROLL
       for (int i = 0; i < int{std::tuple_size_v<Scores>}; ++i) {
-        const int key = first + i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2;
+        const int key = key_of(i, first);
         if (key < begin_[row_of(i)] || key >= end_[row_of(i)]) scores[i] = -infinity;
       }
     }
@@ -136,8 +143,8 @@ class DecodeConsumer {
     TILEWEFT_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float sum = softmax_.totals().row_sum(half);
-      if (first_row_ + own_row(half) >= layout_.rows) continue;
-      auto* pairs = reinterpret_cast<Partial::Totals*>(buffer_.partials[own_row(half)].data() + column);
+      if (first_row_ + warp_row(half) >= layout_.rows) continue;
+      auto* pairs = reinterpret_cast<Partial::Totals*>(buffer_.partials[warp_row(half)].data() + column);
       TILEWEFT_UNROLL
       for (int i = 0; i < Form.size / 8; ++i)
         pairs[4 * i] = {{output_[4 * i + 2 * half], output_[4 * i + 2 * half + 1]}};
@@ -153,6 +160,7 @@ class DecodeConsumer {
   const KvSplit& split_;
   int first_row_;
   bool is_valid_ = true;
+  int first_position_ = 0;  ///< The position of the sequence's first query.
 
   /// The keys that each of this lane's two rows sees, counted from the split's first.
   std::array<int, 2> begin_{};

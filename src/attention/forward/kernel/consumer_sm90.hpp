@@ -1,5 +1,6 @@
 #pragma once
 
+#include "attention/forward/kernel/block_mask.hpp"
 #include "attention/forward/kernel/buffers.hpp"
 #include "attention/forward/kernel/epilogue.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
@@ -117,20 +118,27 @@ class AttentionConsumer {
     ptx::wgmma_commit();
   }
 
-  /// Whether the next KV block's scores are scaled, capped or masked.
-  [[nodiscard]] TILEWEFT_DEVICE bool changes_scores() const {
-    const bool is_masked = hides_any(Form.keys, -block_key_, first_key_ - block_key_, end_key_ - block_key_);
-    const bool is_prepared = params_.setting.scores.prepare != ScoreParams::Prepare::nothing;
-    return is_prepared || is_masked;
+  [[nodiscard]] TILEWEFT_DEVICE BlockMask<Form.keys> next_mask() const {
+    return {-block_key_, first_key_ - block_key_, end_key_ - block_key_};
   }
 
-  /// Called once Q * K^T has completed. Scales, caps and masks the scores if `may_change`.
+  /// Whether the next KV block's scores are changed or masked.
+  [[nodiscard]] TILEWEFT_DEVICE bool changes_scores() const {
+    const bool is_masked = next_mask().hides_any();
+    const bool is_changed = params_.setting.scores.kind != ScoreChanges::Kind::none;
+    return is_changed || is_masked;
+  }
+
+  /// Called once Q * K^T has completed. Changes and masks the scores if `may_change`.
   TILEWEFT_DEVICE void take_scores(bool may_change) {
     ptx::pin(scores_);
     if (--blocks_left_ == 0) release(shared_.query_pipelines[group_], query_);
     if (may_change) {
-      prepare_scores(scores_, params_.setting.scores);
-      mask_scores(scores_, -block_key_, first_key_ - block_key_, end_key_ - block_key_);
+      // The current tile is in the stage before the cursor.
+      const Work& work = shared_.work[(next_work_.stage + Buffers::work_stages - 1) % Buffers::work_stages];
+      // NOLINTNEXTLINE(readability-static-accessed-through-instance): it is static only if no place is stored.
+      params_.setting.scores(scores_, work.places(first_row_, block_key_));
+      next_mask()(scores_);
     }
     block_key_ += Form.keys;
   }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "attention/common/head_tile.hpp"
+#include "attention/forward/kernel/block_mask.hpp"
 #include "attention/forward/kernel/epilogue.hpp"
 #include "kernels/describe.hpp"
 #include "kernels/loader/box_copy.hpp"
@@ -56,10 +57,21 @@ class PortableAttentionKernel {
 
   TILEWEFT_DEVICE static bool leads() { return ptx::opaque(ptx::thread_index()) < warp_size; }
 
+  /// Called by the leading warp. `elect_one` holds a register through the mainloop, which has none to spare if it also
+  /// computes the scores' places.
+  TILEWEFT_DEVICE static bool is_first_thread() {
+    if constexpr (scores_have_places) {
+      ptx::sync_warp();
+      return ptx::opaque(ptx::thread_index()) == 0;
+    } else {
+      return ptx::elect_one();
+    }
+  }
+
   TILEWEFT_DEVICE static void find(const Params& params, Shared& shared, bool is_first) {
     WorkFinder<Form> finder(params, is_first ? WorkSearch{} : shared.search);
     const Work work = finder.next(is_first);
-    if (!ptx::elect_one()) return;
+    if (!is_first_thread()) return;
     shared.work = work;
     shared.search = finder.search();
   }
@@ -174,8 +186,9 @@ class PortableAttentionKernel {
 
   TILEWEFT_DEVICE void softmax_step(Scores& scores, int accumulator, int key, bool is_first) {
     const int row = own_row() + accumulator * AttentionForm::group_rows;
-    prepare_scores(scores, params_.setting.scores);
-    mask_scores(scores, -key, work_.first_key + row - key, work_.end_key + row - key);
+    // NOLINTNEXTLINE(readability-static-accessed-through-instance): it is static only if no place is stored.
+    params_.setting.scores(scores, work_.places(row, key));
+    BlockMask<Form.keys>{-key, work_.first_key + row - key, work_.end_key + row - key}(scores);
     RowPair rescale{};
     if (!softmax_[accumulator].exponentiate(scores, params_.setting.scores.factor, is_first, rescale)) return;
     TILEWEFT_UNROLL

@@ -1,9 +1,11 @@
 #pragma once
 
+#include "attention/common/softmax.hpp"
 #include "attention/forward/params.hpp"
 #include "attention/kv_cache/pages.hpp"
 #include "kernels/tile/scan.hpp"
 #include "tileweft/detail/ptx/atomic.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
 namespace tileweft::detail::attention {
@@ -18,7 +20,7 @@ namespace tileweft::detail::attention {
 ///     0 0 # # | # # # # | # # . .      a tile of 4 rows that sees 10 keys, in blocks of 4
 ///     0 0 # # | # # # # | # # # .
 ///     0 0 # # | # # # # | # # # #
-struct Work {
+struct QueryTile {
   int blocks;  ///< KV blocks. 0 means that no work is left, so a tile that sees no key has one block of zeros.
   int keys;
   /// Row r of the tile sees the keys from `first_key` + r up to `end_key` + r.
@@ -31,6 +33,33 @@ struct Work {
   Place query_place;
   Place key_place;  ///< The first key that the tile sees. The other key numbers count from here.
 };
+
+/// The place of a tile's first score. Unless some kind of score change reads places, it stores nothing, and so costs
+/// the kernels nothing.
+template <bool IsStored = scores_have_places>
+struct TileCorner {
+  ScorePlace corner;
+
+  static constexpr TileCorner at(const ScorePlace& corner) { return {corner}; }
+
+  /// Maps the index of a lane's score to its place, for the warp's rows from `row` and the KV block at `key`.
+  [[nodiscard]] TILEWEFT_DEVICE auto places(int row, int key) const {
+    // Otherwise every score's offset would be kept in a register for the whole mainloop.
+    const int lane = ptx::opaque(ptx::thread_index()) & (warp_size - 1);
+    return [=, this](int score) { return corner.moved(row + warp_row(row_of(score), lane), key_of(score, key, lane)); };
+  }
+};
+
+template <>
+struct TileCorner<false> {
+  static constexpr TileCorner at(const ScorePlace& /*corner*/) { return {}; }
+  [[nodiscard]] TILEWEFT_DEVICE static auto places(int /*row*/, int /*key*/) {
+    return [](int /*score*/) { return ScorePlace{}; };
+  }
+};
+
+/// What the scheduler hands to the other warps.
+struct Work : QueryTile, TileCorner<> {};
 
 /// How far a block has searched through sequences of varying length.
 struct WorkSearch {
@@ -139,16 +168,18 @@ class WorkFinder {
     };
     Place key_place = setting_.keys.place(sequence, keys, setting_.key_head(head));
     key_place.row += static_cast<int>(seen.begin);
-    return {.blocks = std::max(ceil_div(count, Form.keys), 1),
-            .keys = count,
-            .first_key = among_seen(reach.begin),
-            .end_key = among_seen(reach.end),
-            .row = row,
-            .head = head,
-            .start = queries.start,
-            .is_valid = is_valid,
-            .query_place = setting_.queries.place(sequence, queries, head),
-            .key_place = key_place};
+    const auto position = static_cast<int>(setting_.mask.position(row, queries.length, keys));
+    return {{.blocks = std::max(ceil_div(count, Form.keys), 1),
+             .keys = count,
+             .first_key = among_seen(reach.begin),
+             .end_key = among_seen(reach.end),
+             .row = row,
+             .head = head,
+             .start = queries.start,
+             .is_valid = is_valid,
+             .query_place = setting_.queries.place(sequence, queries, head),
+             .key_place = key_place},
+            TileCorner<>::at({sequence, head, row, static_cast<int>(seen.begin), position})};
   }
 
   const AttentionParams& params_;
