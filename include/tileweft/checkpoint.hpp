@@ -16,34 +16,34 @@ struct CheckpointState;
 }
 
 struct CheckpointOptions {
-  /// It applies only to a checkpoint in GPTQ's layout.
+  /// How to read the zeros of a GPTQ checkpoint. Other formats ignore this option.
   GptqZeros gptq_zeros = GptqZeros::automatic;
-  /// Exactly the safetensors files to read, each absolute or relative to the folder. Empty: those that transformers
-  /// would read.
+  /// Exactly the safetensors files to read, each absolute or relative to the folder. If the list is empty, the files
+  /// are chosen as transformers would choose them.
   std::vector<std::filesystem::path> files = {};
 };
 
 /// A quantised layer of a checkpoint.
 struct LayerInfo {
-  /// As in "model.layers.0.mlp.down_proj".
+  /// The layer's name, such as "model.layers.0.mlp.down_proj".
   std::string name = {};
-  /// As the config names it. `weight` also judges the version of GPTQ by the tensors.
+  /// The format that the config names. `Checkpoint::weight` may find from the tensors that GPTQ's version differs.
   QuantFormat format = QuantFormat::gptq;
-  std::int64_t n = 0;
-  std::int64_t k = 0;
-  /// -1 for the whole row.
+  std::int64_t n = 0;  ///< The number of outputs.
+  std::int64_t k = 0;  ///< The number of inputs.
+  /// How many inputs share a scale, or -1 if a whole row does.
   std::int64_t group_size = 0;
-  /// Whether its `g_idx` takes the inputs out of order, whatever the config says.
+  /// Whether the layer's `g_idx` assigns inputs to groups out of order, whatever the config says.
   bool act_order = false;
   bool has_bias = false;
-  /// Set if this is a kind of layer that `weight` refuses, such as one of 8 bits or with an adapter. The sizes are then
-  /// 0.
+  /// Why `Checkpoint::weight` refuses this layer, as it does a layer of 8 bits or with an adapter. The sizes are then
+  /// 0. It is unset for a supported layer.
   std::optional<std::string> refusal = std::nullopt;
-  /// The full names of the tensors that belong to it, its bias included.
+  /// The full names of the tensors that belong to the layer, its bias included.
   std::vector<std::string> tensors = {};
 };
 
-/// Some of a layer. An unset range is all of it.
+/// The outputs and inputs of a layer to read. An unset range means the whole dimension.
 struct WeightPart {
   std::optional<Range> outputs = std::nullopt;
   std::optional<Range> inputs = std::nullopt;
@@ -56,19 +56,20 @@ class TILEWEFT_API Checkpoint {
   /// Reads the config and the files' headers.
   explicit Checkpoint(const std::filesystem::path& folder, const CheckpointOptions& options = {});
 
-  /// The quantised layers by name, with layer 2 before layer 10. It checks their shapes, and reads no weights.
+  /// Lists the quantised layers, sorted by name with layer 2 before layer 10. It checks shapes, and reads no weights.
   [[nodiscard]] std::vector<LayerInfo> layers() const;
 
-  /// Reads one layer, or only a part of it, into memory of its own.
+  /// Copies a quantised layer's weight, or a part of that weight, out of the files.
   [[nodiscard]] QuantizedWeight weight(const std::string& layer, const WeightPart& part = {}) const;
-  /// [N], if the layer has one. It is a view like those of `tensor`.
+  /// A quantised layer's bias, [N], if there is one. The view is valid while this object or a copy lives.
   [[nodiscard]] std::optional<ConstTensor> bias(const std::string& layer) const;
 
   /// The full name of every tensor in the files, sorted.
   [[nodiscard]] std::vector<std::string> tensor_names() const;
   /// Whether there is a tensor of this full name, such as "model.norm.weight".
   [[nodiscard]] bool contains(const std::string& name) const;
-  /// A tensor of f16, bf16 or f32: on the host, contiguous and aligned, and valid while this object or a copy lives.
+  /// Views the f16, bf16 or f32 tensor of this full name. The view is on the host, contiguous and aligned, and is valid
+  /// while this object or a copy lives.
   [[nodiscard]] ConstTensor tensor(const std::string& name) const;
 
  private:

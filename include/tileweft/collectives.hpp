@@ -4,8 +4,9 @@
 #include "tileweft/tensor.hpp"
 #include "tileweft/world.hpp"
 
-// Tensors are ordinary memory with any strides, which may differ between ranks. Sums are fp32, in rank order, and
-// rounded once, so every rank gets the same bits. Collectives that only move data keep every bit, and also accept i32.
+// Collectives take tensors in ordinary memory, with any strides, which may differ between ranks. Sums are fp32, in rank
+// order, and rounded once, so every rank gets the same bits. Collectives that only move data keep every bit, and also
+// accept i32.
 
 namespace tileweft {
 
@@ -21,8 +22,7 @@ struct ReduceScatterOptions {
 
 enum class AllReduceAlgorithm : std::uint8_t {
   automatic,
-  one_shot,  ///< Every rank sends everything to every rank. Lowest latency; at most 512 KiB / ranks.
-             ///< ranks.
+  one_shot,  ///< Every rank sends everything to every rank. Lowest latency; for up to 512 KiB / ranks.
   two_shot,  ///< Each rank sums a part, and sends that sum to the others. Least traffic.
 };
 
@@ -41,7 +41,7 @@ struct BarrierOptions {};
 TILEWEFT_API void all_reduce(World& world, const ConstTensor& term, const Tensor& sum,
                              const AllReduceOptions& options = {}, const Launch& launch = {});
 
-/// Copies the root's `tensor` into every other rank's.
+/// Copies the root's `tensor` into every other rank's `tensor`.
 TILEWEFT_API void broadcast(World& world, const Tensor& tensor, const BroadcastOptions& options = {},
                             const Launch& launch = {});
 
@@ -49,14 +49,13 @@ TILEWEFT_API void broadcast(World& world, const Tensor& tensor, const BroadcastO
 /// visible to the others.
 TILEWEFT_API void barrier(World& world, const BarrierOptions& options = {}, const Launch& launch = {});
 
-// Below, tensors are [rows, columns] or [batch, rows, columns], and are split by `shard_range`. `shard` may be this
-// rank's own slice of `whole`.
-
-/// Joins every rank's `shard` into `whole`, on every rank.
+/// Joins every rank's `shard` into `whole`, on every rank. `whole` is [rows, columns] or [batch, rows, columns], and a
+/// rank's `shard` is its `shard_range` along `options.dim`. `shard` may be a view of that slice of `whole`.
 TILEWEFT_API void all_gather(World& world, const ConstTensor& shard, const Tensor& whole,
                              const AllGatherOptions& options = {}, const Launch& launch = {});
 
-/// Sums every rank's `whole`, and leaves each rank its `shard` of the sum. The two may differ in type.
+/// Sums every rank's `whole`, and leaves each rank its `shard` of the sum. The two are shaped as for `all_gather`, and
+/// may differ in type. `shard` may be a view of this rank's slice of `whole`.
 TILEWEFT_API void reduce_scatter(World& world, const ConstTensor& whole, const Tensor& shard,
                                  const ReduceScatterOptions& options = {}, const Launch& launch = {});
 

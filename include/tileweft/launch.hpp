@@ -21,7 +21,7 @@ struct Workspace {
 struct Launch {
   /// The default is CUDA's default stream, or the world's own stream for an operation across ranks.
   std::optional<Stream> stream;
-  /// If it is unset, a call that needs workspace borrows it from a stream-ordered pool.
+  /// Scratch memory for the call. If none is given, a call that needs some borrows it from a stream-ordered pool.
   Workspace workspace;
   /// The most SMs (CPU: threads) to occupy, or 0 for all. A GPU call takes at least two.
   int sm_limit = 0;

@@ -10,8 +10,8 @@
 #include "tileweft/world.hpp"
 
 // GEMM across ranks. Each rank passes its own shards. Types, strides, batches and shared options work as in `gemm`,
-// with `c` and `bias` matching this rank's `d`. Below, P is the number of ranks, and M/P is this rank's `shard_range`
-// of M.
+// with `c` and `bias` matching this rank's `d`. In shapes, P is the number of ranks, and M/P is this rank's
+// `shard_range` of M.
 
 namespace tileweft {
 
@@ -26,19 +26,18 @@ enum class Strategy : std::uint8_t {
   fused,
   unfused,  ///< For every operation: a local GEMM and a collective, one after the other.
 
-  // For `gemm_all_scatter`.
-  specialized,        ///< Some blocks compute while others send.
-  producer_consumer,  ///< One kernel computes while another sends.
-  bulk_synchronous,   ///< One kernel computes, and then another moves the data.
+  specialized,        ///< For `gemm_all_scatter`: some blocks compute while others send.
+  producer_consumer,  ///< For `gemm_all_scatter`: one kernel computes while another sends.
+  bulk_synchronous,   ///< For `gemm_all_scatter`: one kernel computes, and then another moves the data.
 
-  // For `gemm_all_reduce`.
-  atomic,    ///< Each rank adds its tiles to every rank's sum, in fp32. The last bits vary between calls and ranks.
-  one_shot,  ///< Every rank sums all of each tile.
-  two_shot,  ///< Each rank sums a part of each tile, and the other ranks copy that sum.
+  /// For `gemm_all_reduce`: each rank adds its tiles to every rank's sum, in fp32. The last bits vary between calls and
+  /// ranks.
+  atomic,
+  one_shot,  ///< For `gemm_all_reduce`: every rank sums all of each tile.
+  two_shot,  ///< For `gemm_all_reduce`: each rank sums a part of each tile, and the other ranks copy that sum.
 
-  // For `all_gather_k_gemm`.
-  pull,  ///< Each rank fetches the others' shards, once.
-  push,  ///< Each rank sends its shard to the others.
+  pull,  ///< For `all_gather_k_gemm`: each rank fetches the others' shards, once.
+  push,  ///< For `all_gather_k_gemm`: each rank sends its shard to the others.
 };
 
 struct AllGatherGemmOptions {
@@ -48,7 +47,7 @@ struct AllGatherGemmOptions {
   std::optional<ConstTensor> bias = std::nullopt;
   /// The operand whose rows are gathered from all ranks.
   Operand gather = Operand::a;
-  /// If set, receives the whole of that operand.
+  /// If set, receives the whole of the gathered operand.
   std::optional<Tensor> gathered = std::nullopt;
   Strategy strategy = Strategy::automatic;
   bool allow_tf32 = false;
@@ -72,8 +71,8 @@ struct GemmReduceScatterOptions {
   std::optional<ConstTensor> bias = std::nullopt;
   /// The result is split along this operand's rows: M for `a`, N for `b`.
   Operand scatter = Operand::a;
-  /// Partial products travel in fp32, except that they travel in bf16 if `d` is bf16. This option makes those fp32 too,
-  /// which doubles the traffic and leaves a single rounding.
+  /// Sends partial products in fp32 even if `d` is bf16, which doubles the traffic and leaves a single rounding. With
+  /// any other floating-point `d`, they always travel in fp32.
   bool f32_partials = false;
   Strategy strategy = Strategy::automatic;
   bool allow_tf32 = false;
@@ -85,7 +84,7 @@ struct GemmAllReduceOptions {
   /// `c` and `bias` are added once, and must hold the same values on every rank.
   std::optional<ConstTensor> c = std::nullopt;
   std::optional<ConstTensor> bias = std::nullopt;
-  /// As for `gemm_reduce_scatter`.
+  /// Sends partial products in fp32 even if `d` is bf16. See `GemmReduceScatterOptions::f32_partials`.
   bool f32_partials = false;
   Strategy strategy = Strategy::automatic;
   bool allow_tf32 = false;
@@ -136,7 +135,8 @@ TILEWEFT_API void w4a16_gemm_all_reduce(World& world, const ConstTensor& x, cons
 TILEWEFT_API void gemm_all_scatter(World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                    const GemmAllScatterOptions& options = {}, const Launch& launch = {});
 
-// The workspace that this rank needs for these arguments, under any limit of SMs. None of these communicates.
+// Each function named `*_workspace_bytes` returns the workspace that its operation needs on this rank for the same
+// arguments, under any limit of SMs. These functions do not communicate.
 
 TILEWEFT_API std::size_t all_gather_gemm_workspace_bytes(const World& world, const ConstTensor& a, const ConstTensor& b,
                                                          const Tensor& d, const AllGatherGemmOptions& options = {});

@@ -14,7 +14,7 @@
 
 namespace tileweft {
 
-/// Operations compute on the first three. `i32` is for lengths and indices, and for the products of `i8` matrices.
+/// The type of a tensor's elements. `i32` is for lengths, indices, packed 4-bit codes and products of `i8` matrices.
 enum class DType : std::uint8_t { f16, bf16, f32, i32, i8 };
 
 /// Bytes in one element.

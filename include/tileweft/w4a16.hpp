@@ -32,9 +32,10 @@ class TILEWEFT_API PackedWeight {
   /// For frameworks whose operators take only tensors and integers: views a weight that is already packed in `memory`,
   /// given the `description` that it had in this process. A GEMM sees whatever its stream wrote to `memory` earlier.
   static PackedWeight view(std::span<const std::byte> memory, Device device, std::span<const std::int64_t> description);
+  /// The integers that `view` needs to interpret this weight's memory.
   [[nodiscard]] std::vector<std::int64_t> description() const;
 
-  /// [N, K] or [L, N, K].
+  /// The weight's shape: [N, K], or [L, N, K] for a batch.
   [[nodiscard]] Dims sizes() const;
   [[nodiscard]] Device device() const;
   [[nodiscard]] std::size_t bytes() const;

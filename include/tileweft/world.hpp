@@ -33,19 +33,19 @@ TILEWEFT_API std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int rank
 
 /// Where the heaps of ranks on GPUs lie.
 enum class Link : std::uint8_t {
-  direct,  ///< Each in its own GPU's memory.
+  direct,  ///< Each heap is in its own GPU's memory.
   host,    ///< In pinned host memory: a slow link, with no atomics, that any machine has.
 };
 
 /// What moves data between ranks.
 enum class Transport : std::uint8_t {
   memory,  ///< Kernels reach the other ranks' heaps themselves.
-  nccl,    ///< NCCL moves it, between kernels. No rank can reach another's heap.
+  nccl,    ///< NCCL moves the data, between kernels. No rank can reach another's heap.
 };
 
-/// Must be the same on every rank.
+/// The settings of a `World`. Every rank must pass the same values.
 struct WorldOptions {
-  /// The memory of each rank through which data is exchanged. Symmetric memory comes out of it too.
+  /// The size of each rank's heap: the memory through which data passes, and from which `World::allocate` takes.
   std::size_t heap_bytes = std::size_t{1} << 30U;
   /// How long a rank waits for another. The default is `TILEWEFT_TIMEOUT` seconds, or else ten minutes.
   std::optional<std::chrono::duration<double>> timeout = std::nullopt;
@@ -66,7 +66,7 @@ struct Launcher {
   bool spans_machines = false;
   std::string root = {};  ///< For several machines: the HOST:PORT at which rank 0 listens, or empty if unknown.
 
-  /// What torchrun, mpirun or srun has put in the environment, or nothing if none has.
+  /// Reads the environment variables of torchrun, mpirun or srun. The result is empty if there is no launcher.
   TILEWEFT_API static std::optional<Launcher> from_environment();
 };
 
@@ -74,14 +74,14 @@ struct Launcher {
 /// points, with the same sizes. It should throw if a rank does not arrive.
 using AllGatherBytes = std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)>;
 
-/// One rank's handle on a group of ranks. They are threads or processes, on one machine or on several.
+/// One rank's handle on a group of ranks. A rank is a thread or a process, and ranks may be on several machines.
 ///
 /// Every rank makes the same calls in the same order, and each call must be ordered after the last: on one
 /// stream, or by events. If a rank is late past the timeout, or makes a different call, the world fails on all
 /// ranks: pending calls end at once with NaN in their outputs, and every later use throws.
 class TILEWEFT_API World {
  public:
-  /// Returns once every rank has constructed its own. Ranks that name the same GPU share its SMs equally.
+  /// Joins the other ranks through a callback, and waits for them. Ranks that name the same GPU share its SMs equally.
   World(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes, const WorldOptions& options = {});
   /// Joins the ranks of this machine and user that give the same `name`. They need no launcher and no callback.
   static World meet(std::string_view name, int rank, int size, Device device, const WorldOptions& options = {});
@@ -101,12 +101,12 @@ class TILEWEFT_API World {
   [[nodiscard]] Device device() const;
   [[nodiscard]] std::size_t heap_bytes() const;
   [[nodiscard]] Transport transport() const;
-  /// Where calls run unless their `Launch` names a stream. It does not wait for CUDA's default stream.
+  /// The stream on which calls run unless their `Launch` names another. It does not wait for CUDA's default stream.
   [[nodiscard]] Stream stream() const;
 
   /// This rank's share of its GPU's SMs (CPU: threads). Kernels that wait for other ranks must fit in it.
   [[nodiscard]] int sm_count() const;
-  /// For kernels that use <tileweft/device.hpp>. It throws if the transport is NCCL.
+  /// The handle to pass to your own kernels, which use <tileweft/device.hpp>. It throws if the transport is NCCL.
   [[nodiscard]] DeviceHandle device_handle() const;
 
   /// Allocates zeroed memory at the same offset in every rank's heap. Every rank must make the same request, or all
@@ -118,9 +118,9 @@ class TILEWEFT_API World {
 
   /// Throws if the world has failed. It does not wait.
   void check() const;
-  /// Waits for the calls on `stream` (the world's own if unset), then checks.
+  /// Waits for the calls on `stream` (the world's own if unset), and then throws if the world has failed.
   void synchronize(std::optional<Stream> stream = std::nullopt) const;
-  /// Fails the world on every rank, so that none waits out the timeout for this one.
+  /// Fails the world on every rank, so that no rank waits out the timeout for this rank.
   void abandon();
   /// Waits for this rank's whole GPU, which covers its calls on any stream and in any graph, and leaves the world. It
   /// then throws if the world has failed, unless that failure has already been thrown on this rank or the rank has

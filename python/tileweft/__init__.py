@@ -41,7 +41,7 @@ __all__ = [
 ]
 
 cmake_prefix_path = str(Path(__file__).parent)
-"""Add it to CMAKE_PREFIX_PATH for `find_package(tileweft)` to find the C++ library in this package."""
+"""The folder to add to CMAKE_PREFIX_PATH, so that `find_package(tileweft)` finds the C++ library in this package."""
 
 
 def _why_pytorch_is_unusable() -> str | None:

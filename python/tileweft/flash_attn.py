@@ -74,7 +74,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """Attention over [tokens, heads, head size]. The kernel reads the lengths, so it does not need their maxima."""
+    """Attention over [tokens, heads, head size]. `max_seqlen_q` and `max_seqlen_k` are ignored."""
     _refuse(dropout_p, alibi_slopes)
     options: dict[str, Any] = {
         "scale": softmax_scale,
@@ -138,7 +138,7 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Attention over a cache, to which `k` and `v` are first appended. The kernel splits the keys as it sees fit."""
+    """Attention over a cache, to which `k` and `v` are first appended. `num_splits` is ignored."""
     _refuse(0, alibi_slopes)
     if rotary_cos is not None or rotary_sin is not None:
         raise NotImplementedError("flash_attn: rotary embedding is not implemented; rotate q and k before the call")

@@ -18,15 +18,17 @@ struct __nv_bfloat16;
 
 namespace tileweft::device {
 
+/// An atomic's memory order, as in `std::memory_order`.
 enum class Order : std::uint8_t { relaxed, acquire, release, acq_rel };
 
 /// The threads that an atomic is atomic with: `block`, `gpu` or `system`. Only `system` includes other GPUs.
 using Scope = detail::Scope;
 
-/// The bits of an f16 and of a bf16, for code that does not use `__half` and `__nv_bfloat16`.
+/// The bits of an f16, for code that does not use `__half`.
 struct F16 {
   std::uint16_t bits;
 };
+/// The bits of a bf16, for code that does not use `__nv_bfloat16`.
 struct BF16 {
   std::uint16_t bits;
 };
@@ -82,12 +84,13 @@ TILEWEFT_DEVICE T change(const DeviceHandle& world, T* at, T value, int rank, T 
 
 namespace tileweft::device {
 
-/// For f16, bf16, float, and integers of 32 and 64 bits. With float, the GPU flushes subnormals to zero.
+/// Adds `value` to an f16, a bf16, a float, or an integer of 32 or 64 bits. A GPU flushes float subnormals to zero.
 template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicNumber T>
 TILEWEFT_DEVICE T atomic_add(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
   return detail::change<detail::addition<T>(), O, S>(world, at, value, rank);
 }
 
+/// Subtracts `value`, for the same types as `atomic_add`.
 template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicNumber T>
 TILEWEFT_DEVICE T atomic_sub(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
   using Bits = detail::BitsOf<T>;
@@ -96,7 +99,7 @@ TILEWEFT_DEVICE T atomic_sub(const DeviceHandle& world, T* at, std::type_identit
   return atomic_add<O, S>(world, at, detail::bit_cast<T>(negated), rank);
 }
 
-/// For any trivially copyable type of 4 or 8 bytes.
+/// Stores `value`, which may have any trivially copyable type of 4 or 8 bytes.
 template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicWord T>
 TILEWEFT_DEVICE T atomic_exchange(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {
   return detail::change<detail::Change::exchange, O, S>(world, at, value, rank);
@@ -109,7 +112,7 @@ TILEWEFT_DEVICE T atomic_compare_and_swap(const DeviceHandle& world, T* at, std:
   return detail::change<detail::Change::compare_and_swap, O, S>(world, at, value, rank, expected);
 }
 
-// The rest are for integers of 32 and 64 bits.
+// `atomic_and`, `atomic_or`, `atomic_xor`, `atomic_min` and `atomic_max` take integers of 32 and 64 bits.
 
 template <Order O = Order::acq_rel, Scope S = Scope::system, detail::AtomicInteger T>
 TILEWEFT_DEVICE T atomic_and(const DeviceHandle& world, T* at, std::type_identity_t<T> value, int rank) {

@@ -20,7 +20,7 @@ class DeviceHandle : private detail::WorldHandle {
  public:
   constexpr explicit DeviceHandle(const detail::WorldHandle& world) : WorldHandle(world) {}
 
-  /// Whether the links between all ranks have native atomics. Without them, any atomic fails the world.
+  /// Whether the links between all ranks have native atomics. If not, any atomic fails the world.
   using WorldHandle::has_atomics;
   using WorldHandle::rank;
   using WorldHandle::size;

@@ -8,8 +8,8 @@
 
 // A signal is a release and a wait is an acquire: the waiting thread sees the writes that the signalling thread had
 // made or synchronised with. A wait that reaches the world's deadline fails the world. A wait returns false if the
-// world failed before the signal came: the data is then invalid, and `World::check` says why. Nothing here needs
-// atomics on a link.
+// world failed before the signal came: the data is then invalid, and `World::check` says why. Signals, waits and
+// barriers also work over links that have no atomics.
 
 namespace tileweft::device {
 
@@ -19,7 +19,8 @@ TILEWEFT_DEVICE bool has_failed(const DeviceHandle& world) {
   return detail::has_failed(internals) || detail::ptx::load_relaxed(internals.own.host->failure) != 0;
 }
 
-/// Polls until `has_come()`, which must itself acquire, as an atomic does. A timeout blames `rank`.
+/// Polls until `has_come()` returns true. That function must read with acquire order, as an atomic does by default.
+/// After a timeout, the error names `rank` as the late rank.
 template <class HasCome>
 TILEWEFT_DEVICE bool wait_until(const DeviceHandle& world, int rank, const HasCome& has_come) {
   return detail::Waiter{detail::internals(world)}.until(rank, has_come, [&] { return rank; });
@@ -36,12 +37,13 @@ TILEWEFT_DEVICE bool wait(const DeviceHandle& world, Signal* channel, int rank) 
   return detail::Waiter{detail::internals(world)}.until_reached(rank, channel[rank].arrived, ++channel[rank].taken);
 }
 
-/// Sets a word on `rank`. Give each word one writer, and values that only rise.
+/// Signals by setting `word` to `value` on `rank`. Give each word one writer, and values that only rise.
 TILEWEFT_DEVICE void signal(const DeviceHandle& world, std::uint64_t* word, std::uint64_t value, int rank) {
   if (!detail::has_failed(detail::internals(world))) detail::ptx::store_release(*on_rank(world, word, rank), value);
 }
 
-/// Waits until this rank's word has reached `value`, or wrapped past it. A timeout blames `writer`.
+/// Waits until this rank's `word` has reached `value`, or wrapped past it. After a timeout, the error names `writer` as
+/// the late rank.
 TILEWEFT_DEVICE bool wait(const DeviceHandle& world, const std::uint64_t* word, std::uint64_t value, int writer) {
   return detail::Waiter{detail::internals(world)}.until_reached(writer, *word, value);
 }
@@ -74,6 +76,7 @@ TILEWEFT_DEVICE bool meet_blocks(const WorldHandle& world, int block, const IsTo
 
 namespace tileweft::device::block {
 
+/// The most blocks in a grid that calls `block::barrier`. A larger grid fails the world.
 inline constexpr int most_barrier_blocks = detail::max_workers;
 
 /// A barrier with the block of the same index on every rank, after which those blocks see each other's writes. It does

@@ -8,8 +8,8 @@
 #include "tileweft/device/handle.hpp"
 
 // A pointer that is passed with a rank points into this rank's own symmetric memory, and stands for the same offset in
-// that rank's memory. Other pointers may point to any memory. These are ordinary accesses: only a signal, a barrier or
-// an atomic orders them between ranks. Ranges must not overlap, and counts are in elements.
+// that rank's memory. Other pointers may point to any memory. Loads, stores and copies are ordinary accesses: only a
+// signal, a barrier or an atomic orders them between ranks. Ranges must not overlap, and counts are in elements.
 
 namespace tileweft::detail {
 
@@ -71,40 +71,42 @@ TILEWEFT_DEVICE T* on_rank(const DeviceHandle& world, T* symmetric, int rank) {
   return reinterpret_cast<T*>(detail::internals(world).on_rank(reinterpret_cast<const std::byte*>(symmetric), rank));
 }
 
+/// Reads one value from `rank`'s symmetric memory.
 template <detail::Plain T>
 TILEWEFT_DEVICE T load(const DeviceHandle& world, const T* from, int rank) {
   return *on_rank(world, from, rank);
 }
 
+/// Writes one value to `rank`'s symmetric memory.
 template <detail::Plain T>
 TILEWEFT_DEVICE void store(const DeviceHandle& world, T* to, const std::type_identity_t<T>& value, int rank) {
   *on_rank(world, to, rank) = value;
 }
 
-/// From `rank`'s memory to local memory, by this thread.
+/// Copies `count` elements from `rank`'s symmetric memory to local memory, using only the calling thread.
 template <detail::Plain T>
 TILEWEFT_DEVICE void get(const DeviceHandle& world, T* to, const T* from, std::size_t count, int rank) {
   const T* remote = on_rank(world, from, rank);
   for (std::size_t i = 0; i < count; ++i) to[i] = remote[i];
 }
 
-/// From local memory to `rank`'s, by this thread.
+/// Copies `count` elements from local memory to `rank`'s symmetric memory, using only the calling thread.
 template <detail::Plain T>
 TILEWEFT_DEVICE void put(const DeviceHandle& world, T* to, const T* from, std::size_t count, int rank) {
   T* remote = on_rank(world, to, rank);
   for (std::size_t i = 0; i < count; ++i) remote[i] = from[i];
 }
 
-/// Between any two ranks, by this thread.
+/// Copies `count` elements between the symmetric memory of any two ranks, using only the calling thread.
 template <detail::Plain T>
 TILEWEFT_DEVICE void copy(const DeviceHandle& world, T* to, int to_rank, const T* from, int from_rank,
                           std::size_t count) {
   get(world, on_rank(world, to, to_rank), from, count, from_rank);
 }
 
-/// The same copies by a whole block, 16 bytes at a time where the addresses allow. Every thread calls with the same
-/// arguments. The threads do not wait for each other: synchronise the block before one thread signals, or reads what
-/// another wrote.
+/// Functions that all threads of a block call together, with the same arguments. `get`, `put` and `copy` move 16 bytes
+/// at a time where the addresses allow. In a copy, the threads do not wait for each other: synchronise the block before
+/// one thread signals, or reads what another wrote.
 namespace block {
 
 template <detail::Plain T>

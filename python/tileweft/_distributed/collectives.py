@@ -133,7 +133,11 @@ def all_reduce(
     algorithm: Literal["auto", "one_shot", "two_shot"] = "auto",
     sm_limit: int = 0,
 ) -> Tensor:
-    """Returns the sum of every rank's `x`, which is float16, bfloat16 or float32. `out` may be `x`."""
+    """Returns the sum of every rank's `x`, which is float16, bfloat16 or float32. `out` may be `x`.
+
+    Both algorithms give the same bits. "one_shot" has the lowest latency, and takes up to 512 KiB / ranks. "two_shot"
+    has the least traffic.
+    """
     check_call("all_reduce", world, x=x, out=out)
     check_result("all_reduce", out, x.shape, x.dtype)
     call = (world._name, sm_limit, x, choose("all_reduce", "algorithm", algorithm, ("auto", "one_shot", "two_shot")))
@@ -143,7 +147,7 @@ def all_reduce(
 def all_gather(
     world: World, x: Tensor, dim: int = 0, *, size: int | None = None, out: Tensor | None = None, sm_limit: int = 0
 ) -> Tensor:
-    """Joins every rank's `x` along `dim`. The type may be any of 2 bytes or more.
+    """Joins every rank's `x` along `dim`. `x` may have any type whose elements have 2 bytes or more.
 
     Shards may be uneven, as `shard_range` makes them, if `size` or `out` gives the size of the whole along `dim`.
     """
@@ -177,13 +181,13 @@ def reduce_scatter(
 
 
 def broadcast(world: World, x: Tensor, root: int = 0, *, sm_limit: int = 0) -> Tensor:
-    """Copies the root's `x` into every other rank's, and returns `x`. The type may be any of 2 bytes or more."""
+    """Copies the root's `x` into every other rank's `x`, and returns `x`. Its elements must have 2 bytes or more."""
     check_call("broadcast", world, x=x)
     run = _broadcast_in_place if may_skip_dispatcher(x) else _broadcast_op
     return deliver(run(world._name, sm_limit, x, root), x)
 
 
 def barrier(world: World) -> None:
-    """Holds back what follows on the stream until every rank has come here. On a GPU, the host does not wait."""
+    """Holds back later work on the stream until every rank reaches the barrier. On a GPU, the host does not wait."""
     check_call("barrier", world)
     _barrier_op(world._name)

@@ -27,10 +27,7 @@ _STRATEGIES = (
 
 
 class Options(TypedDict, total=False):
-    """Those of `gemm` apart from `activation`, and `sm_limit`.
-
-    That is the most SMs that the call occupies, and must be the same on every rank.
-    """
+    """Apart from `sm_limit`, these are keywords of `gemm`. There is no `activation` across ranks."""
 
     c: Tensor | None
     bias: Tensor | None
@@ -40,6 +37,7 @@ class Options(TypedDict, total=False):
     out_dtype: torch.dtype | None
     allow_tf32: bool
     sm_limit: int
+    """The most SMs that the call occupies. Every rank must pass the same limit."""
 
 
 class _OperatorOptions(Addends, total=False):
@@ -150,12 +148,12 @@ def all_gather_gemm(
     strategy: Literal["auto", "fused", "unfused"] = "auto",
     **options: Unpack[Options],
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`gemm`, with the rows of one operand gathered from all ranks. Either may have a leading batch.
+    """`gemm`, with the rows of one operand gathered from all ranks. Either operand may have a leading batch.
 
     Args:
         gather: With "a", `a` is this rank's shard of [M, K]; with "b", `b` is its shard of [N, K].
-        size: That M or N. It is needed if the shards are uneven and there is no `out`.
-        return_gathered: Whether to return the whole of that operand too.
+        size: The whole M or N that is gathered. It is needed if the shards are uneven and there is no `out`.
+        return_gathered: Whether to return a pair: the result, and the gathered operand.
         strategy: "unfused" is an all-gather and then a GEMM.
         options: The keywords of `gemm` apart from `activation`, and `sm_limit`.
     """
@@ -177,7 +175,7 @@ def all_gather_k_gemm(
     strategy: Literal["auto", "pull", "push", "unfused"] = "auto",
     **options: Unpack[Options],
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """As `all_gather_gemm`, but `a` is this rank's shard of the columns of [M, K], and `b` has all of K."""
+    """Like `all_gather_gemm`, but `a` is this rank's shard of the columns of [M, K], and `b` has all of K."""
     call = _Call("all_gather_k_gemm", world, a, b, strategy, options)
     return call.run(gathered=(*a.shape[:-1], b.shape[-1])) if return_gathered else call.run()[0]
 
@@ -196,7 +194,7 @@ def gemm_reduce_scatter(
 
     Args:
         scatter: The result is split by its rows with "a", and by its columns with "b", as `shard_range` says.
-        f32_partials: Whether the ranks' products travel in float32 for a bfloat16 result too. For others they do.
+        f32_partials: Sends partial products in float32 even for a bfloat16 result, as is always done for float16.
         strategy: "unfused" is a GEMM and then a reduce-scatter.
         options: The keywords of `gemm` apart from `activation`, and `sm_limit`.
     """
@@ -215,9 +213,9 @@ def gemm_all_reduce(
     strategy: Literal["auto", "one-shot", "two-shot", "atomic", "unfused"] = "auto",
     **options: Unpack[Options],
 ) -> Tensor:
-    """As `gemm_reduce_scatter`, but every rank gets all of the sum, and must give the same `c` and `bias`.
+    """Like `gemm_reduce_scatter`, but every rank gets all of the sum, and must give the same `c` and `bias`.
 
-    With "atomic", the last bits vary between calls and between ranks.
+    With the strategy "atomic", the last bits vary between calls and between ranks.
     """
     return _Call("gemm_all_reduce", world, a, b, strategy, options).run(in_f32=f32_partials)[0]
 
@@ -234,7 +232,7 @@ def gemm_all_scatter(
     """Returns every rank's `gemm`, side by side. `b` is this rank's shard of [N, K], and `c` and `bias` match it.
 
     Args:
-        size: That N. It is needed if the shards are uneven and there is no `out`.
+        size: The whole N. It is needed if the shards are uneven and there is no `out`.
         options: The keywords of `gemm` apart from `activation`, and `sm_limit`.
     """
     call = _Call("gemm_all_scatter", world, a, b, strategy, options)
@@ -258,8 +256,8 @@ def w4a16_gemm_all_reduce(
 ) -> Tensor:
     """A row-parallel layer: the sum of every rank's `layer(input)`, on every rank.
 
-    Each has its own inputs of the weight, as `QuantizedWeight.shard_rows` gives them, and those columns of `input`. The
-    layer's bias and `c` are added once, and must be the same on every rank.
+    Each rank's `layer` holds a range of the weight's inputs, from `QuantizedWeight.shard_rows`, and its `input` holds
+    the matching columns. The layer's bias and `c` are added once, and must be the same on every rank.
     """
     operation = "w4a16_gemm_all_reduce"
     if not isinstance(layer, QuantLinear):

@@ -25,18 +25,18 @@ _numbers = itertools.count()
 
 
 class WorldOptions(TypedDict, total=False):
-    """They must be the same on every rank."""
+    """The settings of a world. Every rank must pass the same values."""
 
     heap_bytes: int
-    """The memory of each rank through which data passes, and from which `zeros` takes. The default is 1 GiB."""
+    """The size of each rank's heap, through which data passes and from which `zeros` allocates. 1 GiB by default."""
     timeout: float | None
     """Seconds that a rank waits for another. The default is `TILEWEFT_TIMEOUT`, or else 600."""
     sm_limit: int
-    """The most SMs that a call occupies, to leave room for other kernels."""
+    """The most SMs that a call occupies, to leave room for other kernels. The default, 0, sets no limit."""
     link: Literal["direct", "host"]
-    """With "host", the heaps lie in pinned host memory."""
+    """Where the heaps of GPU ranks lie: in each GPU's memory ("direct", the default), or in pinned host memory."""
     transport: Literal["memory", "nccl"] | None
-    """The default is `TILEWEFT_TRANSPORT`, or else "memory" if every rank can reach every other's."""
+    """What moves the data. The default is `TILEWEFT_TRANSPORT`, or else "memory" if the ranks can map all heaps."""
 
 
 def shard_range(size: int, rank: int, ranks: int) -> tuple[int, int]:
@@ -95,14 +95,14 @@ def _seconds(timeout: float | None) -> float:
 class World:
     """One rank's handle on a group of ranks, on one machine or several.
 
-    Every rank makes the same calls in the same order. They run on the current stream; if that changes, order the new
-    stream after the old. If a rank is late, dies or makes a different call, the outputs that needed it hold NaN, and
-    `check`, `synchronize` and every later call raise `RuntimeError`, naming it. If none of those has raised, `close`
-    does, so use the world in a `with` block.
+    Every rank makes the same calls in the same order. Calls run on the current stream; if you change streams, order the
+    new stream after the old. If a rank is late, dies or makes a different call, the world *fails*: the outputs that
+    needed that rank hold NaN, and `check`, `synchronize` and every later call raise a `RuntimeError` that names the
+    rank. `close` raises a failure that no call has raised yet, so use the world in a `with` block.
 
     Args:
-        group: The ranks, or None for all those of `torch.distributed`. Only its store is used, and only here.
-        device: It defaults to the current GPU, or to the CPU if there is none.
+        group: A process group, or None for the default group. Only the group's store is used, and only to join.
+        device: This rank's device. It defaults to the current GPU, or to the CPU if there is none.
     """
 
     rank: int
@@ -127,7 +127,7 @@ class World:
 
     @classmethod
     def from_environment(cls, *, device: Device = None, **options: Unpack[WorldOptions]) -> Self:
-        """Joins the job that torchrun, mpirun or srun started. Without one, the world has a single rank.
+        """Joins the job that torchrun, mpirun or srun started. Without a launcher, the world has a single rank.
 
         Unless `device` is given, the local ranks take the visible GPUs in turn. If the launcher gives nothing that
         tells this job from others, `TILEWEFT_JOB` must name it, or `torch.distributed` must be initialised.
@@ -196,14 +196,14 @@ class World:
 
     @property
     def transport(self) -> Literal["memory", "nccl"]:
-        """Over NCCL, every operation runs unfused, and `on_rank` reaches no other rank."""
+        """What moves data between ranks. Over NCCL, operations run unfused, and `on_rank` reaches no other rank."""
         return "nccl" if self._native.is_over_nccl else "memory"
 
     def zeros(self, shape: Sequence[int] | int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A symmetric tensor: it lies at the same place in every rank's heap.
+        """Allocates a symmetric tensor of zeros, which lies at the same place in every rank's heap.
 
-        Every rank must ask for the same. This waits for them, and for the current stream. The memory is used again once
-        every rank has dropped its tensor.
+        Every rank must ask for the same shape and type. The call waits for all ranks, and for the current stream. The
+        memory is used again once every rank has dropped its tensor.
         """
         sizes = [shape] if isinstance(shape, int) else list(shape)
         if any(size < 0 for size in sizes):
@@ -217,7 +217,7 @@ class World:
         return data[:size].view(dtype).view(sizes)
 
     def on_rank(self, tensor: Tensor, rank: int) -> Tensor:
-        """Views what `rank` has where this rank has `tensor`, which is from `zeros`, or a view of such a one."""
+        """Views `rank`'s counterpart of `tensor`, which must be a result of `zeros` or a view of such a result."""
         memory = self._symmetric.get(tensor.untyped_storage().data_ptr())
         if memory is None:
             raise ValueError("on_rank: the tensor is not in this world's symmetric memory")
@@ -232,15 +232,15 @@ class World:
         self._native.check()
 
     def synchronize(self) -> None:
-        """Waits for the current stream, then checks."""
+        """Waits for the current stream, and then raises if the world has failed."""
         self._native.synchronize(self._stream())
 
     def abandon(self) -> None:
-        """Fails the world on every rank, so that none waits for this one."""
+        """Fails the world on every rank, so that no rank waits out the timeout for this rank."""
         self._native.abandon()
 
     def close(self) -> None:
-        """Waits for this rank's GPU, so for its calls on every stream, and leaves. Symmetric tensors stay valid.
+        """Waits for all the work on this rank's GPU, and leaves the world. Symmetric tensors stay valid.
 
         Raises:
             RuntimeError: The world has failed, and this rank has neither been told so nor called `abandon`.

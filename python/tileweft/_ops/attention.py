@@ -184,13 +184,14 @@ def attention(
         sinks: [Hq]. For each head, one more logit, unscaled, whose value is zero.
         cu_seqlens_q: [B + 1], int32: where each sequence starts, and the last ends. Results for other tokens are
             left uninitialised.
-        cu_seqlens_k: The same for `k` and `v`. Give both or neither.
-        packing: "heads" if the memory of each such sequence holds [H, length, D], in the result too.
+        cu_seqlens_k: Like `cu_seqlens_q`, for `k` and `v`. Give both lists or neither.
+        packing: With `cu_seqlens_q`, how each sequence lies in memory, in the result too: "tokens" is [length, H, D],
+            and "heads" is [H, length, D].
         return_lse: Also returns each row's log-sum-exp in float32, as [B, Hq, Sq] or [Hq, tokens].
         out: Receives the result, which is [B, Sq, Hq, Dv].
         out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `q`.
         scheduler: "auto", "individual" or "persistent". It changes no result.
-        scale: It defaults to 1 / sqrt(Dqk).
+        scale: Multiplies the scores. It defaults to 1 / sqrt(Dqk).
         softcap: If given and not 0, each scaled score s becomes softcap * tanh(s / softcap).
     """
     given = {"sinks": sinks, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "out": out}

@@ -73,18 +73,18 @@ def conv2d_weight(
 ) -> Tensor:
     """`torch.nn.grad.conv2d_weight` for float16 and bfloat16, summed in float32 in a fixed order and rounded once.
 
-    Inputs that are channels_last are read in place, and give a channels_last result. A backward pass through it raises.
+    Inputs that are channels_last are read in place, and give a channels_last result. The function has no gradient.
 
     Args:
-        input: [N, C, H, W].
-        weight_size: [K, C / groups, R, S].
-        grad_output: [N, K, P, Q].
-        stride: As in `torch.nn.functional.conv2d`, as are the next three.
+        input: [N, C, H, W]: N images of C channels and H x W pixels.
+        weight_size: [K, C / groups, R, S]: K filters of R x S taps.
+        grad_output: [N, K, P, Q]: the gradient of the convolution's output, which has P x Q pixels.
+        stride: The convolution's stride, as in `torch.nn.functional.conv2d`.
         padding: Zeros on each side.
         dilation: The distance between taps.
-        groups: Of channels and of filters.
+        groups: The number of groups into which the channels and the filters are split.
         alpha: Scales the gradient.
-        beta: Scales what `out` held, which is then added.
+        beta: Scales the old values of `out`, which are then added to the result.
         out: Receives the result, with any strides.
         out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `input`.
         split_k_slices: Overrides the number of parts that a GPU cuts the sum into.

@@ -74,7 +74,7 @@ def _append(
 def append_to_cache(
     new_k: Tensor, new_v: Tensor, cache_seqlens: Tensor, k: Tensor, v: Tensor, *, block_table: Tensor | None = None
 ) -> None:
-    """Writes keys and values after each sequence's own, and leaves `cache_seqlens` as it was. See `decode`."""
+    """Appends `new_k` and `new_v` to each sequence in the cache, as `decode` does. `cache_seqlens` is unchanged."""
     tensors = {"new_k": new_k, "new_v": new_v, "cache_seqlens": cache_seqlens, "k": k, "v": v}
     check_tensors(**tensors, **({} if block_table is None else {"block_table": block_table}))
     refuse_tangents("append_to_cache", new_k, new_v, k, v)
@@ -127,16 +127,18 @@ def decode(
     Args:
         q: [B, Sq, Hq, Dqk], or with `cu_seqlens_q` [tokens, Hq, Dqk].
         k: [B, capacity, Hkv, Dqk], or with `block_table` [pages, page size, Hkv, Dqk], with any strides.
-        v: The same, with heads of Dv.
-        cache_seqlens: [B], int32: the keys that each sequence has, before any that are appended. A number stands for
-            all sequences, and None for as many as fit. With `world`, it may be [ranks, B], and must be for a mask.
+        v: Shaped like `k`, but with a head size of Dv.
+        cache_seqlens: [B], int32: how many keys each sequence has, before any are appended. A number gives every
+            sequence that length, and None means a full cache. With `world`, it may be [ranks, B], with every rank's
+            lengths. That form is required if a mask can hide a key.
         block_table: [B, the most pages], int32: each sequence's pages, in order.
-        new_k: [B, tokens, Hkv, Dqk]. These are first written to the cache, after each sequence's keys.
+        new_k: [B, tokens, Hkv, Dqk]. New keys, which are first written to the cache, after each sequence's keys.
             `cache_seqlens` is left as it was.
-        new_v: Their values.
-        constant_lists: A promise that whatever wrote `cache_seqlens` and `block_table` ended before the stream's last
-            kernel began, so that keys can be fetched while that ends. Breaking it is undefined.
-        world: Each rank holds a part of every sequence, in rank order, and gets the whole result. The last appends.
+        new_v: The values that go with `new_k`.
+        constant_lists: A promise that `cache_seqlens` and `block_table` were written before the stream's previous
+            kernel began, so that keys can be fetched while that kernel ends. Breaking the promise is undefined.
+        world: Each rank holds a part of every sequence, in rank order, and gets the whole result. The last rank
+            appends `new_k` and `new_v`.
         sm_limit: With `world`, the most SMs to use.
         scores: The keywords of `attention` that change the scores, such as `scale` and `softcap`.
     """
@@ -212,11 +214,11 @@ def _stacked(name: str, parts: Tensor | Sequence[Tensor]) -> Tensor:
 def merge_attention(
     outputs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor], *, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Turns the results of the same queries over separate keys into their output and log-sum-exp over all those keys.
+    """Merges attention results of the same queries over separate sets of keys. Returns the output and log-sum-exp.
 
     Args:
         outputs: The outputs of `attention` or `decode`, in a list or stacked. Give sinks to only one of the calls.
-        lses: Their log-sum-exps. A row of -inf is ignored, whatever its output holds.
+        lses: The log-sum-exps of the same calls. A row of -inf is ignored, whatever its output holds.
         out_dtype: It defaults to the type of the outputs.
     """
     outputs, lses = _stacked("outputs", outputs), _stacked("lses", lses)

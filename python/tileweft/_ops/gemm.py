@@ -46,7 +46,7 @@ def gemm(
         out: Receives the result. As in PyTorch, such a call has no gradient.
         out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `a`. For int8 it
             defaults to int32, which is exact, and takes no `alpha`, `c`, `bias` or `activation`.
-        allow_tf32: A GPU takes float32 only with this, and rounds it to 11 bits.
+        allow_tf32: A GPU takes float32 operands only if this is set. It rounds them to TF32, which has 11 bits.
     """
     alpha, beta = alpha_and_beta("gemm", alpha, beta, c)
     options: GemmOptions = {"c": c, "bias": bias, "alpha": alpha, "beta": beta, "tf32": allow_tf32}

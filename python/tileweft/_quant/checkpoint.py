@@ -24,23 +24,24 @@ class LayerInfo:
     out_features: int
     in_features: int
     group_size: int
-    """-1 for the whole row."""
+    """How many inputs share a scale, or -1 if a whole row does."""
     act_order: bool
+    """Whether the layer's `g_idx` assigns inputs to groups out of order."""
     has_bias: bool
     refusal: str | None
-    """Set if this is a kind of layer that cannot be read, such as one of 8 bits."""
+    """Why `Checkpoint.weight` refuses this layer, as it does a layer of 8 bits. None for a supported layer."""
     tensors: tuple[str, ...]
-    """The full names of the tensors that belong to it, its bias included."""
+    """The full names of the tensors that belong to the layer, its bias included."""
 
 
 class Checkpoint:
     """A folder of weights, as it was downloaded. Its files are mapped, and read as layers are asked for.
 
     Args:
-        folder: It holds the config.
-        files: Exactly the safetensors files to read, each absolute or relative to `folder`. By default they are those
-            that transformers would read.
-        gptq_zeros: Overrides how the zeros of GPTQ are read.
+        folder: The model's folder, which holds its config.
+        files: Exactly the safetensors files to read, each absolute or relative to `folder`. By default, the files
+            are chosen as transformers would choose them.
+        gptq_zeros: How to read GPTQ's zeros. Keep "automatic" unless an error asks for this; see docs/checkpoints.md.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Checkpoint:
         self._native = _core.open_checkpoint(folder, value_of("gptq_zeros", gptq_zeros, GptqZeros), chosen)
 
     def layers(self) -> list[LayerInfo]:
+        """Lists the quantised layers, sorted by name with layer 2 before layer 10. It reads no weights."""
         return [
             LayerInfo(get_args(Format)[layer[0]], *layer[1:-1], tuple(layer[-1])) for layer in self._native.layers()
         ]
@@ -67,22 +69,26 @@ class Checkpoint:
         return self._native.tensor_names()
 
     def weight(self, layer: str, *, outputs: Span | None = None, inputs: Span | None = None) -> QuantizedWeight:
-        """With a (start, stop) for either, only that part is read."""
+        """Reads a quantised layer's weight. Give `outputs` or `inputs` as (start, stop) to read only that range."""
         return announced(self._native.weight(layer, outputs, inputs))
 
     def bias(self, layer: str) -> Tensor | None:
+        """A copy of a quantised layer's bias on the host, or None if the layer has no bias."""
         return self._native.bias(layer, empty_on_host)
 
     def linear(self, layer: str, device: torch.device | str | int | None = None) -> QuantLinear:
-        """The layer with its bias, ready to run."""
+        """Reads a quantised layer's weight and bias into a `QuantLinear` on `device`."""
         return QuantLinear(self.weight(layer), self.bias(layer), device=device)
 
     def tensor(self, name: str, *, outputs: Span | None = None, inputs: Span | None = None) -> Tensor:
-        """A copy of a tensor of floats, such as "model.norm.weight", or of a part of its first two dimensions."""
+        """A copy on the host of a floating-point tensor, such as "model.norm.weight".
+
+        Give `outputs` or `inputs` as (start, stop) to read only that range of the first or second dimension.
+        """
         return self._native.tensor(name, outputs, inputs, empty_on_host)
 
     def shape(self, name: str) -> torch.Size:
-        """That of `tensor(name)`, without reading it."""
+        """The shape that `tensor(name)` would have, without making that copy."""
         return torch.Size(self._native.sizes(name))
 
     def __contains__(self, name: str) -> bool:

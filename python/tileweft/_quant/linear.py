@@ -121,7 +121,7 @@ class QuantLinear(torch.nn.Module):
         gptq_zeros: GptqZeros = "automatic",
         device: torch.device | str | int | None = None,
     ) -> "QuantLinear":
-        """As `QuantizedWeight.from_tensors`. The device defaults to that of `qweight`."""
+        """Makes a layer from the arguments of `QuantizedWeight.from_tensors`, by default on `qweight`'s device."""
         weight = QuantizedWeight.from_tensors(
             qweight,
             scales,
@@ -157,7 +157,7 @@ class QuantLinear(torch.nn.Module):
         out: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """Returns `activation(alpha * input @ W.mT + beta * c + bias)`. The keywords are those of `tileweft.gemm`."""
+        """Returns `activation(alpha * input @ W.mT + beta * c + bias)`. Keywords work as in `tileweft.gemm`."""
         (packed, _), bias = self._operands(), self.bias
         dims = input.dim() if isinstance(input, Tensor) else 0
         if dims == 0:
@@ -229,7 +229,7 @@ class QuantLinear(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:  # noqa: ANN401
-        """As `torch.nn.Module`'s, but a load that fails changes nothing."""
+        """Like `torch.nn.Module.load_state_dict`, but a load that fails changes nothing."""
         self._loads_strictly = strict  # PyTorch tells `_load_from_state_dict` that every load is strict.
         try:
             return super().load_state_dict(state_dict, strict, assign)

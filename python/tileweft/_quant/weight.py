@@ -37,7 +37,7 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 class QuantizedWeight:
-    """`W[n, k] = scale * (q[n, k] - zero)` with `q` in 4 bits, on the host. It never changes.
+    """An immutable 4-bit weight on the host: `W[n, k] = scale * (q[n, k] - zero)`, where each code `q` is 0 to 15.
 
     It comes from `from_tensors`, `tileweft.quantize` or a `tileweft.Checkpoint`, and runs in a `tileweft.QuantLinear`.
     """
@@ -64,13 +64,14 @@ class QuantizedWeight:
 
         Args:
             qweight: The codes, eight to an int32.
-            scales: For `float_zero`, pairs of a zero and a scale.
-            qzeros: None if every zero is 8.
+            scales: A scale for each output and group. For `float_zero`, pairs of a zero and a scale.
+            qzeros: The zero points, eight to an int32. None if every zero is 8, and for `float_zero`.
             g_idx: The group of each input, if they are out of order.
-            format: `gptq` is version 1, whose zeros are stored less one. Tensors that plainly are of the other
-                version are read as that.
-            group_size: -1 for the whole row. It is needed if there is no `g_idx` and the shapes fit several sizes.
-            in_features: Needed only if it is not a multiple of 8 and there is no `g_idx`.
+            format: The tensors' layout. `gptq` is GPTQ's version 1, which stores each zero minus one. If the tensors
+                prove to be of the other version of GPTQ, they are read as that version.
+            group_size: How many inputs share a scale, or -1 if a whole row does. It is needed if there is no `g_idx`
+                and the shapes fit several sizes.
+            in_features: The number of inputs, K. It is needed if K is not a multiple of 8 and there is no `g_idx`.
             gptq_zeros: How GPTQ's zeros are read. It is needed where the tensors leave that in doubt.
         """
         optional = {name: x for name, x in (("qzeros", qzeros), ("g_idx", g_idx)) if x is not None}
@@ -100,9 +101,9 @@ class QuantizedWeight:
         return cls.from_tensors(*tensors, format="gptq_v2" if is_automatic else "gptq", gptq_zeros=gptq_zeros)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """`qweight`, `qzeros`, `scales` and `g_idx` of `gptq_v2`.
+        """Exports the weight as the tensors `qweight`, `qzeros`, `scales` and `g_idx`, in the format `gptq_v2`.
 
-        If a zero is not a whole number from 0 to 15, they are `qweight`, `zero_scale` and `g_idx` of `float_zero`.
+        If a zero is not a whole number from 0 to 15, the format is `float_zero`: `qweight`, `zero_scale` and `g_idx`.
         """
         format, qweight, scales, zeros, g_idx = self._native.tensors(empty_on_host)
         assert g_idx is not None
@@ -111,24 +112,24 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> torch.Size:
-        """[N, K], or [L, N, K] for a batch."""
+        """[N, K] for N outputs and K inputs, or [L, N, K] for a batch of L weights."""
         return torch.Size(self._native.sizes())
 
     def shard_columns(self, start: int, stop: int) -> "QuantizedWeight":
-        """The part for a column-parallel layer: these outputs."""
+        """The weight of the outputs `start:stop`, for a column-parallel layer."""
         return QuantizedWeight(self._native.shard_columns(start, stop))
 
     def shard_rows(self, start: int, stop: int) -> "QuantizedWeight":
-        """The part for a row-parallel layer: these inputs, wherever groups start."""
+        """The weight of the inputs `start:stop`, for a row-parallel layer. The range may cut through groups."""
         return QuantizedWeight(self._native.shard_rows(start, stop))
 
     def can_join(self, other: "QuantizedWeight") -> bool:
-        """Whether `join_columns` takes the two: they differ only in their outputs, and have the same `g_idx`."""
+        """Whether `join_columns` accepts this weight with `other`. They need the same `g_idx`, batch and scale type."""
         return self._native.can_join(_native_of("can_join", other))
 
     @staticmethod
     def join_columns(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        """One weight with the outputs of each in turn, so that layers with the same input run as one."""
+        """Concatenates weights along their outputs, so that layers with the same input run as one GEMM."""
         return QuantizedWeight(_core.join_columns([_native_of("join_columns", weight) for weight in weights]))
 
     def __reduce__(self) -> tuple[Callable[..., "QuantizedWeight"], tuple[Any, ...]]:
@@ -152,7 +153,12 @@ def announced(native: _core.Weight) -> QuantizedWeight:
 
 
 def quantize(weight: Tensor, group_size: int = 128, *, symmetric: bool = True) -> QuantizedWeight:
-    """Rounds [N, K] or [L, N, K] to the nearest 4-bit weight. A `group_size` of -1 is the whole row."""
+    """Rounds a tensor of [N, K] or [L, N, K] to the nearest 4-bit weight.
+
+    Args:
+        group_size: How many inputs share a scale, or -1 if a whole row does.
+        symmetric: Whether every zero is 8. Otherwise each group has its own zero.
+    """
     check_tensors(weight=weight)
     return QuantizedWeight(_core.quantize(_on_host(weight), group_size, symmetric))
 

@@ -7,7 +7,7 @@ from tileweft._ops.gemm import linear
 
 
 class Linear(torch.nn.Linear):
-    """`torch.nn.Linear` on `tileweft.linear`."""
+    """A `torch.nn.Linear` that computes with `tileweft.linear`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)

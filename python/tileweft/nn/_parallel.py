@@ -79,7 +79,7 @@ class _ParallelLinear(torch.nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """All of the weight is drawn, so that its fans are right, and ranks with one seed get different parts."""
+        """Runs `init_method` on the whole weight, so that its fans are right, and keeps this rank's shard."""
         if self.weight is None or self.weight.is_meta:
             return
         whole = self.weight.new_full((self.output_size, self.input_size), math.nan, dtype=torch.float32)
@@ -196,7 +196,7 @@ class _ParallelLinear(torch.nn.Module):
         return input
 
     def forward(self, input: Tensor) -> Result:
-        """The output, and the bias if `skip_bias_add` or else None. Without `return_bias`, only the output."""
+        """Returns `(output, None)`, or `(output, bias)` with `skip_bias_add`. Without `return_bias`, just `output`."""
         x = self._checked(input).reshape(math.prod(input.shape[:-1]), self._inputs)
         added = None if self.skip_bias_add else self.bias
         skipped: Tensor | None = self.bias if self.skip_bias_add else None
@@ -232,17 +232,17 @@ def _shard_shape(name: str, weight: Tensor | QuantizedWeight, world: World) -> t
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """A linear layer of which each rank has its `shard_range` of the outputs. Every rank passes the same input.
+    """A linear layer whose outputs are split among the ranks by `shard_range`. Every rank passes the same input.
 
     Args:
         gather_output: Whether every rank gets all of the outputs.
         skip_bias_add: Returns the bias and does not add it.
         sequence_parallel: Each rank passes an equal part of the input's first dimension, and gets the whole of it.
         init_method: Fills the whole weight, in float32. The bias starts at zero.
-        params_dtype: It defaults to PyTorch's default type.
+        params_dtype: The type of the parameters. It defaults to PyTorch's default type.
         return_bias: Whether a call returns a pair, as in Megatron.
-        f32_partials: Whether the terms of a sum over ranks travel in float32 for bfloat16 too. For float16 they do.
-        device: It defaults to the world's.
+        f32_partials: Sends partial products in float32 even for bfloat16, as is always done for float16.
+        device: The device of the parameters. It defaults to the world's device.
     """
 
     _along = "columns"
@@ -281,7 +281,7 @@ class ColumnParallelLinear(_ParallelLinear):
         gather_output: bool = False,
         **options: Unpack[_Options],
     ) -> Self:
-        """From this rank's outputs of a weight and a bias. To gather uneven shards, give the whole `output_size`."""
+        """Makes a layer from this rank's shard of a weight and a bias. To gather uneven shards, give `output_size`."""
         n, k = _shard_shape(cls.__name__, weight, world)
         size = n * world.size if output_size is None else output_size
         layer = cls(k, size, world=world, gather_output=gather_output, device="meta", **options)
@@ -289,13 +289,13 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """A linear layer of which each rank has its `shard_range` of the inputs. Every rank gets the sum, and has the bias.
+    """A linear layer whose inputs are split among the ranks by `shard_range`. Every rank gets the summed output.
 
     Args:
         input_is_parallel: Whether each rank passes only its own inputs, as a `ColumnParallelLinear` gives them.
         sequence_parallel: Each rank gets an equal part of the output's first dimension.
 
-    The other arguments are those of `ColumnParallelLinear`.
+    Every rank holds the whole bias. The other arguments work as in `ColumnParallelLinear`.
     """
 
     _along = "rows"
@@ -334,7 +334,7 @@ class RowParallelLinear(_ParallelLinear):
         input_is_parallel: bool = True,
         **options: Unpack[_Options],
     ) -> Self:
-        """From this rank's inputs of a weight, and all of a bias. To split an input unevenly, give `input_size`."""
+        """Makes a layer from this rank's shard of a weight and the whole bias. For uneven shards, give `input_size`."""
         n, k = _shard_shape(cls.__name__, weight, world)
         size = k * world.size if input_size is None else input_size
         layer = cls(size, n, world=world, input_is_parallel=input_is_parallel, device="meta", **options)

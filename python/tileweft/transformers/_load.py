@@ -153,16 +153,16 @@ def load(
         name_or_folder: A 16-bit, GPTQ, AWQ or compressed-tensors model, on the Hugging Face Hub or in a folder.
             A LoRA adapter, beside the weights or alone, is merged into them.
         dtype: float16 or bfloat16. It defaults to float16 if the model has that, and else to bfloat16.
-        device: It defaults to the world's, or to the current GPU, or to the CPU if there is none.
+        device: Where the model runs. It defaults to the world's device, or else the current GPU, or else the CPU.
         quantize: Rounds the 16-bit linear layers, other than `lm_head`, to 4 bits as they are read.
-        group_size: For that rounding. -1 is the whole row.
+        group_size: With `quantize`, how many inputs share a scale, or -1 if a whole row does.
         world: Splits the model over these ranks, which must then all make the same calls.
-        f32_partials: Whether the ranks' partial sums cross in float32, as for `tileweft.nn.RowParallelLinear`.
-        gptq_zeros: As for `tileweft.Checkpoint`.
+        f32_partials: Sends the ranks' partial products in float32 even for bfloat16, as is always done for float16.
+        gptq_zeros: How to read GPTQ's zeros, as for `tileweft.Checkpoint`.
         variant: As in `from_pretrained`, "fp16" reads model.fp16.safetensors.
         revision: A branch, tag or commit on the Hub.
-        token: For the Hub. It defaults to the one that is logged in.
-        progress: Whether rank 0 shows a bar.
+        token: An access token for the Hub. It defaults to the token of the user who is logged in.
+        progress: Whether rank 0 shows a progress bar.
 
     Returns:
         The model as transformers' own class, such as `LlamaForCausalLM`, with `forward` and `generate`.
