@@ -16,6 +16,7 @@ GemmChoice choose_custom(GemmShape shape, const GpuModel& gpu) {
   std::erase_if(choices, [&](const GemmChoice& choice) {
     return choice.kind != KernelKind::dense || choice.tiling.columns != custom_columns(gpu.tier);
   });
+  if (choices.empty()) fail(ErrorKind::invalid_argument, "custom_gemm: the result has more than 2^31 tiles");
   return std::ranges::min(choices, {}, [&](const GemmChoice& each) { return estimate_microseconds(each, shape, gpu); });
 }
 
