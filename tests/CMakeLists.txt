@@ -9,8 +9,8 @@ target_compile_options(tileweft_test_flags INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-
 # Tests of operations run on the CPU back end, the GPU and the emulator. The others need no emulator.
 tileweft_find_sources(operation_tests *_test.cpp)
 list(FILTER operation_tests INCLUDE REGEX "^(attention|conv|distributed|gemm|comm/(collectives|heap|world_test))")
-list(FILTER operation_tests EXCLUDE REGEX "/plan_test")
-tileweft_find_sources(other_tests *_test.cpp EXCLUDE "^(instructions|ptx|comm/nccl|comm/races_test)")
+list(FILTER operation_tests EXCLUDE REGEX "/(plan|custom)_test")
+tileweft_find_sources(other_tests *_test.cpp EXCLUDE "^(instructions|ptx|comm/nccl|comm/races_test|gemm/dense/custom_test)")
 list(REMOVE_ITEM other_tests ${operation_tests})
 
 add_library(tileweft_operation_tests OBJECT support/devices.cpp support/main.cpp support/trial.cpp ${operation_tests})
@@ -38,7 +38,10 @@ set(all_probes "${CMAKE_CURRENT_BINARY_DIR}/all_probes.cu")  # CMake 3.25 has no
 file(CONFIGURE OUTPUT "${all_probes}" CONTENT "${probes}")
 if(TILEWEFT_CUDA)
   tileweft_kernels(tileweft_tests TIERS sm90 FILES "${all_probes}")
-  tileweft_kernels(tileweft_tests TIERS sm80 sm90 FILES gemm/dense/custom_test.cu)
+  tileweft_kernels(tileweft_tests TIERS sm90 FILES gemm/dense/add_once.cu)
+  if(TILEWEFT_sm90_CODE)
+    target_sources(tileweft_tests PRIVATE gemm/dense/custom_test.cpp)
+  endif()
 endif()
 
 # The host code that worlds use, compiled again under ThreadSanitizer. The tile product shares nothing, and is slow to
@@ -77,8 +80,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_subdirectory(emulator)
   tileweft_emulated_kernels(tileweft_emulated_kernels
     ${TILEWEFT_KERNELS} ../tools/harness/comm/remote_step.cu "${all_probes}" instructions/faults_test.cpp
-    gemm/dense/custom_test.cu)
-  add_executable(tileweft_emulated_tests comm/nccl/nccl_test.cpp)
+    gemm/dense/add_once.cu)
+  add_executable(tileweft_emulated_tests comm/nccl/nccl_test.cpp gemm/dense/custom_test.cpp)
   target_link_libraries(tileweft_emulated_tests PRIVATE
     tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)
   gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated. TEST_FILTER -*/cpu NO_PRETTY_VALUES

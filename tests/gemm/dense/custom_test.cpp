@@ -1,23 +1,18 @@
+#include "tests/gemm/dense/add_once.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/trial.hpp"
-#include "tileweft/custom_gemm.hpp"
 
 namespace tileweft::test {
 namespace {
 
-using CustomGemm = OnGpu;
-
-/// Adds beta * c as the GEMM itself would. It leaves NaN in `c`, so a second call for an element would show.
-struct AddOnce {
-  detail::Matrix c;
-  float beta;
-
-  TILEWEFT_DEVICE float operator()(float value, int batch, int row, int column) const {
-    float& element = *reinterpret_cast<float*>(c.at(batch, row, column));
-    const float sum = value + beta * element;
-    element = detail::not_a_number;
-    return sum;
+/// The function is compiled only for Hopper, which can run both tiers.
+class CustomGemm : public OnGpu {
+ protected:
+  void SetUp() override {
+    OnGpu::SetUp();
+    if (!IsSkipped() && !HasFailure() && detail::driver::gpu_info(0).architecture != 90)
+      GTEST_SKIP() << "it needs Hopper";
   }
 };
 
@@ -34,8 +29,8 @@ TEST_F(CustomGemm, EveryElementIsRightAndIsSeenOnce) {
     const GemmOptions options{.alpha = spec.alpha, .bias = view_of(placed.bias), .activation = spec.activation};
     const std::size_t bytes = custom_gemm_workspace_bytes(placed.a.view(), placed.b.view(), placed.d.view(), options);
     const Array workspace(gpu, DType::i8, {static_cast<std::int64_t>(bytes)});
-    custom_gemm(placed.a.view(), placed.b.view(), placed.d.view(), AddOnce{detail::as_matrix(c.view()), spec.beta},
-                options, {nullptr, {workspace.view().data, bytes}, dice.pick({0, 2, 6})});
+    gemm_adding_once(placed.a.view(), placed.b.view(), placed.d.view(), {detail::as_matrix(c.view()), spec.beta},
+                     options, {nullptr, {workspace.view().data, bytes}, dice.pick({0, 2, 6})});
     ASSERT_TRUE(trial.is_right()) << "seed " << seed;
     ASSERT_TRUE(is_all_nan(c) && c.gaps_are_intact()) << "seed " << seed;
   }
@@ -45,7 +40,7 @@ TEST_F(CustomGemm, RefusesWhatItsKernelsCannotRun) {
   const auto call = [](Device device, DType dtype, std::int64_t rows) {
     return [=] {
       const Array a(device, dtype, {8, 16});
-      custom_gemm(a.view(), a.view(), Array(device, DType::f32, {rows, 8}).view(), AddOnce{});
+      gemm_adding_once(a.view(), a.view(), Array(device, DType::f32, {rows, 8}).view(), {}, {}, {});
     };
   };
   EXPECT_TRUE(refuses(call(Device::cpu(), DType::f16, 8), "custom_gemm: a is on the CPU", ErrorKind::unsupported));
