@@ -73,9 +73,9 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t 
       static_cast<int>(std::lround(std::sqrt(clusters * (swizzle_groups.of_rows ? aspect : 1 / aspect))));
   const TileOrder order{
       .batches = static_cast<int>(batches),
-      .across = swizzle_group_axis,
+      .banded = swizzle_group_axis,
       .along = swizzle_groups.of_rows ? across : down,
-      .rows_across = swizzle_groups.of_rows,
+      .bands_of_rows = swizzle_groups.of_rows,
       .swizzle_width = Divisor(std::min(swizzle_groups.width.value_or(square_side), swizzle_group_axis.cluster_tiles))};
   const int last_wave = order.count() % clusters;
   return {.tiling = tiling,

@@ -16,9 +16,9 @@ constexpr int swizzle_group_tokens = 1024;
 
 TileOrder order_of(const W4Form& form, bool paired, const W4Shape& shape) {
   return {.batches = static_cast<int>(shape.batches),
-          .across = {static_cast<int>(ceil_div(shape.tokens, form.tokens))},
+          .banded = {static_cast<int>(ceil_div(shape.tokens, form.tokens))},
           .along = {static_cast<int>(shape.lines / (paired ? 2 : 1))},
-          .rows_across = true,
+          .bands_of_rows = true,
           .swizzle_width = Divisor(static_cast<int>(
               std::min<std::int64_t>(swizzle_group_tokens / form.tokens, ceil_div(shape.tokens, form.tokens))))};
 }

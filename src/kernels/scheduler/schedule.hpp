@@ -24,7 +24,7 @@ struct ClusterTile {
 /// running tiles cover a near square and share their operands in L2. With a `swizzle_width` of 2:
 ///
 ///                 along ->
-///     across   |  0  2  4  6      swizzle group 0
+///     banded   |  0  2  4  6      swizzle group 0
 ///        |     |  1  3  5  7
 ///        v     |  8 10 12 14      swizzle group 1
 ///              |  9 11 13 15
@@ -50,15 +50,15 @@ struct TileOrder {
   };
 
   int batches;
-  Axis across;
+  Axis banded;  ///< The axis that is cut into swizzle groups.
   Axis along;
-  bool rows_across;  ///< Whether `across` counts rows, as drawn. Otherwise it counts columns.
+  bool bands_of_rows;  ///< Whether `banded` counts rows, as drawn. Otherwise it counts columns.
   Divisor swizzle_width = Divisor(1);
-  Divisor last_swizzle_width = Divisor(across.cluster_tiles % swizzle_width.value());
+  Divisor last_swizzle_width = Divisor(banded.cluster_tiles % swizzle_width.value());
   Divisor swizzle_group_size = Divisor(swizzle_width.value() * along.cluster_tiles);
-  Divisor batch_tiles = Divisor(across.cluster_tiles * along.cluster_tiles);
+  Divisor batch_tiles = Divisor(banded.cluster_tiles * along.cluster_tiles);
 
-  [[nodiscard]] constexpr int count() const { return batches * across.cluster_tiles * along.cluster_tiles; }
+  [[nodiscard]] constexpr int count() const { return batches * banded.cluster_tiles * along.cluster_tiles; }
 
   [[nodiscard]] constexpr ClusterTile cluster_tile(int number) const {
     const int batch = batch_tiles.divide(number);
@@ -66,20 +66,20 @@ struct TileOrder {
     const int swizzle_group_start = swizzle_group_size.divide(in_batch) * swizzle_width.value();
     const int in_swizzle_group = in_batch - swizzle_group_start * along.cluster_tiles;
     const Divisor width =
-        swizzle_group_start + swizzle_width.value() <= across.cluster_tiles ? swizzle_width : last_swizzle_width;
+        swizzle_group_start + swizzle_width.value() <= banded.cluster_tiles ? swizzle_width : last_swizzle_width;
     const int position = width.divide(in_swizzle_group);
-    const int first = across.tile_at(swizzle_group_start + in_swizzle_group - position * width.value());
+    const int first = banded.tile_at(swizzle_group_start + in_swizzle_group - position * width.value());
     const int second = along.tile_at(position);
-    return rows_across ? ClusterTile{batch, first, second} : ClusterTile{batch, second, first};
+    return bands_of_rows ? ClusterTile{batch, first, second} : ClusterTile{batch, second, first};
   }
 
   /// The inverse of `cluster_tile`.
   [[nodiscard]] constexpr int number(ClusterTile cluster_tile) const {
-    const int first = across.position_of(rows_across ? cluster_tile.row : cluster_tile.column);
-    const int second = along.position_of(rows_across ? cluster_tile.column : cluster_tile.row);
+    const int first = banded.position_of(bands_of_rows ? cluster_tile.row : cluster_tile.column);
+    const int second = along.position_of(bands_of_rows ? cluster_tile.column : cluster_tile.row);
     const int swizzle_group_start = swizzle_width.divide(first) * swizzle_width.value();
-    const int width = std::min(swizzle_width.value(), across.cluster_tiles - swizzle_group_start);
-    return (cluster_tile.batch * across.cluster_tiles + swizzle_group_start) * along.cluster_tiles + second * width +
+    const int width = std::min(swizzle_width.value(), banded.cluster_tiles - swizzle_group_start);
+    return (cluster_tile.batch * banded.cluster_tiles + swizzle_group_start) * along.cluster_tiles + second * width +
            first - swizzle_group_start;
   }
 };

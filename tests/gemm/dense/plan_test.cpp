@@ -101,12 +101,12 @@ TEST(Plan, CoversEveryTileOnce) {
     const int rows = dice.between(1, 9);
     const int columns = dice.between(1, 9);
     const int batches = dice.between(1, 2);
-    const bool rows_across = dice.flip();
+    const bool bands_of_rows = dice.flip();
     Schedule schedule =
-        plan_schedule(wide_tiling, batches, rows * 256, columns * 256, 64, {rows_across}, dice.between(1, 66));
+        plan_schedule(wide_tiling, batches, rows * 256, columns * 256, 64, {bands_of_rows}, dice.between(1, 66));
     if (dice.flip()) schedule.permutation = permute_by_gpc(schedule.clusters);
     TileOrder& order = schedule.order;
-    order.across.start_from(dice.between(0, 2500), 256);
+    order.banded.start_from(dice.between(0, 2500), 256);
     order.along.start_from(dice.between(0, 2500), 256);
 
     std::map<std::tuple<int, int, int>, int> visits;

@@ -159,7 +159,7 @@ class GatherCall {
         plan_schedule(tiling, oriented.d().batches, oriented.a.rows, oriented.b.rows, depth_of(oriented.a),
                       {.of_rows = !plan_.transposed, .width = even_swizzle_width(clusters, 1)}, clusters);
     if (!splits_k())
-      schedule.order.across.start_from(static_cast<int>(own_range().begin),
+      schedule.order.banded.start_from(static_cast<int>(own_range().begin),
                                        plan_.transposed ? tiling.cluster_columns() : tiling.cluster_rows());
     plan_.mainloop = plan_mainloop(oriented.a, oriented.b, schedule, workspace_, tiling != wide_tiling);
     plan_.kernel = plan_.mainloop.kernel(GatherParams::name, queue_.tier());

@@ -142,9 +142,9 @@ ScatterProtocol ScatterPlan::set_up(const comm::Exchange& exchange, std::byte* o
     const auto tiles_across = static_cast<int>(ceil_div(protocol.slot.columns, tile_columns_));
     protocol.chunks = {
         .batches = static_cast<int>(product.batches),
-        .across = {tiles_across},
+        .banded = {tiles_across},
         .along = {ceil_div(protocol.rows, chunk_rows_)},
-        .rows_across = false,
+        .bands_of_rows = false,
         .swizzle_width = route_ == Route::fused ? protocol.cluster_tiles.swizzle_width : Divisor(tiles_across)};
   }
   const int count = protocol.chunks.count();
