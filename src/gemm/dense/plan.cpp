@@ -1,5 +1,6 @@
 #include "gemm/dense/plan.hpp"
 
+#include <algorithm>
 #include <tuple>
 
 #include "runtime/memo.hpp"
@@ -46,6 +47,27 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayo
   if (needs_staging(problem.a) || needs_staging(problem.b)) return plan();
   if (known.in_place.kernel.empty()) known.in_place = plan();
   return known.in_place;
+}
+
+void plan_for_tile(GemmCall& call, std::string_view prefix, int columns) {
+  if (call.problem.d().empty()) return;
+  const int index = call.queue.device.index;
+  const GpuModel& gpu = model_of(index);
+  GemmShape shape = shape_of(call.problem, call.queue.processors);
+  shape.a = shape.b = Major::k;
+  thread_local Memo<std::tuple<GemmShape, int, int>, GemmChoice> known;
+  const GemmChoice choice = known.get({shape, columns, index}, [&] {
+    std::vector<GemmChoice> choices = gemm_choices(shape, gpu);
+    std::erase_if(choices, [&](const GemmChoice& each) {
+      return each.kind != KernelKind::dense || each.tiling.columns != columns;
+    });
+    if (choices.empty())
+      fail(ErrorKind::unsupported, "{}: tiles of {} columns cannot cover this result", prefix, columns);
+    return std::ranges::min(choices, {},
+                            [&](const GemmChoice& each) { return estimate_microseconds(each, shape, gpu); });
+  });
+  call.plan = plan_gemm(call.problem, choice, gpu, call.queue.processors, call.workspace, /*only_k_major=*/true);
+  call.plan.kernel = call.plan.mainloop.kernel(prefix, gpu.tier);
 }
 
 }  // namespace tileweft::detail::dense

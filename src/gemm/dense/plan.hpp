@@ -40,6 +40,10 @@ GemmPlan plan_gemm(const GemmProblem& problem, const GemmChoice& choice, const G
 /// The best plan for the queue's device.
 GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayout& workspace);
 
+/// Plans a call on a GPU for a persistent kernel that has only one tile, of 128 x `columns` with K-major operands. The
+/// kernel's name starts with `prefix`. An empty output gets no plan.
+void plan_for_tile(GemmCall& call, std::string_view prefix, int columns);
+
 /// Enqueues the copies that a plan needs on a GPU, and returns its kernel's parameters. `workspace` is the start of the
 /// layout that the plan was made with.
 GemmParams set_up_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& problem, std::byte* workspace);

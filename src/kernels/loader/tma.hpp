@@ -44,9 +44,8 @@ class TmaLoader {
   TILEWEFT_DEVICE static int warps(const auto& /*params*/) { return 1; }
 
   /// Prefetches the first tile's first steps into L2, which keeps memory busy while the previous kernel ends.
-  TILEWEFT_DEVICE static void prefetch(const auto& params, int thread) {
+  TILEWEFT_DEVICE static void prefetch(const auto& params, const Tile& tile, int thread) {
     const MainloopParams& mainloop = params.mainloop;
-    const Tile tile = *StaticScheduler<Shape>::tiles_of(mainloop.schedule);
     const int end_step = std::min(tile.k_begin + mainloop.prefetch.steps, tile.k_end);
     const auto share = [&](const PrefetchParams::Operand& operand, int first_row, int rows, int own) {
       constexpr int rows_at_once = Shape::consumer_warps * warp_size / 4;

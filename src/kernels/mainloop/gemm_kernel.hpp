@@ -22,7 +22,7 @@ concept GemmLoader =
       requires Loader::registers > 0;   // For each producer thread.
       requires Loader::most_warps > 0;  // Producer warps take the K steps round-robin. There are 1, 2 or 4.
       { Loader::warps(params) } -> std::same_as<int>;
-      Loader::prefetch(params, 0);  // By each consumer thread, perhaps before the previous kernel has ended.
+      Loader::prefetch(params, tile, 0);  // By each consumer thread, for the first tile, under PDL.
       Loader(params, shared);
       loader.wait_until_ready(tile);  // Warp-wide. Returns once the tile's operands may be read.
       // By one thread, which calls `for_each_step(bytes, action)`. As each stage becomes empty, `action(stage, step,
@@ -75,7 +75,7 @@ template <class Comm, class Params>
 concept GemmCommunication = requires(const Params& params, Comm::Shared& shared) {
   requires Comm::registers >= 0;  // For each thread of the communication warps.
   Comm::open(params, shared);     // By one thread, before all else.
-  Comm::run(params, shared, 0);   // By each communication warp, with its index.
+  Comm::run(params, shared, 0);   // By warps 1 to 3, the *spare* warps, numbered from 0.
   Comm::after_last_load();        // By the producer.
   Comm::assist(params, shared);   // By each consumer warp, after its last tile.
   Comm::close(params);            // By every thread, last.
@@ -130,6 +130,8 @@ struct GemmKernel {
   static constexpr int stages =
       (Shape::gpu.shared_bytes / 1024 - 1 - sizeof(typename Epilogue::Shared) / 1024) * 1024 / sizeof(Stage);
   static_assert(stages >= Loader::most_warps, "a producer warp could mistake one lap for another");
+  static_assert(Epilogue::storing_steps == 0 || (Scheduler::teams == 1 && Mma::accumulator_count == 1),
+                "an epilogue can hold back only one accumulator, until the block's next tile");
 
   struct Shared {
     std::array<Stage, stages> ring;
@@ -156,7 +158,8 @@ struct GemmKernel {
       set_up(params, shared, warp - warps_per_warpgroup);
       ptx::arrive_in_cluster();
       ptx::wait_for_cluster();
-      Loader::prefetch(params, ptx::thread_index() - warps_per_warpgroup * warp_size);
+      if (const TileRange tiles = Scheduler::tiles_of(params.mainloop.schedule); tiles != TileRange::end())
+        Loader::prefetch(params, *tiles, ptx::thread_index() - warps_per_warpgroup * warp_size);
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
       consume(params, shared, warp - warps_per_warpgroup);
       Comm::assist(params, shared.comm);

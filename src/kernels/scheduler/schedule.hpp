@@ -143,28 +143,32 @@ struct ClusterPosition {
 /// without communication.
 class TileRange {
  public:
-  constexpr TileRange(const Schedule& schedule, int cluster, ClusterPosition position)
-      : schedule_(schedule), item_(schedule.permutation.number_of(cluster)), position_(position) {}
+  /// `halved_tiles` is the schedule's, or 0 for a kernel that runs only whole tiles.
+  constexpr TileRange(const Schedule& schedule, int cluster, ClusterPosition position, int halved_tiles)
+      : schedule_(schedule),
+        halved_tiles_(halved_tiles),
+        item_(schedule.permutation.number_of(cluster)),
+        position_(position) {}
 
   /// A range of no tiles.
   [[nodiscard]] constexpr TileRange idle() const {
     TileRange ended = *this;
-    ended.item_ = schedule_.items();
+    ended.item_ = items();
     return ended;
   }
 
   struct End {};
   [[nodiscard]] constexpr TileRange begin() const { return *this; }
   [[nodiscard]] static constexpr End end() { return {}; }
-  constexpr bool operator!=(End /*end*/) const { return item_ < schedule_.items(); }
+  constexpr bool operator!=(End /*end*/) const { return item_ < items(); }
   constexpr void operator++() {
-    item_ = item_ < schedule_.long_items ? schedule_.items() : item_ + schedule_.clusters - schedule_.long_items;
+    item_ = item_ < schedule_.long_items ? items() : item_ + schedule_.clusters - schedule_.long_items;
   }
   constexpr Tile operator*() const {
     const Tiling& tiling = schedule_.tiling;
-    const int whole_tiles = schedule_.order.count() - schedule_.halved_tiles;
+    const int whole_tiles = schedule_.order.count() - halved_tiles_;
     // The index among the half tiles, or negative for a whole tile.
-    const int half = item_ - whole_tiles;
+    const int half = halved_tiles_ > 0 ? item_ - whole_tiles : -1;
     const int number = half < 0 ? item_ : whole_tiles + half / 2;
     const int columns = half < 0 ? tiling.columns : tiling.columns / 2;
     const ClusterTile cluster_tile = schedule_.order.cluster_tile(number);
@@ -180,7 +184,10 @@ class TileRange {
   }
 
  private:
+  [[nodiscard]] constexpr int items() const { return schedule_.order.count() + halved_tiles_; }
+
   const Schedule& schedule_;
+  int halved_tiles_;
   int item_;
   ClusterPosition position_;
 };

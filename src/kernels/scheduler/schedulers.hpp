@@ -28,7 +28,7 @@ TILEWEFT_DEVICE ClusterPosition position_of(const Schedule& schedule) {
 }
 
 /// The plain scheduler: all consumer warps work on each of the block's tiles in turn. It serves a persistent grid, and
-/// split-K too, where each block has one tile with a part of the K steps.
+/// split-K too, where each block has one tile with a part of the K steps. It never halves a tile.
 template <class Shape>
 struct StaticScheduler {
   static constexpr int teams = 1;
@@ -36,7 +36,7 @@ struct StaticScheduler {
 
   TILEWEFT_DEVICE static void init(Shared& /*shared*/) {}
   TILEWEFT_DEVICE static TileRange tiles_of(const Schedule& schedule) {
-    return {schedule, cluster_of<Shape>(schedule), position_of<Shape>(schedule)};
+    return {schedule, cluster_of<Shape>(schedule), position_of<Shape>(schedule), 0};
   }
 
   TILEWEFT_DEVICE StaticScheduler(Shared& /*shared*/, int /*team*/) {}
@@ -52,9 +52,13 @@ struct StaticScheduler {
 template <class Shape>
 struct HalvingScheduler : StaticScheduler<Shape> {
   using StaticScheduler<Shape>::StaticScheduler;
+  static constexpr bool is_wide = Shape::columns == wide_tiling.columns;
 
+  TILEWEFT_DEVICE static TileRange tiles_of(const Schedule& schedule) {
+    return {schedule, cluster_of<Shape>(schedule), position_of<Shape>(schedule), is_wide ? schedule.halved_tiles : 0};
+  }
   TILEWEFT_DEVICE static void dispatch(const Tile& tile, const auto& compute, const auto& /*skip*/) {
-    if constexpr (Shape::columns == wide_tiling.columns) {
+    if constexpr (is_wide) {
       if (tile.columns < Shape::columns) return compute.template operator()<Shape::columns / 2>(tile);
     }
     compute.template operator()<Shape::columns>(tile);

@@ -118,9 +118,9 @@ TEST_F(GemmChoices, AreAllRightAndReachEveryKernel) {
     }
   }
   for (const auto& [name, kernel] : detail::all_kernels()) {
-    const bool is_local = !name.starts_with("gather_") && !name.starts_with("scatter_");
-    const bool is_ours = is_local && kernel.tiers.has(model.tier) && name.find("gemm_sm") != std::string::npos &&
-                         name.find("f16") != std::string::npos;
+    const std::string prefix = name.substr(0, name.find("_sm"));
+    const bool is_dense = prefix == "gemm" || prefix == "ping_pong_gemm" || prefix == "split_gemm";
+    const bool is_ours = is_dense && kernel.tiers.has(model.tier) && name.find("f16") != std::string::npos;
     EXPECT_EQ(kernels.contains(name), is_ours) << name;
   }
 }

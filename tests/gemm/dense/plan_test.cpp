@@ -109,9 +109,10 @@ TEST(Plan, CoversEveryTileOnce) {
     order.banded.start_from(dice.between(0, 2500), 256);
     order.along.start_from(dice.between(0, 2500), 256);
 
+    const int halved = dice.flip() ? schedule.halved_tiles : 0;  // A kernel need not halve tiles.
     std::map<std::tuple<int, int, int>, int> visits;
     for (int block = 0; block < schedule.blocks(); ++block) {
-      for (const Tile tile : TileRange(schedule, block / 2, ClusterPosition(wide_tiling, block % 2))) {
+      for (const Tile tile : TileRange(schedule, block / 2, ClusterPosition(wide_tiling, block % 2), halved)) {
         ASSERT_EQ(order.number({tile.batch, tile.row / 256, tile.column / 256}), tile.number);
         ASSERT_TRUE(tile.batch < batches && tile.row < rows * 256 && tile.column < columns * 256);
         for (int column = 0; column < tile.columns; column += 128) {

@@ -68,7 +68,7 @@ struct ScatterProtocol {
 
   /// The order in which `rank` computes its cluster tiles. All ranks walk the same swizzle groups of columns, so one
   /// group travels while the next is computed. A rank that pushes to owners starts each group just after its own rows
-  /// and ends on them, so that no two ranks send to the same peer at once.
+  /// and ends on them, so that the ranks seldom send to the same peer at once.
   [[nodiscard]] constexpr TileOrder tile_order_of(int rank) const {
     TileOrder order = cluster_tiles;
     if (pushes_to_owners()) order.along.start_from(split.end(rank), wide_cluster_side);

@@ -50,12 +50,12 @@ struct CompiledIf : Gemm {
   }
 };
 
-// Named types, because a kernel's name must be the same for every architecture.
+// A deferred store would leave too few registers for the user's function. The kernels are named types, because a
+// kernel's name must be the same for every architecture.
 template <class Params, DType Type, class Shape = TileShape<Tier::sm90, Type, Hopper::rows, custom_columns(Tier::sm90)>>
 struct CustomGemm
-    : CompiledIf<
-          GemmKernel<TmaLoader<Shape>, Wgmma<Shape>, HalvingScheduler<Shape>, DeferredStoreEpilogue<Shape, Params>>,
-          ptx::may_use_wgmma> {};
+    : CompiledIf<GemmKernel<TmaLoader<Shape>, Wgmma<Shape>, HalvingScheduler<Shape>, StoreEpilogue<Shape, Params>>,
+                 ptx::may_use_wgmma> {};
 
 template <class Params, DType Type, class Shape = TileShape<Tier::sm80, Type, Hopper::rows, custom_columns(Tier::sm80)>>
 struct PortableCustomGemm : CompiledIf<PortableGemmKernel<AsyncCopyLoader<Shape>, MmaSync<Shape>,
