@@ -5,10 +5,11 @@
 #include "python/native/typing.hpp"
 
 // Each family's part of tileweft._core. Enumerations are given as their values, and a `gpu` of -1 is the CPU.
+// Python passes arguments by position. A binding lists them only if one may be None, which nanobind must be told.
 
 namespace tileweft::python {
 
-using nanobind::literals::operator""_a;  // NOLINT(misc-unused-using-decls): every binding names its arguments.
+using nanobind::literals::operator""_a;  // NOLINT(misc-unused-using-decls): the bindings use it.
 
 void bind_attention(nanobind::module_& module);
 void bind_collectives(nanobind::module_& module);

@@ -20,53 +20,41 @@ int turn_to_split(Tensor& shard, Tensor& whole) {
 }  // namespace
 
 void bind_collectives(nb::module_& module) {
-  module.def(
-      "all_reduce",
-      [](HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x, TensorHandle out, int algorithm) {
-        const Tensor term = view_of(x, "all_reduce: x");
-        const Tensor sum = view_of(out, "all_reduce: out");
-        RankCall(hooks, holder, sm_limit, x).run([&](World& world, const Launch& launch) {
-          all_reduce(world, term, sum, {static_cast<AllReduceAlgorithm>(algorithm)}, launch);
-        });
-      },
-      "hooks"_a, "world"_a, "sm_limit"_a, "x"_a, "out"_a, "algorithm"_a);
-  module.def(
-      "all_gather",
-      [](HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x, TensorHandle out) {
-        Tensor shard = view_of(x, "all_gather: x");
-        Tensor whole = view_of(out, "all_gather: out");
-        const int dim = turn_to_split(shard, whole);
-        RankCall(hooks, holder, sm_limit, x).run([&](World& world, const Launch& launch) {
-          all_gather(world, shard, whole, {dim}, launch);
-        });
-      },
-      "hooks"_a, "world"_a, "sm_limit"_a, "x"_a, "out"_a);
-  module.def(
-      "reduce_scatter",
-      [](HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x, TensorHandle out) {
-        Tensor whole = view_of(x, "reduce_scatter: x");
-        Tensor shard = view_of(out, "reduce_scatter: out");
-        const int dim = turn_to_split(shard, whole);
-        RankCall(hooks, holder, sm_limit, x).run([&](World& world, const Launch& launch) {
-          reduce_scatter(world, whole, shard, {dim}, launch);
-        });
-      },
-      "hooks"_a, "world"_a, "sm_limit"_a, "x"_a, "out"_a);
-  module.def(
-      "broadcast",
-      [](HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x, int root) {
-        const Tensor tensor = view_of(x, "broadcast: x");
-        RankCall(hooks, holder, sm_limit, x).run([&](World& world, const Launch& launch) {
-          broadcast(world, tensor, {root}, launch);
-        });
-      },
-      "hooks"_a, "world"_a, "sm_limit"_a, "x"_a, "root"_a);
-  module.def(
-      "barrier",
-      [](HooksHandle hooks, const WorldHolder& holder) {
-        RankCall(hooks, holder, 0, {}).run([](World& world, const Launch& launch) { barrier(world, {}, launch); });
-      },
-      "hooks"_a, "world"_a);
+  module.def("all_reduce", [](HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x,
+                              TensorHandle out, int algorithm) {
+    const Tensor term = view_of(x, "all_reduce: x");
+    const Tensor sum = view_of(out, "all_reduce: out");
+    RankCall(hooks, holder, sm_limit, x).run([&](World& world, const Launch& launch) {
+      all_reduce(world, term, sum, {static_cast<AllReduceAlgorithm>(algorithm)}, launch);
+    });
+  });
+  module.def("all_gather",
+             [](HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x, TensorHandle out) {
+               Tensor shard = view_of(x, "all_gather: x");
+               Tensor whole = view_of(out, "all_gather: out");
+               const int dim = turn_to_split(shard, whole);
+               RankCall(hooks, holder, sm_limit, x).run([&](World& world, const Launch& launch) {
+                 all_gather(world, shard, whole, {dim}, launch);
+               });
+             });
+  module.def("reduce_scatter",
+             [](HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x, TensorHandle out) {
+               Tensor whole = view_of(x, "reduce_scatter: x");
+               Tensor shard = view_of(out, "reduce_scatter: out");
+               const int dim = turn_to_split(shard, whole);
+               RankCall(hooks, holder, sm_limit, x).run([&](World& world, const Launch& launch) {
+                 reduce_scatter(world, whole, shard, {dim}, launch);
+               });
+             });
+  module.def("broadcast", [](HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x, int root) {
+    const Tensor tensor = view_of(x, "broadcast: x");
+    RankCall(hooks, holder, sm_limit, x).run([&](World& world, const Launch& launch) {
+      broadcast(world, tensor, {root}, launch);
+    });
+  });
+  module.def("barrier", [](HooksHandle hooks, const WorldHolder& holder) {
+    RankCall(hooks, holder, 0, {}).run([](World& world, const Launch& launch) { barrier(world, {}, launch); });
+  });
 }
 
 }  // namespace tileweft::python

@@ -41,8 +41,6 @@ void wgrad(HooksHandle hooks, TensorHandle x, TensorHandle dy, TensorHandle dw, 
 
 }  // namespace
 
-void bind_conv(nb::module_& module) {
-  module.def("wgrad", wgrad, "hooks"_a, "x"_a, "dy"_a, "dw"_a, "options"_a, "`conv2d_wgrad`, with `dw` as `c`.");
-}
+void bind_conv(nb::module_& module) { module.def("wgrad", wgrad, "`conv2d_wgrad`, with `dw` as `c`."); }
 
 }  // namespace tileweft::python

@@ -70,7 +70,7 @@ void bind_decode(nb::module_& module) {
              "q"_a, "k"_a, "v"_a, "options"_a, "`decode`, or with `only_checks` the errors that it would raise.");
   module.def("append_to_cache", run_append, "hooks"_a, "k"_a, "v"_a, "new_k"_a, "new_v"_a, "cache_seqlens"_a,
              "block_table"_a.none(), "sm_limit"_a);
-  module.def("merge_attention", run_merge, "hooks"_a, "o"_a, "lse"_a, "outputs"_a, "lses"_a);
+  module.def("merge_attention", run_merge);
 }
 
 }  // namespace tileweft::python

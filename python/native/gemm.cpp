@@ -69,10 +69,6 @@ Call call_of(HooksHandle hooks, TensorHandle a, TensorHandle b, OptionsHandle va
   return call;
 }
 
-void run_gemm(HooksHandle hooks, TensorHandle a, TensorHandle b, OptionsHandle options, TensorHandle d) {
-  call_of(hooks, a, b, options).run(gemm_view(d, "gemm: d"));
-}
-
 bool tall_gemm(HooksHandle hooks, TensorHandle a, TensorHandle b, OptionsHandle options, TensorHandle d) {
   Call call = call_of(hooks, a, b, options);
   Tensor d_view = gemm_view(d, "gemm: d");
@@ -102,11 +98,12 @@ void bind_gemm(nb::module_& module) {
     static_assert(Activation{} == Activation::none, "Python says None for the first name");
     return std::vector<std::string_view>(activation_names.begin() + 1, activation_names.end());
   });
-  module.def("gemm", run_gemm, "hooks"_a, "a"_a, "b"_a, "options"_a, "d"_a);
-  module.def("tall_gemm", tall_gemm, "hooks"_a, "a"_a, "b"_a, "options"_a, "d"_a,
+  module.def("gemm", [](HooksHandle hooks, TensorHandle a, TensorHandle b, OptionsHandle options, TensorHandle d) {
+    call_of(hooks, a, b, options).run(gemm_view(d, "gemm: d"));
+  });
+  module.def("tall_gemm", tall_gemm,
              "`gemm`, with leading dimensions as more rows. If they cannot be, it only returns False.");
-  module.def("new_tall_gemm", new_tall_gemm, "hooks"_a, "a"_a, "b"_a, "options"_a, "dtype"_a,
-             "`tall_gemm`, into a new tensor.");
+  module.def("new_tall_gemm", new_tall_gemm, "`tall_gemm`, into a new tensor.");
 }
 
 }  // namespace tileweft::python

@@ -74,8 +74,7 @@ void bind_parallel_gemm(nb::module_& module) {
   module.def("parallel_gemm", dense, "hooks"_a, "world"_a, "sm_limit"_a, "operation"_a, "a"_a, "b"_a, "options"_a,
              "d"_a, "gathered"_a.none(),
              "The dense GEMM across ranks that has this name. It ignores the options that it lacks.");
-  module.def("w4a16_all_reduce", four_bit, "hooks"_a, "world"_a, "sm_limit"_a, "x"_a, "packed"_a, "description"_a,
-             "options"_a, "y"_a);
+  module.def("w4a16_all_reduce", four_bit);
 }
 
 }  // namespace tileweft::python

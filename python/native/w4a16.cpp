@@ -59,16 +59,13 @@ TensorObject multiply(HooksHandle hooks, TensorHandle x, TensorHandle packed, co
 }  // namespace
 
 void bind_w4a16(nb::module_& module) {
-  module.def("pack", pack, "weight"_a, "gpu"_a, "allocate"_a,
+  module.def("pack", pack,
              "Packs into `allocate(count)`, which gives int32 on that GPU. Returns it, and its description.");
-  module.def(
-      "unpack",
-      [](TensorHandle packed, const Description& description) {
-        const PackedWeight weight = weight_in(packed, description);
-        const nb::gil_scoped_release released;
-        return weight.unpack();
-      },
-      "packed"_a, "description"_a);
+  module.def("unpack", [](TensorHandle packed, const Description& description) {
+    const PackedWeight weight = weight_in(packed, description);
+    const nb::gil_scoped_release released;
+    return weight.unpack();
+  });
   module.def("w4a16", multiply, "hooks"_a, "x"_a, "packed"_a, "description"_a, "options"_a, "dtype"_a, "out"_a.none(),
              "`w4a16_gemm`, into `out` or else a new tensor of `dtype`.");
 }

@@ -82,19 +82,11 @@ void bind_weight(nb::module_& module) {
       .def("sizes", [](const QuantizedWeight& weight) { return as_list(weight.sizes()); })
       .def("groups", &QuantizedWeight::groups)
       .def("warnings", &QuantizedWeight::warnings)
-      .def(
-          "shard_columns",
-          [](const QuantizedWeight& weight, std::int64_t begin, std::int64_t end) {
-            return weight.shard_columns({begin, end});
-          },
-          "begin"_a, "end"_a)
-      .def(
-          "shard_rows",
-          [](const QuantizedWeight& weight, std::int64_t begin, std::int64_t end) {
-            return weight.shard_rows({begin, end});
-          },
-          "begin"_a, "end"_a)
-      .def("can_join", &QuantizedWeight::can_join, "other"_a)
+      .def("shard_columns", [](const QuantizedWeight& weight, std::int64_t begin,
+                               std::int64_t end) { return weight.shard_columns({begin, end}); })
+      .def("shard_rows", [](const QuantizedWeight& weight, std::int64_t begin,
+                            std::int64_t end) { return weight.shard_rows({begin, end}); })
+      .def("can_join", &QuantizedWeight::can_join)
       .def(
           "tensors",
           [](const QuantizedWeight& weight, Empty empty) {
@@ -103,28 +95,21 @@ void bind_weight(nb::module_& module) {
                               copy_of(tensors.scales, empty), copy_of(tensors.zeros, empty),
                               copy_of(tensors.g_idx, empty));
           },
-          "empty"_a, "The format, qweight, scales, zeros and g_idx.")
+          "The format, qweight, scales, zeros and g_idx.")
       .def("scale_type", [](const QuantizedWeight& weight) { return static_cast<int>(weight.scale_dtype()); })
-      .def(
-          "dequantize",
-          [](const QuantizedWeight& weight, TensorHandle out) {
-            const Tensor view = view_of(out, "dequantize: the result");
-            const nb::gil_scoped_release released;
-            dequantize(weight, view);
-          },
-          "out"_a);
+      .def("dequantize", [](const QuantizedWeight& weight, TensorHandle out) {
+        const Tensor view = view_of(out, "dequantize: the result");
+        const nb::gil_scoped_release released;
+        dequantize(weight, view);
+      });
   module.def("read_weight", read_weight, "format"_a, "qweight"_a, "scales"_a, "zeros"_a.none(), "g_idx"_a.none(),
              "group_size"_a.none(), "k"_a.none(), "gptq_zeros"_a);
-  module.def(
-      "join_columns", [](const std::vector<QuantizedWeight>& weights) { return join_columns(weights); }, "weights"_a);
-  module.def(
-      "quantize",
-      [](TensorHandle weight, std::int64_t group_size, bool symmetric) {
-        const Tensor view = view_of(weight, "quantize: weight");
-        const nb::gil_scoped_release released;
-        return quantize(view, {group_size, symmetric});
-      },
-      "weight"_a, "group_size"_a, "symmetric"_a);
+  module.def("join_columns", [](const std::vector<QuantizedWeight>& weights) { return join_columns(weights); });
+  module.def("quantize", [](TensorHandle weight, std::int64_t group_size, bool symmetric) {
+    const Tensor view = view_of(weight, "quantize: weight");
+    const nb::gil_scoped_release released;
+    return quantize(view, {group_size, symmetric});
+  });
 }
 
 void bind_checkpoint(nb::module_& module) {
@@ -149,32 +134,21 @@ void bind_checkpoint(nb::module_& module) {
           },
           "layer"_a, "outputs"_a.none(), "inputs"_a.none())
       .def("tensor_names", &Checkpoint::tensor_names)
-      .def(
-          "contains",
-          [](const Checkpoint& checkpoint, const nb::str& name) { return checkpoint.contains(name_of(name)); },
-          "name"_a)
-      .def(
-          "bias",
-          [](const Checkpoint& checkpoint, const nb::str& layer, Empty empty) {
-            return copy_of(checkpoint.bias(name_of(layer)), empty);
-          },
-          "layer"_a, "empty"_a)
-      .def(
-          "sizes",
-          [](const Checkpoint& checkpoint, const nb::str& name) {
-            return as_list(checkpoint.tensor(name_of(name)).sizes);
-          },
-          "name"_a)
+      .def("contains",
+           [](const Checkpoint& checkpoint, const nb::str& name) { return checkpoint.contains(name_of(name)); })
+      .def("bias", [](const Checkpoint& checkpoint, const nb::str& layer,
+                      Empty empty) { return copy_of(checkpoint.bias(name_of(layer)), empty); })
+      .def("sizes", [](const Checkpoint& checkpoint,
+                       const nb::str& name) { return as_list(checkpoint.tensor(name_of(name)).sizes); })
       .def("tensor", read_tensor, "name"_a, "outputs"_a.none(), "inputs"_a.none(), "empty"_a);
   module.def(
       "open_checkpoint",
       [](const std::filesystem::path& folder, int gptq_zeros, const std::vector<std::filesystem::path>& files) {
         return Checkpoint(folder, {static_cast<GptqZeros>(gptq_zeros), files});
       },
-      "folder"_a, "gptq_zeros"_a, "files"_a,
       // nanobind writes a bare `PathLike`, which mypy refuses.
       nb::sig("def open_checkpoint(folder: str | os.PathLike[str], gptq_zeros: int, "
-              "files: collections.abc.Sequence[str | os.PathLike[str]]) -> Checkpoint"));
+              "files: collections.abc.Sequence[str | os.PathLike[str]], /) -> Checkpoint"));
 }
 
 }  // namespace

@@ -75,26 +75,18 @@ void bind_joining(nb::module_& module) {
         return is_stranded ? std::optional(std::pair(launcher->rank, launcher->size)) : std::nullopt;
       },
       "The rank and size that a launcher gave, if the job lacks a name or a root to meet by.");
-  module.def(
-      "launched_world",
-      [](int gpu, const WorldOptions& options) {
-        return hold([&] { return World::from_environment(device_of(gpu), options); });
-      },
-      "gpu"_a, "options"_a);
-  module.def(
-      "join_world",
-      [](int rank, int size, int gpu, Annotated<"collections.abc.Callable[[bytes], bytes]"> callback,
-         const WorldOptions& options) {
-        const AllGatherBytes all_gather_bytes = through(callback);
-        return hold([&] { return World(rank, size, device_of(gpu), all_gather_bytes, options); });
-      },
-      "rank"_a, "size"_a, "gpu"_a, "all_gather"_a, "options"_a);
-  module.def(
-      "meet_world",
-      [](const std::string& name, int rank, int size, int gpu, const WorldOptions& options) {
-        return hold([&] { return World::meet(name, rank, size, device_of(gpu), options); });
-      },
-      "name"_a, "rank"_a, "size"_a, "gpu"_a, "options"_a);
+  module.def("launched_world", [](int gpu, const WorldOptions& options) {
+    return hold([&] { return World::from_environment(device_of(gpu), options); });
+  });
+  module.def("join_world",
+             [](int rank, int size, int gpu, Annotated<"collections.abc.Callable[[bytes], bytes]"> callback,
+                const WorldOptions& options) {
+               const AllGatherBytes all_gather_bytes = through(callback);
+               return hold([&] { return World(rank, size, device_of(gpu), all_gather_bytes, options); });
+             });
+  module.def("meet_world", [](const std::string& name, int rank, int size, int gpu, const WorldOptions& options) {
+    return hold([&] { return World::meet(name, rank, size, device_of(gpu), options); });
+  });
 }
 
 }  // namespace
@@ -110,7 +102,7 @@ void bind_world(nb::module_& module) {
                 view.data, {bytes}, self.h, {}, nb::dtype<std::uint8_t>(),
                 view.device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value, view.device.index);
           },
-          "rank"_a, "A view that keeps this object alive.");
+          "A view that keeps this object alive.");
   nb::class_<WorldHolder>(module, "World", nb::is_weak_referenceable())
       .def_prop_ro("rank", [](const WorldHolder& self) { return self.open()->rank(); })
       .def_prop_ro("size", [](const WorldHolder& self) { return self.open()->size(); })
