@@ -10,8 +10,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 AttentionOptions attention_options(OptionsHandle values) {
   OptionReader given("attention", values);
   AttentionOptions options;

@@ -9,16 +9,16 @@
 
 namespace tileweft::python {
 
-using nanobind::literals::operator""_a;  // NOLINT(misc-unused-using-decls): the bindings use it.
+using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): the bindings use it.
 
-void bind_attention(nanobind::module_& module);
-void bind_collectives(nanobind::module_& module);
-void bind_conv(nanobind::module_& module);
-void bind_decode(nanobind::module_& module);
-void bind_gemm(nanobind::module_& module);
-void bind_parallel_gemm(nanobind::module_& module);
-void bind_w4a16(nanobind::module_& module);
-void bind_weights(nanobind::module_& module);
-void bind_world(nanobind::module_& module);
+void bind_attention(nb::module_& module);
+void bind_collectives(nb::module_& module);
+void bind_conv(nb::module_& module);
+void bind_decode(nb::module_& module);
+void bind_gemm(nb::module_& module);
+void bind_parallel_gemm(nb::module_& module);
+void bind_w4a16(nb::module_& module);
+void bind_weights(nb::module_& module);
+void bind_world(nb::module_& module);
 
 }  // namespace tileweft::python

@@ -7,8 +7,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 /// Tensors come as [outer, size, inner]. With nothing inside, that size goes last, where it can be read in vectors.
 int turn_to_split(Tensor& shard, Tensor& whole) {
   if (whole.sizes[-1] != 1) return -2;

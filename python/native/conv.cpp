@@ -10,8 +10,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 template <Literal Name>
 HeightWidth read_pair(OptionReader& given) {
   std::array<std::int64_t, 2> pair{};

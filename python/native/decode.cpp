@@ -8,8 +8,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 DecodeOptions decode_options(OptionsHandle values) {
   OptionReader given("decode", values);
   DecodeOptions options{.cache_seqlens = given.tensor<"cache_seqlens">(integer_view),
@@ -54,7 +52,7 @@ void run_append(HooksHandle hooks, TensorHandle k, TensorHandle v, TensorHandle 
   append_to_cache(operand_view(new_k, "append_to_cache: new_k"), operand_view(new_v, "append_to_cache: new_v"),
                   integer_view(cache_seqlens, "append_to_cache: cache_seqlens"), k_view,
                   operand_view(v, "append_to_cache: v"),
-                  {optional_integers(block_table, "append_to_cache: block_table")}, launch);
+                  {optional_view(block_table, "append_to_cache: block_table", integer_view)}, launch);
 }
 
 void run_merge(HooksHandle hooks, TensorHandle o, TensorHandle lse, TensorHandle outputs, TensorHandle lses) {

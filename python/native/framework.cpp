@@ -9,8 +9,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 /// The fields of `Hooks`, in order.
 enum class Hook : std::uint8_t { empty_beside, bytes_beside, current_stream, current_gpu, empty_on_current_gpu };
 

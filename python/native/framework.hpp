@@ -1,7 +1,6 @@
 #pragma once
 
-#include <nanobind/nanobind.h>
-
+#include "python/native/typing.hpp"
 #include "tileweft/launch.hpp"
 #include "tileweft/tensor.hpp"
 
@@ -11,20 +10,19 @@ namespace tileweft::python {
 class Framework {
  public:
   /// `hooks` is a `tileweft._torch.eager.Hooks`, and `beside` any tensor on `device`.
-  Framework(nanobind::handle hooks, nanobind::handle beside, Device device)
-      : hooks_(hooks), beside_(beside), device_(device) {}
+  Framework(nb::handle hooks, nb::handle beside, Device device) : hooks_(hooks), beside_(beside), device_(device) {}
 
   /// A contiguous tensor. `dtype` is the framework's.
-  [[nodiscard]] nanobind::object empty(const Dims& sizes, nanobind::handle dtype) const;
+  [[nodiscard]] nb::object empty(const Dims& sizes, nb::handle dtype) const;
 
   /// On the current stream. The workspace lives as long as this object.
   Launch launch(std::size_t workspace_bytes);
 
  private:
-  nanobind::handle hooks_;
-  nanobind::handle beside_;
+  nb::handle hooks_;
+  nb::handle beside_;
   Device device_;
-  nanobind::object workspace_;
+  nb::object workspace_;
 };
 
 }  // namespace tileweft::python

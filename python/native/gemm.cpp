@@ -14,8 +14,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 /// Rows that are contiguous and start at multiples of 16 bytes never need workspace, and asking takes a microsecond.
 bool is_plain(const Tensor& operand) {
   return operand.sizes.size() == 2 && operand.strides[1] == 1 && operand.strides[0] == operand.sizes[1] &&

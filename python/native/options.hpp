@@ -23,7 +23,7 @@ class OptionReader {
  public:
   /// `operation` is for errors.
   OptionReader(const char* operation, OptionsHandle options)
-      : operation_(operation), options_(nanobind::cast<nanobind::dict>(options)) {}
+      : operation_(operation), options_(nb::cast<nb::dict>(options)) {}
 
   /// Leaves `field` as it is if the option is missing or None. An enumeration comes as its value.
   template <Literal Name, class Field>
@@ -32,8 +32,8 @@ class OptionReader {
       auto value = static_cast<std::underlying_type_t<Field>>(field);
       read<Name>(value);
       field = static_cast<Field>(value);
-    } else if (const nanobind::handle given = find<Name>(); given && !nanobind::try_cast(given, field)) {
-      refuse(ErrorKind::wrong_type, std::string(Name.text) + " cannot be " + nanobind::repr(given).c_str());
+    } else if (const nb::handle given = find<Name>(); given && !nb::try_cast(given, field)) {
+      refuse(ErrorKind::wrong_type, std::string(Name.text) + " cannot be " + nb::repr(given).c_str());
     }
   }
 
@@ -51,8 +51,8 @@ class OptionReader {
 
   /// A view of a tensor, or nothing if the option is missing or None.
   template <Literal Name>
-  std::optional<Tensor> tensor(Tensor (*view)(nanobind::handle, const char*) = view_of) {
-    const nanobind::handle given = find<Name>();
+  std::optional<Tensor> tensor(Viewer view = view_of) {
+    const nb::handle given = find<Name>();
     try {
       return given ? std::optional(view(given, Name.text)) : std::nullopt;
     } catch (const Error& error) {
@@ -64,18 +64,18 @@ class OptionReader {
   void finish() const {
     if (found_ == PyDict_Size(options_.ptr())) return;
     refuse(ErrorKind::invalid_argument,
-           std::string("not all of these options are bound: ") + nanobind::repr(options_.keys()).c_str());
+           std::string("not all of these options are bound: ") + nb::repr(options_.keys()).c_str());
   }
 
  private:
   template <Literal Name>
-  nanobind::handle find() {
+  nb::handle find() {
     // Python interns the keys in its source too, so the look-up only compares addresses.
     // NOLINTNEXTLINE(misc-const-correctness): it is kept for the life of the process.
     static PyObject* const key = PyUnicode_InternFromString(Name.text);
-    const nanobind::handle given = PyDict_GetItem(options_.ptr(), key);
+    const nb::handle given = PyDict_GetItem(options_.ptr(), key);
     if (given) ++found_;
-    return given.is_none() ? nanobind::handle() : given;
+    return given.is_none() ? nb::handle() : given;
   }
 
   [[noreturn]] void refuse(ErrorKind kind, const std::string& why) const {
@@ -83,7 +83,7 @@ class OptionReader {
   }
 
   const char* operation_;
-  nanobind::dict options_;
+  nb::dict options_;
   Py_ssize_t found_ = 0;
 };
 

@@ -13,8 +13,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 /// Reads the options that every GEMM across ranks has into `options`, and runs `operation`.
 void run_product(RankCall& call, OptionReader& given, auto operation, auto workspace_bytes, auto options,
                  const auto&... operands) {

@@ -10,6 +10,8 @@
 
 namespace tileweft::python {
 
+namespace nb = nanobind;
+
 /// A string literal as a template argument.
 template <std::size_t Size>
 struct Literal {

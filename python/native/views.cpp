@@ -9,7 +9,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
 using DLTensor = nb::dlpack::dltensor;
 
 /// The start of the table of C functions that DLPack 1.3 lets a tensor type offer. Describing a tensor through it is
@@ -113,14 +112,6 @@ PackedWeight weight_in(nb::handle packed, const std::vector<std::int64_t>& descr
     throw Error(ErrorKind::invalid_argument, "the packed weight must be contiguous, with one dimension");
   return PackedWeight::view({static_cast<const std::byte*>(words.data), words.sizes[0] * sizeof(std::int32_t)},
                             words.device, description);
-}
-
-std::optional<ConstTensor> optional_integers(nb::handle object, const char* name) {
-  return object.is_none() ? std::nullopt : std::optional<ConstTensor>(integer_view(object, name));
-}
-
-std::optional<Tensor> optional_view(nb::handle object, const char* name) {
-  return object.is_none() ? std::nullopt : std::optional(view_of(object, name));
 }
 
 }  // namespace tileweft::python

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <optional>
 #include <vector>
 
+#include "python/native/typing.hpp"
 #include "tileweft/tensor.hpp"
 #include "tileweft/w4a16.hpp"
 
@@ -13,24 +12,26 @@
 namespace tileweft::python {
 
 /// A view that is good for as long as `object` keeps its memory. `name` is for errors.
-Tensor view_of(nanobind::handle object, const char* name);
+Tensor view_of(nb::handle object, const char* name);
 
 /// The same for an operand that must have 16 bits.
-Tensor operand_view(nanobind::handle object, const char* name);
+Tensor operand_view(nb::handle object, const char* name);
 
 /// The same for any type that a dense GEMM takes.
-Tensor gemm_view(nanobind::handle object, const char* name);
+Tensor gemm_view(nb::handle object, const char* name);
 
 /// The same for int32.
-Tensor integer_view(nanobind::handle object, const char* name);
+Tensor integer_view(nb::handle object, const char* name);
+
+/// Any of the functions above.
+using Viewer = Tensor (*)(nb::handle object, const char* name);
+
+/// A view, or nothing for None.
+inline std::optional<Tensor> optional_view(nb::handle object, const char* name, Viewer view = view_of) {
+  return object.is_none() ? std::nullopt : std::optional(view(object, name));
+}
 
 /// A weight that `pack` has left in a tensor.
-PackedWeight weight_in(nanobind::handle packed, const std::vector<std::int64_t>& description);
-
-/// Int32, or nothing for None.
-std::optional<ConstTensor> optional_integers(nanobind::handle object, const char* name);
-
-/// Floats, or nothing for None.
-std::optional<Tensor> optional_view(nanobind::handle object, const char* name);
+PackedWeight weight_in(nb::handle packed, const std::vector<std::int64_t>& description);
 
 }  // namespace tileweft::python

@@ -13,7 +13,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
 using Description = std::vector<std::int64_t>;
 
 std::pair<TensorObject, Description> pack(const QuantizedWeight& weight, int gpu,

@@ -16,8 +16,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 /// Makes a contiguous host tensor, given its sizes and the value of its `DType`.
 using Empty = Annotated<"collections.abc.Callable[[list[int], int], Tensor]">;
 
@@ -68,8 +66,8 @@ QuantizedWeight read_weight(int format, TensorHandle qweight, TensorHandle scale
   const QuantizedTensors tensors{static_cast<QuantFormat>(format),
                                  integer_view(qweight, "qweight"),
                                  view_of(scales, "scales"),
-                                 optional_integers(zeros, "qzeros"),
-                                 optional_integers(g_idx, "g_idx"),
+                                 optional_view(zeros, "qzeros", integer_view),
+                                 optional_view(g_idx, "g_idx", integer_view),
                                  group_size,
                                  k,
                                  static_cast<GptqZeros>(gptq_zeros)};

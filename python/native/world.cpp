@@ -13,8 +13,6 @@
 namespace tileweft::python {
 namespace {
 
-namespace nb = nanobind;
-
 /// -1 is the CPU.
 Device device_of(int gpu) { return gpu < 0 ? Device::cpu() : Device::cuda(gpu); }
 

@@ -20,7 +20,7 @@ struct WorldHolder {
 /// A call across ranks, on the framework's current stream.
 class RankCall {
  public:
-  RankCall(nanobind::handle hooks, const WorldHolder& holder, int sm_limit, nanobind::handle beside)
+  RankCall(nb::handle hooks, const WorldHolder& holder, int sm_limit, nb::handle beside)
       : world_(holder.open()), framework_(hooks, beside, world_->device()), sm_limit_(sm_limit) {}
 
   [[nodiscard]] const World& world() const { return *world_; }
@@ -29,7 +29,7 @@ class RankCall {
   void run(const Operation& operation, std::size_t workspace_bytes = 0) {
     Launch launch = framework_.launch(workspace_bytes);
     launch.sm_limit = sm_limit_;
-    const nanobind::gil_scoped_release released;
+    const nb::gil_scoped_release released;
     operation(*world_, launch);
   }
 
