@@ -8,6 +8,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NoReturn, TypedDict
 
 import torch
@@ -18,6 +19,7 @@ from typing_extensions import Self, Unpack
 from tileweft import _core
 
 Device = torch.device | str | int | None
+_Join = Callable[[int, _core.WorldOptions], _core.World]  # It takes a GPU's index, or -1 for the CPU.
 
 # An operator's arguments cannot be objects, so a world goes by a name.
 _worlds: "weakref.WeakValueDictionary[str, _core.World]" = weakref.WeakValueDictionary()
@@ -92,6 +94,10 @@ def _seconds(timeout: float | None) -> float:
     return seconds if seconds > 0 else 600
 
 
+def _joining(rank: int, size: int, all_gather: Callable[[bytes], Sequence[bytes]]) -> _Join:
+    return lambda gpu, options: _core.join_world(rank, size, gpu, lambda mine: b"".join(all_gather(mine)), options)
+
+
 class World:
     """One rank's handle on a group of ranks, on one machine or several.
 
@@ -118,12 +124,11 @@ class World:
             group = dist.group.WORLD
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"World: group is {group!r}, but must be a process group that this rank is in")
-        from tileweft._distributed.store_meeting import (
-            StoreMeeting,  # PyTorch may have been built without what it needs.
-        )
+        # PyTorch may have been built without what this module needs.
+        from tileweft._distributed.store_meeting import StoreMeeting
 
         meeting = StoreMeeting(group, _seconds(options.get("timeout")))
-        self._join(group.rank(), group.size(), meeting, device, options)
+        self._open(_joining(group.rank(), group.size(), meeting), device, options)
 
     @classmethod
     def from_environment(cls, *, device: Device = None, **options: Unpack[WorldOptions]) -> Self:
@@ -137,16 +142,12 @@ class World:
         has_store = dist.is_available() and dist.is_initialized()
         if has_store and _core.stranded_place() == (dist.get_rank(), dist.get_world_size()):
             return cls(device=device, **options)
-        world = cls.__new__(cls)
-        world._open(lambda gpu: _core.launched_world(gpu, _native_options(**options)), device)
-        return world
+        return cls.__new__(cls)._open(_core.launched_world, device, options)
 
     @classmethod
     def meet(cls, name: str, rank: int, size: int, *, device: Device = None, **options: Unpack[WorldOptions]) -> Self:
         """Joins the ranks of this machine and user that give the same name."""
-        world = cls.__new__(cls)
-        world._open(lambda gpu: _core.meet_world(name, rank, size, gpu, _native_options(**options)), device)
-        return world
+        return cls.__new__(cls)._open(partial(_core.meet_world, name, rank, size), device, options)
 
     @classmethod
     def from_callback(
@@ -159,32 +160,18 @@ class World:
         **options: Unpack[WorldOptions],
     ) -> Self:
         """Joins through a function that returns every rank's bytes, in rank order, such as mpi4py's `allgather`."""
-        world = cls.__new__(cls)
-        world._join(rank, size, all_gather, device, options)
-        return world
+        return cls.__new__(cls)._open(_joining(rank, size, all_gather), device, options)
 
-    def _join(
-        self,
-        rank: int,
-        size: int,
-        all_gather: Callable[[bytes], Sequence[bytes]],
-        device: Device,
-        options: WorldOptions,
-    ) -> None:
-        native = _native_options(**options)
-        self._open(
-            lambda gpu: _core.join_world(rank, size, gpu, lambda mine: b"".join(all_gather(mine)), native), device
-        )
-
-    def _open(self, join: Callable[[int], _core.World], device: Device) -> None:
+    def _open(self, join: _Join, device: Device, options: WorldOptions) -> Self:
         self.device = resolve_device("World", device)
-        self._native = join(-1 if self.device.index is None else self.device.index)
+        self._native = join(-1 if self.device.index is None else self.device.index, _native_options(**options))
         self.rank, self.size = self._native.rank, self._native.size
         self._name = str(next(_numbers))
         self._symmetric: weakref.WeakValueDictionary[int, _core.Symmetric] = weakref.WeakValueDictionary()
         _worlds[self._name] = self._native
         # Python need not destroy what is alive at exit. Unlike `atexit`, this also runs in multiprocessing's children.
         multiprocessing.util.Finalize(self, self._native.drop, exitpriority=0)
+        return self
 
     def _stream(self) -> int | None:
         return torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else None
