@@ -42,18 +42,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over [batch, length, heads, head size]."""
-    _refuse(dropout_p, alibi_slopes)
-    return _run(
-        attention,
-        q,
-        k,
-        v,
-        return_attn_probs,
-        scale=softmax_scale,
-        causal=causal,
-        window=_window(window_size),
-        softcap=softcap,
-    )
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _run(attention, q, k, v, return_attn_probs, options)
 
 
 def flash_attn_varlen_func(
@@ -75,20 +65,14 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention over [tokens, heads, head size]. `max_seqlen_q` and `max_seqlen_k` are ignored."""
-    _refuse(dropout_p, alibi_slopes)
-    options: dict[str, Any] = {
-        "scale": softmax_scale,
-        "causal": causal,
-        "window": _window(window_size),
-        "softcap": softcap,
-    }
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["cu_seqlens_q"] = cu_seqlens_q
     if block_table is None:
-        return _run(
-            attention, q, k, v, return_attn_probs, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options
-        )
+        options["cu_seqlens_k"] = cu_seqlens_k
+        return _run(attention, q, k, v, return_attn_probs, options)
     check_tensors(cu_seqlens_k=cu_seqlens_k)
     options |= {"cache_seqlens": cu_seqlens_k.diff(), "block_table": block_table}
-    return _run(decode, q, k, v, return_attn_probs, cu_seqlens_q=cu_seqlens_q, **options)
+    return _run(decode, q, k, v, return_attn_probs, options)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +123,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Attention over a cache, to which `k` and `v` are first appended. `num_splits` is ignored."""
-    _refuse(0, alibi_slopes)
+    options = _options(0, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if rotary_cos is not None or rotary_sin is not None:
         raise NotImplementedError("flash_attn: rotary embedding is not implemented; rotate q and k before the call")
     if cache_leftpad is not None:
@@ -152,12 +136,6 @@ def flash_attn_with_kvcache(
         block_table = cache_batch_idx.unsqueeze(-1)
     elif block_table is None and q.dim() == k_cache.dim() == v_cache.dim() == 4:
         k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
-    options: dict[str, Any] = {
-        "scale": softmax_scale,
-        "causal": causal,
-        "window": _window(window_size),
-        "softcap": softcap,
-    }
     options |= {"block_table": block_table, "new_k": k, "new_v": v, "return_lse": return_softmax_lse}
     return decode(q, k_cache, v_cache, cache_seqlens, **options)
 
@@ -171,19 +149,26 @@ def _unpack(name: str, packed: Tensor, *outer: str) -> tuple[Tensor, ...]:
     return packed.unbind(-3)
 
 
-def _window(sides: tuple[int, int] | Tensor) -> tuple[int, int]:
-    left, right = sides.tolist() if isinstance(sides, Tensor) else sides
-    return max(left, -1), max(right, -1)
-
-
-def _refuse(dropout_p: float, alibi_slopes: Tensor | None) -> None:
+def _options(
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int] | Tensor,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+) -> dict[str, Any]:
+    """The arguments that all these functions have, as keywords of `attention` and `decode`."""
     if dropout_p != 0:
         raise NotImplementedError(f"flash_attn: dropout_p is {dropout_p}, but dropout is not implemented")
     if alibi_slopes is not None:
         raise NotImplementedError("flash_attn: alibi_slopes is given, but ALiBi is not implemented")
+    left, right = window_size.tolist() if isinstance(window_size, Tensor) else window_size
+    return {"scale": scale, "causal": causal, "window": (max(left, -1), max(right, -1)), "softcap": softcap}
 
 
-def _run(operation: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, with_lse: bool, **options: Any) -> Any:
+def _run(
+    operation: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, with_lse: bool, options: dict[str, Any]
+) -> Any:
     if not with_lse:
         return operation(q, k, v, **options)
     return (*operation(q, k, v, return_lse=True, **options), None)
