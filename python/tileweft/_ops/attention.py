@@ -218,8 +218,8 @@ def attention(
     plain = may_skip_dispatcher(q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, out)
     if out is None:
         run = _new if plain else _new_op
-        o, lse = run(out_dtype or q.dtype, return_lse, q, k, v, options)
-        return (o, lse) if return_lse else o
+        results = run(out_dtype or q.dtype, return_lse, q, k, v, options)
+        return results if return_lse else results[0]
 
     check_out("attention", out, out_dtype, q, k, v, sinks)
     lse = new_lse(q, True) if return_lse else None

@@ -65,8 +65,7 @@ def _fake_gemm(a: Tensor, b: Tensor, options: GemmOptions, dtype: torch.dtype) -
     return a.new_empty(shape, dtype=dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ANN401
-    a, b, options, _ = inputs
+def _save(ctx: Any, output: Tensor, a: Tensor, b: Tensor, options: GemmOptions, _dtype: torch.dtype) -> None:  # noqa: ANN401
     needed, needs_both = ctx.needs_input_grad, recomputes(options)
     save_epilogue(ctx, options, output, a if needs_both or needed[1] else None, b if needs_both or needed[0] else None)
     ctx.shapes = a.shape, b.shape
@@ -79,7 +78,7 @@ def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, tf32: bool,
         gradient, other = gradient.mT.flatten(0, -2).mT, other.flatten(0, -2)
     shared = gradient.shape[:-2] != shape[:-2]
     dtype = torch.float32 if shared else other.dtype
-    product: Tensor = gemm_op(gradient.to(other.dtype), other.mT, {"alpha": alpha, "beta": 0.0, "tf32": tf32}, dtype)
+    product = gemm_op(gradient.to(other.dtype), other.mT, {"alpha": alpha, "beta": 0.0, "tf32": tf32}, dtype)
     return product.sum_to_size(shape).to(other.dtype)
 
 

@@ -34,7 +34,7 @@ def _fake(x: Tensor, packed: Tensor, description: Sequence[int], shape: Sequence
     return x.new_empty((*leading, shape[-2]), dtype=rest[-1])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ANN401
+def _save(ctx: Any, output: Tensor, *inputs: Any) -> None:  # noqa: ANN401
     x, packed, ctx.description, ctx.shape, options, _ = inputs
     save_epilogue(ctx, options, output, x if recomputes(options) else None, packed)
     ctx.like_x = x.shape, x.dtype
@@ -54,8 +54,7 @@ def _input_gradient(ctx: Any, gradient: Tensor, packed: Tensor, shape: torch.Siz
 
 def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
     def forward(x: Tensor, packed: Tensor, options: Epilogue, dtype: torch.dtype) -> Tensor:
-        y: Tensor = w4a16_op(x, packed, ctx.description, ctx.shape, options, dtype)
-        return y
+        return w4a16_op(x, packed, ctx.description, ctx.shape, options, dtype)
 
     (_, packed), gradient, c_gradient, bias_gradient = epilogue_backward(ctx, gradient, forward, place_of_c=4)
     x_gradient = _input_gradient(ctx, gradient, packed, *ctx.like_x) if ctx.needs_input_grad[0] else None

@@ -158,7 +158,7 @@ class QuantLinear(torch.nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Returns `activation(alpha * input @ W.mT + beta * c + bias)`. Keywords work as in `tileweft.gemm`."""
-        (packed, _), bias = self._operands(), self.bias
+        (packed, description), bias = self._operands(), self.bias
         dims = input.dim() if isinstance(input, Tensor) else 0
         if dims == 0:
             raise TypeError("QuantLinear: input must be a tensor of one dimension or more")
@@ -181,19 +181,18 @@ class QuantLinear(torch.nn.Module):
         if not plain:
             check_tensors(**{name: x for name, x in (("c", c), ("out", out)) if x is not None})
             refuse_tangents("QuantLinear", input, c, bias)
-        if out is not None:
-            check_out("QuantLinear", out, out_dtype, input, c, bias)
-        result = out
+        if out is None:
+            if plain:
+                return _core.w4a16(HOOKS, input, packed, description, options, dtype, None)
+            return w4a16_op(input, packed, description, self._shape, options, dtype)
+
+        check_out("QuantLinear", out, out_dtype, input, c, bias)
         if plain:
-            result = _core.w4a16(HOOKS, input, packed, self._description, options, dtype, out)
-        elif out is None:
-            result = w4a16_op(input, packed, self._description, self._shape, options, dtype)
+            _core.w4a16(HOOKS, input, packed, description, options, dtype, out)
         else:
-            w4a16_out_op(input, packed, self._description, options, out)
-        if out is not None:
-            mark_written(out)
-        assert result is not None
-        return result
+            w4a16_out_op(input, packed, description, options, out)
+        mark_written(out)
+        return out
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -6,7 +6,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NoReturn, get_args, get_type_hints
+from typing import Any, NoReturn, TypeVar, get_args, get_type_hints
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from tileweft._torch.eager import refuse_tangents
 
 Operator = Callable[..., Any]
+_Result = TypeVar("_Result")
 Gradients = tuple[Tensor | None, ...]
 
 # `Library` costs a fifth of what `custom_op` does on each call.
@@ -25,13 +26,13 @@ _library = torch.library.Library("tileweft", "FRAGMENT")
 
 @dataclass(frozen=True)
 class Derivative:
-    """`save(ctx, inputs, output)` keeps what `backward(ctx, *gradients)` needs, as in a `torch.autograd.Function`.
+    """`save(ctx, output, *inputs)` keeps what `backward(ctx, *gradients)` needs, as in a `torch.autograd.Function`.
 
     `inputs` are the arguments as the operator's `run` takes them. `backward` returns gradients in the schema's order,
     and may leave out those at the end that are None.
     """
 
-    save: Callable[[Any, tuple[Any, ...], Any], None]
+    save: Callable[..., None]
     backward: Callable[..., Gradients]
 
 
@@ -59,7 +60,7 @@ def _refusal(name: str) -> Derivative:
         lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
     )
 
-    def save(ctx: Any, inputs: tuple[Any, ...], _output: object) -> None:
+    def save(ctx: Any, _output: object, *inputs: Any) -> None:
         ctx.likes = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
 
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Gradients:
@@ -73,7 +74,7 @@ def _differentiated(name: str, run: Operator, derivative: Derivative) -> Operato
     # With a separate `setup_context`, PyTorch would inspect this function's signature on every call.
     def forward(ctx: Any, *arguments: Any) -> Any:
         output = run(*arguments)
-        derivative.save(ctx, arguments, output)
+        derivative.save(ctx, output, *arguments)
         return output
 
     def backward(ctx: Any, *gradients: Tensor) -> Gradients:
@@ -95,9 +96,8 @@ def _register_autograd(operator: Any, derivative: Derivative | None) -> None:
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
-    def nothing(*arguments: Any) -> Tensor:
-        first: Tensor = arguments[written[0]]
-        return first.new_empty(0)
+    def nothing(*arguments: Any) -> Any:
+        return arguments[written[0]].new_empty(0)
 
     record = _differentiated(name, nothing if written else run, derivative or _refusal(name))
 
@@ -157,28 +157,14 @@ def _define_for_compilers(
     return result
 
 
-@dataclass(frozen=True)
-class _Overload:
-    """A schema whose arguments from `start` on are the options with these names."""
-
-    schema: str
-    start: int
-    names: tuple[str, ...]
-
-    def gathering(self, function: Operator) -> Operator:
-        """Takes the schema's arguments, and gives them to `function` with the options in one dict."""
-        names, start, stop = self.names, self.start, self.start + len(self.names)
-        return lambda *given: function(*given[:start], dict(zip(names, given[start:])), *given[stop:])  # noqa: B905
-
-    def define(self, run: Operator, fake: Operator, derivative: Derivative | None, is_ordered: bool) -> Operator:
-        if derivative is not None:
-            save, gather = derivative.save, self.gathering(lambda *inputs: inputs)
-            derivative = Derivative(lambda ctx, inputs, output: save(ctx, gather(*inputs), output), derivative.backward)
-        return _define_for_compilers(self.schema, self.gathering(run), self.gathering(fake), derivative, is_ordered)
+def _gathering(start: int, names: tuple[str, ...], function: Operator) -> Operator:
+    """Takes a schema's arguments, and gives them to `function` with the options, from `start` on, in one dict."""
+    stop = start + len(names)
+    return lambda *given: function(*given[:start], dict(zip(names, given[start:])), *given[stop:])  # noqa: B905
 
 
-def _overloads(schema: str, options: type) -> Iterator[_Overload]:
-    """`schema` itself, and then one more for each option that it lacks. Each has the options of the one before it."""
+def _overloads(schema: str, options: type) -> Iterator[tuple[str, int, tuple[str, ...]]]:
+    """`schema`, and one more for each option that it lacks, each with the place and the names of all its options."""
     types = get_type_hints(options)
     name, _, rest = schema.partition("(")
     listed, _, result = rest.rpartition(") -> ")
@@ -187,23 +173,23 @@ def _overloads(schema: str, options: type) -> Iterator[_Overload]:
     names = [each for each in all_names if each in types]
     start = all_names.index(names[0])
     assert all_names[start : start + len(names)] == names, f"{name}: the options must stand side by side"
-    yield _Overload(schema, start, tuple(names))
+    yield schema, start, tuple(names)
     for option in [each for each in types if each not in names]:
         kind, _none = get_args(types[option])
         arguments.insert(start + len(names), f"{kind.__name__}? {option}")
         names.append(option)
-        yield _Overload(f"{name}.with_{option}({', '.join(arguments)}) -> {result}", start, tuple(names))
+        yield f"{name}.with_{option}({', '.join(arguments)}) -> {result}", start, tuple(names)
 
 
 def define(
     schema: str,
-    run: Operator,
+    run: Callable[..., _Result],
     fake: Operator = lambda *arguments: None,
     *,
     options: type | None = None,
     derivative: Derivative | None = None,
     is_ordered: bool = False,
-) -> Operator:
+) -> Callable[..., _Result]:
     """Defines `tileweft::<schema>`. Exported programs store the schema, so it may never change.
 
     Args:
@@ -218,9 +204,13 @@ def define(
     """
     if options is None:
         return _define_for_compilers(schema, run, fake, derivative, is_ordered)
-    overloads = list(_overloads(schema, options))
-    first, *later = ((each.define(run, fake, derivative, is_ordered), each.names) for each in overloads)
-    start = overloads[0].start
+    overloads = []
+    for variant, start, names in _overloads(schema, options):
+        functions = _gathering(start, names, run), _gathering(start, names, fake)
+        # `save` takes two arguments before the operator's.
+        gathered = derivative and Derivative(_gathering(start + 2, names, derivative.save), derivative.backward)
+        overloads.append((_define_for_compilers(variant, *functions, gathered, is_ordered), names))
+    first, *later = overloads
 
     def call(*arguments: Any) -> Any:
         given, (operator, names) = arguments[start], first

@@ -58,9 +58,7 @@ def _run(
     if mask.places is not None:
         order = None if mask.query_order is None else mask.query_order[:, :, None, None]
         q = q if order is None else q.gather(1, order.expand_as(q))
-        o: Tensor = _scattered_op(q, k, v, mask.lengths, mask.places, sinks, mask.causal, scale, *mask.window, softcap)[
-            0
-        ]
+        o, _ = _scattered_op(q, k, v, mask.lengths, mask.places, sinks, mask.causal, scale, *mask.window, softcap)
         return o if order is None else torch.empty_like(o).scatter_(1, order.expand_as(o), o)
     if mask.keys is not None:
         k, v = k[:, : mask.keys], v[:, : mask.keys]

@@ -72,8 +72,7 @@ class Projection(Linear):
         if may_skip_dispatcher(x):
             whole = spanning(weights)
             return None if whole is None else linear(x, whole, _joined_bias(biases))
-        product: Tensor = _joined_linear_op(x, *[*weights, None][:3], *[*biases, None, None, None][:3])
-        return product
+        return _joined_linear_op(x, *[*weights, None][:3], *[*biases, None, None, None][:3])
 
 
 class QuantProjection(torch.nn.Module):
