@@ -10,16 +10,16 @@ from typing_extensions import Unpack
 from tileweft import _core
 from tileweft._distributed.checks import check_call, check_result, choose, deliver, shard_size
 from tileweft._distributed.world import World, native_world
-from tileweft._ops.epilogue import Addends
+from tileweft._ops.epilogue import ADDENDS, Addends, epilogue_options
 from tileweft._ops.gemm_operators import result_type
 from tileweft._quant.graph_use import note_capture
 from tileweft._quant.linear import QuantLinear
-from tileweft._torch.eager import HOOKS, alpha_and_beta, check_tensors, may_skip_dispatcher
+from tileweft._torch.eager import HOOKS, check_tensors, may_skip_dispatcher
 from tileweft._torch.operators import define
 
 Operand = Literal["a", "b"]
 
-# In the order of `tileweft::Strategy`.
+# In the order of `tileweft::Strategy`. The library refuses one that is another operation's.
 _STRATEGIES = (
     "auto", "fused", "unfused", "specialized", "producer-consumer", "bulk-synchronous", "atomic", "one-shot",
     "two-shot", "pull", "push",
@@ -38,6 +38,9 @@ class Options(TypedDict, total=False):
     allow_tf32: bool
     sm_limit: int
     """The most SMs that the call occupies. Every rank must pass the same limit."""
+
+
+_OPTION_NAMES = tuple(Options.__annotations__)
 
 
 class _OperatorOptions(Addends, total=False):
@@ -72,10 +75,9 @@ def _four_bit(
     return out
 
 
-_ADDENDS = "Tensor? c, Tensor? bias, float alpha, float beta"
 _RESULT = "bool f32_partials, SymInt[] shape, ScalarType dtype"
 _dense_op = define(
-    f"parallel_gemm(str world, int sm_limit, str operation, Tensor a, Tensor b, {_ADDENDS}, int operand, int strategy, "
+    f"parallel_gemm(str world, int sm_limit, str operation, Tensor a, Tensor b, {ADDENDS}, int operand, int strategy, "
     f"bool tf32, {_RESULT}, SymInt[] gathered_shape) -> (Tensor, Tensor)",
     _dense,
     lambda world, sm_limit, operation, a, *rest: (a.new_empty(rest[-3], dtype=rest[-2]), a.new_empty(rest[-1])),
@@ -83,7 +85,7 @@ _dense_op = define(
     is_ordered=True,
 )
 _four_bit_op = define(
-    f"w4a16_all_reduce(str world, int sm_limit, Tensor x, Tensor packed, int[] description, {_ADDENDS}, int strategy, "
+    f"w4a16_all_reduce(str world, int sm_limit, Tensor x, Tensor packed, int[] description, {ADDENDS}, int strategy, "
     f"{_RESULT}) -> Tensor",
     _four_bit,
     lambda world, sm_limit, x, *rest: x.new_empty(rest[-2], dtype=rest[-1]),
@@ -106,7 +108,7 @@ class _Call:
             shapes = f"a is {list(a.shape)} and b is {list(b.shape)}"
             raise ValueError(f"{operation}: {shapes}, but each must have 2 dimensions, or 3 with a batch")
         self.operation, self.world, self.a, self.b, self.options = operation, world, a, b, options
-        self.strategy = _strategy(operation, strategy)
+        self.strategy = choose(operation, "strategy", strategy, _STRATEGIES)
         self.shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]]
 
     def widen(self, dim: int, size: int | None) -> None:
@@ -119,22 +121,12 @@ class _Call:
         a, b, c, bias, out, options = self.a, self.b, self.c, self.bias, self.out, self.options
         check_result(self.operation, out, self.shape, options.get("out_dtype"))
         dtype = options.get("out_dtype") or (result_type(a) if out is None else out.dtype)
-        alpha, beta = alpha_and_beta(self.operation, options.get("alpha", 1.0), options.get("beta"), c)
-        chosen: _DenseOptions = {
-            "c": c, "bias": bias, "alpha": alpha, "beta": beta, "operand": operand, "strategy": self.strategy,
-            "tf32": options.get("allow_tf32", False), "f32_partials": in_f32,
-        }  # fmt: skip
+        chosen = epilogue_options(self.operation, c, bias, options.get("alpha", 1.0), options.get("beta"), None)
+        chosen["operand"], chosen["strategy"] = operand, self.strategy
+        chosen["tf32"], chosen["f32_partials"] = options.get("allow_tf32", False), in_f32
         call = (self.world._name, options.get("sm_limit", 0), self.operation, a, b, chosen, self.shape, dtype, gathered)
         d, whole = _dense(*call, out) if may_skip_dispatcher(a, b, c, bias, out) else _dense_op(*call)
         return deliver(d, out), whole
-
-
-_OPTION_NAMES = tuple(Options.__annotations__)
-
-
-def _strategy(operation: str, strategy: str) -> int:
-    """The library refuses one that is another operation's."""
-    return choose(operation, "strategy", strategy, _STRATEGIES)
 
 
 def all_gather_gemm(
@@ -269,11 +261,8 @@ def w4a16_gemm_all_reduce(
     leading = (layer._shape[0], input.shape[-2]) if len(layer._shape) == 3 else input.shape[:-1]
     shape = [*leading, layer.out_features]
     check_result(operation, out, shape, out_dtype)
-    alpha, beta = alpha_and_beta(operation, alpha, beta, c)
-    options: _OperatorOptions = {
-        "c": c, "bias": bias, "alpha": alpha, "beta": beta, "strategy": _strategy(operation, strategy),
-        "f32_partials": f32_partials,
-    }  # fmt: skip
+    options = epilogue_options(operation, c, bias, alpha, beta, None)
+    options["strategy"], options["f32_partials"] = choose(operation, "strategy", strategy, _STRATEGIES), f32_partials
     x, dtype = input if input.dim() <= 3 else input.contiguous(), out_dtype or (input if out is None else out).dtype
     call = (world._name, sm_limit, x, packed, description, options, shape, dtype)
     return deliver(

@@ -6,7 +6,10 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from tileweft._ops.activations import FROM_INPUT, FROM_OUTPUT
+from tileweft._ops.activations import FROM_INPUT, FROM_OUTPUT, checked_activation
+from tileweft._torch.eager import as_number
+
+ADDENDS = "Tensor? c, Tensor? bias, float alpha, float beta"  # In a schema.
 
 
 class Addends(TypedDict, total=False):
@@ -22,6 +25,18 @@ class Epilogue(Addends, total=False):
     """The options that the dense and 4-bit GEMMs share."""
 
     activation: str | None
+
+
+def epilogue_options(
+    operation: str, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float | None, activation: str | None
+) -> Any:  # noqa: ANN401
+    """A user's keywords as a checked `Epilogue`, to which the operation may add options of its own."""
+    alpha = alpha if type(alpha) is float else as_number(operation, "alpha", alpha)
+    beta = (0.0 if c is None else 1.0) if beta is None else as_number(operation, "beta", beta)
+    options: Epilogue = {"c": c, "bias": bias, "alpha": alpha, "beta": beta}
+    if activation is not None:
+        options["activation"] = checked_activation(operation, activation)
+    return options
 
 
 def recomputes(options: Epilogue) -> bool:

@@ -6,10 +6,10 @@ from torch import Tensor
 from tileweft import _core
 from tileweft._ops import gemm_operators
 from tileweft._ops.activations import checked_activation
+from tileweft._ops.epilogue import epilogue_options
 from tileweft._ops.gemm_operators import GemmOptions
 from tileweft._torch.eager import (
     HOOKS,
-    alpha_and_beta,
     autocast,
     check_out,
     check_tensors,
@@ -48,10 +48,8 @@ def gemm(
             defaults to int32, which is exact, and takes no `alpha`, `c`, `bias` or `activation`.
         allow_tf32: A GPU takes float32 operands only if this is set. It rounds them to TF32, which has 11 bits.
     """
-    alpha, beta = alpha_and_beta("gemm", alpha, beta, c)
-    options: GemmOptions = {"c": c, "bias": bias, "alpha": alpha, "beta": beta, "tf32": allow_tf32}
-    if activation is not None:
-        options["activation"] = checked_activation("gemm", activation)
+    options: GemmOptions = epilogue_options("gemm", c, bias, alpha, beta, activation)
+    options["tf32"] = allow_tf32
     plain = may_skip_dispatcher(a, b, c, bias, out)
     if not plain or b is None:
         check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._ops.batches import batched
-from tileweft._ops.epilogue import Epilogue, epilogue_backward, recomputes, save_epilogue
+from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, save_epilogue
 from tileweft._torch.eager import HOOKS
 from tileweft._torch.operators import Derivative, Gradients, define
 
@@ -93,7 +93,7 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
     )
 
 
-_OPERANDS = "Tensor a, Tensor b, Tensor? c, Tensor? bias, float alpha, float beta, bool tf32"
+_OPERANDS = f"Tensor a, Tensor b, {ADDENDS}, bool tf32"
 gemm_op = define(
     f"gemm({_OPERANDS}, ScalarType dtype) -> Tensor",
     gemm,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._ops.epilogue import Epilogue, epilogue_backward, recomputes, save_epilogue
+from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, save_epilogue
 from tileweft._ops.gemm_operators import gemm_op
 from tileweft._quant.graph_use import note_capture
 from tileweft._torch.eager import HOOKS
@@ -62,12 +62,11 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
 
 
 _OPERANDS = "Tensor x, Tensor packed, int[] description"
-_ADDENDS = "Tensor? c, Tensor? bias, float alpha, float beta"
 w4a16_op = define(
-    f"w4a16({_OPERANDS}, int[] shape, {_ADDENDS}, ScalarType dtype) -> Tensor",
+    f"w4a16({_OPERANDS}, int[] shape, {ADDENDS}, ScalarType dtype) -> Tensor",
     _new,
     _fake,
     options=Epilogue,
     derivative=Derivative(_save, _backward),
 )
-w4a16_out_op = define(f"w4a16_out({_OPERANDS}, {_ADDENDS}, Tensor(a!) y) -> ()", _into, options=Epilogue)
+w4a16_out_op = define(f"w4a16_out({_OPERANDS}, {ADDENDS}, Tensor(a!) y) -> ()", _into, options=Epilogue)

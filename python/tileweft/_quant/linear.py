@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._ops.activations import checked_activation
-from tileweft._ops.epilogue import Epilogue
+from tileweft._ops.epilogue import epilogue_options
 from tileweft._ops.w4a16_operators import w4a16_op, w4a16_out_op
 from tileweft._quant.graph_use import graph_that_uses, note_use
 from tileweft._quant.weight import STATE_KEYS, Format, GptqZeros, QuantizedWeight
 from tileweft._torch.eager import (
     HOOKS,
-    alpha_and_beta,
     autocast,
     check_out,
     check_tensors,
@@ -172,10 +170,7 @@ class QuantLinear(torch.nn.Module):
             input = autocast(input)
         if dims > 3:
             input = input.contiguous()
-        alpha, beta = alpha_and_beta("QuantLinear", alpha, beta, c)
-        options: Epilogue = {"c": c, "bias": bias, "alpha": alpha, "beta": beta}
-        if activation is not None:
-            options["activation"] = checked_activation("QuantLinear", activation)
+        options = epilogue_options("QuantLinear", c, bias, alpha, beta, activation)
         dtype = out_dtype or input.dtype
         plain = may_skip_dispatcher(input, packed, c, bias, out)
         if not plain:

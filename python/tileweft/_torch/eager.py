@@ -53,14 +53,6 @@ def as_number(operation: str, name: str, given: object) -> float:
     raise TypeError(f"{operation}: {name} must be a number, not {type(given).__name__}")
 
 
-def alpha_and_beta(operation: str, alpha: float, beta: float | None, c: Tensor | None) -> tuple[float, float]:
-    """The scales of a GEMM's product and of its `c`."""
-    return (
-        alpha if type(alpha) is float else as_number(operation, "alpha", alpha),
-        (0.0 if c is None else 1.0) if beta is None else as_number(operation, "beta", beta),
-    )
-
-
 def is_autocast(tensor: Tensor) -> bool:
     """Whether autocast sets this tensor's type. As in PyTorch, it leaves float64 and integers alone."""
     kind, is_eligible = tensor.device.type, tensor.is_floating_point() and tensor.dtype != torch.float64
