@@ -10,7 +10,7 @@ from tileweft._torch.eager import check_tensors, mark_written, refuse_tangents
 
 
 def check_call(operation: str, world: World, **tensors: Tensor | None) -> None:
-    """Tensors other than the first may be None."""
+    """Checks the world, and any tensors. Those other than the first may be None."""
     if not isinstance(world, World):
         raise TypeError(f"{operation}: world must be a tileweft.World, not {type(world).__name__}")
     for place, (name, tensor) in enumerate(tensors.items()):

@@ -1,5 +1,6 @@
 """Attention: its options, which decode shares, its two operators, and the function for users."""
 
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal, TypedDict, cast, overload
 
@@ -98,8 +99,7 @@ def new_outputs(
     return o, new_lse(q, with_lse)
 
 
-def _into(o: Tensor, lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, options: _Options) -> None:
-    _core.attention(HOOKS, o, lse, q, k, v, options)
+_into = partial(_core.attention, HOOKS)
 
 
 def _new(
@@ -133,16 +133,19 @@ def _choice(name: str, given: str, choices: tuple[str, ...]) -> int:
     return choices.index(key)
 
 
-class _Keywords(Scores, total=False):
+class SharedKeywords(Scores, total=False):
     causal: bool
     window: Window
-    anchor: str
     sinks: Tensor | None
     cu_seqlens_q: Tensor | None
-    cu_seqlens_k: Tensor | None
-    packing: str
     out: Tensor | None
     out_dtype: torch.dtype | None
+
+
+class _Keywords(SharedKeywords, total=False):
+    anchor: str
+    cu_seqlens_k: Tensor | None
+    packing: str
     scheduler: str
 
 

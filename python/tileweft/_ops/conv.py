@@ -133,31 +133,15 @@ class _Convolution(torch.autograd.Function):
         stride, padding, dilation, groups = ctx.geometry
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         refuse_second_derivatives("Conv2d")
+        geometry = (stride, padding, dilation, False, (0, 0), groups)  # Not transposed, and no output padding.
         input_gradient, _, bias_gradient = torch.ops.aten.convolution_backward(
-            gradient,
-            input,
-            weight.to(input.dtype),
-            weight.shape[:1],
-            stride,
-            padding,
-            dilation,
-            False,
-            (0, 0),
-            groups,
-            (needs_input, False, needs_bias),
+            gradient, input, weight.to(input.dtype), weight.shape[:1], *geometry, (needs_input, False, needs_bias)
         )
         weight_gradient = None
         if needs_weight:
             weight_gradient = conv2d_weight(input, weight.shape, gradient, *ctx.geometry, out=torch.empty_like(weight))
-        return (
-            input_gradient if needs_input else None,
-            weight_gradient,
-            bias_gradient if needs_bias else None,
-            None,
-            None,
-            None,
-            None,
-        )
+        gradients = input_gradient if needs_input else None, weight_gradient, bias_gradient if needs_bias else None
+        return gradients + (None,) * len(ctx.geometry)
 
 
 class Conv2d(torch.nn.Conv2d):

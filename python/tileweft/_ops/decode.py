@@ -11,24 +11,18 @@ from typing_extensions import Unpack
 from tileweft._distributed.checks import check_call, check_result, deliver
 from tileweft._distributed.world import World
 from tileweft._ops import decode_operators
-from tileweft._ops.attention import Scores, Window, new_lse, new_outputs, score_options
+from tileweft._ops.attention import Scores, SharedKeywords, Window, new_lse, new_outputs, score_options
 from tileweft._ops.decode_operators import DecodeOptions
 from tileweft._torch.eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 
 
-class _Keywords(Scores, total=False):
+class _Keywords(SharedKeywords, total=False):
     block_table: Tensor | None
     new_k: Tensor | None
     new_v: Tensor | None
-    causal: bool
-    window: Window
-    sinks: Tensor | None
-    cu_seqlens_q: Tensor | None
     constant_lists: bool
     world: World | None
     sm_limit: int
-    out: Tensor | None
-    out_dtype: torch.dtype | None
 
 
 def _equal_lengths(length: int, appended: int, sequences: int, k: Tensor, block_table: Tensor | None) -> Tensor:
@@ -55,18 +49,10 @@ def _appended(new_k: Tensor | None, new_v: Tensor | None, lengths: object, is_ra
     return new_k.shape[1]
 
 
-def _append(
-    plain: bool,
-    new_k: Tensor,
-    new_v: Tensor,
-    lengths: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor | None,
-    sm_limit: int,
-) -> None:
+def _append(plain: bool, k: Tensor, v: Tensor, *rest: object) -> None:
+    """After `plain` come the arguments of the operator `append_to_cache`."""
     append = decode_operators.append if plain else decode_operators.append_op
-    append(k, v, new_k, new_v, lengths, table, sm_limit)
+    append(k, v, *rest)
     mark_written(k)
     mark_written(v)
 
@@ -78,7 +64,7 @@ def append_to_cache(
     tensors = {"new_k": new_k, "new_v": new_v, "cache_seqlens": cache_seqlens, "k": k, "v": v}
     check_tensors(**tensors, **({} if block_table is None else {"block_table": block_table}))
     refuse_tangents("append_to_cache", new_k, new_v, k, v)
-    _append(may_skip_dispatcher(*tensors.values(), block_table), new_k, new_v, cache_seqlens, k, v, block_table, 0)
+    _append(may_skip_dispatcher(*tensors.values(), block_table), k, v, new_k, new_v, cache_seqlens, block_table, 0)
 
 
 @overload
@@ -143,14 +129,9 @@ def decode(
         scores: The keywords of `attention` that change the scores, such as `scale` and `softcap`.
     """
     is_number = isinstance(cache_seqlens, (int, torch.SymInt, Integral))
-    optional = {
-        "block_table": block_table,
-        "sinks": sinks,
-        "cu_seqlens_q": cu_seqlens_q,
-        "new_k": new_k,
-        "new_v": new_v,
-    }
-    optional |= {"out": out, "cache_seqlens": None if is_number else cast(Tensor | None, cache_seqlens)}
+    lengths = None if is_number else cast(Tensor | None, cache_seqlens)
+    optional = {"block_table": block_table, "sinks": sinks, "cu_seqlens_q": cu_seqlens_q}
+    optional |= {"new_k": new_k, "new_v": new_v, "out": out, "cache_seqlens": lengths}
     check_tensors(q=q, k=k, v=v, **{name: x for name, x in optional.items() if x is not None})
     if q.dim() != (4 if cu_seqlens_q is None else 3) or k.dim() != 4 or v.dim() != 4:
         raise ValueError(
@@ -161,7 +142,6 @@ def decode(
         raise ValueError(f"decode: block_table is {list(block_table.shape)}, but must be [batch, pages]")
     appended = _appended(new_k, new_v, cache_seqlens, cu_seqlens_q is not None)
     appends = new_k is not None and (world is None or world.rank + 1 == world.size)
-    lengths = optional["cache_seqlens"]
     if is_number:
         sequences = q.shape[0] if cu_seqlens_q is None else max(cu_seqlens_q.numel() - 1, 0)
         lengths = _equal_lengths(cast(int, cache_seqlens), appended if appends else 0, sequences, k, block_table)
@@ -190,7 +170,7 @@ def decode(
     if appends and new_k is not None and new_v is not None and lengths is not None:
         if plain:  # A call that is to be refused must leave the cache as it was.
             decode_operators.fill(name, sm_limit, True, o, None, q, k, v, options)
-        _append(plain, new_k, new_v, lengths[-1] if lengths.dim() == 2 else lengths, k, v, block_table, sm_limit)
+        _append(plain, k, v, new_k, new_v, lengths[-1] if lengths.dim() == 2 else lengths, block_table, sm_limit)
     if plain:
         decode_operators.fill(name, sm_limit, False, o, lse if return_lse else None, q, k, v, options)
     elif name is None:
@@ -226,5 +206,4 @@ def merge_attention(
         raise ValueError(f"merge_attention: outputs is {list(outputs.shape)}, but must stack results of attention")
     refuse_tangents("merge_attention", outputs, lses)
     run = decode_operators.merge if may_skip_dispatcher(outputs, lses) else decode_operators.merge_op
-    o, lse = run(outputs, lses, out_dtype or outputs.dtype)
-    return o, lse
+    return run(outputs, lses, out_dtype or outputs.dtype)

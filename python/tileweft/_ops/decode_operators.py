@@ -1,5 +1,6 @@
 """Decode, appending to a cache and merging as PyTorch operators."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,8 +31,7 @@ def fill(world: str | None, sm_limit: int, only_checks: bool, o: Tensor, lse: Te
     _core.decode(HOOKS, None if world is None else native_world(world), sm_limit, only_checks, o, lse, *inputs)
 
 
-def append(*arguments: Any) -> None:  # noqa: ANN401
-    _core.append_to_cache(HOOKS, *arguments)
+append = partial(_core.append_to_cache, HOOKS)
 
 
 def _decode(
@@ -54,9 +54,7 @@ def merge(outputs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Te
 
 
 _RESULTS = f"ScalarType dtype, bool with_lse, {_INPUTS}) -> (Tensor, Tensor)"
-decode_op = define(
-    f"decode({_RESULTS}", lambda *arguments: _decode(None, 0, *arguments), new_outputs, options=DecodeOptions
-)
+decode_op = define(f"decode({_RESULTS}", partial(_decode, None, 0), new_outputs, options=DecodeOptions)
 ranks_decode_op = define(
     f"ranks_decode(str world, int sm_limit, {_RESULTS}",
     _decode,

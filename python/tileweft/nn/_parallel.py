@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
+from tileweft._distributed.checks import check_call
 from tileweft._distributed.world import Device, World, shard_range
 from tileweft._quant.linear import QuantLinear
 from tileweft._quant.weight import QuantizedWeight
@@ -48,8 +49,7 @@ class _ParallelLinear(torch.nn.Module):
         """`whole_by` is the option, if any, by which the side that is split is whole on every rank."""
         super().__init__()
         self._name = name = type(self).__name__
-        if not isinstance(world, World):
-            raise TypeError(f"{name}: world must be a tileweft.World, not {type(world).__name__}")
+        check_call(name, world)
         if min(input_size, output_size) < 0:
             raise ValueError(f"{name}: the sizes are {input_size} and {output_size}, but neither may be negative")
         if sequence_parallel and whole_by:
@@ -224,8 +224,7 @@ class _ParallelLinear(torch.nn.Module):
 def _shard_shape(name: str, weight: Tensor | QuantizedWeight, world: World) -> torch.Size:
     if not isinstance(weight, Tensor | QuantizedWeight):
         raise TypeError(f"{name}: weight must be a tensor or a QuantizedWeight, not {type(weight).__name__}")
-    if not isinstance(world, World):
-        raise TypeError(f"{name}: world must be a tileweft.World, not {type(world).__name__}")
+    check_call(name, world)
     if len(weight.shape) != 2:
         raise ValueError(f"{name}: weight is {list(weight.shape)}, but must have 2 dimensions")
     return weight.shape

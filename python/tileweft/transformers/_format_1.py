@@ -12,11 +12,8 @@ from tileweft.transformers._projections import QuantProjection, take_quantized, 
 def split_fused_keys(module: Any, names: Sequence[str], state: dict[str, Any], prefix: str) -> None:  # noqa: ANN401
     """Gives each projection of a state_dict its own outputs of `fused_proj`."""
     fused = prefix + "fused_proj."
-    packed, weight, bias = (
-        take_quantized(state, fused, "as_stored"),
-        state.pop(fused + "weight", None),
-        state.pop(fused + "bias", None),
-    )
+    packed = take_quantized(state, fused, "as_stored")
+    weight, bias = state.pop(fused + "weight", None), state.pop(fused + "bias", None)
     whole = weight if packed is None else packed
     if whole is None:
         return
@@ -27,11 +24,10 @@ def split_fused_keys(module: Any, names: Sequence[str], state: dict[str, Any], p
     start = 0
     for key, layer in layers.items():
         stop = start + layer.out_features
-        state |= (
-            {key + "weight": weight[start:stop]}
-            if packed is None
-            else with_prefix(key, packed.shard_columns(start, stop))
-        )
+        if packed is None:
+            state[key + "weight"] = weight[start:stop]
+        else:
+            state |= with_prefix(key, packed.shard_columns(start, stop))
         if bias is not None:
             if layer.bias is None:
                 raise RuntimeError(f"load_state_dict: there is a {fused}bias, but the model's config has no such bias")

@@ -14,13 +14,7 @@ from tileweft._quant.weight import QuantizedWeight
 from tileweft.transformers._adjacent import make_adjacent, spanning
 from tileweft.transformers._format_1 import split_fused_keys
 from tileweft.transformers._modules import frozen, local_linear
-from tileweft.transformers._projections import (
-    Projected,
-    Projection,
-    QuantProjection,
-    is_constant,
-    load_together,
-)
+from tileweft.transformers._projections import Projected, Projection, QuantProjection, is_constant, load_together
 from tileweft.transformers._reader import Part
 
 
@@ -95,17 +89,11 @@ class _Fusing(torch.nn.Module):
             self._join_parameters()
         return self
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        *rest: Any,  # noqa: ANN401
-    ) -> None:
-        split_fused_keys(self, self._projections, state_dict, prefix)
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:  # noqa: ANN401
+        split_fused_keys(self, self._projections, state, prefix)
         layers = {f"{prefix}{name}.": self._modules[name] for name in self._projections}
-        load_together(layers, state_dict, local_metadata)
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+        load_together(layers, state, metadata)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """The class has no name by which a pickle could find it."""
