@@ -17,6 +17,7 @@ from tileweft._torch.eager import (
     mark_written,
     may_skip_dispatcher,
     refuse_tangents,
+    value_of,
 )
 from tileweft._torch.operators import define
 
@@ -126,13 +127,6 @@ _PACKINGS = ("tokens", "heads")
 _SCHEDULERS = ("auto", "individual", "persistent")
 
 
-def _choice(name: str, given: str, choices: tuple[str, ...]) -> int:
-    key = given.lower().replace("-", "_") if isinstance(given, str) else given
-    if key not in choices:
-        raise ValueError(f"attention: {name} is {given!r}, but must be one of {', '.join(choices)}")
-    return choices.index(key)
-
-
 class SharedKeywords(Scores, total=False):
     causal: bool
     window: Window
@@ -211,9 +205,9 @@ def attention(
     options: _Options = {
         "cu_seqlens_q": cu_seqlens_q,
         "cu_seqlens_k": cu_seqlens_k,
-        "anchor": _choice("anchor", anchor, _ANCHORS),
-        "packing": _choice("packing", packing, _PACKINGS),
-        "scheduler": _choice("scheduler", scheduler, _SCHEDULERS),
+        "anchor": value_of("attention: anchor", anchor, _ANCHORS),
+        "packing": value_of("attention: packing", packing, _PACKINGS),
+        "scheduler": value_of("attention: scheduler", scheduler, _SCHEDULERS),
         **score_options("attention", scores, window, causal, sinks),
     }
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
-from typing import get_args
 
 import torch
 from torch import Tensor
 
 from tileweft import _core
 from tileweft._quant.linear import QuantLinear
-from tileweft._quant.weight import Format, GptqZeros, QuantizedWeight, announced, empty_on_host, value_of
+from tileweft._quant.weight import FORMATS, GPTQ_ZEROS, Format, GptqZeros, QuantizedWeight, announced, empty_on_host
+from tileweft._torch.eager import value_of
 
 Span = tuple[int, int]
 
@@ -56,13 +56,11 @@ class Checkpoint:
         chosen = [] if files is None else list(files)
         if files is not None and not chosen:
             raise ValueError("Checkpoint: files is empty; leave it out to read the files that transformers would read")
-        self._native = _core.open_checkpoint(folder, value_of("gptq_zeros", gptq_zeros, GptqZeros), chosen)
+        self._native = _core.open_checkpoint(folder, value_of("gptq_zeros", gptq_zeros, GPTQ_ZEROS), chosen)
 
     def layers(self) -> list[LayerInfo]:
         """Lists the quantised layers, sorted by name with layer 2 before layer 10. It reads no weights."""
-        return [
-            LayerInfo(get_args(Format)[layer[0]], *layer[1:-1], tuple(layer[-1])) for layer in self._native.layers()
-        ]
+        return [LayerInfo(FORMATS[layer[0]], *layer[1:-1], tuple(layer[-1])) for layer in self._native.layers()]
 
     def tensor_names(self) -> list[str]:
         """The full name of every tensor in the files, sorted."""

@@ -8,24 +8,16 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._torch.eager import check_tensors
+from tileweft._torch.eager import check_tensors, value_of
 
 Format = Literal["gptq", "gptq_v2", "awq", "compressed_tensors", "float_zero"]
 GptqZeros = Literal["automatic", "borrow", "wrap", "add_one", "as_stored"]
+FORMATS, GPTQ_ZEROS = get_args(Format), get_args(GptqZeros)
 
 # Like those two, in the order of the C++ enumeration.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32)
 
 STATE_KEYS = ("qweight", "qzeros", "scales", "zero_scale", "g_idx")
-
-
-def value_of(name: str, choice: str, choices: object) -> int:
-    """The place of `choice` in a `Literal`, in any letter case and with `-` for `_`."""
-    names = get_args(choices)
-    key = str(choice).lower().replace("-", "_")
-    if key not in names:
-        raise ValueError(f"{name} is {choice!r}, but must be one of {', '.join(names)}")
-    return names.index(key)
 
 
 def empty_on_host(sizes: list[int], dtype: int) -> Tensor:
@@ -80,14 +72,14 @@ class QuantizedWeight:
             g_idx = g_idx.clamp(-2, 2**31 - 1).int()  # What is out of range stays so.
         return announced(
             _core.read_weight(
-                value_of("format", format, Format),
+                value_of("format", format, FORMATS),
                 _on_host(qweight),
                 _on_host(scales),
                 None if qzeros is None else _on_host(qzeros),
                 None if g_idx is None else _on_host(g_idx),
                 group_size,
                 in_features,
-                value_of("gptq_zeros", gptq_zeros, GptqZeros),
+                value_of("gptq_zeros", gptq_zeros, GPTQ_ZEROS),
             )
         )
 
@@ -97,7 +89,7 @@ class QuantizedWeight:
         if "zero_scale" in state:
             return cls.from_tensors(state["qweight"], state["zero_scale"], None, state["g_idx"], format="float_zero")
         tensors = (state["qweight"], state["scales"], state.get("qzeros"), state["g_idx"])
-        is_automatic = value_of("gptq_zeros", gptq_zeros, GptqZeros) == 0
+        is_automatic = value_of("gptq_zeros", gptq_zeros, GPTQ_ZEROS) == 0
         return cls.from_tensors(*tensors, format="gptq_v2" if is_automatic else "gptq", gptq_zeros=gptq_zeros)
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -108,7 +100,7 @@ class QuantizedWeight:
         format, qweight, scales, zeros, g_idx = self._native.tensors(empty_on_host)
         assert g_idx is not None
         state = {"qweight": qweight} if zeros is None else {"qweight": qweight, "qzeros": zeros}
-        return state | {"zero_scale" if get_args(Format)[format] == "float_zero" else "scales": scales, "g_idx": g_idx}
+        return state | {"zero_scale" if FORMATS[format] == "float_zero" else "scales": scales, "g_idx": g_idx}
 
     @property
     def shape(self) -> torch.Size:

@@ -39,6 +39,14 @@ def check_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
+def value_of(name: str, choice: str, choices: tuple[str, ...]) -> int:
+    """The place of `choice` among `choices`, in any letter case and with `-` for `_`."""
+    key = choice if choice in choices else str(choice).lower().replace("-", "_")
+    if key not in choices:
+        raise ValueError(f"{name} is {choice!r}, but must be one of {', '.join(choices)}")
+    return choices.index(key)
+
+
 def as_number(operation: str, name: str, given: object) -> float:
     """A tensor of one element will do, unless its gradient would be lost."""
     if isinstance(given, (float, torch.SymFloat)):

@@ -11,7 +11,8 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from tileweft._distributed.world import Device, World, resolve_device
-from tileweft._quant.weight import GptqZeros, value_of
+from tileweft._quant.weight import GPTQ_ZEROS, GptqZeros
+from tileweft._torch.eager import value_of
 from tileweft.nn import ColumnParallelLinear, RowParallelLinear
 from tileweft.transformers._adapter import Adapter
 from tileweft.transformers._files import open_weights
@@ -168,7 +169,7 @@ def load(
         The model as transformers' own class, such as `LlamaForCausalLM`, with `forward` and `generate`.
     """
     target = _device_for(device, world)
-    value_of("gptq_zeros", gptq_zeros, GptqZeros)
+    value_of("gptq_zeros", gptq_zeros, GPTQ_ZEROS)
     for option, value in (("quantize", quantize), ("f32_partials", f32_partials)):
         if not isinstance(value, bool):
             raise TypeError(f"load: {option} is {value!r}, but must be True or False")
