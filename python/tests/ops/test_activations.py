@@ -101,6 +101,18 @@ def test_a_four_bit_layer_has_pytorchs_derivatives(device, activation):
     assert_near(*(gradients(y, (x, c, layer.bias)) for y in (ours, expected)), 2e-2)
 
 
+@each_activation
+def test_a_layer_and_a_c_from_inference_mode_pass_gradients_on(device, activation):
+    (x,) = drawn((5, 32), device=device, grad=True)
+    found = []
+    for is_inference in (False, True):
+        with torch.inference_mode(is_inference):
+            weight, bias, c = drawn((7, 32), (7,), (5, 7), device=device)
+            layer = tileweft.QuantLinear(tileweft.quantize(weight, 32), bias, device=device)
+        found += torch.autograd.grad(layer(x, c=c, activation=activation).sum(), x)
+    assert torch.equal(*found)
+
+
 class Mlp(torch.nn.Module):
     def __init__(self, device, activations):
         super().__init__()

@@ -49,12 +49,17 @@ def recomputes(options: Epilogue) -> bool:
     return options.get("activation") in FROM_INPUT
 
 
+def _savable(addend: Tensor | None) -> Tensor | None:
+    """Autograd refuses to save a tensor that was made in inference mode, as a frozen layer's bias may have been."""
+    return addend.clone() if addend is not None and addend.is_inference() else addend
+
+
 def save_epilogue(ctx: Any, options: Epilogue, output: Tensor, *operands: Tensor | None) -> None:  # noqa: ANN401
     """Keeps what `epilogue_backward` needs, and `operands`, which it hands back."""
     c, bias = options["c"], options["bias"]
     ctx.options = options | {"c": None, "bias": None}
     ctx.addends = [None if x is None else (x.shape, x.dtype) for x in (c, bias)]
-    addends = (c, bias) if recomputes(options) else (None, None)
+    addends = (_savable(c), _savable(bias)) if recomputes(options) else (None, None)
     ctx.save_for_backward(output if options.get("activation") in FROM_OUTPUT else None, *addends, *operands)
 
 
