@@ -174,6 +174,12 @@ def test_a_wrong_activation_is_told_the_choices(grad):
         torch.ops.tileweft.gemm.with_activation(x, x, None, None, 1.0, 0.0, False, "swish", BF16)
 
 
+def test_the_operator_takes_the_librarys_name_for_no_activation():
+    (x,) = drawn((5, 32), grad=True)
+    y = torch.ops.tileweft.gemm.with_activation(x, x, None, None, 1.0, 0.0, False, "none", BF16)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, tileweft.gemm(x, x))))
+
+
 def test_an_integer_result_takes_none():
     whole = torch.ones(4, 16, dtype=torch.int8)
     with pytest.raises(ValueError, match="activation"):

@@ -87,7 +87,7 @@ def epilogue_backward(
     activation = ctx.options.get("activation")
     if activation in FROM_OUTPUT:
         gradient = FROM_OUTPUT[activation](gradient, output)
-    elif activation is not None:
+    elif activation not in (None, "none"):  # The bindings take both for no activation.
         x = operator(*operands, ctx.options | {"c": c, "bias": bias, "activation": None}, torch.float32)
         gradient = FROM_INPUT[activation](gradient.float(), x)
     needs_c, needs_bias = ctx.needs_input_grad[place_of_c : place_of_c + 2]
