@@ -79,7 +79,7 @@ std::optional<harness::Array> Inputs::load(const std::string& name, std::optiona
   const std::optional<ConstTensor> tensor = find(name);
   if (!tensor) return std::nullopt;
   // The first copy aligns it.
-  const harness::Array array = harness::Array::copy_of(*tensor, Device::cpu(), tensor->dtype);
+  const harness::Array array = harness::copy_on(Device::cpu(), *tensor);
   return !dtype || dtype == tensor->dtype ? array : harness::Array::copy_of(array.view(), Device::cpu(), *dtype);
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "io/safetensors.hpp"
-#include "tools/harness/array.hpp"
+#include "tools/harness/array_helpers.hpp"
 
 namespace tileweft::cli {
 

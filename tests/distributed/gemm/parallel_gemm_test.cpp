@@ -123,7 +123,7 @@ TEST_P(ParallelGemm, RunsEveryKernelOnOneRank) {
     run_ranks({device()},
               [&](World& world) {
                 trial.run(world, {world.stream(), {}, 2});
-                kernels.insert(trial.ranks[0].kernel(&world));
+                kernels.insert(trial.ranks[0].needs(&world).kernel);
               },
               {.heap_bytes = 1U << 20U});
     EXPECT_TRUE(trial.is_right());
@@ -187,7 +187,7 @@ TEST_P(ParallelGemm, NeedsNoMoreWorkspaceUnderALimitOfSms) {
     run_ranks({device(), device()},
               [&](World& world) {
                 const Workspace workspace{memory.at(world.rank()).get(),
-                                          trial.ranks[world.rank()].workspace_bytes(&world)};
+                                          trial.ranks[world.rank()].needs(&world).workspace_bytes};
                 for (const int sm_limit : {0, 2, 4}) trial.run(world, {world.stream(), workspace, sm_limit});
               },
               {.heap_bytes = 1U << 20U});

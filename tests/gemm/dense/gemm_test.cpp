@@ -40,7 +40,7 @@ TEST_P(Gemm, TakesEveryTypeAndLayoutWithoutWorkspace) {
     const DType dtype = choice < 8 ? DType::f16 : DType::bf16;
     const Trial trial({.m = 264, .n = 392, .k = 136, .dtype = dtype, .out_dtype = dtype, .values = Values::integers},
                       device(), {.a = layout(0), .b = layout(1), .d = layout(2)});
-    EXPECT_EQ(trial.ranks[0].workspace_bytes(nullptr), 0);
+    EXPECT_EQ(trial.ranks[0].needs(nullptr).workspace_bytes, 0);
     EXPECT_TRUE(computes(trial, 6));
   }
 }
@@ -244,7 +244,7 @@ TEST_P(Gemm, KeepsNanAndInfinityInTheirRows) {
 
 TEST_P(Gemm, UsesAGivenWorkspaceAtAnyAddress) {
   const Trial trial({.m = 33, .n = 47, .k = 51}, device());
-  const std::size_t bytes = trial.ranks[0].workspace_bytes(nullptr);
+  const std::size_t bytes = trial.ranks[0].needs(nullptr).workspace_bytes;
   EXPECT_EQ(bytes > 0, device().is_cuda());
   const Array workspace(device(), DType::f16, {static_cast<std::int64_t>(bytes / 2)}, {.margin = 13});
   workspace.poison();

@@ -25,12 +25,8 @@ struct WgradRun {
 };
 
 void require_room(const WgradSpec& spec, Device device) {
-  const auto elements = [](const Dims& sizes) {
-    double count = 1;
-    for (const std::int64_t size : sizes) count *= static_cast<double>(size);
-    return count;
-  };
-  const double bytes = 2 * (elements(spec.x) + elements(spec.dy())) + 8 * elements(spec.dw);
+  using harness::element_count;
+  const double bytes = 2 * (element_count(spec.x) + element_count(spec.dy())) + 8 * element_count(spec.dw);
   require_memory(Device::cpu(), device.is_cuda() ? bytes : 2 * bytes);
   require_memory(device, bytes);
 }

@@ -31,8 +31,7 @@ struct Variant {
 
 double bytes_of(const harness::GemmSpec& spec, const Sharding::Part& part) {
   const auto elements = [&](const Sharding::Block& block) {
-    return static_cast<double>(spec.batches.value_or(1)) * static_cast<double>(block.rows.size()) *
-           static_cast<double>(block.columns.size());
+    return harness::element_count(spec.sizes(block.rows.size(), block.columns.size()));
   };
   return (elements(part.a) + elements(part.b)) * size_of(spec.dtype) +
          (elements(part.d) + (spec.beta == 0 ? 0 : elements(part.c))) * size_of(spec.out_dtype);
@@ -43,15 +42,13 @@ double bytes_of(const harness::GemmSpec& spec, const Sharding::Part& part) {
 std::vector<Variant> variants_of(const RankData& own, World* world, bool is_unfused) {
   std::vector<Variant> variants{{own.copies, world}};
   if (own.local_copies.empty()) return variants;
-  const auto add = [&](const auto& change) {
-    std::ranges::transform(own.copies, std::back_inserter(variants.emplace_back(Variant{{}, world}).copies), change);
+  const auto add = [&]() -> std::vector<PlacedGemm>& {
+    return variants.emplace_back(Variant{own.copies, world}).copies;
   };
   variants.push_back({own.local_copies, nullptr});
-  add([](const PlacedGemm& copy) { return copy.without_arithmetic(); });
-  if (detail::comm::WorldState::of(*world).can_fuse())
-    add([&](const PlacedGemm& copy) {
-      return copy.with_strategy(is_unfused ? Strategy::automatic : Strategy::unfused);
-    });
+  for (PlacedGemm& copy : add()) copy.multiplies = false;
+  if (!detail::comm::WorldState::of(*world).can_fuse()) return variants;
+  for (PlacedGemm& copy : add()) copy.sharding.strategy = is_unfused ? Strategy::automatic : Strategy::unfused;
   return variants;
 }
 
@@ -63,9 +60,9 @@ void run_rank(RankData& own, const harness::Workload& where, const Placement& pl
   const PlacedGemm& first = own.copies.front();
   std::size_t workspace_bytes = 0;
   for (const Variant& variant : variants)
-    workspace_bytes = std::max(workspace_bytes, variant.copies.front().workspace_bytes(variant.world));
+    workspace_bytes = std::max(workspace_bytes, variant.copies.front().needs(variant.world).workspace_bytes);
   own.workspace = detail::allocate(where.device, workspace_bytes);
-  own.run.kernel = first.kernel(world);
+  own.run.kernel = first.needs(world).kernel;
   if (world != nullptr) harness::meet_hosts(*world);
 
   const Launch launch(where.stream, {own.workspace.get(), workspace_bytes}, world != nullptr ? world->sm_count() : 0);

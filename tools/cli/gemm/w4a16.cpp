@@ -75,8 +75,7 @@ std::optional<double> run_and_time(const ShardedW4a16& first, const W4a16Inputs&
 }
 
 void add_weight(Report& report, const QuantizedWeight& weight, const ShardedW4a16& placed, const W4a16Flags& flags) {
-  double count = 1;
-  for (const std::int64_t size : weight.sizes()) count *= static_cast<double>(size);
+  const double count = harness::element_count(weight.sizes());
   const double bits =
       8 * total(placed, [](const PlacedW4a16& shard) { return shard.weight.bytes(); }) / std::max(count, 1.0);
   report.add("weight", fmt::format("{} groups, packed in {:.3f} bits each", weight.groups(), bits),

@@ -20,7 +20,7 @@ GivenWeight from_checkpoint(const std::string& folder, const std::string& layer,
   const Checkpoint checkpoint(folder, {gptq_zeros});
   GivenWeight given{checkpoint.weight(layer)};
   if (const std::optional<ConstTensor> bias = checkpoint.bias(layer))
-    given.bias = harness::Array::copy_of(*bias, Device::cpu(), bias->dtype);
+    given.bias = harness::copy_on(Device::cpu(), *bias);
   return given;
 }
 
@@ -50,14 +50,13 @@ std::optional<GivenWeight> given_weight(const W4a16Flags& flags, const Inputs& i
 
 /// The host also holds the weight in 16 bits, for the reference.
 void require_room(const harness::GemmSpec& spec, const W4a16Flags& flags, Device device) {
-  const auto elements = [&](std::int64_t rows, std::int64_t columns) {
-    return static_cast<double>(spec.batches.value_or(1)) * static_cast<double>(rows) * static_cast<double>(columns);
-  };
+  using harness::element_count;
   const bool by_rows = flags.split == harness::WeightSplit::rows;
-  const double x = 2 * elements(spec.m, spec.k) * (by_rows ? 1 : flags.ranks);
-  const double y = 4 * elements(spec.m, spec.n) * (by_rows ? flags.ranks : 1);
-  require_memory(Device::cpu(), x + y + 3 * elements(spec.n, spec.k));
-  require_memory(device, x + y + elements(spec.n, spec.k) / 2);
+  const double x = 2 * element_count(spec.sizes(spec.m, spec.k)) * (by_rows ? 1 : flags.ranks);
+  const double y = 4 * element_count(spec.sizes(spec.m, spec.n)) * (by_rows ? flags.ranks : 1);
+  const double weights = element_count(spec.sizes(spec.n, spec.k));
+  require_memory(Device::cpu(), x + y + 3 * weights);
+  require_memory(device, x + y + weights / 2);
 }
 
 }  // namespace

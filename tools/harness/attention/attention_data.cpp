@@ -1,6 +1,5 @@
 #include "tools/harness/attention/attention_data.hpp"
 
-#include <functional>
 #include <numeric>
 
 #include "tools/harness/random.hpp"
@@ -8,10 +7,8 @@
 namespace tileweft::harness {
 namespace {
 
-double elements(const Dims& sizes) { return std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies()); }
-
 Array integer_array(const std::vector<int>& values) {
-  return Array::copy_of({values.data(), DType::i32, Device::cpu(), {std::ssize(values)}}, Device::cpu(), DType::i32);
+  return copy_on(Device::cpu(), {values.data(), DType::i32, Device::cpu(), {std::ssize(values)}});
 }
 
 }  // namespace
@@ -21,8 +18,8 @@ Dims AttentionSpec::sizes(const Side& side, std::int64_t head_size) const {
 }
 
 double AttentionSpec::bytes() const {
-  return (elements(sizes(queries, qk_size)) + elements(sizes(keys, qk_size + vo_size))) * size_of(dtype) +
-         elements(sizes(queries, vo_size)) * size_of(out_dtype) + elements(sizes(queries, 1)) * sizeof(float);
+  return (element_count(sizes(queries, qk_size)) + element_count(sizes(keys, qk_size + vo_size))) * size_of(dtype) +
+         element_count(sizes(queries, vo_size)) * size_of(out_dtype) + element_count(sizes(queries, 1)) * sizeof(float);
 }
 
 AttentionSpec::Side varlen_side(std::int64_t heads, const std::vector<int>& lengths) {

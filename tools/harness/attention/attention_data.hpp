@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "attention/common/problem.hpp"
-#include "tools/harness/array.hpp"
+#include "tools/harness/array_helpers.hpp"
 
 namespace tileweft::harness {
 

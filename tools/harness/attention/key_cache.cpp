@@ -56,11 +56,9 @@ int deal_pages(const Array& table, std::span<const int> lengths, const Paging& p
 }  // namespace
 
 KeyCache KeyCache::on(Device device, Storage storage) const {
-  const auto place = [&](const Array& host, Storage how) {
-    return Array::copy_of(host.view(), device, host.view().dtype, how);
-  };
-  KeyCache placed{place(k, storage), place(v, storage), place(lengths, {})};
-  if (table) placed.table = place(*table, {});
+  KeyCache placed{copy_on(device, k.view(), storage), copy_on(device, v.view(), storage),
+                  copy_on(device, lengths.view())};
+  if (table) placed.table = copy_on(device, table->view());
   return placed;
 }
 

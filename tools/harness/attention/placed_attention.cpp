@@ -18,24 +18,16 @@ void repack(const Array& from, const Array& to, const std::vector<int>& starts, 
   }
 }
 
-Array blank_like(const Array& array) {
-  Array blank(Device::cpu(), array.view().dtype, array.view().sizes);
-  blank.poison();
-  return blank;
-}
-
 }  // namespace
 
 PlacedAttention::PlacedAttention(const AttentionData& data, Device device, const AttentionStorage& storage)
     : packs_heads_(data.spec.is_varlen() && storage.packing == Packing::heads) {
-  const auto place = [&](const Array& host, Storage how = {}) {
-    return Array::copy_of(host.view(), device, host.view().dtype, how);
-  };
   const auto place_input = [&](const Array& host, const AttentionSpec::Side& side) {
-    if (!packs_heads_) return place(host, storage.inputs);
-    const Array packed = blank_like(host);
+    if (!packs_heads_) return copy_on(device, host.view(), storage.inputs);
+    const Array packed(Device::cpu(), host.view().dtype, host.view().sizes);
+    packed.poison();
     repack(host, packed, side.starts, packed);
-    return place(packed, storage.inputs);
+    return copy_on(device, packed.view(), storage.inputs);
   };
   q = place_input(data.q, data.spec.queries);
   k = place_input(data.k, data.spec.keys);
@@ -43,9 +35,9 @@ PlacedAttention::PlacedAttention(const AttentionData& data, Device device, const
   o = Array(device, data.spec.out_dtype, data.o.view().sizes, storage.o);
   lse = Array(device, DType::f32, data.lse.view().sizes,
               {.line_padding = storage.o.line_padding, .margin = storage.o.margin});
-  if (data.sinks) sinks = place(*data.sinks);
-  if (data.cu_seqlens_q) cu_seqlens_q = place(*data.cu_seqlens_q);
-  if (data.cu_seqlens_k) cu_seqlens_k = place(*data.cu_seqlens_k);
+  if (data.sinks) sinks = copy_on(device, data.sinks->view());
+  if (data.cu_seqlens_q) cu_seqlens_q = copy_on(device, data.cu_seqlens_q->view());
+  if (data.cu_seqlens_k) cu_seqlens_k = copy_on(device, data.cu_seqlens_k->view());
   options_ = options(data.spec.options, storage.packing);
   poison();
 }
@@ -59,7 +51,7 @@ void PlacedAttention::collect(const AttentionData& data, Stream stream) const {
   lse.copy_to(data.lse.view(), stream);
   o.copy_to(data.o.view(), stream);
   if (!packs_heads_) return;
-  const Array packed = Array::copy_of(data.o.view(), Device::cpu(), data.spec.out_dtype);
+  const Array packed = copy_on(Device::cpu(), data.o.view());
   repack(packed, data.o, data.spec.queries.starts, packed);
 }
 

@@ -25,12 +25,10 @@ PlacedDecode::PlacedDecode(const AttentionData& data, const KeyCache& cache, Dev
       lse(device, DType::f32, by_sequence(data.spec, data.lse.view()).sizes,
           {.line_padding = outputs.line_padding, .margin = outputs.margin}),
       options(this->cache.options(data.spec.options)) {
-  const auto place = [&](const Array& host, std::optional<Array>& placed) {
-    return placed.emplace(Array::copy_of(host.view(), device, host.view().dtype)).view();
-  };
   options.lse = lse.view();
-  if (data.sinks) options.sinks = place(*data.sinks, sinks_);
-  if (data.cu_seqlens_q && q.view().sizes.size() == 3) options.cu_seqlens_q = place(*data.cu_seqlens_q, cu_seqlens_q_);
+  if (data.sinks) options.sinks = sinks_.emplace(copy_on(device, data.sinks->view())).view();
+  if (data.cu_seqlens_q && q.view().sizes.size() == 3)
+    options.cu_seqlens_q = cu_seqlens_q_.emplace(copy_on(device, data.cu_seqlens_q->view())).view();
   poison();
 }
 

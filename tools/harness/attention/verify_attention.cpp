@@ -105,9 +105,7 @@ Verdict verify(const AttentionData& data, const VerifyOptions& options) {
       first_wrong = index;
       total.first_wrong = own.first_wrong;
     }
-    total.outputs += own.outputs;
-    total.checked += own.checked;
-    total.wrong += own.wrong;
+    total.add(own);
   });
   return total;
 }

@@ -6,11 +6,7 @@ namespace tileweft::harness {
 
 Dims WgradSpec::dy() const { return detail::conv::wgrad_dy_sizes("wgrad", x, dw, options); }
 
-double WgradSpec::flops() const {
-  double count = 2;
-  for (const std::int64_t size : dy()) count *= static_cast<double>(size);
-  return count * static_cast<double>(dw[1] * dw[2] * dw[3]);
-}
+double WgradSpec::flops() const { return 2 * element_count(dy()) * static_cast<double>(dw[1] * dw[2] * dw[3]); }
 
 WgradData::WgradData(const WgradSpec& spec, const std::optional<Array>& given_x, const std::optional<Array>& given_dy,
                      const std::optional<Array>& given_c)
@@ -29,7 +25,7 @@ WgradData::WgradData(const WgradData& host, Device device, Storage inputs, Stora
       x(Array::copy_of(host.x.view(), device, spec.dtype, inputs)),
       dy(Array::copy_of(host.dy.view(), device, spec.dtype, inputs)),
       dw(device, spec.out_dtype, spec.dw, outputs) {
-  if (host.c) c = Array::copy_of(host.c->view(), device, host.c->view().dtype, outputs);
+  if (host.c) c = copy_on(device, host.c->view(), outputs);
   dw.poison();
 }
 

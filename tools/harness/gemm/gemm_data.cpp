@@ -2,11 +2,6 @@
 
 namespace tileweft::harness {
 
-double GemmSpec::flops() const {
-  return 2.0 * static_cast<double>(batches.value_or(1)) * static_cast<double>(m) * static_cast<double>(n) *
-         static_cast<double>(k);
-}
-
 GemmData::GemmData(const GemmSpec& spec, const GemmInputs& given)
     : spec(spec), c(given.c), bias(given.bias), d(Device::cpu(), spec.out_dtype, spec.sizes(spec.m, spec.n)) {
   const auto random = [&](DType dtype, const Dims& sizes, int input) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "gemm/dense/problem.hpp"
+#include "tools/harness/array_helpers.hpp"
 #include "tools/harness/random.hpp"
 
 namespace tileweft::harness {
@@ -28,7 +29,7 @@ struct GemmSpec {
   [[nodiscard]] Dims sizes(std::int64_t rows, std::int64_t columns) const {
     return batches ? Dims{*batches, rows, columns} : Dims{rows, columns};
   }
-  [[nodiscard]] double flops() const;
+  [[nodiscard]] double flops() const { return 2 * element_count({batches.value_or(1), m, n, k}); }
 };
 
 struct GemmInputs {
@@ -56,10 +57,5 @@ struct GemmData {
   std::optional<Array> bias;
   Array d;
 };
-
-/// Views an array, if there is one.
-inline std::optional<ConstTensor> view_of(const std::optional<Array>& array) {
-  return array ? std::optional<ConstTensor>(array->view()) : std::nullopt;
-}
 
 }  // namespace tileweft::harness

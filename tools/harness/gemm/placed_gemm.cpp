@@ -2,7 +2,6 @@
 
 #include <tuple>
 
-#include "distributed/common/route.hpp"
 #include "gemm/dense/plan.hpp"
 #include "tileweft/collectives.hpp"
 #include "tools/harness/timing.hpp"
@@ -15,22 +14,11 @@ Tensor block_of(const Array& whole, const Sharding::Block& block) {
   return columns.sizes.size() == 1 ? columns : columns.slice(-2, block.rows);
 }
 
-detail::distributed::Needs needs_of(const World* /*world*/, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                                    const GemmOptions& options) {
-  return {gemm_workspace_bytes(a, b, d, options), detail::dense::gemm_kernel_for(a, b, d, options)};
-}
-
-template <class Options>
-detail::distributed::Needs needs_of(const World* world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                                    const Options& options) {
-  return detail::distributed::needs_for(*world, a, b, d, options);
-}
-
 }  // namespace
 
 PlacedGemm::PlacedGemm(const GemmData& data, Device device, const GemmStorage& storage, const Sharding& sharding,
                        const Sharding::Part& part)
-    : sharding_(sharding), part_(part), options_(data.options()) {
+    : sharding(sharding), part_(part), options_(data.options()) {
   const auto room_for = [&](const Array& whole, const Sharding::Block& block, Storage how) {
     return Array(device, whole.view().dtype, block_of(whole, block).sizes, how);
   };
@@ -55,7 +43,7 @@ void PlacedGemm::collect(const GemmData& data, Stream stream) const { d.copy_to(
 void PlacedGemm::collect_all(World& world, const GemmData& data) const {
   const Array whole(world.device(), d.view().dtype, data.d.view().sizes);
   meet_hosts(world);
-  all_gather(world, d.view(), whole.view(), {.dim = sharding_.splits_d_by_rows() ? -2 : -1});
+  all_gather(world, d.view(), whole.view(), {.dim = sharding.splits_d_by_rows() ? -2 : -1});
   world.synchronize();
   whole.copy_to(data.d.view(), world.stream());
   meet_hosts(world);  // Freeing waits for the whole GPU.
@@ -69,12 +57,12 @@ auto PlacedGemm::with_call(const World* world, const Action& action) const {
   GemmOptions local = options_;
   local.c = view_of(c);
   local.bias = view_of(bias);
-  if (!multiplies_ && sharding_.gathers()) {
-    Tensor& other = sharding_.operand() == Operand::a ? right : left;
+  if (!multiplies && sharding.gathers()) {
+    Tensor& other = sharding.operand() == Operand::a ? right : left;
     other = other.slice(-2, {});
-    result = result.slice(sharding_.operand() == Operand::a ? -1 : -2, {});
+    result = result.slice(sharding.operand() == Operand::a ? -1 : -2, {});
     local = {.allow_tf32 = local.allow_tf32};
-  } else if (!multiplies_) {
+  } else if (!multiplies) {
     left = left.slice(-1, {});
     right = right.slice(-1, {});
   }
@@ -82,20 +70,20 @@ auto PlacedGemm::with_call(const World* world, const Action& action) const {
 
   const auto call = [&]<class Options>(auto operation, Options options) {
     std::tie(options.alpha, options.beta, options.c, options.bias, options.allow_tf32, options.strategy) =
-        std::tie(local.alpha, local.beta, local.c, local.bias, local.allow_tf32, sharding_.strategy);
+        std::tie(local.alpha, local.beta, local.c, local.bias, local.allow_tf32, sharding.strategy);
     return action(operation, left, right, result, options);
   };
   const std::optional whole = gathered ? std::optional(gathered->view()) : std::nullopt;
-  switch (sharding_.operation()) {
+  switch (sharding.operation()) {
     case detail::Operation::all_gather_gemm:
-      return call(all_gather_gemm, AllGatherGemmOptions{.gather = sharding_.operand(), .gathered = whole});
+      return call(all_gather_gemm, AllGatherGemmOptions{.gather = sharding.operand(), .gathered = whole});
     case detail::Operation::all_gather_k_gemm:
       return call(all_gather_k_gemm, AllGatherKGemmOptions{.gathered = whole});
     case detail::Operation::gemm_reduce_scatter:
       return call(gemm_reduce_scatter,
-                  GemmReduceScatterOptions{.scatter = sharding_.operand(), .f32_partials = sharding_.f32_partials});
+                  GemmReduceScatterOptions{.scatter = sharding.operand(), .f32_partials = sharding.f32_partials});
     case detail::Operation::gemm_all_reduce:
-      return call(gemm_all_reduce, GemmAllReduceOptions{.f32_partials = sharding_.f32_partials});
+      return call(gemm_all_reduce, GemmAllReduceOptions{.f32_partials = sharding.f32_partials});
     default:
       return call(gemm_all_scatter, GemmAllScatterOptions{});
   }
@@ -111,25 +99,14 @@ void PlacedGemm::run(World* world, const Launch& launch) const {
   });
 }
 
-std::size_t PlacedGemm::workspace_bytes(const World* world) const {
-  return with_call(world,
-                   [&](auto /*operation*/, const auto&... given) { return needs_of(world, given...).workspace_bytes; });
-}
-
-std::string PlacedGemm::kernel(const World* world) const {
-  return with_call(world, [&](auto /*operation*/, const auto&... given) { return needs_of(world, given...).kernel; });
-}
-
-PlacedGemm PlacedGemm::with_strategy(Strategy strategy) const {
-  PlacedGemm changed = *this;
-  changed.sharding_.strategy = strategy;
-  return changed;
-}
-
-PlacedGemm PlacedGemm::without_arithmetic() const {
-  PlacedGemm changed = *this;
-  changed.multiplies_ = false;
-  return changed;
+detail::distributed::Needs PlacedGemm::needs(const World* world) const {
+  return with_call(world, [&](auto operation, const auto&... arguments) -> detail::distributed::Needs {
+    if constexpr (std::is_null_pointer_v<decltype(operation)>) {
+      return {gemm_workspace_bytes(arguments...), detail::dense::gemm_kernel_for(arguments...)};
+    } else {
+      return detail::distributed::needs_for(*world, arguments...);
+    }
+  });
 }
 
 }  // namespace tileweft::harness

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
+#include "distributed/common/route.hpp"
 #include "tools/harness/gemm/sharding.hpp"
 
 namespace tileweft::harness {
@@ -14,7 +14,7 @@ struct GemmStorage {
   Storage d = {};
 };
 
-/// One rank's part of a GEMM, on its device, with an output full of NaN.
+/// One rank's part of a GEMM, on its device, with an output full of NaN. Copies of it share their arrays.
 class PlacedGemm {
  public:
   PlacedGemm(const GemmData& data, Device device, const GemmStorage& storage = {}, const Sharding& sharding = {},
@@ -33,13 +33,7 @@ class PlacedGemm {
 
   /// Without a world, as a plain `gemm`.
   void run(World* world, const Launch& launch = {}) const;
-  [[nodiscard]] std::size_t workspace_bytes(const World* world) const;
-  [[nodiscard]] std::string kernel(const World* world) const;
-
-  /// These two share its arrays.
-  [[nodiscard]] PlacedGemm with_strategy(Strategy strategy) const;
-  /// It moves the same bytes, but has no K to sum over, or no other operand for the gathered one.
-  [[nodiscard]] PlacedGemm without_arithmetic() const;
+  [[nodiscard]] detail::distributed::Needs needs(const World* world) const;
 
   Array a;
   Array b;
@@ -48,16 +42,17 @@ class PlacedGemm {
   Array d;
   /// Set it to have an all-gather return its operand.
   std::optional<Array> gathered;
+  Sharding sharding;
+  /// If false, a call moves the same bytes, but has no K to sum over, or no other operand for the gathered one.
+  bool multiplies = true;
 
  private:
   /// Calls `action(operation, a, b, d, options)`, with a null operation if there is no world.
   template <class Action>
   auto with_call(const World* world, const Action& action) const;
 
-  Sharding sharding_;
   Sharding::Part part_;
   GemmOptions options_;  ///< Its `c` and `bias` are not used.
-  bool multiplies_ = true;
 };
 
 }  // namespace tileweft::harness

@@ -10,10 +10,10 @@
 namespace tileweft::harness {
 
 ShardedW4a16::ShardedW4a16(const GemmData& data, const QuantizedWeight& weight, Device device, int ranks,
-                           WeightSplit split, const GemmStorage& storage)
+                           WeightSplit split)
     : sums_(split == WeightSplit::rows && ranks > 1) {
   if (ranks == 1) {
-    shards.emplace_back(data, weight, device, storage);
+    shards.emplace_back(data, weight, device);
     return;
   }
   if (sums_ && data.spec.activation != Activation::none)
@@ -27,12 +27,11 @@ ShardedW4a16::ShardedW4a16(const GemmData& data, const QuantizedWeight& weight, 
     if (sums_) {
       const ConstTensor partial(nullptr, DType::f32, Device::cpu(), data.d.view().sizes);
       shards.emplace_back(data.a.view().slice(-1, range), whole.shard_rows(range), partial,
-                          rank == 0 ? options : GemmOptions{options.alpha}, device, storage);
+                          rank == 0 ? options : GemmOptions{options.alpha}, device);
     } else {
       if (options.c) options.c = options.c->slice(-1, range);
       if (options.bias) options.bias = options.bias->slice(-1, range);
-      shards.emplace_back(data.a.view(), whole.shard_columns(range), data.d.view().slice(-1, range), options, device,
-                          storage);
+      shards.emplace_back(data.a.view(), whole.shard_columns(range), data.d.view().slice(-1, range), options, device);
     }
   }
 }

@@ -13,8 +13,7 @@ enum class WeightSplit : std::uint8_t { columns, rows };
 /// their results together.
 class ShardedW4a16 {
  public:
-  ShardedW4a16(const GemmData& data, const QuantizedWeight& weight, Device device, int ranks, WeightSplit split,
-               const GemmStorage& storage = {});
+  ShardedW4a16(const GemmData& data, const QuantizedWeight& weight, Device device, int ranks, WeightSplit split);
 
   /// Runs them one after another.
   void run(const Launch& launch = {}) const;

@@ -30,10 +30,6 @@ void make_row(WeightData& weight, std::int64_t row, Values values, Zeros zeros, 
   }
 }
 
-Array placed(const ConstTensor& host, Device device, Storage storage) {
-  return Array::copy_of(host, device, host.dtype, storage);
-}
-
 }  // namespace
 
 QuantizedWeight random_weight(const GemmSpec& spec, const WeightSpec& how) {
@@ -62,14 +58,14 @@ GemmData defining_gemm(const GemmSpec& spec, const QuantizedWeight& weight, Gemm
 
 PlacedW4a16::PlacedW4a16(const ConstTensor& host_x, const QuantizedWeight& quantized, const ConstTensor& like_y,
                          const GemmOptions& host_options, Device device, const GemmStorage& storage)
-    : x(placed(host_x, device, storage.a)),
+    : x(copy_on(device, host_x, storage.a)),
       weight(quantized, device),
       y(device, like_y.dtype, like_y.sizes, storage.d),
       alpha(host_options.alpha),
       beta(host_options.beta),
       activation(host_options.activation) {
-  if (host_options.c) c = placed(*host_options.c, device, storage.c);
-  if (host_options.bias) bias = placed(*host_options.bias, device, storage.c);
+  if (host_options.c) c = copy_on(device, *host_options.c, storage.c);
+  if (host_options.bias) bias = copy_on(device, *host_options.bias, storage.c);
   y.poison();
 }
 
