@@ -7,16 +7,21 @@
 #include <vector>
 
 #include "runtime/text.hpp"
+#include "tools/cli/devices.hpp"
 
 namespace tileweft::cli {
 
-std::optional<double> measure(const harness::Workload& workload, const MeasureHooks& hooks, const CommonFlags& flags,
-                              Progress& progress) {
-  const std::vector<double> seconds = measure_in_turn({&workload, 1}, hooks, flags, progress);
+int copy_count(Device device, double bytes, const CommonFlags& flags) {
+  return flags.iterations == 0 ? 1 : harness::copies_to_defeat_cache(device, bytes);
+}
+
+std::optional<double> measure(const harness::Workload& workload, const std::function<void()>& poison,
+                              const CommonFlags& flags, Progress& progress) {
+  const std::vector<double> seconds = measure_in_turn({&workload, 1}, poison, flags, progress);
   return seconds.empty() ? std::nullopt : std::optional(seconds.front());
 }
 
-std::vector<double> measure_in_turn(std::span<const harness::Workload> workloads, const MeasureHooks& hooks,
+std::vector<double> measure_in_turn(std::span<const harness::Workload> workloads, const std::function<void()>& poison,
                                     const CommonFlags& flags, Progress& progress) {
   const harness::Workload& first = workloads.front();
   if (flags.iterations == 0) {
@@ -29,9 +34,9 @@ std::vector<double> measure_in_turn(std::span<const harness::Workload> workloads
     if (round >= 0 && (first.world == nullptr || first.world->rank() == 0))
       progress.show(fmt::format("timing: sample {} of {}", round + 1, flags.iterations));
     for (std::size_t i = samplers.size(); i-- > 0;) {
-      if (i == 0 && round + 1 == flags.iterations) hooks.poison();
+      if (i == 0 && round + 1 == flags.iterations) poison();
       if (const double seconds = samplers[i].sample(); round >= 0) samples[i].push_back(seconds);
-      hooks.after_sample();
+      if (first.world != nullptr) first.world->check();
     }
   }
   std::vector<double> medians(samples.size());
@@ -57,6 +62,10 @@ void add_product(Report& report, const char* command, const harness::GemmSpec& s
   if (spec.activation == Activation::none) return;
   const char* activation = activation_names.at(static_cast<std::size_t>(spec.activation));
   report.add("activation", activation, {{"activation", activation}});
+}
+
+void add_device(Report& report, Device device) {
+  report.add("device", describe(device), {{"devices", {describe(device)}}});
 }
 
 void add_speed(Report& report, double seconds, double flops, double bytes, std::optional<int> ranks) {

@@ -33,10 +33,7 @@ struct Rank {
     const Launch launch(workload.stream, {workspace.get(), needs.workspace_bytes});
     workload.copies = static_cast<int>(copies.size());
     workload.enqueue = [&](int copy) { copies[copy].run(world, launch); };
-    const auto check = [&] {
-      if (world != nullptr) world->check();
-    };
-    seconds = measure(workload, {[&] { copies.front().poison(workload.stream); }, check}, flags, progress);
+    seconds = measure(workload, [&] { copies.front().poison(workload.stream); }, flags, progress);
   }
 };
 
@@ -45,8 +42,7 @@ std::vector<Rank> place_ranks(const DecodeData& data, const Team& team, const At
   const double bytes = data.attention.spec.bytes();
   const Device first = team.devices().front();
   const auto sharers = static_cast<double>(std::ranges::count(team.devices(), first));
-  const int count =
-      flags.common.iterations == 0 ? 1 : harness::copies_to_defeat_cache(first, bytes * sharers / team.size());
+  const int count = copy_count(first, bytes * sharers / team.size(), flags.common);
   std::vector<Rank> ranks(team.size());
   for (int rank = 0; rank < team.size(); ++rank) {
     if (!team.has(rank)) continue;

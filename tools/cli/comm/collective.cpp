@@ -33,9 +33,7 @@ harness::Verdict time_size(World& world, const CollectiveFlags& flags, const Com
   const DType dtype = common.dtype.value_or(DType::bf16);
   const auto elements = detail::ceil_div<std::int64_t>(timing.bytes, size_of(dtype));
   const auto pitch = detail::round_up<std::int64_t>(elements, 128);
-  const int copies = common.iterations == 0
-                         ? 1
-                         : harness::copies_to_defeat_cache(world.device(), 2.0 * static_cast<double>(timing.bytes));
+  const int copies = copy_count(world.device(), 2.0 * static_cast<double>(timing.bytes), common);
   const harness::Payload payload(world, dtype, copies * pitch, common.seed);
   const harness::Array results(world.device(), dtype, {copies * pitch});
   const auto call_of = [&](int copy) {
@@ -49,13 +47,9 @@ harness::Verdict time_size(World& world, const CollectiveFlags& flags, const Com
   results.poison(world.stream());
   harness::meet_hosts(world);
   Progress silent(false);
-  timing.seconds =
-      measure({.device = world.device(),
-               .stream = world.stream(),
-               .copies = copies,
-               .enqueue = [&](int copy) { payload.enqueue(call_of(copy), result_of(results.view().data, copy)); },
-               .world = &world},
-              {.poison = [&] { results.poison(world.stream()); }}, common, silent);
+  const auto enqueue = [&](int copy) { payload.enqueue(call_of(copy), result_of(results.view().data, copy)); };
+  const auto poison = [&] { results.poison(world.stream()); };
+  timing.seconds = measure({world.device(), world.stream(), copies, enqueue, &world}, poison, common, silent);
   world.synchronize();
 
   std::vector<std::byte> on_host(results.bytes());

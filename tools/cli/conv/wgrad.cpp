@@ -31,22 +31,6 @@ void require_room(const WgradSpec& spec, Device device) {
   require_memory(device, bytes);
 }
 
-/// Leaves the last result in `host.dw`.
-std::optional<double> run_and_time(const WgradData& host, const WgradData& first, const CommonFlags& flags,
-                                   Progress& progress) {
-  const Device device = first.x.view().device;
-  const int count = flags.iterations == 0 ? 1 : harness::copies_to_defeat_cache(device, host.bytes());
-  std::vector copies{first};
-  while (std::ssize(copies) < count) copies.emplace_back(host, device);
-  const Scratchpad scratch(device, first.workspace_bytes());
-  Stream stream = scratch.stream.get();
-  const std::optional<double> seconds =
-      measure({device, stream, count, [&](int copy) { copies[copy].run(scratch.launch()); }},
-              {[&] { first.dw.poison(stream); }}, flags, progress);
-  first.dw.copy_to(host.dw.view(), stream);
-  return seconds;
-}
-
 WgradRun run_one(const WgradFlags& flags, Device device) {
   const Inputs inputs(flags.common.inputs, {"x", "dy", "c"});
   const WgradSpec spec = describe_wgrad(flags, inputs, device.kind);
@@ -62,7 +46,9 @@ WgradRun run_one(const WgradFlags& flags, Device device) {
   const WgradData placed(host, device);
   const auto [kernel, slices] =
       detail::conv::wgrad_kernel_for(placed.x.view(), placed.dy.view(), placed.dw.view(), placed.options());
-  const std::optional<double> seconds = run_and_time(host, placed, flags.common, progress);
+  std::vector copies{placed};
+  while (std::ssize(copies) < copy_count(device, host.bytes(), flags.common)) copies.emplace_back(host, device);
+  const std::optional<double> seconds = measure_copies(copies, host, device, flags.common, progress);
   progress.show("verifying");
   const harness::Verdict verdict = verify(host, {.eps = flags.common.eps});
 
@@ -125,7 +111,7 @@ int run_wgrad(const WgradFlags& flags) {
               {"alpha", spec.options.alpha},
               {"beta", spec.options.beta}});
   if (!flags.tag.empty()) report.add("tag", flags.tag, {{"tag", flags.tag}});
-  report.add("device", describe(device), {{"devices", {describe(device)}}});
+  add_device(report, device);
   report.add("kernel", fmt::format("{}, in {} slices", run.kernel, run.slices),
              {{"kernel", run.kernel}, {"split_k_slices", run.slices}});
   if (run.seconds) add_speed(report, *run.seconds, spec.flops(), run.bytes);

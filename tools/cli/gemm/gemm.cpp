@@ -75,8 +75,7 @@ int run(const GemmFlags& flags, const Placement& placement, const std::optional<
   Report report;
   add_product(report, team == nullptr ? "gemm" : "dist-gemm", spec);
   if (team == nullptr) {
-    const std::string device = describe(placement.devices.front());
-    report.add("device", device, {{"devices", std::vector{device}}});
+    add_device(report, placement.devices.front());
   } else {
     team->describe_in(report);
     add_ranks(report, spec, placement.sharding);

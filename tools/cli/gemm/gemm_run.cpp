@@ -72,12 +72,8 @@ void run_rank(RankData& own, const harness::Workload& where, const Placement& pl
     workloads.push_back({where.device, where.stream, static_cast<int>(variant.copies.size()),
                          [&](int copy) { variant.copies[copy].run(variant.world, launch); }, world});
   }
-  const MeasureHooks hooks{.poison = [&] { first.d.poison(where.stream); },
-                           .after_sample =
-                               [&] {
-                                 if (world != nullptr) world->check();
-                               }};
-  const std::vector<double> seconds = measure_in_turn(workloads, hooks, flags, progress);
+  const auto poison = [&] { first.d.poison(where.stream); };
+  const std::vector<double> seconds = measure_in_turn(workloads, poison, flags, progress);
   if (!seconds.empty()) own.run.seconds = seconds[0];
   if (seconds.size() == 3) own.run.overlap = {seconds[1], seconds[2], seconds[0], std::nullopt};
   if (seconds.size() == 4)
@@ -126,7 +122,7 @@ GemmRun run_and_time(const harness::GemmData& data, const Placement& placement, 
   const double bytes_on_device =
       data.bytes() * static_cast<double>(std::ranges::count(placement.devices, device)) / sharding.ranks;
   const bool is_timed = flags.common.iterations > 0;
-  const int copies = is_timed ? harness::copies_to_defeat_cache(device, bytes_on_device) : 1;
+  const int copies = copy_count(device, bytes_on_device, flags.common);
   harness::GemmStorage storage = flags.storage;
   storage.c = storage.d;
   const Team* team = placement.team;

@@ -50,30 +50,6 @@ double total(const ShardedW4a16& sharded, const Measure& measure) {
   return sum;
 }
 
-/// Leaves the last result in `data.d`.
-std::optional<double> run_and_time(const ShardedW4a16& first, const W4a16Inputs& inputs, const W4a16Flags& flags,
-                                   Device device, Progress& progress) {
-  const CommonFlags& common = flags.gemm.common;
-  const int count = common.iterations == 0
-                        ? 1
-                        : harness::copies_to_defeat_cache(device, total(first, std::mem_fn(&PlacedW4a16::bytes)));
-  std::vector copies{first};
-  while (std::ssize(copies) < count) copies.emplace_back(inputs.data, inputs.weight, device, flags.ranks, flags.split);
-  std::size_t workspace_bytes = 0;
-  for (const PlacedW4a16& shard : first.shards) workspace_bytes = std::max(workspace_bytes, shard.workspace_bytes());
-  const Scratchpad scratch(device, workspace_bytes);
-  Stream stream = scratch.stream.get();
-
-  progress.show("running");
-  const auto poison = [&] {
-    for (const PlacedW4a16& shard : first.shards) shard.y.poison(stream);
-  };
-  const std::optional<double> seconds = measure(
-      {device, stream, count, [&](int copy) { copies[copy].run(scratch.launch()); }}, {poison}, common, progress);
-  first.collect(inputs.data, stream);
-  return seconds;
-}
-
 void add_weight(Report& report, const QuantizedWeight& weight, const ShardedW4a16& placed, const W4a16Flags& flags) {
   const double count = harness::element_count(weight.sizes());
   const double bits =
@@ -101,7 +77,12 @@ int run_w4a16(const W4a16Flags& flags) {
   Progress progress;
   progress.show("packing");
   const ShardedW4a16 placed(data, inputs.weight, device, flags.ranks, flags.split);
-  const std::optional<double> seconds = run_and_time(placed, inputs, flags, device, progress);
+  const double bytes = total(placed, std::mem_fn(&PlacedW4a16::bytes));
+  std::vector copies{placed};
+  while (std::ssize(copies) < copy_count(device, bytes, common))
+    copies.emplace_back(data, inputs.weight, device, flags.ranks, flags.split);
+  progress.show("running");
+  const std::optional<double> seconds = measure_copies(copies, data, device, common, progress);
   progress.show("verifying");
   const harness::Verdict verdict = verify(data, {}, {.eps = common.eps});
   if (verdict.passed() && common.output) detail::write_safetensors(*common.output, {{"y", data.d.view()}});
@@ -109,11 +90,11 @@ int run_w4a16(const W4a16Flags& flags) {
 
   Report report;
   add_product(report, "w4a16", data.spec);
-  report.add("device", describe(device), {{"devices", {describe(device)}}});
+  add_device(report, device);
   add_weight(report, inputs.weight, placed, flags);
   const std::string kernel = placed.shards.front().kernel();
   report.add("kernel", kernel, {{"kernel", kernel}});
-  if (seconds) add_speed(report, *seconds, data.spec.flops(), total(placed, std::mem_fn(&PlacedW4a16::bytes)));
+  if (seconds) add_speed(report, *seconds, data.spec.flops(), bytes);
   return conclude(report, verdict, common.json);
 }
 

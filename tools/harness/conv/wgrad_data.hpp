@@ -32,6 +32,9 @@ struct WgradData {
   /// A copy of those, with a result full of NaN.
   WgradData(const WgradData& host, Device device, Storage inputs = {}, Storage outputs = {});
 
+  void poison(Stream stream = nullptr) const { dw.poison(stream); }
+  void collect(const WgradData& host, Stream stream = nullptr) const { dw.copy_to(host.dw.view(), stream); }
+
   [[nodiscard]] WgradOptions options() const;
   void run(const Launch& launch = {}) const { conv2d_wgrad(x.view(), dy.view(), dw.view(), options(), launch); }
   [[nodiscard]] std::size_t workspace_bytes() const {

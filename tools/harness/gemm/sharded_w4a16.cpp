@@ -40,6 +40,16 @@ void ShardedW4a16::run(const Launch& launch) const {
   for (const PlacedW4a16& shard : shards) shard.run(launch);
 }
 
+void ShardedW4a16::poison(Stream stream) const {
+  for (const PlacedW4a16& shard : shards) shard.y.poison(stream);
+}
+
+std::size_t ShardedW4a16::workspace_bytes() const {
+  std::size_t most = 0;
+  for (const PlacedW4a16& shard : shards) most = std::max(most, shard.workspace_bytes());
+  return most;
+}
+
 void ShardedW4a16::collect(const GemmData& data, Stream stream) const {
   const Tensor& whole = data.d.view();
   if (!sums_) {

@@ -17,8 +17,10 @@ class ShardedW4a16 {
 
   /// Runs them one after another.
   void run(const Launch& launch = {}) const;
+  void poison(Stream stream = nullptr) const;
   /// Leaves the whole result in `data.d`.
   void collect(const GemmData& data, Stream stream = nullptr) const;
+  [[nodiscard]] std::size_t workspace_bytes() const;
 
   std::vector<PlacedW4a16> shards;
 
