@@ -75,6 +75,16 @@ std::optional<ConstTensor> Inputs::find(const std::string& name) const {
   return found == tensors_.end() ? std::nullopt : std::optional(found->second);
 }
 
+void Inputs::learn(const std::string& name, std::string_view rule, const std::vector<Size*>& sizes) const {
+  const std::optional<ConstTensor> tensor = find(name);
+  if (!tensor) return;
+  if (tensor->sizes.size() != std::ssize(sizes))
+    fail(ErrorKind::invalid_argument, "{} is {}, but must {}", name, detail::shape_text(tensor->sizes), rule);
+  for (int dim = 0; dim < std::ssize(sizes); ++dim) {
+    if (sizes[dim] != nullptr) sizes[dim]->learn(name, tensor->sizes, dim);
+  }
+}
+
 std::optional<harness::Array> Inputs::load(const std::string& name, std::optional<DType> dtype) const {
   const std::optional<ConstTensor> tensor = find(name);
   if (!tensor) return std::nullopt;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "io/safetensors.hpp"
+#include "tools/cli/size.hpp"
 #include "tools/harness/array_helpers.hpp"
 
 namespace tileweft::cli {
@@ -19,6 +20,9 @@ class Inputs {
   Inputs(const std::vector<std::string>& flags, const std::vector<std::string>& names);
 
   [[nodiscard]] std::optional<ConstTensor> find(const std::string& name) const;
+  /// If the tensor is given, it must have a dimension for each of `sizes`, and those that are not null learn from it.
+  /// `rule` ends the error, as in "have one dimension".
+  void learn(const std::string& name, std::string_view rule, const std::vector<Size*>& sizes) const;
   /// An aligned copy, rounded to `dtype` if that is given.
   [[nodiscard]] std::optional<harness::Array> load(const std::string& name,
                                                    std::optional<DType> dtype = std::nullopt) const;

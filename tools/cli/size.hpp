@@ -26,6 +26,7 @@ class Size {
   }
 
   [[nodiscard]] std::optional<std::int64_t> value() const { return value_; }
+  [[nodiscard]] std::int64_t value_or(std::int64_t otherwise) const { return value_.value_or(otherwise); }
 
  private:
   std::string name_;

@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "tools/cli/devices.hpp"
-#include "tools/cli/size.hpp"
 #include "tools/harness/random.hpp"
 
 namespace tileweft::cli {
@@ -23,24 +22,14 @@ std::vector<int> read_starts(const Inputs& inputs, const std::string& name) {
   return starts;
 }
 
-/// What the flags and the tensors say of the sizes.
-struct Sizes {
-  Size batch;
-  Size heads_q;
-  Size heads_kv;
+struct Sizes : AttentionSizes {
   Size length_q;  ///< Of the tensor, even if lengths vary.
   Size length_kv;
-  Size qk;
-  Size vo;
 
   Sizes(const AttentionFlags& flags, const Inputs& inputs, bool varlen)
-      : batch("batch", flags.batch),
-        heads_q("num-heads-q", flags.heads_q),
-        heads_kv("num-heads-kv", flags.heads_kv),
+      : AttentionSizes{flags},
         length_q("seq-len-qo", varlen ? std::nullopt : flags.length_q),
-        length_kv("seq-len-kv", varlen ? std::nullopt : flags.length_kv),
-        qk("head-size-qk", flags.size_qk),
-        vo("head-size-vo", flags.size_vo) {
+        length_kv("seq-len-kv", varlen ? std::nullopt : flags.length_kv) {
     const auto learn = [&](const std::string& name, Size& length, Size& heads, Size& head_size) {
       const std::optional<ConstTensor> tensor = inputs.find(name);
       if (!tensor) return;
@@ -58,11 +47,7 @@ struct Sizes {
     learn("q", length_q, heads_q, qk);
     learn("k", length_kv, heads_kv, qk);
     learn("v", length_kv, heads_kv, vo);
-    if (const std::optional<ConstTensor> sinks = inputs.find("sinks")) {
-      if (sinks->sizes.size() != 1)
-        fail(ErrorKind::invalid_argument, "sinks is {}, but must have one dimension", detail::shape_text(sinks->sizes));
-      heads_q.learn("sinks", sinks->sizes, 0);
-    }
+    inputs.learn("sinks", "have one dimension", {&heads_q});
   }
 };
 
@@ -85,11 +70,24 @@ void vary_lengths(harness::AttentionSpec& spec, const AttentionFlags& flags, con
   }
   if (k_starts.empty()) k_starts = q_starts;
   spec.batch = std::ssize(q_starts) - 1;
-  spec.queries.length = sizes.length_q.value().value_or(std::max(q_starts.back(), 0));
-  spec.keys.length = sizes.length_kv.value().value_or(std::max(k_starts.back(), 0));
+  spec.queries.length = sizes.length_q.value_or(std::max(q_starts.back(), 0));
+  spec.keys.length = sizes.length_kv.value_or(std::max(k_starts.back(), 0));
 }
 
 }  // namespace
+
+harness::AttentionSpec AttentionSizes::spec(const Inputs& inputs, std::int64_t usual_batch) const {
+  const std::int64_t vo_size = vo.value_or(128);
+  const DType dtype = inputs.operand_type(flags.common.dtype, {"q", "k", "v"});
+  return {.batch = batch.value_or(usual_batch),
+          .qk_size = qk.value_or(vo_size),
+          .vo_size = vo_size,
+          .dtype = dtype,
+          .out_dtype = flags.common.out_dtype.value_or(dtype),
+          .options = flags.options,
+          .has_sinks = flags.sinks || inputs.find("sinks"),
+          .seed = static_cast<std::uint64_t>(flags.common.seed)};
+}
 
 std::vector<int> random_starts(std::int64_t batch, std::int64_t mean, std::uint64_t seed) {
   if (batch * (mean + mean / 2) > detail::max_extent) {
@@ -107,22 +105,11 @@ harness::AttentionSpec describe_attention(const AttentionFlags& flags, const Inp
   if (flags.common.eps == 0.0) fail(ErrorKind::invalid_argument, "--eps is 0, but attention is never exact");
   const bool varlen = flags.varlen || inputs.find("cu_seqlens_q") || inputs.find("cu_seqlens_k");
   const Sizes sizes(flags, inputs, varlen);
-  const bool on_gpu = kind == DeviceKind::cuda;
-  const std::int64_t heads = sizes.heads_q.value().value_or(inputs.find("k") ? sizes.heads_kv.value().value_or(0) : 16);
+  const std::int64_t heads = sizes.heads_q.value_or(inputs.find("k") ? sizes.heads_kv.value_or(0) : 16);
   const std::int64_t length = (varlen ? flags.length_q : sizes.length_q.value()).value_or(512);
-  const std::int64_t vo_size = sizes.vo.value().value_or(128);
-  const DType dtype = inputs.operand_type(flags.common.dtype, {"q", "k", "v"});
-  harness::AttentionSpec spec{.batch = sizes.batch.value().value_or(on_gpu ? 32 : 2),
-                              .queries = {heads, length},
-                              .keys = {sizes.heads_kv.value().value_or(heads),
-                                       (varlen ? flags.length_kv : sizes.length_kv.value()).value_or(length)},
-                              .qk_size = sizes.qk.value().value_or(vo_size),
-                              .vo_size = vo_size,
-                              .dtype = dtype,
-                              .out_dtype = flags.common.out_dtype.value_or(dtype),
-                              .options = flags.options,
-                              .has_sinks = flags.sinks || inputs.find("sinks"),
-                              .seed = static_cast<std::uint64_t>(flags.common.seed)};
+  harness::AttentionSpec spec = sizes.spec(inputs, kind == DeviceKind::cuda ? 32 : 2);
+  spec.queries = {heads, length};
+  spec.keys = {sizes.heads_kv.value_or(heads), (varlen ? flags.length_kv : sizes.length_kv.value()).value_or(length)};
   if (varlen) vary_lengths(spec, flags, inputs, sizes);
   return spec;
 }

@@ -5,7 +5,6 @@
 
 #include "tools/cli/attention/attention_inputs.hpp"
 #include "tools/cli/devices.hpp"
-#include "tools/cli/size.hpp"
 
 namespace tileweft::cli {
 namespace {
@@ -14,33 +13,16 @@ using detail::fail;
 using harness::Array;
 using harness::AttentionSpec;
 
-/// What the flags and the tensors say of the sizes.
-struct DecodeSizes {
-  Size batch;
-  Size heads_q;
-  Size heads_kv;
+struct DecodeSizes : AttentionSizes {
   Size queries;
   Size slots;  ///< Of a page, or of a sequence if there are no pages.
-  Size qk;
-  Size vo;
 
-  DecodeSizes(const DecodeFlags& all, const AttentionFlags& flags, const Inputs& inputs)
-      : batch("batch", flags.batch),
-        heads_q("num-heads-q", flags.heads_q),
-        heads_kv("num-heads-kv", flags.heads_kv),
-        queries("seq-len-qo", flags.length_q),
-        slots("page-size", all.page_size),
-        qk("head-size-qk", flags.size_qk),
-        vo("head-size-vo", flags.size_vo) {
-    const auto learn = [&](const std::string& name, const char* shape, const std::vector<Size*>& sizes) {
+  DecodeSizes(const DecodeFlags& all, const Inputs& inputs)
+      : AttentionSizes{all.attention}, queries("seq-len-qo", flags.length_q), slots("page-size", all.page_size) {
+    const auto learn = [&](const std::string& name, const std::string& shape, const std::vector<Size*>& sizes) {
       const std::optional<ConstTensor> tensor = inputs.find(name);
-      if (!tensor) return;
-      if (tensor->sizes.size() != std::ssize(sizes))
-        fail(ErrorKind::invalid_argument, "{} is {}, but must be {}", name, detail::shape_text(tensor->sizes), shape);
-      detail::require_sizes("--input", name, tensor->sizes);
-      for (int dim = 0; dim < std::ssize(sizes); ++dim) {
-        if (sizes[dim] != nullptr) sizes[dim]->learn(name, tensor->sizes, dim);
-      }
+      if (tensor && tensor->sizes.size() == std::ssize(sizes)) detail::require_sizes("--input", name, tensor->sizes);
+      inputs.learn(name, "be " + shape, sizes);
     };
     Size* const layers = inputs.find("block_table") ? nullptr : &batch;
     learn("q", "[B, S, H, D]", {&batch, &queries, &heads_q, &qk});
@@ -98,21 +80,12 @@ harness::KeyCache DecodeData::cache(int rank, int ranks) const {
 DecodeData prepare_decode(const DecodeFlags& flags, const Inputs& inputs, Device device) {
   const AttentionFlags& shared = flags.attention;
   if (shared.common.eps == 0.0) fail(ErrorKind::invalid_argument, "--eps is 0, but attention is never exact");
-  const DecodeSizes sizes(flags, shared, inputs);
-  const std::int64_t batch = sizes.batch.value().value_or(device.is_cuda() ? 16 : 2);
-  const std::int64_t heads = sizes.heads_q.value().value_or(4 * sizes.heads_kv.value().value_or(8));
-  const std::int64_t vo_size = sizes.vo.value().value_or(128);
-  const DType dtype = inputs.operand_type(shared.common.dtype, {"q", "k", "v"});
-  AttentionSpec spec{.batch = batch,
-                     .qk_size = sizes.qk.value().value_or(vo_size),
-                     .vo_size = vo_size,
-                     .dtype = dtype,
-                     .out_dtype = shared.common.out_dtype.value_or(dtype),
-                     .options = shared.options,
-                     .has_sinks = shared.sinks || inputs.find("sinks"),
-                     .seed = static_cast<std::uint64_t>(shared.common.seed)};
-  spec.queries = even_side(heads, batch, sizes.queries.value().value_or(1));
-  spec.keys.heads = sizes.heads_kv.value().value_or(sizes.heads_q.value().value_or(8));
+  const DecodeSizes sizes(flags, inputs);
+  AttentionSpec spec = sizes.spec(inputs, device.is_cuda() ? 16 : 2);
+  const std::int64_t batch = spec.batch;
+  const std::int64_t heads = sizes.heads_q.value_or(4 * sizes.heads_kv.value_or(8));
+  spec.queries = even_side(heads, batch, sizes.queries.value_or(1));
+  spec.keys.heads = sizes.heads_kv.value_or(sizes.heads_q.value_or(8));
   std::optional<harness::KeyCache> cache;
   const std::int64_t length = shared.length_kv.value_or(4096);
   if (inputs.find("k") || inputs.find("v") || inputs.find("cache_seqlens") || inputs.find("block_table")) {
@@ -124,7 +97,7 @@ DecodeData prepare_decode(const DecodeFlags& flags, const Inputs& inputs, Device
   } else {
     spec.keys = even_side(spec.keys.heads, batch, length);
   }
-  const auto page_size = static_cast<int>(cache && !cache->table ? 0 : sizes.slots.value().value_or(0));
+  const auto page_size = static_cast<int>(cache && !cache->table ? 0 : sizes.slots.value_or(0));
   // A sequence may have a page that is nearly empty, or room for the longest one's keys.
   AttentionSpec padded = spec;
   padded.keys.length += batch * std::max<std::int64_t>(page_size, shared.varlen ? length / 2 : 0);
@@ -132,9 +105,9 @@ DecodeData prepare_decode(const DecodeFlags& flags, const Inputs& inputs, Device
 
   harness::AttentionData::Given given = cache ? contents_of(*cache) : harness::AttentionData::Given{};
   given.sinks = inputs.load("sinks");
-  if (const std::optional<Array> q = inputs.load("q", dtype)) {
-    const Tensor tokens(q->view().data, dtype, Device::cpu(), spec.sizes(spec.queries, spec.qk_size));
-    given.q = Array::copy_of(tokens, Device::cpu(), dtype);
+  if (const std::optional<Array> q = inputs.load("q", spec.dtype)) {
+    const Tensor tokens(q->view().data, spec.dtype, Device::cpu(), spec.sizes(spec.queries, spec.qk_size));
+    given.q = Array::copy_of(tokens, Device::cpu(), spec.dtype);
   }
   return {{spec, given}, cache, page_size};
 }

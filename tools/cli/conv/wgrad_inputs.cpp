@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "tools/cli/size.hpp"
-
 namespace tileweft::cli {
 namespace {
 
@@ -28,28 +26,15 @@ constexpr std::array<Layer, benchmark_layers> resnet50{
 }  // namespace
 
 harness::WgradSpec describe_wgrad(const WgradFlags& flags, const Inputs& inputs, DeviceKind kind) {
-  std::vector<Size> sizes;
-  sizes.reserve(flags.sizes.size());
-  for (std::size_t i = 0; i < flags.sizes.size(); ++i) sizes.emplace_back(wgrad_size_names.at(i), flags.sizes.at(i));
-  // For each of a tensor's dimensions, the size that it states, or -1.
-  const auto learn = [&](const std::string& name, const std::array<int, 4>& stated) {
-    const std::optional<ConstTensor> tensor = inputs.find(name);
-    if (!tensor) return;
-    if (tensor->sizes.size() != 4)
-      fail(ErrorKind::invalid_argument, "{} is {}, but must have 4 dimensions", name,
-           detail::shape_text(tensor->sizes));
-    for (int dim = 0; dim < 4; ++dim) {
-      if (stated.at(dim) >= 0) sizes.at(stated.at(dim)).learn(name, tensor->sizes, dim);
-    }
-  };
-  learn("x", {0, 1, 2, 3});
-  learn("dy", {0, -1, -1, 4});
-  learn("c", {4, 5, 6, -1});
+  const auto size = [&](int i) { return Size(wgrad_size_names.at(i), flags.sizes.at(i)); };
+  auto [n, h, w, c, k, r, s] = std::array{size(0), size(1), size(2), size(3), size(4), size(5), size(6)};
+  inputs.learn("x", "have 4 dimensions", {&n, &h, &w, &c});
+  inputs.learn("dy", "have 4 dimensions", {&n, nullptr, nullptr, &k});
+  inputs.learn("c", "have 4 dimensions", {&k, &r, &s, nullptr});
 
   const std::int64_t channels = kind == DeviceKind::cuda ? 256 : 32;
-  const auto size = [&](int i, std::int64_t otherwise) { return sizes.at(i).value().value_or(otherwise); };
-  const Dims x{size(0, kind == DeviceKind::cuda ? 128 : 4), size(1, 32), size(2, 32), size(3, channels)};
-  const Dims dw{size(4, channels), size(5, 3), size(6, 3), x[3] / flags.options.groups};
+  const Dims x{n.value_or(kind == DeviceKind::cuda ? 128 : 4), h.value_or(32), w.value_or(32), c.value_or(channels)};
+  const Dims dw{k.value_or(channels), r.value_or(3), s.value_or(3), x[3] / flags.options.groups};
   WgradOptions options = flags.options;
   options.padding = flags.padding.value_or(HeightWidth{dw[1] / 2, dw[2] / 2});
   options.beta = flags.beta.value_or(inputs.find("c") ? 1 : 0);

@@ -14,12 +14,7 @@ ProductSizes::ProductSizes(const GemmFlags& flags, const Inputs& inputs, const s
       has_c_(inputs.find("c")) {
   if (const std::optional<ConstTensor> tensor = inputs.find(left)) learn(left, tensor->sizes, m_, k_);
   if (const std::optional<ConstTensor> c = inputs.find("c")) learn("c", c->sizes, m_, n_);
-  if (const std::optional<ConstTensor> bias = inputs.find("bias")) {
-    if (bias->sizes.size() != 1) {
-      fail(ErrorKind::invalid_argument, "bias is {}, but must have one dimension", detail::shape_text(bias->sizes));
-    }
-    n_.learn("bias", bias->sizes, 0);
-  }
+  inputs.learn("bias", "have one dimension", {&n_});
 }
 
 void ProductSizes::learn(const std::string& name, const Dims& sizes, Size& rows, Size& columns) {
@@ -31,10 +26,10 @@ void ProductSizes::learn(const std::string& name, const Dims& sizes, Size& rows,
 }
 
 harness::GemmSpec ProductSizes::spec(DType dtype, std::int64_t m, std::int64_t n, std::int64_t k) const {
-  return {.m = m_.value().value_or(m),
-          .n = n_.value().value_or(n),
-          .k = k_.value().value_or(k),
-          .batches = batched_ ? std::optional(l_.value().value_or(1)) : std::nullopt,
+  return {.m = m_.value_or(m),
+          .n = n_.value_or(n),
+          .k = k_.value_or(k),
+          .batches = batched_ ? std::optional(l_.value_or(1)) : std::nullopt,
           .dtype = dtype,
           .out_dtype = flags_.common.out_dtype.value_or(dtype == DType::i8 ? DType::i32 : dtype),
           .alpha = flags_.alpha,

@@ -2,7 +2,6 @@
 
 #include "tools/cli/commands.hpp"
 #include "tools/cli/inputs.hpp"
-#include "tools/cli/size.hpp"
 
 namespace tileweft::cli {
 
