@@ -7,6 +7,10 @@
 namespace tileweft::cli {
 namespace {
 
+using detail::max_extent;
+
+constexpr float largest = std::numeric_limits<float>::max();
+
 const std::map<std::string, DType> dtypes{{"f16", DType::f16},  {"fp16", DType::f16},  {"float16", DType::f16},
                                           {"half", DType::f16}, {"bf16", DType::bf16}, {"bfloat16", DType::bf16},
                                           {"f32", DType::f32},  {"fp32", DType::f32},  {"float32", DType::f32},
@@ -16,15 +20,6 @@ const std::map<std::string, harness::Layout> layouts{
     {"row", harness::Layout::row_major},          {"row-major", harness::Layout::row_major},
     {"col", harness::Layout::column_major},       {"column", harness::Layout::column_major},
     {"col-major", harness::Layout::column_major}, {"column-major", harness::Layout::column_major}};
-
-/// Those, and an integer type if it is given.
-std::map<std::string, DType> dtypes_and(std::optional<DType> integer) {
-  std::map<std::string, DType> all = dtypes;
-  if (integer)
-    all.insert(
-        {{std::string(detail::name_of(*integer)), *integer}, {fmt::format("int{}", 8 * size_of(*integer)), *integer}});
-  return all;
-}
 
 const std::map<std::string, Anchor> anchors{{"bottom-right", Anchor::bottom_right}, {"top-left", Anchor::top_left}};
 
@@ -53,18 +48,22 @@ void add_run_flags(CLI::App& command, CommonFlags& flags,
 }
 
 void add_seed(CLI::App& command, CommonFlags& flags) {
-  add_number(command, "--seed", flags.seed, std::int64_t{0}, std::numeric_limits<std::int64_t>::max(),
-             "Of the random data");
+  add_number(command, "--seed", flags.seed, 0, std::numeric_limits<std::int64_t>::max(), "Of the random data");
 }
 
 void add_common_flags(CLI::App& command, CommonFlags& flags, bool is_dense_gemm = false) {
   add_run_flags(command, flags);
-  const auto if_dense = [&](DType integer) { return is_dense_gemm ? std::optional(integer) : std::nullopt; };
-  add_choice(command, "--dtype", flags.dtype, dtypes_and(if_dense(DType::i8)),
+  std::map operand_types = dtypes;
+  std::map result_types = dtypes;
+  if (is_dense_gemm) {
+    operand_types.insert({{"i8", DType::i8}, {"int8", DType::i8}});
+    result_types.insert({{"i32", DType::i32}, {"int32", DType::i32}});
+  }
+  add_choice(command, "--dtype", flags.dtype, operand_types,
              fmt::format("Of the operands: {} (default: the input's, or bf16)",
                          is_dense_gemm ? "f16, bf16, f32 or i8" : "f16 or bf16"));
   add_choice(
-      command, "--out-dtype", flags.out_dtype, dtypes_and(if_dense(DType::i32)),
+      command, "--out-dtype", flags.out_dtype, result_types,
       fmt::format("f16, bf16 or f32 (default: as --dtype){}", is_dense_gemm ? ", or i32 (the default for i8)" : ""));
   add_seed(command, flags);
   add_number(command, "--eps", flags.eps, 0.0, 1.0,
@@ -75,12 +74,10 @@ void add_common_flags(CLI::App& command, CommonFlags& flags, bool is_dense_gemm 
 }
 
 void add_product_flags(CLI::App& command, GemmFlags& flags) {
-  constexpr std::int64_t zero = 0;
-  constexpr float largest = std::numeric_limits<float>::max();
-  add_number(command, "--m", flags.m, zero, detail::max_extent, "Rows of the result");
-  add_number(command, "--n", flags.n, zero, detail::max_extent, "Columns of the result");
-  add_number(command, "--k", flags.k, zero, detail::max_extent, "Terms in each sum");
-  add_number(command, "--l", flags.l, zero, detail::max_extent, "Batches");
+  add_number(command, "--m", flags.m, 0, max_extent, "Rows of the result");
+  add_number(command, "--n", flags.n, 0, max_extent, "Columns of the result");
+  add_number(command, "--k", flags.k, 0, max_extent, "Terms in each sum");
+  add_number(command, "--l", flags.l, 0, max_extent, "Batches");
   add_number(command, "--alpha", flags.alpha, -largest, largest, "Default 1");
   add_number(command, "--beta", flags.beta, -largest, largest, "Default 0, or 1 if c is an input");
 }
@@ -90,20 +87,20 @@ SlidingWindow parse_window(const std::string& text) {
   if (comma == std::string::npos)
     throw CLI::ValidationError(fmt::format("--window is '{}', but must be LEFT,RIGHT, such as 1023,0", text));
   const auto side = [](const std::string& part) {
-    return parse_number("a side of --window", CLI::detail::trim_copy(part), std::int64_t{-1}, detail::max_extent);
+    return parse_number("a side of --window", CLI::detail::trim_copy(part), std::int64_t{-1}, max_extent);
   };
   return {side(text.substr(0, comma)), side(text.substr(comma + 1))};
 }
 
 /// Takes one number for both axes, or one for each.
-void add_pair(CLI::App& command, const std::string& name, std::int64_t least,
-              const std::function<void(HeightWidth)>& assign, const std::string& help) {
-  const auto parse = [=](const std::string& text) {
+template <class Target>
+void add_pair(CLI::App& command, const std::string& name, Target& target, std::int64_t least, const std::string& help) {
+  const auto parse = [=, &target](const std::string& text) {
     const std::size_t comma = text.find(',');
     const auto number = [&](const std::string& part) {
-      return parse_number(name, CLI::detail::trim_copy(part), least, detail::max_extent);
+      return parse_number(name, CLI::detail::trim_copy(part), least, max_extent);
     };
-    assign({number(text.substr(0, comma)), number(text.substr(comma + 1))});
+    target = HeightWidth{number(text.substr(0, comma)), number(text.substr(comma + 1))};
   };
   command.add_option_function<std::string>(name, parse, help)->type_name("H[,W]");
 }
@@ -127,21 +124,17 @@ void add_bytes(CLI::App& command, std::optional<std::int64_t>& bytes, std::int64
 
 /// Those that attention and decode share. The texts give their defaults.
 void add_head_flags(CLI::App& command, AttentionFlags& flags, const std::array<std::string, 4>& defaults) {
-  constexpr std::int64_t zero = 0;
   constexpr std::int64_t widest = detail::attention::max_head_size;
-  constexpr float largest = std::numeric_limits<float>::max();
   AttentionOptions& options = flags.options;
-  add_number(command, "--batch", flags.batch, zero, detail::max_extent, "Sequences");
-  add_number(command, "--num-heads-q", flags.heads_q, zero, detail::max_extent,
-             "Heads of q and o (default " + defaults[0] + ")");
-  add_number(command, "--num-heads-kv", flags.heads_kv, zero, detail::max_extent,
+  add_number(command, "--batch", flags.batch, 0, max_extent, "Sequences");
+  add_number(command, "--num-heads-q", flags.heads_q, 0, max_extent, "Heads of q and o (default " + defaults[0] + ")");
+  add_number(command, "--num-heads-kv", flags.heads_kv, 0, max_extent,
              "Heads of k and v (default " + defaults[1] + ")");
-  add_number(command, "--seq-len-qo", flags.length_q, zero, detail::max_extent,
+  add_number(command, "--seq-len-qo", flags.length_q, 0, max_extent,
              "Queries in a sequence (default " + defaults[2] + ")");
-  add_number(command, "--seq-len-kv", flags.length_kv, zero, detail::max_extent,
-             "Keys in one (default " + defaults[3] + ")");
-  add_number(command, "--head-size-vo", flags.size_vo, zero, widest, "Of v and o (default 128)");
-  add_number(command, "--head-size-qk", flags.size_qk, zero, widest, "Of q and k (default: as v)");
+  add_number(command, "--seq-len-kv", flags.length_kv, 0, max_extent, "Keys in one (default " + defaults[3] + ")");
+  add_number(command, "--head-size-vo", flags.size_vo, 0, widest, "Of v and o (default 128)");
+  add_number(command, "--head-size-qk", flags.size_qk, 0, widest, "Of q and k (default: as v)");
   command.add_flag("--is-causal", options.causal, "Hide the keys after a query's own position");
   command.add_flag("--varlen", flags.varlen, "Draw each length from a half to one and a half times the given one");
   command.add_flag("--sinks", flags.sinks, "Give each head a random sink");
@@ -177,8 +170,7 @@ void add_activation_flag(CLI::App& command, GemmFlags& flags) {
 void add_w4a16_flags(CLI::App& command, W4a16Flags& flags) {
   add_product_flags(command, flags.gemm);
   add_activation_flag(command, flags.gemm);
-  add_number(command, "--group-size", flags.group_size, std::int64_t{-1}, detail::max_extent,
-             "Default 128; -1 is the whole row");
+  add_number(command, "--group-size", flags.group_size, -1, max_extent, "Default 128; -1 is the whole row");
   add_choice(command, "--zeros", flags.zeros, zeros, "Of a random weight: symmetric (default), integer or float");
   command.add_flag("--act-order", flags.act_order, "Shuffle a random weight's groups");
   CLI::Option* checkpoint =
@@ -201,12 +193,11 @@ void add_attention_flags(CLI::App& command, AttentionFlags& flags) {
 
 void add_decode_flags(CLI::App& command, DecodeFlags& flags) {
   add_head_flags(command, flags.attention, {"4 for each of k", "8, or as --num-heads-q", "1", "4096, over all ranks"});
-  add_number(command, "--page-size", flags.page_size, std::int64_t{1}, detail::max_extent,
+  add_number(command, "--page-size", flags.page_size, 1, max_extent,
              "Keys in each of the shuffled pages (default: a contiguous cache)");
 }
 
 void add_wgrad_flags(CLI::App& command, WgradFlags& flags) {
-  constexpr float largest = std::numeric_limits<float>::max();
   constexpr std::array helps{"Images",
                              "Their height",
                              "Their width",
@@ -216,18 +207,16 @@ void add_wgrad_flags(CLI::App& command, WgradFlags& flags) {
                              "Their width (default 3)"};
   WgradOptions& options = flags.options;
   for (std::size_t i = 0; i < flags.sizes.size(); ++i)
-    add_number(command, std::string("--") + wgrad_size_names.at(i), flags.sizes.at(i), std::int64_t{i == 0 ? 0 : 1},
-               detail::max_extent, helps.at(i));
-  add_pair(command, "--stride", 1, [&](HeightWidth pair) { options.stride = pair; }, "Default 1");
-  add_pair(command, "--padding", 0, [&](HeightWidth pair) { flags.padding = pair; }, "Default: half the filter");
-  add_pair(
-      command, "--padding-after", 0, [&](HeightWidth pair) { options.padding_after = pair; }, "Default: as --padding");
-  add_pair(command, "--dilation", 1, [&](HeightWidth pair) { options.dilation = pair; }, "Default 1");
-  add_number(command, "--groups", options.groups, std::int64_t{1}, detail::max_extent, "Default 1");
+    add_number(command, std::string("--") + wgrad_size_names.at(i), flags.sizes.at(i), i == 0 ? 0 : 1, max_extent,
+               helps.at(i));
+  add_pair(command, "--stride", options.stride, 1, "Default 1");
+  add_pair(command, "--padding", flags.padding, 0, "Default: half the filter");
+  add_pair(command, "--padding-after", options.padding_after, 0, "Default: as --padding");
+  add_pair(command, "--dilation", options.dilation, 1, "Default 1");
+  add_number(command, "--groups", options.groups, 1, max_extent, "Default 1");
   add_number(command, "--alpha", options.alpha, -largest, largest, "Default 1");
   add_number(command, "--beta", flags.beta, -largest, largest, "Default 0, or 1 if c is an input");
-  add_number(command, "--split-k-slices", options.split_k_slices, std::int64_t{0}, detail::max_extent,
-             "Default 0: the plan chooses");
+  add_number(command, "--split-k-slices", options.split_k_slices, 0, max_extent, "Default 0: the plan chooses");
   command.add_flag("--benchmark", flags.benchmark,
                    "Run ResNet-50's layers at batch 34 and 408 (or --n), and print CSV");
   command.add_flag("--save-workspace", flags.save_workspace, "Write all the tensors to wgrad-SIZES.safetensors");

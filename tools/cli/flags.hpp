@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <charconv>
 #include <map>
+#include <ranges>
 #include <string>
-#include <vector>
 
 // Flags whose errors say what was expected. The parser's own would read 010 as octal, and let some overflows wrap.
 
@@ -26,8 +26,8 @@ Number parse_number(const std::string& name, const std::string& text, Number lea
 }
 
 template <class Target, class Number>
-void add_number(CLI::App& command, const std::string& name, Target& target, Number least, Number most,
-                const std::string& help) {
+void add_number(CLI::App& command, const std::string& name, Target& target, std::type_identity_t<Number> least,
+                Number most, const std::string& help) {
   const auto assign = [=, &target](const std::string& text) {
     target = parse_number(name.substr(0, name.find(',')), text, least, most);
   };
@@ -42,10 +42,8 @@ CLI::Option* add_choice(CLI::App& command, const std::string& name, Target& targ
     std::string key;
     for (const char letter : text) key += letter == '_' ? '-' : std::tolower(letter, std::locale::classic());
     if (!choices.contains(key)) {
-      std::vector<std::string> names;
-      names.reserve(choices.size());
-      for (const auto& choice : choices) names.push_back(choice.first);
-      throw CLI::ValidationError(fmt::format("{} is '{}', but must be one of {}", name, text, fmt::join(names, ", ")));
+      throw CLI::ValidationError(
+          fmt::format("{} is '{}', but must be one of {}", name, text, fmt::join(std::views::keys(choices), ", ")));
     }
     target = choices.at(key);
   };

@@ -50,18 +50,17 @@ void add_tiers(Report& report) {
   constexpr std::string_view columns = "{:<6}{:<24}{:<19}{:<13}{}";
   const std::vector<Tier>& built = TierRules::of_this_process().built;
   Report::Json tiers = Report::Json::array();
-  std::vector<std::string> lines;
+  report.add("tiers", fmt::format(columns, "tier", "GPUs", "operations", "has run on", "built"));
   for (const auto& [tier, gpus, operations, tested_on] : rows) {
     const bool is_built = std::ranges::count(built, tier) > 0;
-    lines.push_back(fmt::format(columns, name_of(tier), gpus, operations, tested_on, is_built ? "yes" : "no"));
     tiers.push_back({{"name", name_of(tier)},
                      {"gpus", gpus},
                      {"operations", operations},
                      {"tested_on", tested_on},
                      {"built", is_built}});
+    report.add("", fmt::format(columns, name_of(tier), gpus, operations, tested_on, is_built ? "yes" : "no"),
+               {{"tiers", tiers}});
   }
-  report.add("tiers", fmt::format(columns, "tier", "GPUs", "operations", "has run on", "built"), {{"tiers", tiers}});
-  for (const std::string& line : lines) report.add("", line);
 }
 
 }  // namespace

@@ -44,19 +44,17 @@ void add_options(Report& report, const harness::AttentionData& data) {
   const float scale = data.problem().scale;
   const char* anchor = options.anchor == Anchor::top_left ? "top-left" : "bottom-right";
   const auto [left, right] = options.window;
-  for (const auto& [scheduler, value] : scheduler_names()) {
-    if (value != options.scheduler) continue;
-    report.add("options",
-               fmt::format("causal={} window={},{} anchor={} scale={:.6g} softcap={} sinks={} scheduler={}",
-                           options.causal, left, right, anchor, scale, options.softcap, data.spec.has_sinks, scheduler),
-               {{"is_causal", options.causal},
-                {"window", {left, right}},
-                {"anchor", anchor},
-                {"scale", scale},
-                {"softcap", options.softcap},
-                {"sinks", data.spec.has_sinks},
-                {"scheduler", scheduler}});
-  }
+  const std::string scheduler = name_in(scheduler_names(), options.scheduler);
+  report.add("options",
+             fmt::format("causal={} window={},{} anchor={} scale={:.6g} softcap={} sinks={} scheduler={}",
+                         options.causal, left, right, anchor, scale, options.softcap, data.spec.has_sinks, scheduler),
+             {{"is_causal", options.causal},
+              {"window", {left, right}},
+              {"anchor", anchor},
+              {"scale", scale},
+              {"softcap", options.softcap},
+              {"sinks", data.spec.has_sinks},
+              {"scheduler", scheduler}});
 }
 
 }  // namespace
