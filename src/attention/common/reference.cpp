@@ -8,18 +8,13 @@
 #include "runtime/numbers.hpp"
 
 namespace tileweft::detail::attention {
-namespace {
-
-constexpr double exact_infinity = std::numeric_limits<double>::infinity();
-
-}  // namespace
 
 AttentionReference::AttentionReference(const AttentionProblem& problem, int sequence, int head)
     : problem_(problem),
       query_count_(problem.queries.span(sequence).length),
       key_count_(problem.keys.span(sequence).length),
       q_(problem.queries.place(sequence, problem.queries.span(sequence), head).in(problem.q, query_count_)),
-      sink_(problem.sinks.data == nullptr ? -exact_infinity
+      sink_(problem.sinks.data == nullptr ? -std::numeric_limits<double>::infinity()
                                           : load_element(problem.sinks.at(0, 0, head), problem.sinks.dtype)) {
   const Place place = problem.keys.place(sequence, problem.keys.span(sequence), problem.key_head(head));
   cpu::load_tile(place.in(problem.k, key_count_), {0, 0, 0, key_count_, static_cast<int>(q_.columns)}, k_);

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "attention/common/cpu.hpp"
-
 namespace tileweft::detail::attention {
 namespace {
 
@@ -65,23 +63,19 @@ DecodePlan::DecodePlan(const Arguments& arguments, const AttentionProblem& probl
                        WorkspaceLayout& workspace)
     : queue_(queue) {
   const Side& queries = problem.queries;
-  if (problem.empty() || !queue.device.is_cuda()) {
-    kernel_ = problem.empty() ? "none" : "attention_cpu";
-  } else if (queries.tokens > most_decode_tokens || queries.starts != nullptr ||
-             static_cast<double>(problem.sequences) * queries.tokens * queries.heads > most_steps) {
-    attention_ = plan_attention(problem, AttentionScheduler::automatic, queue.processors, model_of(queue.device.index),
-                                workspace);
-    kernel_ = attention_->kernel;
-  } else {
-    form_ = *std::ranges::find_if(queue.capabilities().has_tma ? decode_forms : portable_decode_forms,
-                                  [&](const DecodeForm& form) {
-                                    return form.size >= std::max(problem.q.first.columns, problem.v.first.columns);
-                                  });
-    kernel_ = kernel_name(DecodeParams::name, *form_, problem.type());
-    layout_ = lay_out(arguments, problem, *form_, queue);
-    partials_at_ = workspace.reserve(sizeof(float) * layout_.slots() * layout_.slot_rows() * form_->row_floats());
-    if (!form_->merges_beside()) splits_at_ = workspace.reserve(sizeof(SharedSplits) * layout_.blocks.value());
+  if (problem.empty() || !queue.device.is_cuda() || queries.tokens > most_decode_tokens || queries.starts != nullptr ||
+      static_cast<double>(problem.sequences) * queries.tokens * queries.heads > most_steps) {
+    attention_ = plan_attention(problem, queue, workspace);
+    kernel_ = attention_.kernel;
+    return;
   }
+  const std::int64_t size = std::max(problem.q.first.columns, problem.v.first.columns);
+  form_ = *std::ranges::find_if(queue.capabilities().has_tma ? decode_forms : portable_decode_forms,
+                                [&](const DecodeForm& form) { return form.size >= size; });
+  kernel_ = kernel_name(DecodeParams::name, *form_, problem.type());
+  layout_ = lay_out(arguments, problem, *form_, queue);
+  partials_at_ = workspace.reserve(sizeof(float) * layout_.slots() * layout_.slot_rows() * form_->row_floats());
+  if (!form_->merges_beside()) splits_at_ = workspace.reserve(sizeof(SharedSplits) * layout_.blocks.value());
 }
 
 DecodeParams DecodePlan::params(const AttentionProblem& problem, std::byte* workspace) const {
@@ -95,14 +89,10 @@ DecodeParams DecodePlan::params(const AttentionProblem& problem, std::byte* work
 }
 
 void DecodePlan::run(const AttentionProblem& problem, std::byte* workspace) const {
-  if (form_) {
-    const DecodeParams own = params(problem, workspace);
-    queue_.launch(kernel_, grid(), own);
-    if (may_share_items(problem, layout_)) queue_.launch(merge_kernel_name(DecodeParams::name, *form_), grid(), own);
-    return;
-  }
-  if (attention_) return run_attention(queue_, *attention_, problem, workspace);
-  if (!problem.empty()) attention_on_cpu(problem, queue_.processors);
+  if (!form_) return run_attention(queue_, attention_, problem, workspace);
+  const DecodeParams own = params(problem, workspace);
+  queue_.launch(kernel_, grid(), own);
+  if (may_share_items(problem, layout_)) queue_.launch(merge_kernel_name(DecodeParams::name, *form_), grid(), own);
 }
 
 }  // namespace tileweft::detail::attention

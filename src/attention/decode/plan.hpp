@@ -28,7 +28,7 @@ class DecodePlan {
  private:
   Queue queue_;
   std::string kernel_;
-  std::optional<AttentionPlan> attention_;
+  AttentionPlan attention_;  ///< Used if there is no `form_`.
   std::optional<DecodeForm> form_;
   DecodeLayout layout_;
   std::size_t partials_at_ = 0;

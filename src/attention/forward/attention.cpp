@@ -54,17 +54,7 @@ struct AttentionCall {
     problem = check_attention(arguments, q, k, v, o, options);
     arguments.workspace(launch.workspace);
     queue = make_queue("attention", q.device, launch, processor_count(q.device));
-    if (problem.empty() || !q.device.is_cuda()) {
-      plan.kernel = problem.empty() ? "none" : "attention_cpu";
-    } else {
-      plan = plan_attention(problem, options.scheduler, queue.processors, model_of(q.device.index), workspace);
-    }
-  }
-
-  void run(std::byte* scratch) const {
-    if (problem.empty()) return;
-    if (!queue.device.is_cuda()) return attention_on_cpu(problem, queue.processors);
-    run_attention(queue, plan, problem, scratch);
+    plan = plan_attention(problem, queue, workspace);
   }
 };
 
@@ -72,6 +62,8 @@ struct AttentionCall {
 
 void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem,
                    std::byte* workspace) {
+  if (problem.empty()) return;
+  if (!queue.device.is_cuda()) return attention_on_cpu(problem, queue.processors);
   const auto input_map = [&](int which, const Stack& input, int box_rows) {
     // An empty input loads as zeros, but needs a valid address. It gets that of counters that always hold 0.
     if (input.empty())
@@ -105,7 +97,8 @@ std::string attention_kernel_for(const ConstTensor& q, const ConstTensor& k, con
 void attention(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                const AttentionOptions& options, const Launch& launch) {
   const detail::attention::AttentionCall call(q, k, v, o, options, launch);
-  call.run(claim_workspace("attention", call.workspace, launch.workspace, call.queue).get());
+  run_attention(call.queue, call.plan, call.problem,
+                claim_workspace("attention", call.workspace, launch.workspace, call.queue).get());
 }
 
 std::size_t attention_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,

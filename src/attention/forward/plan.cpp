@@ -59,8 +59,8 @@ Stack staged_layout(const Stack& input, std::byte* address) {
   return {layer.placed_at(address), input.layers, layer.batches * layer.rows * layer.row_stride};
 }
 
-AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms,
-                             const GpuModel& gpu, WorkspaceLayout& workspace) {
+AttentionPlan plan_attention(const AttentionProblem& problem, int sms, const GpuModel& gpu,
+                             WorkspaceLayout& workspace) {
   const AttentionForm form = choose_form(problem, gpu.tier);
   const auto stage = [&](const Stack& input) -> std::optional<std::size_t> {
     if (input.empty() || is_loadable(input) || (problem.cache && &input != &problem.q)) return std::nullopt;
@@ -69,7 +69,8 @@ AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler
   const auto tiles = static_cast<int>(problem.tile_bound(form.rows()));
   // Only a persistent grid can keep to a limit on SMs.
   const int places = sms < gpu.sms() ? sms : sms * form.blocks_per_sm();
-  const bool is_persistent = tiles > places && (scheduler != AttentionScheduler::individual || sms < gpu.sms());
+  const bool is_persistent =
+      tiles > places && (problem.options.scheduler != AttentionScheduler::individual || sms < gpu.sms());
   return {.kernel = kernel_name(form, problem.type()),
           .form = form,
           .is_persistent = is_persistent,
@@ -77,6 +78,11 @@ AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler
           .tile_bound = tiles,
           .sorted_tiles = problem.mask.right < problem.keys.tokens ? 3 * places : 0,
           .staged_at = {stage(problem.q), stage(problem.k), stage(problem.v)}};
+}
+
+AttentionPlan plan_attention(const AttentionProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {
+  if (problem.empty() || !queue.device.is_cuda()) return {.kernel = problem.empty() ? "none" : "attention_cpu"};
+  return plan_attention(problem, queue.processors, model_of(queue.device.index), workspace);
 }
 
 }  // namespace tileweft::detail::attention

@@ -31,10 +31,11 @@ CachedKeys cached_keys(const AttentionProblem& problem);
 Stack staged_layout(const Stack& input, std::byte* address);
 
 /// A pure function. The call may use `sms` of the GPU's SMs. Reserves the plan's workspace in `workspace`.
-AttentionPlan plan_attention(const AttentionProblem& problem, AttentionScheduler scheduler, int sms,
-                             const GpuModel& gpu, WorkspaceLayout& workspace);
+AttentionPlan plan_attention(const AttentionProblem& problem, int sms, const GpuModel& gpu, WorkspaceLayout& workspace);
+/// The plan for the queue's device. On the CPU, or if the problem is empty, it is only a name.
+AttentionPlan plan_attention(const AttentionProblem& problem, const Queue& queue, WorkspaceLayout& workspace);
 
-/// Launches the plan on a GPU. The problem must not be empty.
+/// Runs the plan on either back end.
 void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem,
                    std::byte* workspace);
 
