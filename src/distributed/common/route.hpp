@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <variant>
 
 #include "comm/collectives/exchange.hpp"
 #include "distributed/common/transfer_params.hpp"
@@ -83,14 +84,8 @@ Needs needs_of(const Given&... given) {
 Needs needs_for(const World& world, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                 const DecodeOptions& options);
 Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const AllGatherGemmOptions& options);
+                const std::variant<AllGatherGemmOptions, AllGatherKGemmOptions>& options);
 Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const AllGatherKGemmOptions& options);
-Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const GemmReduceScatterOptions& options);
-Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const GemmAllReduceOptions& options);
-Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const GemmAllScatterOptions& options);
+                const std::variant<GemmReduceScatterOptions, GemmAllReduceOptions, GemmAllScatterOptions>& options);
 
 }  // namespace tileweft::detail::distributed

@@ -203,13 +203,8 @@ class GatherCall {
 }  // namespace
 
 Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const AllGatherGemmOptions& options) {
-  return needs_of<GatherCall>(world, a, b, d, options);
-}
-
-Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const AllGatherKGemmOptions& options) {
-  return needs_of<GatherCall>(world, a, b, d, options);
+                const std::variant<AllGatherGemmOptions, AllGatherKGemmOptions>& options) {
+  return std::visit([&](const auto& given) { return needs_of<GatherCall>(world, a, b, d, given); }, options);
 }
 
 }  // namespace detail::distributed

@@ -121,18 +121,8 @@ class ScatterCall {
 }  // namespace
 
 Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const GemmReduceScatterOptions& options) {
-  return needs_of<ScatterCall>(world, a, b, d, options);
-}
-
-Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const GemmAllReduceOptions& options) {
-  return needs_of<ScatterCall>(world, a, b, d, options);
-}
-
-Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
-                const GemmAllScatterOptions& options) {
-  return needs_of<ScatterCall>(world, a, b, d, options);
+                const std::variant<GemmReduceScatterOptions, GemmAllReduceOptions, GemmAllScatterOptions>& options) {
+  return std::visit([&](const auto& given) { return needs_of<ScatterCall>(world, a, b, d, given); }, options);
 }
 
 }  // namespace detail::distributed
