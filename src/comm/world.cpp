@@ -13,7 +13,8 @@
 
 namespace tileweft {
 
-using detail::comm::WorldState;
+using namespace detail;
+using namespace detail::comm;
 
 namespace {
 
@@ -28,9 +29,9 @@ std::unique_ptr<WorldState> take_if_own(std::unique_ptr<WorldState>& state) {
 /// because once the peers see that the rank has left, they no longer wait for its kernels.
 void finish(const WorldState& state, bool waits_for_whole_gpu) {
   if (state.device.is_cuda()) {
-    detail::driver::synchronize(state.device.index, state.stream.get());
+    driver::synchronize(state.device.index, state.stream.get());
     // A graph may be replayed on any stream, and the world is not told.
-    if (waits_for_whole_gpu) detail::driver::synchronize_gpu(state.device.index);
+    if (waits_for_whole_gpu) driver::synchronize_gpu(state.device.index);
   }
   if (!state.knows_of_failure) state.check();
 }
@@ -39,51 +40,45 @@ void finish(const WorldState& state, bool waits_for_whole_gpu) {
 
 Range shard_range(std::int64_t size, int rank, int ranks) {
   if (size < 0 || rank < 0 || rank >= ranks) {
-    detail::fail(ErrorKind::invalid_argument, "shard_range: there is no shard {} of {} in a size of {}", rank, ranks,
-                 size);
+    fail(ErrorKind::invalid_argument, "shard_range: there is no shard {} of {} in a size of {}", rank, ranks, size);
   }
-  return detail::comm::Split(size, ranks).range(rank);
+  return Split(size, ranks).range(rank);
 }
 
 std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks) {
-  detail::require_matrix_sizes("heap_bytes_for", "the tensor", sizes);
-  if (ranks < 1 || ranks > detail::max_ranks) {
-    detail::fail(ErrorKind::invalid_argument, "heap_bytes_for: ranks is {}, but must be from 1 to {}", ranks,
-                 detail::max_ranks);
+  require_matrix_sizes("heap_bytes_for", "the tensor", sizes);
+  if (ranks < 1 || ranks > max_ranks) {
+    fail(ErrorKind::invalid_argument, "heap_bytes_for: ranks is {}, but must be from 1 to {}", ranks, max_ranks);
   }
   if (dtype == DType::f16) dtype = DType::f32;  // The type in which the terms of its sums travel.
   const std::int64_t batches = sizes.size() == 3 ? sizes[0] : 1;
-  const detail::Matrix whole = detail::padded_matrix(dtype, batches, sizes[-2], sizes[-1]);
+  const Matrix whole = padded_matrix(dtype, batches, sizes[-2], sizes[-1]);
   std::size_t bytes = 0;
-  for (const detail::Matrix& slot :
-       {row_slot(whole, ranks), row_slot(whole.transposed(), ranks), column_slot(whole, ranks)}) {
-    const detail::Matrix flat = detail::comm::flat_slots(dtype, 1, slot.batches * slot.rows * slot.columns);
+  for (const Matrix& slot : {row_slot(whole, ranks), row_slot(whole.transposed(), ranks), column_slot(whole, ranks)}) {
+    const Matrix flat = flat_slots(dtype, 1, slot.batches * slot.rows * slot.columns);
     bytes = std::max({bytes, padded_bytes(slot), padded_bytes(flat)});
   }
   return ranks * bytes;
 }
 
 World::World(int rank, int size, Device device, const AllGatherBytes& all_gather_bytes, const WorldOptions& options)
-    : state_(detail::comm::join_world(rank, size, device, all_gather_bytes, options)) {}
+    : state_(join_world(rank, size, device, all_gather_bytes, options)) {}
 
 World::World(std::unique_ptr<WorldState> state) : state_(std::move(state)) {}
 
 World World::meet(std::string_view name, int rank, int size, Device device, const WorldOptions& options) {
-  return World(detail::comm::meet_by_name(name, rank, size, device, options));
+  return World(meet_by_name(name, rank, size, device, options));
 }
 
-std::optional<Launcher> Launcher::from_environment() {
-  return detail::comm::find_launcher(detail::comm::from_this_process);
-}
+std::optional<Launcher> Launcher::from_environment() { return find_launcher(from_this_process); }
 
 World World::from_environment(std::optional<Device> device, const WorldOptions& options) {
-  const detail::comm::Placement placement =
-      detail::comm::find_launcher(detail::comm::from_this_process).value_or(detail::comm::Placement{});
+  const Placement placement = find_launcher(from_this_process).value_or(Placement{});
   if (!device) {
-    const int gpus = detail::driver::gpu_count();
+    const int gpus = driver::gpu_count();
     device = gpus == 0 ? Device::cpu() : Device::cuda(placement.local_rank % gpus);
   }
-  return World(detail::comm::meet_as_launched(placement, *device, options));
+  return World(meet_as_launched(placement, *device, options));
 }
 
 World::World(World&& other) noexcept = default;
@@ -122,23 +117,22 @@ Stream World::stream() const { return WorldState::of(*this).stream.get(); }
 
 DeviceHandle World::device_handle() const {
   if (transport() == Transport::nccl)
-    detail::fail(ErrorKind::unsupported,
-                 "device_handle: this world's ranks are joined by NCCL, so no kernel can reach another's memory");
+    fail(ErrorKind::unsupported,
+         "device_handle: this world's ranks are joined by NCCL, so no kernel can reach another's memory");
   return DeviceHandle(WorldState::of(*this).handle());
 }
 
 void World::check() const { WorldState::of(*this).check(); }
 
 void World::synchronize(std::optional<Stream> stream) const {
-  if (device().is_cuda()) detail::driver::synchronize(device().index, stream.value_or(this->stream()));
+  if (device().is_cuda()) driver::synchronize(device().index, stream.value_or(this->stream()));
   check();
 }
 
 void World::abandon() {  // NOLINT(readability-make-member-function-const): it changes the world.
   WorldState& state = WorldState::of(*this);
   state.knows_of_failure = true;
-  state.poison(
-      {.cause = detail::Failure::Cause::abandoned, .operation = {}, .reporter = rank(), .culprit = rank(), .call = 0});
+  state.poison({.cause = Failure::Cause::abandoned, .operation = {}, .reporter = rank(), .culprit = rank(), .call = 0});
 }
 
 }  // namespace tileweft

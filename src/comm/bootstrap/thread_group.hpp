@@ -16,8 +16,6 @@ class ThreadGroup {
  public:
   ThreadGroup(int size, double timeout_seconds) : timeout_(timeout_seconds), contributions_(size), present_(size) {}
 
-  [[nodiscard]] int size() const { return static_cast<int>(contributions_.size()); }
-
   /// An `AllGatherBytes`. With nothing to gather, it is a barrier.
   void all_gather(int rank, std::span<const std::byte> mine = {}, std::span<std::byte> all = {});
   /// Makes every `all_gather` throw from now on.

@@ -80,38 +80,35 @@ void reclaim_symmetric(WorldState& world, Stream stream) { reclaim_after(world, 
 
 }  // namespace detail::comm
 
+using namespace detail;
+using namespace detail::comm;
+
 // NOLINTBEGIN(readability-make-member-function-const): they change the world.
 Symmetric World::allocate(DType dtype, const Dims& sizes, std::optional<Stream> stream) {
-  detail::require_sizes("allocate", "the tensor", sizes);
-  if (dtype > DType::i8)
-    detail::fail(ErrorKind::wrong_type, "allocate: the type {} is unknown", static_cast<int>(dtype));
+  require_sizes("allocate", "the tensor", sizes);
+  if (dtype > DType::i8) fail(ErrorKind::wrong_type, "allocate: the type {} is unknown", static_cast<int>(dtype));
   std::size_t bytes = size_of(dtype);
   for (const std::int64_t size : sizes) bytes *= size;
-  return detail::comm::allocate_symmetric(detail::comm::WorldState::of(*this), {nullptr, dtype, device(), sizes}, bytes,
-                                          fmt::format("{} {}", detail::name_of(dtype), detail::shape_text(sizes)),
-                                          stream);
+  return allocate_symmetric(WorldState::of(*this), {nullptr, dtype, device(), sizes}, bytes,
+                            fmt::format("{} {}", name_of(dtype), shape_text(sizes)), stream);
 }
 
 Symmetric World::allocate_bytes(std::size_t bytes, std::string_view label, std::optional<Stream> stream) {
-  if (bytes > detail::max_elements)
-    detail::fail(ErrorKind::out_of_memory, "allocate: no memory can hold {} bytes", bytes);
-  const auto words = static_cast<std::int64_t>(detail::ceil_div(bytes, 4));
-  return detail::comm::allocate_symmetric(
-      detail::comm::WorldState::of(*this), {nullptr, DType::i32, device(), {words}}, 4 * words,
-      fmt::format("{} bytes{}{}", bytes, label.empty() ? "" : " of ", label), stream);
+  if (bytes > max_elements) fail(ErrorKind::out_of_memory, "allocate: no memory can hold {} bytes", bytes);
+  const auto words = static_cast<std::int64_t>(ceil_div(bytes, 4));
+  return allocate_symmetric(WorldState::of(*this), {nullptr, DType::i32, device(), {words}}, 4 * words,
+                            fmt::format("{} bytes{}{}", bytes, label.empty() ? "" : " of ", label), stream);
 }
 // NOLINTEND(readability-make-member-function-const)
 
-const Tensor& Symmetric::view() const { return detail::comm::block_of(block_).view; }
+const Tensor& Symmetric::view() const { return block_of(block_).view; }
 
 Tensor Symmetric::on_rank(int rank) const {
-  const detail::comm::SymmetricBlock& block = detail::comm::block_of(block_);
+  const SymmetricBlock& block = block_of(block_);
   if (rank < 0 || rank >= std::ssize(block.memory))
-    detail::fail(ErrorKind::invalid_argument, "on_rank: rank is {}, but must be from 0 to {}", rank,
-                 block.memory.size() - 1);
+    fail(ErrorKind::invalid_argument, "on_rank: rank is {}, but must be from 0 to {}", rank, block.memory.size() - 1);
   if (!block.memory[rank])
-    detail::fail(ErrorKind::unsupported,
-                 "on_rank: rank {} is joined to this one by NCCL, so its memory is out of reach", rank);
+    fail(ErrorKind::unsupported, "on_rank: rank {} is joined to this one by NCCL, so its memory is out of reach", rank);
   Tensor view = block.view;
   view.data = block.memory[rank]->segment().heap + block.offset;
   return view;

@@ -60,7 +60,6 @@ struct Envelope {
   }
   Envelope(const Envelope&) = delete;
   Envelope& operator=(const Envelope&) = delete;
-  ~Envelope() = default;
 
   char kind;
   std::array<iovec, 2> pieces;
