@@ -21,8 +21,7 @@ struct CheckpointState {
   std::set<std::string> layers;
 
   /// What all the layers say of GPTQ's zeros, worked out when a layer first needs it.
-  std::shared_future<ExcessSample> sample;
-  std::shared_future<double> borrow_odds;
+  GptqContext evidence;
 
   mutable std::mutex mutex;
   /// Copies of the tensors that were asked for and lie at unaligned addresses.
@@ -103,13 +102,13 @@ void survey(const CheckpointState& state, std::size_t most, const std::function<
 }
 
 void defer_surveys(CheckpointState& state) {
-  state.sample = std::async(std::launch::deferred, [&state] {
+  state.evidence.sample = std::async(std::launch::deferred, [&state] {
     ExcessSample sample;
     survey(state, 32, [&](const WeightLayout& layout) { sample.add(layout); });
     return sample;
   });
   // Zeros that are in dispute are rare, so every layer is searched for them.
-  state.borrow_odds = std::async(std::launch::deferred, [&state] {
+  state.evidence.borrow_odds = std::async(std::launch::deferred, [&state] {
     double odds = 0;
     survey(state, state.layers.size(), [&](const WeightLayout& layout) { odds += weigh_disputed_zeros(layout).odds; });
     return odds;
@@ -128,9 +127,9 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const CheckpointOpti
   state->gptq_zeros = options.gptq_zeros;
   state->config = read_checkpoint_config(folder);
   CheckpointConfig& config = state->config;
-  const FileHints hints{config.weights_name, config.base_name,
-                        config.is_quantized ? suffixes_of(config.format).qweight : ""};
-  state->files = options.files.empty() ? open_tensor_folder(folder, hints) : open_tensor_files(folder, options.files);
+  if (config.is_quantized) config.hints.suffix = suffixes_of(config.format).qweight;
+  state->files =
+      options.files.empty() ? open_tensor_folder(folder, config.hints) : open_tensor_files(folder, options.files);
   if (config.is_quantized) {
     find_layers(*state);
     if (config.may_be_awq && has_awq_shapes(*state)) config.format = QuantFormat::awq;
@@ -151,11 +150,7 @@ std::vector<LayerInfo> Checkpoint::layers() const {
 }
 
 QuantizedWeight Checkpoint::weight(const std::string& layer, const WeightPart& part) const {
-  // Each thread must wait on a copy of a shared future.
-  return open_layer(*state_, layer)
-      .read(part, state_->gptq_zeros,
-            {.sample = [sample = state_->sample] { return sample.get(); },
-             .borrow_odds = [odds = state_->borrow_odds] { return odds.get(); }});
+  return open_layer(*state_, layer).read(part, state_->gptq_zeros, state_->evidence);
 }
 
 std::optional<ConstTensor> Checkpoint::bias(const std::string& layer) const {

@@ -26,7 +26,7 @@ std::optional<Settings> find_settings(const fs::path& folder, std::list<Json>& d
     const Json& model = documents.emplace_back(read_object(path));
     const Settings top({{path.string(), &model}});
     require_no_rotation(top);
-    if (const Json& name = top.raw("transformers_weights"); name.is_string()) config.weights_name = name;
+    if (const Json& name = top.raw("transformers_weights"); name.is_string()) config.hints.weights_name = name;
     for (const char* place : {"/quantization_config", "/text_config/quantization_config", "/compression_config"}) {
       const Json::json_pointer pointer(place);
       if (!model.contains(pointer) || model[pointer].is_null()) continue;
@@ -202,10 +202,7 @@ void read_overrides(const Settings& settings, Rules& rules) {
                       skips ? LayerScheme{.quantized = false} : scheme_at(key, value));
   }
   for (const auto& [key, value] : settings.object("extra_config")) {
-    const auto is_special = [](char c) {
-      return c == '*' || c == '+' || c == '?' || c == '^' || c == '$' || c == '|' || c == '(' || c == '[' || c == '\\';
-    };
-    if (std::ranges::none_of(key, is_special)) {
+    if (key.find_first_of("*+?^$|([\\") == std::string::npos) {
       rules.add_name(key, scheme_at(key, value));
     } else {
       rules.add_pattern(fmt::format(".*(?:{})", key), scheme_at(key, value));  // These may match anywhere in a name.
@@ -285,7 +282,7 @@ CheckpointConfig read_checkpoint_config(const fs::path& folder) {
   const Settings& settings = *found;
   config.is_quantized = true;
   config.file = settings.place();
-  if (const Json& name = settings.raw("model_file_base_name"); name.is_string()) config.base_name = name;
+  if (const Json& name = settings.raw("model_file_base_name"); name.is_string()) config.hints.base_name = name;
 
   const std::optional<QuantFormat> format = format_of(settings);
   config.format = format.value_or(QuantFormat::gptq);

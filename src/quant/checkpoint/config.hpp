@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "io/pattern_list.hpp"
+#include "io/tensor_folder.hpp"
 #include "tileweft/quantized.hpp"
 
 namespace tileweft::detail::quant {
@@ -31,9 +32,7 @@ struct LayerScheme {
 struct CheckpointConfig {
   bool is_quantized = false;
   std::string file = {};  ///< The main one, for messages.
-  /// As in `FileHints`.
-  std::string weights_name = {};
-  std::string base_name = {};
+  FileHints hints = {};
 
   QuantFormat format = QuantFormat::gptq;
   /// If not, `format` is only a default, and the tensors must show which version of GPTQ they are.

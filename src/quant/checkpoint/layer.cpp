@@ -22,9 +22,8 @@ auto blaming_the_file(const Action& action) {
   try {
     return action();
   } catch (const Error& error) {
-    throw Error(error.kind() == ErrorKind::invalid_argument || error.kind() == ErrorKind::wrong_type ? ErrorKind::file
-                                                                                                     : error.kind(),
-                error.what());
+    if (error.kind() != ErrorKind::invalid_argument && error.kind() != ErrorKind::wrong_type) throw;
+    throw Error(ErrorKind::file, error.what());
   }
 }
 

@@ -58,7 +58,7 @@ Verdict judge(const WeightLayout& layout, const Counts& counts, const GptqContex
   const int label = layout.format == QuantFormat::gptq ? 1 : 2;
   const int symmetric = symmetric_version(counts);
   if (symmetric != 0 && (symmetric == label || context.is_symmetric || !context.is_labelled)) return {symmetric, true};
-  if (symmetric == 0 && context.sample) return judge_asymmetric(context.sample());
+  if (symmetric == 0 && context.sample.valid()) return judge_asymmetric(context.sample.get());
   ExcessSample sample;
   sample.add(layout);
   return symmetric == 0 ? judge_asymmetric(sample) : judge_symmetric(symmetric, total(counts), sample);
@@ -68,7 +68,7 @@ GptqZeros borrow_or_wrap(std::string_view operation, const WeightLayout& layout,
   if (context.borrows) return GptqZeros::borrow;
   const DisputedZeros disputed = weigh_disputed_zeros(layout);
   if (!disputed.any) return GptqZeros::borrow;
-  const double odds = context.borrow_odds ? context.borrow_odds() : disputed.odds;
+  const double odds = context.borrow_odds.valid() ? context.borrow_odds.get() : disputed.odds;
   if (odds >= confirming_odds) return GptqZeros::borrow;
   if (odds <= -clear_odds) return GptqZeros::wrap;
   fail(

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <functional>
+#include <future>
 #include <string_view>
 
 #include "quant/formats/zero_statistics.hpp"
@@ -16,9 +16,10 @@ struct GptqContext {
   bool is_symmetric = false;
   /// Whether its writer is known to need `GptqZeros::borrow` for version 1.
   bool borrows = false;
-  /// For a layer of a checkpoint, the evidence of the whole checkpoint, since one tool wrote all of it.
-  std::function<ExcessSample()> sample = nullptr;
-  std::function<double()> borrow_odds = nullptr;
+  /// For a layer of a checkpoint, the evidence of the whole checkpoint, since one tool wrote all of it. Each thread
+  /// must wait on a copy of its own.
+  std::shared_future<ExcessSample> sample = {};
+  std::shared_future<double> borrow_odds = {};
 };
 
 /// How to read the zeros of a whole weight: never `automatic`. Throws if that is in doubt, and names `gptq_zeros`.

@@ -8,8 +8,10 @@
 #include "tileweft/w4a16.hpp"
 
 namespace tileweft {
-namespace detail::quant {
 namespace {
+
+using namespace detail;
+using namespace detail::quant;
 
 constexpr std::string_view operation = "PackedWeight";
 
@@ -77,45 +79,40 @@ void require_packable(const WeightData& weight, const Arrangement& arrangement) 
 }
 
 }  // namespace
-}  // namespace detail::quant
-
-using detail::quant::PackedData;
 
 PackedWeight::PackedWeight(const QuantizedWeight& weight, Device device, const Allocator& allocate) {
-  detail::require_usable(detail::quant::operation, device);
-  const detail::quant::WeightData& from = weight.data();
-  const detail::quant::Arrangement arrangement =
-      arrange(from.group_of, from.groups,
-              detail::quant::WeightTile{.has_zeros = !from.zeros.empty(), .scale_type = packed_scale_type(from)});
-  detail::quant::require_packable(from, arrangement);
-  const detail::quant::PackedLayout layout{
+  require_usable(operation, device);
+  const WeightData& from = weight.data();
+  const Arrangement arrangement = arrange(
+      from.group_of, from.groups, WeightTile{.has_zeros = !from.zeros.empty(), .scale_type = packed_scale_type(from)});
+  require_packable(from, arrangement);
+  const PackedLayout layout{
       from.batched,       from.batches, from.n, from.k, from.groups, arrangement.steps(), arrangement.weight_tile,
       arrangement.gathers};
   const std::size_t size = layout.bytes();
-  const detail::Memory memory =
-      allocate ? detail::quant::borrow(allocate(size), size, device) : detail::allocate(device, size);
-  const detail::Memory host = device.is_cuda() ? detail::allocate(Device::cpu(), size) : memory;
+  const Memory memory = allocate ? borrow(allocate(size), size, device) : detail::allocate(device, size);
+  const Memory host = device.is_cuda() ? detail::allocate(Device::cpu(), size) : memory;
   pack(from, arrangement, layout, host.get());
-  if (device.is_cuda()) detail::copy_and_wait(device, memory.get(), host.get(), size, nullptr);
+  if (device.is_cuda()) copy_and_wait(device, memory.get(), host.get(), size, nullptr);
   data_ = std::make_shared<const PackedData>(PackedData{layout, device, memory});
 }
 
 PackedWeight PackedWeight::view(std::span<const std::byte> memory, Device device,
                                 std::span<const std::int64_t> description) {
-  detail::require_usable(detail::quant::operation, device);
-  const detail::quant::PackedLayout layout = detail::quant::described_layout(description);
+  require_usable(operation, device);
+  const PackedLayout layout = described_layout(description);
   if (memory.size() < layout.bytes()) {
-    detail::fail(ErrorKind::invalid_argument, "{}: the memory has {} bytes, but the weight takes {}",
-                 detail::quant::operation, memory.size(), layout.bytes());
+    fail(ErrorKind::invalid_argument, "{}: the memory has {} bytes, but the weight takes {}", operation, memory.size(),
+         layout.bytes());
   }
   PackedWeight result;
-  result.data_ = std::make_shared<const PackedData>(
-      PackedData{layout, device, detail::quant::borrow(memory.data(), layout.bytes(), device)});
+  result.data_ =
+      std::make_shared<const PackedData>(PackedData{layout, device, borrow(memory.data(), layout.bytes(), device)});
   return result;
 }
 
 std::vector<std::int64_t> PackedWeight::description() const {
-  const detail::quant::Description words = detail::quant::describe(data_->layout);
+  const Description words = describe(data_->layout);
   return {words.begin(), words.end()};
 }
 
@@ -124,10 +121,9 @@ Device PackedWeight::device() const { return data_->device; }
 std::size_t PackedWeight::bytes() const { return data_->layout.bytes(); }
 
 QuantizedWeight PackedWeight::unpack() const {
-  const detail::Memory host = device().is_cuda() ? detail::allocate(Device::cpu(), bytes()) : data_->memory;
-  if (device().is_cuda()) detail::copy_and_wait(device(), host.get(), data_->memory.get(), bytes(), nullptr);
-  return QuantizedWeight(
-      std::make_shared<const detail::quant::WeightData>(detail::quant::unpack(data_->layout, host.get())));
+  const Memory host = device().is_cuda() ? detail::allocate(Device::cpu(), bytes()) : data_->memory;
+  if (device().is_cuda()) copy_and_wait(device(), host.get(), data_->memory.get(), bytes(), nullptr);
+  return QuantizedWeight(std::make_shared<const WeightData>(detail::quant::unpack(data_->layout, host.get())));
 }
 
 }  // namespace tileweft

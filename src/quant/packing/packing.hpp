@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "quant/formats/weight.hpp"
 #include "quant/packing/arrangement.hpp"
