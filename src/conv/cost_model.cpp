@@ -8,11 +8,6 @@
 #include "planning/slowest.hpp"
 
 namespace tileweft::detail::conv {
-namespace {
-
-double portable_step(const Tiling& tiling) { return 0.35 + 0.0045 * tiling.columns; }
-
-}  // namespace
 
 double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape, const GpuModel& gpu) {
   const Tiling& tiling = choice.tiling;
@@ -26,7 +21,7 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   // A step is bound by the tensor cores, or by the boxes that a block receives.
   const double multiply = capabilities_of(shape.tier).has_wgmma
                               ? 0.00132 * (1 + 0.124 * load) * tiling.columns * tiling.rows / Hopper::short_rows
-                              : portable_step(tiling);
+                              : 0.35 + 0.0045 * tiling.columns;
   const double received = boxes(std::min(rows, tiling.rows)) + boxes(std::min(columns, tiling.columns));
   const double receive = (0.0555 + 0.0436 * received) * (1 + 0.155 * load) * (tiling.rows < Hopper::rows ? 1.01 : 1);
   const double step = slowest_of({multiply, receive});

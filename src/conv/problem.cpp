@@ -10,25 +10,20 @@ namespace {
 /// With this limit, sizes, padding and reach can be added up in 32 bits.
 constexpr std::int64_t max_side = 1 << 28;
 
-template <class... Values>
-[[noreturn]] void reject(std::string_view operation, fmt::format_string<Values...> message, Values&&... values) {
-  fail(ErrorKind::invalid_argument, "{}: {}", operation, fmt::format(message, std::forward<Values>(values)...));
-}
-
-void require_images(std::string_view operation, std::string_view name, const Dims& sizes, std::string_view layout,
+void require_images(const Arguments& arguments, std::string_view name, const Dims& sizes, std::string_view layout,
                     int first_positive) {
   if (sizes.size() != 4 || *std::min_element(sizes.begin() + first_positive, sizes.end()) <= 0) {
-    reject(operation, "{} is {}, but must be {}, with positive sizes", name, shape_text(sizes), layout);
+    arguments.reject("{} is {}, but must be {}, with positive sizes", name, shape_text(sizes), layout);
   }
-  require_sizes(operation, name, sizes);
+  require_sizes(arguments.operation(), name, sizes);
 }
 
 /// `dim` is 1 for the height, and 2 for the width.
-ConvAxis axis_of(std::string_view operation, const Dims& x, const Dims& dw, const WgradOptions& options, int dim) {
+ConvAxis axis_of(const Arguments& arguments, const Dims& x, const Dims& dw, const WgradOptions& options, int dim) {
   const std::string_view side = dim == 1 ? "height" : "width";
   const auto checked = [&](std::string_view name, std::int64_t value, int least) {
     if (value < least || value > max_side)
-      reject(operation, "the {} along the {} is {}, but must be from {} to {}", name, side, value, least, max_side);
+      arguments.reject("the {} along the {} is {}, but must be from {} to {}", name, side, value, least, max_side);
     return static_cast<int>(value);
   };
   const auto of = [&](const HeightWidth& pair) { return dim == 1 ? pair.height : pair.width; };
@@ -41,31 +36,31 @@ ConvAxis axis_of(std::string_view operation, const Dims& x, const Dims& dw, cons
   const std::int64_t span = std::int64_t{axis.taps - 1} * axis.dilation + 1;
   const int padded = axis.size + axis.before + axis.after;
   if (span > padded)
-    reject(operation, "the filter spans a {} of {}, which is more than the padded input's {}", side, span, padded);
+    arguments.reject("the filter spans a {} of {}, which is more than the padded input's {}", side, span, padded);
   return axis;
 }
 
 }  // namespace
 
 Dims wgrad_dy_sizes(std::string_view operation, const Dims& x, const Dims& dw, const WgradOptions& options) {
-  require_images(operation, "x", x, "[N, H, W, C]", 1);
+  const Arguments arguments(operation, Device::cpu(), "x");  // It only words the errors.
+  require_images(arguments, "x", x, "[N, H, W, C]", 1);
   if (options.groups <= 0 || x[3] % options.groups != 0 || (dw.size() == 4 && dw[0] % options.groups != 0)) {
-    reject(operation, "groups is {}, but must be positive and divide the channels of x, {}, and the filters of dw, {}",
-           options.groups, shape_text(x), shape_text(dw));
+    arguments.reject("groups is {}, but must be positive and divide the channels of x, {}, and the filters of dw, {}",
+                     options.groups, shape_text(x), shape_text(dw));
   }
-  require_images(operation, "dw", dw, "[K, R, S, C / groups]", 0);
+  require_images(arguments, "dw", dw, "[K, R, S, C / groups]", 0);
   if (dw[3] != x[3] / options.groups) {
-    reject(operation, "dw is {}, but must end in {}: x's {} channels over {} groups", shape_text(dw),
-           x[3] / options.groups, x[3], options.groups);
+    arguments.reject("dw is {}, but must end in {}: x's {} channels over {} groups", shape_text(dw),
+                     x[3] / options.groups, x[3], options.groups);
   }
-  return {x[0], axis_of(operation, x, dw, options, 1).positions(), axis_of(operation, x, dw, options, 2).positions(),
+  return {x[0], axis_of(arguments, x, dw, options, 1).positions(), axis_of(arguments, x, dw, options, 2).positions(),
           dw[0]};
 }
 
 WgradProblem check_wgrad(Arguments& arguments, const ConstTensor& x, const ConstTensor& dy, const Tensor& dw,
                          const WgradOptions& options) {
-  const std::string_view operation = arguments.operation();
-  const Dims dy_sizes = wgrad_dy_sizes(operation, x.sizes, dw.sizes, options);
+  const Dims dy_sizes = wgrad_dy_sizes(arguments.operation(), x.sizes, dw.sizes, options);
   if (dy.sizes != dy_sizes)
     arguments.reject("dy is {}, but must be {} for this x, filter and stride", shape_text(dy.sizes),
                      shape_text(dy_sizes));
@@ -73,8 +68,8 @@ WgradProblem check_wgrad(Arguments& arguments, const ConstTensor& x, const Const
                        .dy = arguments.floats("dy", dy),
                        .dw = arguments.floats("dw", dw, true),
                        .c = std::nullopt,
-                       .h = axis_of(operation, x.sizes, dw.sizes, options, 1),
-                       .w = axis_of(operation, x.sizes, dw.sizes, options, 2),
+                       .h = axis_of(arguments, x.sizes, dw.sizes, options, 1),
+                       .w = axis_of(arguments, x.sizes, dw.sizes, options, 2),
                        .groups = static_cast<int>(options.groups),
                        .alpha = options.alpha,
                        .beta = options.beta,

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-
 // The only code that is compiled for x86-64-v3. Call it after `require_usable`.
 
 namespace tileweft::detail::cpu {

@@ -1,6 +1,5 @@
 #include "io/settings.hpp"
 
-#include <algorithm>
 #include <charconv>
 #include <tuple>
 

@@ -15,11 +15,13 @@
 namespace tileweft::detail {
 namespace {
 
-const driver::GpuInfo& cached_info(int gpu) {
+/// The result of `Make(gpu)`, which runs once for each GPU.
+template <auto Make>
+const auto& cached(int gpu) {
   static std::mutex mutex;
-  static std::map<int, driver::GpuInfo> known;
+  static std::map<int, decltype(Make(gpu))> known;
   const std::scoped_lock lock(mutex);
-  if (!known.contains(gpu)) known.emplace(gpu, driver::gpu_info(gpu));
+  if (!known.contains(gpu)) known.emplace(gpu, Make(gpu));
   return known.at(gpu);
 }
 
@@ -37,7 +39,7 @@ int cpu_threads() {
 }
 
 GpuModel load_kernels(int gpu) {
-  const driver::GpuInfo& info = cached_info(gpu);
+  const driver::GpuInfo& info = cached<driver::gpu_info>(gpu);
   GpuModel model{.memory_bytes_per_second = info.memory_bytes_per_second,
                  .tier = TierRules::of_this_process().require("loading kernels", Device::cuda(gpu), info, Tier::sm70)};
   const Kernel* largest = nullptr;
@@ -80,16 +82,11 @@ void require_usable(std::string_view operation, Device device, Tier least) {
     fail(ErrorKind::invalid_argument, "{}: there is no {}; the last GPU is cuda:{}", operation, name_of(device),
          count - 1);
   }
-  static_cast<void>(TierRules::of_this_process().require(operation, device, cached_info(device.index), least));
+  static_cast<void>(
+      TierRules::of_this_process().require(operation, device, cached<driver::gpu_info>(device.index), least));
 }
 
-const GpuModel& model_of(int gpu) {
-  static std::mutex mutex;
-  static std::map<int, GpuModel> loaded;
-  const std::scoped_lock lock(mutex);
-  if (!loaded.contains(gpu)) loaded.emplace(gpu, load_kernels(gpu));
-  return loaded.at(gpu);
-}
+const GpuModel& model_of(int gpu) { return cached<load_kernels>(gpu); }
 
 int processor_count(Device device) { return device.is_cuda() ? model_of(device.index).sms() : cpu_threads(); }
 

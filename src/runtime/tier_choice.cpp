@@ -14,6 +14,11 @@ bool runs_on(Tier tier, int architecture) {
   return architecture >= (tier == Tier::sm80 ? 80 : 70);
 }
 
+std::string_view gpus_of(Tier tier) {
+  if (tier == Tier::sm90) return "Hopper (sm_90)";
+  return tier == Tier::sm80 ? "Ampere or later (sm_80)" : "Volta or later (sm_70)";
+}
+
 /// Finds the tiers by their 4-bit GEMM kernels, which every tier has.
 std::vector<Tier> built_tiers() {
   std::vector<Tier> tiers;
@@ -64,11 +69,6 @@ std::optional<Tier> parse_tier(std::string_view text) {
     if (text == name_of(tier)) return tier;
   }
   fail(ErrorKind::invalid_argument, "TILEWEFT_ARCH is \"{}\", but must be sm70, sm80 or sm90", text);
-}
-
-std::string_view gpus_of(Tier tier) {
-  if (tier == Tier::sm90) return "Hopper (sm_90)";
-  return tier == Tier::sm80 ? "Ampere or later (sm_80)" : "Volta or later (sm_70)";
 }
 
 }  // namespace tileweft::detail

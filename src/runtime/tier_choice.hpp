@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <string_view>
 #include <vector>
 
@@ -28,8 +27,5 @@ struct TierRules {
 
 /// Reads a value of TILEWEFT_ARCH. An empty one forces nothing.
 std::optional<Tier> parse_tier(std::string_view text);
-
-/// Such as "Ampere or later (sm_80)".
-std::string_view gpus_of(Tier tier);
 
 }  // namespace tileweft::detail
