@@ -95,6 +95,8 @@ std::pair<std::uint64_t, std::uint64_t> order_name(int /*gpu*/, Stream stream) {
   return {0, std::bit_cast<std::uintptr_t>(stream)};
 }
 
+std::optional<GraphNode> last_captured(int gpu, Stream stream) { return emulator::last_recorded(gpu, stream); }
+
 void synchronize(int gpu, Stream stream) { emulator::wait_for_stream(gpu, stream); }
 
 std::function<void()> capture(int gpu, Stream stream, const std::function<void()>& enqueue) {

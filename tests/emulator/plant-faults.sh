@@ -40,5 +40,5 @@ plant "no signal wait" $gather 's/transfer_.await_chunk([^;]*);/distance >= 0;/'
 plant "no buffer-reuse acknowledgement" src/distributed/common/transfer.hpp '/Signals(params.call).part(/d'
 plant "no block waits for the earlier kernel" src/attention/decode/kernel/merge_kernel.hpp \
   's/ && ptx::block_index() > 0//'
-plant "weights are read early" src/gemm/w4a16/kernel/kernel_sm90.hpp '/\.weight_tile;$/{n;/wait_for_earlier/d}'
+plant "weights are read early" src/gemm/w4a16/kernel/kernel_sm90.hpp '/read_early ? /d'
 exit $missed

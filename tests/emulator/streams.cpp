@@ -30,6 +30,7 @@ std::condition_variable turn_ended;
 bool turn_taken = false;
 std::list<Queue> queues;  ///< Those with work.
 thread_local std::map<Key, std::vector<Work>> recordings;
+thread_local std::uint64_t recording_count = 0;
 bool one_cluster_at_a_time = false;
 std::chrono::nanoseconds stalled_for{};
 
@@ -178,8 +179,15 @@ std::vector<Work> record(int gpu, Stream stream, const std::function<void()>& ac
   const auto end = [](auto* all) { all->clear(); };
   const std::unique_ptr<decltype(recordings), decltype(end)> ending(&recordings, end);
   std::vector<Work>& recorded = recordings[{gpu, stream}];
+  ++recording_count;
   action();
   return std::move(recorded);
+}
+
+std::optional<std::pair<std::uint64_t, std::uintptr_t>> last_recorded(int gpu, Stream stream) {
+  const auto found = recordings.find({gpu, stream});
+  if (found == recordings.end() || found->second.empty()) return std::nullopt;
+  return std::pair(recording_count, found->second.size());
 }
 
 }  // namespace tileweft::emulator

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -30,5 +31,7 @@ void wait_for_gpu(int gpu);
 
 /// Returns what `action` enqueues on `stream`, none of which runs.
 std::vector<Work> record(int gpu, Stream stream, const std::function<void()>& action);
+/// During `record`, once it has some work: a number for the recording, and the number of its last work.
+std::optional<std::pair<std::uint64_t, std::uintptr_t>> last_recorded(int gpu, Stream stream);
 
 }  // namespace tileweft::emulator

@@ -179,7 +179,8 @@ void bulk_prefetch(const std::byte* global, int bytes, Site site) {
 void bulk_copy(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool /*once*/, Site site) {
   const emulator::Thread& thread = emulator::at(site);
   require_whole_vectors(global, bytes);
-  thread.check_access(global, bytes);
+  thread.loads_constants ? emulator::check_global(thread.block.grid.gpu, global, bytes)
+                         : thread.check_access(global, bytes);
   emulator::Block& block = thread.block;
   const std::uint32_t start = block.shared.offset_of(to);
   require(start % SharedMemory::unit == 0, "a copy to byte {} of shared memory is misaligned", start);

@@ -67,6 +67,7 @@ struct WeightTileParams {
   int batch_lines;  ///< The lines from one batch's weight to the next, or 0 if all batches share one weight.
   /// If each weight tile is read once, its loads are marked not to displace other data in L2, which gains 3%.
   bool read_once;
+  bool read_early;  ///< Whether the weights may be read before the previous kernel has ended: see early_read.hpp.
 };
 
 struct W4Params {

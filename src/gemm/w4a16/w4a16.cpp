@@ -2,6 +2,7 @@
 
 #include "copy/copy.hpp"
 #include "gemm/w4a16/cpu.hpp"
+#include "gemm/w4a16/early_read.hpp"
 #include "gemm/w4a16/gather.hpp"
 #include "gemm/w4a16/plan.hpp"
 #include "planning/mainloop_setup.hpp"
@@ -34,6 +35,7 @@ struct W4Call {
 }  // namespace
 
 void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem, std::byte* workspace) {
+  const bool read_early = may_read_early(queue, problem);  // Staging x writes only to the workspace.
   Matrix x = problem.x;
   if (plan.x_at) {
     const Matrix staged = staged_x(problem).placed_at(workspace + *plan.x_at);
@@ -53,7 +55,8 @@ void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem,
                  .weight_tile = weight.weight_tile,
                  .weight_tile_bytes = weight.weight_tile.bytes(),
                  .batch_lines = weight.batched ? static_cast<int>(weight.lines()) : 0,
-                 .read_once = plan.work.order.count() * plan.work.sides() == weight.batches * weight.lines()},
+                 .read_once = plan.work.order.count() * plan.work.sides() == weight.batches * weight.lines(),
+                 .read_early = read_early},
       .stages = plan.form.stages(weight.weight_tile),
       .work = plan.work,
       .partials = reinterpret_cast<Vector*>(workspace + plan.partials_at),
@@ -65,6 +68,7 @@ void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem,
       plan.kernel,
       {.blocks = plan.work.blocks * plan.work.sides(), .cluster_blocks = plan.work.paired ? 2 : 0, .dependent = true},
       params);
+  note_launch(queue, problem);
 }
 
 std::string w4a16_kernel_for(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,

@@ -28,6 +28,7 @@ void fill(int, void*, std::byte, std::size_t, Stream) { absent(); }
 std::shared_ptr<CUstream_st> create_stream(int) { absent(); }
 bool is_default_stream(Stream) { absent(); }
 std::pair<std::uint64_t, std::uint64_t> order_name(int, Stream) { absent(); }
+std::optional<GraphNode> last_captured(int, Stream) { absent(); }
 void synchronize(int, Stream) { absent(); }
 std::function<void()> capture(int, Stream, const std::function<void()>&) { absent(); }
 TensorMap encode_tensor_map(int, const TensorMapLayout&) { absent(); }

@@ -173,6 +173,23 @@ std::pair<std::uint64_t, std::uint64_t> order_name(int gpu, Stream stream) {
   return {0, number};
 }
 
+std::optional<GraphNode> last_captured(int gpu, Stream stream) {
+#if CUDART_VERSION < 13000
+  constexpr auto capture_info = cudaStreamGetCaptureInfo_v3;
+#else
+  constexpr auto capture_info = cudaStreamGetCaptureInfo;
+#endif
+  const OnGpu on(gpu);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long capture = 0;
+  const cudaGraphNode_t* nodes = nullptr;
+  const cudaGraphEdgeData* edges = nullptr;
+  std::size_t count = 0;
+  check(capture_info(stream, &status, &capture, nullptr, &nodes, &edges, &count), "ask about a capture");
+  if (status != cudaStreamCaptureStatusActive || count != 1) return std::nullopt;
+  return GraphNode{capture, std::bit_cast<std::uintptr_t>(*nodes)};
+}
+
 void synchronize(int gpu, Stream stream) {
   const OnGpu on(gpu);
   check(cudaStreamSynchronize(stream), "finish a stream's work");

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -59,6 +60,10 @@ bool is_default_stream(Stream stream);
 /// A key under which all enqueued work runs in order. A stream has one key, and another for each graph that it
 /// captures.
 std::pair<std::uint64_t, std::uint64_t> order_name(int gpu, Stream stream);
+/// A node of a graph that is being captured. No two nodes ever have the same name.
+using GraphNode = std::pair<std::uint64_t, std::uintptr_t>;
+/// While `stream` is capturing, the node that its next work will follow, if there is exactly one.
+std::optional<GraphNode> last_captured(int gpu, Stream stream);
 void synchronize(int gpu, Stream stream);
 /// Records what `enqueue` gives to `stream` as a graph. The result replays it there.
 std::function<void()> capture(int gpu, Stream stream, const std::function<void()>& enqueue);

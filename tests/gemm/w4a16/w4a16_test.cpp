@@ -1,6 +1,7 @@
 #include <ranges>
 #include <set>
 
+#include "gemm/w4a16/early_read.hpp"
 #include "gemm/w4a16/plan.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/w4a16_trial.hpp"
@@ -114,6 +115,37 @@ TEST_F(W4a16Kernels, SumsDoNotDependOnWhichBlockAddsThemUp) {
     }
     EXPECT_EQ(results.size(), 1);
   }
+}
+
+TEST_F(W4a16Kernels, ReadWeightsEarlyOnlyAfterAFourBitKernelOfTheSameGraph) {
+  if (!capabilities_of(gpu_tier()).has_pdl) GTEST_SKIP() << "no kernel starts early";
+  const W4Trial first({.m = 5, .n = 130, .k = 256}, WeightSpec{}, gpu);
+  const W4Trial second({.m = 9, .n = 200, .k = 384}, {.act_order = true}, gpu);
+  const auto stream = driver::create_stream(gpu.index);
+  const Queue queue{gpu, stream.get()};
+  Arguments arguments("test", gpu, "x");
+  const W4Problem next =
+      check_w4a16(arguments, second.placed.x.view(), second.placed.weight, second.placed.y.view(), {});
+  W4Problem overwritten = next;
+  overwritten.packed = static_cast<const std::byte*>(first.placed.y.view().data) + 16;
+
+  first.placed.run(stream.get());
+  EXPECT_FALSE(may_read_early(queue, next)) << "outside a graph, other work may have come between";
+  const auto replay = driver::capture(gpu.index, stream.get(), [&] {
+    EXPECT_FALSE(may_read_early(queue, next));
+    first.placed.run(stream.get());
+    EXPECT_TRUE(may_read_early(queue, next));
+    EXPECT_FALSE(may_read_early(queue, overwritten));
+    driver::fill(gpu.index, second.placed.y.view().data, std::byte{0}, 2, stream.get());
+    EXPECT_FALSE(may_read_early(queue, next));
+    first.placed.run(stream.get());
+    second.placed.run(stream.get());
+  });
+  EXPECT_FALSE(may_read_early(queue, next));
+  replay();
+  driver::synchronize(gpu.index, stream.get());
+  EXPECT_TRUE(first.is_right());
+  EXPECT_TRUE(second.is_right());
 }
 
 TEST_P(W4a16, GathersRowsOfEveryLengthAndStride) {

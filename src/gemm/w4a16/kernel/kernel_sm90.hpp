@@ -15,8 +15,8 @@ namespace tileweft::detail::w4a16 {
 /// * x^T: the outputs are the instruction's M of 64, and the tokens its N, which can be narrow.
 ///
 ///     warps 0-7    consumers: a warp tile of each weight tile -> registers -> tensor cores -> epilogue
-///     warp 8       loads weight tiles, once the previous kernel has ended
-///     warp 9       loads x, likewise
+///     warp 8       loads weight tiles
+///     warp 9       loads x, once the previous kernel has ended
 ///     warp 10      prepares the stream-K fix-up
 template <int Tokens, Half Type>
 struct W4Kernel {
@@ -43,7 +43,7 @@ struct W4Kernel {
     Position::is_paired(params.work) ? ptx::sync_cluster() : ptx::sync_block();
 
     if (warp < consumers) {
-      if (warp == 0) prefetch_weight_tiles(params);
+      if (warp == 0 && !params.weight.read_early) prefetch_weight_tiles(params);
       ptx::sync_warp();
       ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
       Cursor cursor;
@@ -60,7 +60,7 @@ struct W4Kernel {
   }
 
  private:
-  /// Under PDL, the previous kernel may still be writing the weights, so until it ends they can be fetched only into
+  /// If earlier work may still be writing the weights, then until it ends they can be fetched only into
   /// L2, which stays coherent. Prefetching more than this delays the first loads.
   TILEWEFT_DEVICE static void prefetch_weight_tiles(const Params& params) {
     const int bytes = params.weight.weight_tile_bytes;
@@ -79,7 +79,7 @@ struct W4Kernel {
     Cursor cursor;
     for (const Piece piece : Position::pieces(params.work)) {
       const std::byte* from = PieceStart<form>(params, piece).weight_tile;
-      ptx::wait_for_earlier_kernel();
+      weight.read_early ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         ptx::arrive_expecting(full, weight.weight_tile_bytes);
         ptx::bulk_copy(shared.weight_tile(params, stage), from, weight.weight_tile_bytes, full, weight.read_once);
