@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,6 +71,18 @@ def test_resnet18_gets_pytorchs_gradients(device, layout):
     width, side = (64, 224) if device == "cuda" else (8, 64)
     x = torch.randn(4, 3, side, side).to(device, memory_format=layout)
     models = [resnet18(conv, width).to(device, memory_format=layout) for conv in (tileweft.Conv2d, nn.Conv2d)]
+    exact = {}  # On the CPU, PyTorch's own bfloat16 weight gradient errs by as much as the bound.
+
+    def record(layer, inputs, output):
+        rounded = inputs[0].detach().bfloat16().double()
+        gradient = partial(
+            nn.grad.conv2d_weight, rounded, layer.weight.shape, stride=layer.stride, padding=layer.padding
+        )
+        output.register_hook(lambda dy: exact.update({layer.weight: gradient(dy.double())}))
+
+    for layer in models[1].modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.register_forward_hook(record)
     for model in models:
         with torch.backends.cudnn.flags(enabled=True, deterministic=True):
             with torch.autocast(device, torch.bfloat16):
@@ -77,7 +90,7 @@ def test_resnet18_gets_pytorchs_gradients(device, layout):
             loss.backward()
     for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
         assert ours.grad.stride() == ours.stride()
-        assert (ours.grad - theirs.grad).norm() <= 2**-8 * theirs.grad.norm()
+        assert (ours.grad - exact.get(theirs, theirs.grad)).norm() <= 2**-8 * theirs.grad.norm()
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
