@@ -18,7 +18,7 @@ class LaunchConfig {
   LaunchConfig(int gpu, const Kernel& kernel, const Grid& grid, Stream stream) {
     thread_local std::map<std::pair<const void*, int>, CUfunction> functions;
     CUfunction& known = functions[{kernel.entry, gpu}];
-    if (kernel.is_handle) known = std::bit_cast<CUfunction>(kernel.entry);
+    if (kernel.is_handle) known = static_cast<CUfunction>(const_cast<void*>(kernel.entry));
     if (known == nullptr) check(cudaGetFuncBySymbol(&known, kernel.entry), "find " + kernel.name);
     function_ = known;
     config_ = {static_cast<unsigned>(grid.blocks),
