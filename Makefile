@@ -16,6 +16,8 @@ ARGS ?=
 .NOTPARALLEL:
 
 configure = cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE $(1) $(CMAKE_ARGS)
+# Runs two commands at once, and fails if either does.
+together = $(1) & $(2); second=$$?; wait $$! && exit $$second
 
 # A new build for `run` has kernels only for the GPUs that are present. Tests have those of every GPU.
 gpus = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p' | sort -u | paste -sd ';')
@@ -29,7 +31,12 @@ run:
 	@cmake --build $(BUILD) --parallel $(JOBS) --target tileweft_command
 	$(BUILD)/tileweft dist-gemm $(ARGS)
 
-test: environment
+# Installing PyTorch keeps only one core busy, so the C++ is compiled meanwhile.
+test:
+	@scripts/install-packages.sh build test
+	@$(call configure,$(every_machine) -DTILEWEFT_TESTS=ON)
+	@$(call together,scripts/python-environment.sh $(VENV),cmake --build $(BUILD) --parallel $(JOBS) --target tileweft_tests)
+	@$(MAKE) --no-print-directory environment
 	@cmake --build $(BUILD) --parallel $(JOBS)
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error --progress
 	PYTHONPATH=$(BUILD)/python $(VENV)/bin/pytest --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
@@ -39,8 +46,7 @@ lint: environment
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	@cmake --build $(BUILD) --parallel $(JOBS) --target _core_stub
-	MYPYPATH=$(BUILD)/python $(VENV)/bin/mypy --cache-dir $(BUILD)/mypy
-	scripts/lint.sh $(BUILD) $(JOBS)
+	$(call together,MYPYPATH=$(BUILD)/python $(VENV)/bin/mypy --cache-dir $(BUILD)/mypy,scripts/lint.sh $(BUILD) $(JOBS))
 
 format: environment
 	@scripts/install-packages.sh lint

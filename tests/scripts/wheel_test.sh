@@ -21,5 +21,5 @@ ones = torch.ones(4, 8, dtype=torch.bfloat16)
 assert tileweft.gemm(ones, ones).eq(8).all() and "bare" in tileweft.__file__'
 
 cmake -S "$source/examples" -B examples -G Ninja -DCMAKE_PREFIX_PATH="$prefix"
-cmake --build examples
+cmake --build examples --target tensor_parallel_mlp
 examples/tensor_parallel_mlp
