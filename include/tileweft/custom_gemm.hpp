@@ -1,6 +1,5 @@
 #pragma once
 
-#include <concepts>
 #include <type_traits>
 
 #include "gemm/dense/kernel/custom.hpp"
@@ -13,10 +12,7 @@ namespace tileweft {
 /// A function object that a GEMM calls on the GPU as `function(value, batch, row, column)`. It is copied into the
 /// kernel's parameters, and may hold pointers to the GPU's memory.
 template <class Function>
-concept ElementFunction = std::is_trivially_copyable_v<Function> && sizeof(Function) <= 2048 &&
-                          requires(const Function function, float value, int index) {
-                            { function(value, index, index, index) } -> std::convertible_to<float>;
-                          };
+concept ElementFunction = std::is_trivially_copyable_v<Function> && sizeof(Function) <= 2048;
 
 /// As `gemm`, but stores `function(value, batch, row, column)` in place of each element's fp32 `value`. The function is
 /// called once for each element of `d`, in no fixed order, after everything that `options` asks for.
