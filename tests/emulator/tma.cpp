@@ -171,11 +171,6 @@ void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site
   store(map, std::array{at.inner, at.outer, at.batch}, from, site);
 }
 
-void bulk_prefetch(const std::byte* global, int bytes, Site site) {
-  require_whole_vectors(global, bytes);
-  emulator::check_global(emulator::at(site).block.grid.gpu, global, bytes);
-}
-
 void bulk_copy(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool /*once*/, Site site) {
   const emulator::Thread& thread = emulator::at(site);
   require_whole_vectors(global, bytes);

@@ -17,7 +17,6 @@ struct BulkCopy : Probe<32> {
     auto* vectors = reinterpret_cast<Vector*>(params.words);
     const int lane = ptx::lane_index();
     if (lane == 0) {
-      ptx::bulk_prefetch(reinterpret_cast<std::byte*>(vectors), 512);
       ptx::init(shared.landed, 1);
       ptx::fence_barrier_init();
       ptx::arrive_expecting(shared.landed, sizeof shared.copy);

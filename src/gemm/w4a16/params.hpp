@@ -23,7 +23,7 @@ struct W4Form {
 
   [[nodiscard]] constexpr Capabilities capabilities() const { return capabilities_of(tier); }
   /// With 2, a launch either puts two blocks on each SM, or leaves room for a block of the next kernel, which starts
-  /// early by PDL and prefetches its weights.
+  /// early by PDL.
   [[nodiscard]] constexpr int blocks_per_sm() const { return tokens <= (capabilities().has_wgmma ? 64 : 8) ? 2 : 1; }
   /// How shared tiles are reduced: see `Combiner`. Polling gains half a microsecond up to 16 tokens, and nothing above.
   [[nodiscard]] constexpr bool polls() const { return tokens <= 16; }

@@ -109,9 +109,4 @@ TILEWEFT_DEVICE void bulk_copy(void* to, const std::byte* global, int bytes, Mba
       : "memory");
 }
 
-/// Starts bringing whole, aligned vectors into L2.
-TILEWEFT_DEVICE void bulk_prefetch(const std::byte* global, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-}
-
 }  // namespace tileweft::detail::ptx

@@ -43,8 +43,6 @@ struct W4Kernel {
     Position::is_paired(params.work) ? ptx::sync_cluster() : ptx::sync_block();
 
     if (warp < consumers) {
-      if (warp == 0 && !params.weight.read_early) prefetch_weight_tiles(params);
-      ptx::sync_warp();
       ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
       Cursor cursor;
       consume_pieces<form, Type>(
@@ -60,20 +58,7 @@ struct W4Kernel {
   }
 
  private:
-  /// If earlier work may still be writing the weights, then until it ends they can be fetched only into
-  /// L2, which stays coherent. Prefetching more than this delays the first loads.
-  TILEWEFT_DEVICE static void prefetch_weight_tiles(const Params& params) {
-    const int bytes = params.weight.weight_tile_bytes;
-    int left = Tokens <= 32 ? params.stages : params.stages / 2;
-    for (const Piece piece : Position::pieces(params.work)) {
-      const int steps = std::min(piece.end - piece.begin, left);
-      const std::byte* first = PieceStart<form>(params, piece).weight_tile;
-      if (ptx::lane_index() < steps) ptx::bulk_prefetch(first + ptx::lane_index() * bytes, bytes);
-      left -= steps;
-      if (left == 0) return;
-    }
-  }
-
+  /// Prefetching the weights into L2 during the wait would cost up to 9% on an H200, and gain about 4% on an H100.
   TILEWEFT_DEVICE static void load_weight_tiles(const Params& params, Shared& shared) {
     const WeightTileParams& weight = params.weight;
     Cursor cursor;

@@ -47,6 +47,5 @@ void tma_load_im2col(void* to, const TensorMap& map, ImageCoordinates at, Mbarri
                      Site site = Site::current());
 
 void bulk_copy(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool once, Site site = Site::current());
-void bulk_prefetch(const std::byte* global, int bytes, Site site = Site::current());
 
 }  // namespace tileweft::detail::ptx
