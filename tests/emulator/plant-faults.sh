@@ -37,7 +37,7 @@ plant "no wgmma wait" $mma '/wgmma_wait<0>/d'
 plant "no proxy fence after stmatrix" $epilogue '/fence_shared_for_tma/d'
 plant "no store wait before exit" $epilogue 's/await_strips<0>();//'
 plant "no signal wait" $gather 's/transfer_.await_chunk([^;]*);/distance >= 0;/'
-plant "no buffer-reuse acknowledgement" src/distributed/common/transfer.hpp '/Signals(params.call).part(/d'
+plant "no buffer-reuse acknowledgement" src/distributed/common/transfer.hpp '/Signals(params.call).barrier(/d'
 plant "no block waits for the earlier kernel" src/attention/decode/kernel/merge_kernel.hpp \
   's/ && ptx::block_index() > 0//'
 plant "weights are read early" src/gemm/w4a16/kernel/kernel_sm90.hpp '/read_early ? /d'
