@@ -15,7 +15,7 @@ TILEWEFT_DEVICE void wait_for_earlier_kernel() {
 #endif
 }
 
-/// Tells the emulator that this thread's ordinary loads before its wait are of constants. It emits no instruction.
+/// Tells the emulator that this thread's loads and bulk copies before its wait are of constants. It emits nothing.
 TILEWEFT_DEVICE void expect_only_constants() {}
 
 /// Starts bringing a cache line into L2, where no later write can leave it stale.

@@ -81,7 +81,7 @@ struct W4Kernel {
     for (const Piece piece : Position::pieces(params.work)) {
       Coordinates at = PieceStart<form>(params, piece).x;
       ptx::wait_for_earlier_kernel();
-      ptx::let_next_kernel_start();
+      ptx::let_next_kernel_start();  // Only after the wait: early_read.hpp depends on this order.
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         ptx::arrive_expecting(full, x_bytes);
         TILEWEFT_UNROLL
