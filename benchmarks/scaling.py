@@ -10,7 +10,10 @@ import torch
 import tileweft
 from gpu_options import parse_for_gpu
 from tileweft.bench import attention, decode, gemm, w4a16, wgrad
+from tileweft.bench.compare import compare
 from tileweft.bench.suite import Case
+from tileweft.bench.timing import Timer
+from tileweft.bench.trial import Job, Setting
 
 DTYPE = torch.bfloat16
 GPU = torch.device("cuda")
@@ -56,11 +59,11 @@ CASES: tuple[tuple[ModuleType, Callable[..., None], tuple[int, ...], tuple[str, 
 
 def measure(family: ModuleType, call: Callable[..., None], sizes: tuple[int, ...]) -> tuple[float, ...]:
     """Arithmetic, our time, the rival's, the bytes that must move, and the peak memory of a call with its tensors."""
-    result = family.run_case(Case("", sizes), "forward", DTYPE, GPU)
+    result = compare(Job(Case("", sizes), partial(family.trial, sizes)), Setting(DTYPE, GPU), Timer(GPU), ["tinygemm"])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call(*sizes)
-    return result.flops, result.ours_us, result.peer_us, result.size, torch.cuda.max_memory_allocated() - before
+    return result.flops, result.ours_us, result.best.us, result.size, torch.cuda.max_memory_allocated() - before
 
 
 def main() -> None:

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import tileweft
-from tileweft.bench import attention, decode, gemm, w4a16, wgrad
+from tileweft.bench import attention, catalog, gemm, w4a16
 from tileweft.bench.__main__ import main
-from tileweft.bench.report import Result, WrongResultError
+from tileweft.bench.report import Peer, Result, summary
 from tileweft.bench.suite import BUILT_IN, Case, SuiteError, read_suite
+from tileweft.bench.trial import WrongResultError
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
@@ -65,7 +66,16 @@ def test_a_suite_with_groups_is_of_four_bits(tmp_path, device):
     (tmp_path / "shapes.csv").write_text("m,n,k,group\n3,64,256,128\n")
     main([str(tmp_path / "shapes.csv"), "--device", device, "--csv", str(tmp_path / "out.csv")])
     peers = [row["peer"] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())]
-    assert peers == (["cublas-16bit", "tinygemm"] if device == "cuda" else ["torch-16bit"])
+    assert peers[-2:] == (["tinygemm", "cublas-16bit"] if device == "cuda" else ["torch-16bit"])
+
+
+def test_four_bit_weights_may_have_zeros_and_any_shape(tmp_path, capsys):
+    (tmp_path / "shapes.csv").write_text("m,n,k,group,zeros\n3,64,256,128,1\n65,13,100,32,1\n2,9,20,128,0\n")
+    main([str(tmp_path / "shapes.csv"), "--device", "cpu"])
+    out = capsys.readouterr().out
+    assert "\nup to 64 tokens, against torch-16bit: geometric mean" in out
+    assert "\nover 64 tokens, against ours-without-zeros: geometric mean" in out
+    assert all(f"{rival} is missing" in out for rival in ("humming", "marlin", "machete"))
 
 
 def test_knows_a_suite_of_attention_by_its_columns(tmp_path, capsys, device):
@@ -74,8 +84,45 @@ def test_knows_a_suite_of_attention_by_its_columns(tmp_path, capsys, device):
         read(tmp_path, header + "1;1;1;8;8;64;64;2")
     cases = read(tmp_path, header + "2;4;2;70;90;64;64;TRUE\n1;2;2;8;8;128;128;0")
     assert [case.shape for case in cases] == ["2x4x2x70x90x64x64x1", "1x2x2x8x8x128x128x0"]
-    main([str(tmp_path / "shapes.csv"), "--device", device])
-    assert "geometric mean" in capsys.readouterr().out
+    main([str(tmp_path / "shapes.csv"), "--device", device, "--plot", str(tmp_path / "both.svg")])
+    out = capsys.readouterr().out
+    assert "\nshapes: against" in out
+    assert "\nshapes-sharp: against" in out
+
+
+def test_sharp_logits_come_from_a_larger_q(tmp_path, monkeypatch):
+    (tmp_path / "shapes.csv").write_text("batch,heads_q,heads_kv,seq_q,seq_kv,dim_qk,dim_vo,causal\n1,2,2,64,8,64,64,0")
+    spreads = []
+    monkeypatch.setattr(attention, "verify", lambda q, *_, causal: spreads.append(round(float(q.std()))))
+    for logits in ("both", "sharp", "noise"):
+        main([str(tmp_path / "shapes.csv"), "--device", "cpu", "--logits", logits])
+    assert spreads == [1, 6, 6, 1]
+
+
+def test_a_failing_case_is_reported_and_the_rest_are_saved_as_they_come(tmp_path, capsys, monkeypatch):
+    (tmp_path / "shapes.csv").write_text("name,m,n,k\nx,1,8,8\nx,2,8,8\nx,3,8,8\nskipped,4,8,8\n")
+    table, saved = tmp_path / "out.csv", []
+
+    def verify(a, b, d):
+        if len(a) == 2:
+            saved.append(table.read_text())
+            raise WrongResultError("7 outputs are wrong")
+
+    monkeypatch.setattr(gemm, "verify", verify)
+    with pytest.raises(SystemExit, match="1"):
+        main([str(tmp_path / "shapes.csv"), "--device", "cpu", "--csv", str(table), "--only", "x "])
+    assert "1x8x8" in saved[0]
+    assert [row["shape"] for row in csv.DictReader(table.read_text().splitlines())] == ["1x8x8", "3x8x8"]
+    assert "x 2x8x8 failed: 7 outputs are wrong" in capsys.readouterr().out
+
+
+def test_the_best_rival_is_chosen_for_each_case_and_is_never_a_baseline():
+    def result(name, first, second):
+        return Result(Case(name, (1,)), 10, (Peer("a", first), Peer("b", second), Peer("c", 1, is_baseline=True)), 1, 1)
+
+    lines = summary([result("one", 20, 90), result("two", 90, 80)])
+    assert lines[0] == "against the best rival: geometric mean 4.000, worst 2.000 (one 1), 2 cases"
+    assert lines[3].startswith("against c: geometric mean 0.100")
 
 
 def test_knows_a_suite_of_decode_by_its_columns(tmp_path, capsys, device):
@@ -100,7 +147,10 @@ def test_runs_a_suite_and_writes_its_files(tmp_path, capsys, device, which):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["nothing"], "the built-in suites are attention, decode, gemm"),
+        (["nothing"], "--help lists the built-in suites"),
+        (["gemm", "parallel"], "must be the only suite"),
+        (["gemm", str(BUILT_IN["gemm"])], "two suites are called gemm"),
+        (["all", "--only", "no such text"], "no case has"),
         (["gemm", "--device", "cuda:99"], "this machine has only"),
         (["gemm", "--csv", "nowhere/x.csv"], "cannot write"),
         (["gemm", "--csv", str(BUILT_IN["gemm"])], "already uses"),
@@ -141,29 +191,23 @@ def test_verification_of_attention_can_fail():
 
 
 def test_the_floor_is_the_larger_of_arithmetic_and_bytes():
-    result = Result(Case("", (1,)), ours_us=20, peer="cublas", peer_us=30, flops=8 * 10**9, size=47 * 10**6)
+    result = Result(Case("", (1,)), ours_us=20, peers=(Peer("cublas", 30),), flops=8 * 10**9, size=47 * 10**6)
     assert result.floor_us("NVIDIA H200") == pytest.approx(10)
     assert result.floor_us("NVIDIA H100 80GB HBM3") == pytest.approx(14.92, abs=0.01)
     assert result.floor_us("the CPU") is None
 
 
-@pytest.mark.parametrize("family", [gemm, attention, decode, w4a16, wgrad])
-def test_the_unseen_shapes_are_in_no_suite(family):
-    name = family.__name__.split(".")[-1]
-    unseen, suite = (
-        read_suite(path, [family.COLUMNS])[1] for path in (BENCHMARKS / "unseen" / f"{name}.csv", BUILT_IN[name])
-    )
-    assert len({case.sizes for case in unseen} - {case.sizes for case in suite}) == 10
+@pytest.mark.parametrize("family", ["gemm", "attention", "decode", "w4a16", "wgrad"])
+def test_the_unseen_shapes_are_in_no_other_suite(family):
+    suites = catalog.find([name for name in BUILT_IN if name.startswith(family)], "forward", "noise", None)
+    shapes = {suite.name: {job.case.sizes for job in suite.jobs} for suite in suites}
+    assert len(shapes.pop(f"{family}-unseen").difference(*shapes.values())) == 10
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["attention_masks", "decode_caches", "host_time", "other_types", "scaling", "scoreboard gemm", "w4a16_layouts"],
-)
-def test_a_script_that_needs_a_gpu_says_so(command, monkeypatch, capsys):
-    name, *arguments = command.split()
+@pytest.mark.parametrize("name", ["host_time", "scaling"])
+def test_a_script_that_needs_a_gpu_says_so(name, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    monkeypatch.setattr(sys, "argv", [name])
     monkeypatch.syspath_prepend(BENCHMARKS)
     with pytest.raises(SystemExit, match="2"):
         runpy.run_path(str(BENCHMARKS / f"{name}.py"), run_name="__main__")

@@ -1,21 +1,20 @@
-"""One attention, ours beside cuDNN's, or on the CPU PyTorch's."""
+"""One attention, ours beside cuDNN's and FlashAttention-3, or on the CPU PyTorch's."""
 
-import contextlib
 import math
-import os
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tileweft
-from tileweft.bench.report import Result, WrongResultError
-from tileweft.bench.suite import Case, Columns
-from tileweft.bench.timing import copies_to_defeat_cache, time_rivals
+from tileweft.bench.rivals.attention import strongest
+from tileweft.bench.suite import Columns
+from tileweft.bench.trial import Setting, Trial, WrongResultError
 
 COLUMNS = Columns(("batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "dim_qk", "dim_vo"), flags=("causal",))
-PASSES = ("forward",)
+SHARP = 6
+"""Times unit noise, this gives logits with about the widest spread that a trained model's rows have."""
 
 
 def visible_pairs(seq_q: int, seq_kv: int, causal: bool) -> int:
@@ -50,50 +49,22 @@ def verify(q: Tensor, k: Tensor, v: Tensor, o: Tensor, causal: bool) -> None:
         )
 
 
-def gpu_rival(suits_flash: bool) -> tuple[str, SDPBackend]:
-    """Where the portable tier is forced, it is PyTorch's FlashAttention-2, which keeps to the same instructions."""
-    if suits_flash and os.environ.get("TILEWEFT_ARCH") == "sm80":
-        return "flash2", SDPBackend.FLASH_ATTENTION
-    return "cudnn", SDPBackend.CUDNN_ATTENTION
-
-
-def run_case(case: Case, which: str, dtype: torch.dtype, device: torch.device) -> Result:
-    def ours(q: Tensor, k: Tensor, v: Tensor, o: Tensor) -> None:
-        tileweft.attention(q, k, v, causal=case.sizes[-1] == 1, anchor="top_left", out=o)
-
-    return compare(case, case.sizes, ours, dtype, device)
-
-
-def compare(
-    case: Case, sizes: Sequence[int], ours: Callable[..., None], dtype: torch.dtype, device: torch.device
-) -> Result:
-    """`sizes` are in the order of `COLUMNS`. `ours` takes q, k, v and the output."""
+def trial_of(ours: Callable[[Tensor, Tensor, Tensor], Tensor], sizes: Sequence[int], setting: Setting) -> Trial:
+    """`sizes` are in the order of `COLUMNS`. `ours` takes q, k and v."""
     batch, heads_q, heads_kv, seq_q, seq_kv, dim_qk, dim_vo, flag = sizes
     causal = flag == 1
-    shapes = (seq_q, heads_q, dim_qk), (seq_kv, heads_kv, dim_qk), (seq_kv, heads_kv, dim_vo), (seq_q, heads_q, dim_vo)
-    size = batch * sum(map(math.prod, shapes)) * dtype.itemsize
-    sets = [
-        [torch.randn(batch, *shape, dtype=dtype, device=device) for shape in shapes]
-        for _ in range(copies_to_defeat_cache(device, size))
-    ]
-
-    def theirs(copy: int) -> None:
-        q, k, v, _ = (x.transpose(1, 2) for x in sets[copy])
-        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=heads_q != heads_kv)
-
-    on_gpu = device.type == "cuda"
-    peer, backend = gpu_rival(dim_qk == dim_vo and (not causal or seq_q == seq_kv))
-    with sdpa_kernel(backend) if on_gpu else contextlib.nullcontext():
-        seconds = time_rivals(
-            [lambda copy: ours(*sets[copy]), theirs], len(sets), device, lambda: sets[0][3].fill_(math.nan)
-        )
-    q, k, v, o = sets[0]
-    verify(q, k, v, o, causal)
-    return Result(
-        case=case,
-        ours_us=seconds[0] * 1e6,
-        peer=peer if on_gpu else "torch",
-        peer_us=seconds[1] * 1e6,
+    q = setting.normal(batch, seq_q, heads_q, dim_qk).mul_(setting.sharpness)
+    k, v = (setting.normal(batch, seq_kv, heads_kv, dim) for dim in (dim_qk, dim_vo))
+    return Trial(
+        ours=partial(ours, q, k, v),
+        rivals=strongest(q, k, v, causal, setting),
         flops=2 * batch * heads_q * visible_pairs(seq_q, seq_kv, causal) * (dim_qk + dim_vo),
-        size=size,
+        size=2 * batch * (seq_q * heads_q + seq_kv * heads_kv) * (dim_qk + dim_vo),
+        verify=partial(verify, q, k, v, causal=causal),
+    )
+
+
+def trial(sizes: Sequence[int], setting: Setting) -> Trial:
+    return trial_of(
+        lambda q, k, v: tileweft.attention(q, k, v, causal=sizes[-1] == 1, anchor="top_left"), sizes, setting
     )

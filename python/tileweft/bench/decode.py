@@ -1,21 +1,15 @@
-"""One query over a contiguous cache, ours beside cuDNN's, or on the CPU PyTorch's."""
+"""One query over a contiguous cache, ours beside cuDNN's and FlashAttention-3, or on the CPU PyTorch's."""
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
 import tileweft
-from tileweft.bench.attention import compare
-from tileweft.bench.report import Result
-from tileweft.bench.suite import Case, Columns
+from tileweft.bench.attention import trial_of
+from tileweft.bench.suite import Columns
+from tileweft.bench.trial import Setting, Trial
 
 COLUMNS = Columns(("batch", "heads_q", "heads_kv", "seq_kv", "dim"))
-PASSES = ("forward",)
 
 
-def run_case(case: Case, which: str, dtype: torch.dtype, device: torch.device) -> Result:
-    batch, heads_q, heads_kv, seq_kv, dim = case.sizes
-
-    def ours(q: Tensor, k: Tensor, v: Tensor, o: Tensor) -> None:
-        tileweft.decode(q, k, v, out=o)
-
-    return compare(case, (batch, heads_q, heads_kv, 1, seq_kv, dim, dim, 0), ours, dtype, device)
+def trial(sizes: Sequence[int], setting: Setting) -> Trial:
+    batch, heads_q, heads_kv, seq_kv, dim = sizes
+    return trial_of(tileweft.decode, (batch, heads_q, heads_kv, 1, seq_kv, dim, dim, 0), setting)

@@ -1,44 +1,19 @@
 """One dense GEMM, ours beside PyTorch's, which on a GPU is cuBLAS."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import tileweft
-from tileweft.bench.report import Result, WrongResultError
-from tileweft.bench.suite import Case, Columns
-from tileweft.bench.timing import copies_to_defeat_cache, time_rivals
+from tileweft.bench.suite import Columns
+from tileweft.bench.trial import Setting, Trial, WrongResultError
 
 COLUMNS = Columns(("m", "n", "k"))
 PASSES = ("forward", "input-grad", "weight-grad", "weight-grad-f32")
 """The products of a linear layer with m tokens, n outputs and k inputs. The last accumulates into float32."""
-
-
-@dataclass
-class _Tensors:
-    """d = a @ b.T, for us and for the rival."""
-
-    a: Tensor
-    b: Tensor
-    ours: Tensor
-    theirs: Tensor
-
-
-def _make(sizes: tuple[int, ...], which: str, dtype: torch.dtype, device: torch.device) -> _Tensors:
-    def normal(rows: int, columns: int) -> Tensor:
-        return torch.randn(rows, columns, dtype=dtype, device=device)
-
-    m, n, k = sizes
-    if which == "forward":
-        a, b = normal(m, k), normal(n, k)
-    elif which == "input-grad":
-        a, b = normal(m, n), normal(n, k).T
-    else:
-        a, b = normal(m, n).T, normal(m, k).T
-    ours = a.new_zeros(len(a), len(b), dtype=torch.float32 if which == "weight-grad-f32" else dtype)
-    return _Tensors(a, b, ours, torch.zeros_like(ours))
 
 
 def _sample(size: int, device: torch.device) -> Tensor:
@@ -65,35 +40,38 @@ def verify(a: Tensor, b: Tensor, d: Tensor, start: float = 0, terms: int = 1) ->
         raise WrongResultError(f"{wrong} outputs are wrong")
 
 
-def run_case(case: Case, which: str, dtype: torch.dtype, device: torch.device) -> Result:
-    first = _make(case.sizes, which, dtype, device)
-    accumulates = which == "weight-grad-f32"
-    size = first.a.nbytes + first.b.nbytes + first.ours.nbytes
-    sets = [first, *(_make(case.sizes, which, dtype, device) for _ in range(copies_to_defeat_cache(device, size) - 1))]
+def _accumulating(a: Tensor, b: Tensor, setting: Setting) -> Trial:
+    ours, theirs = (a.new_zeros(len(a), len(b), dtype=torch.float32) for _ in range(2))
 
-    def ours(copy: int) -> None:
-        x = sets[copy]
-        tileweft.gemm(x.a, x.b, c=x.ours if accumulates else None, out=x.ours)
+    def rival() -> Tensor:
+        if setting.on_gpu:
+            return torch.addmm(theirs, a, b.T, out_dtype=torch.float32, out=theirs)
+        return theirs.addmm_(a.float(), b.T.float())
 
-    def theirs(copy: int) -> None:
-        x = sets[copy]
-        if not accumulates:
-            torch.mm(x.a, x.b.T, out=x.theirs)
-        elif device.type == "cuda":
-            torch.addmm(x.theirs, x.a, x.b.T, out_dtype=torch.float32, out=x.theirs)
-        else:
-            x.theirs.addmm_(x.a.float(), x.b.T.float())
+    return Trial(
+        ours=lambda: tileweft.gemm(a, b, c=ours, out=ours),
+        rivals={setting.library("cublas"): rival},
+        flops=2 * a.numel() * len(b),
+        size=a.nbytes + b.nbytes + ours.nbytes,
+        verify=partial(verify, a, b, start=3),
+        start=3,
+    )
 
-    seconds = time_rivals([ours, theirs], len(sets), device, lambda: first.ours.fill_(0 if accumulates else math.nan))
-    if accumulates:  # What was timed has been added up many times over.
-        first.ours.fill_(3)
-        ours(0)
-    verify(first.a, first.b, first.ours, 3 if accumulates else 0)
-    return Result(
-        case=case,
-        ours_us=seconds[0] * 1e6,
-        peer="cublas" if device.type == "cuda" else "torch",
-        peer_us=seconds[1] * 1e6,
-        flops=2 * math.prod(case.sizes),
-        size=size + (first.ours.nbytes if accumulates else 0),
+
+def trial(sizes: Sequence[int], setting: Setting) -> Trial:
+    m, n, k = sizes
+    if setting.which == "forward":
+        a, b = setting.normal(m, k), setting.normal(n, k)
+    elif setting.which == "input-grad":
+        a, b = setting.normal(m, n), setting.normal(n, k).T
+    else:
+        a, b = setting.normal(m, n).T, setting.normal(m, k).T
+    if setting.which == "weight-grad-f32":
+        return _accumulating(a, b, setting)
+    return Trial(
+        ours=lambda: tileweft.gemm(a, b),
+        rivals={setting.library("cublas"): lambda: torch.mm(a, b.T)},
+        flops=2 * m * n * k,
+        size=2 * (m * k + n * k + m * n),
+        verify=partial(verify, a, b),
     )

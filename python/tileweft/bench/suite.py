@@ -38,6 +38,10 @@ class Case:
     def shape(self) -> str:
         return "x".join(map(str, self.sizes))
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.shape}".strip()
+
 
 def _decode(data: bytes) -> str:
     if data.startswith(b"PK\x03\x04"):
@@ -115,8 +119,6 @@ def read_suite(path: Path, families: Sequence[Columns]) -> tuple[Columns, list[C
         lists = [", ".join(columns.sizes + columns.flags) for columns in families]
         raise SuiteError(f"no row names the columns {'; or '.join(lists)}")
     except OSError as error:
-        raise SuiteError(
-            f"cannot read {path}: {error.strerror}; the built-in suites are {', '.join(BUILT_IN)}"
-        ) from None
+        raise SuiteError(f"cannot read {path}: {error.strerror}; --help lists the built-in suites") from None
     except (SuiteError, csv.Error) as error:
         raise SuiteError(f"{path}: {error}") from None

@@ -1,6 +1,8 @@
-"""One weight gradient in channels_last, ours beside PyTorch's, which on a GPU is cuDNN in benchmark mode."""
+"""One weight gradient of a convolution, ours beside PyTorch's, which on a GPU is cuDNN in benchmark mode."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +10,11 @@ from torch import Tensor
 
 import tileweft
 from tileweft.bench.gemm import verify
-from tileweft.bench.report import Result, WrongResultError
-from tileweft.bench.suite import Case, Columns
-from tileweft.bench.timing import copies_to_defeat_cache, time_rivals
+from tileweft.bench.suite import Columns
+from tileweft.bench.trial import Setting, Trial, WrongResultError
 
 COLUMNS = Columns(("n", "h", "w", "c", "k", "r", "s", "stride", "pad"), may_be_zero=("pad",))
 GROUPED_COLUMNS = Columns((*COLUMNS.sizes, "groups"), may_be_zero=("pad",))
-PASSES = ("forward",)
 
 
 def _verify(x: Tensor, dy: Tensor, dw: Tensor, stride: int, pad: int) -> None:
@@ -34,35 +34,24 @@ def _verify(x: Tensor, dy: Tensor, dw: Tensor, stride: int, pad: int) -> None:
             )
 
 
-def run_case(case: Case, which: str, dtype: torch.dtype, device: torch.device) -> Result:
-    n, h, w, c, k, r, s, stride, pad, groups = (*case.sizes, 1)[:10]
+def trial(sizes: Sequence[int], setting: Setting, layout: torch.memory_format = torch.channels_last) -> Trial:
+    n, h, w, c, k, r, s, stride, pad, groups = (*sizes, 1)[:10]
     p, q = (h + 2 * pad - r) // stride + 1, (w + 2 * pad - s) // stride + 1
     if min(p, q) <= 0 or c % groups or k % groups:
         raise ValueError("the filter must fit the padded input, and groups must divide c and k")
     shapes = ((n, h, w, c), (n, p, q, k), (k, r, s, c // groups))
-    size = 2 * (n * min(h, p * r) * min(w, q * s) * c + math.prod(shapes[1]) + math.prod(shapes[2]))
-    sets = [
-        [torch.randn(shape, dtype=dtype, device=device).permute(0, 3, 1, 2) for shape in shapes]
-        for _ in range(copies_to_defeat_cache(device, size))
-    ]
+    x, dy, weight = (setting.normal(*shape).permute(0, 3, 1, 2).contiguous(memory_format=layout) for shape in shapes)
 
-    def ours(copy: int) -> None:
-        x, dy, dw = sets[copy]
-        tileweft.conv2d_weight(x, dw.shape, dy, stride, pad, groups=groups, out=dw)
-
-    def theirs(copy: int) -> None:
-        x, dy, dw = sets[copy]
+    def theirs() -> Tensor:
         geometry = ((stride, stride), (pad, pad), (1, 1), False, (0, 0), groups)
-        torch.ops.aten.convolution_backward(dy, x, dw, None, *geometry, (False, True, False))
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            dw: Tensor = torch.ops.aten.convolution_backward(dy, x, weight, None, *geometry, (False, True, False))[1]
+        return dw
 
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        seconds = time_rivals([ours, theirs], len(sets), device, lambda: sets[0][2].fill_(math.nan))
-    _verify(sets[0][0], sets[0][1], sets[0][2], stride, pad)
-    return Result(
-        case=case,
-        ours_us=seconds[0] * 1e6,
-        peer="cudnn" if device.type == "cuda" else "torch",
-        peer_us=seconds[1] * 1e6,
+    return Trial(
+        ours=lambda: tileweft.conv2d_weight(x, weight.shape, dy, stride, pad, groups=groups),
+        rivals={setting.library("cudnn"): theirs},
         flops=2 * n * p * q * math.prod(shapes[2]),
-        size=size,
+        size=2 * (n * min(h, p * r) * min(w, q * s) * c + dy.numel() + weight.numel()),
+        verify=partial(_verify, x, dy, stride=stride, pad=pad),
     )

@@ -1,0 +1,1 @@
+"""Suites of calls that a row of sizes cannot describe: views, gradients, masks, pages and other types."""

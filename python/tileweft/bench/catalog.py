@@ -1,0 +1,82 @@
+"""Finds the suites that the command line names."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tileweft.bench import attention, decode, gemm, parallel, w4a16, wgrad
+from tileweft.bench.calls.suites import SUITES
+from tileweft.bench.rivals.w4a16 import OUTSIDE_RIVALS
+from tileweft.bench.suite import BUILT_IN, Case, SuiteError, read_suite
+from tileweft.bench.trial import Job, Setting
+
+_MAIN = [name for name in sorted(BUILT_IN) if name != "parallel"]
+_GROUPS = {"main": _MAIN, "all": [*_MAIN, *SUITES]}
+NAMES = (*sorted(BUILT_IN), *SUITES, *_GROUPS)
+LOGITS = ("noise", "sharp", "both")
+
+# The first whose columns a file has is taken, so each stands before those whose columns it includes.
+_FAMILIES = {wgrad.GROUPED_COLUMNS: wgrad, w4a16.COLUMNS_WITH_ZEROS: w4a16} | {
+    family.COLUMNS: family for family in (parallel, wgrad, w4a16, gemm, attention, decode)
+}
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    jobs: Sequence[Job]
+    outside_rivals: Sequence[str] = ()
+    """The rivals that come from other packages than PyTorch."""
+    sharpness: float = 1
+    prepare: Callable[[Sequence[Case], Setting], None] = lambda _cases, _setting: None
+    """Runs before any case is timed."""
+    passes: Sequence[str] = ("forward",)
+    across_ranks: Sequence[Case] = ()
+    """Cases that become jobs only once the ranks have joined."""
+
+    def narrowed(self, texts: Sequence[str] | None) -> "Suite":
+        jobs = [job for job in self.jobs if not texts or any(text in job.case.label for text in texts)]
+        return dataclasses.replace(self, jobs=jobs)
+
+
+def _suites_named(name: str, logits: str) -> Iterator[Suite]:
+    if name in SUITES:
+        yield Suite(name, SUITES[name]())
+        return
+    source = BUILT_IN.get(name, Path(name))
+    columns, cases = read_suite(source, list(_FAMILIES))
+    family, name = _FAMILIES[columns], source.stem
+    if family is parallel:
+        yield Suite(name, (), across_ranks=cases)
+        return
+    jobs = [Job(case, partial(family.trial, case.sizes)) for case in cases]
+    if family is attention:
+        if logits != "sharp":
+            yield Suite(name, jobs, ["flash3"])
+        if logits != "noise":
+            yield Suite(f"{name}-sharp", jobs, ["flash3"], sharpness=attention.SHARP)
+    elif family is decode:
+        yield Suite(name, jobs, ["flash3"])
+    elif family is w4a16:
+        yield Suite(name, jobs, OUTSIDE_RIVALS, prepare=w4a16.prepare)
+    else:
+        yield Suite(name, jobs, passes=gemm.PASSES if family is gemm else ("forward",))
+
+
+def find(names: Sequence[str], which: str, logits: str, only: Sequence[str] | None) -> list[Suite]:
+    """Each name is a built-in suite, a group of them, or a CSV file. `only` keeps cases that have one of its texts."""
+    expanded = dict.fromkeys(member for name in names for member in _GROUPS.get(name, [name]))
+    suites = [suite.narrowed(only) for name in expanded for suite in _suites_named(name, logits)]
+    for suite in suites:
+        if which not in suite.passes:
+            raise SuiteError(f"--pass is {which}, but {suite.name} has only {', '.join(suite.passes)}")
+        if suite.across_ranks and len(suites) > 1:
+            raise SuiteError(f"{suite.name} runs across ranks, so it must be the only suite")
+        if sum(other.name == suite.name for other in suites) > 1:
+            raise SuiteError(f"two suites are called {suite.name}; rename a file")
+    suites = [suite for suite in suites if suite.jobs or suite.across_ranks]
+    if not suites:
+        raise SuiteError("no case has a text of --only in its name or shape")
+    return suites

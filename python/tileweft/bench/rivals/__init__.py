@@ -1,0 +1,1 @@
+"""Calls the kernels of other projects, wherever they are installed."""
