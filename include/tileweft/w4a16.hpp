@@ -64,4 +64,18 @@ TILEWEFT_API void w4a16_gemm(const ConstTensor& x, const PackedWeight& weight, c
 TILEWEFT_API std::size_t w4a16_gemm_workspace_bytes(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,
                                                     const GemmOptions& options = {});
 
+/// The first output and the first input of the part of a weight that `w4a16_expand` writes.
+struct ExpandOptions {
+  std::int64_t first_output = 0;
+  std::int64_t first_input = 0;
+};
+
+/// Writes the dequantised weights that `w4a16_gemm` multiplies by, for an `x` of `w`'s type, f16 or bf16.
+///
+/// `w` is [N, K], or [L, N, K] for a batch. With fewer rows or columns, it receives a part of the weight. Any strides
+/// work. A GPU writes `w` at the speed of its memory if `w`'s columns are contiguous and start at multiples of 16
+/// bytes, and `first_output` is a multiple of 8. The call needs no workspace.
+TILEWEFT_API void w4a16_expand(const PackedWeight& weight, const Tensor& w, const ExpandOptions& options = {},
+                               const Launch& launch = {});
+
 }  // namespace tileweft

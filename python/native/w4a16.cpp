@@ -55,6 +55,15 @@ TensorObject multiply(HooksHandle hooks, TensorHandle x, TensorHandle packed, co
   return y;
 }
 
+void expand(HooksHandle hooks, TensorHandle packed, const Description& description, std::int64_t first_input,
+            TensorHandle w) {
+  const PackedWeight weight = weight_in(packed, description);
+  const Tensor w_view = operand_view(w, "w4a16_expand: w");
+  const Launch launch = Framework(hooks, w, w_view.device).launch(0);
+  const nb::gil_scoped_release released;
+  w4a16_expand(weight, w_view, {.first_input = first_input}, launch);
+}
+
 }  // namespace
 
 void bind_w4a16(nb::module_& module) {
@@ -67,6 +76,7 @@ void bind_w4a16(nb::module_& module) {
   });
   module.def("w4a16", multiply, "hooks"_a, "x"_a, "packed"_a, "description"_a, "options"_a, "dtype"_a, "out"_a.none(),
              "`w4a16_gemm`, into `out` or else a new tensor of `dtype`.");
+  module.def("w4a16_expand", expand, "`w4a16_expand`, from this input on.");
 }
 
 }  // namespace tileweft::python

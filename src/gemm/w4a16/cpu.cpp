@@ -1,5 +1,6 @@
 #include "gemm/w4a16/cpu.hpp"
 
+#include <algorithm>
 #include <vector>
 
 #include "cpu/tiles.hpp"
@@ -22,18 +23,12 @@ void load_x(const W4Problem& problem, const cpu::Window& window, std::int64_t st
 /// Dequantises one step of the weights of the window's outputs, ordered by position.
 void load_weights(const W4Problem& problem, const cpu::Window& window, std::int64_t step, std::vector<float>& tile) {
   const quant::PackedLayout& layout = problem.weight;
-  const quant::WeightTile weight_tile = layout.weight_tile;
   tile.resize(std::size_t{quant::WeightTile::depth} * window.columns);
   auto next = tile.begin();
-  std::array<std::array<float, 16>, quant::largest_weight_tile.scale_groups()> tables{};
   for (std::int64_t column = window.column; column < window.column + window.columns; ++column) {
     const std::byte* data = problem.packed + layout.weight_tile_offset(layout.batched ? window.batch : 0, column, step);
     const auto output = static_cast<int>(column % quant::WeightTile::outputs);
-    for (int scale_group = 0; scale_group < weight_tile.scale_groups(); ++scale_group)
-      tables[scale_group] = reference_weights(quant::scale_in(data, weight_tile, scale_group, output),
-                                              quant::zero_in(data, weight_tile, scale_group, output), problem.x.dtype);
-    for (int position = 0; position < quant::WeightTile::depth; ++position)
-      *next++ = tables[weight_tile.scale_group_of(position)][quant::WeightTile::code(data, output, position)];
+    next = std::ranges::copy(reference_step(data, layout.weight_tile, output, problem.x.dtype), next).out;
   }
 }
 

@@ -18,6 +18,18 @@ std::array<float, 16> reference_weights(float scale, float zero, DType dtype) {
   return weights;
 }
 
+std::array<float, quant::WeightTile::depth> reference_step(const std::byte* data, const quant::WeightTile& weight_tile,
+                                                           int output, DType dtype) {
+  std::array<std::array<float, 16>, quant::largest_weight_tile.scale_groups()> tables{};
+  for (int scale_group = 0; scale_group < weight_tile.scale_groups(); ++scale_group)
+    tables[scale_group] = reference_weights(quant::scale_in(data, weight_tile, scale_group, output),
+                                            quant::zero_in(data, weight_tile, scale_group, output), dtype);
+  std::array<float, quant::WeightTile::depth> weights{};
+  for (int position = 0; position < quant::WeightTile::depth; ++position)
+    weights[position] = tables[weight_tile.scale_group_of(position)][quant::WeightTile::code(data, output, position)];
+  return weights;
+}
+
 void write_reference_weights(const quant::WeightData& weight, const Matrix& out) {
   const DType scale_type = quant::dtype_of(quant::packed_scale_type(weight));
   cpu::parallel_for(weight.rows(), processor_count(Device::cpu()), [&](std::int64_t row) {
