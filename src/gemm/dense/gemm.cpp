@@ -1,6 +1,8 @@
 #include "tileweft/gemm.hpp"
 
+#include "copy/batch_folding.hpp"
 #include "gemm/dense/cpu.hpp"
+#include "gemm/dense/direct.hpp"
 #include "gemm/dense/plan.hpp"
 #include "planning/mainloop_setup.hpp"
 
@@ -8,12 +10,21 @@ namespace tileweft {
 namespace detail::dense {
 namespace {
 
-GemmCall plan_call(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options,
-                   const Launch& launch) {
-  GemmCall call("gemm", a, b, d, options, launch);
-  call.plan = plan_gemm(call.problem, call.queue, call.workspace);
-  return call;
-}
+/// A call of `gemm` itself, checked and planned.
+struct PlannedCall : GemmCall {
+  BatchFolding folding;
+  std::optional<DirectChoice> direct;  ///< If it is set, it takes the place of `plan`.
+
+  PlannedCall(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options,
+              const Launch& launch)
+      : GemmCall("gemm", a, b, d, options, launch) {
+    if (queue.device.is_cuda() && !problem.d().empty()) {
+      if (problem.b.batch_stride == 0) folding.plan(problem.a, problem.output, workspace);
+      direct = choose_direct(problem, model_of(queue.device.index));
+    }
+    if (!direct) plan = plan_gemm(problem, queue, workspace);
+  }
+};
 
 }  // namespace
 
@@ -43,21 +54,28 @@ void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& probl
 }
 
 std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options) {
-  return plan_call(a, b, d, options, {}).plan.kernel;
+  const PlannedCall call(a, b, d, options, {});
+  return call.direct ? call.direct->form.kernel(a.dtype) : call.plan.kernel;
 }
 
 }  // namespace detail::dense
 
 void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options,
           const Launch& launch) {
-  const detail::dense::GemmCall call = detail::dense::plan_call(a, b, d, options, launch);
+  detail::dense::PlannedCall call(a, b, d, options, launch);
   const detail::Memory workspace = claim_workspace("gemm", call.workspace, launch.workspace, call.queue);
-  run_gemm(call.queue, call.plan, call.problem, workspace.get());
+  call.folding.copy_in(call.queue, workspace.get(), call.problem.a, call.problem.output);
+  if (call.direct) {
+    run_direct(call.queue, *call.direct, call.problem);
+  } else {
+    run_gemm(call.queue, call.plan, call.problem, workspace.get());
+  }
+  call.folding.copy_out(call.queue, workspace.get());
 }
 
 std::size_t gemm_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                  const GemmOptions& options) {
-  return detail::dense::plan_call(a, b, d, options, {}).workspace.bytes();
+  return detail::dense::PlannedCall(a, b, d, options, {}).workspace.bytes();
 }
 
 }  // namespace tileweft

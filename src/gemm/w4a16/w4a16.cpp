@@ -1,5 +1,6 @@
 #include "tileweft/w4a16.hpp"
 
+#include "copy/batch_folding.hpp"
 #include "copy/copy.hpp"
 #include "gemm/w4a16/cpu.hpp"
 #include "gemm/w4a16/early_read.hpp"
@@ -19,6 +20,7 @@ struct W4Call {
   W4Problem problem;
   Queue queue;
   WorkspaceLayout workspace;
+  BatchFolding folding;
   std::optional<W4Plan> plan;  ///< Unset on the CPU, and if the output is empty.
 
   W4Call(const ConstTensor& x, const PackedWeight& weight, const Tensor& y, const GemmOptions& options,
@@ -28,6 +30,7 @@ struct W4Call {
     arguments.workspace(launch.workspace);
     queue = make_queue(x.dtype == DType::f16 ? operation : "w4a16_gemm in bf16", x.device, launch,
                        processor_count(x.device), x.dtype == DType::f16 ? Tier::sm70 : Tier::sm80);
+    if (x.device.is_cuda() && !problem.weight.batched) folding.plan(problem.x, problem.output, workspace);
     if (x.device.is_cuda() && !problem.y().empty()) plan = plan_w4a16(problem, queue, workspace);
   }
 };
@@ -82,11 +85,13 @@ std::string w4a16_kernel_for(const ConstTensor& x, const PackedWeight& weight, c
 
 void w4a16_gemm(const ConstTensor& x, const PackedWeight& weight, const Tensor& y, const GemmOptions& options,
                 const Launch& launch) {
-  const detail::w4a16::W4Call call(x, weight, y, options, launch);
+  detail::w4a16::W4Call call(x, weight, y, options, launch);
   if (!x.device.is_cuda()) return w4a16_on_cpu(call.problem, call.queue.processors);
   const detail::Memory workspace =
       claim_workspace(detail::w4a16::operation, call.workspace, launch.workspace, call.queue);
+  call.folding.copy_in(call.queue, workspace.get(), call.problem.x, call.problem.output);
   if (call.plan) run_w4a16(call.queue, *call.plan, call.problem, workspace.get());
+  call.folding.copy_out(call.queue, workspace.get());
 }
 
 std::size_t w4a16_gemm_workspace_bytes(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,

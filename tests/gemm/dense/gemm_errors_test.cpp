@@ -84,7 +84,12 @@ TEST_P(GemmErrors, NameBadPointersAndDevices) {
   std::vector<std::uint16_t> host(102);
   expect("a does not point to memory of cuda:0", [&](Call& call) { call.a.data = host.data(); });
   const Array small(device(), DType::f16, {8});
-  expect("the workspace has 16 bytes", [&](Call& call) { call.launch.workspace = {small.view().data, 16}; });
+  expect("the workspace has 16 bytes", [&](Call& call) {
+    // Unaligned operands of f32 are always copied, however small.
+    for (Tensor* operand : {&call.a, &call.b}) *operand = {operand->data, DType::f32, device(), {operand->sizes[0], 7}};
+    call.options.allow_tf32 = true;
+    call.launch.workspace = {small.view().data, 16};
+  });
 }
 
 TEST_P(GemmErrors, NameOverlappingOutputs) {
