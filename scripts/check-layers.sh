@@ -13,7 +13,8 @@ set -euo pipefail
                   "src/kernels/;" \
                   "src/copy/;" \
                   "src/planning/ src/quant/;" \
-                  "src/attention/ src/comm/ src/conv/ src/gemm/dense/ src/gemm/w4a16/;" \
+                  "src/gemm/dense/;" \
+                  "src/attention/ src/comm/ src/conv/ src/gemm/w4a16/;" \
                   "src/distributed/ include/tileweft/custom_gemm.hpp;" \
                   "tools/harness/;" \
                   "tools/cli/ tests/ benchmarks/ examples/ python/", layers, ";")

@@ -175,6 +175,26 @@ ImageOperand plain_operand(const Stack& images) {
   return {images, 1, static_cast<int>(images.first.columns), h, w, h, w};
 }
 
+std::optional<dense::GemmProblem> plane_products(const WgradProblem& problem) {
+  const bool is_pointwise = problem.h == ConvAxis{problem.h.size} && problem.w == ConvAxis{problem.w.size};
+  if (!is_pointwise || problem.groups > 1 || problem.slices != 0 || problem.x.empty()) return std::nullopt;
+  const auto planes_of = [](const Stack& images) -> std::optional<Matrix> {
+    const std::optional<Matrix> pixels = as_pixels(images);
+    if (!pixels || is_loadable(images) || !detail::is_loadable(pixels->transposed())) return std::nullopt;
+    return pixels->transposed();
+  };
+  const std::optional<Matrix> x = planes_of(problem.x);
+  const std::optional<Matrix> dy = planes_of(problem.dy);
+  if (!x || !dy) return std::nullopt;
+  // The bytes that each way writes and reads again, for one image. Starting and ending the image's product keeps an SM
+  // for 0.8 microseconds, in which its share of an H200's memory would move 26 KB.
+  const std::int64_t summing = 8 * x->rows * dy->rows + 26'000;
+  const std::int64_t transposing = 4 * x->columns * (x->rows + dy->rows);
+  if (summing >= transposing) return std::nullopt;
+  return dense::GemmProblem{
+      .a = *dy, .b = *x, .output = Output(padded_matrix(DType::f32, x->batches, dy->rows, x->rows))};
+}
+
 Stack stage_images(const Queue& queue, const ImageOperand& operand, std::byte* staged) {
   if (operand.staged_bytes() == 0) return operand.source;
   Stack images = staged_layout(operand);

@@ -4,6 +4,7 @@
 
 #include "conv/params.hpp"
 #include "conv/problem.hpp"
+#include "gemm/dense/problem.hpp"
 #include "runtime/memory.hpp"
 
 // How x and dy become operands that TMA can load.
@@ -53,6 +54,11 @@ struct WgradOperands {
 WgradOperands operands_of(const WgradProblem& problem);
 /// One bundle, with nothing walked or folded.
 ImageOperand plain_operand(const Stack& images);
+
+/// A *plane* is one channel of one image. If a pointwise layer's planes are contiguous, as in NCHW, its gradient is the
+/// sum of a dense product for each image. Returns those products, with their fp32 results not yet placed, if writing
+/// and adding the results costs less than transposing x and dy.
+std::optional<dense::GemmProblem> plane_products(const WgradProblem& problem);
 
 /// Makes the copy in `staged`, if one is needed, and gives the images to load from.
 Stack stage_images(const Queue& queue, const ImageOperand& operand, std::byte* staged);

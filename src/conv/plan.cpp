@@ -65,6 +65,25 @@ std::optional<WgradPlan> plan_depthwise(const WgradProblem& problem, int sms, Wo
                    .partials_at = workspace.reserve(padded_bytes(partials))};
 }
 
+/// Plans a dense product for each image, whose results are the slices.
+std::optional<WgradPlan> plan_planes(const WgradProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {
+  const std::optional<dense::GemmProblem> products = plane_products(problem);
+  const std::optional<Output> output = products ? output_in_batches(problem, 1) : std::nullopt;
+  if (!products || !output) return std::nullopt;
+  const dense::GemmPlan work = dense::plan_gemm(*products, queue, workspace);
+  return WgradPlan{.kernel = work.kernel,
+                   .choice = {.tiling = {}, .swapped = false, .slices = static_cast<int>(problem.x.layers)},
+                   .operands = {plain_operand(problem.x), plain_operand(problem.dy)},
+                   .work = work,
+                   .partials = products->d(),
+                   .output = output,
+                   .stores_output = false,
+                   .streams_past_cache = false,
+                   .x_at = 0,
+                   .dy_at = 0,
+                   .partials_at = workspace.reserve(padded_bytes(products->d()))};
+}
+
 }  // namespace
 
 WgradShape shape_of(const WgradProblem& problem, int sms, Tier tier) {
@@ -107,6 +126,7 @@ WgradPlan plan_wgrad(const WgradProblem& problem, const WgradChoice& choice, int
 
 WgradPlan plan_wgrad(const WgradProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {
   if (std::optional<WgradPlan> plan = plan_depthwise(problem, queue.processors, workspace)) return *std::move(plan);
+  if (std::optional<WgradPlan> plan = plan_planes(problem, queue, workspace)) return *std::move(plan);
   thread_local Memo<std::pair<WgradShape, int>, WgradChoice> choices;
   const WgradShape shape = shape_of(problem, queue.processors, queue.tier());
   const int gpu = queue.device.index;

@@ -7,6 +7,7 @@
 #include "conv/choice.hpp"
 #include "conv/depthwise_params.hpp"
 #include "conv/operands.hpp"
+#include "gemm/dense/plan.hpp"
 
 namespace tileweft::detail::conv {
 
@@ -14,7 +15,7 @@ struct WgradPlan {
   std::string kernel;
   WgradChoice choice;
   WgradOperands operands;
-  std::variant<Schedule, DepthwiseWork> work;
+  std::variant<Schedule, DepthwiseWork, dense::GemmPlan> work;
   Matrix partials;
   /// dw and c as the kernel's result, [bundles, filters, weights], if they can be viewed so.
   std::optional<Output> output;

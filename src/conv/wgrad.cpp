@@ -109,6 +109,13 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
                            .scatter = scatter_of(plan, problem)});
 }
 
+void multiply_planes(const Queue& queue, const dense::GemmPlan& plan, const WgradProblem& problem, std::byte* workspace,
+                     const Matrix& partials) {
+  dense::GemmProblem products = plane_products(problem).value_or(dense::GemmProblem());
+  products.output = Output(partials);
+  dense::run_gemm(queue, plan, products, workspace);
+}
+
 void sum_depthwise(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,
                    const Matrix& partials) {
   const auto& work = std::get<DepthwiseWork>(plan.work);
@@ -169,6 +176,8 @@ void run_wgrad(const Queue& queue, const WgradPlan& plan, const WgradProblem& pr
   const Matrix partials = plan.partials.placed_at(workspace + plan.partials_at);
   if (std::holds_alternative<DepthwiseWork>(plan.work)) {
     sum_depthwise(queue, plan, problem, workspace, partials);
+  } else if (const auto* work = std::get_if<dense::GemmPlan>(&plan.work)) {
+    multiply_planes(queue, *work, problem, workspace, partials);
   } else {
     multiply_slices(queue, plan, problem, workspace, partials);
   }

@@ -98,6 +98,27 @@ TEST_P(Wgrad, PointwiseLayersAreRightInAnyLayout) {
   }
 }
 
+TEST_F(WgradKernels, APointwiseLayerInNchwIsNotTransposed) {
+  for (const int images : {1, 5}) {
+    const WgradData host({{images, 12, 14, 40}, {36, 1, 1, 40}, {.alpha = 2, .beta = images == 1 ? 0.0F : 3.0F}});
+    const WgradData placed(host, gpu, {}, {.margin = images});
+    const auto as_nchw = [](const Array& nhwc) {
+      const auto [n, h, w, c] =
+          std::array{nhwc.view().sizes[0], nhwc.view().sizes[1], nhwc.view().sizes[2], nhwc.view().sizes[3]};
+      const Array planes =
+          Array::copy_of({nhwc.view().data, nhwc.view().dtype, Device::cpu(), {n, c, h * w}, {h * w * c, 1, c}}, gpu,
+                         nhwc.view().dtype);
+      return std::pair(
+          planes, ConstTensor(planes.view().data, planes.view().dtype, gpu, {n, h, w, c}, {c * h * w, w, 1, h * w}));
+    };
+    const auto [x_memory, x] = as_nchw(host.x);
+    const auto [dy_memory, dy] = as_nchw(host.dy);
+    EXPECT_LT(conv2d_wgrad_workspace_bytes(x, dy, placed.dw.view(), placed.options()), x_memory.bytes());
+    conv2d_wgrad(x, dy, placed.dw.view(), placed.options());
+    EXPECT_TRUE(is_right(host, placed));
+  }
+}
+
 WgradSpec depthwise_spec(Dice& dice) {
   const int channels = dice.pick({8, 24, 120, 136, 200});
   const HeightWidth taps{dice.pick({1, 3, 7, 16}), dice.between(1, 7)};
