@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 
 import tileweft
 from gpu_options import parse_for_gpu
@@ -34,9 +35,12 @@ def main() -> None:
         "tileweft.linear": lambda: tileweft.linear(x, weight),
         "tileweft.linear of [B, S, K]": lambda: tileweft.linear(tokens, weight),
         "tileweft.linear, recording a gradient": lambda: tileweft.linear(x, trained),
-        "torch.nn.functional.linear": lambda: torch.nn.functional.linear(x, weight),
+        "tileweft.linear, forward and backward": lambda: torch.autograd.grad(tileweft.linear(x, trained), trained, x),
+        "F.linear": lambda: F.linear(x, weight),
+        "F.linear, recording a gradient": lambda: F.linear(x, trained),
+        "F.linear, forward and backward": lambda: torch.autograd.grad(F.linear(x, trained), trained, x),
         "tileweft.decode": lambda: tileweft.decode(q, cache, cache),
-        "PyTorch's scaled_dot_product_attention": lambda: torch.nn.functional.scaled_dot_product_attention(
+        "PyTorch's scaled_dot_product_attention": lambda: F.scaled_dot_product_attention(
             q_by_head, cache_by_head, cache_by_head
         ),
     }

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -60,6 +62,26 @@ def test_any_shapes_and_strides_are_exact(device, data, m, n, k, dtype, wide):
 def test_linear_matches_pytorch(device, shape):
     x, weight, bias = integers(*shape, device=device), integers(9, 24, device=device), integers(9, device=device)
     assert torch.equal(tileweft.linear(x, weight, bias), functional.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize(("bytes_worth_a_call", "calls"), [(1 << 30, 1), (0, 3)])
+def test_batches_that_cannot_be_merged_are_copied_unless_large(device, monkeypatch, bytes_worth_a_call, calls):
+    q, k = (integers(5, rows, 3, 8, device=device).transpose(1, 2) for rows in (4, 6))
+    out = integers(5, 4, 3, 6, device=device).transpose(1, 2)
+    expected, counted = reference(q, k, out).to(BF16), mock.Mock(wraps=tileweft._core.gemm)
+    monkeypatch.setattr("tileweft._ops.batches._BYTES_WORTH_A_CALL", bytes_worth_a_call)
+    monkeypatch.setattr("tileweft._core.gemm", counted)
+    assert torch.equal(tileweft.gemm(q, k, c=out, out=out), expected)
+    assert counted.call_count == calls
+
+
+def test_an_eager_gradient_skips_the_dispatcher():
+    x, weight = integers(4, 8, grad=True), integers(3, 8, grad=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        tileweft.linear(x, weight).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert "tileweft_gemmBackward" in names
+    assert "tileweft::gemm" not in names
 
 
 def test_linear_follows_autocast(device):

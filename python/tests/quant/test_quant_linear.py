@@ -231,6 +231,28 @@ def test_gradients_reach_the_input_and_the_addends(device):
     torch.testing.assert_close(layer.bias.grad, gradient.float().sum((0, 1)))
 
 
+@pytest.mark.parametrize(("batch", "x_batch"), [((), (2,)), ((3,), (3,)), ((3,), ()), ((3,), (1,))])
+@pytest.mark.parametrize("most_bytes", [1 << 20, 1 << 14, 1])
+def test_the_input_gradient_expands_the_weight_in_parts(device, monkeypatch, batch, x_batch, most_bytes):
+    monkeypatch.setattr("tileweft._ops.w4a16_operators._EXPANDED_BYTES", most_bytes)
+    weight = tileweft.quantize(torch.randn(*batch, 21, 200).half(), 40, symmetric=False)
+    dense = tileweft.dequantize(weight).to(device).float()
+    x = torch.randn(*x_batch, 5, 200, dtype=torch.float16, device=device, requires_grad=True)
+    outcomes = []
+    for y in (QuantLinear(weight, device=device)(x), (x.float() @ dense.mT).half()):
+        gradient = torch.linspace(-1, 1, y.numel()).view(y.shape).to(y).requires_grad_()
+        (first,) = torch.autograd.grad(y, x, gradient, create_graph=True)
+        outcomes.append((first, *torch.autograd.grad(first, gradient, torch.ones_like(x))))
+    torch.testing.assert_close(*outcomes, rtol=2e-3, atol=2e-3)
+
+
+def test_the_input_gradient_passes_opcheck(device):
+    layer = QuantLinear(weight_of(24, 64), device=device)
+    gradient = torch.randn(2, 3, 24, dtype=torch.bfloat16, device=device, requires_grad=True)
+    arguments = (gradient, *layer._operands(), (24, 64), 2.0, False)
+    torch.library.opcheck(torch.ops.tileweft.w4a16_input_gradient.default, arguments)
+
+
 def test_names_bad_arguments(tmp_path):
     weight = weight_of(16, 64)
     layer, state = QuantLinear(weight), weight.state_dict()

@@ -1,8 +1,12 @@
 """Any number of leading dimensions, as the one that the library takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from torch import Tensor
+
+# A call for each index of a dimension is quicker than copying only if each call spares a copy of this size. That takes
+# about as long as the call's launch and its part-filled last wave of tiles.
+_BYTES_WORTH_A_CALL = 8 << 20
 
 
 def _merged(tensor: Tensor) -> Tensor | None:
@@ -14,15 +18,29 @@ def _merged(tensor: Tensor) -> Tensor | None:
     return tensor.as_strided((tensor.shape[:-2].numel(), *tensor.shape[-2:]), strides)
 
 
-def batched(d: Tensor, *inputs: Tensor | None) -> Iterator[list[Tensor | None]]:
-    """Views of `[d, *inputs]` with at most three dimensions that together cover them, without copying.
+def run_in_batches(run: Callable[..., None], d: Tensor, inputs: list[Tensor]) -> None:
+    """Writes `d` by calls of `run(d, a, b, *addends)` whose tensors have at most three dimensions.
 
     The inputs' leading dimensions are broadcast to those of `d`.
     """
-    tensors = [d, *(x if x is None or x.dim() <= 2 else x.expand(*d.shape[:-2], -1, -1) for x in inputs)]
-    merged = [x if x is None or x.dim() <= 2 else _merged(x) for x in tensors]
-    if all((view is None) == (x is None) for view, x in zip(merged, tensors, strict=True)):
-        yield merged
+    if d.dim() <= 3:
+        run(d, *inputs)
         return
-    for index in range(d.shape[0]):
-        yield from batched(d[index], *(x if x is None or x.dim() <= 2 else x[index] for x in tensors[1:]))
+    a, b, *addends = inputs
+    if b.dim() == 2 and d.is_contiguous() and all(c.shape == d.shape for c in addends):
+        # As more rows, the dimensions after the first can often be viewed as one where all the batches cannot.
+        run(d.flatten(1, -2), a.flatten(1, -2), b, *(c.flatten(1, -2) for c in addends))
+        return
+    tensors = [d, *(x if x.dim() <= 2 else x.expand(*d.shape[:-2], -1, -1) for x in inputs)]
+    merged = [x if x.dim() <= 2 else _merged(x) for x in tensors]
+    copied_bytes = sum(x.nbytes for x, view in zip(tensors, merged, strict=True) if view is None)
+    calls, dim = min((size, dim) for dim, size in enumerate(d.shape[:-2]))
+    if copied_bytes > (calls - 1) * _BYTES_WORTH_A_CALL:
+        for index in range(calls):
+            part, *parts = (x if x.dim() <= 2 else x.select(dim, index) for x in tensors)
+            run_in_batches(run, part, parts)
+        return
+    result = d.new_empty((d.shape[:-2].numel(), *d.shape[-2:])) if merged[0] is None else merged[0]
+    run(result, *(x.flatten(0, -3) if view is None else view for x, view in zip(tensors[1:], merged[1:], strict=True)))
+    if merged[0] is None:
+        d.copy_(result.view(d.shape))

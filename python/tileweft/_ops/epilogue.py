@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileweft._ops.activations import FROM_INPUT, FROM_OUTPUT, checked_activation
-from tileweft._torch.eager import as_number
+from tileweft._torch.eager import as_number, as_type
 
 ADDENDS = "Tensor? c, Tensor? bias, float alpha, float beta"  # In a schema.
 
@@ -56,19 +56,25 @@ def _savable(addend: Tensor | None) -> Tensor | None:
 
 def save_epilogue(ctx: Any, options: Epilogue, output: Tensor, *operands: Tensor | None) -> None:  # noqa: ANN401
     """Keeps what `epilogue_backward` needs, and `operands`, which it hands back."""
-    c, bias = options["c"], options["bias"]
-    ctx.options = options | {"c": None, "bias": None}
-    ctx.addends = [None if x is None else (x.shape, x.dtype) for x in (c, bias)]
-    addends = (_savable(c), _savable(bias)) if recomputes(options) else (None, None)
-    ctx.save_for_backward(output if options.get("activation") in FROM_OUTPUT else None, *addends, *operands)
+    c, bias, activation = options.get("c"), options.get("bias"), options.get("activation")
+    ctx.options = options if c is None and bias is None else options | {"c": None, "bias": None}
+    ctx.addends = None if c is None else (c.shape, c.dtype), None if bias is None else (bias.shape, bias.dtype)
+    if activation in FROM_INPUT:
+        ctx.save_for_backward(None, _savable(c), _savable(bias), *operands)
+    else:
+        ctx.save_for_backward(output if activation in FROM_OUTPUT else None, None, None, *operands)
 
 
 def _addend_gradient(gradient: Tensor, scale: float, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     if gradient.shape != shape:
         extra = gradient.dim() - len(shape)
         dims = [dim for dim in range(gradient.dim()) if dim < extra or shape[dim - extra] == 1]
-        gradient = gradient.sum(dims, dtype=torch.float32).reshape(shape)
-    return (gradient if scale == 1 else gradient * scale).to(dtype)
+        # On a GPU, PyTorch sums 16-bit values in float32 and rounds once, which saves a kernel.
+        is_final = scale == 1 and gradient.dtype == dtype and gradient.is_cuda
+        gradient = gradient.sum(dims, dtype=dtype if is_final else torch.float32)
+        if len(dims) > extra:
+            gradient = gradient.reshape(shape)
+    return as_type(gradient if scale == 1 else gradient * scale, dtype)
 
 
 def epilogue_backward(

@@ -14,8 +14,9 @@ from tileweft._torch.eager import (
     check_out,
     check_tensors,
     is_autocasting,
+    is_plain,
     mark_written,
-    may_skip_dispatcher,
+    records_gradient,
     refuse_tangents,
 )
 
@@ -50,16 +51,19 @@ def gemm(
     """
     options: GemmOptions = epilogue_options("gemm", c, bias, alpha, beta, activation)
     options["tf32"] = allow_tf32
-    plain = may_skip_dispatcher(a, b, c, bias, out)
+    plain = is_plain(a, b, c, bias, out)
     if not plain or b is None:
         check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})
         refuse_tangents("gemm", a, b, c, bias)
     if out is None:
-        run = gemm_operators.gemm if plain else gemm_operators.gemm_op
-        return run(a, b, options, out_dtype or gemm_operators.result_type(a))
+        arguments = a, b, options, out_dtype or gemm_operators.result_type(a)
+        if not plain:
+            return gemm_operators.gemm_op(*arguments)
+        if records_gradient(a, b, c, bias):
+            return gemm_operators.record_gemm(a, b, c, bias, arguments)
+        return gemm_operators.gemm(*arguments)
 
-    if out_dtype is not None or not plain:
-        check_out("gemm", out, out_dtype, a, b, c, bias)
+    check_out("gemm", out, out_dtype, a, b, c, bias)
     (gemm_operators.gemm_out if plain else gemm_operators.gemm_out_op)(a, b, options, out)
     mark_written(out)
     return out
@@ -78,13 +82,17 @@ def linear(
 
     `activation` is applied to the result before it is rounded, as in `gemm`.
     """
-    options: GemmOptions = {"bias": bias, "tf32": allow_tf32}
+    options: GemmOptions = {"bias": bias, "alpha": 1.0, "beta": 0.0, "tf32": allow_tf32}
     if activation is not None:
         options["activation"] = checked_activation("linear", activation)
-    if out is None and may_skip_dispatcher(input, weight, bias) and weight is not None and not is_autocasting():
-        result = _core.new_tall_gemm(HOOKS, input, weight, options, gemm_operators.result_type(input))
-        if result is not None:
-            return result
+    if out is None and is_plain(input, weight, bias) and weight is not None and not is_autocasting():
+        dtype = gemm_operators.result_type(input)
+        if not records_gradient(input, weight, bias):
+            result = _core.new_tall_gemm(HOOKS, input, weight, options, dtype)
+            if result is not None:
+                return result
+        elif weight.ndim == 2 and input.ndim > 1:
+            return gemm_operators.record_gemm(input, weight, None, bias, (input, weight, options, dtype))
     check_tensors(input=input, weight=weight)
     if weight.dim() != 2:
         raise ValueError(f"linear: weight is {list(weight.shape)}, but must have 2 dimensions")

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._ops.batches import batched
+from tileweft._ops.batches import run_in_batches
 from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, save_epilogue
-from tileweft._torch.eager import HOOKS
-from tileweft._torch.operators import Derivative, Gradients, define
+from tileweft._torch.eager import HOOKS, as_type, may_skip_dispatcher
+from tileweft._torch.operators import Derivative, Gradients, define, recording
 
 
 class GemmOptions(Epilogue, total=False):
@@ -34,16 +34,18 @@ def result_type(a: Tensor) -> torch.dtype:
 
 
 def _run_batched(a: Tensor, b: Tensor, options: GemmOptions, d: Tensor) -> None:
-    c = options["c"]
+    c = options.get("c")
     if d.shape != result_shape(a, b):
         raise ValueError(f"gemm: out is {list(d.shape)}, but must be {list(result_shape(a, b))}")
     if c is not None and (
         c.dim() > d.dim() or any(x not in (1, y) for x, y in zip(c.shape[::-1], d.shape[::-1], strict=False))
     ):
         raise ValueError(f"gemm: c is {list(c.shape)}, but must have the result's shape, {list(d.shape)}")
-    for d_part, a_part, b_part, c_part in batched(d, a, b, c):
-        assert d_part is not None and a_part is not None and b_part is not None  # noqa: PT018
-        _core.gemm(HOOKS, a_part, b_part, options | {"c": c_part}, d_part)
+
+    def run(d: Tensor, a: Tensor, b: Tensor, c: Tensor | None = None) -> None:
+        _core.gemm(HOOKS, a, b, options | {"c": c}, d)
+
+    run_in_batches(run, d, [a, b] if c is None else [a, b, c])
 
 
 def gemm_out(a: Tensor, b: Tensor, options: GemmOptions, out: Tensor) -> None:
@@ -71,27 +73,38 @@ def _save(ctx: Any, output: Tensor, a: Tensor, b: Tensor, options: GemmOptions, 
     ctx.shapes = a.shape, b.shape
 
 
-def _operand_gradient(gradient: Tensor, other: Tensor, alpha: float, tf32: bool, shape: torch.Size) -> Tensor:
-    """`alpha * gradient @ other`, summed over the batches that shared an operand of this shape."""
-    if len(shape) == 2 and gradient.dim() > 2:
+def _product(a: Tensor, b: Tensor, options: GemmOptions, dtype: torch.dtype) -> Tensor:
+    """For a backward pass, which may itself be recorded or traced."""
+    return (gemm if may_skip_dispatcher(a, b, options.get("c"), options.get("bias")) else gemm_op)(a, b, options, dtype)
+
+
+def _operand_gradient(gradient: Tensor, other: Tensor, options: GemmOptions, shape: torch.Size, is_b: bool) -> Tensor:
+    """The gradient of `a` or `b`, which has this shape, summed over the batches that shared it."""
+    dtype = other.dtype
+    if len(shape) == 2 and gradient.ndim > 2:
         # The batches join the sum over K, so that it is rounded once.
-        gradient, other = gradient.mT.flatten(0, -2).mT, other.flatten(0, -2)
-    shared = gradient.shape[:-2] != shape[:-2]
-    dtype = torch.float32 if shared else other.dtype
-    product = gemm_op(gradient.to(other.dtype), other.mT, {"alpha": alpha, "beta": 0.0, "tf32": tf32}, dtype)
-    return product.sum_to_size(shape).to(other.dtype)
+        return _product((gradient if is_b else gradient.mT).flatten(0, -2).mT, other.flatten(0, -2).mT, options, dtype)
+    is_shared = len(shape) > 2 and gradient.shape[:-2] != shape[:-2]
+    product = _product(gradient.mT if is_b else gradient, other.mT, options, torch.float32 if is_shared else dtype)
+    return product.sum_to_size(shape).to(dtype) if is_shared else product
 
 
 def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
-    (a, b), gradient, c_gradient, bias_gradient = epilogue_backward(ctx, gradient, gemm_op, place_of_c=2)
-    needed, alpha, tf32 = ctx.needs_input_grad, ctx.options["alpha"], ctx.options["tf32"]
+    (a, b), gradient, c_gradient, bias_gradient = epilogue_backward(ctx, gradient, _product, place_of_c=2)
+    needed = ctx.needs_input_grad
+    options: GemmOptions = {"alpha": ctx.options["alpha"], "beta": 0.0, "tf32": ctx.options["tf32"]}
+    if needed[0] or needed[1]:
+        gradient = as_type(gradient, (b if needed[0] else a).dtype)
     return (
-        _operand_gradient(gradient, b, alpha, tf32, ctx.shapes[0]) if needed[0] else None,
-        _operand_gradient(gradient.mT, a, alpha, tf32, ctx.shapes[1]) if needed[1] else None,
+        _operand_gradient(gradient, b, options, ctx.shapes[0], is_b=False) if needed[0] else None,
+        _operand_gradient(gradient, a, options, ctx.shapes[1], is_b=True) if needed[1] else None,
         c_gradient,
         bias_gradient,
     )
 
+
+_derivative = Derivative(_save, _backward)
+record_gemm = recording("gemm", gemm, _derivative)
 
 _OPERANDS = f"Tensor a, Tensor b, {ADDENDS}, bool tf32"
 gemm_op = define(
@@ -99,6 +112,6 @@ gemm_op = define(
     gemm,
     _fake_gemm,
     options=GemmOptions,
-    derivative=Derivative(_save, _backward),
+    derivative=_derivative,
 )
 gemm_out_op = define(f"gemm_out({_OPERANDS}, Tensor(a!) d) -> ()", gemm_out, options=GemmOptions)

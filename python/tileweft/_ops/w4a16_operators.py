@@ -1,5 +1,6 @@
 """The 4-bit GEMM as PyTorch operators. A weight is its packed words, their description, and its shape."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,12 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, save_epilogue
-from tileweft._ops.gemm_operators import gemm_op
+from tileweft._ops.gemm_operators import GemmOptions, gemm_out
 from tileweft._quant.graph_use import note_capture
-from tileweft._torch.eager import HOOKS
-from tileweft._torch.operators import Derivative, Gradients, define
+from tileweft._torch.eager import HOOKS, as_type, may_skip_dispatcher
+from tileweft._torch.operators import Derivative, Gradients, define, recording
 
-_ROWS_AT_ONCE = 2048
+_EXPANDED_BYTES = 128 << 20  # The most of a weight that its input gradient holds in 16 bits at once.
 
 
 def _new(
@@ -40,16 +41,47 @@ def _save(ctx: Any, output: Tensor, *inputs: Any) -> None:  # noqa: ANN401
     ctx.like_x = x.shape, x.dtype
 
 
-def _input_gradient(ctx: Any, gradient: Tensor, packed: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:  # noqa: ANN401
-    """`alpha * gradient @ W`. Rows of an identity pick out a part of W at a time, as the forward pass saw it."""
-    inputs = torch.arange(ctx.shape[-1], device=gradient.device)
-    gradient, options = gradient.to(dtype), {"alpha": ctx.options["alpha"], "beta": 0.0, "tf32": False}
-    parts = []
-    for rows in inputs.split(_ROWS_AT_ONCE):
-        picks = (rows[:, None] == inputs).to(dtype)
-        part = w4a16_op(picks, packed, ctx.description, ctx.shape, {"alpha": 1.0, "beta": 0.0}, dtype)
-        parts.append(gemm_op(gradient, part, options, torch.float32))
-    return torch.cat(parts, -1).sum_to_size(shape).to(dtype)
+def _new_input_gradient(
+    gradient: Tensor, packed: Tensor, description: Sequence[int], shape: Sequence[int], alpha: float, wide: bool
+) -> Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], shape[-1]), dtype=torch.float32 if wide else gradient.dtype)
+
+
+def _input_gradient(
+    gradient: Tensor, packed: Tensor, description: Sequence[int], shape: Sequence[int], alpha: float, wide: bool
+) -> Tensor:
+    """`alpha * gradient @ W`, in float32 if `wide`. W is expanded to 16 bits for a range of its inputs at a time."""
+    note_capture(packed)
+    result = _new_input_gradient(gradient, packed, description, shape, alpha, wide)
+    *batch, n, k = shape
+    pitch = -(-n // 64) * 64  # Whole cache lines.
+    fitting = max(_EXPANDED_BYTES // max(2 * pitch * math.prod(batch), 1), 1)
+    width = k if k <= fitting else fitting // 256 * 256 or fitting // 8 * 8 or fitting  # Whole tiles, or vectors.
+    buffer = gradient.new_empty((*batch, width, pitch))
+    if pitch != n:
+        buffer = buffer[..., :n]
+    if width < k:
+        gradient = gradient.contiguous()  # Or each product might copy it.
+    options: GemmOptions = {"alpha": alpha}
+    for first in range(0, k, max(width, 1)):
+        transposed, part = (
+            (buffer, result) if width == k else (buffer[..., : k - first, :], result[..., first : first + width])
+        )
+        _core.w4a16_expand(HOOKS, packed, description, first, transposed.mT)
+        gemm_out(gradient, transposed, options, part)
+    return result
+
+
+def _save_input_gradient(ctx: Any, _output: Tensor, gradient: Tensor, packed: Tensor, *rest: Any) -> None:  # noqa: ANN401
+    ctx.save_for_backward(packed)
+    ctx.description, ctx.shape, ctx.alpha, _ = rest
+    ctx.dtype = gradient.dtype
+
+
+def _input_gradient_backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
+    """The layer is linear, so the derivative of its input gradient is the layer itself."""
+    (packed,), options = ctx.saved_tensors, {"alpha": ctx.alpha, "beta": 0.0}
+    return (w4a16_op(gradient.to(ctx.dtype).contiguous(), packed, ctx.description, ctx.shape, options, ctx.dtype),)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
@@ -57,9 +89,21 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
         return w4a16_op(x, packed, ctx.description, ctx.shape, options, dtype)
 
     (_, packed), gradient, c_gradient, bias_gradient = epilogue_backward(ctx, gradient, forward, place_of_c=4)
-    x_gradient = _input_gradient(ctx, gradient, packed, *ctx.like_x) if ctx.needs_input_grad[0] else None
+    x_gradient = None
+    if ctx.needs_input_grad[0]:
+        shape, dtype = ctx.like_x
+        is_shared = len(ctx.shape) == 3 and gradient.shape[:-1] != shape[:-1]  # By a batch of weights.
+        run = _input_gradient if may_skip_dispatcher(gradient, packed) else _input_gradient_op
+        x_gradient = run(
+            as_type(gradient, dtype), packed, ctx.description, ctx.shape, ctx.options["alpha"], bool(is_shared)
+        )
+        if is_shared:
+            x_gradient = x_gradient.sum_to_size(shape).to(dtype)
     return x_gradient, None, None, None, c_gradient, bias_gradient
 
+
+_derivative = Derivative(_save, _backward)
+record_w4a16 = recording("w4a16", _new, _derivative)
 
 _OPERANDS = "Tensor x, Tensor packed, int[] description"
 w4a16_op = define(
@@ -67,6 +111,13 @@ w4a16_op = define(
     _new,
     _fake,
     options=Epilogue,
-    derivative=Derivative(_save, _backward),
+    derivative=_derivative,
 )
 w4a16_out_op = define(f"w4a16_out({_OPERANDS}, {ADDENDS}, Tensor(a!) y) -> ()", _into, options=Epilogue)
+_input_gradient_op = define(
+    "w4a16_input_gradient(Tensor gradient, Tensor packed, int[] description, int[] shape, float alpha, bool wide)"
+    " -> Tensor",
+    _input_gradient,
+    _new_input_gradient,
+    derivative=Derivative(_save_input_gradient, _input_gradient_backward),
+)

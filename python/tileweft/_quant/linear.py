@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._ops.epilogue import epilogue_options
-from tileweft._ops.w4a16_operators import w4a16_op, w4a16_out_op
+from tileweft._ops.w4a16_operators import record_w4a16, w4a16_op, w4a16_out_op
 from tileweft._quant.graph_use import graph_that_uses, note_use
 from tileweft._quant.weight import STATE_KEYS, Format, GptqZeros, QuantizedWeight
 from tileweft._torch.eager import (
@@ -17,8 +17,9 @@ from tileweft._torch.eager import (
     check_out,
     check_tensors,
     is_autocasting,
+    is_plain,
     mark_written,
-    may_skip_dispatcher,
+    records_gradient,
     refuse_tangents,
 )
 
@@ -172,14 +173,15 @@ class QuantLinear(torch.nn.Module):
             input = input.contiguous()
         options = epilogue_options("QuantLinear", c, bias, alpha, beta, activation)
         dtype = out_dtype or input.dtype
-        plain = may_skip_dispatcher(input, packed, c, bias, out)
+        plain = is_plain(input, packed, c, bias, out)
         if not plain:
             check_tensors(**{name: x for name, x in (("c", c), ("out", out)) if x is not None})
             refuse_tangents("QuantLinear", input, c, bias)
         if out is None:
-            if plain:
+            if plain and not records_gradient(input, c, bias):
                 return _core.w4a16(HOOKS, input, packed, description, options, dtype, None)
-            return w4a16_op(input, packed, description, self._shape, options, dtype)
+            arguments = input, packed, description, self._shape, options, dtype
+            return record_w4a16(input, packed, None, None, c, bias, arguments) if plain else w4a16_op(*arguments)
 
         check_out("QuantLinear", out, out_dtype, input, c, bias)
         if plain:

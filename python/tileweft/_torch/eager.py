@@ -20,17 +20,29 @@ _increment_version = torch._C._increment_version
 is_autocasting = torch._C._is_any_autocast_enabled
 
 
-def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
-    """Whether a call is plain enough that nothing (autograd, a compiler, a mode, a subclass) needs to see it."""
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether nothing but autograd needs to see a call: no compiler, mode or subclass does."""
     if _is_compiling() or _dispatch_modes() or _function_modes() or _is_transforming() or _is_tracing():
         return False
     for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or (tensor.requires_grad and _is_grad_enabled()) or tensor.is_neg()
-        ):
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
             return False
     first = tensors[0]
     return first is not None and not first.is_meta and forward_ad._current_level < 0
+
+
+def records_gradient(*tensors: Tensor | None) -> bool:
+    """Whether autograd must record a call."""
+    if _is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
+    """Whether a call is plain, and has no gradient to record."""
+    return is_plain(*tensors) and not records_gradient(*tensors)
 
 
 def check_tensors(**arguments: object) -> None:
@@ -59,6 +71,11 @@ def as_number(operation: str, name: str, given: object) -> float:
     if isinstance(given, (int, torch.SymInt, Real)):
         return cast(float, torch.sym_float(given))
     raise TypeError(f"{operation}: {name} must be a number, not {type(given).__name__}")
+
+
+def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to`, without the time that it takes to do nothing."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def is_autocast(tensor: Tensor) -> bool:

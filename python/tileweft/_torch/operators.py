@@ -64,15 +64,23 @@ def _refusal(name: str) -> Derivative:
         ctx.likes = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
 
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> Gradients:
-        needs = zip(ctx.likes, ctx.needs_input_grad, strict=True)
+        needs = zip(ctx.likes, ctx.needs_input_grad[:-1], strict=True)
         return tuple(refuse_op(gradient, *like) if needed else None for like, needed in needs)
 
     return Derivative(save, backward)
 
 
-def _differentiated(name: str, run: Operator, derivative: Derivative) -> Operator:
+def recording(name: str, run: Callable[..., _Result], derivative: Derivative) -> Callable[..., _Result]:
+    """Returns a function that calls `run` and records it for autograd.
+
+    The function takes the schema's arguments, at least up to the last tensor, and then a tuple of `run`'s arguments.
+    A call that `is_plain` should use it in place of the operator, whose two passes through the dispatcher take longer
+    than all the rest.
+    """
+
     # With a separate `setup_context`, PyTorch would inspect this function's signature on every call.
-    def forward(ctx: Any, *arguments: Any) -> Any:
+    def forward(ctx: Any, *given: Any) -> Any:
+        arguments = given[-1]
         output = run(*arguments)
         derivative.save(ctx, output, *arguments)
         return output
@@ -83,7 +91,8 @@ def _differentiated(name: str, run: Operator, derivative: Derivative) -> Operato
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"tileweft_{name}", (torch.autograd.Function,), methods)
-    apply: Operator = function.apply
+    # `Function.apply` spends microseconds on `torch.func`, which no caller lets through, and then calls this.
+    apply: Operator = super(torch.autograd.Function, function).apply
     return apply
 
 
@@ -99,7 +108,7 @@ def _register_autograd(operator: Any, derivative: Derivative | None) -> None:
     def nothing(*arguments: Any) -> Any:
         return arguments[written[0]].new_empty(0)
 
-    record = _differentiated(name, nothing if written else run, derivative or _refusal(name))
+    record = recording(name, nothing if written else run, derivative or _refusal(name))
 
     def kernel(*arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
@@ -109,9 +118,9 @@ def _register_autograd(operator: Any, derivative: Derivative | None) -> None:
         if torch._C._are_functorch_transforms_active():
             raise NotImplementedError(f"{name}: torch.func cannot find its gradient; use torch.autograd")
         if not written:
-            return record(*arguments)
+            return record(*arguments, arguments)
         # Copying no elements is enough to lead the backward pass of each written tensor to the refusal.
-        refused = record(*arguments)
+        refused = record(*arguments, arguments)
         for target in (arguments[place] for place in written if arguments[place] is not None):
             part = target[None][:0]
             part.copy_(refused.view(part.shape))
