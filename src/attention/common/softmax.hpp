@@ -32,7 +32,8 @@ TILEWEFT_DEVICE int key_of(int score, int first, int lane = ptx::lane_index()) {
 /// The softmax's statistics so far. An unnormalised probability is 2^(factor * (score - running_max)).
 struct RowTotals {
   RowPair running_max{-infinity, -infinity};
-  RowPair sum{};  ///< The sum of this lane's probabilities. `row_sum` adds up the four lanes of a row.
+  RowPair sum{};          ///< The sum of this lane's probabilities. `row_sum` adds up the four lanes of a row.
+  float output_unit = 1;  ///< What a 1 in the output accumulator stands for.
 
   [[nodiscard]] TILEWEFT_DEVICE float row_sum(int row) const {
     const float pair = sum[row] + ptx::exchange(sum[row], 1);
@@ -56,51 +57,20 @@ class OnlineSoftmax {
     RowPair offset = offset_;
     const bool rescales = must_rescale || !ptx::all_lanes(stays_low(scores, factor));
     if (rescales) offset = update_max(scores, factor, rescale);
+    exponentiate_from(offset, scores, factor);
+    return rescales;
+  }
+
+ protected:
+  template <std::size_t Count>
+  TILEWEFT_DEVICE void exponentiate_from(const RowPair& offset, std::array<float, Count>& scores, float factor) {
     TILEWEFT_UNROLL
     for (int i = 0; i < int{Count}; ++i) {
       scores[i] = ptx::exp2(std::fma(scores[i], factor, offset[row_of(i)]));
       totals_.sum[row_of(i)] += scores[i];
     }
-    return rescales;
   }
 
-  /// The fast path: computes rounded probabilities on the guess that the running maximum can stay, without looking at
-  /// the scores first. If any lane's probabilities sum to more than 2^10, it returns false and has changed only
-  /// `probabilities`.
-  ///
-  /// An MMA may still be reading `probabilities`. So two slices of 16 keys are computed first, and `claim` is called
-  /// before any write, with a sum that depends on those slices and is never negative.
-  template <Half Type, std::size_t Count, class Claim>
-  TILEWEFT_DEVICE bool try_to_exponentiate(const std::array<float, Count>& scores, float factor,
-                                           std::array<Fragment, Count / 8>& probabilities, const Claim& claim) {
-    constexpr int early_slices = 2;
-    constexpr float most = 1024;
-    RowPair sum{-0.0F, -0.0F};
-    const auto exponentiate_slice = [&](int slice) {
-      Fragment rounded{};
-      TILEWEFT_UNROLL
-      for (int pair = 0; pair < 4; ++pair) {
-        const float left = ptx::exp2(std::fma(scores[8 * slice + 2 * pair], factor, offset_[pair % 2]));
-        const float right = ptx::exp2(std::fma(scores[8 * slice + 2 * pair + 1], factor, offset_[pair % 2]));
-        sum[pair % 2] += left + right;
-        rounded[pair] = ptx::pack<Type>(left, right);
-      }
-      return rounded;
-    };
-    std::array<Fragment, early_slices> early{};
-    TILEWEFT_UNROLL
-    for (int slice = 0; slice < early_slices; ++slice) early[slice] = exponentiate_slice(slice);
-    // Without the last term, ptxas could prove the sign and drop the dependence.
-    claim(sum[0] + sum[1] + totals_.sum[0]);
-    TILEWEFT_UNROLL
-    for (int slice = 0; slice < int{Count} / 8; ++slice)
-      probabilities[slice] = slice < early_slices ? early[slice] : exponentiate_slice(slice);
-    if (!ptx::all_lanes(sum[0] + sum[1] <= most)) return false;
-    totals_.sum = {totals_.sum[0] + sum[0], totals_.sum[1] + sum[1]};
-    return true;
-  }
-
- private:
   /// Whether this lane's probabilities would all be at most 2^8. Scores are compared as integers: floats that are not
   /// negative are ordered as their bits are, and one instruction takes the maximum of three integers.
   template <std::size_t Count>
@@ -117,9 +87,9 @@ class OnlineSoftmax {
   }
 
   /// Raises the running maximum to the greatest score, and rescales the sum. Returns the offset for this KV block's
-  /// exponents.
+  /// exponents, at which the greatest probability is 2^-bias.
   template <std::size_t Count>
-  TILEWEFT_DEVICE RowPair update_max(std::array<float, Count>& scores, float factor, RowPair& rescale) {
+  TILEWEFT_DEVICE RowPair update_max(std::array<float, Count>& scores, float factor, RowPair& rescale, float bias = 0) {
     RowPair new_max = totals_.running_max;
     TILEWEFT_UNROLL
     for (int i = 0; i < int{Count}; ++i) new_max[row_of(i)] = std::fmax(new_max[row_of(i)], scores[i]);
@@ -134,9 +104,9 @@ class OnlineSoftmax {
       finite[row] = sees_any ? new_max[row] : 0;
       rescale[row] = ptx::exp2((totals_.running_max[row] - finite[row]) * factor);
       totals_.sum[row] *= rescale[row];
-      offset[row] = -finite[row] * factor;
+      offset[row] = std::fma(-finite[row], factor, -bias);
       // A larger offset is rounded so coarsely that the maximum's own probability would be far from 1.
-      const bool is_exact = std::abs(offset[row]) < 256;
+      const bool is_exact = std::abs(offset[row]) < 256 + bias;
       offset_[row] = sees_any && is_exact ? offset[row] : float{infinity};
       is_small = is_small && is_exact;
     }
@@ -144,11 +114,11 @@ class OnlineSoftmax {
     if (ptx::all_lanes(is_small)) return offset;
     TILEWEFT_UNROLL
     for (int i = 0; i < int{Count}; ++i) scores[i] -= finite[row_of(i)];
-    return {};
+    return {-bias, -bias};
   }
 
   RowTotals totals_;
-  /// -factor * running_max. Infinity forces the next KV block to update the maximum.
+  /// -factor * running_max - bias. Infinity forces the next KV block to update the maximum.
   RowPair offset_{infinity, infinity};
 };
 

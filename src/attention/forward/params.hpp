@@ -36,6 +36,7 @@ inline constexpr std::array attention_forms{
     AttentionForm{.qk = 64, .vo = 64, .keys = 128, .groups = 2, .stages = 4, .query_stages = 2},
     AttentionForm{.qk = 128, .vo = 128, .keys = 128, .groups = 2, .stages = 3, .query_stages = 1},
     AttentionForm{.qk = 192, .vo = 128, .keys = 128, .groups = 2, .stages = 2, .query_stages = 1},
+    AttentionForm{.qk = 192, .vo = 192, .keys = 96, .groups = 2, .stages = 2, .query_stages = 1},
     AttentionForm{.qk = 256, .vo = 256, .keys = 80, .groups = 2, .stages = 2, .query_stages = 1}};
 
 /// The forms that read a KV cache. A third warpgroup would leave the loaders too few registers to look up pages.

@@ -21,7 +21,7 @@ AttentionForm choose_form(const AttentionProblem& problem, Tier tier) {
   const bool varies = problem.queries.starts != nullptr;
   const int length = varies ? ceil_div(problem.queries.tokens, problem.sequences) : problem.queries.tokens;
   return std::ranges::min(forms, {}, [&](const AttentionForm& form) {
-    if (form.qk != smallest.qk) return std::numeric_limits<double>::infinity();
+    if (form.qk != smallest.qk || form.vo != smallest.vo) return std::numeric_limits<double>::infinity();
     // A third warpgroup keeps the exponential units busier, and makes a row a sixth quicker.
     return round_up(length, form.rows()) / (form.groups == 3 ? 1.17 : 1);
   });

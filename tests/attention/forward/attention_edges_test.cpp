@@ -145,7 +145,7 @@ TEST_P(AttentionEdges, HugeLogitsAreRight) {
 TEST_P(AttentionEdges, ScoresThatKeepRisingAreEachCountedOnce) {
   for (const DType dtype : {DType::f16, DType::bf16}) {
     // From rises that leave the running maximum alone for a few KV blocks, to a rise that overflows a float.
-    for (const float rise : {1.0F, 2.0F, 4.0F, 12.0F, 128.0F}) {
+    for (const float rise : {1.0F, 2.0F, 4.0F, 12.0F, 24.0F, 128.0F}) {
       Case test{.q = {1}, .k = {}, .v = {}, .dtype = dtype};
       constexpr int top = 6;
       double sum = 0;
@@ -160,6 +160,16 @@ TEST_P(AttentionEdges, ScoresThatKeepRisingAreEachCountedOnce) {
       const auto result = test.on(device());
       EXPECT_THAT(result.o, is({static_cast<float>(weighted / sum)}, 5e-3F)) << rise;
       EXPECT_THAT(result.lse, is({top * rise + static_cast<float>(std::log(sum))}, 1e-3F)) << rise;
+    }
+  }
+}
+
+TEST_P(AttentionEdges, TinyAndHugeValuesSurviveALeapOfTheScores) {
+  for (const float value : {0x1p-90F, 0x1p100F}) {
+    for (const float leap : {0.0F, 4.0F, 32.0F, 64.0F}) {
+      Case test{.q = {1}, .k = Floats(400, 0), .v = Floats(400, value), .dtype = DType::bf16};
+      test.k[200] = leap / 8;
+      EXPECT_THAT(test.on(device()).o, is({value}, value / 128)) << leap;
     }
   }
 }

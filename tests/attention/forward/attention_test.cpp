@@ -65,7 +65,7 @@ TEST_F(AttentionOnGpu, ReachesEveryKernelWithManyTilesABlock) {
   std::set<std::string> kernels;
   for (const DType dtype : {DType::f16, DType::bf16}) {
     for (const auto& [qk, vo, length] :
-         {std::array{64, 64, 570}, {64, 64, 250}, {128, 128, 520}, {192, 128, 300}, {256, 256, 300}}) {
+         {std::array{64, 64, 570}, {64, 64, 250}, {128, 128, 520}, {192, 128, 300}, {160, 160, 300}, {256, 256, 300}}) {
       const AttentionTrial trial({.queries = {2, length},
                                   .keys = {1, length + 70},
                                   .qk_size = qk,

@@ -3,6 +3,7 @@
 #include "attention/forward/kernel/block_mask.hpp"
 #include "attention/forward/kernel/buffers.hpp"
 #include "attention/forward/kernel/epilogue.hpp"
+#include "attention/forward/kernel/speculative_softmax.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
 
 namespace tileweft::detail::attention {
@@ -35,7 +36,7 @@ class AttentionConsumer {
     ptx::wgmma_wait<0>();
     take_scores(true);
     release(shared_.key_pipeline, key_);
-    update_max_and_exponentiate();
+    softmax_.exponentiate(scores_, params_.setting.scores.factor);
     round_probabilities();
 
     bool has_output = false;
@@ -48,12 +49,13 @@ class AttentionConsumer {
       ptx::wgmma_wait<1>();
       take_scores(is_special);
       has_output = !is_new_tile;
-      if (is_new_tile) {
+      const bool guesses = !is_new_tile && softmax_.is_settled();
+      if (!guesses) {
         release(shared_.key_pipeline, key_);
       } else if (try_to_exponentiate()) {
         continue;
       }
-      softmax_slow_path(is_new_tile);
+      softmax_exact_path(is_new_tile, !guesses);
     }
 
     multiply_values(has_output);
@@ -161,26 +163,20 @@ class AttentionConsumer {
       pin_probabilities();
     };
     const bool holds =
-        softmax_.try_to_exponentiate<Type>(scores_, params_.setting.scores.factor, probabilities_, claim_probabilities);
+        softmax_.try_to_exponentiate(scores_, params_.setting.scores.factor, probabilities_, claim_probabilities);
     pin_probabilities();
     return holds;
   }
 
-  /// Returns the factors that rescale the output accumulator.
-  TILEWEFT_DEVICE RowPair update_max_and_exponentiate() {
-    RowPair rescale{};
-    softmax_.exponentiate(scores_, params_.setting.scores.factor, true, rescale);
-    return rescale;
-  }
-
-  /// For the first KV block of a new tile, where it also finishes the previous tile, or after the fast path has failed.
-  TILEWEFT_DEVICE void softmax_slow_path(bool is_new_tile) {
+  /// In the first KV block of a new tile, this also finishes the previous tile. Unless the fast path has been tried,
+  /// the warp still `holds_values`, the stage that P * V reads.
+  TILEWEFT_DEVICE void softmax_exact_path(bool is_new_tile, bool holds_values) {
     const RowTotals totals = softmax_.totals();
     if (is_new_tile) softmax_ = {};
-    const RowPair rescale = update_max_and_exponentiate();
+    const RowPair rescale = softmax_.exponentiate(scores_, params_.setting.scores.factor);
     ptx::wgmma_wait<0>();
     ptx::pin(output_.values);
-    if (is_new_tile) release(shared_.value_pipeline, value_);
+    if (holds_values) release(shared_.value_pipeline, value_);
     round_probabilities();
     if (is_new_tile) return end_tile(totals);
     TILEWEFT_UNROLL
@@ -220,7 +216,7 @@ class AttentionConsumer {
   int block_key_ = 0;  ///< The first key of the next KV block, counted from `Work::key_place`.
   int first_key_ = 0;  ///< This warp's first row sees the keys from here up to `end_key_`.
   int end_key_ = 0;
-  OnlineSoftmax softmax_;
+  SpeculativeSoftmax<Type> softmax_;
 
   // Left uninitialised: each is written before it is read.
   std::array<float, Form.keys / 2> scores_;

@@ -50,7 +50,7 @@ class AttentionEpilogue {
       if (!work.is_valid) sum = not_a_number;
       sees_any[half] = sum != 0;
       const RowEnd end = end_row(setting_, work.head, totals.running_max[half], sum);
-      factor[half] = end.factor;
+      factor[half] = end.factor * totals.output_unit;
       const int own_row = row + ptx::lane_index() / 4 + 8 * half;
       if (setting_.lse.data != nullptr && own_row >= 0 && ptx::lane_index() % 4 == 0) {
         *reinterpret_cast<float*>(setting_.lse.at(work.query_place.layer, work.head, work.start + own_row)) = end.lse;

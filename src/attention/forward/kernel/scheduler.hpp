@@ -80,7 +80,7 @@ class WorkFinder {
 
   TILEWEFT_DEVICE Work next(bool is_first) {
     if (!is_first && params_.counters == nullptr) return {};
-    const int drawn = !is_first && ptx::lane_index() == 0 ? ptx::increment_global(params_.counters[0]) : 0;
+    const int drawn = !is_first && ptx::lane_index() == 0 ? ptx::increment_relaxed(params_.counters[0]) : 0;
     return find(is_first ? ptx::block_index() : ptx::block_count() + ptx::broadcast(drawn, 0));
   }
 
