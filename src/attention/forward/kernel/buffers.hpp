@@ -36,7 +36,7 @@ struct AttentionBuffers {
     for (auto& pipeline : query_pipelines) pipeline.init(1, warps_per_warpgroup);
     key_pipeline.init(1, consumer_warps);
     value_pipeline.init(1, consumer_warps);
-    work_pipeline.init(1, consumer_warps + 2);  // The 2 are the loaders of queries and values.
+    work_pipeline.init(1, consumer_warps + (Form.reads_cache ? 3 : 2));  // The loaders besides warp 0.
     ptx::fence_barrier_init();
   }
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/forward/kernel/consumer_sm90.hpp"
+#include "attention/forward/kernel/gather.hpp"
 #include "kernels/describe.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
@@ -13,6 +14,8 @@ namespace tileweft::detail::attention {
 ///     warp 1      loads values
 ///     warp 2      loads queries
 ///     warps 4...  consumers
+///
+/// A form that `reads_cache` has a second `Gatherer` for each ring: warp 3 for keys, and warp 2 for values.
 template <AttentionForm Form, Half Type>
 struct AttentionKernel {
   using Params = AttentionParams;
@@ -33,21 +36,22 @@ struct AttentionKernel {
     ptx::wait_for_earlier_kernel();
 
     if (warp >= warps_per_warpgroup) {
-      ptx::grow_registers<Form.groups == 2 ? 232 : 160>();
+      ptx::grow_registers<Form.consumer_registers()>();
       AttentionConsumer<Form, Type>(params, shared, warp - warps_per_warpgroup).run();
       return;
     }
-    ptx::shrink_registers<Form.groups == 2 ? 40 : 32>();
+    ptx::shrink_registers<Form.loader_registers()>();
     if (warp == 0) {
       lead(params, shared);
-    } else if (warp == 1 && (Form.reads_cache || ptx::elect_one())) {
+    } else if constexpr (Form.reads_cache) {
+      help_to_gather(params, shared, warp);
+    } else if (warp == 1 && ptx::elect_one()) {
       typename Shared::BlockCursor cursor;
-      follow<Form.reads_cache>(shared, [&](const Work& work) {
-        load_blocks(params.v, params.cache, params.cache.v, work, shared.values, shared.value_pipeline, cursor);
+      follow<false>(shared, [&](const Work& work, unsigned /*tile*/) {
+        load_blocks(params.v, work, shared.values, shared.value_pipeline, cursor);
       });
     } else if (warp == 2 && ptx::elect_one()) {
-      typename Shared::QueryCursor cursor;
-      follow<false>(shared, [&](const Work& work) { load_queries(params, shared, work, cursor); });
+      follow<false>(shared, [&](const Work& work, unsigned tile) { load_queries(params, shared, work, tile); });
     }
   }
 
@@ -58,6 +62,7 @@ struct AttentionKernel {
     WorkFinder<Form> finder(params);
     typename Shared::WorkCursor cursor;
     typename Shared::BlockCursor key;
+    Gatherer<Form> gatherer(0);
     for (bool is_first = true;; is_first = false, cursor.advance()) {
       shared.work_pipeline.wait_until_empty(cursor);
       const Work work = finder.next(is_first);
@@ -66,8 +71,11 @@ struct AttentionKernel {
         shared.work[cursor.stage] = work;
         ptx::arrive(shared.work_pipeline.full[cursor.stage]);
       }
-      if (Form.reads_cache || is_elected)
-        load_blocks(params.k, params.cache, params.cache.k, work, shared.keys, shared.key_pipeline, key);
+      if constexpr (Form.reads_cache) {
+        gatherer.load(params.cache, params.cache.k, work, shared.keys, shared.key_pipeline);
+      } else if (is_elected) {
+        load_blocks(params.k, work, shared.keys, shared.key_pipeline, key);
+      }
       ptx::sync_warp();
       if (work.blocks == 0) break;
     }
@@ -75,54 +83,55 @@ struct AttentionKernel {
     finder.finish();
   }
 
-  /// Calls `load` with each tile that warp 0 schedules.
+  /// The place of a block's nth tile in a ring.
+  template <int Stages>
+  TILEWEFT_DEVICE static Pipeline<Stages>::Cursor place_of(unsigned tile) {
+    return {static_cast<int>(tile % Stages), static_cast<int>(tile / Stages % 2)};
+  }
+
+  /// Calls `load` with each tile that warp 0 schedules, and its number in the block.
   template <bool IsWarpWide, class Load>
   TILEWEFT_DEVICE static void follow(Shared& shared, const Load& load) {
-    for (typename Shared::WorkCursor cursor;; cursor.advance()) {
+    for (unsigned tile = 0;; ++tile) {
+      const auto cursor = place_of<Shared::work_stages>(tile);
       shared.work_pipeline.wait_until_full(cursor);
-      const Work work = shared.work[cursor.stage];
+      const Work& work = shared.work[cursor.stage];
       if (work.blocks == 0) return;
-      load(work);
+      load(work, tile);
+      if constexpr (IsWarpWide) ptx::sync_warp();
       if (!IsWarpWide || ptx::lane_index() == 0) ptx::arrive(shared.work_pipeline.empty[cursor.stage]);
     }
   }
 
-  /// Loads a tile's keys or values. One thread calls it for TMA, or the whole warp to gather from a KV cache.
+  /// One thread loads a tile's keys or values by TMA.
   template <class Ring>
-  TILEWEFT_DEVICE static void load_blocks(const TensorMap& map, const Cache& cache, const RowSource& source,
-                                          const Work& work, Ring& ring, Pipeline<Form.stages>& pipeline,
-                                          Shared::BlockCursor& cursor) {
+  TILEWEFT_DEVICE static void load_blocks(const TensorMap& map, const Work& work, Ring& ring,
+                                          Pipeline<Form.stages>& pipeline, Shared::BlockCursor& cursor) {
     TILEWEFT_NO_UNROLL
     for (int row = work.keys - work.blocks * Form.keys; row < work.keys; row += Form.keys, cursor.advance()) {
       pipeline.wait_until_empty(cursor);
-      if constexpr (Form.reads_cache) {
-        gather_block(cache, source, work.key_place, row, ring[cursor.stage]);
-        if (ptx::elect_one()) ptx::arrive(pipeline.full[cursor.stage]);
-      } else {
-        ring[cursor.stage].load(map, work.key_place, row, pipeline.full[cursor.stage]);
-      }
+      ring[cursor.stage].load(map, work.key_place, row, pipeline.full[cursor.stage]);
     }
   }
 
-  /// Gathers one KV block's keys or values, and waits for the copies. Here `place.layer` is the sequence, not a page.
-  template <class Tile>
-  TILEWEFT_DEVICE static void gather_block(const Cache& cache, const RowSource& source, const Place& place, int row,
-                                           Tile& tile) {
-    constexpr int count = 16;
-    TILEWEFT_NO_UNROLL
-    for (int first = 0; first < Form.keys; first += count) {
-      const int key = place.row + row + first + ptx::lane_index() % count;
-      const std::byte* const own =
-          key >= place.row ? source.row(cache.page_of(place.layer, key), place.head, cache.row_of(key)) : nullptr;
-      tile.template gather<count>(first, source, own);
+  /// Warps 1 to 3, for a form that `reads_cache`.
+  TILEWEFT_DEVICE static void help_to_gather(const Params& params, Shared& shared, int warp) {
+    const CachedKeys& cache = params.cache;
+    Gatherer<Form> gatherer(warp / 2);
+    if (warp == 3) {
+      return follow<true>(shared, [&](const Work& work, unsigned /*tile*/) {
+        gatherer.load(cache, cache.k, work, shared.keys, shared.key_pipeline);
+      });
     }
-    ptx::wait_for_copies();
-    ptx::fence_shared_for_tma();
-    ptx::sync_warp();
+    follow<true>(shared, [&](const Work& work, unsigned tile) {
+      if (warp == 2 && ptx::elect_one()) load_queries(params, shared, work, tile);
+      ptx::sync_warp();
+      gatherer.load(cache, cache.v, work, shared.values, shared.value_pipeline);
+    });
   }
 
-  TILEWEFT_DEVICE static void load_queries(const Params& params, Shared& shared, const Work& work,
-                                           Shared::QueryCursor& cursor) {
+  TILEWEFT_DEVICE static void load_queries(const Params& params, Shared& shared, const Work& work, unsigned tile) {
+    const auto cursor = place_of<Form.query_stages>(tile);
     // A single query buffer falls free only just before it is needed again, so the queries wait in L2.
     constexpr bool prefetches = Form.query_stages == 1;
     TILEWEFT_UNROLL
@@ -136,7 +145,6 @@ struct AttentionKernel {
       shared.queries[cursor.stage * Form.groups + group].load(
           params.q, work.query_place, work.row + group * AttentionForm::group_rows, pipeline.full[cursor.stage]);
     }
-    cursor.advance();
   }
 };
 
