@@ -16,8 +16,9 @@ namespace tileweft {
 TILEWEFT_API void attention(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                             const AttentionOptions& options = {}, const Launch& launch = {});
 
-/// The workspace that `attention` needs for these arguments. It is 0 when every head of every token of the inputs is
-/// contiguous and starts at a multiple of 16 bytes, and no stride is negative.
+/// The workspace that `attention` needs for these arguments. It holds partial results if the keys are split, which
+/// only the `automatic` scheduler does. Otherwise it is 0 when every head of every token of the inputs is contiguous
+/// and starts at a multiple of 16 bytes, and no stride is negative.
 TILEWEFT_API std::size_t attention_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                                                    const Tensor& o, const AttentionOptions& options = {});
 

@@ -36,9 +36,10 @@ struct Varlen {
   Packing packing = Packing::tokens;
 };
 
-/// How a GPU's tiles of queries are assigned to thread blocks. The choice changes no result.
+/// How a GPU's tiles of queries are assigned to thread blocks. `individual` and `persistent` give the same
+/// bits, which do not depend on the other sequences of the batch.
 enum class AttentionScheduler : std::uint8_t {
-  automatic,
+  automatic,   ///< `persistent`, but sequences with few queries may have their keys split over all SMs, as in `decode`.
   individual,  ///< A block for each tile. Under a limit on SMs, it acts as `persistent`.
   persistent,  ///< A block for each SM, which takes tiles until none is left.
 };

@@ -187,7 +187,8 @@ def attention(
         return_lse: Also returns each row's log-sum-exp in float32, as [B, Hq, Sq] or [Hq, tokens].
         out: Receives the result, which is [B, Sq, Hq, Dv].
         out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `q`.
-        scheduler: "auto", "individual" or "persistent". It changes no result.
+        scheduler: "auto" may split the keys of a few queries over all SMs, as `decode` does. "individual" and
+            "persistent" never do, and give the same bits as each other.
         scale: Multiplies the scores. It defaults to 1 / sqrt(Dqk).
         softcap: If given and not 0, each scaled score s becomes softcap * tanh(s / softcap).
     """

@@ -10,7 +10,7 @@ from transformers.utils.import_utils import is_tracing
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-# The most that the decode kernel takes.
+# The most queries that always run on the decode kernel.
 MOST_DECODED = 16
 
 OTHER_PATTERN = (
@@ -128,7 +128,7 @@ def describe_mask(
     ):
         return _padded(mask, attention_mask, q_length, kv_length, kv_offset, end)
     if isinstance(end, Tensor) and q_length > MOST_DECODED and not is_tracing(end):
-        end = int(end)  # Worth a wait: keys that the host can count are loaded by TMA.
+        end = int(end)  # Worth a wait: the host can then choose one kernel.
     if isinstance(end, Tensor):
         return Mask(causal, mask.window, lengths=end.int().repeat(batch_size))
     if end == kv_length:

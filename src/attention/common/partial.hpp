@@ -130,20 +130,77 @@ struct Partial {
   /// Normalises and stores a result over all the keys.
   TILEWEFT_DEVICE void finish(const AttentionSetting& setting, bool o_is_aligned, const QuadTarget& target) const {
     const RowEnd end = end_row(setting, target.head, running_max, sum);
+    store_normalized(end.factor, setting.o.first, o_is_aligned, target);
+    if (target.lse != nullptr) *target.lse = end.lse;
+  }
+
+  TILEWEFT_DEVICE void store_normalized(float factor, const Matrix& o, bool o_is_aligned,
+                                        const QuadTarget& target) const {
     std::array<float, 4> normal{};
     TILEWEFT_UNROLL
-    for (int i = 0; i < 4; ++i) normal[i] = sum != 0 ? values[i] * end.factor : 0;
-    store_in_row(normal, target.columns, setting.o.first, target.o, o_is_aligned);
-    if (target.lse != nullptr) *target.lse = end.lse;
+    for (int i = 0; i < 4; ++i) normal[i] = sum != 0 ? values[i] * factor : 0;
+    store_in_row(normal, target.columns, o, target.o, o_is_aligned);
+  }
+
+  /// The factor that brings a part's sums to this result's running maximum.
+  [[nodiscard]] TILEWEFT_DEVICE float rescale_for(float part_max, float factor) const {
+    return ptx::exp2((part_max - (running_max == -infinity ? 0 : running_max)) * factor);
   }
 
  private:
   TILEWEFT_DEVICE void add(const Partial& part, float factor) {
-    const float rescale = ptx::exp2((part.running_max - (running_max == -infinity ? 0 : running_max)) * factor);
+    const float rescale = rescale_for(part.running_max, factor);
     sum = std::fma(rescale, part.sum, sum);
     TILEWEFT_UNROLL
     for (int i = 0; i < 4; ++i) values[i] = std::fma(rescale, part.values[i], values[i]);
   }
+};
+
+/// `Partial::merge_rows` for a thread that merges several quads of the same rows, of which there are at most `Most`.
+template <int Most, std::ptrdiff_t Stride>
+class MergedRow {
+ public:
+  TILEWEFT_DEVICE MergedRow(int count, float factor, const float* row, int size) : count_(count), row_(row) {
+    std::array<Partial::Totals, Most> parts{};
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Most; ++i) {
+      parts[i] = i < count ? *reinterpret_cast<const Partial::Totals*>(row + i * Stride + size)
+                           : Partial::Totals{{-infinity, 0}};
+      totals_.running_max = std::fmax(totals_.running_max, parts[i][0]);
+    }
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Most; ++i) {
+      rescales_[i] = totals_.rescale_for(parts[i][0], factor);
+      totals_.sum = std::fma(rescales_[i], parts[i][1], totals_.sum);
+    }
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE const Partial& totals() const { return totals_; }
+
+  [[nodiscard]] TILEWEFT_DEVICE Partial at(int column) const {
+    Partial total = totals_;
+    // A thread with many quads has few rows, and should not spend instructions on the others.
+    add<0, 2>(total, column);
+    if (count_ > 2) add<2, Most>(total, column);
+    return total;
+  }
+
+ private:
+  template <int First, int End>
+  TILEWEFT_DEVICE void add(Partial& total, int column) const {
+    TILEWEFT_UNROLL
+    for (int i = First; i < End; ++i) {
+      if (i >= count_) continue;
+      const auto part = Partial::Values::load(reinterpret_cast<const std::byte*>(row_ + i * Stride + column));
+      TILEWEFT_UNROLL
+      for (int j = 0; j < 4; ++j) total.values[j] = std::fma(rescales_[i], part[j], total.values[j]);
+    }
+  }
+
+  int count_;
+  const float* row_;
+  Partial totals_;  ///< Its values are 0.
+  std::array<float, Most> rescales_{};
 };
 
 }  // namespace tileweft::detail::attention

@@ -1,7 +1,7 @@
 #include "tileweft/decode.hpp"
 
-#include "attention/decode/plan.hpp"
 #include "attention/kv_cache/problem.hpp"
+#include "attention/mixed/plan.hpp"
 
 namespace tileweft {
 namespace detail::attention {
@@ -13,14 +13,14 @@ struct DecodeCall {
   AttentionProblem problem;
   Queue queue;
   WorkspaceLayout workspace;
-  DecodePlan plan;
+  MixedPlan plan;
 
   DecodeCall(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
              const DecodeOptions& options, const Launch& launch)
       : arguments("decode", q.device, "q"),
         problem(check_decode(arguments, q, k, v, o, options)),
         queue(make_queue("decode", q.device, launch, processor_count(q.device))),
-        plan(arguments, problem, queue, workspace) {
+        plan(problem, queue, workspace) {
     arguments.workspace(launch.workspace);
   }
 };

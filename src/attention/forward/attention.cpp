@@ -1,7 +1,7 @@
 #include "tileweft/attention.hpp"
 
 #include "attention/common/cpu.hpp"
-#include "attention/forward/plan.hpp"
+#include "attention/mixed/plan.hpp"
 #include "copy/copy.hpp"
 #include "kernels/mainloop/params.hpp"
 #include "runtime/counters.hpp"
@@ -43,25 +43,26 @@ TensorMap map_of(const Queue& queue, const Stack& stack, int box_rows) {
 
 /// A call, checked and planned.
 struct AttentionCall {
+  Arguments arguments;
   AttentionProblem problem;
   Queue queue;
   WorkspaceLayout workspace;
-  AttentionPlan plan;
+  MixedPlan plan;
 
   AttentionCall(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
-                const AttentionOptions& options, const Launch& launch) {
-    Arguments arguments("attention", q.device, "q");
-    problem = check_attention(arguments, q, k, v, o, options);
+                const AttentionOptions& options, const Launch& launch)
+      : arguments("attention", q.device, "q"),
+        problem(check_attention(arguments, q, k, v, o, options)),
+        queue(make_queue("attention", q.device, launch, processor_count(q.device))),
+        plan(problem, queue, workspace) {
     arguments.workspace(launch.workspace);
-    queue = make_queue("attention", q.device, launch, processor_count(q.device));
-    plan = plan_attention(problem, queue, workspace);
   }
 };
 
 }  // namespace
 
-void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem,
-                   std::byte* workspace) {
+void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem, std::byte* workspace,
+                   const int* least_queries) {
   if (problem.empty()) return;
   if (!queue.device.is_cuda()) return attention_on_cpu(problem, queue.processors);
   const auto input_map = [&](int which, const Stack& input, int box_rows) {
@@ -76,20 +77,21 @@ void run_attention(const Queue& queue, const AttentionPlan& plan, const Attentio
   };
 
   const AttentionParams params{.q = input_map(0, problem.q, AttentionForm::group_rows),
-                               .k = problem.cache ? TensorMap{} : input_map(1, problem.k, plan.form.keys),
-                               .v = problem.cache ? TensorMap{} : input_map(2, problem.v, plan.form.keys),
+                               .k = plan.form.reads_cache ? TensorMap{} : input_map(1, problem.k, plan.form.keys),
+                               .v = plan.form.reads_cache ? TensorMap{} : input_map(2, problem.v, plan.form.keys),
                                .setting = static_cast<const AttentionSetting&>(problem),
                                .o_is_aligned = is_loadable(problem.o) && problem.o.first.is_whole_vectors(),
                                .tile_bound = plan.tile_bound,
                                .sorted_tiles = plan.sorted_tiles,
                                .counters = plan.is_persistent ? counters_of(queue) : nullptr,
+                               .least_queries = least_queries,
                                .cache = cached_keys(problem)};
   queue.launch(plan.kernel, {.blocks = plan.blocks, .dependent = true}, params);
 }
 
 std::string attention_kernel_for(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                                  const AttentionOptions& options) {
-  return AttentionCall(q, k, v, o, options, {}).plan.kernel;
+  return AttentionCall(q, k, v, o, options, {}).plan.kernel();
 }
 
 }  // namespace detail::attention
@@ -97,8 +99,7 @@ std::string attention_kernel_for(const ConstTensor& q, const ConstTensor& k, con
 void attention(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                const AttentionOptions& options, const Launch& launch) {
   const detail::attention::AttentionCall call(q, k, v, o, options, launch);
-  run_attention(call.queue, call.plan, call.problem,
-                claim_workspace("attention", call.workspace, launch.workspace, call.queue).get());
+  call.plan.run(call.problem, claim_workspace("attention", call.workspace, launch.workspace, call.queue).get());
 }
 
 std::size_t attention_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,

@@ -80,8 +80,11 @@ struct AttentionParams {
   int tile_bound;
   int sorted_tiles;  ///< How many of the last tiles are ordered longest first.
   int* counters;     ///< The tile scheduler's counters. Null if there is a block for each tile.
+  /// If not null, the decode kernel has taken the sequences that have fewer queries than this.
+  const int* least_queries;
 
-  CachedKeys cache;  ///< Replaces `k` and `v` if the form `reads_cache`.
+  /// Its lengths, if it has any, replace those of `setting.keys`. It replaces `k` and `v` if the form `reads_cache`.
+  CachedKeys cache;
 };
 
 }  // namespace tileweft::detail::attention

@@ -12,9 +12,15 @@ std::span<const AttentionForm> forms_of(Tier tier, bool reads_cache) {
   return reads_cache ? std::span<const AttentionForm>(cache_forms) : attention_forms;
 }
 
-/// Among the forms with the smallest head size that fits, picks the quickest for a sequence of the mean length.
+/// A cache without pages is loaded as any other keys are, if that needs no copy.
+bool gathers_keys(const AttentionProblem& problem) {
+  return problem.cache && (problem.cache->table.data != nullptr || !is_loadable(problem.k) || !is_loadable(problem.v));
+}
+
+}  // namespace
+
 AttentionForm choose_form(const AttentionProblem& problem, Tier tier) {
-  const auto forms = forms_of(tier, problem.cache.has_value());
+  const auto forms = forms_of(tier, gathers_keys(problem));
   const AttentionForm smallest = *std::ranges::find_if(forms, [&](const AttentionForm& form) {
     return form.qk >= problem.q.first.columns && form.vo >= problem.v.first.columns;
   });
@@ -26,8 +32,6 @@ AttentionForm choose_form(const AttentionProblem& problem, Tier tier) {
     return round_up(length, form.rows()) / (form.groups == 3 ? 1.17 : 1);
   });
 }
-
-}  // namespace
 
 bool is_loadable(const Stack& stack) {
   const Matrix& first = stack.first;

@@ -30,16 +30,19 @@ CachedKeys cached_keys(const AttentionProblem& problem);
 /// The layout of an input's padded copy, at `address`.
 Stack staged_layout(const Stack& input, std::byte* address);
 
+/// Among the forms with the smallest head size that fits, picks the quickest for a sequence of the mean length.
+AttentionForm choose_form(const AttentionProblem& problem, Tier tier);
+
 /// A pure function. The call may use `sms` of the GPU's SMs. Reserves the plan's workspace in `workspace`.
 AttentionPlan plan_attention(const AttentionProblem& problem, int sms, const GpuModel& gpu, WorkspaceLayout& workspace);
 /// The plan for the queue's device. On the CPU, or if the problem is empty, it is only a name.
 AttentionPlan plan_attention(const AttentionProblem& problem, const Queue& queue, WorkspaceLayout& workspace);
 
-/// Runs the plan on either back end.
-void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem,
-                   std::byte* workspace);
+/// Runs the plan on either back end. For `least_queries`, see `AttentionParams`.
+void run_attention(const Queue& queue, const AttentionPlan& plan, const AttentionProblem& problem, std::byte* workspace,
+                   const int* least_queries);
 
-/// The kernel that `attention` would choose.
+/// The kernels that `attention` would choose.
 std::string attention_kernel_for(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                                  const AttentionOptions& options);
 

@@ -44,6 +44,13 @@ class RanksEpilogue {
       partial.store(row_in(world().segments[peer].heap, world().rank, target.row), Form.size, target.column);
   }
 
+  template <class Row>
+  TILEWEFT_DEVICE void write_quads(const Row& row, const attention::Quad& first, int step) const {
+    TILEWEFT_NO_UNROLL
+    for (Target target = target_of(first); target.column < Form.size; target.column += step)
+      write(row.at(target.column), target);
+  }
+
   TILEWEFT_DEVICE void close() {
     const comm::Signals signals(params_.call);
     prepare();

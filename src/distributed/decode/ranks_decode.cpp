@@ -1,8 +1,9 @@
 #include <bit>
+#include <variant>
 
-#include "attention/decode/plan.hpp"
 #include "attention/kv_cache/problem.hpp"
 #include "attention/merge/merge.hpp"
+#include "attention/mixed/plan.hpp"
 #include "comm/collectives/exchange.hpp"
 #include "comm/signature.hpp"
 #include "distributed/common/route.hpp"
@@ -23,15 +24,15 @@ class RanksDecodeCall {
         arguments_("decode", world_.device, "the world"),
         problem_(attention::check_decode(arguments_, q, k, v, o, options, {world_.rank, world_.size})),
         queue_(world_.queue(Operation::decode, launch)),
-        plan_(arguments_, problem_, queue_, workspace_) {
+        plan_(make_plan()) {
     arguments_.workspace(launch.workspace);
     if (static_cast<double>(problem_.sequences) * problem_.queries.tokens * problem_.queries.heads > max_extent)
       arguments_.reject("q is {}, but must have at most {} rows over all heads", shape_text(q.sizes), max_extent);
   }
 
   [[nodiscard]] Needs needs() const {
-    const std::optional<attention::DecodeForm> form = fused_form();
-    return {workspace_.bytes(), form ? kernel_name(RanksDecodeParams::name, *form, problem_.type()) : plan_.kernel()};
+    const auto* const fused = std::get_if<attention::DecodePlan>(&plan_);
+    return {workspace_.bytes(), fused != nullptr ? fused->kernel(RanksDecodeParams::name) : local_plan().kernel()};
   }
 
   void run(Workspace given) const {
@@ -42,13 +43,13 @@ class RanksDecodeCall {
          problem_.mask.left, problem_.mask.right, scores_signature(), problem_.sinks.data == nullptr ? 0 : 1});
     const Memory workspace = claim_workspace("decode", workspace_, given, queue_);
     if (world_.size == 1) {
-      plan_.run(problem_, workspace.get());
-    } else if (const std::optional<attention::DecodeForm> form = fused_form()) {
-      static_cast<void>(exchange.stage(sizeof(float) * form->row_floats() * rows() * world_.size));
-      const RanksDecodeParams params{plan_.params(problem_, workspace.get()), exchange.call(1), rows(),
+      local_plan().run(problem_, workspace.get());
+    } else if (const auto* const fused = std::get_if<attention::DecodePlan>(&plan_)) {
+      static_cast<void>(exchange.stage(sizeof(float) * fused->form().row_floats() * rows() * world_.size));
+      const RanksDecodeParams params{fused->params(problem_, workspace.get()), exchange.call(1), rows(),
                                      counters_of(queue_)};
-      queue_.launch(needs().kernel, plan_.grid(), params);
-      queue_.launch(attention::merge_kernel_name(RanksDecodeParams::name, *form), plan_.grid(), params);
+      queue_.launch(needs().kernel, fused->grid(), params);
+      queue_.launch(attention::merge_kernel_name(RanksDecodeParams::name, fused->form()), fused->grid(), params);
     } else {
       run_unfused(exchange, workspace.get());
     }
@@ -56,14 +57,27 @@ class RanksDecodeCall {
   }
 
  private:
+  /// The fused kernels' plan, or that of this rank's own attention.
+  using Plan = std::variant<attention::DecodePlan, attention::MixedPlan>;
+
+  /// All ranks must agree on fusing, so it does not depend on a rank's own cache.
+  Plan make_plan() {
+    if (world_.size == 1 || !world_.can_fuse() || !queue_.device.is_cuda() || problem_.empty() ||
+        problem_.queries.tokens > attention::most_decode_tokens)
+      return attention::MixedPlan(problem_, queue_, workspace_);
+    if (!attention::can_decode(problem_)) {
+      arguments_.reject("{} sequences of up to {} keys in {} heads are more than one call can read", problem_.sequences,
+                        problem_.keys.tokens, problem_.keys.heads);
+    }
+    return attention::DecodePlan(problem_, attention::plain_decode_form(problem_, queue_.tier()), queue_, workspace_);
+  }
+  [[nodiscard]] const attention::MixedPlan& local_plan() const { return std::get<attention::MixedPlan>(plan_); }
+
   [[nodiscard]] std::int64_t scores_signature() const {
     std::uint64_t hash = std::bit_cast<std::uint32_t>(problem_.scores.factor);
     problem_.scores.for_each(
         [&](const auto& change) { hash = comm::signature_of(hash, {std::bit_cast<std::int64_t>(change.setting())}); });
     return static_cast<std::int64_t>(hash);
-  }
-  [[nodiscard]] std::optional<attention::DecodeForm> fused_form() const {
-    return world_.size > 1 && world_.can_fuse() ? plan_.form() : std::nullopt;
   }
   [[nodiscard]] int rows() const { return problem_.sequences * problem_.queries.tokens * problem_.queries.heads; }
 
@@ -90,7 +104,7 @@ class RanksDecodeCall {
     local.o = o_in(own);
     local.lse = lse_in(own);
     local.sinks = {};
-    plan_.run(local, workspace);
+    local_plan().run(local, workspace);
     exchange.all_gather(own, all, all);
     const std::int64_t step = rows() * pitch * size_of(DType::f32);
     attention::merge_parts(queue_, {static_cast<const attention::AttentionSetting&>(problem_), world_.size, o_in(all),
@@ -102,7 +116,7 @@ class RanksDecodeCall {
   attention::AttentionProblem problem_;
   Queue queue_;
   WorkspaceLayout workspace_;
-  attention::DecodePlan plan_;
+  Plan plan_;
 };
 
 }  // namespace

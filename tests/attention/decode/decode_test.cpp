@@ -45,9 +45,12 @@ TEST_P(Decode, TakesLongAndRaggedQueries) {
 TEST_F(DecodeOnGpu, ReachesEveryKernelWithManyStepsABlock) {
   std::set<std::string> kernels;
   for (const DType dtype : {DType::f16, DType::bf16}) {
-    for (const auto& [qk, vo] : {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
-      for (const int queries : {2, 140}) {
-        AttentionSpec spec = decode_spec({queries == 2 ? 1300 : 400, 70}, queries);
+    for (const auto& [qk, vo] : {std::pair{64, 64}, {128, 128}, {192, 128}, {160, 160}, {256, 256}}) {
+      AttentionSpec ragged = decode_spec({500, 300, 200});
+      ragged.queries = varlen_side(2, {1, 40, 20});
+      // It has enough tiles for the forward kernel to be chosen.
+      const AttentionSpec prefill = decode_spec({230}, 200, gpu_is_emulated() ? 8 : 64);
+      for (AttentionSpec spec : {decode_spec({1300, 70}, 2), ragged, prefill}) {
         std::tie(spec.qk_size, spec.vo_size, spec.dtype, spec.options.causal) = std::tuple(qk, vo, dtype, true);
         const DecodeTrial trial(spec, gpu, 16);
         EXPECT_TRUE(trial.computes(2));
@@ -77,19 +80,27 @@ TEST_P(Decode, SharesOutLongAndShortSequences) {
   }
 }
 
-/// Without lengths, the host decides whether to launch the merge kernel.
+/// Without lengths, the host shares out the keys as the kernel would, and decides whether to launch the merge kernel.
 TEST_P(Decode, TakesFullCachesWithoutLengths) {
   for (int seed = 0; seed < (is_quick(device()) ? 150 : 40); ++seed) {
     Dice dice(seed);
     const int key_heads = dice.between(1, 3);
     const std::vector keys(dice.pick({1, 2, 3, 7, 36}), dice.size(is_quick(device()) ? 2500 : 300));
-    AttentionSpec spec = decode_spec(keys, dice.pick({1, 1, 3}), 2 * key_heads, key_heads);
+    AttentionSpec spec = decode_spec(keys, dice.pick({1, 1, 3, 40}), 2 * key_heads, key_heads);
     spec.qk_size = spec.vo_size = 16;
+    spec.out_dtype = DType::f32;
     if (dice.flip()) spec.options.window = {dice.size(200), 0};
     DecodeTrial trial(spec, device());
-    trial.ranks[0].options.cache_seqlens.reset();
+    PlacedDecode& placed = trial.ranks[0];
     const int items = static_cast<int>(keys.size()) * key_heads;
-    ASSERT_TRUE(trial.computes(dice.pick({0, 2, 3, items, items + 1, 2 * items}))) << "seed " << seed;
+    const int sm_limit = dice.pick({0, 2, 3, items, items + 1, 2 * items});
+    const std::string kernel = placed.needs().kernel;
+    placed.run(nullptr, {nullptr, {}, sm_limit});
+    const std::string with_lengths = bytes_of(placed.o);
+    placed.poison();
+    placed.options.cache_seqlens.reset();
+    ASSERT_TRUE(trial.computes(sm_limit)) << "seed " << seed;
+    EXPECT_TRUE(placed.needs().kernel != kernel || bytes_of(placed.o) == with_lengths) << "seed " << seed;
   }
 }
 

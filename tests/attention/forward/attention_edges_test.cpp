@@ -46,7 +46,22 @@ struct Case {
     Floats lse;
   };
 
+  /// So few queries may run on the decode kernel. Naming a scheduler keeps them on the forward kernel, which must
+  /// agree.
   [[nodiscard]] Result on(Device device) const {
+    const Result chosen = on(device, AttentionScheduler::automatic);
+    const Result forward = on(device, AttentionScheduler::persistent);
+    for (std::size_t i = 0; i < chosen.o.size(); ++i) {
+      const auto near = [](float value, float share) {
+        return testing::NanSensitiveFloatNear(value, std::isfinite(value) ? share * (1 + std::abs(value)) : 0);
+      };
+      EXPECT_THAT(forward.o[i], near(chosen.o[i], 5e-3F));
+      EXPECT_THAT(forward.lse[i], near(chosen.lse[i], 1e-4F));
+    }
+    return chosen;
+  }
+
+  [[nodiscard]] Result on(Device device, AttentionScheduler scheduler) const {
     const auto place = [&](const Floats& values, std::int64_t heads, DType type) {
       const std::int64_t tokens = std::ssize(values) / heads;
       const ConstTensor dense(values.data(), DType::f32, Device::cpu(), {1, tokens, heads, size}, {0, heads, 1, 0});
@@ -71,7 +86,9 @@ struct Case {
     }
     arrays.o.poison();
     arrays.lse.poison();
-    attention(arrays.q.view(), arrays.k.view(), arrays.v.view(), arrays.o.view(), arrays.options(options));
+    AttentionOptions all_options = arrays.options(options);
+    all_options.scheduler = scheduler;
+    attention(arrays.q.view(), arrays.k.view(), arrays.v.view(), arrays.o.view(), all_options);
     const Floats all = values_of(arrays.o);
     Result result{.o = {}, .lse = values_of(arrays.lse)};
     for (auto head = all.begin(); head != all.end(); head += size) {

@@ -72,7 +72,7 @@ TEST_F(AttentionOnGpu, ReachesEveryKernelWithManyTilesABlock) {
                                   .vo_size = vo,
                                   .dtype = dtype,
                                   .out_dtype = dtype,
-                                  .options = {.causal = true}},
+                                  .options = {.causal = true, .scheduler = AttentionScheduler::persistent}},
                                  gpu);
       EXPECT_EQ(trial.placed.workspace_bytes(), 0);
       EXPECT_TRUE(trial.computes(2));

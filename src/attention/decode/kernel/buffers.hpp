@@ -28,11 +28,11 @@ struct DecodeBuffers {
   std::array<bool, Form.stages> lacks_page;
 
   /// The first buffer of the consumers that share a tile of a head. Their buffers, `sharers` of them, are adjacent.
-  TILEWEFT_DEVICE WarpBuffer* warp_buffers_for(int head, int tile, const DecodeLayout& layout) {
-    return &warp_buffers[((head << layout.tile_bits) + tile) * sharers(layout)];
+  TILEWEFT_DEVICE WarpBuffer* warp_buffers_for(int head, int tile, const ItemShape& shape) {
+    return &warp_buffers[((head << shape.tile_bits) + tile) * sharers(shape)];
   }
-  TILEWEFT_DEVICE static int sharers(const DecodeLayout& layout) {
-    return Form.consumers >> (layout.head_bits + layout.tile_bits);
+  TILEWEFT_DEVICE static int sharers(const ItemShape& shape) {
+    return Form.consumers >> (shape.head_bits + shape.tile_bits);
   }
 
   /// The stage and phase of the ring for the thread block's nth KV block. Within a step, KV blocks go head by head.
@@ -41,7 +41,7 @@ struct DecodeBuffers {
   }
 };
 
-/// What a consumer warp does in every item. The consumers of one *team* read the same KV blocks, each with its own tile
+/// What a consumer warp does in an item. The consumers of one *team* read the same KV blocks, each with its own tile
 /// of rows. The teams take KV blocks round-robin, so each team stays with one head.
 struct ConsumerRole {
   int tile;
@@ -49,10 +49,10 @@ struct ConsumerRole {
   int teams;
   int head;  ///< Counted from the item's first head.
 
-  TILEWEFT_DEVICE static ConsumerRole of(int warp, int consumers, const DecodeLayout& layout) {
-    const int team = warp >> layout.tile_bits;
-    return {warp & ((1 << layout.tile_bits) - 1), team, consumers >> layout.tile_bits,
-            team & ((1 << layout.head_bits) - 1)};
+  TILEWEFT_DEVICE static ConsumerRole of(int warp, int consumers, const ItemShape& shape) {
+    const int team = warp >> shape.tile_bits;
+    return {warp & ((1 << shape.tile_bits) - 1), team, consumers >> shape.tile_bits,
+            team & ((1 << shape.head_bits) - 1)};
   }
 };
 

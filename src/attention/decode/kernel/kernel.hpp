@@ -1,8 +1,8 @@
 #pragma once
 
 #include "attention/decode/kernel/consumer.hpp"
-#include "attention/decode/kernel/item.hpp"
 #include "attention/decode/kernel/loader.hpp"
+#include "attention/decode/kernel/scheduler.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
 namespace tileweft::detail::attention {
@@ -27,12 +27,14 @@ struct DecodeKernel {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     // Each lane of a loader arrives on a full barrier for its `cp.async` copies, and one lane again for ordinary
     // stores.
-    if (warp == 0 && ptx::elect_one()) shared.ring.init(warp_size + 1, 1 << params.layout.tile_bits);
+    if (warp == 0 && ptx::elect_one())
+      shared.ring.init(warp_size + 1, Form.mixes ? Form.consumers : 1 << params.layout.shape.tile_bits);
     if (warp == 1) Loader::prefetch_list(params.cache.lengths);
     if (warp == 2) Loader::prefetch_list(params.cache.table);
+    if (Form.mixes && warp == 3) Loader::prefetch_list(query_starts(params.setting.queries));
     params.cache.is_constant ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
 
-    SplitFinder finder(params);
+    SplitFinder<Form> finder(params, ptx::block_index());
     KvSplit split{};
     bool has_split = finder.next(split);
     ptx::sync_block();
@@ -40,28 +42,34 @@ struct DecodeKernel {
     const auto for_each_split = [&](const auto& action) {
       for (unsigned kv_block = 0; has_split; has_split = finder.next(split)) {
         action(kv_block);
-        kv_block += split.steps << params.layout.head_bits;
+        kv_block += Item<Form>(params, split).kv_blocks();
       }
     };
     if (warp >= Form.consumers) {
       if constexpr (moves_registers) ptx::shrink_registers<loader_registers>();
       for_each_split([&](unsigned kv_block) { Loader::load(params, shared, split, kv_block, warp - Form.consumers); });
       if constexpr (!Form.merges_beside()) {
-        if (warp == Form.consumers) find_shared_splits(params, params.shared_splits[ptx::block_index()]);
+        if (warp == Form.consumers)
+          find_shared_splits<Form>(params, ptx::block_index(), params.shared_splits[ptx::block_index()]);
       }
       ptx::wait_for_copies();
     } else {
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
       if (params.cache.is_constant && has_split) {
         Loader::prefetch_kv_blocks(params, split, warp);
-        if (warp == Form.consumers - 1) Consumer::prefetch_queries(params, split);
+        if (warp == Form.consumers - 1) Loader::prefetch_queries(params, split);
       }
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
+      if constexpr (Form.mixes) {
+        if (params.division.verdict != nullptr && ptx::block_index() == 0 && ptx::thread_index() == 0)
+          *params.division.verdict = finder.sequences().verdict();
+        ptx::sync_warp();
+      }
       Epilogue epilogue(params);
       epilogue.open();
       for_each_split([&](unsigned kv_block) {
-        Consumer(params, shared, warp, split).run(kv_block);
+        consume(params, shared, warp, split, kv_block);
         merge_consumers(params, shared, split, epilogue);
       });
     }
@@ -69,36 +77,59 @@ struct DecodeKernel {
 
  private:
   using Loader = DecodeLoader<Form>;
-  using Consumer = DecodeConsumer<Form, Type>;
 
-  /// Under `register_limit`, eight consumers need some of the loaders' registers.
-  static constexpr bool moves_registers = register_limit > 0 && Form.consumers == 8;
-  static constexpr int loader_registers = 72;
-  static constexpr int consumer_registers = register_limit + (register_limit - loader_registers) / 2;
+  /// Under `register_limit`, the consumers need some of the loaders' registers.
+  static constexpr bool moves_registers = register_limit > 0;
+  static constexpr int loader_registers = Form.consumers == 8 ? 72 : register_limit - 16;
+  static constexpr int consumer_registers =
+      register_limit + (register_limit - loader_registers) * Form.loaders / Form.consumers;
+
+  TILEWEFT_DEVICE static Integers query_starts(const Side& queries) {
+    return {queries.starts, 1, queries.start_count, 0, queries.start_stride};
+  }
+
+  TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp, const KvSplit& split,
+                                      unsigned kv_block) {
+    if constexpr (Form.has_wgmma()) {
+      if (1 << split.shape.tile_bits >= warps_per_warpgroup)
+        return DecodeConsumer<Form, WarpgroupProducts<Form, Type>>(params, shared, warp, split).run(kv_block);
+    }
+    DecodeConsumer<Form, WarpProducts<Form, Type>>(params, shared, warp, split).run(kv_block);
+  }
 
   /// Called by all consumers: merges their buffers in order. The result goes to the epilogue if the block has the whole
   /// item, and otherwise to the workspace.
   TILEWEFT_DEVICE static void merge_consumers(const DecodeParams& params, Shared& shared, const KvSplit& split,
                                               Epilogue& epilogue) {
     constexpr int consumer_threads = Form.consumers * warp_size;
-    constexpr int quads = ItemResults<Form>::line_quads;
     constexpr int buffer_floats = sizeof(typename Shared::WarpBuffer) / sizeof(float);
-    const DecodeLayout& layout = params.layout;
-    const ItemResults<Form> results(params, split);
-    const unsigned thread = ptx::thread_index();
-    const int column = thread % quads * 4;
+    const Item<Form> item(params, split);
+    const ItemShape& shape = item.shape();
+    // A thread keeps to one line where it can, since a line's factors and addresses cost more than a quad. But at least
+    // four threads share a line, so that they store whole 32-byte sectors.
+    constexpr int all_bits = std::countr_zero(unsigned{consumer_threads});
+    constexpr int quad_bits = std::countr_zero(unsigned{Item<Form>::line_quads});
+    const int thread_bits = std::min(std::max(all_bits - shape.row_bits - shape.head_bits, 2), int{quad_bits});
+    const int thread = ptx::thread_index();
+    const int step = 4 << thread_bits;
+    const int first_column = 4 * thread & (step - 1);
     ptx::sync_named(1, consumer_threads);
-    if (results.parts() == 1) epilogue.prepare();
+    if (item.parts() == 1) epilogue.prepare();
     TILEWEFT_NO_UNROLL
-    for (int number = thread / quads; number < layout.slot_rows(); number += consumer_threads / quads) {
-      const auto line = results.line(number);
-      if (!results.has(line)) continue;
-      const auto* const warp_buffers = shared.warp_buffers_for(line.head, line.row / DecodeForm::tile_rows, layout);
-      const Partial partial = Partial::merge_rows<Form.consumers, buffer_floats>(
-          Shared::sharers(layout), params.setting.scores.factor,
-          warp_buffers->partials[line.row % DecodeForm::tile_rows].data(), Form.size, column);
-      results.parts() == 1 ? epilogue.write(partial, epilogue.target_of(results.in_output(line, column)))
-                           : partial.store(results.in_slot(line, results.own_part()), Form.size, column);
+    for (int number = thread >> thread_bits; number < shape.lines(); number += consumer_threads >> thread_bits) {
+      const auto line = item.line(number);
+      if (!item.has(line)) continue;
+      const auto* const buffers = shared.warp_buffers_for(line.head, line.row / DecodeForm::tile_rows, shape);
+      const MergedRow<Form.consumers, buffer_floats> row(Shared::sharers(shape), params.setting.scores.factor,
+                                                         buffers->partials[line.row % DecodeForm::tile_rows].data(),
+                                                         Form.size);
+      if (item.parts() == 1) {
+        epilogue.write_quads(row, item.quad_of(line, first_column), step);
+        continue;
+      }
+      float* const slot = item.in_slot(number, item.part_of(ptx::block_index()));
+      TILEWEFT_NO_UNROLL
+      for (int column = first_column; column < Form.size; column += step) row.at(column).store(slot, Form.size, column);
     }
     ptx::sync_named(1, consumer_threads);
   }

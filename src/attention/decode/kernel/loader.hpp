@@ -1,8 +1,9 @@
 #pragma once
 
 #include "attention/decode/kernel/buffers.hpp"
-#include "attention/decode/kernel/scheduler.hpp"
+#include "attention/decode/kernel/item.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
+#include "tileweft/detail/ptx/tma.hpp"
 
 namespace tileweft::detail::attention {
 
@@ -27,11 +28,18 @@ class DecodeLoader {
   TILEWEFT_DEVICE static void prefetch_kv_blocks(const DecodeParams& params, const KvSplit& split, int warp) {
     if (warp >= params.layout.early_kv_blocks) return;
     const CachedKeys& cache = params.cache;
-    const int laps = (split.steps << params.layout.head_bits) / Form.stages;
-    const BlockKey own(params.layout, split, warp * std::min(std::max(laps, 1), 3));
+    const Item<Form> item(params, split);
+    const int laps = item.kv_blocks() / Form.stages;
+    const BlockKey own(item.shape(), split, warp * std::min(std::max(laps, 1), 3));
     const int page = own.page(cache, split.sequence);
     prefetch_row<Form.size>(cache.k, own.row(cache, cache.k, page));
     prefetch_row<Form.size>(cache.v, own.row(cache, cache.v, page));
+    ptx::sync_warp();
+  }
+
+  /// Prefetches the queries of the split's first 32 rows into L2.
+  TILEWEFT_DEVICE static void prefetch_queries(const DecodeParams& params, const KvSplit& split) {
+    prefetch_row<Form.size>(params.q, Item<Form>(params, split).query({0, ptx::lane_index()}));
     ptx::sync_warp();
   }
 
@@ -39,14 +47,15 @@ class DecodeLoader {
   TILEWEFT_DEVICE static void load(const DecodeParams& params, Shared& shared, const KvSplit& split,
                                    unsigned first_kv_block, int loader) {
     const CachedKeys& cache = params.cache;
+    const Item<Form> item(params, split);
     const auto page_in = [&](int kv_block) {
-      return BlockKey(params.layout, split, kv_block).page(cache, split.sequence);
+      return BlockKey(item.shape(), split, kv_block).page(cache, split.sequence);
     };
     int kv_block = (loader - first_kv_block) % Form.loaders;
     int next_page = page_in(kv_block);
     TILEWEFT_NO_UNROLL
-    for (; kv_block < split.steps << params.layout.head_bits; kv_block += Form.loaders) {
-      const BlockKey own(params.layout, split, kv_block);
+    for (; kv_block < item.kv_blocks(); kv_block += Form.loaders) {
+      const BlockKey own(item.shape(), split, kv_block);
       const int page = std::exchange(next_page, page_in(kv_block + Form.loaders));
       const std::byte* const keys = own.row(cache, cache.k, page);
       const std::byte* const values = own.row(cache, cache.v, page);
@@ -57,6 +66,9 @@ class DecodeLoader {
       shared.kv_blocks[place.stage].keys.template gather<warp_size>(0, cache.k, keys);
       shared.kv_blocks[place.stage].values.template gather<warp_size>(0, cache.v, values);
       ptx::arrive_after_copies(shared.ring.full[place.stage]);
+      if constexpr (Form.has_wgmma()) {
+        if (!cache.k.is_aligned || !cache.v.is_aligned) ptx::fence_shared_for_tma();
+      }
       const bool lacks_page = !ptx::all_lanes(cache.has_page(page) || !own.exists);
       ptx::sync_warp();
       if (ptx::elect_one()) {
@@ -74,9 +86,9 @@ class DecodeLoader {
     int head;
     bool exists;
 
-    TILEWEFT_DEVICE BlockKey(const DecodeLayout& layout, const KvSplit& split, int kv_block)
-        : key(split.first_key + (kv_block >> layout.head_bits) * DecodeForm::step_keys + ptx::lane_index()),
-          head(split.head + (kv_block & ((1 << layout.head_bits) - 1))),
+    TILEWEFT_DEVICE BlockKey(const ItemShape& shape, const KvSplit& split, int kv_block)
+        : key(split.first_key + (kv_block >> shape.head_bits) * DecodeForm::step_keys + ptx::lane_index()),
+          head(split.head + (kv_block & ((1 << shape.head_bits) - 1))),
           exists(key - split.first_key < split.keys) {}
 
     [[nodiscard]] TILEWEFT_DEVICE int page(const Cache& cache, int sequence) const {

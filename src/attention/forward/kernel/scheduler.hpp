@@ -103,13 +103,18 @@ class WorkFinder {
     const int heads = setting_.queries.heads;
     const bool varies = setting_.queries.starts != nullptr;
     int sequence = 0;
-    if (varies && !seek(number, sequence)) return {};
+    if (varies ? !seek(number, sequence) : !is_ours(setting_.queries.tokens)) return {};
     const Span queries = setting_.queries.span(sequence);
     // Sequences of equal length are ordered as if they were one sequence with all their heads.
     const Choice choice =
         choose(number, ceil_div(queries.length, Form.rows()), varies ? heads : heads * setting_.sequences);
     const int layer = choice.head / heads;
     return describe(sequence + layer, queries, choice.head - layer * heads, choice.tile);
+  }
+
+  /// Whether the decode kernel has left a sequence of so many queries to this kernel.
+  [[nodiscard]] TILEWEFT_DEVICE bool is_ours(int queries) const {
+    return params_.least_queries == nullptr || queries >= *params_.least_queries;
   }
 
   /// Finds the sequence of tile `number`, and renumbers the tile within that sequence. A block's tile numbers only
@@ -119,7 +124,8 @@ class WorkFinder {
     const int slot = number / setting_.queries.heads;
     for (; search_.passed_sequences < setting_.sequences; search_.passed_sequences += warp_size) {
       const int own = search_.passed_sequences + lane;
-      const int tiles = own < setting_.sequences ? ceil_div(setting_.queries.span(own).length, Form.rows()) : 0;
+      const int queries = own < setting_.sequences ? setting_.queries.span(own).length : 0;
+      const int tiles = is_ours(queries) ? ceil_div(queries, Form.rows()) : 0;
       const int through = warp::running_sum(tiles);
       const int ended = ptx::count_lanes(search_.passed_tiles + through <= slot);
       if (ended < warp_size) {
@@ -151,7 +157,7 @@ class WorkFinder {
       search_.checked_sequence = sequence;
       return keys;
     } else {
-      return setting_.keys.span(sequence);
+      return params_.cache.lengths.data == nullptr ? setting_.keys.span(sequence) : params_.cache.span(sequence);
     }
   }
 
