@@ -182,8 +182,8 @@ TEST_P(AttentionEdges, ScoresThatKeepRisingAreEachCountedOnce) {
 }
 
 TEST_P(AttentionEdges, TinyAndHugeValuesSurviveALeapOfTheScores) {
-  for (const float value : {0x1p-90F, 0x1p100F}) {
-    for (const float leap : {0.0F, 4.0F, 32.0F, 64.0F}) {
+  for (const float value : {0x1p-100F, 0x1p100F}) {
+    for (const float leap : {0.0F, 4.0F, 30.0F, 64.0F}) {
       Case test{.q = {1}, .k = Floats(400, 0), .v = Floats(400, value), .dtype = DType::bf16};
       test.k[200] = leap / 8;
       EXPECT_THAT(test.on(device()).o, is({value}, value / 128)) << leap;

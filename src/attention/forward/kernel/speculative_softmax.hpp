@@ -8,8 +8,8 @@ namespace tileweft::detail::attention {
 /// running maximum is still near enough, and learns from the sum whether it was.
 ///
 /// A wrong guess wastes the block's exponentials, so two things keep wrong guesses rare however widely the scores are
-/// spread. bf16 has exponents to spare, so its probabilities start 2^40 times too small, and scores may then rise by 35
-/// before any is too large. And while the maximum is leaping, no guess is made.
+/// spread. bf16 has exponents to spare, so its probabilities start 2^24 times too small and may reach 2^20, which lets
+/// scores rise by 30. And while the maximum is leaping, no guess is made.
 template <Half Type>
 class SpeculativeSoftmax : OnlineSoftmax {
  public:
@@ -71,12 +71,13 @@ class SpeculativeSoftmax : OnlineSoftmax {
 
  private:
   static constexpr bool is_f16 = Type == Half::f16;
-  static constexpr int bias = is_f16 ? 0 : 40;
+  static constexpr int bias = is_f16 ? 0 : 24;
   static constexpr auto unit = static_cast<float>(std::int64_t{1} << bias);
-  /// f16 must hold each probability. In bf16, the fp32 accumulator must hold their products with large values.
-  static constexpr float most = is_f16 ? 0x1p15F : 0x1p10F;
+  /// f16 must hold each probability. In bf16, the fp32 accumulator must hold their products with any value from 1e-30
+  /// to 1e30.
+  static constexpr float most = is_f16 ? 0x1p15F : 0x1p20F;
   /// A rescale below this means that the maximum rose by over half of what a guess survives.
-  static constexpr float leap = is_f16 ? 0x1p-8F : 0x1p-25F;
+  static constexpr float leap = is_f16 ? 0x1p-8F : 0x1p-22F;
 
   bool is_settled_ = false;
 };
