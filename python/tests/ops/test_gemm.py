@@ -75,6 +75,15 @@ def test_batches_that_cannot_be_merged_are_copied_unless_large(device, monkeypat
     assert counted.call_count == calls
 
 
+def test_takes_gradients_that_have_no_memory():
+    x, weight = integers(3, 8, dtype=torch.float32, grad=True), integers(4, 8, dtype=torch.float32)
+    (zero,) = torch.autograd.grad(tileweft.linear(x, weight).sgn().sum(), x)
+    assert torch.equal(zero, torch.zeros_like(x))
+    batch = integers(2, 3, 4, dtype=torch.float32)
+    (each,) = torch.autograd.grad(tileweft.linear(x, weight), x, batch, is_grads_batched=True)
+    assert torch.equal(each, batch @ weight)
+
+
 def test_an_eager_gradient_skips_the_dispatcher():
     x, weight = integers(4, 8, grad=True), integers(3, 8, grad=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tileweft import _core
 from tileweft._ops.batches import run_in_batches
 from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, save_epilogue
-from tileweft._torch.eager import HOOKS, as_type, may_skip_dispatcher
+from tileweft._torch.eager import HOOKS, as_type, may_read_gradient
 from tileweft._torch.operators import Derivative, Gradients, define, recording
 
 
@@ -75,7 +75,7 @@ def _save(ctx: Any, output: Tensor, a: Tensor, b: Tensor, options: GemmOptions, 
 
 def _product(a: Tensor, b: Tensor, options: GemmOptions, dtype: torch.dtype) -> Tensor:
     """For a backward pass, which may itself be recorded or traced."""
-    return (gemm if may_skip_dispatcher(a, b, options.get("c"), options.get("bias")) else gemm_op)(a, b, options, dtype)
+    return (gemm if may_read_gradient(a, b, options.get("c"), options.get("bias")) else gemm_op)(a, b, options, dtype)
 
 
 def _operand_gradient(gradient: Tensor, other: Tensor, options: GemmOptions, shape: torch.Size, is_b: bool) -> Tensor:

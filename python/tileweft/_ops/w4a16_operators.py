@@ -11,7 +11,7 @@ from tileweft import _core
 from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, save_epilogue
 from tileweft._ops.gemm_operators import GemmOptions, gemm_out
 from tileweft._quant.graph_use import note_capture
-from tileweft._torch.eager import HOOKS, as_type, may_skip_dispatcher
+from tileweft._torch.eager import HOOKS, as_type, may_read_gradient
 from tileweft._torch.operators import Derivative, Gradients, define, recording
 
 _EXPANDED_BYTES = 128 << 20  # The most of a weight that its input gradient holds in 16 bits at once.
@@ -93,7 +93,7 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:  # noqa: ANN401
     if ctx.needs_input_grad[0]:
         shape, dtype = ctx.like_x
         is_shared = len(ctx.shape) == 3 and gradient.shape[:-1] != shape[:-1]  # By a batch of weights.
-        run = _input_gradient if may_skip_dispatcher(gradient, packed) else _input_gradient_op
+        run = _input_gradient if may_read_gradient(gradient, packed) else _input_gradient_op
         x_gradient = run(
             as_type(gradient, dtype), packed, ctx.description, ctx.shape, ctx.options["alpha"], bool(is_shared)
         )

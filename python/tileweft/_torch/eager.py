@@ -45,6 +45,11 @@ def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
     return is_plain(*tensors) and not records_gradient(*tensors)
 
 
+def may_read_gradient(gradient: Tensor, *others: Tensor | None) -> bool:
+    """`may_skip_dispatcher` for a backward pass. Autograd's own zeros, and its batches of gradients, have no memory."""
+    return may_skip_dispatcher(gradient, *others) and torch._C._has_storage(gradient) and not gradient._is_zerotensor()
+
+
 def check_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
