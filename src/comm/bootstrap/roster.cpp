@@ -14,6 +14,7 @@
 #include "comm/bootstrap/token.hpp"
 #include "comm/signature.hpp"
 #include "kernels/scheduler/tiling.hpp"
+#include "runtime/counters.hpp"
 #include "runtime/device.hpp"
 #include "runtime/fail.hpp"
 #include "runtime/text.hpp"
@@ -102,6 +103,8 @@ Member introduce(int rank, Device device, const WorldOptions& options) {
          options.sm_limit);
   if (options.link > Link::host)
     fail(ErrorKind::invalid_argument, "World: the link is {}, which is unknown", static_cast<int>(options.link));
+  // The first counters are allocated now. Later, that could wait for a kernel which is waiting for this rank.
+  if (device.is_cuda()) counters_of({.device = device});
   const double queues = positive_setting("CUDA_DEVICE_MAX_CONNECTIONS").value_or(8);
   return {.rank = rank,
           .device = device,
