@@ -1,8 +1,7 @@
-// w4a16_choices 1x4096x4096 64x1280x8192 ... > choices.csv
+// w4a16_choices 1x4096x4096 64x1280x8192:zeros ... > choices.csv
 
 #include "benchmarks/choices.hpp"
 #include "gemm/w4a16/plan.hpp"
-#include "tools/harness/gemm/w4a16_data.hpp"
 
 namespace {
 
@@ -11,17 +10,20 @@ using namespace tileweft::detail;
 using namespace tileweft::detail::w4a16;
 using namespace tileweft::harness;
 
-void time_shape(const std::string& name, const Queue& queue) {
-  const GemmSpec spec = parse_shape(name);
-  const QuantizedWeight weight = random_weight(spec, {});
-  const Array x = random_array(spec.dtype, {spec.m, spec.k}, spec.values, 0);
-  std::vector<PlacedW4a16> copies;
+void time_shape(const std::string& name, const Queue& queue, RandomPool& pool) {
+  const GemmSpec spec = parse_shape(name.substr(0, name.find(':')));
+  // Any bytes will do for codes, and the pool's numbers make sound scales.
+  const quant::PackedLayout weight{.n = spec.n,
+                                   .k = spec.k,
+                                   .steps = ceil_div(spec.k, quant::WeightTile::depth),
+                                   .weight_tile = {.has_zeros = name.ends_with(":zeros"), .scale_type = Half::bf16}};
+  const auto bytes = static_cast<std::int64_t>(weight.bytes());
+  const int count = copies_to_defeat_cache(gpu, static_cast<double>(bytes + 2 * spec.m * (spec.n + spec.k)));
+  const Array outputs(gpu, DType::bf16, {count, spec.m, spec.n});
   std::vector<W4Problem> problems;
-  while (copies.empty() || std::ssize(copies) < copies_to_defeat_cache(gpu, copies[0].bytes())) {
-    const PlacedW4a16& copy = copies.emplace_back(
-        x.view(), weight, ConstTensor(nullptr, spec.dtype, gpu, {spec.m, spec.n}), GemmOptions{}, gpu);
-    Arguments arguments("w4a16_gemm", gpu, "x");
-    problems.push_back(check_w4a16(arguments, copy.x.view(), copy.weight, copy.y.view(), {}));
+  for (int copy = 0; copy < count; ++copy) {
+    const Matrix y{as_matrix(outputs.view()).at(copy, 0, 0), DType::bf16, 1, spec.m, spec.n, 0, spec.n, 1};
+    problems.push_back({pool.matrix(spec.m, spec.k), weight, pool.take(bytes), 1, Output(y)});
   }
 
   const GpuModel& model = model_of(gpu.index);
@@ -37,7 +39,7 @@ void time_shape(const std::string& name, const Queue& queue) {
                        [&, plan](int copy) { run_w4a16(queue, plan, problems[copy], workspace.get()); }});
   }
   workspace = allocate(gpu, workspace_bytes);
-  time_choices(name, choices, choose_w4(shape, model).text(), static_cast<int>(copies.size()), queue.stream);
+  time_choices(name, choices, choose_w4(shape, model).text(), count, queue);
 }
 
 }  // namespace

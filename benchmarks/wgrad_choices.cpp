@@ -21,14 +21,17 @@ WgradSpec parse_layer(std::string text) {
   return {{n, h, w, c}, {k, r, s, c}, {.stride = {stride, stride}, .padding = {padding, padding}}};
 }
 
-void time_shape(const std::string& name, const Queue& queue) {
-  const WgradData host(parse_layer(name));
-  std::vector<WgradData> copies;
+void time_shape(const std::string& name, const Queue& queue, RandomPool& pool) {
+  const WgradSpec spec = parse_layer(name);
+  const auto bytes = [](const Dims& sizes) { return 2 * sizes[0] * sizes[1] * sizes[2] * sizes[3]; };
+  const auto input = [&](const Dims& sizes) { return ConstTensor(pool.take(bytes(sizes)), DType::bf16, gpu, sizes); };
+  const int count = copies_to_defeat_cache(gpu, static_cast<double>(bytes(spec.x) + bytes(spec.dy()) + bytes(spec.dw)));
+  std::vector<Array> outputs;
   std::vector<WgradProblem> problems;
-  while (std::ssize(copies) < copies_to_defeat_cache(gpu, host.bytes())) {
-    const WgradData& copy = copies.emplace_back(host, gpu);
+  for (int copy = 0; copy < count; ++copy) {
+    const Array& dw = outputs.emplace_back(gpu, DType::bf16, spec.dw);
     Arguments arguments("conv2d_wgrad", gpu, "x");
-    problems.push_back(check_wgrad(arguments, copy.x.view(), copy.dy.view(), copy.dw.view(), {copy.options()}));
+    problems.push_back(check_wgrad(arguments, input(spec.x), input(spec.dy()), dw.view(), spec.options));
   }
 
   const GpuModel& model = model_of(gpu.index);
@@ -47,7 +50,7 @@ void time_shape(const std::string& name, const Queue& queue) {
                        [&, plans](int copy) { run_wgrad(queue, plans[copy], problems[copy], workspace.get()); }});
   }
   workspace = allocate(gpu, workspace_bytes);
-  time_choices(name, choices, choose_wgrad(shape, model).text(), static_cast<int>(copies.size()), queue.stream);
+  time_choices(name, choices, choose_wgrad(shape, model).text(), count, queue);
 }
 
 }  // namespace

@@ -32,9 +32,9 @@ struct GemmOptions {
 TILEWEFT_API void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options = {},
                        const Launch& launch = {});
 
-/// The workspace that `gemm` needs for these arguments. It is 0 when the rows of `a` and `b` (in f16 or bf16, their
-/// rows or columns) are contiguous and start at multiples of 16 bytes, unless several batches share one `b`. Those
-/// may be copied together, to run as one tall product.
+/// The workspace that `gemm` needs for these arguments. It is 0 when K is at most 1,024 and the rows of `a` and `b` (in
+/// f16 or bf16, their rows or columns) are contiguous and start at multiples of 16 bytes, unless several batches share
+/// one `b`. Those may be copied together, to run as one tall product.
 TILEWEFT_API std::size_t gemm_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                               const GemmOptions& options = {});
 

@@ -14,10 +14,11 @@
 namespace tileweft::python {
 namespace {
 
-/// Rows that are contiguous and start at multiples of 16 bytes never need workspace, and asking takes a microsecond.
+/// Short rows that are contiguous and start at multiples of 16 bytes never need workspace. Asking takes a microsecond.
 bool is_plain(const Tensor& operand) {
-  return operand.sizes.size() == 2 && operand.strides[1] == 1 && operand.strides[0] == operand.sizes[1] &&
-         operand.sizes[1] * size_of(operand.dtype) % 16 == 0 && std::bit_cast<std::uintptr_t>(operand.data) % 16 == 0;
+  return operand.sizes.size() == 2 && operand.sizes[1] <= 1024 && operand.strides[1] == 1 &&
+         operand.strides[0] == operand.sizes[1] && operand.sizes[1] * size_of(operand.dtype) % 16 == 0 &&
+         std::bit_cast<std::uintptr_t>(operand.data) % 16 == 0;
 }
 
 /// Views leading dimensions as more rows, if the strides allow.

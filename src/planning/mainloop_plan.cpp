@@ -17,19 +17,6 @@ bool is_loadable_transposed(const Matrix& operand) {
   return size_of(operand.dtype) == 2 && is_loadable(operand.transposed());
 }
 
-/// How many K steps to prefetch. Large tiles wait little for memory, and lose 1% with more than two steps. Small tiles
-/// gain up to 15% from what memory can deliver between two kernels, in about 3 microseconds, unless that would be a
-/// large part of the operands.
-int prefetched_steps(std::int64_t rows, const Schedule& schedule, const GpuModel& gpu) {
-  const Tiling& tiling = schedule.tiling;
-  if (tiling.rows * tiling.columns >= Hopper::rows * Hopper::rows) return 2;
-  const double all_rows = static_cast<double>(rows) * schedule.order.batches;
-  const double first_wave = std::min(1.0, static_cast<double>(gpu.sms()) / tiling.cluster_blocks() / schedule.items());
-  const double bytes =
-      std::min(std::max(0.3 * all_rows * schedule.k_steps * line_bytes, 4e6), 3e-6 * gpu.memory_bytes_per_second);
-  return static_cast<int>(std::clamp(bytes / (all_rows * first_wave * tiling.splits * line_bytes), 2.0, 16.0));
-}
-
 }  // namespace
 
 std::int64_t cluster_tile_count(std::int64_t batches, std::int64_t rows, std::int64_t columns) {
@@ -83,17 +70,6 @@ Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t 
           .k_steps = static_cast<int>(ceil_div(depth, Hopper::depth)),
           .halved_tiles = tiling == wide_tiling && 2 * last_wave <= clusters ? last_wave : 0,
           .clusters = clusters};
-}
-
-PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Schedule& schedule, const GpuModel& gpu) {
-  const Tiling& tiling = schedule.tiling;
-  const auto operand = [](const Matrix& matrix, std::int64_t sharers) {
-    return PrefetchParams::Operand{is_loadable(matrix) ? matrix : Matrix{},
-                                   static_cast<int>(std::min<std::int64_t>(sharers, 256))};
-  };
-  return {.a = operand(a, ceil_div(b.rows, tiling.columns)),
-          .b = operand(b, ceil_div(a.rows, tiling.rows)),
-          .steps = prefetched_steps(a.rows + b.rows, schedule, gpu)};
 }
 
 MainloopPlan plan_mainloop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,

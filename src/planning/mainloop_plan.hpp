@@ -69,8 +69,6 @@ SwizzleGroups single_wave_swizzle_groups(const Tiling& tiling);
 Schedule plan_schedule(const Tiling& tiling, std::int64_t batches, std::int64_t rows, std::int64_t columns,
                        std::int64_t depth, SwizzleGroups swizzle_groups, int clusters);
 
-PrefetchParams plan_prefetch(const Matrix& a, const Matrix& b, const Schedule& schedule, const GpuModel& gpu);
-
 /// Plans a * b^T. Staged operands are added to `workspace`. With `only_k_major`, an MN-major operand is staged too.
 MainloopPlan plan_mainloop(const Matrix& a, const Matrix& b, const Schedule& schedule, WorkspaceLayout& workspace,
                            bool only_k_major = false);

@@ -61,6 +61,9 @@ StoreParams set_up_store(const Queue& queue, const MainloopPlan& plan, const Out
                      .way = d.is_column_major() ? StoreParams::Way::sideways : StoreParams::Way::lines,
                      .alpha = alpha,
                      .output = output};
+  if (d.is_column_major() && size_of(d.dtype) == 2 && d.transposed().is_whole_vectors() &&
+      queue.capabilities().has_tma && !is_loadable(d))
+    params.way = StoreParams::Way::turned;
   // TMA would write past the end of a row that is not a whole number of 16-byte vectors.
   if (d.empty() || !is_loadable(d) || !d.is_whole_vectors()) return params;
   params.way = StoreParams::Way::boxes;

@@ -43,6 +43,25 @@ TEST_F(Instruction, IncrementGlobalAndRelaxed) {
   EXPECT_EQ(probe<Tickets<false>>(Words(193), 3), drawn);
 }
 
+/// The second warp's threads each write a word and count it twice. The first thread waits for the count, and adds them.
+struct Counted : Probe<64> {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    int& counter = *reinterpret_cast<int*>(params.words);
+    const int thread = ptx::thread_index();
+    if (thread >= warp_size) {
+      params.words[2 + thread - warp_size] = 1;
+      ptx::add_to_counter(counter, 2);
+    }
+    if (thread > 0) return;
+    while (ptx::read_counter(counter) < 2 * warp_size) ptx::pause(20);
+    for (int i = 0; i < warp_size; ++i) params.words[1] += params.words[2 + i];
+  }
+};
+
+TEST_F(Instruction, AddToCounterAndReadCounter) {
+  EXPECT_EQ(probe<Counted>(Words(34)), table(34, [](int i) { return i < 2 ? 64 >> i : 1; }));
+}
+
 /// Every thread adds to one vector of floats, and to one of integers.
 struct AddVectors : Probe<64> {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {

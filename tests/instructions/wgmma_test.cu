@@ -146,6 +146,8 @@ TEST_F(Instruction, WgmmaAtEveryWidth) {
   expect_product<96, Half::bf16, Major::k, Major::k>();
   expect_product<112, Half::bf16, Major::k, Major::k>();
   expect_product<128, Half::f16, Major::k, Major::k>();
+  expect_product<144, Half::bf16, Major::k, Major::k>();
+  expect_product<224, Half::f16, Major::k, Major::k>();
   expect_product<160, Half::bf16, Major::k, Major::k>();
   expect_product<192, Half::f16, Major::k, Major::k>();
   expect_product<128, Half::bf16, Major::k, Major::mn>();

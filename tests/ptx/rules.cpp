@@ -102,6 +102,7 @@ bool awaits_stores(const Instruction& it) { return it.text == "cp.async.bulk.wai
 bool is_narrow_signal(const Instruction& it) {
   // A signal is one word. These vectors are `post` and `peek`, which never leave their GPU.
   if (it.has(".relaxed.gpu.global.v4.u32")) return false;
+  if (it.has(".acquire.gpu.global.s32")) return false;  // Nor does `read_counter`. A signal has 64 bits.
   const bool ordered = it.has(".acquire") || it.has(".release") || it.has(".relaxed") || it.has(".volatile");
   return (it.is("ld.") || it.is("st.")) && ordered && !it.has(".sys");
 }

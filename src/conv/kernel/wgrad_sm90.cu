@@ -69,7 +69,7 @@ class Im2colLoader : public TmaLoader<Shape> {
   static constexpr int most_warps = warps_per_warpgroup;
   TILEWEFT_DEVICE static int warps(const WgradParams& params) { return params.loaders; }
 
-  TILEWEFT_DEVICE static void prefetch(const WgradParams& params, const Tile& /*tile*/, int thread) {
+  TILEWEFT_DEVICE static void prefetch(const WgradParams& params, int thread) {
     prefetch_slices(params, params.a, params.a_prefetch, thread, Shape::consumer_warps * warp_size);
     prefetch_slices(params, params.b, params.b_prefetch, thread, Shape::consumer_warps * warp_size);
     if (!params.starts_sum_early || thread >= warp_size) return;

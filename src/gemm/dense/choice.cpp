@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
+#include <limits>
 #include <span>
 
 #include "gemm/dense/params.hpp"
@@ -13,6 +13,9 @@
 
 namespace tileweft::detail::dense {
 namespace {
+
+/// The time to store a piece of a shared tile, in K steps.
+constexpr int store_steps = 3;
 
 std::int64_t cluster_tiles_of(const Tiling& tiling, const GemmShape& oriented) {
   return oriented.batches * ceil_div(oriented.m, tiling.cluster_rows()) *
@@ -25,7 +28,16 @@ bool suits(const Tiling& tiling, const GemmShape& oriented) {
          (tiling.splits == 1 || tiling.splits * 2 * Hopper::depth <= oriented.k);
 }
 
-/// Adds `choice` if it can run, and also its `in_step` variant if that could be quicker.
+/// The most K steps that one accumulator may take: see `StreamK::run_steps`. With few tiles it is twice what an even
+/// split of K over the GPU gives, so that no plan is much less accurate than another.
+int most_run_steps(const GemmShape& shape, const GpuModel& gpu) {
+  const auto steps = static_cast<double>(ceil_div(shape.k, Hopper::depth));
+  constexpr double longest_steps = double{longest_run} / Hopper::depth;
+  const auto tiles = static_cast<double>(cluster_tiles_of({wide_tiling.columns}, shape));
+  return static_cast<int>(std::clamp(2 * steps * tiles / gpu.sms(), longest_steps / 4, longest_steps));
+}
+
+/// Adds `choice` if it can run, with each of its variants that could be quickest.
 void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, const GemmShape& shape,
                 const GpuModel& gpu) {
   const GemmShape oriented = choice.transposed ? shape.transposed() : shape;
@@ -41,6 +53,14 @@ void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, cons
       resident > 0 && keeps_limit && finds_room && count <= max_cluster_tiles / (is_split ? max_cluster_blocks : 1);
   const bool always = choice.kind == KernelKind::dense && tiling == wide_tiling;
   if (!always && (!fits || !suits(tiling, oriented))) return;
+  const auto steps = static_cast<int>(ceil_div(shape.k, Hopper::depth));
+  if (choice.kind == KernelKind::stream_k) {
+    // A shorter K would not repay the partial sums, and `gemm_workspace_bytes` promises that it needs no workspace.
+    const int shared_tiles = shape.k > 1024 ? static_cast<int>(count % resident) : 0;
+    for (const KCut cut : k_cuts({shared_tiles, steps, resident, store_steps}))
+      choices.push_back({.kind = choice.kind, .transposed = choice.transposed, .tiling = tiling, .cut = cut});
+    return;
+  }
   choices.push_back(choice);
   // Starting in step merges the L2 requests for one operand, so the other operand must be multicast.
   const bool is_pair = tiling.tiles_per_cluster() == 2 && tiling.splits == 1;
@@ -55,9 +75,9 @@ void add_tilings(std::vector<GemmChoice>& choices, GemmChoice choice, const Gemm
   for (const auto& [down, across] : cluster_tiles) {
     // A block's part of a tile must be whole groups of 8 lines.
     if (choice.tiling.columns / down % 8 != 0) continue;
-    // Clusters of four tiles never gain from ping-pong or split-K.
+    // Clusters of four tiles never gain from ping-pong, or from dividing K.
     const bool is_four = down * across == 4;
-    if (is_four && choice.kind == KernelKind::ping_pong) continue;
+    if (is_four && (choice.kind == KernelKind::ping_pong || choice.kind == KernelKind::stream_k)) continue;
     const int most_splits = choice.kind == KernelKind::split && !is_four ? max_cluster_blocks / (down * across) : 1;
     for (int splits = 1; splits <= most_splits; ++splits) {
       choice.tiling = {choice.tiling.columns, down, across, splits, choice.tiling.rows};
@@ -83,6 +103,16 @@ std::vector<GemmChoice> portable_choices(const GemmShape& shape) {
   return choices;
 }
 
+/// The quickest choice within `most_bytes` of workspace. It is one of those that keep their runs short, if any do.
+GemmChoice quickest(const GemmShape& shape, const GpuModel& gpu, std::size_t most_bytes) {
+  return std::ranges::min(gemm_choices(shape, gpu), {}, [&](const GemmChoice& choice) {
+    const Schedule schedule = schedule_of(choice, shape, gpu);
+    const int run_steps = std::min(ceil_div(schedule.k_steps, choice.tiling.splits), schedule.stream_k.run_steps);
+    return std::tuple(partial_bytes(schedule) > most_bytes, run_steps > most_run_steps(shape, gpu),
+                      estimate_microseconds(choice, shape, gpu));
+  });
+}
+
 }  // namespace
 
 int resident_clusters(const Tiling& tiling, const GemmShape& shape, const GpuModel& gpu) {
@@ -92,12 +122,15 @@ int resident_clusters(const Tiling& tiling, const GemmShape& shape, const GpuMod
 
 std::string_view kernel_prefix(KernelKind kind) {
   if (kind == KernelKind::ping_pong) return ping_pong_name;
+  if (kind == KernelKind::stream_k) return stream_k_name;
   return kind == KernelKind::dense ? dense_name : split_name;
 }
 
 std::string GemmChoice::text() const {
+  const std::string pieces =
+      cut.long_pieces > 0 ? fmt::format(" in {}{}", cut.long_pieces, cut.has_short_piece ? "+1" : "") : "";
   return fmt::format("{} {} {}x{} {}x{}x{}{}", kernel_prefix(kind), transposed ? "b*a" : "a*b", tiling.rows,
-                     tiling.columns, tiling.down, tiling.across, tiling.splits, in_step ? " in step" : "");
+                     tiling.columns, tiling.down, tiling.across, tiling.splits, in_step ? " in step" : pieces);
 }
 
 std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu) {
@@ -121,6 +154,8 @@ std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu
   for (const bool transposed : {false, true}) {
     add(KernelKind::split, split_forms, transposed);
     add(KernelKind::split, short_split_forms, transposed);
+    add(KernelKind::stream_k, stream_k_forms, transposed);
+    add(KernelKind::stream_k, transposed_stream_k_forms, transposed);
   }
   return choices;
 }
@@ -134,17 +169,38 @@ Schedule schedule_of(const GemmChoice& choice, const GemmShape& shape, const Gpu
                                            : SwizzleGroups{.of_rows = true};
   Schedule schedule = plan_schedule(tiling, shape.batches, oriented.m, oriented.n, shape.k, swizzle_groups, resident);
   const bool persistent = choice.kind != KernelKind::split;
-  if (!persistent) schedule.halved_tiles = 0;
+  if (choice.kind != KernelKind::dense) schedule.halved_tiles = 0;
   schedule.clusters = persistent ? std::min(resident, schedule.items()) : schedule.items();
   if (choice.in_step) schedule.permutation = permute_by_gpc(schedule.clusters);
+  if (choice.kind == KernelKind::stream_k) {
+    StreamK& stream_k = schedule.stream_k;
+    stream_k = plan_stream_k(choice.cut, {schedule.order.count() % resident, schedule.k_steps, resident, store_steps});
+    stream_k.run_steps = most_run_steps(shape, gpu);
+    schedule.clusters = std::min(resident, std::max(schedule.items(), stream_k.all_pieces()));
+  }
   return schedule;
 }
 
+std::size_t partial_bytes(const Schedule& schedule) {
+  const StreamK& stream_k = schedule.stream_k;
+  const int carries = schedule.k_steps > stream_k.run_steps ? schedule.clusters : 0;
+  return sizeof(float) * (stream_k.stored_pieces() + carries) * schedule.tiling.cluster_rows() *
+         schedule.tiling.cluster_columns();
+}
+
+std::size_t most_partial_bytes(GemmShape shape, const GpuModel& gpu) {
+  shape.sms = gpu.sms();
+  const GemmChoice best = quickest(shape, gpu, std::numeric_limits<std::size_t>::max());
+  // On fewer SMs, a long sum may need room to carry its runs, although the whole GPU would split it.
+  const bool may_carry =
+      shape.is_16_bit && gpu.capabilities().has_wgmma && ceil_div(shape.k, Hopper::depth) > most_run_steps(shape, gpu);
+  const std::size_t carries = sizeof(float) * gpu.sms() * wide_tiling.rows * wide_tiling.columns;
+  return std::max(partial_bytes(schedule_of(best, shape, gpu)), may_carry ? carries : 0);
+}
+
 GemmChoice choose_gemm(const GemmShape& shape, const GpuModel& gpu) {
-  std::multimap<double, GemmChoice> by_time;
-  for (const GemmChoice& choice : gemm_choices(shape, gpu))
-    by_time.emplace(estimate_microseconds(choice, shape, gpu), choice);
-  return by_time.begin()->second;
+  return quickest(shape, gpu,
+                  shape.sms < gpu.sms() ? most_partial_bytes(shape, gpu) : std::numeric_limits<std::size_t>::max());
 }
 
 }  // namespace tileweft::detail::dense

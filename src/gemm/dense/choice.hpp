@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/mainloop/params.hpp"
+#include "planning/stream_k_plan.hpp"
 #include "runtime/device.hpp"
 
 // Which kernel runs a dense GEMM, and how it is cut up. These are pure functions.
@@ -28,7 +29,7 @@ struct GemmShape {
   friend auto operator<=>(const GemmShape&, const GemmShape&) = default;
 };
 
-enum class KernelKind : std::uint8_t { dense, ping_pong, split };
+enum class KernelKind : std::uint8_t { dense, ping_pong, split, stream_k };
 
 std::string_view kernel_prefix(KernelKind kind);
 
@@ -36,9 +37,11 @@ struct GemmChoice {
   KernelKind kind;
   bool transposed;  ///< Whether b gives the tile its rows.
   Tiling tiling;
-  /// Whether the kernel does without PDL, and so starts on an idle GPU. That costs a microsecond or two. But it is then
-  /// known which clusters share a GPC, so each GPC can ask L2 for fewer different lines.
+  /// Whether the kernel does without PDL, and so starts on an idle GPU. After another of our kernels, that costs
+  /// a microsecond or two. But it is then known which clusters share a GPC, so each GPC asks L2 for fewer different
+  /// lines.
   bool in_step = false;
+  KCut cut = {};  ///< For the stream-K kernel.
 
   [[nodiscard]] std::string text() const;
 };
@@ -50,6 +53,12 @@ std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu
 int resident_clusters(const Tiling& tiling, const GemmShape& shape, const GpuModel& gpu);
 
 Schedule schedule_of(const GemmChoice& choice, const GemmShape& shape, const GpuModel& gpu);
+
+/// The workspace that holds a `StreamKEpilogue`'s accumulators.
+std::size_t partial_bytes(const Schedule& schedule);
+
+/// No choice for this shape needs more than this, under any limit on SMs.
+std::size_t most_partial_bytes(GemmShape shape, const GpuModel& gpu);
 
 /// The cost model. It is meant for ranking choices, and is only a rough guide to their times.
 double estimate_microseconds(const GemmChoice& choice, const GemmShape& shape, const GpuModel& gpu);

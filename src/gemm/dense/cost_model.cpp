@@ -1,5 +1,5 @@
 // A GEMM takes as long as the slowest of three overlapping activities (the SMs, L2 and memory), plus its start and its
-// end. The constants are fitted to benchmarks/gemm_choices on an H200, over about 180 shapes, where the chosen kernel
+// end. The constants are fitted to benchmarks/gemm_choices on an H200, over about 200 shapes, where the chosen kernel
 // takes 1% longer than the best. Times are in microseconds.
 
 #include <algorithm>
@@ -10,6 +10,8 @@
 
 namespace tileweft::detail::dense {
 namespace {
+
+constexpr int latency_bytes = 4 << 20;
 
 class Estimate {
  public:
@@ -28,12 +30,14 @@ class Estimate {
         cluster_tiles_(schedule_.order.count()),
         waves_(std::ceil(cluster_tiles_ / resident_clusters(tiling_, shape, gpu))),
         share_(std::min(static_cast<double>(shape.sms) / gpu.sms(), 1.0)),
-        blocks_(cluster_tiles_ * tiling_.cluster_blocks() / waves_ / share_) {}
+        steps_(steps_of_a_block()),
+        blocks_(cluster_tiles_ * tiling_.cluster_blocks() / share_ /
+                (schedule_.stream_k.tiles > 0 ? steps_ / schedule_.k_steps : waves_)) {}
 
   [[nodiscard]] double total() const {
     // Repeated reads from L2 delay the traffic from memory. They also cost power, which lowers the clock.
     const double repeated = in_l2(false);
-    return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.0341 * repeated}) + 0.04 * repeated + end();
+    return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.00922 * repeated}) + 0.0362 * repeated + end();
   }
 
  private:
@@ -42,33 +46,36 @@ class Estimate {
   [[nodiscard]] double fill() const {
     return std::min(blocks_ / tiling_.cluster_blocks() / gpu_.clusters.at(tiling_.cluster_blocks()), 1.0);
   }
-  /// Whether the blocks fit beside those of a similar previous call, so that under PDL they start before it ends.
-  [[nodiscard]] bool starts_early() const { return 2 * fill() <= 1; }
 
   [[nodiscard]] double start() const {
-    const double late = starts_early() ? 0 : 0.165;
-    return 1.50 + (choice_.in_step ? 1.07 : late) + 0.308 * (tiling_.tiles_per_cluster() - 1) +
-           (choice_.kind == KernelKind::split ? 0.297 : 0);
+    return 1.82 + (choice_.in_step ? 0.0232 : 0) + 0.203 * (tiling_.tiles_per_cluster() - 1) +
+           (choice_.kind == KernelKind::split ? 0.391 : 0) + (choice_.kind == KernelKind::stream_k ? 0.603 : 0);
   }
 
-  [[nodiscard]] double on_sms() const {
-    const double steps =
-        (waves_ - (schedule_.halved_tiles > 0 ? 0.35 : 0)) * ceil_div(schedule_.k_steps, tiling_.splits);
-    return steps * step() + (waves_ - 1) * between_tiles();
+  /// The K steps of the busiest block.
+  [[nodiscard]] double steps_of_a_block() const {
+    if (schedule_.stream_k.tiles > 0) return (waves_ - 1) * schedule_.k_steps + schedule_.stream_k.piece_steps.value();
+    return (waves_ - (schedule_.halved_tiles > 0 ? 0.309 : 0)) * ceil_div(schedule_.k_steps, tiling_.splits);
   }
+
+  /// The tiles' worth of K that the grid takes at once. It is above 1 if K is divided, and below 1 over several waves.
+  [[nodiscard]] double parallel_parts() const { return steps_ > 0 ? schedule_.k_steps / steps_ : 1; }
+
+  [[nodiscard]] double on_sms() const { return steps_ * step() + (waves_ - 1) * between_tiles(); }
 
   [[nodiscard]] double step() const {
     const double groups = static_cast<double>(tiling_.rows) / Hopper::short_rows;
     // The clock falls as more SMs work.
-    const double multiply = 0.00156 * groups * tiling_.columns * (1 + 0.0802 * load());
+    const double multiply = (0.0366 + 0.00101 * groups * tiling_.columns) * (1 + 0.312 * load());
     // Each warpgroup reads all of b from shared memory.
-    const double read = 0.000566 * groups * (Hopper::short_rows + tiling_.columns);
+    const double read = 0.000870 * groups * (Hopper::short_rows + tiling_.columns);
     const double lines =
         lines_of(rows_, tiling_.rows, tiling_.down) + lines_of(columns_, tiling_.columns, tiling_.across);
-    const double receive = 0.000752 * lines * (1 + 0.669 * load());
+    const double receive = 0.000331 * lines * (1 + 2.45 * load());
     // One warp issues the loads of a step, which takes longer than the narrowest tiles take to multiply.
-    const double ask = tiling_.tiles_per_cluster() > 1 ? 0.139 : 0.148;
-    return std::max(multiply, slowest_of({read, receive, ask}));
+    const double ask = tiling_.tiles_per_cluster() > 1 ? 0.128 : 0.151;
+    return std::max(multiply, slowest_of({read, receive, ask})) *
+           (tiling_.tiles_per_cluster() > 1 && tiling_.splits > 1 ? 1.04 : 1);
   }
 
   /// The cost, in lines, of a block's part of an operand, if a cluster tile is `tiles` tiles long. TMA is slow to
@@ -80,12 +87,13 @@ class Estimate {
     const double period =
         schedule_.clusters % static_cast<int>(cluster_tiles) == 0 ? 1 : std::min(waves_, cluster_tiles);
     const double missing = (cluster_tiles * side * tiles - extent) / period / tiling_.tiles_per_cluster();
-    return side + (cluster_tiles > 8 ? 0.593 : 4.3) * std::max(missing - 12, 0.0);
+    return side + (cluster_tiles > 8 ? 0.648 : 5.05) * std::max(missing - 12, 0.0);
   }
 
   [[nodiscard]] double between_tiles() const {
-    if (choice_.kind == KernelKind::ping_pong) return 0;
-    return choice_.kind == KernelKind::dense ? 0.616 + 0.00229 * tiling_.columns : 4.52 + combine();
+    if (choice_.kind == KernelKind::ping_pong) return 0.135;
+    if (choice_.kind == KernelKind::stream_k) return 0.258 + (sideways_ ? 0.0116 : 0.00714) * tiling_.columns;
+    return choice_.kind == KernelKind::dense ? 0.220 + 0.00133 * tiling_.columns : 5.21 + combine();
   }
 
   [[nodiscard]] double in_l2(bool counts_first_reads) const {
@@ -102,35 +110,55 @@ class Estimate {
   [[nodiscard]] double line_cost(int sharers, double readers) const {
     // Over several waves, the swizzle group's width bounds how many clusters need the line at once.
     const double queued = std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
-    if (sharers > 2) return 1 + 0.0457 * queued;
-    if (sharers > 1) return 1 + (tiling_.splits > 1 ? 0.0352 : 0.338) * queued;
+    if (sharers > 2) return 1 + 0.0440 * queued;
+    if (sharers > 1) return 1 + (tiling_.splits > 1 ? 0.0439 : 0.142) * queued;
     if (readers == 1) return 1;
     // Under a limit on SMs, few of ours are neighbours, and blocks that drift apart then miss in L2.
-    if (waves_ > 1) return share_ < 1 ? 1.5 : 1.03;
-    return choice_.in_step ? 0.464 : 0.957;
+    if (waves_ > 1) return share_ < 1 ? 1.5 : 1.22;
+    if (choice_.in_step) return 0.107;
+    return (tiling_.splits > 1 ? 1.97 : 1.90) * std::pow(readers, -0.243);
+  }
+
+  /// The distinct bytes that all pipelines hold. Memory runs at its full rate only if they are several `latency_bytes`.
+  [[nodiscard]] double bytes_in_flight() const {
+    const double stages = std::floor(double{190 << 10} / line_bytes / (tiling_.rows + tiling_.columns));
+    return stages * line_bytes * batches_ * (rows_ + columns_) * parallel_parts();
   }
 
   [[nodiscard]] double in_memory() const {
-    const double bytes = 2 * batches_ * ((rows_ + columns_) * depth_ + 0.377 * rows_ * columns_);
+    const double bytes = 2 * batches_ * ((rows_ + columns_) * depth_ + 0.998 * rows_ * columns_);
     // SMs do not get equal shares of the bandwidth, which many short blocks even out.
     const double blocks = choice_.kind == KernelKind::split ? blocks_ * waves_ : blocks_;
-    // Blocks that start late crowd into the GPCs that fall idle first.
-    const double crowding = starts_early() ? 0 : 2.01 * (1 - fill()) * (1 - fill());
-    return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) * (1.07 + 3.66 / blocks + crowding);
+    // Clusters that leave much of the GPU empty crowd into some of its GPCs.
+    const double crowding = (tiling_.cluster_blocks() > 1 ? 0.399 : 0.798) * (1 - fill()) * (1 - fill());
+    // With multicast, a block can load only as soon as its neighbours have room too.
+    const double coupling = tiling_.tiles_per_cluster() > 1 ? 0.0429 : 0;
+    return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) *
+           (1.08 + 1.89 / blocks + crowding + coupling +
+            0.0620 * std::min(std::pow(latency_bytes / bytes_in_flight(), 2), 8.0));
   }
 
-  /// The time to add up the splits, and to store a column-major output.
+  /// The time to add up the splits.
   [[nodiscard]] double combine() const {
     const double width = tiling_.columns;
     const int accumulators = ceil_div(tiling_.rows / Hopper::warp_rows, tiling_.splits);  // Per block.
-    const double adding =
-        0.0139 + (0.000544 + 0.000526 * accumulators) * width * (tiling_.splits - 1) + 0.126 * tiling_.splits;
-    return (tiling_.splits > 1 ? adding : 0) + (sideways_ ? 0.00386 * width : 0);
+    const double adding = (0.000830 + 0.00150 * accumulators) * width * (tiling_.splits - 1) + 0.0846 * tiling_.splits;
+    return tiling_.splits > 1 ? adding : 0;
+  }
+
+  /// The time to add up stream-K's pieces. Beside a short piece, a long one only has to read.
+  [[nodiscard]] double fix_up() const {
+    const StreamK& stream_k = schedule_.stream_k;
+    if (stream_k.tiles == 0) return 0;
+    const double tile = tiling_.rows * tiling_.columns / double{1 << 10};
+    if (!stream_k.needs_fix_up()) return 1.44 + (choice_.cut.has_short_piece ? 0.207 : 0.139) * tile;
+    return 1.34 + tile * (0.0188 + 0.00173 * stream_k.all_pieces() * tiling_.tiles_per_cluster() +
+                          0.00227 * stream_k.tiles * tiling_.tiles_per_cluster());
   }
 
   /// From the last multiplication until the output is stored.
   [[nodiscard]] double end() const {
-    return combine() + 0.00288 * tiling_.columns * (choice_.kind == KernelKind::ping_pong ? 2 : 1);
+    return combine() + fix_up() + (choice_.kind == KernelKind::ping_pong ? 0.00318 : 0.00214) * tiling_.columns;
   }
 
   const GemmChoice& choice_;
@@ -149,6 +177,7 @@ class Estimate {
   /// Our fraction of the GPU's SMs. The other SMs are taken to be as busy as ours, and to use their share of L2's and
   /// memory's bandwidth.
   double share_;
+  double steps_;
   double blocks_;  ///< The average number of blocks at work on the whole GPU.
 };
 

@@ -7,6 +7,7 @@
 
 #include "copy/copy.hpp"
 #include "planning/mainloop_plan.hpp"
+#include "planning/stream_k_plan.hpp"
 
 namespace tileweft::detail::dense {
 namespace {
@@ -69,6 +70,7 @@ std::optional<DirectChoice> choose_direct(const GemmProblem& problem, const GpuM
     for (const DirectForm& form : direct_forms) {
       if (tile_count(oriented, DirectForm::rows, form.columns) > max_cluster_tiles) continue;
       for (int splits_log2 = 0; 1 << splits_log2 <= DirectParams::warps; ++splits_log2) {
+        if (a.columns >> splits_log2 > longest_run) continue;
         const DirectChoice choice{form, transposed, splits_log2};
         if (const double time = direct_time(oriented, choice, gpu); time < least) {
           least = time;

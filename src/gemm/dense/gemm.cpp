@@ -3,8 +3,13 @@
 #include "copy/batch_folding.hpp"
 #include "gemm/dense/cpu.hpp"
 #include "gemm/dense/direct.hpp"
+#include "gemm/dense/dot/params.hpp"
+#include "gemm/dense/dot/plan.hpp"
 #include "gemm/dense/plan.hpp"
+#include "kernels/streaming.hpp"
 #include "planning/mainloop_setup.hpp"
+#include "planning/prefetch_plan.hpp"
+#include "runtime/counters.hpp"
 
 namespace tileweft {
 namespace detail::dense {
@@ -13,18 +18,42 @@ namespace {
 /// A call of `gemm` itself, checked and planned.
 struct PlannedCall : GemmCall {
   BatchFolding folding;
-  std::optional<DirectChoice> direct;  ///< If it is set, it takes the place of `plan`.
+  std::optional<DotPlan> dot;  ///< If either of these is set, it takes the place of `plan`.
+  std::optional<DirectChoice> direct;
 
   PlannedCall(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options,
               const Launch& launch)
       : GemmCall("gemm", a, b, d, options, launch) {
     if (queue.device.is_cuda() && !problem.d().empty()) {
       if (problem.b.batch_stride == 0) folding.plan(problem.a, problem.output, workspace);
-      direct = choose_direct(problem, model_of(queue.device.index));
+      dot = plan_dot(problem, model_of(queue.device.index), workspace);
+      if (!dot) direct = choose_direct(problem, model_of(queue.device.index));
     }
-    if (!direct) plan = plan_gemm(problem, queue, workspace);
+    if (!dot && !direct) plan = plan_gemm(problem, queue, workspace);
   }
 };
+
+void launch_fix_up(const Queue& queue, const GemmParams& gemm) {
+  const Schedule& schedule = gemm.mainloop.schedule;
+  const Tiling& tiling = schedule.tiling;
+  const int quads = schedule.stream_k.tiles * tiling.cluster_rows() * tiling.cluster_columns() / 4;
+  // With enough teams, each thread makes one round trip to L2.
+  int teams_log2 = 0;
+  while (teams_log2 < 4 && FixUpParams::depth << teams_log2 < schedule.stream_k.pieces) ++teams_log2;
+  Grid grid = StreamingKernel::grid_for(ceil_div(quads << teams_log2, StreamingKernel::threads), queue.processors);
+  grid.dependent = true;
+  queue.launch(
+      fix_up_name, grid,
+      FixUpParams{.schedule = schedule,
+                  .partials = gemm.partials,
+                  .quads = quads,
+                  .teams_log2 = teams_log2,
+                  .accumulator_vectors = Divisor(tiling.columns / 8),
+                  .cluster_accumulators = Divisor(tiling.tiles_per_cluster() * tiling.rows / Hopper::warp_rows),
+                  .alpha = gemm.store.alpha,
+                  .function = gemm.function,
+                  .output = gemm.store.output});
+}
 
 }  // namespace
 
@@ -42,19 +71,25 @@ GemmParams set_up_gemm(const Queue& queue, const GemmPlan& plan, const GemmProbl
   const GemmProblem oriented = plan.transposed ? problem.transposed() : problem;
   MainloopParams mainloop =
       set_up_mainloop(queue, plan.mainloop, oriented.a, oriented.b, oriented.d().dtype, workspace);
-  if (plan.dependent)
-    mainloop.prefetch = plan_prefetch(oriented.a, oriented.b, plan.mainloop.schedule, model_of(queue.device.index));
-  return {mainloop, set_up_store(queue, plan.mainloop, oriented.output, oriented.alpha), {problem.activation}};
+  mainloop.prefetch = plan_prefetch(oriented.a, oriented.b, plan.mainloop.schedule, model_of(queue.device.index));
+  return {.mainloop = mainloop,
+          .store = set_up_store(queue, plan.mainloop, oriented.output, oriented.alpha),
+          .function = {problem.activation},
+          .partials = plan.partials_at ? reinterpret_cast<Vector*>(workspace + *plan.partials_at) : nullptr,
+          .counters = mainloop.schedule.stream_k.pieces == 2 ? counters_of(queue) : nullptr};
 }
 
 void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& problem, std::byte* workspace) {
   if (problem.d().empty()) return;
   if (!queue.device.is_cuda()) return gemm_on_cpu(plan.transposed ? problem.transposed() : problem, queue.processors);
-  queue.launch(plan.kernel, plan.grid(), set_up_gemm(queue, plan, problem, workspace));
+  const GemmParams params = set_up_gemm(queue, plan, problem, workspace);
+  queue.launch(plan.kernel, plan.grid(), params);
+  if (params.mainloop.schedule.stream_k.needs_fix_up()) launch_fix_up(queue, params);
 }
 
 std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options) {
   const PlannedCall call(a, b, d, options, {});
+  if (call.dot) return DotParams::kernel(a.dtype);
   return call.direct ? call.direct->form.kernel(a.dtype) : call.plan.kernel;
 }
 
@@ -65,7 +100,9 @@ void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const Gem
   detail::dense::PlannedCall call(a, b, d, options, launch);
   const detail::Memory workspace = claim_workspace("gemm", call.workspace, launch.workspace, call.queue);
   call.folding.copy_in(call.queue, workspace.get(), call.problem.a, call.problem.output);
-  if (call.direct) {
+  if (call.dot) {
+    run_dot(call.queue, *call.dot, call.problem, workspace.get());
+  } else if (call.direct) {
     run_direct(call.queue, *call.direct, call.problem);
   } else {
     run_gemm(call.queue, call.plan, call.problem, workspace.get());

@@ -12,12 +12,14 @@ struct GemmParams {
   MainloopParams mainloop;
   StoreParams store;
   Activate function;
+  Vector* partials = nullptr;  ///< These two are for a `StreamKEpilogue`.
+  int* counters = nullptr;
 };
 
 /// The persistent kernel, whose epilogue stores straight to the output.
 inline constexpr std::string_view dense_name = "gemm";
-inline constexpr std::array dense_forms{TileForm{64},  TileForm{80},  TileForm{112}, TileForm{128},
-                                        TileForm{160}, TileForm{192}, TileForm{256}};
+inline constexpr std::array dense_forms{TileForm{64},  TileForm{96},  TileForm{112}, TileForm{128}, TileForm{144},
+                                        TileForm{160}, TileForm{192}, TileForm{224}, TileForm{256}};
 inline constexpr std::array transposed_forms{TileForm{256, Major::k, Major::mn}, TileForm{256, Major::mn, Major::k},
                                              TileForm{256, Major::mn, Major::mn}};
 
@@ -34,7 +36,10 @@ inline constexpr std::array split_forms{TileForm{16},
                                         TileForm{32},
                                         TileForm{64},
                                         TileForm{80},
+                                        TileForm{96},
                                         TileForm{128},
+                                        TileForm{160},
+                                        TileForm{192},
                                         TileForm{32, Major::mn, Major::k},
                                         TileForm{128, Major::mn, Major::k},
                                         TileForm{128, Major::mn, Major::mn}};
@@ -45,6 +50,30 @@ constexpr TileForm short_form(int columns) { return {.columns = columns, .rows =
 /// or none.
 inline constexpr std::array short_split_forms{short_form(16), short_form(32),  short_form(48),  short_form(64),
                                               short_form(96), short_form(112), short_form(128), short_form(160)};
+
+/// The stream-K kernel. Like the split-K kernel, it can store either orientation.
+inline constexpr std::string_view stream_k_name = "stream_k_gemm";
+inline constexpr std::array stream_k_forms{short_form(64), TileForm{128}, TileForm{160}, TileForm{192}, TileForm{256}};
+inline constexpr std::array transposed_stream_k_forms{
+    TileForm{256, Major::mn, Major::k}, TileForm{256, Major::k, Major::mn},
+    TileForm{64, Major::mn, Major::mn, Hopper::short_rows}, TileForm{128, Major::mn, Major::mn},
+    TileForm{256, Major::mn, Major::mn}};
+
+/// The kernel that follows it if `StreamK::needs_fix_up`.
+inline constexpr std::string_view fix_up_name = "stream_k_fix_up";
+struct FixUpParams {
+  static constexpr int depth = 8;  ///< The loads that a thread has in flight.
+
+  Schedule schedule;
+  const Vector* partials;
+  int quads;  ///< The vectors that one piece of every shared tile fills.
+  int teams_log2;
+  Divisor accumulator_vectors;  ///< Of one lane.
+  Divisor cluster_accumulators;
+  float alpha;
+  Activate function;
+  Output output;
+};
 
 /// The portable tier has only the persistent grid. Its narrowest tile can also store a column-major output.
 inline constexpr int sideways_columns = 32;

@@ -25,10 +25,12 @@ GemmPlan plan_gemm(const GemmProblem& problem, const GemmChoice& choice, const G
   const Matrix& b = choice.transposed ? problem.a : problem.b;
   const MainloopPlan mainloop =
       plan_mainloop(a, b, schedule_of(choice, shape_of(problem, sms), gpu), workspace, only_k_major);
+  const std::size_t bytes = partial_bytes(mainloop.schedule);
   return {.kernel = mainloop.kernel(kernel_prefix(choice.kind), gpu.tier),
           .transposed = choice.transposed,
           .dependent = !choice.in_step,
-          .mainloop = mainloop};
+          .mainloop = mainloop,
+          .partials_at = bytes > 0 ? std::optional(workspace.reserve(bytes)) : std::nullopt};
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayout& workspace) {
@@ -39,13 +41,20 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Queue& queue, WorkspaceLayo
 
   struct Known {
     GemmChoice choice;
-    GemmPlan in_place;  ///< The plan for operands that need no staging, made on first use.
+    /// Added to the workspace, so that its size does not depend on a limit on SMs.
+    std::size_t padding;
+    GemmPlan in_place;  ///< The last plan for operands that need no staging. It is reused unless it needs workspace.
   };
+  const GpuModel& model = model_of(gpu);
   thread_local Memo<std::tuple<GemmShape, DType, int>, Known> plans;
-  Known& known = plans.get({shape, problem.a.dtype, gpu}, [&] { return Known{choose_gemm(shape, model_of(gpu)), {}}; });
-  const auto plan = [&] { return plan_gemm(problem, known.choice, model_of(gpu), queue.processors, workspace); };
+  Known& known = plans.get({shape, problem.a.dtype, gpu}, [&] {
+    const GemmChoice choice = choose_gemm(shape, model);
+    return Known{choice, most_partial_bytes(shape, model) - partial_bytes(schedule_of(choice, shape, model)), {}};
+  });
+  workspace.reserve(known.padding);
+  const auto plan = [&] { return plan_gemm(problem, known.choice, model, queue.processors, workspace); };
   if (needs_staging(problem.a) || needs_staging(problem.b)) return plan();
-  if (known.in_place.kernel.empty()) known.in_place = plan();
+  if (known.in_place.kernel.empty() || known.in_place.partials_at) known.in_place = plan();
   return known.in_place;
 }
 

@@ -15,6 +15,7 @@ struct GemmPlan {
   bool transposed = false;
   bool dependent = false;  ///< Whether it is launched with PDL.
   MainloopPlan mainloop{};
+  std::optional<std::size_t> partials_at = std::nullopt;  ///< The workspace offset of stream-K's accumulators.
 
   [[nodiscard]] Grid grid() const { return {mainloop.grid().blocks, mainloop.grid().cluster_blocks, dependent}; }
 };

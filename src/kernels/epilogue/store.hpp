@@ -58,11 +58,12 @@ class StoreEpilogue {
 
   /// Stores the first `columns` columns of an accumulator to which alpha and the addends have been applied.
   template <int Columns>
-  TILEWEFT_DEVICE void store_columns(const Accumulator<Columns>& accumulator, const Tile& tile, int row, int columns) {
+  TILEWEFT_DEVICE void store_columns(const Accumulator<Columns>& accumulator, const Tile& tile, int row, int columns,
+                                     int lane = epilogue_lane<Shape>()) {
     accumulator.emit(
         store().output.matrix.dtype, columns, [&]() -> Strip& { return claim(); },
         [&](Strip& strip, int column, int width) { send(strip, {tile.column + column, row, tile.batch}, width); },
-        epilogue_lane<Shape>());
+        lane);
   }
 
   /// Waits until TMA has read all but the newest `Pending` strips.
@@ -152,9 +153,71 @@ struct AnyOrderStoreEpilogue : StoreEpilogue<Shape, Params> {
   TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
     const int columns = this->compute(accumulator, tile, row);
     if (columns == 0) return;
-    if (this->store().way == StoreParams::Way::sideways)
-      return accumulator.store(this->store().output.matrix, tile.batch, row, tile.column, columns);
-    this->store_columns(accumulator, tile, row, columns);
+    const Matrix& matrix = this->store().output.matrix;
+    if constexpr (Shape::gpu.has_tma) {
+      if (this->store().way == StoreParams::Way::turned) {
+        const Coordinates at{tile.column, row, tile.batch};
+        return matrix.dtype == DType::bf16 ? store_turned<Half::bf16>(accumulator, at)
+                                           : store_turned<Half::f16>(accumulator, at);
+      }
+    }
+    if (this->store().way != StoreParams::Way::sideways)
+      return this->store_columns(accumulator, tile, row, columns, opaque_lane());
+    if constexpr (Columns <= 64) {
+      accumulator.store(matrix, tile.batch, row, tile.column, columns);
+    } else {  // Straight from so wide an accumulator, the addresses would not fit in registers.
+      const auto send = [&](Strip& strip, int column, int width) {
+        const Coordinates at{tile.column + column, row, tile.batch};
+        size_of(matrix.dtype) == 4 ? send_down<std::uint32_t>(strip, at, width)
+                                   : send_down<std::uint16_t>(strip, at, width);
+      };
+      accumulator.emit(matrix.dtype, columns, [&]() -> Strip& { return this->strips_[0]; }, send, opaque_lane());
+    }
+  }
+
+ private:
+  /// Stores a strip element by element, with neighbouring lanes down a column.
+  template <class Element>
+  TILEWEFT_DEVICE void send_down(Strip& strip, Coordinates at, int width) const {
+    const Matrix& matrix = this->store().output.matrix;
+    const int row = opaque_lane() % Hopper::warp_rows;
+    const int columns = at.outer + row < matrix.rows ? std::min(width, static_cast<int>(matrix.columns) - at.inner) : 0;
+    ptx::sync_warp();
+    TILEWEFT_NO_UNROLL
+    for (int column = opaque_lane() / Hopper::warp_rows; column < columns; column += 2) {
+      *reinterpret_cast<Element*>(matrix.at(at.batch, at.outer + row, at.inner + column)) =
+          strip.template element<Element>(row, column);
+    }
+    ptx::sync_warp();
+  }
+
+  /// Transposes through the strips, which gives each lane four adjacent rows of a column. Four lanes store a sector.
+  template <Half Type, int Columns>
+  TILEWEFT_DEVICE void store_turned(const Accumulator<Columns>& accumulator, Coordinates at) const {
+    using FourRows = Packed<DType::bf16, 4>;
+    const Matrix& matrix = this->store().output.matrix;
+    const int lane = opaque_lane();
+    const int line = lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
+    const int row = at.outer + lane % 4 * 4;
+    const int columns = row < matrix.rows ? static_cast<int>(matrix.columns) - at.inner - lane / 4 : 0;
+    const std::int64_t eight_columns = 2 * matrix.column_stride;
+    auto* to = reinterpret_cast<FourRows*>(matrix.data) +
+               (at.batch * matrix.batch_stride + row + (at.inner + lane / 4) * matrix.column_stride) / 4;
+    TILEWEFT_UNROLL
+    for (int first = 0; first < Columns / 16; first += 4) {
+      Strip& strip = this->strips_[first / 4 % 2];
+      const int squares = std::min(Columns / 16 - first, 4);
+      TILEWEFT_UNROLL
+      for (int i = 0; i < squares; ++i) put_square(strip, i, accumulator.template square<Type>(first + i), lane);
+      ptx::sync_warp();
+      TILEWEFT_UNROLL
+      for (int i = 0; i < squares; ++i, to += 2 * eight_columns) {
+        const Fragment words = ptx::load_transposed_matrices(strip.vector(line, 2 * i + lane / 16));
+        if (16 * (first + i) < columns) to[0] = {{words[0], words[1]}};
+        if (16 * (first + i) + 8 < columns) to[eight_columns] = {{words[2], words[3]}};
+      }
+      ptx::sync_warp();
+    }
   }
 };
 

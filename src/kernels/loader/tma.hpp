@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/loader/prefetch.hpp"
 #include "kernels/scheduler/schedulers.hpp"
 #include "kernels/tile/shared_tile.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
@@ -43,23 +44,8 @@ class TmaLoader {
   static constexpr int most_warps = 1;
   TILEWEFT_DEVICE static int warps(const auto& /*params*/) { return 1; }
 
-  /// Prefetches the first tile's first steps into L2, which keeps memory busy while the previous kernel ends.
-  TILEWEFT_DEVICE static void prefetch(const auto& params, const Tile& tile, int thread) {
-    const MainloopParams& mainloop = params.mainloop;
-    const int end_step = std::min(tile.k_begin + mainloop.prefetch.steps, tile.k_end);
-    const auto share = [&](const PrefetchParams::Operand& operand, int first_row, int rows, int own) {
-      constexpr int rows_at_once = Shape::consumer_warps * warp_size / 4;
-      const int end_row = std::min(first_row + rows, static_cast<int>(operand.matrix.rows));
-      TILEWEFT_NO_UNROLL
-      for (int step = tile.k_begin + thread % 4; step < end_step && own < rows; step += 4) {
-        TILEWEFT_NO_UNROLL
-        for (int row = first_row + own + thread / 4 * operand.sharers; row < end_row;
-             row += rows_at_once * operand.sharers)
-          ptx::prefetch_line(operand.matrix.at(tile.batch, row, step * Shape::depth));
-      }
-    };
-    share(mainloop.prefetch.a, tile.row, Shape::rows, tile.column / Shape::columns);
-    share(mainloop.prefetch.b, tile.column, tile.columns, tile.row / Shape::rows);
+  TILEWEFT_DEVICE static void prefetch(const auto& params, int thread) {
+    prefetch_streams<Shape::consumer_warps * warp_size, prefetched_lines>(params.mainloop.prefetch, thread);
   }
 
   TILEWEFT_DEVICE TmaLoader(const auto& params, auto& /*shared*/)

@@ -22,7 +22,7 @@ concept GemmLoader =
       requires Loader::registers > 0;   // For each producer thread.
       requires Loader::most_warps > 0;  // Producer warps take the K steps round-robin. There are 1, 2 or 4.
       { Loader::warps(params) } -> std::same_as<int>;
-      Loader::prefetch(params, tile, 0);  // By each consumer thread, for the first tile, under PDL.
+      Loader::prefetch(params, 0);  // By each consumer thread, first of all.
       Loader(params, shared);
       loader.wait_until_ready(tile);  // Warp-wide. Returns once the tile's operands may be read.
       // By one thread, which calls `for_each_step(bytes, action)`. As each stage becomes empty, `action(stage, step,
@@ -46,9 +46,9 @@ template <class Scheduler>
 concept GemmScheduler = requires(Scheduler scheduler, Scheduler::Shared& shared, Schedule schedule, Tile tile,
                                  Anything compute, Anything skip) {
   requires Scheduler::teams > 0;
-  Scheduler::init(shared);  // By one thread, to initialise barriers.
-  { Scheduler::tiles_of(schedule) } -> std::same_as<TileRange>;
-  Scheduler(shared, 0);  // By each consumer warp, with its team.
+  Scheduler::init(shared);                                   // By one thread, to initialise barriers.
+  { *Scheduler::tiles_of(schedule) } -> std::same_as<Tile>;  // A range, such as `TileRange`.
+  Scheduler(shared, 0);                                      // By each consumer warp, with its team.
   // Calls `compute.operator()<Width>(tile)`, or `skip(tile)` if the tile is another team's.
   scheduler.dispatch(tile, compute, skip);
   scheduler.wait_for_turn();  // Before a tile's first step,
@@ -157,9 +157,9 @@ struct GemmKernel {
     } else {
       set_up(params, shared, warp - warps_per_warpgroup);
       ptx::arrive_in_cluster();
+      Loader::prefetch(params, ptx::thread_index() - warps_per_warpgroup * warp_size);
+      ptx::sync_warp();
       ptx::wait_for_cluster();
-      if (const TileRange tiles = Scheduler::tiles_of(params.mainloop.schedule); tiles != TileRange::end())
-        Loader::prefetch(params, *tiles, ptx::thread_index() - warps_per_warpgroup * warp_size);
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
       consume(params, shared, warp - warps_per_warpgroup);
       Comm::assist(params, shared.comm);
@@ -191,7 +191,7 @@ struct GemmKernel {
   TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
     const int warps = Loader::warps(params);
     Loader loader(params, shared);
-    TileRange tiles = Scheduler::tiles_of(params.mainloop.schedule);
+    auto tiles = Scheduler::tiles_of(params.mainloop.schedule);
     Tile tile = *tiles;
     // Makes the compiler work out the first tile before the wait, and not after it.
     for (int* field : {&tile.batch, &tile.row, &tile.column, &tile.k_begin, &tile.k_end}) *field = ptx::opaque(*field);
@@ -231,7 +231,7 @@ struct GemmKernel {
     Scheduler scheduler(shared.scheduler, warp / Mma::warps);
     Epilogue epilogue(params, shared, warp);
     Cursor cursor;
-    TileRange tiles = Scheduler::tiles_of(params.mainloop.schedule);
+    auto tiles = Scheduler::tiles_of(params.mainloop.schedule);
     // Where stores are hidden in the mainloop, so is finding the next tile. Little is then left between two tiles.
     Tile next = *tiles;
     const auto after_step = [&](int step) {

@@ -3,6 +3,7 @@
 #include <string>
 #include <string_view>
 
+#include "kernels/loader/prefetch_params.hpp"
 #include "kernels/scheduler/schedule.hpp"
 #include "runtime/driver/tier.hpp"
 #include "runtime/output.hpp"
@@ -42,19 +43,8 @@ struct OperandParams {
   int loaded_rows = 0;
 };
 
-/// What to prefetch into L2 while the previous kernel ends: the first K steps of the K-major operands.
-struct PrefetchParams {
-  struct Operand {
-    Matrix matrix = {};  ///< Empty if the operand is not prefetched.
-    /// How many tiles need the same rows. Each prefetches only its share, since a duplicate request costs more than
-    /// prefetching gains.
-    int sharers = 1;
-  };
-
-  Operand a = {};
-  Operand b = {};
-  int steps = 0;
-};
+/// The most lines that are prefetched of each row of a K-major operand.
+inline constexpr int prefetched_lines = 4;
 
 struct MainloopParams {
   OperandParams a;
@@ -70,7 +60,8 @@ struct StoreParams {
   enum class Way : std::uint8_t {
     boxes,     ///< Strips are stored in whole 16-byte vectors, by TMA on Hopper.
     lines,     ///< The lanes store strips element by element.
-    sideways,  ///< The output is column-major, and the lanes store straight from their accumulators.
+    turned,    ///< The output is column-major and 16-bit. The lanes transpose strips, and store whole sectors.
+    sideways,  ///< Any other column-major output, which the lanes store element by element.
   };
 
   TensorMap map;

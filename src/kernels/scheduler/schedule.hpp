@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "kernels/scheduler/stream_k.hpp"
 #include "kernels/scheduler/tiling.hpp"
 #include "runtime/arithmetic.hpp"
 
@@ -121,6 +122,7 @@ struct Schedule {
   /// remaining clusters. The weight gradient balances its split of K in this way.
   int long_items = 0;
   int long_steps = 0;
+  StreamK stream_k = {};  ///< Read only by `StreamKRange`.
 
   [[nodiscard]] constexpr int items() const { return order.count() + halved_tiles; }
   [[nodiscard]] constexpr int blocks() const { return clusters * tiling.cluster_blocks(); }
@@ -138,6 +140,19 @@ struct ClusterPosition {
         across(block_in_cluster >> (tiling.down >> 1) & (tiling.across - 1)),
         split(block_in_cluster >> ((tiling.down >> 1) + (tiling.across >> 1))) {}
 };
+
+/// The part of cluster tile `number` that the block at `position` computes, over all of K.
+constexpr Tile tile_of(const Schedule& schedule, int number, ClusterPosition position) {
+  const Tiling& tiling = schedule.tiling;
+  const ClusterTile cluster_tile = schedule.order.cluster_tile(number);
+  return {.number = number,
+          .batch = cluster_tile.batch,
+          .row = cluster_tile.row * tiling.cluster_rows() + position.down * tiling.rows,
+          .column = cluster_tile.column * tiling.cluster_columns() + position.across * tiling.columns,
+          .columns = tiling.columns,
+          .k_begin = 0,
+          .k_end = schedule.k_steps};
+}
 
 /// One block's tiles. The clusters take the items round-robin, so every warp can work out the same sequence by itself,
 /// without communication.
@@ -189,6 +204,32 @@ class TileRange {
   const Schedule& schedule_;
   int halved_tiles_;
   int item_;
+  ClusterPosition position_;
+};
+
+/// One block's tiles under the schedule's `StreamK`. It gives a `Tile` for each run.
+class StreamKRange {
+ public:
+  constexpr StreamKRange(const Schedule& schedule, int cluster, ClusterPosition position)
+      : schedule_(schedule),
+        cursor_(schedule.stream_k, schedule.k_steps, schedule.clusters, cluster),
+        position_(position) {}
+
+  [[nodiscard]] constexpr StreamKRange begin() const { return *this; }
+  [[nodiscard]] static constexpr TileRange::End end() { return {}; }
+  constexpr bool operator!=(TileRange::End /*end*/) const { return cursor_.tile() < schedule_.order.count(); }
+  constexpr void operator++() { cursor_.advance(); }
+  constexpr Tile operator*() const {
+    const StreamKCursor::Run run = cursor_.run();
+    Tile tile = tile_of(schedule_, run.tile, position_);
+    tile.k_begin = run.k_begin;
+    tile.k_end = run.k_end;
+    return tile;
+  }
+
+ private:
+  const Schedule& schedule_;
+  StreamKCursor cursor_;
   ClusterPosition position_;
 };
 

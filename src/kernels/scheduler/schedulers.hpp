@@ -65,6 +65,16 @@ struct HalvingScheduler : StaticScheduler<Shape> {
   }
 };
 
+/// Shares out the tiles of a partial wave along K, and cuts long sums into runs. It needs a `StreamKEpilogue`.
+template <class Shape>
+struct StreamKScheduler : StaticScheduler<Shape> {
+  using StaticScheduler<Shape>::StaticScheduler;
+
+  TILEWEFT_DEVICE static StreamKRange tiles_of(const Schedule& schedule) {
+    return {schedule, cluster_of<Shape>(schedule), position_of<Shape>(schedule)};
+  }
+};
+
 /// Two teams of one warpgroup take alternate tiles, so that one team multiplies while the other runs its epilogue.
 template <class Shape>
 class PingPongScheduler {

@@ -44,6 +44,7 @@ constexpr int accumulators_received(int rows, int splits) {
 /// not allow every number of splits.
 constexpr int accumulators_receivable(int rows, int columns) {
   const int in_40_kib = (40 << 10) / (Hopper::warp_rows * columns * 4);
+  if (rows * columns > Hopper::rows * Hopper::rows) return accumulators_received(rows, 2);
   return std::min(std::max(in_40_kib, rows / Hopper::warp_rows - 1),
                   std::max(accumulators_received(rows, 7), accumulators_received(rows, 8)));
 }

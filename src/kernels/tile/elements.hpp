@@ -120,6 +120,17 @@ TILEWEFT_DEVICE void store_in_row(const std::array<float, Count>& values, int co
   });
 }
 
+/// The whole epilogue for one element, whose place is (column, row, batch).
+TILEWEFT_DEVICE void store_element(float sum, float alpha, const Output& output, Activate function, Coordinates at) {
+  std::array values{sum};
+  const auto read = [&](const Addend& addend, const auto& add) {
+    const std::byte* const from = addend.matrix.at(at.batch, at.outer, at.inner);
+    with_type(addend.matrix.dtype, [&]<DType Type>() { add(0, Packed<Type, 1>::load(from)[0]); });
+  };
+  apply_epilogue(values, alpha, output, read, function);
+  store_in_row(values, 1, output.matrix, output.matrix.at(at.batch, at.outer, at.inner), true);
+}
+
 /// `add_addends` and then `store_in_row`, for the elements that lie within the output's columns.
 template <std::size_t Count>
 TILEWEFT_DEVICE void store_neighbours(std::array<float, Count> values, const Output& output, int batch, int row,

@@ -78,6 +78,7 @@ TEST_P(Gemm, RoundsToTheNearestTf32OnAGpuAlone) {
 }
 
 TEST_F(GemmChoices, AreAllRightAndReachEveryKernel) {
+  using detail::dense::KernelKind;
   const detail::GpuModel& model = detail::model_of(gpu.index);
   // Few SMs give a persistent grid several waves.
   const detail::Queue queue{.device = gpu, .processors = model.sms()};
@@ -107,22 +108,63 @@ TEST_F(GemmChoices, AreAllRightAndReachEveryKernel) {
       std::swap(choices[dice.between(0, static_cast<int>(choices.size()) - 1)], choices.back());
       const detail::dense::GemmChoice choice = choices.back();
       choices.pop_back();
-      detail::WorkspaceLayout unused;
-      const detail::dense::GemmPlan plan = plan_gemm(
-          problem, choice, model, choice.kind == detail::dense::KernelKind::split ? queue.processors : few_sms, unused);
+      const bool suits_few_sms = choice.kind != KernelKind::split && choice.kind != KernelKind::stream_k;
+      detail::WorkspaceLayout layout;
+      const detail::dense::GemmPlan plan =
+          plan_gemm(problem, choice, model, suits_few_sms ? few_sms : queue.processors, layout);
       // The emulator has time for each kernel once, and for a few more arrangements of it.
       if (!kernels.insert(plan.kernel).second && gpu_is_emulated() && dice.between(0, 19) > 0) continue;
       placed.d.poison();
-      run_gemm(queue, plan, problem, nullptr);
+      run_gemm(queue, plan, problem, claim_workspace("gemm", layout, {}, queue).get());
       ASSERT_TRUE(trial.is_right()) << plan.kernel << ", " << choice.text();
     }
   }
   for (const auto& [name, kernel] : detail::all_kernels()) {
     const std::string prefix = name.substr(0, name.find("_sm"));
-    const bool is_dense = prefix == "gemm" || prefix == "ping_pong_gemm" || prefix == "split_gemm";
+    const bool is_dense =
+        prefix == "gemm" || prefix == "ping_pong_gemm" || prefix == "split_gemm" || prefix == "stream_k_gemm";
     const bool is_ours = is_dense && kernel.tiers.has(model.tier) && name.find("f16") != std::string::npos;
     EXPECT_EQ(kernels.contains(name), is_ours) << name;
   }
+}
+
+TEST_F(GemmChoices, StreamKIsRightForEveryCutAndLengthOfRun) {
+  using namespace detail::dense;
+  const detail::GpuModel& model = detail::model_of(gpu.index);
+  if (!model.capabilities().has_wgmma) GTEST_SKIP() << "only Hopper has stream-K";
+  std::set<std::pair<bool, bool>> kinds;
+  for (int seed = 0; seed < 30; ++seed) {
+    Dice dice(seed);
+    GemmSpec spec = dice.gemm_spec(300, 1);
+    spec.k = dice.between(1025, 1800);
+    spec.values = Values::integers;
+    spec.activation = dice.activation();
+    const Trial trial(spec, gpu, dice.gemm_storage());
+    const PlacedGemm& placed = trial.ranks[0];
+    detail::Arguments arguments("gemm", gpu, "a");
+    const GemmProblem problem =
+        check_operands(arguments, placed.a.view(), placed.b.view(), placed.d.view(),
+                       {spec.alpha, spec.beta, view_of(placed.c), view_of(placed.bias), false, spec.activation});
+    if (problem.d().empty()) continue;
+    const detail::Queue queue{.device = gpu, .processors = dice.between(2, 12)};
+    std::vector<GemmChoice> choices = gemm_choices(shape_of(problem, queue.processors), model);
+    const bool wants_short_piece = seed % 2 == 0;
+    std::erase_if(choices, [&](const GemmChoice& each) {
+      return each.cut.long_pieces == 0 || each.cut.has_short_piece != wants_short_piece;
+    });
+    if (choices.empty()) continue;
+    const GemmChoice choice = choices[dice.between(0, static_cast<int>(choices.size()) - 1)];
+    detail::WorkspaceLayout layout;
+    GemmPlan plan = plan_gemm(problem, choice, model, queue.processors, layout);
+    detail::StreamK& stream_k = plan.mainloop.schedule.stream_k;
+    stream_k.run_steps = dice.pick({2, 5, 100});
+    plan.partials_at = layout.reserve(partial_bytes(plan.mainloop.schedule));
+    run_gemm(queue, plan, problem, claim_workspace("gemm", layout, {}, queue).get());
+    ASSERT_TRUE(trial.is_right()) << "seed " << seed << ": " << choice.text();
+    ASSERT_TRUE(counters_are_zero(queue)) << "seed " << seed;
+    kinds.emplace(wants_short_piece, stream_k.needs_fix_up());
+  }
+  EXPECT_EQ(kinds.size(), 4);
 }
 
 TEST_P(Gemm, TakesRandomShapesStridesAndOptions) {
@@ -165,6 +207,22 @@ TEST_P(Gemm, EveryActivationIsRightOverAllFloats) {
 TEST_P(Gemm, TakesEveryDepthAroundTheRingOfStages) {
   for (const int k : {1, 8, 63, 64, 65, 128, 192, 256, 257, 320, 584}) {
     EXPECT_TRUE(computes(Trial({.m = 16, .n = 520, .k = k, .values = Values::integers}, device()), 2));
+  }
+}
+
+TEST_P(Gemm, TakesAFewLongDotProducts) {
+  for (int seed = 0; seed < 8; ++seed) {
+    Dice dice(seed);
+    GemmSpec spec = dice.gemm_spec(1, 1);
+    spec.m = dice.between(1, 2);
+    spec.n = dice.between(1, 2);
+    spec.k = 8 * dice.between(1025, 4000) - seed % 2 * dice.between(1, 7);
+    spec.values = Values::integers;
+    spec.activation = dice.activation();
+    const Storage aligned{.line_padding = static_cast<int>(-spec.k & 7), .margin = 8};
+    const Trial trial(spec, device(), {.a = aligned, .b = aligned});
+    EXPECT_EQ(trial.ranks[0].needs(nullptr).kernel.starts_with("dot"), device().is_cuda());
+    ASSERT_TRUE(computes(trial, dice.pick({0, 1}))) << "seed " << seed;
   }
 }
 

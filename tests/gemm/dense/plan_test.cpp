@@ -43,7 +43,8 @@ TEST(Plan, SuitsTheShape) {
   EXPECT_EQ(choice(16384, 16384, 16384).tiling, wide_tiling);
   const Tiling few_tokens = choice(4, 20000, 5000).tiling;
   EXPECT_LE(std::min(few_tokens.rows, few_tokens.columns), 64) << "few tokens go on a tile's narrow side";
-  EXPECT_GT(choice(100, 500, 20000).tiling.splits, 2) << "few tiles split K";
+  const GemmChoice few_tiles = choice(100, 500, 20000);
+  EXPECT_GT(std::max(few_tiles.tiling.splits, few_tiles.cut.long_pieces), 2) << "few tiles divide K";
 }
 
 TEST(Plan, PicksEveryTileForSomeShape) {
@@ -54,10 +55,10 @@ TEST(Plan, PicksEveryTileForSomeShape) {
   for (const GemmChoice& choice : gemm_choices({1, 1024, 1024, 1024, Major::k, Major::k, false, 132}, h100))
     unpicked.insert(name(choice));
   Dice dice(3);
-  for (int round = 0; round < 2000 && !unpicked.empty(); ++round) {
+  for (int round = 0; round < 4000 && !unpicked.empty(); ++round) {
     const int m = dice.between(1, 8) << dice.between(1, 10);
-    const int n = 128 * dice.between(4, 128);
-    unpicked.erase(name(choose_gemm({1, m, n, 512 << dice.between(0, 5), Major::k, Major::k, false, 132}, h100)));
+    const int n = 128 * dice.between(1, 128 >> dice.between(0, 6));
+    unpicked.erase(name(choose_gemm({1, m, n, 128 << dice.between(0, 10), Major::k, Major::k, false, 132}, h100)));
   }
   EXPECT_EQ(unpicked, std::set<std::string>{});
 }
@@ -81,6 +82,53 @@ TEST(Plan, KeepsToALimitOnSms) {
     const Grid grid = plan(row_major(m, k), row_major(n, k), row_major(m, n), workspace, sms).mainloop.grid();
     ASSERT_TRUE(grid.blocks > 0 && grid.blocks <= std::max(sms, 2)) << "seed " << seed;
     ASSERT_LE(grid.cluster_blocks, 2) << "seed " << seed;
+  }
+}
+
+TEST(Plan, KeepsEveryAccumulatorsSumShort) {
+  for (int seed = 0; seed < 200; ++seed) {
+    Dice dice(seed);
+    const Major a = dice.flip() ? Major::k : Major::mn;
+    const Major b = dice.flip() ? Major::k : Major::mn;
+    const GemmShape shape{1,
+                          dice.size(9000),
+                          dice.size(9000),
+                          64 << dice.between(8, 16),
+                          a,
+                          b,
+                          dice.flip(),
+                          dice.pick({132, 132, 66, 16, 3})};
+    const Schedule schedule = schedule_of(choose_gemm(shape, h100), shape, h100);
+    const int run = std::min(schedule.k_steps / schedule.tiling.splits, schedule.stream_k.run_steps);
+    ASSERT_LE(run * Hopper::depth, 65536) << "seed " << seed;
+    ASSERT_LE(partial_bytes(schedule), most_partial_bytes(shape, h100)) << "seed " << seed;
+    ASSERT_LE(most_partial_bytes(shape, h100), 50 << 20) << "seed " << seed;
+  }
+}
+
+TEST(Plan, StreamKTakesEveryStepOnce) {
+  for (int seed = 0; seed < 300; ++seed) {
+    Dice dice(seed);
+    const int clusters = dice.between(1, 132);
+    const int tiles = dice.between(1, 300);
+    const int steps = dice.between(1, 200);
+    const PartialWave wave{tiles % clusters, steps, clusters, dice.between(0, 3)};
+    for (const KCut cut : k_cuts(wave)) {
+      StreamK stream_k = plan_stream_k(cut, wave);
+      stream_k.run_steps = dice.between(1, 300);
+      std::vector<int> next(tiles);
+      std::vector<int> pieces(tiles);
+      for (int cluster = 0; cluster < clusters; ++cluster) {
+        for (StreamKCursor cursor(stream_k, steps, clusters, cluster); cursor.tile() < tiles; cursor.advance()) {
+          const auto [tile, begin, end] = cursor.run();
+          ASSERT_TRUE(begin < end && end - begin <= stream_k.run_steps) << "seed " << seed;
+          ASSERT_EQ(std::exchange(next[tile], end), begin) << "seed " << seed;
+          if (tile < stream_k.tiles && begin % stream_k.piece_steps.value() == 0) ++pieces[tile];
+        }
+      }
+      ASSERT_EQ(std::ranges::count(next, steps), tiles) << "seed " << seed;
+      ASSERT_EQ(std::ranges::count(pieces, stream_k.pieces), stream_k.tiles) << "seed " << seed;
+    }
   }
 }
 

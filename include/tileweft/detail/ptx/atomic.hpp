@@ -34,6 +34,18 @@ TILEWEFT_DEVICE int increment_global(int& counter) {
   return old;
 }
 
+/// Adds to such a counter, with release.
+TILEWEFT_DEVICE void add_to_counter(int& counter, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(&counter), "r"(amount) : "memory");
+}
+
+/// Reads such a counter, with acquire.
+TILEWEFT_DEVICE int read_counter(const int& counter) {
+  int value = 0;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(&counter) : "memory");
+  return value;
+}
+
 /// As `increment_global`, but relaxed.
 TILEWEFT_DEVICE int increment_relaxed(int& counter) {
   int old = 0;

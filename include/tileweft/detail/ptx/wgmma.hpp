@@ -16,12 +16,13 @@
 #define TILEWEFT_NAMES_48 TILEWEFT_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define TILEWEFT_NAMES_56 TILEWEFT_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define TILEWEFT_NAMES_64 TILEWEFT_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define TILEWEFT_NAMES_80 TILEWEFT_NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define TILEWEFT_NAMES_72 TILEWEFT_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define TILEWEFT_NAMES_80 TILEWEFT_NAMES_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define TILEWEFT_NAMES_96 TILEWEFT_NAMES_80 \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define TILEWEFT_NAMES_128 TILEWEFT_NAMES_96 \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+#define TILEWEFT_NAMES_112 TILEWEFT_NAMES_96 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define TILEWEFT_NAMES_128 TILEWEFT_NAMES_112 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define TILEWEFT_SUMS_4(as, i) as(sums[i]), as(sums[(i) + 1]), as(sums[(i) + 2]), as(sums[(i) + 3])
 #define TILEWEFT_SUMS_8(as, i) TILEWEFT_SUMS_4(as, i), TILEWEFT_SUMS_4(as, (i) + 4)
@@ -32,8 +33,10 @@
 #define TILEWEFT_SUMS_48(as, i) TILEWEFT_SUMS_32(as, i), TILEWEFT_SUMS_16(as, (i) + 32)
 #define TILEWEFT_SUMS_56(as, i) TILEWEFT_SUMS_32(as, i), TILEWEFT_SUMS_24(as, (i) + 32)
 #define TILEWEFT_SUMS_64(as, i) TILEWEFT_SUMS_32(as, i), TILEWEFT_SUMS_32(as, (i) + 32)
+#define TILEWEFT_SUMS_72(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_8(as, (i) + 64)
 #define TILEWEFT_SUMS_80(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_16(as, (i) + 64)
 #define TILEWEFT_SUMS_96(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_32(as, (i) + 64)
+#define TILEWEFT_SUMS_112(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_48(as, (i) + 64)
 #define TILEWEFT_SUMS_128(as, i) TILEWEFT_SUMS_64(as, i), TILEWEFT_SUMS_64(as, (i) + 64)
 
 // The inputs are numbered after the `count` registers of the accumulator.
@@ -55,8 +58,8 @@
   if constexpr (Columns == (columns) && Type == Half::f16) form("f16", columns, __VA_ARGS__); \
   if constexpr (Columns == (columns) && Type == Half::bf16) form("bf16", columns, __VA_ARGS__)
 #define TILEWEFT_WGMMA(form) \
-  static_assert(Columns == 8 || (Columns > 0 && Columns <= 128 && Columns % 16 == 0) || \
-                Columns == 160 || Columns == 192 || Columns == 256); \
+  static_assert(Columns == 8 || (Columns > 0 && Columns <= 160 && Columns % 16 == 0) || \
+                Columns == 192 || Columns == 224 || Columns == 256); \
   TILEWEFT_WGMMA_AT(form, 8, 4, 4, 5, 6, 7, 8, 9, 10); \
   TILEWEFT_WGMMA_AT(form, 16, 8, 8, 9, 10, 11, 12, 13, 14); \
   TILEWEFT_WGMMA_AT(form, 32, 16, 16, 17, 18, 19, 20, 21, 22); \
@@ -66,8 +69,10 @@
   TILEWEFT_WGMMA_AT(form, 96, 48, 48, 49, 50, 51, 52, 53, 54); \
   TILEWEFT_WGMMA_AT(form, 112, 56, 56, 57, 58, 59, 60, 61, 62); \
   TILEWEFT_WGMMA_AT(form, 128, 64, 64, 65, 66, 67, 68, 69, 70); \
+  TILEWEFT_WGMMA_AT(form, 144, 72, 72, 73, 74, 75, 76, 77, 78); \
   TILEWEFT_WGMMA_AT(form, 160, 80, 80, 81, 82, 83, 84, 85, 86); \
   TILEWEFT_WGMMA_AT(form, 192, 96, 96, 97, 98, 99, 100, 101, 102); \
+  TILEWEFT_WGMMA_AT(form, 224, 112, 112, 113, 114, 115, 116, 117, 118); \
   TILEWEFT_WGMMA_AT(form, 256, 128, 128, 129, 130, 131, 132, 133, 134)
 #define TILEWEFT_OF_BYTES(kind, as, scales, columns, count, a_, b_) \
   if constexpr (Columns == (columns)) \

@@ -23,7 +23,7 @@ template <class Shape, class Loader>
 class GatedLoader : public Loader {
  public:
   /// A fused kernel does not start early, so it has nothing to prefetch behind.
-  TILEWEFT_DEVICE static void prefetch(const GatherParams& /*params*/, const Tile& /*tile*/, int /*thread*/) {}
+  TILEWEFT_DEVICE static void prefetch(const GatherParams& /*params*/, int /*thread*/) {}
 
   TILEWEFT_DEVICE GatedLoader(const GatherParams& params, auto& shared)
       : Loader(params, shared),

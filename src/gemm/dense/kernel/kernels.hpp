@@ -2,6 +2,7 @@
 
 #include "gemm/dense/params.hpp"
 #include "kernels/epilogue/cluster_reduce.hpp"
+#include "kernels/epilogue/stream_k.hpp"
 #include "kernels/loader/tma.hpp"
 #include "kernels/mainloop/mma_sync.hpp"
 #include "kernels/mainloop/portable_gemm_kernel.hpp"
@@ -31,6 +32,11 @@ using PingPong =
 template <class Shape>
 using SplitK =
     GemmKernel<TmaLoader<Shape>, Wgmma<Shape>, StaticScheduler<Shape>, ClusterReduceEpilogue<Shape, GemmParams>>;
+
+/// For a partial wave, and for a long K: a persistent grid whose clusters share tiles along K.
+template <class Shape>
+using StreamKGemm =
+    GemmKernel<TmaLoader<Shape>, Wgmma<Shape>, StreamKScheduler<Shape>, StreamKEpilogue<Shape, GemmParams>>;
 
 /// For GPUs without `wgmma`.
 template <class Shape>

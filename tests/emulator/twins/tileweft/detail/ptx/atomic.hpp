@@ -34,6 +34,18 @@ inline int increment_global(int& counter, Site site = Site::current()) {
   return counter++;
 }
 
+inline void add_to_counter(int& counter, int amount, Site site = Site::current()) {
+  emulator::at(site);
+  emulator::yield();
+  counter += amount;
+  emulator::pollers().wake();
+}
+
+inline int read_counter(const int& counter, Site site = Site::current()) {
+  emulator::at(site);
+  return counter;
+}
+
 inline int increment_relaxed(int& counter, Site site = Site::current()) { return increment_global(counter, site); }
 
 }  // namespace tileweft::detail::ptx
