@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gemm/w4a16/params.hpp"
+#include "planning/stream_k_plan.hpp"
 #include "runtime/device.hpp"
 
 // The ways to run a 4-bit GEMM, and which is quickest. These are pure functions.
@@ -26,16 +27,19 @@ struct W4Shape {
 
 struct W4Choice {
   W4Form form;
-  int places;           ///< The blocks of a full wave: one or two for each SM.
-  int sharers;          ///< The blocks that share the tiles of a partial wave by stream-K, or 0 to leave tiles whole.
-  bool paired = false;  ///< If true, `places` and `sharers` count clusters of two blocks.
+  int places;  ///< The clusters of a full wave. Single blocks may be two for each SM.
+  KCut cut = {};
+  bool paired = false;
+  int splits = 1;
+  bool is_gemv = false;  ///< If true, the GEMV kernel runs on `places` SMs, and the other members mean nothing.
 
   [[nodiscard]] std::string text() const;
 };
 
+/// `choice` must not be the GEMV.
 Work work_of(const W4Choice& choice, const W4Shape& shape);
 /// The workspace for the partial accumulators of shared tiles.
-std::size_t partial_bytes(const W4Form& form, const Work& work);
+std::size_t partial_bytes(const W4Choice& choice, const W4Shape& shape);
 
 std::vector<W4Choice> w4_choices(const W4Shape& shape, const GpuModel& gpu);
 double estimate_microseconds(const W4Choice& choice, const W4Shape& shape, const GpuModel& gpu);

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "gemm/w4a16/work.hpp"
+#include "kernels/loader/prefetch_params.hpp"
 #include "quant/packing/weight_tile.hpp"
 #include "runtime/activation.hpp"
 #include "runtime/driver/tier.hpp"
@@ -25,8 +26,6 @@ struct W4Form {
   /// With 2, a launch either puts two blocks on each SM, or leaves room for a block of the next kernel, which starts
   /// early by PDL.
   [[nodiscard]] constexpr int blocks_per_sm() const { return tokens <= (capabilities().has_wgmma ? 64 : 8) ? 2 : 1; }
-  /// How shared tiles are reduced: see `Combiner`. Polling gains half a microsecond up to 16 tokens, and nothing above.
-  [[nodiscard]] constexpr bool polls() const { return tokens <= 16; }
   /// Whether two blocks may form a cluster and multicast x. With this many tokens, x is most of what a block loads.
   [[nodiscard]] constexpr bool may_pair() const { return capabilities().has_clusters && tokens >= 128; }
 
@@ -48,7 +47,7 @@ struct W4Form {
   }
 };
 
-inline constexpr std::array<W4Form, 7> w4_forms{{{8}, {16}, {32}, {64}, {128}, {192}, {256}}};
+inline constexpr std::array<W4Form, 10> w4_forms{{{8}, {16}, {32}, {48}, {64}, {96}, {128}, {160}, {192}, {256}}};
 inline constexpr std::array<W4Form, 4> portable_w4_forms{
     {{16, Tier::sm80}, {32, Tier::sm80}, {64, Tier::sm80}, {128, Tier::sm80}}};
 /// Volta's tiles are narrow because its accumulators take four times the registers.
@@ -71,13 +70,18 @@ struct WeightTileParams {
 };
 
 struct W4Params {
+  static constexpr int weight_lines = 256;  ///< The most cache lines that are prefetched of a line of weight tiles.
+  static constexpr int x_lines = 4;
+
   TensorMap x;
+  PrefetchParams weight_prefetch = {};
+  PrefetchParams x_prefetch = {};
   int x_batch_step;
   WeightTileParams weight;
   int stages;
   Work work;
-  Vector* partials;  ///< A partial accumulator for each side of each shared piece.
-  int* counters;     ///< Up to one for each warp tile of each side of each shared tile.
+  Vector* partials;  ///< Accumulators for each side of each piece of the shared tiles. Two pieces share theirs.
+  int* counters;     ///< One for each warp tile of each side of each shared tile.
   float alpha;
   Activate function;
   Output output;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "gemm/w4a16/gemv/params.hpp"
 #include "planning/mainloop_plan.hpp"
 #include "runtime/memo.hpp"
 
@@ -23,16 +24,20 @@ Matrix staged_x(const W4Problem& problem) {
 }
 
 W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, WorkspaceLayout& workspace) {
-  const Work work = work_of(choice, shape_of(problem, sms));
+  const W4Shape shape = shape_of(problem, sms);
   const bool stages = !problem.x.empty() && (problem.weight.gathers || !is_loadable(problem.x));
-  // After a gather, blocks are placed as SMs fall free. The first SMs would take two blocks each, and the GEMM would
-  // last twice as long.
-  const bool alone = problem.weight.gathers && work.blocks <= sms;
+  const auto x_at = stages ? std::optional(workspace.reserve(padded_bytes(staged_x(problem)))) : std::nullopt;
+  if (choice.is_gemv) return {GemvParams::kernel(problem.x.dtype), choice.form, shape, std::nullopt, x_at, 0};
+  const Work work = work_of(choice, shape);
+  // After a gather, blocks are placed as SMs fall free, and clusters are placed by GPC. Some SMs would take two blocks,
+  // and the GEMM would last up to twice as long.
+  const bool alone = (problem.weight.gathers || choice.splits > 1) && work.blocks() <= sms;
   return {.kernel = choice.form.kernel(problem.x.dtype == DType::f16 ? Half::f16 : Half::bf16, alone),
           .form = choice.form,
+          .shape = shape,
           .work = work,
-          .x_at = stages ? std::optional(workspace.reserve(padded_bytes(staged_x(problem)))) : std::nullopt,
-          .partials_at = workspace.reserve(partial_bytes(choice.form, work))};
+          .x_at = x_at,
+          .partials_at = workspace.reserve(partial_bytes(choice, shape))};
 }
 
 W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace) {

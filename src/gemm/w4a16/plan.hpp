@@ -11,7 +11,8 @@ namespace tileweft::detail::w4a16 {
 struct W4Plan {
   std::string kernel;
   W4Form form;
-  Work work;
+  W4Shape shape;
+  std::optional<Work> work;  ///< Unset for the GEMV.
   /// The workspace offset of a copy of x, if x is gathered or TMA cannot read it in place.
   std::optional<std::size_t> x_at;
   std::size_t partials_at;

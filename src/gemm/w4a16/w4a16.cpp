@@ -5,8 +5,10 @@
 #include "gemm/w4a16/cpu.hpp"
 #include "gemm/w4a16/early_read.hpp"
 #include "gemm/w4a16/gather.hpp"
+#include "gemm/w4a16/gemv/plan.hpp"
 #include "gemm/w4a16/plan.hpp"
 #include "planning/mainloop_setup.hpp"
+#include "planning/prefetch_plan.hpp"
 #include "runtime/counters.hpp"
 
 namespace tileweft {
@@ -35,6 +37,49 @@ struct W4Call {
   }
 };
 
+/// Weights that are read early are already on their way.
+void set_up_prefetch(W4Params& params, const W4Plan& plan, const Matrix& x, const GpuModel& gpu) {
+  const Work& work = params.work;
+  if (work.order.batches > 1 || params.weight.read_early) return;
+  const ClusterTile extent = first_wave_extent(work.order, work.stream_k, work.clusters);
+  PrefetchParams::Parts parts = first_wave_parts(work.stream_k, work.steps, work.splits.value());
+  parts.step_bytes = params.weight.weight_tile_bytes;
+  const std::int64_t line_bytes = plan.shape.steps * parts.step_bytes;
+  const auto lines = static_cast<int>(std::min(plan.shape.lines, std::int64_t{extent.column} * work.sides()));
+  params.weight_prefetch = {.a = {params.weight.data, line_bytes, lines}, .parts = parts, .blocks = work.blocks()};
+  params.weight_prefetch.set_lines(gpu.memory_bytes_per_second, line_bytes, W4Params::weight_lines);
+  parts.step_bytes = 2 * quant::WeightTile::depth;
+  params.x_prefetch = {
+      .a = rows_to_prefetch(x, std::int64_t{extent.row} * plan.form.tokens), .parts = parts, .blocks = work.blocks()};
+  params.x_prefetch.set_lines(gpu.memory_bytes_per_second, 2 * x.columns, W4Params::x_lines);
+}
+
+void launch_tiles(const Queue& queue, const W4Plan& plan, const Work& work, const W4Problem& problem, const Matrix& x,
+                  bool read_early, std::byte* workspace) {
+  const quant::PackedLayout& weight = problem.weight;
+  W4Params params{.x = x.empty() ? TensorMap{} : map_of(queue, x, plan.form.tokens),
+                  .x_batch_step = x.batch_stride == 0 ? 0 : 1,
+                  .weight = {.data = problem.packed,
+                             .weight_tile = weight.weight_tile,
+                             .weight_tile_bytes = weight.weight_tile.bytes(),
+                             .batch_lines = weight.batched ? static_cast<int>(weight.lines()) : 0,
+                             .read_once = work.order.count() * work.sides() == weight.batches * weight.lines(),
+                             .read_early = read_early},
+                  .stages = plan.form.stages(weight.weight_tile),
+                  .work = work,
+                  .partials = reinterpret_cast<Vector*>(workspace + plan.partials_at),
+                  .counters = work.stream_k.tiles > 0 ? counters_of(queue) : nullptr,
+                  .alpha = problem.alpha,
+                  .function = {problem.activation},
+                  .output = problem.output};
+  set_up_prefetch(params, plan, x, model_of(queue.device.index));
+  queue.launch(plan.kernel,
+               {.blocks = work.blocks(),
+                .cluster_blocks = work.cluster_blocks() > 1 ? work.cluster_blocks() : 0,
+                .dependent = true},
+               params);
+}
+
 }  // namespace
 
 void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem, std::byte* workspace) {
@@ -50,27 +95,8 @@ void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem,
     }
     x = staged;
   }
-  const quant::PackedLayout& weight = problem.weight;
-  const W4Params params{
-      .x = x.empty() ? TensorMap{} : map_of(queue, x, plan.form.tokens),
-      .x_batch_step = x.batch_stride == 0 ? 0 : 1,
-      .weight = {.data = problem.packed,
-                 .weight_tile = weight.weight_tile,
-                 .weight_tile_bytes = weight.weight_tile.bytes(),
-                 .batch_lines = weight.batched ? static_cast<int>(weight.lines()) : 0,
-                 .read_once = plan.work.order.count() * plan.work.sides() == weight.batches * weight.lines(),
-                 .read_early = read_early},
-      .stages = plan.form.stages(weight.weight_tile),
-      .work = plan.work,
-      .partials = reinterpret_cast<Vector*>(workspace + plan.partials_at),
-      .counters = plan.work.sharers > 0 ? counters_of(queue) : nullptr,
-      .alpha = problem.alpha,
-      .function = {problem.activation},
-      .output = problem.output};
-  queue.launch(
-      plan.kernel,
-      {.blocks = plan.work.blocks * plan.work.sides(), .cluster_blocks = plan.work.paired ? 2 : 0, .dependent = true},
-      params);
+  plan.work ? launch_tiles(queue, plan, *plan.work, problem, x, read_early, workspace)
+            : launch_gemv(queue, plan.shape, problem, x);
   note_launch(queue, problem);
 }
 

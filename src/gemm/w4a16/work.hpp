@@ -7,87 +7,54 @@ namespace tileweft::detail::w4a16 {
 /// A range of one tile's steps along K, which one block computes.
 struct Piece {
   int tile;
+  int number;  ///< Among the pieces that stream-K cuts the tile into.
   int begin;
   int end;
 };
 
-/// The schedule of a launch, a hybrid stream-K. The tiles that would not fill a wave are *shared*: they come first, and
-/// their steps are divided evenly between blocks. The other tiles are each computed whole by one block.
+/// The schedule of a launch. Clusters take the tiles as `StreamK` says. A cluster is one of these:
 ///
-///     tiles     |    0    |    1    |    2    |     then 3 4 5 6, 7 8 9 10 and so on, whole
-///     blocks    |  0   |   1  |   2   |   3   |
-///
-/// So a shared tile is reduced while the weights of the next tile are streaming in.
-///
-/// If `paired`, a tile is two lines of weight tiles wide, and each "block" here is a cluster of two, its *sides*, which
-/// multicast x to each other.
+/// - One block.
+/// - If `paired`, two blocks that multicast x to each other. A tile is then two lines of weight tiles wide, one for
+/// each
+///   of these *sides*.
+/// - Several `splits`, which divide the cluster's steps and add their sums through shared memory. Such a cluster has
+///   only one tile or piece.
 struct Work {
   TileOrder order;  ///< Its rows are tokens, and its columns outputs.
   int steps;        ///< Steps per tile.
-  int blocks;
-  int shared_tiles = 0;
-  int sharers = 0;  ///< The first blocks, which take the shared tiles: at least one per tile, and at most one per step.
+  int clusters;
   bool paired = false;
-  Divisor by_steps = Divisor(steps);
-  Divisor by_sharers = Divisor(sharers);
-  Divisor by_shared_steps = Divisor(shared_tiles * steps);
+  Divisor splits = Divisor(1);
+  StreamK stream_k = {};
 
   [[nodiscard]] constexpr int sides() const { return paired ? 2 : 1; }
-
-  /// A block's first shared step. The steps are numbered through all the shared tiles.
-  [[nodiscard]] constexpr int first_step_of(int block) const {
-    return by_sharers.divide(std::min(block, sharers) * shared_tiles * steps);
-  }
-  /// A sharer has a piece of one tile, or of two.
-  [[nodiscard]] constexpr int first_tile_of(int block) const { return by_steps.divide(first_step_of(block)); }
-  [[nodiscard]] constexpr int last_tile_of(int block) const { return by_steps.divide(first_step_of(block + 1) - 1); }
-
-  struct Blocks {
-    int first;
-    int count;
-  };
-  [[nodiscard]] constexpr Blocks blocks_of(int shared_tile) const {
-    const int first = by_shared_steps.divide((shared_tile * steps + 1) * sharers - 1);
-    return {first, by_shared_steps.divide((shared_tile + 1) * steps * sharers - 1) - first + 1};
-  }
-
-  /// The pieces that the workspace has room for. A block's piece of a shared tile has the index `block + tile`.
-  [[nodiscard]] constexpr int shared_pieces() const { return sharers + shared_tiles; }
+  [[nodiscard]] constexpr int cluster_blocks() const { return sides() * splits.value(); }
+  [[nodiscard]] constexpr int blocks() const { return clusters * cluster_blocks(); }
 };
 
 /// The tile scheduler: a range over one block's pieces.
 class Pieces {
  public:
-  constexpr Pieces(const Work& work, int block)
-      : work_(work),
-        next_(work.first_step_of(block)),
-        end_(work.first_step_of(block + 1)),
-        tile_(work.shared_tiles + block) {}
+  constexpr Pieces(const Work& work, int cluster, int split)
+      : work_(work), cursor_(work.stream_k, work.steps, work.clusters, cluster), split_(split) {}
 
   struct End {};
   [[nodiscard]] constexpr Pieces begin() const { return *this; }
   [[nodiscard]] static constexpr End end() { return {}; }
-  constexpr bool operator!=(End /*end*/) const { return next_ < end_ || tile_ < work_.order.count(); }
-
-  constexpr void operator++() {
-    if (next_ < end_) {
-      next_ = (work_.by_steps.divide(next_) + 1) * work_.steps;
-    } else {
-      tile_ += work_.blocks;
-    }
-  }
+  constexpr bool operator!=(End /*end*/) const { return cursor_.tile() < work_.order.count(); }
+  constexpr void operator++() { cursor_.next_item(); }
 
   constexpr Piece operator*() const {
-    if (next_ >= end_) return {tile_, 0, work_.steps};
-    const int tile = work_.by_steps.divide(next_);
-    return {tile, next_ - tile * work_.steps, std::min(end_ - tile * work_.steps, work_.steps)};
+    const auto [tile, begin, end] = cursor_.whole_item();
+    return {tile, work_.stream_k.piece_steps.divide(begin), begin + work_.splits.divide((end - begin) * split_),
+            begin + work_.splits.divide((end - begin) * (split_ + 1))};
   }
 
  private:
   const Work& work_;
-  int next_;
-  int end_;
-  int tile_;
+  StreamKCursor cursor_;
+  int split_;
 };
 
 }  // namespace tileweft::detail::w4a16

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "gemm/w4a16/early_read.hpp"
+#include "gemm/w4a16/gemv/plan.hpp"
 #include "gemm/w4a16/plan.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/w4a16_trial.hpp"
@@ -31,7 +32,7 @@ testing::AssertionResult runs_right_as(const W4Trial& trial, const W4Choice& cho
   const PlacedW4a16& placed = trial.placed;
   const W4Problem problem = check_w4a16(arguments, placed.x.view(), placed.weight, placed.y.view(), placed.options());
   WorkspaceLayout layout;
-  const W4Plan plan = plan_w4a16(problem, choice, choice.places, layout);
+  const W4Plan plan = plan_w4a16(problem, choice, choice.places * choice.splits, layout);
   const Queue queue{Device::cuda(), nullptr, processor_count(Device::cuda())};
   placed.y.poison();
   run_w4a16(queue, plan, problem, claim_workspace("test", layout, {}, queue).get());
@@ -61,36 +62,70 @@ TEST_F(W4a16Kernels, EveryKernelIsRightWithEveryKindOfWeightTile) {
                               .seed = static_cast<std::uint64_t>(seed)};
           const W4Trial trial(spec, weight_with_runs(spec, runs, zeros, dice.pick({DType::f16, DType::bf16})), gpu);
           ASSERT_EQ(trial.placed.weight.data().layout.weight_tile.runs, runs);
-          ASSERT_TRUE(runs_right_as(trial, {form, 2, dice.pick({0, 2})}));
+          ASSERT_TRUE(runs_right_as(trial, {form, 2, {dice.pick({0, 2})}}));
         }
       }
     }
   }
 }
 
+TEST_F(W4a16Kernels, TheGemvIsRightWithEveryKindOfWeightTile) {
+  if (gpu_tier() != Tier::sm90) GTEST_SKIP() << "only Hopper has it";
+  int runs_done = 0;
+  for (int seed = 0; seed < 32; ++seed) {
+    Dice dice(seed);
+    GemmSpec spec = dice.gemm_spec(400, 1);
+    spec.m = dice.between(1, 8);
+    spec.k = 32 * dice.between(5, 60) - 8 * dice.between(0, 1);
+    spec.batches = std::nullopt;
+    spec.dtype = seed / 8 % 2 == 0 ? DType::f16 : DType::bf16;
+    spec.activation = dice.activation();
+    const Zeros zeros = seed / 4 % 2 == 0 ? Zeros::symmetric : Zeros::fractions;
+    const W4Trial trial(spec, weight_with_runs(spec, seed % 4 + 1, zeros, dice.pick({DType::f16, DType::bf16})), gpu);
+    const PackedLayout& layout = trial.placed.weight.data().layout;
+    const int sms = dice.between(2, 9);
+    if (!suits_gemv({1, spec.m, layout.lines(), layout.steps, layout.weight_tile.bytes(), sms})) continue;
+    ++runs_done;
+    ASSERT_TRUE(runs_right_as(trial, {.form = w4_forms.front(), .places = sms, .is_gemv = true})) << "seed " << seed;
+  }
+  EXPECT_GE(runs_done, 28) << "only the weight tiles with the most scales are too large";
+}
+
 TEST_F(W4a16Kernels, TilesAreSharedInEveryWayAndTheRingWraps) {
   for (const W4Form& form : w4_forms_of(gpu_tier())) {
-    // Two tiles are shared, and then each of three blocks has a whole one.
+    // Five tiles. On three places, two are shared, and then each block has a whole one.
     const GemmSpec spec{.m = form.tokens / 2 + 1,
                         .n = 4 * WeightTile::outputs + 8,
-                        .k = form.tokens > 64 ? 384 : 1024,
+                        .k = 1024,
                         .beta = 1,
                         .bias = true,
                         .values = Values::integers};
     const W4Trial trial(spec, WeightSpec{}, gpu);
-    ASSERT_TRUE(runs_right_as(trial, {form, 3, 3}));
-    ASSERT_TRUE(runs_right_as(trial, {form, 14, 14}));
+    ASSERT_TRUE(runs_right_as(trial, {form, 3, {1, true}}));
+    ASSERT_TRUE(runs_right_as(trial, {form, 15, {3}}));
   }
   const W4Trial deep({.m = 5, .n = 100, .k = 15 * 128, .values = Values::integers}, WeightSpec{}, gpu);
-  for (int sharers = 2; sharers <= 15; ++sharers)
-    ASSERT_TRUE(runs_right_as(deep, {w4_forms_of(gpu_tier()).front(), 16, sharers}));
+  for (const int pieces : {2, 3, 4, 5, 8, 15})
+    ASSERT_TRUE(runs_right_as(deep, {w4_forms_of(gpu_tier()).front(), 16, {pieces}}));
+}
+
+TEST_F(W4a16Kernels, ClustersSplitKWithOrWithoutStreamK) {
+  if (gpu_tier() != Tier::sm90) GTEST_SKIP() << "only Hopper has clusters";
+  int splits = 1;
+  for (const W4Form& form : w4_forms) {
+    splits = splits == max_cluster_blocks ? 2 : splits + 1;
+    const W4Trial trial({.m = form.tokens - 1, .n = 130, .k = 9 * 128, .bias = true, .values = Values::integers},
+                        WeightSpec{}, gpu);
+    ASSERT_TRUE(runs_right_as(trial, {.form = form, .places = 2, .splits = splits}));
+    ASSERT_TRUE(runs_right_as(trial, {.form = form, .places = 6, .cut = {2 + splits % 2}, .splits = 2}));
+  }
 }
 
 TEST_F(W4a16Kernels, ActivateOnlyOnceTheSharesAreAdded) {
   Dice dice(0);
   for (const W4Form& form : w4_forms_of(gpu_tier())) {
     const GemmSpec spec{.m = form.tokens / 2 + 1, .n = 100, .k = 384, .bias = true, .activation = dice.activation()};
-    ASSERT_TRUE(runs_right_as(W4Trial(spec, WeightSpec{}, gpu), {form, 3, 3}));
+    ASSERT_TRUE(runs_right_as(W4Trial(spec, WeightSpec{}, gpu), {form, 3, {3}}));
   }
 }
 
@@ -100,8 +135,8 @@ TEST_F(W4a16Kernels, PairsOfBlocksShareXWhetherOrNotTheyShareTiles) {
     const W4Trial trial(
         {.m = form.tokens / 2 + 1, .n = 9 * WeightTile::outputs + 8, .k = 384, .values = Values::integers},
         WeightSpec{}, gpu);
-    ASSERT_TRUE(runs_right_as(trial, {form, 2, 0, true}));
-    ASSERT_TRUE(runs_right_as(trial, {form, 3, 3, true}));
+    ASSERT_TRUE(runs_right_as(trial, {form, 2, {}, true}));
+    ASSERT_TRUE(runs_right_as(trial, {form, 4, {3}, true}));
   }
 }
 
@@ -110,7 +145,7 @@ TEST_F(W4a16Kernels, SumsDoNotDependOnWhichBlockAddsThemUp) {
     const W4Trial trial({.m = form.tokens, .n = 256, .k = 11 * 128, .out_dtype = DType::f32}, WeightSpec{}, gpu);
     std::set<std::string> results;
     for (int run = 0; run < (gpu_is_emulated() ? 10 : 100); ++run) {
-      ASSERT_TRUE(runs_right_as(trial, {form, 9, 9}));
+      ASSERT_TRUE(runs_right_as(trial, {form, 9, {4}}));
       results.insert(bytes_of(trial.placed.y));
     }
     EXPECT_EQ(results.size(), 1);

@@ -1,25 +1,14 @@
 #pragma once
 
-#include "gemm/w4a16/kernel/combiner.hpp"
+#include "gemm/w4a16/kernel/block_position.hpp"
+#include "gemm/w4a16/kernel/epilogue.hpp"
 #include "gemm/w4a16/kernel/weight_reader.hpp"
+#include "kernels/epilogue/partials.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
 
 // What the 4-bit kernels of all tiers share.
 
 namespace tileweft::detail::w4a16 {
-
-/// Calls `action.operator()<Runs, Zeros>()` for the weight tile's layout, so that these branches stay outside the
-/// mainloop.
-template <class Action>
-TILEWEFT_DEVICE void with_layout(const quant::WeightTile& weight_tile, const Action& action) {
-  const auto with_zeros = [&]<int Runs>() {
-    if (weight_tile.has_zeros) return action.template operator()<Runs, true>();
-    action.template operator()<Runs, false>();
-  };
-  if (weight_tile.runs == 1) return with_zeros.template operator()<1>();
-  if (weight_tile.runs == 2) return with_zeros.template operator()<2>();
-  if (weight_tile.runs == 3) return with_zeros.template operator()<3>();
-  with_zeros.template operator()<4>();
-}
 
 /// Where a piece's operands start.
 template <W4Form Form>
@@ -36,11 +25,25 @@ struct PieceStart {
   }
 };
 
-/// A consumer warp's work on its warp tile of every piece: mainloop, stream-K fix-up and epilogue.
-/// `multiply.operator()<Runs, Zeros>(accumulator, piece)` is the mainloop.
-template <W4Form Form, Half Type, class Multiply>
-TILEWEFT_DEVICE void consume_pieces(const W4Params& params, Shares& shares, int warp, const Multiply& multiply) {
-  const Combiner<Form> combiner(params, shares, warp);
+/// Adds up the pieces of a tile that stream-K has shared. Returns whether this warp got the sum.
+template <W4Form Form>
+TILEWEFT_DEVICE bool add_pieces(const W4Params& params, WarpAccumulator<Form.tokens>& accumulator, const Piece& piece,
+                                int warp) {
+  const Work& work = params.work;
+  if (piece.tile >= work.stream_k.tiles) return true;
+  constexpr int warps = quant::WeightTile::warp_tiles;
+  const int place = (piece.tile * work.sides() + BlockPosition<Form>::side(work)) * warps + warp;
+  const int stride = work.stream_k.pieces > 2 ? work.stream_k.tiles * work.sides() * warps : 0;
+  constexpr int loads = Form.blocks_per_sm() == 1 && Form.capabilities().moves_registers ? 16 : 8;
+  return PartialSums<Form.tokens / 2, loads>(params.partials, place, stride)
+      .meet(accumulator, piece.number, work.stream_k.pieces, params.counters[place]);
+}
+
+/// A consumer warp's work on its warp tile of every piece: mainloop, sums across blocks, and epilogue.
+/// `multiply.operator()<Runs, Zeros>(accumulator, piece)` is the mainloop. `add_splits(accumulator)` adds up the splits
+/// of a cluster, and returns whether this warp got the sum.
+template <W4Form Form, Half Type>
+TILEWEFT_DEVICE void consume_pieces(const W4Params& params, int warp, const auto& multiply, const auto& add_splits) {
   ptx::wait_for_earlier_kernel();
   for (const Piece piece : BlockPosition<Form>::pieces(params.work)) {
     WarpAccumulator<Form.tokens> accumulator{};
@@ -48,15 +51,20 @@ TILEWEFT_DEVICE void consume_pieces(const W4Params& params, Shares& shares, int 
       with_layout(params.weight.weight_tile,
                   [&]<int Runs, bool Zeros>() { multiply.template operator()<Runs, Zeros>(accumulator, piece); });
     }
-    combiner.take(accumulator, piece.tile, [&](int tile) {
-      const ClusterTile cluster_tile = BlockPosition<Form>::cluster_tile(params.work, tile);
-      W4Epilogue<Form.tokens>(
-          params.output, cluster_tile.batch, cluster_tile.row * Form.tokens,
-          cluster_tile.column * quant::WeightTile::outputs + warp * quant::WeightTile::warp_tile_outputs)
-          .write(accumulator, params.alpha * weight_unit(Type), params.function);
-      ptx::sync_warp();
-    });
+    if (!add_splits(accumulator) || !add_pieces<Form>(params, accumulator, piece, warp)) continue;
+    const ClusterTile cluster_tile = BlockPosition<Form>::cluster_tile(params.work, piece.tile);
+    W4Epilogue<Form.tokens>(
+        params.output, cluster_tile.batch, cluster_tile.row * Form.tokens,
+        cluster_tile.column * quant::WeightTile::outputs + warp * quant::WeightTile::warp_tile_outputs)
+        .write(accumulator, params.alpha * weight_unit(Type), params.function);
+    ptx::sync_warp();
   }
+}
+
+/// For a GPU without clusters.
+template <W4Form Form, Half Type>
+TILEWEFT_DEVICE void consume_pieces(const W4Params& params, int warp, const auto& multiply) {
+  consume_pieces<Form, Type>(params, warp, multiply, [](const auto& /*accumulator*/) { return true; });
 }
 
 }  // namespace tileweft::detail::w4a16

@@ -5,6 +5,8 @@
 #include "gemm/w4a16/kernel/consumer.hpp"
 #include "gemm/w4a16/kernel/ring.hpp"
 #include "kernels/describe.hpp"
+#include "kernels/epilogue/cluster_sum.hpp"
+#include "kernels/loader/prefetch.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
@@ -17,7 +19,7 @@ namespace tileweft::detail::w4a16 {
 ///     warps 0-7    consumers: a warp tile of each weight tile -> registers -> tensor cores -> epilogue
 ///     warp 8       loads weight tiles
 ///     warp 9       loads x, once the previous kernel has ended
-///     warp 10      prepares the stream-K fix-up
+///     warps 10-11  initialise the barriers
 template <int Tokens, Half Type>
 struct W4Kernel {
   using Params = W4Params;
@@ -35,30 +37,56 @@ struct W4Kernel {
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    if (warp == consumers && ptx::elect_one()) {
-      shared.pipeline.init(2, Position::is_paired(params.work) ? 2 * consumers : consumers);
-      ptx::init(shared.shares.ready, 1);
-      ptx::fence_barrier_init();
-    }
-    Position::is_paired(params.work) ? ptx::sync_cluster() : ptx::sync_block();
+    set_up(params, shared, warp);
+    // Splits need each other's barriers only at the end, so the loaders do not wait for the cluster.
+    if (Position::is_split(params.work)) ptx::arrive_in_cluster();
 
     if (warp < consumers) {
       ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
+      if (Position::is_split(params.work)) ptx::wait_for_cluster();
       Cursor cursor;
       consume_pieces<form, Type>(
-          params, shared.shares, warp, [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
+          params, warp,
+          [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
             multiply<Runs, Zeros>(accumulator, params, shared, cursor, piece.end - piece.begin, warp);
+          },
+          [&](auto& accumulator) {
+            return !Position::is_split(params.work) || add_splits(accumulator, params.work, shared, warp);
           });
     } else {
       ptx::shrink_registers<blocks_per_sm == 1 ? 40 : 32>();
       if (warp == consumers && ptx::elect_one()) load_weight_tiles(params, shared);
       if (warp == consumers + 1 && ptx::elect_one()) load_x(params, shared);
-      if (warp == consumers + 2) Combiner<form>::prepare(params, shared.shares);
+      ptx::sync_warp();
+      if (Position::is_split(params.work)) ptx::wait_for_cluster();
     }
   }
 
  private:
-  /// Prefetching the weights into L2 during the wait would cost up to 9% on an H200, and gain about 4% on an H100.
+  /// On return, this warp may use the barriers. The loaders do not wait for the consumers, which first prefetch.
+  TILEWEFT_DEVICE static void set_up(const Params& params, Shared& shared, int warp) {
+    constexpr int initializer = consumers + 2;
+    const bool is_paired = Position::is_paired(params.work);
+    if (warp < consumers) {
+      prefetch_streams<consumers * warp_size, Params::weight_lines>(params.weight_prefetch, ptx::thread_index());
+      prefetch_streams<consumers * warp_size, Params::x_lines>(params.x_prefetch, ptx::thread_index());
+    }
+    if (warp == consumers + 1 && params.work.steps > 0 && ptx::elect_one()) ptx::prefetch_map(params.x);
+    if (warp == initializer && ptx::elect_one()) {
+      shared.pipeline.init(2, is_paired ? 2 * consumers : consumers);
+      ptx::fence_barrier_init();
+    }
+    if (warp == initializer + 1 && ptx::elect_one()) {
+      ptx::init(shared.rings_free, consumers * params.work.splits.value());
+      for (Mbarrier& received : shared.received) ptx::init(received, 1);
+      ptx::fence_barrier_init();
+    }
+    ptx::sync_warp();
+    if (is_paired) return ptx::sync_cluster();
+    if (warp >= consumers && warp <= initializer) ptx::sync_named(1, 3 * warp_size);
+    if (warp < consumers || warp == initializer) ptx::sync_named(2, (consumers + 1) * warp_size);
+  }
+
   TILEWEFT_DEVICE static void load_weight_tiles(const Params& params, Shared& shared) {
     const WeightTileParams& weight = params.weight;
     Cursor cursor;
@@ -74,9 +102,8 @@ struct W4Kernel {
   }
 
   TILEWEFT_DEVICE static void load_x(const Params& params, Shared& shared) {
-    if (params.work.steps > 0) ptx::prefetch_map(params.x);
     const bool is_paired = Position::is_paired(params.work);
-    const int side = Position(params.work).side;
+    const int side = Position::side(params.work);
     Cursor cursor;
     for (const Piece piece : Position::pieces(params.work)) {
       Coordinates at = PieceStart<form>(params, piece).x;
@@ -95,6 +122,21 @@ struct W4Kernel {
     TILEWEFT_NO_UNROLL
     for (int i = 0; is_paired && i < params.stages; ++i, cursor.advance(params.stages))
       shared.pipeline.wait_until_empty(cursor);
+  }
+
+  /// The rings serve as the inboxes, since no piece follows. Returns whether this warp got the sum.
+  TILEWEFT_DEVICE static bool add_splits(WarpAccumulator<Tokens>& accumulator, const Work& work, Shared& shared,
+                                         int warp) {
+    static_assert(accumulators_received(quant::WeightTile::outputs, 7) * warp_size * sizeof accumulator <=
+                  sizeof shared.ring);
+    const ClusterSum<consumers> sum(work.splits, Position::split(work), 1, warp,
+                                    reinterpret_cast<Vector*>(shared.ring.data()), shared.received[warp]);
+    if (ptx::lane_index() < work.splits.value()) ptx::arrive_in_block(shared.rings_free, ptx::lane_index());
+    ptx::sync_warp();
+    ptx::wait(shared.rings_free, 0);
+    ptx::sync_warp();
+    sum.owns() ? sum.receive(accumulator) : sum.send(accumulator);
+    return sum.owns();
   }
 
   TILEWEFT_DEVICE static void release(const Params& params, Mbarrier& empty) {

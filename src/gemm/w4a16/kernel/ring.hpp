@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gemm/w4a16/kernel/combiner.hpp"
+#include "gemm/w4a16/params.hpp"
 #include "kernels/mainloop/pipeline.hpp"
 #include "kernels/tile/shared_tile.hpp"
 
@@ -19,7 +19,9 @@ struct W4Ring {
   /// Every stage's x, and then every stage's weight tile.
   alignas(Lines) std::array<std::byte, Form.ring_bytes()> ring;
   Pipeline<W4Form::most_stages> pipeline;
-  Shares shares;
+  /// For the splits of a cluster. The first completes when none of them reads its ring any more.
+  Mbarrier rings_free;
+  std::array<Mbarrier, quant::WeightTile::warp_tiles> received;
 
   TILEWEFT_DEVICE Lines* x(int stage) { return reinterpret_cast<Lines*>(&ring[stage * Form.x_bytes()]); }
   TILEWEFT_DEVICE std::byte* weight_tile(const W4Params& params, int stage) {

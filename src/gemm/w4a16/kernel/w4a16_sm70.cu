@@ -25,17 +25,13 @@ struct VoltaW4Kernel {
 
   struct Shared {
     std::array<Step, 2> x;
-    Shares shares;
   };
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    if (warp == 0) Combiner<Form>::prepare(params, shared.shares);
-    ptx::sync_block();
-    consume_pieces<Form, Half::f16>(params, shared.shares, warp,
-                                    [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
-                                      multiply<Runs, Zeros>(accumulator, params, shared, piece, warp);
-                                    });
+    consume_pieces<Form, Half::f16>(params, warp, [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
+      multiply<Runs, Zeros>(accumulator, params, shared, piece, warp);
+    });
   }
 
  private:

@@ -12,7 +12,6 @@ namespace {
 ///     warps 0-7    consumers: a warp tile of each weight tile, and all of x -> registers -> tensor cores -> epilogue
 ///     warps 8, 9   load x
 ///     warp 10      loads weight tiles
-///     warp 11      prepares the stream-K fix-up
 template <W4Form Form, Half Type>
 struct PortableW4Kernel {
   using Params = W4Params;
@@ -26,24 +25,18 @@ struct PortableW4Kernel {
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    if (warp == consumers && ptx::elect_one()) {
-      shared.pipeline.init((x_loaders + 1) * warp_size, consumers);
-      ptx::init(shared.shares.ready, 1);
-    }
+    if (warp == consumers && ptx::elect_one()) shared.pipeline.init((x_loaders + 1) * warp_size, consumers);
     ptx::sync_block();
 
     if (warp < consumers) {
       Cursor cursor;
-      consume_pieces<Form, Type>(
-          params, shared.shares, warp, [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
-            multiply<Runs, Zeros>(accumulator, params, shared, cursor, piece.end - piece.begin, warp);
-          });
+      consume_pieces<Form, Type>(params, warp, [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
+        multiply<Runs, Zeros>(accumulator, params, shared, cursor, piece.end - piece.begin, warp);
+      });
     } else if (warp < consumers + x_loaders) {
       load_x(params, shared);
     } else if (warp == consumers + x_loaders) {
       load_weight_tiles(params, shared);
-    } else {
-      Combiner<Form>::prepare(params, shared.shares);
     }
   }
 

@@ -6,6 +6,20 @@
 
 namespace tileweft::detail::w4a16 {
 
+/// Calls `action.operator()<Runs, Zeros>()` for the weight tile's layout, so that these branches stay outside the
+/// mainloop.
+template <class Action>
+TILEWEFT_DEVICE void with_layout(const quant::WeightTile& weight_tile, const Action& action) {
+  const auto with_zeros = [&]<int Runs>() {
+    if (weight_tile.has_zeros) return action.template operator()<Runs, true>();
+    action.template operator()<Runs, false>();
+  };
+  if (weight_tile.runs == 1) return with_zeros.template operator()<1>();
+  if (weight_tile.runs == 2) return with_zeros.template operator()<2>();
+  if (weight_tile.runs == 3) return with_zeros.template operator()<3>();
+  with_zeros.template operator()<4>();
+}
+
 /// Holds a lane's codes and scales for one warp tile of a weight tile, and dequantises them into fragments.
 template <Half Type, int Runs, bool Zeros>
 class WeightReader {

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "gemm/w4a16/choice.hpp"
+#include "gemm/w4a16/gemv/params.hpp"
+#include "gemm/w4a16/problem.hpp"
+
+// The 4-bit GEMM for a few tokens. Each SM takes some outputs through all of K, so no sum crosses blocks.
+
+namespace tileweft::detail::w4a16 {
+
+/// Whether the kernel can run this shape. All of x must fit in shared memory.
+bool suits_gemv(const W4Shape& shape);
+
+/// The warp tiles that a block takes.
+std::int64_t gemv_block_warp_tiles(const W4Shape& shape);
+
+/// `x` is the problem's, or a copy of it that has aligned rows.
+void launch_gemv(const Queue& queue, const W4Shape& shape, const W4Problem& problem, const Matrix& x);
+
+}  // namespace tileweft::detail::w4a16
