@@ -20,19 +20,19 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
   const double load = static_cast<double>(schedule.blocks()) / shape.sms;  // The clock falls as more SMs work.
   // A step is bound by the tensor cores, or by the boxes that a block receives.
   const double multiply = capabilities_of(shape.tier).has_wgmma
-                              ? 0.00132 * (1 + 0.124 * load) * tiling.columns * tiling.rows / Hopper::short_rows
+                              ? 0.00115 * (1 + 0.0608 * load) * tiling.columns * tiling.rows / Hopper::short_rows
                               : 0.35 + 0.0045 * tiling.columns;
   const double received = boxes(std::min(rows, tiling.rows)) + boxes(std::min(columns, tiling.columns));
-  const double receive = (0.0555 + 0.0436 * received) * (1 + 0.155 * load) * (tiling.rows < Hopper::rows ? 1.01 : 1);
+  const double receive = (0.0568 + 0.0445 * received) * (1 + 0.219 * load) * (tiling.rows < Hopper::rows ? 1.03 : 1);
   const double step = slowest_of({multiply, receive});
   const bool scatters = choice.swapped || !shape.is_plain;
   const double store =
-      choice.slices > 1 ? 2.78e-5 * tiling.rows * tiling.columns : (scatters ? 0.454 : 0.00114) * tiling.columns;
+      choice.slices > 1 ? 5.05e-5 * tiling.rows * tiling.columns : (scatters ? 0.323 : 0.000804) * tiling.columns;
   const int turns = ceil_div(schedule.items() - schedule.long_items, schedule.clusters - schedule.long_items);
-  const double compute = std::max(turns * (schedule.k_steps * step + 0.332 * store), schedule.long_steps * step);
+  const double compute = std::max(turns * (schedule.k_steps * step + 1.15 * store), schedule.long_steps * step);
   // Simultaneous requests for one line from several SMs are often merged, unless they are multicast.
   const auto requests = [&](int side, double readers, int sharers) {
-    return boxes(side) * (sharers > 1 ? 0.000991 * readers : 0.00118 * std::pow(readers, 0.665));
+    return boxes(side) * (sharers > 1 ? 0.000623 * readers : 0.00113 * std::pow(readers, 0.736));
   };
   const double l2 =
       shape.bundles *
@@ -40,12 +40,12 @@ double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape,
       shape.steps;
   // Fewer blocks keep fewer bytes in flight, and blocks that need the same line each spend a request on it.
   const double readers = cluster_tiles_down * cluster_tiles_across * tiling.tiles_per_cluster();
-  const double memory = 1e6 * (1.07 + 0.00964 / load + 0.0339 * std::log2(readers)) *
+  const double memory = 1e6 * (0.955 + 0.00937 / load + 0.0142 * std::log2(readers)) *
                         static_cast<double>(shape.input_bytes) / gpu.memory_bytes_per_second;
   const auto partial_bytes = static_cast<double>(padded_bytes(partials_of(choice, shape)));
-  const double sum = 0.0606 + (scatters ? 2.53e-5 : 4.7e-8) * shape.filters * shape.weights + 7.31e-7 * partial_bytes +
-                     0.00125 * choice.slices;
-  return 1.50 + slowest_of({compute, memory, l2}) + 0.0714 * l2 + store + (partial_bytes > 0 ? sum : 0);
+  const double sum = 0.0733 + (scatters ? 1.14e-5 : 5.19e-8) * shape.filters * shape.weights + 3.86e-7 * partial_bytes +
+                     0.00200 * choice.slices;
+  return 3.26 + slowest_of({compute, memory, l2}) + 0.0562 * l2 + store + (partial_bytes > 0 ? sum : 0);
 }
 
 }  // namespace tileweft::detail::conv

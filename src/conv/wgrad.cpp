@@ -81,9 +81,8 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
     mainloop.b.map = set_up_images(queue, b, workspace + (swapped ? plan.dy_at : plan.x_at));
   }
   const int slice_steps = std::max(schedule.long_steps, schedule.k_steps);
-  // About what memory delivers while the slices of an earlier call are added up. If the layer is not bound by memory,
-  // the larger amount would only delay that reduction.
-  const std::int64_t prefetch_bytes = plan.streams_past_cache ? 6 << 20 : 4 << 20;
+  // About what memory delivers before the first loads. More would only delay them.
+  constexpr std::int64_t prefetch_bytes = 2 << 20;
   const std::int64_t pixel_bytes = 2 * round_up(x.source.first.columns + dy.source.first.columns, box_side);
   const std::int64_t pixels =
       std::min(prefetch_bytes / pixel_bytes, std::int64_t{plan.choice.slices} * slice_steps * box_side);
@@ -137,7 +136,7 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
   const std::int64_t quads = partials.rows * partials.columns / 4;
   // Split the slices over more teams until there are enough threads to keep L2 busy.
   int teams_log2 = 0;
-  while (teams_log2 < 4 && (SumSlicesParams::depth << teams_log2) < plan.choice.slices && quads << teams_log2 < 1 << 14)
+  while (teams_log2 < 4 && (SumSlicesParams::depth << teams_log2) < plan.choice.slices && quads << teams_log2 < 1 << 16)
     ++teams_log2;
   // Partials that the next inputs push out of L2 would be written to memory, for nothing.
   const int band_log2 = std::holds_alternative<Schedule>(plan.work) ? std::countr_zero(unsigned{patch_rows}) : 0;
@@ -162,11 +161,8 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
                                .is_flat = is_flat,
                                .output = output,
                                .scatter = scatter_of(plan, problem)};
-  // Only one block fits on an SM beside the GEMM's, and a second would hold up the next call. But an output that is not
-  // flat takes too long with one block for each SM.
-  const std::int64_t pieces = ceil_div(quads << teams_log2, StreamingKernel::threads);
-  const int blocks = is_flat ? static_cast<int>(std::min<std::int64_t>(pieces, queue.processors))
-                             : StreamingKernel::grid_for(pieces, queue.processors).blocks;
+  const int blocks =
+      StreamingKernel::grid_for(ceil_div(quads << teams_log2, StreamingKernel::threads), queue.processors).blocks;
   queue.launch("sum_slices", {.blocks = blocks, .dependent = true}, params);
 }
 
