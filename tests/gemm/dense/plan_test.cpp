@@ -58,7 +58,7 @@ TEST(Plan, PicksEveryTileForSomeShape) {
   for (int round = 0; round < 4000 && !unpicked.empty(); ++round) {
     const int m = dice.between(1, 8) << dice.between(1, 10);
     const int n = 128 * dice.between(1, 128 >> dice.between(0, 6));
-    unpicked.erase(name(choose_gemm({1, m, n, 128 << dice.between(0, 10), Major::k, Major::k, false, 132}, h100)));
+    unpicked.erase(name(choose_gemm({1, m, n, 16 << dice.between(0, 13), Major::k, Major::k, false, 132}, h100)));
   }
   EXPECT_EQ(unpicked, std::set<std::string>{});
 }
