@@ -55,7 +55,7 @@ TILEWEFT_DEVICE Vector load_elements(const Run& run, std::int64_t step) {
   TILEWEFT_UNROLL
   for (int i = 0; i < vector_bytes / size; ++i, from += step) {
     const std::uint32_t element = i < run.count ? *reinterpret_cast<const Element*>(from) : 0;
-    vector.words[i * size / 4] |= element << (i * size % 4 * 8);
+    vector.words[i * size / 4] |= std::uint32_t{element} << (i * size % 4 * 8);
   }
   return vector;
 }
@@ -128,7 +128,7 @@ TILEWEFT_DEVICE Vector elements_at(const std::array<Vector, vector_bytes / sizeo
   Vector result{};
   TILEWEFT_UNROLL
   for (int i = 0; i < vector_bytes / size; ++i) {
-    const std::uint32_t element = static_cast<Element>(vectors[i].words[index * size / 4] >> (index * size % 4 * 8));
+    const auto element = static_cast<Element>(vectors[i].words[index * size / 4] >> (index * size % 4 * 8));
     result.words[i * size / 4] |= element << (i * size % 4 * 8);
   }
   return result;

@@ -100,7 +100,8 @@ struct ItemShape {
   }
   /// The cost of starting and ending an item.
   [[nodiscard]] constexpr int fixed_cost(const DecodeForm& form) const {
-    return form.mixes ? 2 + lines() / DecodeForm::tile_rows : head_bits == 0 ? 2 : 1;
+    if (form.mixes) return 2 + lines() / DecodeForm::tile_rows;
+    return head_bits == 0 ? 2 : 1;
   }
   [[nodiscard]] constexpr int cost(int steps, const DecodeForm& form) const {
     return (steps << step_bits(form)) + fixed_cost(form);

@@ -27,7 +27,10 @@ struct AttentionForm {
 
   [[nodiscard]] constexpr int rows() const { return groups * group_rows; }
   /// On Hopper. Gathering is quicker with more registers, which the consumers can spare if their output is narrow.
-  [[nodiscard]] constexpr int loader_registers() const { return groups == 3 ? 32 : reads_cache && vo <= 128 ? 56 : 40; }
+  [[nodiscard]] constexpr int loader_registers() const {
+    if (groups == 3) return 32;
+    return reads_cache && vo <= 128 ? 56 : 40;
+  }
   [[nodiscard]] constexpr int consumer_registers() const { return groups == 3 ? 160 : (504 - loader_registers()) / 2; }
   /// As many as the registers allow. A smaller GPU's shared memory may allow fewer.
   [[nodiscard]] constexpr int blocks_per_sm() const { return capabilities_of(tier).has_wgmma ? 1 : 2; }

@@ -41,7 +41,8 @@ AttentionProblem ragged(AttentionProblem problem) {
 
 std::string kernels_for(const AttentionProblem& problem) {
   const KernelChoice choice = choose_kernels(problem, h200);
-  return choice.decodes && choice.forwards ? "both" : choice.decodes ? "decode" : "forward";
+  if (!choice.decodes) return "forward";
+  return choice.forwards ? "both" : "decode";
 }
 
 TEST(MixedPlan, DecodesFewQueriesOverManyKeys) {

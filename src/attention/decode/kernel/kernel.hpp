@@ -29,9 +29,7 @@ struct DecodeKernel {
     // stores.
     if (warp == 0 && ptx::elect_one())
       shared.ring.init(warp_size + 1, Form.mixes ? Form.consumers : 1 << params.layout.shape.tile_bits);
-    if (warp == 1) Loader::prefetch_list(params.cache.lengths);
-    if (warp == 2) Loader::prefetch_list(params.cache.table);
-    if (Form.mixes && warp == 3) Loader::prefetch_list(query_starts(params.setting.queries));
+    prefetch_lists(params, warp);
     params.cache.is_constant ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
 
     SplitFinder<Form> finder(params, ptx::block_index());
@@ -55,17 +53,10 @@ struct DecodeKernel {
       ptx::wait_for_copies();
     } else {
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
-      if (params.cache.is_constant && has_split) {
-        Loader::prefetch_kv_blocks(params, split, warp);
-        if (warp == Form.consumers - 1) Loader::prefetch_queries(params, split);
-      }
+      if (params.cache.is_constant && has_split) prefetch_split(params, split, warp);
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
-      if constexpr (Form.mixes) {
-        if (params.division.verdict != nullptr && ptx::block_index() == 0 && ptx::thread_index() == 0)
-          *params.division.verdict = finder.sequences().verdict();
-        ptx::sync_warp();
-      }
+      if constexpr (Form.mixes) publish_verdict(params, finder);
       Epilogue epilogue(params);
       epilogue.open();
       for_each_split([&](unsigned kv_block) {
@@ -86,6 +77,23 @@ struct DecodeKernel {
 
   TILEWEFT_DEVICE static Integers query_starts(const Side& queries) {
     return {queries.starts, 1, queries.start_count, 0, queries.start_stride};
+  }
+
+  TILEWEFT_DEVICE static void prefetch_lists(const Params& params, int warp) {
+    if (warp == 1) Loader::prefetch_list(params.cache.lengths);
+    if (warp == 2) Loader::prefetch_list(params.cache.table);
+    if (Form.mixes && warp == 3) Loader::prefetch_list(query_starts(params.setting.queries));
+  }
+
+  TILEWEFT_DEVICE static void prefetch_split(const Params& params, const KvSplit& split, int warp) {
+    Loader::prefetch_kv_blocks(params, split, warp);
+    if (warp == Form.consumers - 1) Loader::prefetch_queries(params, split);
+  }
+
+  TILEWEFT_DEVICE static void publish_verdict(const Params& params, const SplitFinder<Form>& finder) {
+    if (params.division.verdict != nullptr && ptx::block_index() == 0 && ptx::thread_index() == 0)
+      *params.division.verdict = finder.sequences().verdict();
+    ptx::sync_warp();
   }
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp, const KvSplit& split,

@@ -78,7 +78,7 @@ struct DirectGemm {
     TILEWEFT_UNROLL
     for (int i = 0; i < 4 * steps; ++i) {
       const int left = count - i / 4 * DirectForm::step_depth - i % 4 * 2;
-      const std::uint32_t mask = left > 1 ? ~0U : (left == 1 ? 0xFFFFU : 0U);
+      const std::uint32_t mask = (left > 0 ? 0xFFFFU : 0U) | (left > 1 ? 0xFFFF'0000U : 0U);
       TILEWEFT_UNROLL
       for (std::size_t row = 0; row < Rows; ++row) vectors[row * steps + i / 4].words[i % 4] &= mask;
     }

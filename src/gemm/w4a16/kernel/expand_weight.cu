@@ -96,6 +96,7 @@ struct ExpandWeight {
   /// `row` is the octet's first in `w`, and is negative if `w` starts after it.
   TILEWEFT_DEVICE static void write(const Params& params, const Share& share, int batch, int row) {
     const Matrix& w = params.w;
+    const auto columns = static_cast<std::uint32_t>(w.columns);
     std::byte* const first = element_of<std::uint16_t>(w, batch, std::max(row, 0), 0);
     const int count = std::min(row + 8, static_cast<int>(w.rows)) - std::max(row, 0);
     TILEWEFT_UNROLL
@@ -115,7 +116,7 @@ struct ExpandWeight {
         }
         const auto column = static_cast<std::uint32_t>(share.inputs[slice][position / 2].numbers[position % 2]) -
                             static_cast<std::uint32_t>(params.first_input);
-        if (column >= static_cast<std::uint32_t>(w.columns)) continue;
+        if (column >= columns) continue;
         std::byte* const to = first + 2 * w.column_stride * column;
         if (params.is_aligned && count == 8) {
           *reinterpret_cast<Vector*>(to) = outputs;
