@@ -49,8 +49,8 @@ MainloopParams set_up_mainloop(const Queue& queue, const MainloopPlan& plan, con
                         .keeps_integers = result == DType::i32};
   // Weights that stream past a few tokens should not push all else out of L2. That gains 3%.
   const bool unbatched = plan.schedule.order.batches == 1;
-  params.a.read_once = unbatched && a.rows > b.rows && b.rows <= tiling.columns && tiling.across == 1;
-  params.b.read_once = unbatched && b.rows > a.rows && a.rows <= tiling.rows && tiling.down == 1;
+  params.a.read_once = unbatched && a.rows > b.rows && b.rows <= tiling.cluster_columns();
+  params.b.read_once = unbatched && b.rows > a.rows && a.rows <= tiling.cluster_rows();
   return params;
 }
 

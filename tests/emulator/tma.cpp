@@ -148,7 +148,7 @@ void store(const TensorMap& map, std::span<const int> at, const void* from, cons
 }  // namespace
 
 void tma_load_multicast(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier, std::uint16_t blocks,
-                        Site site) {
+                        bool /*once*/, Site site) {
   load(to, map, std::array{at.inner, at.outer, at.batch}, barrier, blocks, site);
 }
 

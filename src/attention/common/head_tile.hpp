@@ -23,7 +23,7 @@ template <int Rows, int Columns, int Alignment = 8 * line_bytes>
 struct HeadTile {
   static constexpr int panel_columns = line_bytes / 2;
 
-  SwizzledLines<Rows * Columns / panel_columns, Alignment> storage;
+  SwizzledLines<Rows * ceil_div(Columns, panel_columns), Alignment> storage;
 
   /// One thread loads the tile by TMA. `row` counts from `place`, and may be negative.
   TILEWEFT_DEVICE void load(const TensorMap& map, const Place& place, int row, Mbarrier& full) {
@@ -42,8 +42,8 @@ struct HeadTile {
   }
 
   /// Warp-wide: starts `cp.async` copies of `Count` rows, from row `first`, a multiple of 8. In `own`, lane i passes
-  /// the address of the ith row in `source`, or null for zeros.
-  template <int Count>
+  /// the address of the ith row in `source`, or null for zeros. Rows that are read `Once` need not stay in L2.
+  template <int Count, bool Once = false>
   TILEWEFT_DEVICE void gather(int first, const RowSource& source, const std::byte* own) {
     if (!source.is_aligned) return gather_elements(first, Count, source, own);
     const int lane = ptx::lane_index() & (warp_size - 1);
@@ -54,9 +54,10 @@ struct HeadTile {
       const std::byte* const from = warp::pointer_of_lane(own, pass + lane / 8);
       TILEWEFT_UNROLL
       for (int column = 0; column < Columns; column += panel_columns) {
-        auto& line = lines[column / panel_columns * Rows + pass];
-        ptx::copy_async(line[lane % 8 ^ lane / 8 ^ pass % 8], from + 2 * (column + lane % 8 * 8),
-                        from != nullptr && column < columns);
+        Vector& to = lines[column / panel_columns * Rows + pass][lane % 8 ^ lane / 8 ^ pass % 8];
+        const std::byte* const part = from + 2 * (column + lane % 8 * 8);
+        const bool exists = from != nullptr && column < columns;
+        Once ? ptx::copy_async_once(to, part, exists) : ptx::copy_async(to, part, exists);
       }
     }
   }

@@ -94,7 +94,7 @@ class TmaLoader {
       const Coordinates at{inner, outer, corner.batch * from.batch_step};
       if (Kind == Request::once) return ptx::tma_load_once(&to.storage.lines[line], from.map, at, full);
       if (Kind == Request::plain) return ptx::tma_load(&to.storage.lines[line], from.map, at, full);
-      ptx::tma_load_multicast(&to.storage.lines[line], from.map, at, full, sharing.mask);
+      ptx::tma_load_multicast(&to.storage.lines[line], from.map, at, full, sharing.mask, from.read_once);
     };
     const int first = sharing.own * ((Order == Major::k ? from.loaded_rows : Hopper::depth) >> sharing.halvings);
     if constexpr (Order == Major::k) {

@@ -37,7 +37,7 @@ inline std::string kernel_name(std::string_view prefix, Tier tier, DType type, c
 struct OperandParams {
   TensorMap map;
   int batch_step;          ///< 0 if one matrix serves every batch, else 1.
-  bool read_once = false;  ///< Whether each row is loaded by only one block, and so need not stay in L2.
+  bool read_once = false;  ///< Whether each row is loaded by only one cluster, and so need not stay in L2.
   /// The rows of a tile that are loaded. A small operand loads fewer than a whole tile, since TMA is slow to zero-fill
   /// rows past the edge. The rows left out feed only results that are never stored.
   int loaded_rows = 0;

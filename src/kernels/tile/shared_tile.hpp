@@ -4,6 +4,7 @@
 
 #include "kernels/mainloop/params.hpp"
 #include "tileweft/detail/ptx/mbarrier.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
 
@@ -34,8 +35,9 @@ struct alignas(Alignment) SwizzledLines {
     constexpr std::uint64_t next_8_lines = 8 * line_bytes;
     // In a cluster, the bits above these 18 name the block.
     const std::uint32_t start = ptx::shared_address(&lines[first]) & 0x3FFFFU;
-    return swizzle_128 << 62U | next_8_lines / 16 << 32U |
-           (start / 16 + static_cast<std::uint32_t>((pitch * line_bytes / 16 << 16) + bytes / 16));
+    const std::uint32_t low = start / 16 + (pitch * line_bytes / 16 << 16);
+    // From its halves, each descriptor of a run would take two or three instructions rather than one.
+    return ptx::as_one_word(swizzle_128 << 62U | next_8_lines / 16 << 32U | low) + bytes / 16;
   }
 };
 

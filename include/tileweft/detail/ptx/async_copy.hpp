@@ -6,8 +6,7 @@
 
 namespace tileweft::detail::ptx {
 
-/// Copies 16 bytes. If `exists` is false, it reads nothing and writes zeros. It takes no cache hint, since ptxas can
-/// miscompile those.
+/// Copies 16 bytes. If `exists` is false, it reads nothing and writes zeros.
 TILEWEFT_DEVICE void copy_async(Vector& shared, const std::byte* global, bool exists) {
   asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
                :
@@ -15,7 +14,21 @@ TILEWEFT_DEVICE void copy_async(Vector& shared, const std::byte* global, bool ex
                : "memory");
 }
 
-/// The same for the first `bytes` of a vector, from 0 to 16. The rest is filled with zeros.
+/// The same on Hopper, with an evict-first hint for L2. A stream of such copies leaves the rest of L2 alone, which
+/// saves a long call over a microsecond.
+///
+/// If ptxas 13 splits the shared address into a register and a uniform register, it encodes a hinted copy wrongly, and
+/// the GPU traps. So the address comes out of an XOR with `blockIdx.z`, which is always 0 but unknown to ptxas.
+TILEWEFT_DEVICE void copy_async_once(Vector& shared, const std::byte* global, bool exists) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
+      "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }"
+      :
+      : "r"(shared_address(&shared) ^ blockIdx.z), "l"(global), "r"(static_cast<int>(exists)), "l"(evict_first)
+      : "memory");
+}
+
+/// As `copy_async`, for the first `bytes` of a vector, from 0 to 16. The rest is filled with zeros.
 TILEWEFT_DEVICE void copy_async_part(Vector& shared, const std::byte* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&shared)), "l"(global), "r"(bytes)
                : "memory");

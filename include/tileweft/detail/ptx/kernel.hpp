@@ -20,6 +20,11 @@
 
 namespace tileweft::detail::ptx {
 
+/// Hints for L2, as `createpolicy.fractional` encodes them on Hopper. ptxas does not fold that instruction, and a loop
+/// of loads would work it out again for each.
+inline constexpr std::uint64_t evict_normal = 0x1000'0000'0000'0000;
+inline constexpr std::uint64_t evict_first = 0x12F0'0000'0000'0000;
+
 template <class Kernel>
 TILEWEFT_DEVICE void run(const typename Kernel::Params& params) {
   // NOLINTNEXTLINE(modernize-avoid-c-arrays,bugprone-dynamic-static-initializers): CUDA has no other spelling.

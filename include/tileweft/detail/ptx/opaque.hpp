@@ -11,6 +11,12 @@ TILEWEFT_DEVICE int opaque(int value) {
   return value;
 }
 
+/// Hides how a 64-bit value was put together, so that adding to it stays one 64-bit addition. It may be hoisted.
+TILEWEFT_DEVICE std::uint64_t as_one_word(std::uint64_t value) {
+  asm("" : "+l"(value));
+  return value;
+}
+
 /// `place + bytes`, by two additions. The compiler would turn a run of such steps into wide multiplications, which
 /// stall Hopper's tensor cores.
 template <class Byte>

@@ -19,20 +19,21 @@ TILEWEFT_DEVICE void tma_load(void* to, const TensorMap& map, Coordinates at, Mb
 /// so the hint slows down lines that several SMs need.
 TILEWEFT_DEVICE void tma_load_once(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier) {
   asm volatile(
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-      "  cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      "  [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(shared_address(to)),
-      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(shared_address(&barrier))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(shared_address(&barrier)), "l"(evict_first)
       : "memory");
 }
 
-/// As `tma_load`, to the same place and barrier in every block of the cluster whose bit is set in `blocks`.
+/// As `tma_load`, to the same place and barrier in every block of the cluster whose bit is set in `blocks`. If `once`,
+/// it has the hint of `tma_load_once`.
 TILEWEFT_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier,
-                                        std::uint16_t blocks) {
+                                        std::uint16_t blocks, bool once = false) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(shared_address(&barrier)), "h"(blocks)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(shared_address(&barrier)), "h"(blocks),
+      "l"(once ? evict_first : evict_normal)
       : "memory");
 }
 
@@ -99,13 +100,12 @@ TILEWEFT_DEVICE void tma_load_im2col(void* to, const TensorMap& map, ImageCoordi
 /// the first to leave L2.
 TILEWEFT_DEVICE void bulk_copy(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool once) {
   asm volatile(
-      "{ .reg .pred once; .reg .b64 policy; setp.ne.b32 once, %4, 0;"
-      "  createpolicy.fractional.L2::evict_first.b64 policy;"
+      "{ .reg .pred once; setp.ne.b32 once, %4, 0;"
       "  @once cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      "    [%0], [%1], %2, [%3], policy;"
+      "    [%0], [%1], %2, [%3], %5;"
       "  @!once cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }" ::"r"(
           shared_address(to)),
-      "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "r"(static_cast<int>(once))
+      "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "r"(static_cast<int>(once)), "l"(evict_first)
       : "memory");
 }
 

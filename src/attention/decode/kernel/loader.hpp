@@ -63,8 +63,8 @@ class DecodeLoader {
       ptx::wait_for_earlier_kernel();
       shared.ring.wait_until_empty(place);
       ptx::sync_warp();
-      shared.kv_blocks[place.stage].keys.template gather<warp_size>(0, cache.k, keys);
-      shared.kv_blocks[place.stage].values.template gather<warp_size>(0, cache.v, values);
+      shared.kv_blocks[place.stage].keys.template gather<warp_size, reads_once>(0, cache.k, keys);
+      shared.kv_blocks[place.stage].values.template gather<warp_size, reads_once>(0, cache.v, values);
       ptx::arrive_after_copies(shared.ring.full[place.stage]);
       if constexpr (Form.has_wgmma()) {
         if (!cache.k.is_aligned || !cache.v.is_aligned) ptx::fence_shared_for_tma();
@@ -80,6 +80,8 @@ class DecodeLoader {
   }
 
  private:
+  static constexpr bool reads_once = capabilities_of(Form.tier).has_tma;
+
   /// The key that a lane looks up: lane i has key i of the KV block.
   struct BlockKey {
     int key;

@@ -12,10 +12,10 @@ namespace tileweft::detail::w4a16 {
 struct GemvParams {
   static constexpr int most_tokens = 8;
   static constexpr int warps = 16;
-  static constexpr int stages = 2;  ///< The units that each warp has in flight. More make memory less efficient.
+  /// The units that each warp has in flight. More keep memory busier, but delay a short call's x and first units.
+  static constexpr int few_stages = 2;
+  static constexpr int many_stages = 3;
   static constexpr int shared_bytes = 227 << 10;
-  /// Shared memory starts with so many weight tiles, in which each warp has a warp tile for each stage.
-  static constexpr int ring_tiles = stages * warps / quant::WeightTile::warp_tiles;
 
   static std::string kernel(DType type) { return type == DType::f16 ? "w4a16_gemv_sm90_f16" : "w4a16_gemv_sm90_bf16"; }
 
@@ -26,6 +26,7 @@ struct GemvParams {
   int warp_tiles;
   int block_warp_tiles;
   Divisor warp_units;
+  int stages;  ///< Shared memory starts with weight tiles, in which each warp has a warp tile for each stage.
 
   const std::byte* x;
   std::int64_t x_row_bytes;

@@ -1,5 +1,3 @@
-#include <utility>
-
 #include "gemm/w4a16/gemv/params.hpp"
 #include "gemm/w4a16/kernel/weight_reader.hpp"
 #include "kernels/describe.hpp"
@@ -31,7 +29,7 @@ class UnitLoader {
   TILEWEFT_DEVICE void load_next(std::byte* stage) {
     constexpr int half = warp_size * sizeof(Vector);
     const auto copy = [&](int at, const std::byte* from, bool exists) {
-      ptx::copy_async(*reinterpret_cast<Vector*>(stage + at), from, exists);
+      ptx::copy_async_once(*reinterpret_cast<Vector*>(stage + at), from, exists);
     };
     const bool is_left = units_-- > 0;
     copy(codes_at_, codes_, is_left);
@@ -107,9 +105,11 @@ struct Gemv {
     loader.load_next(stage_of(params, shared, warp, 0));
     load_x(params, shared);
     TILEWEFT_UNROLL
-    for (int stage = 1; stage < Params::stages; ++stage) loader.load_next(stage_of(params, shared, warp, stage));
+    for (int stage = 1; stage < Params::many_stages; ++stage) {
+      if (stage < Params::few_stages || stage < params.stages) loader.load_next(stage_of(params, shared, warp, stage));
+    }
     ptx::let_next_kernel_start();  // Only after the wait: early_read.hpp depends on this order.
-    ptx::wait_for_groups<Params::stages - 1>();
+    await_unit(params);
     ptx::sync_block();
 
     with_layout(params.weight_tile,
@@ -126,8 +126,14 @@ struct Gemv {
     int count;
   };
 
+  /// Waits for the oldest unit in flight, and so for x too.
+  TILEWEFT_DEVICE static void await_unit(const Params& params) {
+    params.stages == Params::few_stages ? ptx::wait_for_groups<Params::few_stages - 1>()
+                                        : ptx::wait_for_groups<Params::many_stages - 1>();
+  }
+
   TILEWEFT_DEVICE static std::byte* stage_of(const Params& params, Shared& shared, int warp, int stage) {
-    return &shared.bytes[(warp / WeightTile::warp_tiles * Params::stages + stage) * params.weight_tile_bytes];
+    return &shared.bytes[(warp / WeightTile::warp_tiles * params.stages + stage) * params.weight_tile_bytes];
   }
 
   /// The sums that `warp` leaves for `warp_tile`: 16 for each token.
@@ -160,9 +166,9 @@ struct Gemv {
     // Tokens past the last repeat it.
     const std::byte* const own_x =
         &shared.bytes[params.x_at + std::min(lane % 8, params.tokens - 1) * params.x_pitch + lane / 8 * 16];
-    static_assert(Params::stages == 2);
-    std::byte* stage = stage_of(params, shared, warp, 0);
-    int to_next = params.weight_tile_bytes;
+    std::byte* const first_stage = stage_of(params, shared, warp, 0);
+    std::byte* const last_stage = stage_of(params, shared, warp, params.stages - 1);
+    std::byte* stage = first_stage;
     TILEWEFT_NO_UNROLL
     for (; units.count > 0; ++units.warp_tile, units.step = 0) {
       const int steps = std::min(units.count, params.steps.value() - units.step);
@@ -171,12 +177,12 @@ struct Gemv {
       std::array<float, 4> sums{};
       TILEWEFT_NO_UNROLL
       for (int left = steps; left > 0; --left, x += step_bytes) {
-        ptx::wait_for_groups<Params::stages - 1>();
+        await_unit(params);
         ptx::sync_warp();
         reader.read(stage);
         ptx::sync_warp();
         loader.load_next(stage);
-        stage += std::exchange(to_next, -to_next);
+        stage = stage == last_stage ? first_stage : stage + params.weight_tile_bytes;
         TILEWEFT_UNROLL
         for (int slice = 0; slice < WeightTile::slices; slice += 2) {
           const Fragment tokens =

@@ -34,18 +34,32 @@ struct ExpandWeight {
 
   TILEWEFT_DEVICE static int octet() { return ptx::thread_index() % 16; }
 
+  /// One of the weight tiles that hold a part of `w`.
+  struct Source {
+    int batch;
+    int line;
+    std::int64_t step;
+    const std::byte* data;
+
+    TILEWEFT_DEVICE Source(const Params& params, int tile) {
+      const int earlier_steps = params.lines.divide(tile);
+      batch = params.steps.divide(earlier_steps);
+      step = params.first_step + earlier_steps - batch * params.steps.value();
+      line = params.first_line + tile - earlier_steps * params.lines.value();
+      data = params.packed + ((batch * params.all_lines + line) * params.all_steps + step) * params.weight_tile.bytes();
+    }
+  };
+
+  /// The last tiles go first, so that L2 still holds the start of `w` for the kernel that reads it.
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     ptx::wait_for_earlier_kernel();
     ptx::let_next_kernel_start();
-    for (int tile = ptx::block_index(); tile < params.tiles; tile += ptx::block_count()) {
-      const int earlier_steps = params.lines.divide(tile);
-      const int batch = params.steps.divide(earlier_steps);
-      const std::int64_t step = params.first_step + earlier_steps - batch * params.steps.value();
-      const int line = params.first_line + tile - earlier_steps * params.lines.value();
-      const std::int64_t number = (batch * params.all_lines + line) * params.all_steps + step;
-      const Share share = read(params.weight_tile, params.packed + number * params.weight_tile.bytes(),
-                               params.columns + step * WeightTile::depth);
-      write(params, share, batch, line * WeightTile::outputs + 8 * octet() - params.first_output);
+    for (int tile = params.tiles - 1 - ptx::block_index(); tile >= 0; tile -= ptx::block_count()) {
+      const Source source(params, tile);
+      const Share share = read(params.weight_tile, source.data, params.columns + source.step * WeightTile::depth);
+      if (const int at = ptx::thread_index() * 128; tile >= ptx::block_count() && at < params.weight_tile.bytes())
+        ptx::prefetch_line(Source(params, tile - ptx::block_count()).data + at);
+      write(params, share, source.batch, source.line * WeightTile::outputs + 8 * octet() - params.first_output);
     }
   }
 

@@ -22,6 +22,10 @@ inline void copy_async(Vector& shared, const std::byte* global, bool exists, Sit
   copy_async_part(shared, global, exists ? sizeof shared : 0, site);
 }
 
+inline void copy_async_once(Vector& shared, const std::byte* global, bool exists, Site site = Site::current()) {
+  copy_async(shared, global, exists, site);
+}
+
 inline void commit_copies(Site site = Site::current()) {
   emulator::Thread& thread = emulator::at(site);
   thread.copy_groups.push_back(std::exchange(thread.copies, {}));

@@ -53,6 +53,14 @@ inline void sync_named(int barrier, int threads, Site site = Site::current()) {
   emulator::at(site).block.barriers.at(barrier).join(threads, "a barrier in its block");
 }
 
+inline void arrive_named(int barrier, int threads, Site site = Site::current()) {
+  sync_warp(site);
+  emulator::Meeting& meeting = emulator::at(site).block.barriers.at(barrier);
+  if (++meeting.arrived < threads) return;
+  meeting.arrived = 0;
+  meeting.waiters.wake();
+}
+
 inline void sync_block(Site site = Site::current()) {
   sync_named(0, emulator::at(site).block.grid.kernel.threads, site);
 }

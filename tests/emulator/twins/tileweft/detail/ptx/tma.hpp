@@ -5,14 +5,14 @@
 namespace tileweft::detail::ptx {
 
 void tma_load_multicast(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier, std::uint16_t blocks,
-                        Site site = Site::current());
+                        bool once = false, Site site = Site::current());
 void tma_load_5d(void* to, const TensorMap& map, const Coordinates5& at, Mbarrier& barrier,
                  Site site = Site::current());
 void tma_prefetch_5d(const TensorMap& map, const Coordinates5& at, Site site = Site::current());
 void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site = Site::current());
 
 inline void tma_load(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier, Site site = Site::current()) {
-  tma_load_multicast(to, map, at, barrier, 1U << emulator::at(site).block.in_cluster(), site);
+  tma_load_multicast(to, map, at, barrier, 1U << emulator::at(site).block.in_cluster(), false, site);
 }
 
 inline void tma_load_once(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier,
