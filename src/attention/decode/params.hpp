@@ -93,10 +93,10 @@ struct ItemShape {
   /// An item's rows in all its heads.
   [[nodiscard]] constexpr int lines() const { return item_rows() << head_bits; }
 
-  /// A step costs 2^step_bits. Where shapes mix, the unit is the time to load a KV block. For small heads, the softmax
-  /// of eight tiles takes about twice that.
+  /// A step costs 2^step_bits. Where shapes mix, the unit is the time to load a KV block. Multiplying eight tiles
+  /// takes about twice that.
   [[nodiscard]] constexpr int step_bits(const DecodeForm& form) const {
-    return form.mixes ? head_bits + (form.size == 64 && tile_bits == 3 ? 1 : 0) : 0;
+    return form.mixes ? head_bits + (tile_bits == 3 ? 1 : 0) : 0;
   }
   /// The cost of starting and ending an item.
   [[nodiscard]] constexpr int fixed_cost(const DecodeForm& form) const {

@@ -40,6 +40,8 @@ struct AttentionForm {
 inline constexpr std::array attention_forms{
     AttentionForm{.qk = 64, .vo = 64, .keys = 128, .groups = 3, .stages = 4, .query_stages = 2},
     AttentionForm{.qk = 64, .vo = 64, .keys = 128, .groups = 2, .stages = 4, .query_stages = 2},
+    AttentionForm{.qk = 80, .vo = 80, .keys = 96, .groups = 3, .stages = 2, .query_stages = 2},
+    AttentionForm{.qk = 96, .vo = 96, .keys = 128, .groups = 2, .stages = 3, .query_stages = 1},
     AttentionForm{.qk = 128, .vo = 128, .keys = 128, .groups = 2, .stages = 3, .query_stages = 1},
     AttentionForm{.qk = 192, .vo = 128, .keys = 128, .groups = 2, .stages = 2, .query_stages = 1},
     AttentionForm{.qk = 192, .vo = 192, .keys = 96, .groups = 2, .stages = 2, .query_stages = 1},
@@ -47,7 +49,7 @@ inline constexpr std::array attention_forms{
 
 /// The forms that read a KV cache. A third warpgroup would leave the loaders too few registers to look up pages.
 inline constexpr auto cache_forms = [] {
-  std::array<AttentionForm, attention_forms.size() - 1> forms{};
+  std::array<AttentionForm, attention_forms.size() - 2> forms{};
   std::ranges::copy_if(attention_forms, forms.begin(), [](const AttentionForm& form) { return form.groups == 2; });
   for (AttentionForm& form : forms) form.reads_cache = true;
   return forms;

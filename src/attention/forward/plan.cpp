@@ -17,19 +17,29 @@ bool gathers_keys(const AttentionProblem& problem) {
   return problem.cache && (problem.cache->table.data != nullptr || !is_loadable(problem.k) || !is_loadable(problem.v));
 }
 
+/// The length of sequence that the tiles should suit. A named scheduler promises bits that do not depend on the other
+/// sequences, so it cannot go by their mean.
+int typical_queries(const AttentionProblem& problem) {
+  if (problem.queries.starts == nullptr) return problem.queries.tokens;
+  if (problem.options.scheduler != AttentionScheduler::automatic) return 2 * AttentionForm::group_rows;
+  return ceil_div(problem.queries.tokens, problem.sequences);
+}
+
 }  // namespace
 
 AttentionForm choose_form(const AttentionProblem& problem, Tier tier) {
   const auto forms = forms_of(tier, gathers_keys(problem));
-  const AttentionForm smallest = *std::ranges::find_if(forms, [&](const AttentionForm& form) {
+  const auto fits = [&](const AttentionForm& form) {
     return form.qk >= problem.q.first.columns && form.vo >= problem.v.first.columns;
-  });
-  const bool varies = problem.queries.starts != nullptr;
-  const int length = varies ? ceil_div(problem.queries.tokens, problem.sequences) : problem.queries.tokens;
+  };
+  const AttentionForm smallest = *std::ranges::find_if(forms, fits);
   return std::ranges::min(forms, {}, [&](const AttentionForm& form) {
-    if (form.qk != smallest.qk || form.vo != smallest.vo) return std::numeric_limits<double>::infinity();
+    // A form for slightly larger heads may suit the length better. The softmax counts as 128 more columns.
+    if (!fits(form) || form.qk + form.vo > smallest.qk + smallest.vo + 32)
+      return std::numeric_limits<double>::infinity();
     // A third warpgroup keeps the exponential units busier, and makes a row a sixth quicker.
-    return round_up(length, form.rows()) / (form.groups == 3 ? 1.17 : 1);
+    return round_up(typical_queries(problem), form.rows()) * (form.qk + form.vo + 128.0) /
+           (form.groups == 3 ? 1.17 : 1);
   });
 }
 

@@ -45,7 +45,7 @@ TEST_P(Decode, TakesLongAndRaggedQueries) {
 TEST_F(DecodeOnGpu, ReachesEveryKernelWithManyStepsABlock) {
   std::set<std::string> kernels;
   for (const DType dtype : {DType::f16, DType::bf16}) {
-    for (const auto& [qk, vo] : {std::pair{64, 64}, {128, 128}, {192, 128}, {160, 160}, {256, 256}}) {
+    for (const auto& [qk, vo] : {std::pair{64, 64}, {88, 96}, {128, 128}, {192, 128}, {160, 160}, {256, 256}}) {
       AttentionSpec ragged = decode_spec({500, 300, 200});
       ragged.queries = varlen_side(2, {1, 40, 20});
       // It has enough tiles for the forward kernel to be chosen.

@@ -191,6 +191,12 @@ TEST_P(AttentionEdges, TinyAndHugeValuesSurviveALeapOfTheScores) {
   }
 }
 
+TEST_P(AttentionEdges, HugeValuesSurviveManyKeysAfterALeap) {
+  Case test{.q = {1}, .k = Floats(12800, 27.0F / 8), .v = Floats(12800, 0x1p100F)};
+  std::fill_n(test.k.begin(), 128, 0);
+  EXPECT_THAT(test.on(device()).o, is({0x1p100F}, 0x1p93F));
+}
+
 TEST_P(AttentionEdges, WindowsIncludeBothEnds) {
   const auto with = [&](SlidingWindow window) {
     return Case{Floats(4), Floats(4), {0, 1, 2, 3}, {.window = window}}.on(device()).o;

@@ -64,8 +64,14 @@ TEST_P(Attention, TakesRandomShapesStridesAndOptions) {
 TEST_F(AttentionOnGpu, ReachesEveryKernelWithManyTilesABlock) {
   std::set<std::string> kernels;
   for (const DType dtype : {DType::f16, DType::bf16}) {
-    for (const auto& [qk, vo, length] :
-         {std::array{64, 64, 570}, {64, 64, 250}, {128, 128, 520}, {192, 128, 300}, {160, 160, 300}, {256, 256, 300}}) {
+    for (const auto& [qk, vo, length] : {std::array{64, 64, 570},
+                                         {64, 64, 250},
+                                         {72, 80, 390},
+                                         {88, 96, 250},
+                                         {128, 128, 520},
+                                         {192, 128, 300},
+                                         {160, 160, 300},
+                                         {256, 256, 300}}) {
       const AttentionTrial trial({.queries = {2, length},
                                   .keys = {1, length + 70},
                                   .qk_size = qk,
@@ -152,6 +158,18 @@ TEST_F(AttentionOnGpu, GivesTheSameBitsOnTwoStreamsAtOnceAndWithEitherScheduler)
   const AttentionTrial individual(spec, gpu);
   EXPECT_TRUE(individual.computes());
   for (const AttentionTrial& trial : trials) EXPECT_TRUE(bytes_of(trial.placed.o) == bytes_of(individual.placed.o));
+}
+
+TEST_F(AttentionOnGpu, ANamedSchedulerKeepsItsTilesWhateverTheOtherSequences) {
+  const auto kernel_for = [](const std::vector<int>& lengths, int size) {
+    const AttentionSpec spec{.queries = varlen_side(1, lengths),
+                             .keys = varlen_side(1, lengths),
+                             .qk_size = size,
+                             .vo_size = size,
+                             .options = {.causal = true, .scheduler = AttentionScheduler::persistent}};
+    return AttentionTrial(spec, gpu).placed.kernel();
+  };
+  for (const int size : {64, 80}) EXPECT_EQ(kernel_for({384}, size), kernel_for({384, 128}, size));
 }
 
 TEST_F(AttentionOnGpu, ReplaysAGraphWithOtherLengths) {

@@ -35,8 +35,8 @@ class SpeculativeSoftmax : OnlineSoftmax {
     return rescale;
   }
 
-  /// The fast path: computes rounded probabilities with the running maximum as it is. If any lane's probabilities sum
-  /// to more than `most`, it returns false and has changed only `probabilities`.
+  /// The fast path: computes rounded probabilities with the running maximum as it is. If any lane's sum
+  /// exceeds `most`, it returns false and has changed only `probabilities`.
   ///
   /// An MMA may still be reading `probabilities`. So two slices of 16 keys are computed first, and `claim` is called
   /// before any write, with a sum that depends on those slices and is never negative.
@@ -64,8 +64,9 @@ class SpeculativeSoftmax : OnlineSoftmax {
     TILEWEFT_UNROLL
     for (int slice = 0; slice < int{Count} / 8; ++slice)
       probabilities[slice] = slice < early_slices ? early[slice] : exponentiate_slice(slice);
-    if (!ptx::all_lanes(sum[0] + sum[1] <= most)) return false;
-    totals_.sum = {totals_.sum[0] + sum[0], totals_.sum[1] + sum[1]};
+    const RowPair total{totals_.sum[0] + sum[0], totals_.sum[1] + sum[1]};
+    if (!ptx::all_lanes((is_f16 ? sum[0] + sum[1] : total[0] + total[1]) <= most)) return false;
+    totals_.sum = total;
     return true;
   }
 
@@ -73,8 +74,8 @@ class SpeculativeSoftmax : OnlineSoftmax {
   static constexpr bool is_f16 = Type == Half::f16;
   static constexpr int bias = is_f16 ? 0 : 24;
   static constexpr auto unit = static_cast<float>(std::int64_t{1} << bias);
-  /// f16 must hold each probability. In bf16, the fp32 accumulator must hold their products with any value from 1e-30
-  /// to 1e30.
+  /// f16 must hold each probability, so this bounds one KV block's sum. In bf16 it bounds the running sum, whose
+  /// product with any value from 1e-30 to 1e30 must fit the fp32 accumulator.
   static constexpr float most = is_f16 ? 0x1p15F : 0x1p20F;
   /// A rescale below this means that the maximum rose by over half of what a guess survives.
   static constexpr float leap = is_f16 ? 0x1p-8F : 0x1p-22F;
