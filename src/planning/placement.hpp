@@ -7,6 +7,9 @@
 
 namespace tileweft::detail {
 
+/// What a plan must gain by starting on an idle GPU, since it then cannot overlap the end of another of our kernels.
+inline constexpr double lost_overlap_microseconds = 0.15;
+
 /// Whether the GPU's SMs are grouped into GPCs as those of an H100 SXM or an H200 are.
 bool has_known_gpcs(const GpuModel& gpu);
 

@@ -34,7 +34,7 @@ int most_run_steps(const GemmShape& shape, const GpuModel& gpu) {
   const auto steps = static_cast<double>(ceil_div(shape.k, Hopper::depth));
   constexpr double longest_steps = double{longest_run} / Hopper::depth;
   const auto tiles = static_cast<double>(cluster_tiles_of({wide_tiling.columns}, shape));
-  return static_cast<int>(std::clamp(2 * steps * tiles / gpu.sms(), longest_steps / 4, longest_steps));
+  return static_cast<int>(std::clamp(2 * steps * tiles / gpu.sms(), longest_steps * 3 / 8, longest_steps));
 }
 
 /// Adds `choice` if it can run, with each of its variants that could be quickest.
@@ -54,18 +54,13 @@ void add_choice(std::vector<GemmChoice>& choices, const GemmChoice& choice, cons
   const bool always = choice.kind == KernelKind::dense && tiling == wide_tiling;
   if (!always && (!fits || !suits(tiling, oriented))) return;
   const auto steps = static_cast<int>(ceil_div(shape.k, Hopper::depth));
-  if (choice.kind == KernelKind::stream_k) {
-    // A shorter K would not repay the partial sums, and `gemm_workspace_bytes` promises that it needs no workspace.
-    const int shared_tiles = shape.k > 1024 ? static_cast<int>(count % resident) : 0;
-    for (const KCut cut : k_cuts({shared_tiles, steps, resident, store_steps}))
-      choices.push_back({.kind = choice.kind, .transposed = choice.transposed, .tiling = tiling, .cut = cut});
-    return;
-  }
-  choices.push_back(choice);
-  // Starting in step merges the L2 requests for one operand, so the other operand must be multicast.
-  const bool is_pair = tiling.tiles_per_cluster() == 2 && tiling.splits == 1;
-  if (is_pair && has_known_gpcs(gpu) && count <= resident && oriented.m > tiling.rows && oriented.n > tiling.columns) {
-    choices.push_back({choice.kind, choice.transposed, tiling, true});
+  // A shorter K would not repay the partial sums, and `gemm_workspace_bytes` promises that it needs no workspace.
+  const bool shares_tiles = choice.kind == KernelKind::stream_k && shape.k > 1024;
+  const bool may_start_in_step = tiling.cluster_blocks() == 2 && has_known_gpcs(gpu) && count <= resident &&
+                                 oriented.m > tiling.rows && oriented.n > tiling.columns;
+  for (const KCut cut : k_cuts({shares_tiles ? static_cast<int>(count % resident) : 0, steps, resident, store_steps})) {
+    choices.push_back({choice.kind, choice.transposed, tiling, false, cut});
+    if (may_start_in_step) choices.push_back({choice.kind, choice.transposed, tiling, true, cut});
   }
 }
 
@@ -129,8 +124,8 @@ std::string_view kernel_prefix(KernelKind kind) {
 std::string GemmChoice::text() const {
   const std::string pieces =
       cut.long_pieces > 0 ? fmt::format(" in {}{}", cut.long_pieces, cut.has_short_piece ? "+1" : "") : "";
-  return fmt::format("{} {} {}x{} {}x{}x{}{}", kernel_prefix(kind), transposed ? "b*a" : "a*b", tiling.rows,
-                     tiling.columns, tiling.down, tiling.across, tiling.splits, in_step ? " in step" : pieces);
+  return fmt::format("{} {} {}x{} {}x{}x{}{}{}", kernel_prefix(kind), transposed ? "b*a" : "a*b", tiling.rows,
+                     tiling.columns, tiling.down, tiling.across, tiling.splits, pieces, in_step ? " in step" : "");
 }
 
 std::vector<GemmChoice> gemm_choices(const GemmShape& shape, const GpuModel& gpu) {
@@ -171,13 +166,15 @@ Schedule schedule_of(const GemmChoice& choice, const GemmShape& shape, const Gpu
   const bool persistent = choice.kind != KernelKind::split;
   if (choice.kind != KernelKind::dense) schedule.halved_tiles = 0;
   schedule.clusters = persistent ? std::min(resident, schedule.items()) : schedule.items();
-  if (choice.in_step) schedule.permutation = permute_by_gpc(schedule.clusters);
+  // With few rows, memory sets the pace, and the held steps would only end later.
+  schedule.staggers = persistent && std::min(shape.m, shape.n) > Hopper::rows;
   if (choice.kind == KernelKind::stream_k) {
     StreamK& stream_k = schedule.stream_k;
     stream_k = plan_stream_k(choice.cut, {schedule.order.count() % resident, schedule.k_steps, resident, store_steps});
     stream_k.run_steps = most_run_steps(shape, gpu);
     schedule.clusters = std::min(resident, std::max(schedule.items(), stream_k.all_pieces()));
   }
+  if (choice.in_step) schedule.permutation = permute_by_gpc(schedule.clusters);
   return schedule;
 }
 

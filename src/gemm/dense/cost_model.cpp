@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "gemm/dense/choice.hpp"
+#include "planning/placement.hpp"
 #include "planning/slowest.hpp"
 
 namespace tileweft::detail::dense {
@@ -37,7 +38,7 @@ class Estimate {
   [[nodiscard]] double total() const {
     // Repeated reads from L2 delay the traffic from memory. They also cost power, which lowers the clock.
     const double repeated = in_l2(false);
-    return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.00922 * repeated}) + 0.0362 * repeated + end();
+    return start() + slowest_of({on_sms(), in_l2(true), in_memory() + 0.00966 * repeated}) + 0.0251 * repeated + end();
   }
 
  private:
@@ -48,14 +49,14 @@ class Estimate {
   }
 
   [[nodiscard]] double start() const {
-    return 1.82 + (choice_.in_step ? 0.0232 : 0) + 0.203 * (tiling_.tiles_per_cluster() - 1) +
-           (choice_.kind == KernelKind::split ? 0.391 : 0) + (choice_.kind == KernelKind::stream_k ? 0.603 : 0);
+    return 2.26 + (choice_.in_step ? lost_overlap_microseconds : 0) + 0.184 * (tiling_.tiles_per_cluster() - 1) +
+           (choice_.kind == KernelKind::split ? 0.186 : 0) + (choice_.kind == KernelKind::stream_k ? 0.626 : 0);
   }
 
   /// The K steps of the busiest block.
   [[nodiscard]] double steps_of_a_block() const {
     if (schedule_.stream_k.tiles > 0) return (waves_ - 1) * schedule_.k_steps + schedule_.stream_k.piece_steps.value();
-    return (waves_ - (schedule_.halved_tiles > 0 ? 0.309 : 0)) * ceil_div(schedule_.k_steps, tiling_.splits);
+    return (waves_ - (schedule_.halved_tiles > 0 ? 0.312 : 0)) * ceil_div(schedule_.k_steps, tiling_.splits);
   }
 
   /// The tiles' worth of K that the grid takes at once. It is above 1 if K is divided, and below 1 over several waves.
@@ -66,16 +67,16 @@ class Estimate {
   [[nodiscard]] double step() const {
     const double groups = static_cast<double>(tiling_.rows) / Hopper::short_rows;
     // The clock falls as more SMs work.
-    const double multiply = (0.0366 + 0.00101 * groups * tiling_.columns) * (1 + 0.312 * load());
+    const double multiply = (0.0289 + 0.000960 * groups * tiling_.columns) * (1 + 0.250 * load());
     // Each warpgroup reads all of b from shared memory.
-    const double read = 0.000870 * groups * (Hopper::short_rows + tiling_.columns);
+    const double read = 0.000721 * groups * (Hopper::short_rows + tiling_.columns);
     const double lines =
         lines_of(rows_, tiling_.rows, tiling_.down) + lines_of(columns_, tiling_.columns, tiling_.across);
-    const double receive = 0.000331 * lines * (1 + 2.45 * load());
+    const double receive = 0.000490 * lines * (1 + (choice_.in_step ? 1.16 : 1.40) * load());
     // One warp issues the loads of a step, which takes longer than the narrowest tiles take to multiply.
-    const double ask = tiling_.tiles_per_cluster() > 1 ? 0.128 : 0.151;
+    const double ask = tiling_.tiles_per_cluster() > 1 ? 0.107 : 0.121;
     return std::max(multiply, slowest_of({read, receive, ask})) *
-           (tiling_.tiles_per_cluster() > 1 && tiling_.splits > 1 ? 1.04 : 1);
+           (tiling_.tiles_per_cluster() > 1 && tiling_.splits > 1 ? 1.06 : 1);
   }
 
   /// The cost, in lines, of a block's part of an operand, if a cluster tile is `tiles` tiles long. TMA is slow to
@@ -87,62 +88,67 @@ class Estimate {
     const double period =
         schedule_.clusters % static_cast<int>(cluster_tiles) == 0 ? 1 : std::min(waves_, cluster_tiles);
     const double missing = (cluster_tiles * side * tiles - extent) / period / tiling_.tiles_per_cluster();
-    return side + (cluster_tiles > 8 ? 0.648 : 5.05) * std::max(missing - 12, 0.0);
+    return side + (cluster_tiles > 8 ? 0.556 : 3.48) * std::max(missing - 12, 0.0);
   }
 
   [[nodiscard]] double between_tiles() const {
     if (choice_.kind == KernelKind::ping_pong) return 0.135;
-    if (choice_.kind == KernelKind::stream_k) return 0.258 + (sideways_ ? 0.0116 : 0.00714) * tiling_.columns;
-    return choice_.kind == KernelKind::dense ? 0.220 + 0.00133 * tiling_.columns : 5.21 + combine();
+    if (choice_.kind == KernelKind::stream_k) return 0.186 + (sideways_ ? 0.00926 : 0.00603) * tiling_.columns;
+    return choice_.kind == KernelKind::dense ? 0.396 + 0.00102 * tiling_.columns : 5.46 + combine();
   }
 
   [[nodiscard]] double in_l2(bool counts_first_reads) const {
-    const auto lines = [&](double extent, double cluster_tiles, int sharers, double readers) {
-      return extent / cluster_tiles * (line_cost(sharers, readers) - (counts_first_reads ? 0 : 1 / readers));
+    const auto lines = [&](double extent, double cluster_tiles, int sharers, double readers, bool is_in_gpc) {
+      return extent / cluster_tiles * (line_cost(sharers, readers, is_in_gpc) - (counts_first_reads ? 0 : 1 / readers));
     };
-    const double all = lines(rows_, cluster_tiles_down_, tiling_.across, cluster_tiles_across_) +
-                       lines(columns_, cluster_tiles_across_, tiling_.down, cluster_tiles_down_);
+    const bool of_rows = schedule_.order.bands_of_rows;
+    const double all = lines(rows_, cluster_tiles_down_, tiling_.across, cluster_tiles_across_, of_rows) +
+                       lines(columns_, cluster_tiles_across_, tiling_.down, cluster_tiles_down_, !of_rows);
     return cluster_tiles_ * schedule_.k_steps * std::max(all, 0.0) * line_bytes / (11.9e6 * share_);
   }
 
   /// The cost of a line that `sharers` blocks of a cluster load together, and `readers` clusters need. Requests for one
-  /// line from neighbouring SMs merge, but multicast ones queue at the line's slice of L2.
-  [[nodiscard]] double line_cost(int sharers, double readers) const {
+  /// line from neighbouring SMs merge, but multicast ones queue at the line's slice of L2. `is_in_gpc` if consecutive
+  /// clusters need the line, which then share a GPC if they start in step.
+  [[nodiscard]] double line_cost(int sharers, double readers, bool is_in_gpc) const {
     // Over several waves, the swizzle group's width bounds how many clusters need the line at once.
     const double queued = std::log2(waves_ > 1 ? std::min(readers, 8.0) : readers);
-    if (sharers > 2) return 1 + 0.0440 * queued;
-    if (sharers > 1) return 1 + (tiling_.splits > 1 ? 0.0439 : 0.142) * queued;
+    if (sharers > 2) return 1 + 0.116 * queued;
+    if (sharers > 1) return 1 + (tiling_.splits > 1 ? 0.126 : 0.153) * queued;
     if (readers == 1) return 1;
     // Under a limit on SMs, few of ours are neighbours, and blocks that drift apart then miss in L2.
-    if (waves_ > 1) return share_ < 1 ? 1.5 : 1.22;
-    if (choice_.in_step) return 0.107;
-    return (tiling_.splits > 1 ? 1.97 : 1.90) * std::pow(readers, -0.243);
+    if (waves_ > 1) return share_ < 1 ? 1.5 : 1.16;
+    if (choice_.in_step && is_in_gpc) return tiling_.splits > 1 ? 0.626 : 0.0530;
+    return (tiling_.splits > 1 ? 2.07 : 1.98) * std::pow(readers, choice_.in_step ? -0.288 : -0.329);
   }
+
+  [[nodiscard]] int stages() const { return (190 << 10) / line_bytes / (tiling_.rows + tiling_.columns); }
 
   /// The distinct bytes that all pipelines hold. Memory runs at its full rate only if they are several `latency_bytes`.
   [[nodiscard]] double bytes_in_flight() const {
-    const double stages = std::floor(double{190 << 10} / line_bytes / (tiling_.rows + tiling_.columns));
-    return stages * line_bytes * batches_ * (rows_ + columns_) * parallel_parts();
+    return stages() * line_bytes * batches_ * (rows_ + columns_) * parallel_parts();
   }
 
   [[nodiscard]] double in_memory() const {
-    const double bytes = 2 * batches_ * ((rows_ + columns_) * depth_ + 0.998 * rows_ * columns_);
+    const double bytes = 2 * batches_ * ((rows_ + columns_) * depth_ + 0.666 * rows_ * columns_);
     // SMs do not get equal shares of the bandwidth, which many short blocks even out.
     const double blocks = choice_.kind == KernelKind::split ? blocks_ * waves_ : blocks_;
+    // With few stages, only a short run of each row is in flight, which uses DRAM's pages badly.
+    const double short_runs = stages() <= 4 && waves_ == 1 ? 0.0875 : 0;
     // Clusters that leave much of the GPU empty crowd into some of its GPCs.
-    const double crowding = (tiling_.cluster_blocks() > 1 ? 0.399 : 0.798) * (1 - fill()) * (1 - fill());
+    const double crowding = (tiling_.cluster_blocks() > 1 ? 0.525 : 0.965) * (1 - fill()) * (1 - fill());
     // With multicast, a block can load only as soon as its neighbours have room too.
-    const double coupling = tiling_.tiles_per_cluster() > 1 ? 0.0429 : 0;
+    const double coupling = tiling_.tiles_per_cluster() > 1 ? 0.0318 : 0;
     return bytes / (1e-6 * gpu_.memory_bytes_per_second * share_) *
-           (1.08 + 1.89 / blocks + crowding + coupling +
-            0.0620 * std::min(std::pow(latency_bytes / bytes_in_flight(), 2), 8.0));
+           (1.06 + 0.260 / blocks + crowding + coupling + short_runs +
+            0.148 * std::min(std::pow(latency_bytes / bytes_in_flight(), 2), 8.0));
   }
 
   /// The time to add up the splits.
   [[nodiscard]] double combine() const {
     const double width = tiling_.columns;
     const int accumulators = ceil_div(tiling_.rows / Hopper::warp_rows, tiling_.splits);  // Per block.
-    const double adding = (0.000830 + 0.00150 * accumulators) * width * (tiling_.splits - 1) + 0.0846 * tiling_.splits;
+    const double adding = (0.00151 + 0.00113 * accumulators) * width * (tiling_.splits - 1) + 0.0207 * tiling_.splits;
     return tiling_.splits > 1 ? adding : 0;
   }
 
@@ -151,14 +157,17 @@ class Estimate {
     const StreamK& stream_k = schedule_.stream_k;
     if (stream_k.tiles == 0) return 0;
     const double tile = tiling_.rows * tiling_.columns / double{1 << 10};
-    if (!stream_k.needs_fix_up()) return 1.44 + (choice_.cut.has_short_piece ? 0.207 : 0.139) * tile;
-    return 1.34 + tile * (0.0188 + 0.00173 * stream_k.all_pieces() * tiling_.tiles_per_cluster() +
-                          0.00227 * stream_k.tiles * tiling_.tiles_per_cluster());
+    if (!stream_k.needs_fix_up()) return 2.31 + (choice_.cut.has_short_piece ? 0.203 : 0.0944) * tile;
+    return 1.60 + tile * (0.0110 + 0.00117 * stream_k.all_pieces() * tiling_.tiles_per_cluster() +
+                          0.00157 * stream_k.tiles * tiling_.tiles_per_cluster());
   }
 
   /// From the last multiplication until the output is stored.
   [[nodiscard]] double end() const {
-    return combine() + fix_up() + (choice_.kind == KernelKind::ping_pong ? 0.00318 : 0.00214) * tiling_.columns;
+    if (choice_.kind == KernelKind::ping_pong) return 0.00430 * tiling_.columns;
+    if (choice_.kind == KernelKind::split)
+      return combine() + 0.00432 * tiling_.columns * tiling_.rows / Hopper::short_rows;
+    return fix_up() + 0.00330 * tiling_.columns;
   }
 
   const GemmChoice& choice_;

@@ -16,6 +16,10 @@ struct GemmParams {
   int* counters = nullptr;
 };
 
+/// Tiles for one consumer warpgroup, and for three.
+constexpr TileForm short_form(int columns) { return {.columns = columns, .rows = Hopper::short_rows}; }
+constexpr TileForm tall_form(int columns) { return {.columns = columns, .rows = Hopper::tall_rows}; }
+
 /// The persistent kernel, whose epilogue stores straight to the output.
 inline constexpr std::string_view dense_name = "gemm";
 inline constexpr std::array dense_forms{TileForm{64},  TileForm{96},  TileForm{112}, TileForm{128}, TileForm{144},
@@ -40,16 +44,17 @@ inline constexpr std::array split_forms{TileForm{16},
                                         TileForm{128},
                                         TileForm{160},
                                         TileForm{192},
+                                        tall_form(96),
                                         TileForm{32, Major::mn, Major::k},
                                         TileForm{128, Major::mn, Major::k},
                                         TileForm{128, Major::mn, Major::mn}};
 
-constexpr TileForm short_form(int columns) { return {.columns = columns, .rows = Hopper::short_rows}; }
-
 /// The split-K kernel with one consumer warpgroup. With few tokens, one of these widths fills the GPU with few splits
 /// or none.
-inline constexpr std::array short_split_forms{short_form(16), short_form(32),  short_form(48),  short_form(64),
-                                              short_form(96), short_form(112), short_form(128), short_form(160)};
+inline constexpr std::array short_split_forms{
+    short_form(16),  short_form(32),  short_form(48),
+    short_form(64),  short_form(96),  short_form(112),
+    short_form(128), short_form(160), TileForm{128, Major::mn, Major::mn, Hopper::short_rows}};
 
 /// The stream-K kernel. Like the split-K kernel, it can store either orientation.
 inline constexpr std::string_view stream_k_name = "stream_k_gemm";

@@ -3,6 +3,7 @@
 #include <concepts>
 
 #include "kernels/mainloop/pipeline.hpp"
+#include "kernels/mainloop/stagger.hpp"
 #include "kernels/scheduler/schedulers.hpp"
 #include "kernels/tile/accumulator.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
@@ -169,6 +170,8 @@ struct GemmKernel {
 
  private:
   using Cursor = Pipeline<stages>::Cursor;
+  /// The lag is about a microsecond of one warpgroup's steps. Narrow tiles have too short an epilogue to gain.
+  using Stagger = detail::Stagger < Mma::warps / warps_per_warpgroup, Shape::columns<112 ? 0 : std::min(stages - 1, 4)>;
 
   /// Prefetches the tensor maps and initialises the barriers. The consumers do this while the producer works out its
   /// first tile: the block that starts last also ends last, so every cycle before its first load counts.
@@ -240,7 +243,8 @@ struct GemmKernel {
     };
     const auto compute = [&]<int Width>(const Tile& tile) {
       typename Mma::template Accumulators<Width> accumulators{};
-      mainloop(params.mainloop.schedule, shared, mma, scheduler, cursor, tile, accumulators, after_step);
+      const Stagger stagger(params.mainloop.schedule.staggers && tile.steps() > stages + Epilogue::storing_steps, warp);
+      mainloop(params.mainloop.schedule, shared, mma, scheduler, stagger, cursor, tile, accumulators, after_step);
       ptx::wait_for_earlier_kernel();
       TILEWEFT_UNROLL
       for (int i = 0; i < Mma::accumulator_count; ++i) {
@@ -260,7 +264,8 @@ struct GemmKernel {
   /// so the tensor cores never wait for a barrier. `after_step` is called for each of the epilogue's `storing_steps`,
   /// even if the tile has fewer steps.
   TILEWEFT_DEVICE static void mainloop(const Schedule& schedule, Shared& shared, const Mma& mma, Scheduler& scheduler,
-                                       Cursor& cursor, const Tile& tile, auto& accumulators, const auto& after_step) {
+                                       const Stagger& stagger, Cursor& cursor, const Tile& tile, auto& accumulators,
+                                       const auto& after_step) {
     scheduler.wait_for_turn();
     // Lane i tells block i of the cluster tile that this warp has finished reading a stage.
     const int blocks = schedule.tiling.tiles_per_cluster();
@@ -283,7 +288,11 @@ struct GemmKernel {
       after_step(step);
     }
     TILEWEFT_NO_UNROLL
-    for (int step = tile.k_begin + Epilogue::storing_steps; step < tile.k_end; ++step) take_step(step == tile.k_begin);
+    for (int step = tile.k_begin + Epilogue::storing_steps; step < tile.k_end; ++step) {
+      stagger.before_step(tile.k_end - step);
+      take_step(step == tile.k_begin);
+    }
+    stagger.after_last_step();
     scheduler.end_turn();
     Mma::wait(accumulators);
     if (tile.k_begin < tile.k_end) release(previous);

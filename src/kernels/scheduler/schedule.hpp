@@ -116,7 +116,8 @@ struct Schedule {
   /// How many cluster tiles at the end of the order are each run as two items, a left and a right half, so that a last
   /// wave which would leave most clusters idle takes half as long.
   int halved_tiles = 0;
-  int clusters = 0;  ///< Clusters that take items. The grid may have others, which only communicate.
+  int clusters = 0;       ///< Clusters that take items. The grid may have others, which only communicate.
+  bool staggers = false;  ///< See `Stagger`.
   ClusterPermutation permutation = {};
   /// The first `long_items` clusters each take a single item of `long_steps` K steps, and leave all other items to the
   /// remaining clusters. The weight gradient balances its split of K in this way.
@@ -212,7 +213,7 @@ class StreamKRange {
  public:
   constexpr StreamKRange(const Schedule& schedule, int cluster, ClusterPosition position)
       : schedule_(schedule),
-        cursor_(schedule.stream_k, schedule.k_steps, schedule.clusters, cluster),
+        cursor_(schedule.stream_k, schedule.k_steps, schedule.clusters, schedule.permutation.number_of(cluster)),
         position_(position) {}
 
   [[nodiscard]] constexpr StreamKRange begin() const { return *this; }

@@ -10,6 +10,7 @@ namespace tileweft::detail {
 struct Hopper {
   static constexpr int rows = 128;
   static constexpr int short_rows = 64;  ///< Rows of the tiles that one warpgroup computes alone.
+  static constexpr int tall_rows = 192;  ///< Rows of the tiles that three warpgroups share.
   static constexpr int depth = 64;       ///< The depth of a K step, in 16-bit elements: one 128-byte line.
   static constexpr int warp_rows = 16;
   static constexpr int consumer_warps = rows / warp_rows;
