@@ -18,7 +18,7 @@ constexpr int swizzle_group_tokens = 1024;
 TileOrder order_of(const W4Form& form, bool paired, const W4Shape& shape) {
   return {.batches = static_cast<int>(shape.batches),
           .banded = {static_cast<int>(ceil_div(shape.tokens, form.tokens))},
-          .along = {static_cast<int>(shape.lines / (paired ? 2 : 1))},
+          .along = {static_cast<int>(form.tiles_across(shape.lines) / (paired ? 2 : 1))},
           .bands_of_rows = true,
           .swizzle_width = Divisor(static_cast<int>(
               std::min<std::int64_t>(swizzle_group_tokens / form.tokens, ceil_div(shape.tokens, form.tokens))))};
@@ -31,7 +31,7 @@ void add_choices(std::vector<W4Choice>& choices, W4Choice choice, const W4Shape&
   const int tiles = order_of(choice.form, choice.paired, shape).count();
   if (choice.splits > 1 && (tiles > choice.places || shape.steps < choice.splits)) return;
   const int left = tiles % choice.places;
-  const bool can_share = left * (choice.paired ? 2 : 1) * quant::WeightTile::warp_tiles <= counter_count;
+  const bool can_share = left * (choice.paired ? 2 : 1) * choice.form.warps() <= counter_count;
   for (const KCut cut : k_cuts({can_share ? left : 0, static_cast<int>(shape.steps), choice.places, store_steps})) {
     choice.cut = cut;
     if (choice.splits > 1 && (cut.has_short_piece || cut.long_pieces * choice.splits > shape.steps)) continue;
@@ -50,8 +50,9 @@ W4Choice quickest(const W4Shape& shape, const GpuModel& gpu, std::size_t most_by
 
 std::string W4Choice::text() const {
   if (is_gemv) return "gemv";
-  return fmt::format("{}x{} split {} on {} in {}{}", paired ? 256 : 128, form.tokens, splits, places,
-                     std::max(cut.long_pieces, 1), cut.has_short_piece ? "+1" : "");
+  return fmt::format("{}x{} {} on {} in {}{}", form.outputs, form.tokens,
+                     paired ? "pair" : fmt::format("split {}", splits), places, std::max(cut.long_pieces, 1),
+                     cut.has_short_piece ? "+1" : "");
 }
 
 Work work_of(const W4Choice& choice, const W4Shape& shape) {
@@ -70,7 +71,7 @@ Work work_of(const W4Choice& choice, const W4Shape& shape) {
 std::size_t partial_bytes(const W4Choice& choice, const W4Shape& shape) {
   if (choice.is_gemv) return 0;
   const Work work = work_of(choice, shape);
-  return sizeof(float) * work.sides() * work.stream_k.stored_pieces() * quant::WeightTile::outputs * choice.form.tokens;
+  return sizeof(float) * work.sides() * work.stream_k.stored_pieces() * choice.form.outputs * choice.form.tokens;
 }
 
 std::vector<W4Choice> w4_choices(const W4Shape& shape, const GpuModel& gpu) {
@@ -79,7 +80,8 @@ std::vector<W4Choice> w4_choices(const W4Shape& shape, const GpuModel& gpu) {
   for (const W4Form& form : forms) {
     if (form.tokens > forms.front().tokens && form.tokens >= 2 * shape.tokens) continue;
     add_choices(choices, {form, shape.sms}, shape);
-    if (form.may_pair() && shape.lines % 2 == 0) add_choices(choices, {form, shape.sms / 2, {}, true}, shape);
+    if (form.may_pair() && form.tiles_across(shape.lines) % 2 == 0)
+      add_choices(choices, {form, shape.sms / 2, {}, true}, shape);
     // Under a limit on SMs, two blocks per SM would spread to more SMs than allowed, and a large cluster may find no
     // room.
     const bool is_limited = shape.sms < gpu.sms();

@@ -45,7 +45,8 @@ void set_up_prefetch(W4Params& params, const W4Plan& plan, const Matrix& x, cons
   PrefetchParams::Parts parts = first_wave_parts(work.stream_k, work.steps, work.splits.value());
   parts.step_bytes = params.weight.weight_tile_bytes;
   const std::int64_t line_bytes = plan.shape.steps * parts.step_bytes;
-  const auto lines = static_cast<int>(std::min(plan.shape.lines, std::int64_t{extent.column} * work.sides()));
+  const std::int64_t outputs = std::int64_t{extent.column} * work.sides() * plan.form.outputs;
+  const auto lines = static_cast<int>(std::min(plan.shape.lines, ceil_div(outputs, quant::WeightTile::outputs)));
   params.weight_prefetch = {.a = {params.weight.data, line_bytes, lines}, .parts = parts, .blocks = work.blocks()};
   params.weight_prefetch.set_lines(gpu.memory_bytes_per_second, line_bytes, W4Params::weight_lines);
   parts.step_bytes = 2 * quant::WeightTile::depth;
@@ -62,8 +63,9 @@ void launch_tiles(const Queue& queue, const W4Plan& plan, const Work& work, cons
                   .weight = {.data = problem.packed,
                              .weight_tile = weight.weight_tile,
                              .weight_tile_bytes = weight.weight_tile.bytes(),
+                             .lines = static_cast<int>(weight.lines()),
                              .batch_lines = weight.batched ? static_cast<int>(weight.lines()) : 0,
-                             .read_once = work.order.count() * work.sides() == weight.batches * weight.lines(),
+                             .read_once = plan.form.loaded_lines() == 1 && plan.shape.tokens <= plan.form.tokens,
                              .read_early = read_early},
                   .stages = plan.form.stages(weight.weight_tile),
                   .work = work,

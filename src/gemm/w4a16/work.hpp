@@ -15,9 +15,8 @@ struct Piece {
 /// The schedule of a launch. Clusters take the tiles as `StreamK` says. A cluster is one of these:
 ///
 /// - One block.
-/// - If `paired`, two blocks that multicast x to each other. A tile is then two lines of weight tiles wide, one for
-/// each
-///   of these *sides*.
+/// - If `paired`, two blocks that multicast x to each other. A tile is then twice as wide, with half of its
+///   outputs for each of these *sides*.
 /// - Several `splits`, which divide the cluster's steps and add their sums through shared memory. Such a cluster has
 ///   only one tile or piece.
 struct Work {

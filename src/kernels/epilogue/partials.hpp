@@ -35,9 +35,7 @@ class PartialSums {
 
   /// Adds the pieces from `begin` up to `end`, in order. Piece `begin` is read from the place of piece `first`.
   TILEWEFT_DEVICE void add_to(Values& values, int begin = 0, int end = 1, int first = 0) const {
-    constexpr int run = vectors / ceil_div(int{vectors}, Loads);
     constexpr int terms = std::max(std::min(Loads, 8) / vectors, 1);
-    static_assert(vectors % run == 0);
     TILEWEFT_NO_UNROLL
     for (int next = begin; next < end; next += terms) {
       TILEWEFT_UNROLL
@@ -83,6 +81,12 @@ class PartialSums {
 
  private:
   static constexpr int vectors = Count / 4;
+  /// The vectors of one piece that are loaded at once.
+  static constexpr int run = [] {
+    int divisor = Loads;
+    while (vectors % divisor != 0) --divisor;
+    return divisor;
+  }();
 
   Vector* first_;
   int stride_;

@@ -50,7 +50,7 @@ TEST(W4a16Plan, EveryChoiceTakesEveryStepOnce) {
       if (choice.is_gemv) continue;
       const Work work = work_of(choice, shape);
       ASSERT_TRUE(covers_every_step_once(work)) << seed << ": " << choice.text();
-      ASSERT_LE(work.sides() * work.stream_k.tiles * WeightTile::warp_tiles, counter_count);
+      ASSERT_LE(work.sides() * work.stream_k.tiles * choice.form.warps(), counter_count);
     }
   }
 }
@@ -69,11 +69,11 @@ TEST(W4a16Plan, ALimitIsKeptAndNeedsNoMoreWorkspace) {
 }
 
 TEST(W4a16Plan, EveryKernelIsChosenForSomeShape) {
-  std::set<std::pair<bool, int>> chosen;
-  for (const int tokens : {1, 8, 16, 32, 48, 64, 96, 128, 160, 192, 4096}) {
-    for (const int lines : {32, 224}) {
+  std::set<std::tuple<bool, int, int>> chosen;
+  for (const int tokens : {1, 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 384, 512, 640, 768, 4096}) {
+    for (const int lines : {32, 48, 224}) {
       const W4Choice choice = choose_w4({1, tokens, lines, 112, WeightTile{}.bytes(), 132}, gpu_of(132));
-      chosen.emplace(choice.is_gemv, choice.form.tokens);
+      chosen.emplace(choice.is_gemv, choice.form.outputs, choice.form.tokens);
     }
   }
   EXPECT_EQ(chosen.size(), w4_forms.size() + 1);

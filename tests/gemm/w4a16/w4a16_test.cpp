@@ -55,7 +55,7 @@ TEST_F(W4a16Kernels, EveryKernelIsRightWithEveryKindOfWeightTile) {
         for (const Zeros zeros : {Zeros::symmetric, Zeros::fractions}) {
           Dice dice(++seed);
           const GemmSpec spec{.m = form.tokens - 3,
-                              .n = 123,
+                              .n = form.outputs - 5,
                               .k = 248,
                               .dtype = dtype,
                               .out_dtype = DType::f32,
@@ -95,7 +95,7 @@ TEST_F(W4a16Kernels, TilesAreSharedInEveryWayAndTheRingWraps) {
   for (const W4Form& form : w4_forms_of(gpu_tier())) {
     // Five tiles. On three places, two are shared, and then each block has a whole one.
     const GemmSpec spec{.m = form.tokens / 2 + 1,
-                        .n = 4 * WeightTile::outputs + 8,
+                        .n = 4 * form.outputs + 8,
                         .k = 1024,
                         .beta = 1,
                         .bias = true,
@@ -114,8 +114,9 @@ TEST_F(W4a16Kernels, ClustersSplitKWithOrWithoutStreamK) {
   int splits = 1;
   for (const W4Form& form : w4_forms) {
     splits = splits == max_cluster_blocks ? 2 : splits + 1;
-    const W4Trial trial({.m = form.tokens - 1, .n = 130, .k = 9 * 128, .bias = true, .values = Values::integers},
-                        WeightSpec{}, gpu);
+    const W4Trial trial(
+        {.m = form.tokens - 1, .n = form.outputs + 2, .k = 9 * 128, .bias = true, .values = Values::integers},
+        WeightSpec{}, gpu);
     ASSERT_TRUE(runs_right_as(trial, {.form = form, .places = 2, .splits = splits}));
     ASSERT_TRUE(runs_right_as(trial, {.form = form, .places = 6, .cut = {2 + splits % 2}, .splits = 2}));
   }
@@ -132,9 +133,8 @@ TEST_F(W4a16Kernels, ActivateOnlyOnceTheSharesAreAdded) {
 TEST_F(W4a16Kernels, PairsOfBlocksShareXWhetherOrNotTheyShareTiles) {
   if (gpu_tier() != Tier::sm90) GTEST_SKIP() << "only Hopper has clusters";
   for (const W4Form& form : w4_forms | std::views::filter(&W4Form::may_pair)) {
-    const W4Trial trial(
-        {.m = form.tokens / 2 + 1, .n = 9 * WeightTile::outputs + 8, .k = 384, .values = Values::integers},
-        WeightSpec{}, gpu);
+    const W4Trial trial({.m = form.tokens / 2 + 1, .n = 9 * form.outputs + 8, .k = 384, .values = Values::integers},
+                        WeightSpec{}, gpu);
     ASSERT_TRUE(runs_right_as(trial, {form, 2, {}, true}));
     ASSERT_TRUE(runs_right_as(trial, {form, 4, {3}, true}));
   }

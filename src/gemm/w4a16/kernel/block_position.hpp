@@ -13,7 +13,7 @@ struct BlockPosition {
   TILEWEFT_DEVICE static bool is_paired(const Work& work) { return Form.may_pair() && work.paired; }
   TILEWEFT_DEVICE static bool is_split(const Work& work) { return has_clusters && work.splits.value() > 1; }
 
-  /// Which of the tile's two lines the block takes. 0 if unpaired.
+  /// Which half of the pair's outputs the block takes. 0 if unpaired.
   TILEWEFT_DEVICE static int side(const Work& work) { return is_paired(work) ? ptx::block_index() & 1 : 0; }
   TILEWEFT_DEVICE static int cluster(const Work& work) {
     if (is_paired(work)) return ptx::block_index() >> 1;
@@ -25,12 +25,14 @@ struct BlockPosition {
 
   TILEWEFT_DEVICE static Pieces pieces(const Work& work) { return {work, cluster(work), split(work)}; }
 
-  /// The coordinates of `tile`, with this block's own line of weight tiles as the column.
+  /// The coordinates of `tile`, with this block's own outputs as the column.
   TILEWEFT_DEVICE static ClusterTile cluster_tile(const Work& work, int tile) {
     ClusterTile cluster_tile = work.order.cluster_tile(tile);
     if (is_paired(work)) cluster_tile.column = 2 * cluster_tile.column + side(work);
     return cluster_tile;
   }
+  /// The first of this block's warp tiles, counted through all lines.
+  TILEWEFT_DEVICE static unsigned first_warp_tile(const ClusterTile& own) { return own.column * Form.warps(); }
 };
 
 }  // namespace tileweft::detail::w4a16

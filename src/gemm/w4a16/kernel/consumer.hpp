@@ -15,11 +15,14 @@ template <W4Form Form>
 struct PieceStart {
   const std::byte* weight_tile;
   Coordinates x;
+  int line;  ///< Of that weight tile, within its batch.
 
   TILEWEFT_DEVICE PieceStart(const W4Params& params, const Piece& piece) {
     const ClusterTile cluster_tile = BlockPosition<Form>::cluster_tile(params.work, piece.tile);
-    const std::int64_t line = cluster_tile.batch * params.weight.batch_lines + cluster_tile.column;
-    weight_tile = params.weight.data + (line * params.work.steps + piece.begin) * params.weight.weight_tile_bytes;
+    line = BlockPosition<Form>::first_warp_tile(cluster_tile) / quant::WeightTile::warp_tiles;
+    const std::int64_t earlier_lines = cluster_tile.batch * params.weight.batch_lines + line;
+    weight_tile =
+        params.weight.data + (earlier_lines * params.work.steps + piece.begin) * params.weight.weight_tile_bytes;
     x = {piece.begin * quant::WeightTile::depth, cluster_tile.row * Form.tokens,
          cluster_tile.batch * params.x_batch_step};
   }
@@ -31,10 +34,11 @@ TILEWEFT_DEVICE bool add_pieces(const W4Params& params, WarpAccumulator<Form.tok
                                 int warp) {
   const Work& work = params.work;
   if (piece.tile >= work.stream_k.tiles) return true;
-  constexpr int warps = quant::WeightTile::warp_tiles;
+  constexpr int warps = Form.warps();
   const int place = (piece.tile * work.sides() + BlockPosition<Form>::side(work)) * warps + warp;
   const int stride = work.stream_k.pieces > 2 ? work.stream_k.tiles * work.sides() * warps : 0;
-  constexpr int loads = Form.blocks_per_sm() == 1 && Form.capabilities().moves_registers ? 16 : 8;
+  constexpr int loads =
+      Form.blocks_per_sm() == 1 && Form.loaded_lines() == 1 && Form.capabilities().moves_registers ? 16 : 8;
   return PartialSums<Form.tokens / 2, loads>(params.partials, place, stride)
       .meet(accumulator, piece.number, work.stream_k.pieces, params.counters[place]);
 }
@@ -53,9 +57,8 @@ TILEWEFT_DEVICE void consume_pieces(const W4Params& params, int warp, const auto
     }
     if (!add_splits(accumulator) || !add_pieces<Form>(params, accumulator, piece, warp)) continue;
     const ClusterTile cluster_tile = BlockPosition<Form>::cluster_tile(params.work, piece.tile);
-    W4Epilogue<Form.tokens>(
-        params.output, cluster_tile.batch, cluster_tile.row * Form.tokens,
-        cluster_tile.column * quant::WeightTile::outputs + warp * quant::WeightTile::warp_tile_outputs)
+    W4Epilogue<Form.tokens>(params.output, cluster_tile.batch, cluster_tile.row * Form.tokens,
+                            cluster_tile.column * Form.outputs + warp * quant::WeightTile::warp_tile_outputs)
         .write(accumulator, params.alpha * weight_unit(Type), params.function);
     ptx::sync_warp();
   }

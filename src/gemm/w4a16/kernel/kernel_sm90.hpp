@@ -7,6 +7,7 @@
 #include "kernels/describe.hpp"
 #include "kernels/epilogue/cluster_sum.hpp"
 #include "kernels/loader/prefetch.hpp"
+#include "kernels/mainloop/stagger.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
@@ -16,22 +17,27 @@ namespace tileweft::detail::w4a16 {
 /// The 4-bit GEMM on Hopper. Only the first operand of `wgmma` can come from registers, so the kernel computes y^T = W
 /// * x^T: the outputs are the instruction's M of 64, and the tokens its N, which can be narrow.
 ///
-///     warps 0-7    consumers: a warp tile of each weight tile -> registers -> tensor cores -> epilogue
-///     warp 8       loads weight tiles
-///     warp 9       loads x, once the previous kernel has ended
-///     warps 10-11  initialise the barriers
-template <int Tokens, Half Type>
+///     8 or 12 warps  consumers: a warp tile of each step -> registers -> tensor cores -> epilogue
+///     the next warp  loads weight tiles
+///     the next warp  loads x, once the previous kernel has ended
+///     the last two   initialise the barriers
+template <W4Form Form, Half Type>
 struct W4Kernel {
   using Params = W4Params;
 
-  static constexpr W4Form form{Tokens};
-  static constexpr int consumers = quant::WeightTile::warp_tiles;
+  static constexpr int consumers = Form.warps();
   static constexpr int threads = (consumers + warps_per_warpgroup) * warp_size;
-  static constexpr int blocks_per_sm = form.blocks_per_sm();
-  static constexpr int x_bytes = form.x_bytes();
+  static constexpr int blocks_per_sm = Form.blocks_per_sm();
+  static constexpr int x_bytes = Form.x_bytes();
 
-  using Shared = W4Ring<form>;
-  using Position = BlockPosition<form>;
+  /// Threads start with equal shares of the registers, and the loaders give the consumers what they do not need.
+  static constexpr int share = 65536 / (blocks_per_sm * threads) / 8 * 8;
+  static constexpr int loader_registers = share > 128 ? 40 : 32;
+  static constexpr int consumer_registers =
+      share + (share - loader_registers) * warps_per_warpgroup / consumers / 8 * 8;
+
+  using Shared = W4Ring<Form>;
+  using Position = BlockPosition<Form>;
   using Cursor = Shared::Cursor;
   using Lines = Shared::Lines;
 
@@ -42,19 +48,19 @@ struct W4Kernel {
     if (Position::is_split(params.work)) ptx::arrive_in_cluster();
 
     if (warp < consumers) {
-      ptx::grow_registers<blocks_per_sm == 1 ? 232 : 104>();
+      ptx::grow_registers<consumer_registers>();
       if (Position::is_split(params.work)) ptx::wait_for_cluster();
       Cursor cursor;
-      consume_pieces<form, Type>(
+      consume_pieces<Form, Type>(
           params, warp,
           [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
-            multiply<Runs, Zeros>(accumulator, params, shared, cursor, piece.end - piece.begin, warp);
+            multiply<Runs, Zeros>(accumulator, params, shared, cursor, piece, warp);
           },
           [&](auto& accumulator) {
             return !Position::is_split(params.work) || add_splits(accumulator, params.work, shared, warp);
           });
     } else {
-      ptx::shrink_registers<blocks_per_sm == 1 ? 40 : 32>();
+      ptx::shrink_registers<loader_registers>();
       if (warp == consumers && ptx::elect_one()) load_weight_tiles(params, shared);
       if (warp == consumers + 1 && ptx::elect_one()) load_x(params, shared);
       ptx::sync_warp();
@@ -67,9 +73,9 @@ struct W4Kernel {
   TILEWEFT_DEVICE static void set_up(const Params& params, Shared& shared, int warp) {
     constexpr int initializer = consumers + 2;
     const bool is_paired = Position::is_paired(params.work);
-    if (warp < consumers) {
-      prefetch_streams<consumers * warp_size, Params::weight_lines>(params.weight_prefetch, ptx::thread_index());
-      prefetch_streams<consumers * warp_size, Params::x_lines>(params.x_prefetch, ptx::thread_index());
+    if (warp < Params::weight_lines / warp_size) {
+      prefetch_streams<Params::weight_lines, Params::weight_lines>(params.weight_prefetch, ptx::thread_index());
+      prefetch_streams<Params::weight_lines, Params::x_lines>(params.x_prefetch, ptx::thread_index());
     }
     if (warp == consumers + 1 && params.work.steps > 0 && ptx::elect_one()) ptx::prefetch_map(params.x);
     if (warp == initializer && ptx::elect_one()) {
@@ -91,12 +97,18 @@ struct W4Kernel {
     const WeightTileParams& weight = params.weight;
     Cursor cursor;
     for (const Piece piece : Position::pieces(params.work)) {
-      const std::byte* from = PieceStart<form>(params, piece).weight_tile;
+      const PieceStart<Form> start(params, piece);
+      const std::byte* from = start.weight_tile;
+      // A line past the edge is not loaded, and feeds only results that are never stored.
+      const bool has_second = Form.loaded_lines() == 2 && start.line + 1 < weight.lines;
+      const int bytes = weight.weight_tile_bytes;
       weight.read_early ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
-        ptx::arrive_expecting(full, weight.weight_tile_bytes);
-        ptx::bulk_copy(shared.weight_tile(params, stage), from, weight.weight_tile_bytes, full, weight.read_once);
-        from += weight.weight_tile_bytes;
+        std::byte* const to = shared.weight_tile(params, stage);
+        ptx::arrive_expecting(full, has_second ? 2 * bytes : bytes);
+        ptx::bulk_copy(to, from, bytes, full, weight.read_once);
+        if (has_second) ptx::bulk_copy(to + bytes, from + std::int64_t{params.work.steps} * bytes, bytes, full, false);
+        from += bytes;
       });
     }
   }
@@ -106,7 +118,7 @@ struct W4Kernel {
     const int side = Position::side(params.work);
     Cursor cursor;
     for (const Piece piece : Position::pieces(params.work)) {
-      Coordinates at = PieceStart<form>(params, piece).x;
+      Coordinates at = PieceStart<Form>(params, piece).x;
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();  // Only after the wait: early_read.hpp depends on this order.
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
@@ -125,9 +137,10 @@ struct W4Kernel {
   }
 
   /// The rings serve as the inboxes, since no piece follows. Returns whether this warp got the sum.
-  TILEWEFT_DEVICE static bool add_splits(WarpAccumulator<Tokens>& accumulator, const Work& work, Shared& shared,
+  TILEWEFT_DEVICE static bool add_splits(WarpAccumulator<Form.tokens>& accumulator, const Work& work, Shared& shared,
                                          int warp) {
-    static_assert(accumulators_received(quant::WeightTile::outputs, 7) * warp_size * sizeof accumulator <=
+    static_assert(std::max(accumulators_received(Form.outputs, 7), accumulators_received(Form.outputs, 8)) * warp_size *
+                      sizeof accumulator <=
                   sizeof shared.ring);
     const ClusterSum<consumers> sum(work.splits, Position::split(work), 1, warp,
                                     reinterpret_cast<Vector*>(shared.ring.data()), shared.received[warp]);
@@ -153,16 +166,25 @@ struct W4Kernel {
   /// flight between iterations, or ptxas would reserve its registers through the whole kernel, once for every weight
   /// layout.
   template <int Runs, bool Zeros>
-  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Tokens>& accumulator, const Params& params, Shared& shared,
-                                       Cursor& cursor, int steps, int warp) {
-    constexpr int batches = Tokens > 64 ? 2 : 1;
+  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Form.tokens>& accumulator, const Params& params, Shared& shared,
+                                       Cursor& cursor, const Piece& piece, int warp) {
+    constexpr int batches = Form.tokens > 64 ? 2 : 1;
     constexpr int batch_slices = quant::WeightTile::slices / batches;
-    WeightReader<Type, Runs, Zeros> reader(params.weight.weight_tile, warp);
+    constexpr int warp_tiles = quant::WeightTile::warp_tiles;
+    const int steps = piece.end - piece.begin;
+    // Splits wait for all warps anyway, before they reuse the ring.
+    const Stagger<consumers / warps_per_warpgroup, Form.lag()> stagger(
+        steps > params.stages && !Position::is_split(params.work), warp);
+    // This warp's warp tile, among those of the loaded lines.
+    const unsigned own = warp + Position::first_warp_tile(Position::cluster_tile(params.work, piece.tile)) % warp_tiles;
+    const int line_offset = Form.loaded_lines() == 2 && own >= warp_tiles ? params.weight.weight_tile_bytes : 0;
+    WeightReader<Type, Runs, Zeros> reader(params.weight.weight_tile,
+                                           Form.loaded_lines() == 2 ? own % warp_tiles : warp);
     std::array<Fragment, quant::WeightTile::slices> fragments{};
 
     const auto read_stage = [&] {
       shared.pipeline.wait_until_full(cursor);
-      reader.read(shared.weight_tile(params, cursor.stage));
+      reader.read(shared.weight_tile(params, cursor.stage) + line_offset);
     };
     const auto make = [&](int batch) {
       TILEWEFT_UNROLL
@@ -175,8 +197,8 @@ struct W4Kernel {
       ptx::wgmma_fence();
       TILEWEFT_UNROLL
       for (int slice = batch * batch_slices; slice < (batch + 1) * batch_slices; ++slice)
-        ptx::wgmma<Tokens, Type, Major::k>(accumulator, fragments[slice],
-                                           x.descriptor(0, slice / 4 * int{sizeof x} + slice % 4 * 32, 0), true);
+        ptx::wgmma<Form.tokens, Type, Major::k>(accumulator, fragments[slice],
+                                                x.descriptor(0, slice / 4 * int{sizeof x} + slice % 4 * 32, 0), true);
       ptx::wgmma_commit();
     };
 
@@ -187,12 +209,14 @@ struct W4Kernel {
     for (int left = steps; left > 0; --left) {
       const int stage = cursor.stage;
       cursor.advance(params.stages);
+      stagger.before_step(left);
       issue(0, *shared.x(stage));
       if constexpr (batches == 2) make(1);
       if (left > 1) read_stage();
       if constexpr (batches == 2) {
         ptx::wgmma_wait<0>();
         issue(1, *shared.x(stage));
+        if (left == 1) stagger.after_last_step();
         make(0);
       }
       ptx::wgmma_wait<0>();
@@ -203,16 +227,16 @@ struct W4Kernel {
   }
 };
 
-template <int Tokens, Half Type>
+template <W4Form Form, Half Type>
 Kernel w4_kernel(bool alone) {
-  Kernel kernel = describe<W4Kernel<Tokens, Type>>(W4Form{Tokens}.kernel(Type, alone), {Tier::sm90});
+  Kernel kernel = describe<W4Kernel<Form, Type>>(Form.kernel(Type, alone), {Tier::sm90});
   if (alone && std::exchange(kernel.blocks_per_sm, 1) > 1) kernel.shared_bytes += 2048;
   return kernel;
 }
 
 template <Half Type, std::size_t... I>
 KernelTable w4_table(std::index_sequence<I...> /*indices*/) {
-  return {w4_kernel<w4_forms[I].tokens, Type>(false)..., w4_kernel<w4_forms[I].tokens, Type>(true)...};
+  return {w4_kernel<w4_forms[I], Type>(false)..., w4_kernel<w4_forms[I], Type>(true)...};
 }
 
 }  // namespace tileweft::detail::w4a16

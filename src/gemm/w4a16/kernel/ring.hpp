@@ -16,16 +16,16 @@ struct W4Ring {
   /// 64 columns of x for each token. A step takes two of these.
   using Lines = SwizzledLines<Form.tokens>;
 
-  /// Every stage's x, and then every stage's weight tile.
+  /// Every stage's x, and then every stage's weight tiles.
   alignas(Lines) std::array<std::byte, Form.ring_bytes()> ring;
   Pipeline<W4Form::most_stages> pipeline;
   /// For the splits of a cluster. The first completes when none of them reads its ring any more.
   Mbarrier rings_free;
-  std::array<Mbarrier, quant::WeightTile::warp_tiles> received;
+  std::array<Mbarrier, Form.warps()> received;
 
   TILEWEFT_DEVICE Lines* x(int stage) { return reinterpret_cast<Lines*>(&ring[stage * Form.x_bytes()]); }
   TILEWEFT_DEVICE std::byte* weight_tile(const W4Params& params, int stage) {
-    return &ring[params.stages * Form.x_bytes() + stage * params.weight.weight_tile_bytes];
+    return &ring[params.stages * Form.x_bytes() + stage * Form.loaded_lines() * params.weight.weight_tile_bytes];
   }
 
   /// For a loader: calls `load(stage, barrier)` for each step of a piece, once that stage is empty.
