@@ -64,12 +64,13 @@ def test_linear_matches_pytorch(device, shape):
     assert torch.equal(tileweft.linear(x, weight, bias), functional.linear(x, weight, bias))
 
 
-@pytest.mark.parametrize(("bytes_worth_a_call", "calls"), [(1 << 30, 1), (0, 3)])
-def test_batches_that_cannot_be_merged_are_copied_unless_large(device, monkeypatch, bytes_worth_a_call, calls):
+@pytest.mark.parametrize("limit", ["_BYTES_WORTH_A_CALL", "_MOST_COPIED_BYTES"])
+@pytest.mark.parametrize(("size", "calls"), [(1 << 30, 1), (0, 3)])
+def test_batches_that_cannot_be_merged_are_copied_unless_large(device, monkeypatch, limit, size, calls):
     q, k = (integers(5, rows, 3, 8, device=device).transpose(1, 2) for rows in (4, 6))
     out = integers(5, 4, 3, 6, device=device).transpose(1, 2)
     expected, counted = reference(q, k, out).to(BF16), mock.Mock(wraps=tileweft._core.gemm)
-    monkeypatch.setattr("tileweft._ops.batches._BYTES_WORTH_A_CALL", bytes_worth_a_call)
+    monkeypatch.setattr(f"tileweft._ops.batches.{limit}", size)
     monkeypatch.setattr("tileweft._core.gemm", counted)
     assert torch.equal(tileweft.gemm(q, k, c=out, out=out), expected)
     assert counted.call_count == calls

@@ -7,6 +7,8 @@ from torch import Tensor
 # A call for each index of a dimension is quicker than copying only if each call spares a copy of this size. That takes
 # about as long as the call's launch and its part-filled last wave of tiles.
 _BYTES_WORTH_A_CALL = 8 << 20
+# A broadcast operand is copied at its expanded size, which could be far more than the call's own tensors take.
+_MOST_COPIED_BYTES = 128 << 20
 
 
 def _merged(tensor: Tensor) -> Tensor | None:
@@ -35,7 +37,7 @@ def run_in_batches(run: Callable[..., None], d: Tensor, inputs: list[Tensor]) ->
     merged = [x if x.dim() <= 2 else _merged(x) for x in tensors]
     copied_bytes = sum(x.nbytes for x, view in zip(tensors, merged, strict=True) if view is None)
     calls, dim = min((size, dim) for dim, size in enumerate(d.shape[:-2]))
-    if copied_bytes > (calls - 1) * _BYTES_WORTH_A_CALL:
+    if copied_bytes > min((calls - 1) * _BYTES_WORTH_A_CALL, _MOST_COPIED_BYTES):
         for index in range(calls):
             part, *parts = (x if x.dim() <= 2 else x.select(dim, index) for x in tensors)
             run_in_batches(run, part, parts)
