@@ -39,7 +39,7 @@ void time_shape(const std::string& name, const Queue& queue, RandomPool& pool) {
   Memory workspace;
   std::size_t workspace_bytes = 0;
   std::vector<TimedChoice> choices;
-  for (const WgradChoice& choice : wgrad_choices(shape)) {
+  for (const WgradChoice& choice : wgrad_choices(shape, model)) {
     std::vector<WgradPlan> plans;
     for (const WgradProblem& problem : problems) {
       WorkspaceLayout layout;

@@ -8,6 +8,7 @@
 
 #include "conv/params.hpp"
 #include "planning/mainloop_plan.hpp"
+#include "planning/placement.hpp"
 #include "runtime/fail.hpp"
 
 namespace tileweft::detail::conv {
@@ -30,10 +31,11 @@ int clusters_of(const Tiling& tiling, const WgradShape& shape) {
   return std::max(shape.sms / tiling.cluster_blocks(), 1);
 }
 
-void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const WgradShape& shape) {
+void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const WgradShape& shape, const GpuModel& gpu) {
   const std::int64_t cluster_tiles = cluster_tiles_of_slice(choice, shape);
   const std::int64_t wave = clusters_of(choice.tiling, shape);
   const bool can_slice = cluster_tiles <= 1 << 16;  // Then 32 bits can index a slice's partial sums.
+  const bool may_start_in_step = choice.tiling.cluster_blocks() == 2 && cluster_tiles > 1 && has_known_gpcs(gpu);
   const std::set<std::int64_t> wanted =
       shape.slices > 0 ? std::set{can_slice ? shape.slices : 1}
                        : std::set<std::int64_t>{1, wave / 2 / cluster_tiles, wave / cluster_tiles,
@@ -44,8 +46,10 @@ void add_slicings(std::vector<WgradChoice>& choices, WgradChoice choice, const W
     const int before =
         std::exchange(choice.slices, static_cast<int>(ceil_div(steps, ceil_div(steps, std::min(slices, steps)))));
     const bool is_small = shape.slices > 0 || padded_bytes(partials_of(choice, shape)) <= most_partial_bytes;
-    if (choice.slices != before && is_small && cluster_tiles <= max_cluster_tiles / choice.slices)
-      choices.push_back(choice);
+    if (choice.slices == before || !is_small || cluster_tiles > max_cluster_tiles / choice.slices) continue;
+    choices.push_back(choice);
+    if (may_start_in_step && cluster_tiles * choice.slices <= wave)
+      choices.push_back({choice.tiling, choice.swapped, choice.slices, true});
   }
 }
 
@@ -85,7 +89,7 @@ std::vector<Tiling> wgrad_tilings(Tier tier) {
 }
 
 WgradChoice quickest(const WgradShape& shape, const GpuModel& gpu, std::size_t most_bytes) {
-  std::vector<WgradChoice> choices = wgrad_choices(shape);
+  std::vector<WgradChoice> choices = wgrad_choices(shape, gpu);
   std::erase_if(choices,
                 [&](const WgradChoice& choice) { return padded_bytes(partials_of(choice, shape)) > most_bytes; });
   if (choices.empty())
@@ -97,8 +101,8 @@ WgradChoice quickest(const WgradShape& shape, const GpuModel& gpu, std::size_t m
 }  // namespace
 
 std::string WgradChoice::text() const {
-  return fmt::format("{}x{} in {}x{}{} by {}", tiling.rows, tiling.columns, tiling.down, tiling.across,
-                     swapped ? " swapped" : "", slices);
+  return fmt::format("{}x{} in {}x{}{} by {}{}", tiling.rows, tiling.columns, tiling.down, tiling.across,
+                     swapped ? " swapped" : "", slices, in_step ? " in step" : "");
 }
 
 Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape) {
@@ -112,6 +116,8 @@ Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape) {
       plan_schedule(choice.tiling, std::int64_t{shape.bundles} * choice.slices, rows, columns,
                     std::int64_t{box_side} * ceil_div(shape.steps, choice.slices), swizzle_groups, clusters);
   schedule.halved_tiles = 0;
+  schedule.staggers = true;
+  if (choice.in_step) schedule.permutation = permute_by_gpc(clusters);
   shorten_last_slice(schedule, static_cast<int>(cluster_tiles_of_slice(choice, shape)), choice.slices, shape.steps);
   return schedule;
 }
@@ -123,7 +129,7 @@ Matrix partials_of(const WgradChoice& choice, const WgradShape& shape) {
                        round_up(columns, patch_columns));
 }
 
-std::vector<WgradChoice> wgrad_choices(const WgradShape& shape) {
+std::vector<WgradChoice> wgrad_choices(const WgradShape& shape, const GpuModel& gpu) {
   std::vector<WgradChoice> choices;
   for (const Tiling& tiling : wgrad_tilings(shape.tier)) {
     for (const bool swapped : {false, true}) {
@@ -131,7 +137,7 @@ std::vector<WgradChoice> wgrad_choices(const WgradShape& shape) {
       const auto [rows, columns] = sides_of(choice, shape);
       const bool has_idle_part =
           (tiling.down > 1 && rows <= tiling.rows) || tiling.cluster_columns() - box_side >= columns;
-      if (!has_idle_part) add_slicings(choices, choice, shape);
+      if (!has_idle_part) add_slicings(choices, choice, shape, gpu);
     }
   }
   return choices;

@@ -31,6 +31,7 @@ struct WgradChoice {
   Tiling tiling;
   bool swapped;  ///< Whether the filters are a tile's columns.
   int slices;
+  bool in_step = false;  ///< As in a dense `GemmChoice`.
 
   [[nodiscard]] std::string text() const;
 };
@@ -39,7 +40,7 @@ Schedule schedule_of(const WgradChoice& choice, const WgradShape& shape);
 /// The partial sums of all slices, not yet placed. A single slice has none.
 Matrix partials_of(const WgradChoice& choice, const WgradShape& shape);
 
-std::vector<WgradChoice> wgrad_choices(const WgradShape& shape);
+std::vector<WgradChoice> wgrad_choices(const WgradShape& shape, const GpuModel& gpu);
 double estimate_microseconds(const WgradChoice& choice, const WgradShape& shape, const GpuModel& gpu);
 
 /// On fewer SMs than the GPU has, it needs no more workspace than on all.

@@ -74,8 +74,7 @@ void stage(const Queue& queue, const ImageOperand& operand, const Stack& to) {
   const std::optional<Matrix> to_pixels = as_pixels(to);
   if (!folds(operand) && from_pixels && to_pixels) return copy_matrix(queue, *from_pixels, *to_pixels);
   const std::int64_t pieces = ceil_div(to.layers * to.layer_stride / 8, StreamingKernel::threads);
-  const auto blocks =
-      static_cast<int>(std::min<std::int64_t>(pieces, std::int64_t{UnfoldParams::blocks_per_sm} * queue.processors));
+  const auto blocks = static_cast<int>(std::min<std::int64_t>(pieces, queue.most_blocks(UnfoldParams::blocks_per_sm)));
   queue.launch("unfold_images", {blocks},
                UnfoldParams{.from = operand.source,
                             .to = to,
@@ -193,6 +192,15 @@ std::optional<dense::GemmProblem> plane_products(const WgradProblem& problem) {
   if (summing >= transposing) return std::nullopt;
   return dense::GemmProblem{
       .a = *dy, .b = *x, .output = Output(padded_matrix(DType::f32, x->batches, dy->rows, x->rows))};
+}
+
+std::optional<dense::GemmProblem> pointwise_product(const WgradProblem& problem, const Output& output) {
+  if (problem.groups > 1 || problem.slices != 0) return std::nullopt;
+  const WgradOperands operands = operands_of(problem);
+  const std::optional<Matrix> x = operands.x.as_matrix();
+  const std::optional<Matrix> dy = operands.dy.as_matrix();
+  if (!x || !dy) return std::nullopt;
+  return dense::GemmProblem{.a = dy->transposed(), .b = x->transposed(), .alpha = problem.alpha, .output = output};
 }
 
 Stack stage_images(const Queue& queue, const ImageOperand& operand, std::byte* staged) {

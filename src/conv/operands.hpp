@@ -60,6 +60,9 @@ ImageOperand plain_operand(const Stack& images);
 /// and adding the results costs less than transposing x and dy.
 std::optional<dense::GemmProblem> plane_products(const WgradProblem& problem);
 
+/// If a pointwise layer's x and dy are matrices of pixels, its gradient is one dense product, which is returned here.
+std::optional<dense::GemmProblem> pointwise_product(const WgradProblem& problem, const Output& output);
+
 /// Makes the copy in `staged`, if one is needed, and gives the images to load from.
 Stack stage_images(const Queue& queue, const ImageOperand& operand, std::byte* staged);
 /// As `stage_images`, but returns the images' tensor map.

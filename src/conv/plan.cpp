@@ -84,6 +84,39 @@ std::optional<WgradPlan> plan_planes(const WgradProblem& problem, const Queue& q
                    .partials_at = workspace.reserve(padded_bytes(products->d()))};
 }
 
+/// Whether a pointwise layer is better off as a dense GEMM: if that splits K within pairs of blocks, where slices would
+/// need a second kernel. A limit on SMs does not count, so that it cannot change the size of the workspace.
+bool prefers_dense(const dense::GemmShape& dense_shape, WgradShape shape, const GpuModel& gpu) {
+  shape.sms = gpu.sms();
+  return dense::choose_gemm(dense_shape, gpu).tiling.splits == 2 && choose_wgrad(shape, gpu).slices > 1;
+}
+
+std::optional<WgradPlan> plan_pointwise(const WgradProblem& problem, const WgradShape& shape, const Queue& queue,
+                                        WorkspaceLayout& workspace) {
+  const WgradOperands operands = operands_of(problem);
+  const std::optional<Output> output = output_of(problem, operands);
+  const std::optional<dense::GemmProblem> product =
+      output && shape.is_plain ? pointwise_product(problem, *output) : std::nullopt;
+  if (!product) return std::nullopt;
+  thread_local Memo<std::tuple<dense::GemmShape, WgradShape, int>, bool> verdicts;
+  const GpuModel& gpu = model_of(queue.device.index);
+  const dense::GemmShape dense_shape = dense::shape_of(*product, gpu.sms());
+  if (!verdicts.get({dense_shape, shape, queue.device.index}, [&] { return prefers_dense(dense_shape, shape, gpu); }))
+    return std::nullopt;
+  const dense::GemmPlan work = dense::plan_gemm(*product, queue, workspace);
+  return WgradPlan{.kernel = work.kernel,
+                   .choice = {.tiling = {}, .swapped = false, .slices = 1},
+                   .operands = operands,
+                   .work = work,
+                   .partials = {},
+                   .output = output,
+                   .stores_output = true,
+                   .streams_past_cache = false,
+                   .x_at = 0,
+                   .dy_at = 0,
+                   .partials_at = 0};
+}
+
 }  // namespace
 
 WgradShape shape_of(const WgradProblem& problem, int sms, Tier tier) {
@@ -129,6 +162,7 @@ WgradPlan plan_wgrad(const WgradProblem& problem, const Queue& queue, WorkspaceL
   if (std::optional<WgradPlan> plan = plan_planes(problem, queue, workspace)) return *std::move(plan);
   thread_local Memo<std::pair<WgradShape, int>, WgradChoice> choices;
   const WgradShape shape = shape_of(problem, queue.processors, queue.tier());
+  if (std::optional<WgradPlan> plan = plan_pointwise(problem, shape, queue, workspace)) return *std::move(plan);
   const int gpu = queue.device.index;
   const WgradChoice choice = choices.get({shape, gpu}, [&] { return choose_wgrad(shape, model_of(gpu)); });
   return plan_wgrad(problem, choice, queue.processors, queue.tier(), workspace);

@@ -74,8 +74,8 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
   const bool is_pointwise = a_matrix && b_matrix && queue.capabilities().has_tma;
   MainloopParams mainloop{.a = {}, .b = {}, .schedule = schedule};
   if (is_pointwise) {
-    mainloop.a = {map_of(queue, *a_matrix, box_side / tiling.across), 0, b.extent() <= tiling.columns};
-    mainloop.b = {map_of(queue, *b_matrix, box_side / tiling.down), 0, a.extent() <= tiling.rows};
+    mainloop.a = {map_of(queue, *a_matrix, box_side / tiling.across), 0, b.extent() <= tiling.cluster_columns()};
+    mainloop.b = {map_of(queue, *b_matrix, box_side / tiling.down), 0, a.extent() <= tiling.cluster_rows()};
   } else {
     mainloop.a.map = set_up_images(queue, a, workspace + (swapped ? plan.x_at : plan.dy_at));
     mainloop.b.map = set_up_images(queue, b, workspace + (swapped ? plan.dy_at : plan.x_at));
@@ -86,7 +86,7 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
   const std::int64_t pixel_bytes = 2 * round_up(x.source.first.columns + dy.source.first.columns, box_side);
   const std::int64_t pixels =
       std::min(prefetch_bytes / pixel_bytes, std::int64_t{plan.choice.slices} * slice_steps * box_side);
-  queue.launch(plan.kernel, {schedule.blocks(), plan.choice.tiling.cluster_blocks(), true},
+  queue.launch(plan.kernel, {schedule.blocks(), plan.choice.tiling.cluster_blocks(), !plan.choice.in_step},
                WgradParams{.mainloop = mainloop,
                            .store = store_of(queue, plan, problem),
                            .a = params_of(a),
@@ -108,11 +108,14 @@ void multiply_slices(const Queue& queue, const WgradPlan& plan, const WgradProbl
                            .scatter = scatter_of(plan, problem)});
 }
 
-void multiply_planes(const Queue& queue, const dense::GemmPlan& plan, const WgradProblem& problem, std::byte* workspace,
-                     const Matrix& partials) {
-  dense::GemmProblem products = plane_products(problem).value_or(dense::GemmProblem());
-  products.output = Output(partials);
-  dense::run_gemm(queue, plan, products, workspace);
+/// The dense GEMM stores dw itself, or the partial sums of each image.
+void multiply_densely(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,
+                      const Matrix& partials) {
+  const Output output = plan.stores_output && plan.output ? *plan.output : Output(partials);
+  dense::GemmProblem product = (plan.stores_output ? pointwise_product(problem, output) : plane_products(problem))
+                                   .value_or(dense::GemmProblem());
+  product.output = output;
+  dense::run_gemm(queue, std::get<dense::GemmPlan>(plan.work), product, workspace);
 }
 
 void sum_depthwise(const Queue& queue, const WgradPlan& plan, const WgradProblem& problem, std::byte* workspace,
@@ -161,8 +164,7 @@ void sum_slices(const Queue& queue, const WgradPlan& plan, const WgradProblem& p
                                .is_flat = is_flat,
                                .output = output,
                                .scatter = scatter_of(plan, problem)};
-  const int blocks =
-      StreamingKernel::grid_for(ceil_div(quads << teams_log2, StreamingKernel::threads), queue.processors).blocks;
+  const int blocks = StreamingKernel::grid_for(ceil_div(quads << teams_log2, StreamingKernel::threads), queue).blocks;
   queue.launch("sum_slices", {.blocks = blocks, .dependent = true}, params);
 }
 
@@ -172,8 +174,8 @@ void run_wgrad(const Queue& queue, const WgradPlan& plan, const WgradProblem& pr
   const Matrix partials = plan.partials.placed_at(workspace + plan.partials_at);
   if (std::holds_alternative<DepthwiseWork>(plan.work)) {
     sum_depthwise(queue, plan, problem, workspace, partials);
-  } else if (const auto* work = std::get_if<dense::GemmPlan>(&plan.work)) {
-    multiply_planes(queue, *work, problem, workspace, partials);
+  } else if (std::holds_alternative<dense::GemmPlan>(plan.work)) {
+    multiply_densely(queue, plan, problem, workspace, partials);
   } else {
     multiply_slices(queue, plan, problem, workspace, partials);
   }

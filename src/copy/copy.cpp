@@ -59,7 +59,7 @@ void copy_matrix(const Queue& queue, const Matrix& from, const Matrix& to, const
       .is_in_place = from == to};
   const auto launch = [&](std::string_view way, std::int64_t blocks) {
     const std::string kernel = fmt::format("copy_{}_{}bit", way, 8 * size_of(target.dtype));
-    const std::int64_t resident = std::int64_t{find_kernel(kernel).blocks_per_sm} * queue.processors;
+    const std::int64_t resident = queue.most_blocks(find_kernel(kernel).blocks_per_sm);
     queue.launch(kernel, {.blocks = static_cast<int>(std::min(blocks, resident))}, params);
   };
   if (read_down ? has_heads : target.column_stride != 1) {

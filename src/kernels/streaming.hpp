@@ -12,8 +12,9 @@ struct StreamingKernel {
   static constexpr int threads = 256;
   static constexpr int blocks_per_sm = 4;
 
-  static constexpr Grid grid_for(std::int64_t pieces, int sms) {
-    return {.blocks = static_cast<int>(std::min(pieces, std::int64_t{blocks_per_sm} * sms))};
+  /// `queue` is a `Queue`, which is host code.
+  static Grid grid_for(std::int64_t pieces, const auto& queue) {
+    return {.blocks = static_cast<int>(std::min<std::int64_t>(pieces, queue.most_blocks(blocks_per_sm)))};
   }
 };
 

@@ -49,6 +49,11 @@ struct Queue {
   /// The rest is for a GPU.
   [[nodiscard]] Tier tier() const { return model_of(device.index).tier; }
   [[nodiscard]] Capabilities capabilities() const { return capabilities_of(tier()); }
+  /// The most blocks for a kernel of which `per_sm` fit on an SM. Blocks spread over all idle SMs before any SM takes a
+  /// second, so under a limit on SMs there is one for each.
+  [[nodiscard]] int most_blocks(int per_sm) const {
+    return processors < model_of(device.index).sms() ? processors : per_sm * processors;
+  }
   [[nodiscard]] TensorMap map(const TensorMapLayout& layout) const;
   [[nodiscard]] TensorMap map(const Im2colLayout& layout) const;
 

@@ -119,6 +119,23 @@ TEST_F(WgradKernels, APointwiseLayerInNchwIsNotTransposed) {
   }
 }
 
+TEST_F(WgradKernels, ASmallPointwiseLayerIsOneDenseProduct) {
+  int dense = 0;
+  for (int seed = 0; seed < 6; ++seed) {
+    Dice dice(seed);
+    const int channels = 8 * dice.between(5, 32);
+    const WgradSpec spec{{dice.between(2, 9), 13, 15, channels},
+                         {8 * dice.between(5, 16), 1, 1, channels},
+                         {.alpha = 2, .beta = dice.pick({0.0F, 3.0F})}};
+    ASSERT_TRUE(runs_right(spec, gpu, {}, {.margin = 8}, dice.pick({0, 2}))) << "seed " << seed;
+    const WgradData placed(WgradData(spec), gpu);
+    const auto [kernel, slices] =
+        wgrad_kernel_for(placed.x.view(), placed.dy.view(), placed.dw.view(), placed.options());
+    dense += kernel.starts_with("split_gemm") ? 1 : 0;
+  }
+  EXPECT_EQ(dense > 0, gpu_tier() == Tier::sm90);
+}
+
 WgradSpec depthwise_spec(Dice& dice) {
   const int channels = dice.pick({8, 24, 120, 136, 200});
   const HeightWidth taps{dice.pick({1, 3, 7, 16}), dice.between(1, 7)};
@@ -258,7 +275,7 @@ TEST_F(WgradKernels, EveryChoiceIsRight) {
                           DType::f32,
                           Values::integers});
     const WgradData placed(host, gpu);
-    for (const WgradChoice& choice : wgrad_choices(shape_of(problem_of(placed), 4, gpu_tier()))) {
+    for (const WgradChoice& choice : wgrad_choices(shape_of(problem_of(placed), 4, gpu_tier()), model_of(gpu.index))) {
       kernels.insert(run_choice(placed, choice, 4));
       ASSERT_TRUE(is_right(host, placed)) << choice.text();
     }

@@ -157,8 +157,10 @@ void DecodePlan::run(const AttentionProblem& problem, std::byte* workspace, cons
   own.division = division;
   queue_.launch(kernel(), grid(), own);
   if (!own.line.shares_items()) return;
-  queue_.launch(merge_kernel_name(DecodeParams::name, form_),
-                {.blocks = grid().blocks * merge_helpers(own, form_), .dependent = true}, own);
+  const int wanted = merge_helpers(own, form_);
+  const int helpers = std::min(wanted, queue_.most_blocks(wanted) / grid().blocks);
+  queue_.launch(merge_kernel_name(DecodeParams::name, form_), {.blocks = grid().blocks * helpers, .dependent = true},
+                own);
 }
 
 }  // namespace tileweft::detail::attention

@@ -79,7 +79,7 @@ void append_to_cache(const ConstTensor& new_k, const ConstTensor& new_v, const C
                             static_cast<int>(k.sizes[2]),
                             sequences * new_k.sizes[1] * k.sizes[2]};
   if (params.rows == 0) return;
-  Grid grid = StreamingKernel::grid_for(ceil_div(params.rows, StreamingKernel::threads / warp_size), queue.processors);
+  Grid grid = StreamingKernel::grid_for(ceil_div(params.rows, StreamingKernel::threads / warp_size), queue);
   grid.dependent = true;
   queue.launch("append_to_cache", grid, params);
 }

@@ -82,7 +82,7 @@ void merge_parts(const Queue& queue, MergeParams params) {
   params.setting.scores.factor = std::numbers::log2e_v<float>;
   params.o_is_aligned = is_loadable(params.setting.o);
   const std::int64_t blocks = ceil_div(params.rows() * params.quads(), StreamingKernel::threads);
-  queue.launch("merge_attention", StreamingKernel::grid_for(blocks, queue.processors), params);
+  queue.launch("merge_attention", StreamingKernel::grid_for(blocks, queue), params);
 }
 
 }  // namespace detail::attention

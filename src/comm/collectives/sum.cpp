@@ -38,10 +38,8 @@ void sum_heaps(const Queue& queue, const SumParams& params) {
   const std::int64_t rectangles =
       own.batches * ceil_div(own.rows, SumParams::rows) * ceil_div(own.columns, SumParams::columns);
   const std::int64_t pieces = ceil_div(rectangles, StreamingKernel::threads / warp_size);
-  queue.launch(
-      "sum_heaps",
-      {static_cast<int>(std::min<std::int64_t>(pieces, std::int64_t{SumParams::blocks_per_sm} * queue.processors))},
-      params);
+  queue.launch("sum_heaps",
+               {static_cast<int>(std::min<std::int64_t>(pieces, queue.most_blocks(SumParams::blocks_per_sm)))}, params);
 }
 
 }  // namespace tileweft::detail::comm

@@ -2,6 +2,7 @@
 #include "kernels/describe.hpp"
 #include "kernels/streaming.hpp"
 #include "kernels/tile/elements.hpp"
+#include "kernels/tile/scan.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
@@ -55,11 +56,7 @@ struct SumSlices : StreamingKernel {
       const auto exists = [&](int i) { return quad + i * warp_size < params.quads; };
       ptx::wait_for_earlier_kernel();
       std::array<Quad, Quads> sums = add<Quads>(from, next_term, count, exists);
-      TILEWEFT_NO_UNROLL
-      for (int mask = team_lanes; mask < warp_size; mask *= 2) {
-        TILEWEFT_UNROLL
-        for (float& sum : sums[0]) sum += ptx::exchange(sum, mask);
-      }
+      warp::add_teams(sums[0], team_lanes);
       TILEWEFT_UNROLL
       for (int i = 0; i < Quads; ++i) {
         TILEWEFT_UNROLL

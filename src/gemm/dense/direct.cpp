@@ -87,7 +87,7 @@ void run_direct(const Queue& queue, const DirectChoice& choice, const GemmProble
   const GemmProblem oriented = transposed ? problem.transposed() : problem;
   const auto tiles = static_cast<int>(tile_count(oriented, DirectForm::rows, form.columns));
   const int blocks =
-      std::min(ceil_div(tiles, DirectParams::warps >> splits_log2), DirectParams::blocks_per_sm * queue.processors);
+      std::min(ceil_div(tiles, DirectParams::warps >> splits_log2), queue.most_blocks(DirectParams::blocks_per_sm));
   queue.launch(form.kernel(problem.a.dtype), {.blocks = blocks, .dependent = true},
                DirectParams{.a = {oriented.a, vector_limit(oriented.a)},
                             .b = {oriented.b, vector_limit(oriented.b)},

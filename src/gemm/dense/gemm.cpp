@@ -40,7 +40,7 @@ void launch_fix_up(const Queue& queue, const GemmParams& gemm) {
   // With enough teams, each thread makes one round trip to L2.
   int teams_log2 = 0;
   while (teams_log2 < 4 && FixUpParams::depth << teams_log2 < schedule.stream_k.pieces) ++teams_log2;
-  Grid grid = StreamingKernel::grid_for(ceil_div(quads << teams_log2, StreamingKernel::threads), queue.processors);
+  Grid grid = StreamingKernel::grid_for(ceil_div(quads << teams_log2, StreamingKernel::threads), queue);
   grid.dependent = true;
   queue.launch(
       fix_up_name, grid,

@@ -77,7 +77,7 @@ void expand_weight(const Queue& queue, const quant::PackedLayout& weight, const 
                             .first_input = static_cast<int>(first_input),
                             .w = w};
   if (!queue.device.is_cuda()) return expand_on_cpu(params, weight, queue.processors);
-  const int blocks = std::min(params.tiles, ExpandParams::blocks_per_sm * queue.processors);
+  const int blocks = std::min(params.tiles, queue.most_blocks(ExpandParams::blocks_per_sm));
   queue.launch(ExpandParams::kernel(w.dtype == DType::f16 ? Half::f16 : Half::bf16, weight.weight_tile.has_zeros),
                {.blocks = blocks, .dependent = true}, params);
 }

@@ -7,8 +7,7 @@ namespace tileweft::detail::w4a16 {
 void gather_columns(const Queue& queue, const Matrix& from, const std::int32_t* columns, const Matrix& to) {
   using Params = GatherColumnsParams;
   const auto fours = static_cast<int>(to.columns / 4);
-  // Under a limit on SMs, two blocks per SM would spread to more SMs than allowed.
-  const int places = queue.processors * (queue.processors == processor_count(queue.device) ? Params::blocks_per_sm : 1);
+  const int places = queue.most_blocks(Params::blocks_per_sm);
   const auto row_blocks = static_cast<int>(std::min<std::int64_t>(to.batches * to.rows, places));
   // Every window reads the whole of each row, so there are several windows only if SMs would otherwise be idle.
   const int windows = std::clamp(queue.processors / row_blocks, 1, ceil_div(fours, Params::threads));

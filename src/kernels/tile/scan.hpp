@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "tileweft/detail/ptx/thread.hpp"
 
@@ -15,6 +16,17 @@ TILEWEFT_DEVICE int running_sum(int value) {
     if (lane >= distance) value += before;
   }
   return value;
+}
+
+/// Warp-wide: adds up the sums of the warp's teams, each of `team_lanes` adjacent lanes, by a tree of shuffles. Every
+/// team gets the totals.
+template <std::size_t Count>
+TILEWEFT_DEVICE void add_teams(std::array<float, Count>& sums, int team_lanes) {
+  TILEWEFT_NO_UNROLL
+  for (int mask = team_lanes; mask < warp_size; mask *= 2) {
+    TILEWEFT_UNROLL
+    for (float& sum : sums) sum += ptx::exchange(sum, mask);
+  }
 }
 
 }  // namespace tileweft::detail::warp

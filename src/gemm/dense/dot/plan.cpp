@@ -27,7 +27,7 @@ std::optional<DotPlan> plan_dot(const GemmProblem& problem, const GpuModel& gpu,
 
 void run_dot(const Queue& queue, const DotPlan& plan, const GemmProblem& problem, std::byte* workspace) {
   const auto items = static_cast<int>(elements_of(problem.d()) * plan.slices);
-  Grid grid = StreamingKernel::grid_for(items, queue.processors);
+  Grid grid = StreamingKernel::grid_for(items, queue);
   grid.dependent = true;
   queue.launch(DotParams::kernel(problem.a.dtype), grid,
                DotParams{.a = problem.a,

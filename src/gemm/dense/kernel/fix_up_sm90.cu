@@ -2,6 +2,7 @@
 #include "kernels/describe.hpp"
 #include "kernels/streaming.hpp"
 #include "kernels/tile/elements.hpp"
+#include "kernels/tile/scan.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
@@ -33,11 +34,7 @@ struct FixUp : StreamingKernel {
         const int piece = team + (term << params.teams_log2);
         return reinterpret_cast<const std::byte*>(params.partials + (piece * params.quads + quad));
       });
-      TILEWEFT_NO_UNROLL
-      for (int mask = team_lanes; mask < warp_size; mask *= 2) {
-        TILEWEFT_UNROLL
-        for (float& sum : sums) sum += ptx::exchange(sum, mask);
-      }
+      warp::add_teams(sums, team_lanes);
       if (exists && team == 0) finish(params, sums, at);
       ptx::sync_warp();
     }
