@@ -62,6 +62,9 @@ TensorMap holding(const Layout& layout) {
   return map;
 }
 
+/// This thread's last launch, if it was captured in a graph.
+thread_local std::optional<driver::GraphNode> last_own_node;
+
 }  // namespace
 
 bool is_supported(const driver::GpuInfo& info) {
@@ -113,12 +116,17 @@ void Queue::launch_foreign(const Kernel& kernel, const Grid& grid, const void* p
   start(kernel, grid, params);
 }
 
+bool Queue::follows_foreign_work() const {
+  const std::optional<driver::GraphNode> last = driver::last_captured(device.index, stream);
+  return last && last != last_own_node;
+}
+
 void Queue::start(const Kernel& kernel, const Grid& grid, const void* params) const {
   const Capabilities gpu = capabilities();
-  driver::launch(
-      device.index, kernel,
-      {grid.blocks, gpu.has_clusters ? grid.cluster_blocks : 0, grid.dependent && allows_dependents && gpu.has_pdl},
-      params, stream);
+  const bool is_dependent = grid.dependent && allows_dependents && gpu.has_pdl && !follows_foreign_work();
+  driver::launch(device.index, kernel, {grid.blocks, gpu.has_clusters ? grid.cluster_blocks : 0, is_dependent}, params,
+                 stream);
+  if (gpu.has_pdl) last_own_node = driver::last_captured(device.index, stream);
 }
 
 Queue make_queue(std::string_view operation, Device device, const Launch& launch, int available, Tier least) {

@@ -57,6 +57,10 @@ struct Queue {
   [[nodiscard]] TensorMap map(const TensorMapLayout& layout) const;
   [[nodiscard]] TensorMap map(const Im2colLayout& layout) const;
 
+  /// Whether a graph is being captured, and its last node is not our kernel. A launch then does without PDL: few other
+  /// kernels let the next one start early, and after those that do not, PDL costs a quarter of a microsecond.
+  [[nodiscard]] bool follows_foreign_work() const;
+
   /// Launches a kernel by name.
   template <class Params>
   void launch(std::string_view kernel, const Grid& grid, const Params& params) const {

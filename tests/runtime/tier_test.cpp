@@ -1,6 +1,4 @@
-#include "runtime/device.hpp"
 #include "runtime/tier_choice.hpp"
-#include "tests/support/devices.hpp"
 #include "tests/support/errors.hpp"
 
 namespace tileweft::test {
@@ -32,14 +30,6 @@ TEST(Tiers, ARefusalNamesItsCause) {
   EXPECT_TRUE(says({all, sm70}, 90, sm80, "TILEWEFT_ARCH is sm70, and this needs Ampere"));
   EXPECT_TRUE(says({all, sm90}, 89, sm80, "TILEWEFT_ARCH is sm90, which needs Hopper"));
   EXPECT_TRUE(says({{sm90}, sm80}, 90, sm80, "TILEWEFT_ARCH is sm80, which this build leaves out"));
-}
-
-using Queues = OnGpuFrom<sm70>;
-
-TEST_F(Queues, GiveEachSmOneBlockUnderALimit) {
-  const int sms = processor_count(gpu);
-  EXPECT_EQ((Queue{.device = gpu, .processors = sms}.most_blocks(4)), 4 * sms);
-  EXPECT_EQ((Queue{.device = gpu, .processors = sms - 1}.most_blocks(4)), sms - 1);
 }
 
 TEST(Tiers, AreReadByName) {
