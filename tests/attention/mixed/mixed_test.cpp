@@ -60,7 +60,7 @@ TEST_F(MixedQueries, HaveItemsOfEveryShapeInOneBlock) {
 
 /// The two kernels round differently, which shows which of them computed a sequence.
 TEST_F(MixedQueries, AreDividedAnewAtEachReplayOfAGraph) {
-  constexpr int chunk = 200;
+  constexpr int chunk = 100;  // So short a prefill suits the forward kernel on every tier.
   const int many = gpu_is_emulated() ? 6000 : 60000;
   AttentionTrial trial(mixed_spec({1, chunk, 2}, {many, chunk, 50}, 1), gpu);
   const auto stream = detail::driver::create_stream(gpu.index);
