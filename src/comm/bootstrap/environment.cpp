@@ -1,5 +1,6 @@
 #include "comm/bootstrap/environment.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
 #include <vector>
@@ -68,7 +69,8 @@ std::vector<Convention> conventions() {
   return {
       {"TILEWEFT_RANK", "TILEWEFT_WORLD_SIZE", "TILEWEFT_LOCAL_RANK", "TILEWEFT_LOCAL_SIZE", "",
        [](const Environment& /*environment*/, Placement& /*placement*/) {}},
-      {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "", identify_torchrun},
+      // DeepSpeed's launcher counts the machines instead of the local ranks.
+      {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CROSS_SIZE", identify_torchrun},
       {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "",
        identify_open_mpi},
       {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "", identify_mpich},
@@ -76,15 +78,39 @@ std::vector<Convention> conventions() {
   };
 }
 
+/// The launchers that gave this process the same rank and size as `innermost`, which is the first. A script may only
+/// have copied another launcher's numbers, as with RANK=$SLURM_PROCID.
+std::vector<Convention> agreeing_with(const Convention& innermost, const Environment& environment) {
+  std::vector<Convention> agreeing = conventions();
+  std::erase_if(agreeing, [&](const Convention& other) {
+    return environment(other.rank) != environment(innermost.rank) ||
+           environment(other.size) != environment(innermost.size);
+  });
+  return agreeing;
+}
+
+/// The first of `launchers` that has set any of these variables, or else the first of all.
+const Convention& first_with(const std::vector<Convention>& launchers, const Environment& environment,
+                             std::initializer_list<std::string Convention::*> variables) {
+  const auto found = std::ranges::find_if(launchers, [&](const Convention& names) {
+    return std::ranges::any_of(variables, [&](auto variable) { return !environment(names.*variable).empty(); });
+  });
+  return found == launchers.end() ? launchers.front() : *found;
+}
+
+/// Whether the ranks are given an address that could be another machine's.
+bool names_another_machine(const Environment& environment) {
+  const std::string root = environment("TILEWEFT_ROOT");
+  const std::string address = root.empty() ? environment("MASTER_ADDR") : root;
+  return !address.empty() && !address.starts_with("localhost") && !address.starts_with("127.");
+}
+
 void identify(const Convention& innermost, const Environment& environment, Placement& placement) {
   innermost.identify(environment, placement);
   if (const std::string name = settings_of(environment, {"TILEWEFT_JOB"}); !name.empty())
     placement.job += (placement.job.empty() ? "" : " ") + name;
-  // A script may only have copied another launcher's numbers, as with RANK=$SLURM_PROCID.
-  for (const Convention& outer : conventions()) {
-    if (placement.job.empty() && environment(outer.rank) == environment(innermost.rank) &&
-        environment(outer.size) == environment(innermost.size))
-      outer.identify(environment, placement);
+  for (const Convention& outer : agreeing_with(innermost, environment)) {
+    if (placement.job.empty()) outer.identify(environment, placement);
   }
 }
 
@@ -118,9 +144,13 @@ std::optional<Placement> find_launcher(const Environment& environment) {
     Placement launcher;
     launcher.size = number(names.size, 1, 1, max_ranks);
     launcher.rank = number(names.rank, 0, 0, launcher.size - 1);
-    launcher.local_rank = number(names.local_rank, launcher.rank, 0, launcher.size - 1);
-    launcher.spans_machines = number(names.local_size, launcher.size, 1, launcher.size) < launcher.size ||
-                              number(names.machines, 1, 1, max_ranks) > 1;
+    // The numbers may also agree by chance, if each task of an outer launcher starts a world on its own machine.
+    const auto agreeing = names_another_machine(environment) ? agreeing_with(names, environment) : std::vector{names};
+    const Convention& local = first_with(agreeing, environment, {&Convention::local_rank});
+    const Convention& layout = first_with(agreeing, environment, {&Convention::local_size, &Convention::machines});
+    launcher.local_rank = number(local.local_rank, launcher.rank, 0, launcher.size - 1);
+    launcher.spans_machines = number(layout.local_size, launcher.size, 1, launcher.size) < launcher.size ||
+                              number(layout.machines, 1, 1, max_ranks) > 1;
     identify(names, environment, launcher);
     if (launcher.spans_machines) launcher.root = root_of();
     return launcher;

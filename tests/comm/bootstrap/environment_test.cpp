@@ -82,5 +82,28 @@ TEST(Launchers, TellOfSeveralMachinesAndWhereTheyMeet) {
   EXPECT_EQ(meeting({{"SLURM_STEP_NUM_NODES", "2"}}, srun()), std::tuple(true, "", "SLURM_JOB_ID=77 SLURM_STEP_ID=0"));
 }
 
+TEST(Launchers, TellOfSeveralMachinesWithoutLocalWorldSize) {
+  const Variables copied{{"RANK", "2"}, {"WORLD_SIZE", "4"}, {"MASTER_ADDR", "first"}, {"MASTER_PORT", "500"}};
+  const auto place = [&](Variables variables, const Variables& outer = {}) {
+    variables.insert(copied.begin(), copied.end());
+    const Placement placement = launcher_of(variables, outer).value_or(Placement{});
+    return std::tuple(placement.spans_machines, placement.local_rank, placement.root);
+  };
+  Variables two_nodes = srun();
+  two_nodes["SLURM_STEP_NUM_NODES"] = "2";
+  two_nodes["SLURM_LOCALID"] = "0";
+  const Variables mpirun{{"OMPI_COMM_WORLD_RANK", "2"},
+                         {"OMPI_COMM_WORLD_SIZE", "4"},
+                         {"OMPI_COMM_WORLD_LOCAL_RANK", "0"},
+                         {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}};
+  EXPECT_EQ(place({{"CROSS_SIZE", "2"}, {"LOCAL_RANK", "0"}}), std::tuple(true, 0, "first:501"));
+  EXPECT_EQ(place({}, two_nodes), std::tuple(true, 0, "first:501"));
+  EXPECT_EQ(place({{"LOCAL_RANK", "1"}}, mpirun), std::tuple(true, 1, "first:501"));
+  EXPECT_EQ(place({}, srun()), std::tuple(false, 2, ""));
+  EXPECT_EQ(place({{"WORLD_SIZE", "3"}}, two_nodes), std::tuple(false, 2, "")) << "these are not srun's ranks";
+  for (const char* own : {"localhost", "127.0.0.1", ""})
+    EXPECT_EQ(place({{"MASTER_ADDR", own}}, two_nodes), std::tuple(false, 2, "")) << own;
+}
+
 }  // namespace
 }  // namespace tileweft::detail::comm
