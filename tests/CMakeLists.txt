@@ -80,7 +80,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_subdirectory(emulator)
   tileweft_emulated_kernels(tileweft_emulated_kernels
     ${TILEWEFT_KERNELS} ../tools/harness/comm/remote_step.cu "${all_probes}" instructions/faults_test.cpp
-    gemm/dense/add_once.cu)
+    instructions/ordering_test.cpp gemm/dense/add_once.cu)
   add_executable(tileweft_emulated_tests comm/nccl/nccl_test.cpp gemm/dense/custom_test.cpp)
   target_link_libraries(tileweft_emulated_tests PRIVATE
     tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)

@@ -67,6 +67,8 @@ StoreParams set_up_store(const Queue& queue, const MainloopPlan& plan, const Out
   // TMA would write past the end of a row that is not a whole number of 16-byte vectors.
   if (d.empty() || !is_loadable(d) || !d.is_whole_vectors()) return params;
   params.way = StoreParams::Way::boxes;
+  params.is_in_place = std::ranges::any_of(std::span(output.addends).first(output.addend_count),
+                                           [&](const Addend& addend) { return addend.matrix.data == d.data; });
   params.map = map_of(queue, d, Hopper::warp_rows);
   const int last_bytes = plan.schedule.tiling.columns * size_of(d.dtype) % line_bytes;
   if (last_bytes > 0) params.last_map = map_of(queue, d, Hopper::warp_rows, last_bytes);

@@ -1,13 +1,13 @@
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
 
-add_library(tileweft_emulator OBJECT
-  driver.cpp global_memory.cpp machine.cpp mma.cpp nccl.cpp scheduler.cpp shared_memory.cpp streams.cpp tma.cpp
-  wgmma.cpp)
+tileweft_find_sources(sources *.cpp)
+add_library(tileweft_emulator OBJECT ${sources})
 target_include_directories(tileweft_emulator BEFORE PUBLIC twins "${PROJECT_SOURCE_DIR}")
 target_link_libraries(tileweft_emulator PUBLIC tileweft_flags tileweft_fmt Boost::context)
 target_compile_options(tileweft_emulator PUBLIC -fno-strict-aliasing)
 
-# Compiles kernel files, unchanged, as C++ for the emulator. The address sanitizer's calls go to global_memory.cpp.
+# Compiles kernel files, unchanged, as C++ for the emulator. The address sanitizer's calls go to hooks.cpp, and
+# the line tables let a report name them.
 function(tileweft_emulated_kernels target)
   set(wrappers)
   foreach(source IN LISTS ARGN)
@@ -21,7 +21,7 @@ function(tileweft_emulated_kernels target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)  # Their time goes into generating code.
   target_link_libraries(${target} PUBLIC tileweft_emulator)
   target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS)
-  target_compile_options(${target} PRIVATE -O1 -Wno-subobject-linkage
+  target_compile_options(${target} PRIVATE -O1 -g1 -Wno-subobject-linkage
     -fsanitize=kernel-address,alignment,shift,signed-integer-overflow,integer-divide-by-zero
     -fno-sanitize-recover=alignment,shift,signed-integer-overflow,integer-divide-by-zero
     --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0)

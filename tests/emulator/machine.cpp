@@ -2,8 +2,6 @@
 
 #include <string_view>
 
-#include "tests/emulator/global_memory.hpp"
-
 namespace tileweft::emulator {
 
 void Meeting::join(int count, const char* what, const std::function<void()>& action) {
@@ -19,35 +17,66 @@ void Mbarrier::update(int arrived, int added_bytes) {
   bytes += added_bytes;
   require(pending >= 0, "{} has more arrivals than it expects in one phase", name);
   if (pending > 0 || bytes != 0) return;
-  pending = arrivals;
+  pending = expected;
   parity ^= 1;
+  arrivals.add(Clock::Entry{copies, Progress::until(tick())});
+  ended = arrivals.clock();
   waiters.wake();
 }
 
-void Thread::check_access(const void* pointer, std::size_t bytes) const {
-  // The emulator never overlaps two kernels of a stream, so this rule stands in for the race that PDL allows.
-  require(has_waited_for_earlier_kernel || !block.grid.shape.dependent,
+Time Groups::wait(int pending) {
+  if (std::ssize(commits_) <= pending) return ended_;
+  ended_ = *(commits_.end() - pending - 1);
+  commits_.erase(commits_.begin(), commits_.end() - pending);
+  return ended_;
+}
+
+Allocation& Thread::check_access(const void* pointer, std::size_t bytes, Way way) const {
+  // The previous kernel may be another library's, whose accesses the race detector never sees.
+  const bool may_be_early = runs_beside_earlier_kernel || (loads_constants && way == Way::read);
+  require(has_waited_for_earlier_kernel || !block.grid.shape.dependent || may_be_early,
           "global memory is accessed before waiting for the earlier kernel");
-  check_global(block.grid.gpu, pointer, bytes);
+  return check_global(block.grid.gpu, pointer, bytes);
+}
+
+bool Thread::touch(const void* pointer, std::size_t bytes, Way way, const Place& place, std::optional<Scope> scope) {
+  if (is_global(pointer)) {
+    Allocation& allocation = check_access(pointer, bytes, way);
+    allocation.shadow.touch(allocation.offset_of(pointer), bytes, {view.actor, place, way, Proxy::generic, scope},
+                            view);
+    view.own.done(Space::global) = now();
+    return true;
+  }
+  if (!block.shared.is_near(pointer)) return false;
+  block.shared.touch(block.shared.offset_of(pointer), bytes, {view.actor, place, way}, view);
+  view.own.done(Space::shared) = now();
+  return true;
 }
 
 Block::Block(Cluster& cluster, int index)
     : cluster(cluster),
       grid(cluster.grid),
       index(index),
+      actor(grid.stream_actor.block(grid.number, index)),
       shared(grid.kernel.shared_bytes),
       warps(grid.kernel.threads / warp_size),
       live_threads(grid.kernel.threads) {
   constexpr int register_file = 65536;
   for (Warp& warp : warps)
     warp.registers = std::min(register_file / grid.kernel.threads / grid.kernel.blocks_per_sm, 255) / 8 * 8;
-  for (int thread = 0; thread < grid.kernel.threads; ++thread)
-    threads.push_back({*this, warps[thread / warp_size], thread});
+  for (int thread = 0; thread < grid.kernel.threads; ++thread) {
+    Warp& warp = warps[thread / warp_size];
+    threads.push_back({.block = *this, .warp = warp, .index = thread, .view = {actor.thread(thread), grid.start}});
+    warp.lanes.at(thread % warp_size) = &threads.back();
+  }
 }
 
-Mbarrier& Block::mbarrier(std::uint32_t offset) {
+Mbarrier& Block::mbarrier(std::uint32_t offset, const Thread& user) {
   const auto found = mbarriers.find(offset);
   require(found != mbarriers.end(), "block {} has not initialised an mbarrier at byte {}", index, offset);
+  const Access use{user.view.actor, user.site, Way::read};
+  if (!is_ordered(found->second.initialisation, use, user.view, Space::shared))
+    report_race(found->second.initialisation, use, user.view, Space::shared, offset);
   return found->second;
 }
 
@@ -58,8 +87,10 @@ Block& Cluster::block(int number) {
 }
 
 Thread& at(const Site& site) {
-  running()->site = site;
-  return *running();
+  Thread& thread = *running();
+  find_hidden_stores(thread);
+  thread.site = site;
+  return thread;
 }
 
 void meet_warp(const Site& site, void* operand, const std::function<void(Warp&)>& action) {

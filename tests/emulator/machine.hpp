@@ -1,7 +1,6 @@
 #pragma once
 
 #include <boost/context/fiber.hpp>
-#include <fmt/format.h>
 
 #include <array>
 #include <bit>
@@ -11,11 +10,11 @@
 #include <list>
 #include <map>
 #include <optional>
-#include <source_location>
 #include <string>
 #include <vector>
 
 #include "runtime/driver/kernel_table.hpp"
+#include "tests/emulator/global_memory.hpp"
 #include "tests/emulator/shared_memory.hpp"
 #include "tileweft/detail/hardware_types.hpp"
 
@@ -25,10 +24,9 @@
 namespace tileweft::emulator {
 
 using detail::warp_size;
-/// The line of the kernel that called an instruction. Every instruction takes a `Site` as a defaulted last argument.
-using Site = std::source_location;
 
 struct Thread;
+struct Warp;
 struct Block;
 struct Cluster;
 
@@ -53,16 +51,45 @@ struct Meeting {
   void join(int count, const char* what, const std::function<void()>& action = {});
 };
 
+/// A barrier of `bar.sync` and `bar.arrive`.
+struct NamedBarrier {
+  int arrived = 0;  ///< Threads.
+  Arrivals arrivals;
+  std::vector<Warp*> sleepers;
+  Waiters waiters;
+};
+
 struct Mbarrier {
   std::string name;
-  int arrivals = 0;
+  int expected = 0;
   int pending = 0;
+  Access initialisation;
+  Actor copies;            ///< Makes the accesses of the copies that complete here.
+  bool is_fenced = false;  ///< Whether `fence_barrier_init` has followed its initialisation.
   int bytes = 0;
   int parity = 0;
   Waiters waiters = {};
+  Arrivals arrivals = {};
+  Clock ended = {};  ///< What the phases so far have released.
 
   /// Counts arrivals and outstanding bytes, and ends the phase once none of either is left.
   void update(int arrived, int added_bytes);
+};
+
+/// Operations that run in the background, in the groups by which they are waited for.
+class Groups {
+ public:
+  void add() { last_added_ = now(); }
+  void commit() { commits_.push_back(tick()); }
+  /// Ends all but the newest `pending` groups. Returns the time up to which the operations have ended.
+  Time wait(int pending);
+
+  [[nodiscard]] bool idle() const { return last_added_ <= ended_; }
+
+ private:
+  std::vector<Time> commits_;
+  Time last_added_ = 0;
+  Time ended_ = 0;
 };
 
 /// A warp's unfinished `wgmma`.
@@ -71,19 +98,19 @@ struct TensorCore {
   struct Sums {
     std::array<float*, warp_size> registers;
     std::vector<float> values;  ///< Column by column.
-    int last_batch;
+    Time last_use;
   };
 
   /// A fragment in registers that `wgmma` is reading.
   struct Operand {
     const detail::Fragment* registers;
     detail::Fragment values;
-    int batch;
+    Time use;
   };
 
   std::list<Sums> sums;
   std::vector<Operand> operands;
-  Reads reads;
+  Groups batches;
   bool fenced = false;
 };
 
@@ -93,7 +120,9 @@ struct Warp {
   std::array<void*, warp_size> operands{};
   TensorCore tensor_core;
   int registers = 0;
-  int acquires = 0;  ///< How many signals its lanes have acquired.
+  int elected = 0;  ///< The lane that `elect_one` picks. PTX leaves that open.
+  std::array<Thread*, warp_size> lanes{};
+  Clock last_exit;  ///< That of the lane which exited last.
 };
 
 struct Thread {
@@ -103,19 +132,38 @@ struct Thread {
   boost::context::fiber fiber = {};
   Site site = {};
   const char* waits_for = nullptr;
-  std::vector<Shadow*> unfenced = {};  ///< What it has written to shared memory since its last proxy fence.
-  int fenced_acquires = 0;
+  View view = {};
+  Fences fences = {};
   std::optional<int> awaited_phase = {};  ///< The phase of the cluster barrier, between arrival and wait.
+  int votes = 0;                          ///< Its calls of `all_in_block`.
   bool has_waited_for_earlier_kernel = false;
   bool loads_constants = false;
-  Reads stores = {};
-  /// Its copies to shared memory that nothing awaits yet: where each goes, and its bytes.
-  using Copies = std::vector<std::pair<std::uint32_t, std::span<const std::byte>>>;
-  Copies copies = {};
-  std::list<Copies> copy_groups = {};  ///< The committed groups of copies, oldest first.
+  bool runs_beside_earlier_kernel = false;
+
+  Groups stores = {};  ///< Its TMA stores.
+  /// Those that have not reached global memory.
+  struct Landing {
+    int stores = 0;
+    Waiters waiter;
+  };
+  std::shared_ptr<Landing> landing = {};
+
+  /// A `cp.async` that nothing has awaited yet.
+  struct Copy {
+    std::uint32_t to;
+    std::span<const std::byte> from;
+    View view;
+    Site site;
+  };
+  std::vector<Copy> copies = {};
+  std::list<std::vector<Copy>> copy_groups = {};  ///< Those that are committed, oldest first.
 
   /// Reports a fault unless it may touch these bytes of global memory.
-  void check_access(const void* pointer, std::size_t bytes) const;
+  Allocation& check_access(const void* pointer, std::size_t bytes, Way way) const;  // NOLINT(modernize-use-nodiscard)
+  /// Checks and records an access. Returns false if the address is neither global nor shared memory, but a thread's
+  /// stack, its parameters, or the emulator's own data.
+  bool touch(const void* pointer, std::size_t bytes, Way way, const Place& place,
+             std::optional<Scope> scope = std::nullopt);
 };
 
 /// One launch.
@@ -131,21 +179,32 @@ struct Grid {
   /// Each is true once any of the grid's threads has done so.
   bool has_waited_for_earlier_kernel = false;
   bool has_let_next_kernel_start = false;
+
+  Actor stream_actor = {};
+  int number = 0;     ///< Among the launches of its stream.
+  Clock before = {};  ///< All earlier work, as `wait_for_earlier_kernel` acquires it.
+  Clock start = {};   ///< What its threads know at first. Under PDL that may be less.
+  Clock end = {};     ///< What its threads knew when they exited.
+  /// Whether some block lets the next kernel start only after the earlier kernel has ended.
+  bool holds_back_next_kernel = false;
 };
 
 struct Block {
   Block(Cluster& cluster, int index);
 
   [[nodiscard]] int in_cluster() const { return index % grid.shape.cluster_blocks; }
-  /// The barrier at this offset, which must have been initialised.
-  Mbarrier& mbarrier(std::uint32_t offset);
+  /// The barrier at this offset, whose initialisation must happen before its use by `user`.
+  Mbarrier& mbarrier(std::uint32_t offset, const Thread& user);
 
   Cluster& cluster;
   Grid& grid;
   int index;
+  Actor actor;
   SharedMemory shared;
   std::map<std::uint32_t, Mbarrier> mbarriers;
-  std::array<Meeting, 16> barriers;
+  std::array<NamedBarrier, 16> barriers;
+  std::array<int, 2> lost_votes{};  ///< The last even and odd calls of `all_in_block` that were false.
+  bool has_let_next_kernel_start = false;
   std::vector<Warp> warps;
   std::deque<Thread> threads;
   int live_threads;
@@ -158,6 +217,8 @@ struct Cluster {
   std::deque<Block> blocks = {};
   Meeting meeting = {};
   int phase = 0;
+  Arrivals arrivals = {};
+  Clock ended = {};  ///< What the phases of its barrier have released.
   int live_blocks = 0;
 
   /// Block `number` of this cluster, which must still be running.
@@ -168,6 +229,8 @@ struct Cluster {
 Thread* running();
 /// The running thread, which is now at `site`.
 Thread& at(const Site& site);
+/// Records the stores that the compiler's instrumentation did not show. See hooks.cpp.
+void find_hidden_stores(Thread& thread);
 /// Lets any other thread run.
 void yield();
 /// Runs `action` at some later time, before `grid` ends.
@@ -177,15 +240,8 @@ Waiters& pollers();
 /// Time stands still unless the GPUs are only polling, so slow emulation never runs into a deadline.
 std::uint64_t& clock_nanoseconds();
 
-/// Prints the fault, the running thread and the seed, and aborts.
-[[noreturn]] void report_fault(const std::string& message);
-
-template <class... Values>
-void require(bool holds, fmt::format_string<Values...> message, Values&&... values) {
-  if (!holds) report_fault(fmt::format(message, std::forward<Values>(values)...));
-}
-
-/// Waits for all 32 lanes to reach `site`, then calls `action` once, with pointers to their operands.
+/// Waits for all 32 lanes to reach `site`, then calls `action` once, with pointers to their operands. This
+/// orders no memory.
 void meet_warp(const Site& site, void* operand, const std::function<void(Warp&)>& action);
 
 template <class Operand, class Action>

@@ -65,7 +65,10 @@ void make_ready(Thread& thread) {
   (tactics.starves(thread) ? starved : ready).push_back(&thread);
 }
 
-void suspend() { scheduler = std::move(scheduler).resume(); }
+void suspend() {
+  find_hidden_stores(*current);
+  scheduler = std::move(scheduler).resume();
+}
 
 template <class Item>
 Item take_any(std::vector<Item>& items) {
@@ -75,17 +78,28 @@ Item take_any(std::vector<Item>& items) {
   return item;
 }
 
+/// Hands what an exiting thread knows to the work that follows its kernel.
+void pass_on(const Thread& thread) {
+  Grid& grid = thread.block.grid;
+  if (std::exchange(thread.warp.last_exit, thread.view.clock) == thread.view.clock) return;
+  // The stream's entry keeps those of the kernel's own warps out of the clock.
+  grid.end = grid.end.with({{grid.stream_actor, Progress::until(now(), true)}}).joined(thread.view.clock);
+}
+
 context::fiber thread_main(context::fiber&& caller) {
   scheduler = std::move(caller);
   Thread& thread = *current;
   Block& block = thread.block;
   using Entry = void (*)(const void* params, void* shared);
   reinterpret_cast<Entry>(const_cast<void*>(block.grid.kernel.entry))(block.grid.params.data(), block.shared.data());
+  find_hidden_stores(thread);
+  pass_on(thread);
   require(thread.stores.idle(), "the thread exits while a TMA store may still be reading shared memory");
   require(thread.warp.tensor_core.sums.empty(), "the thread exits with a wgmma in flight");
   block.grid.has_waited_for_earlier_kernel |= thread.has_waited_for_earlier_kernel;
   if (--block.live_threads == 0) {
-    require(!block.shared.is_being_written(), "the block exits while a TMA load is still writing to it");
+    require(!block.shared.is_being_loaded(), "the block exits while a copy is still writing to its shared memory");
+    if (!block.has_let_next_kernel_start) block.grid.holds_back_next_kernel |= block.grid.has_waited_for_earlier_kernel;
     --block.cluster.live_blocks;
     // Otherwise the next kernel's wait would not prove that this kernel's predecessor has ended.
     require(++block.grid.ended_blocks < block.grid.shape.blocks || block.grid.has_waited_for_earlier_kernel ||
@@ -96,7 +110,8 @@ context::fiber thread_main(context::fiber&& caller) {
 }
 
 std::string name_of(const Block& block) {
-  return fmt::format("{} on stream {}, block {}", block.grid.kernel.name, block.grid.stream, block.index);
+  return fmt::format("{} on stream {}, block {}", block.grid.kernel.name, block.grid.stream_actor.stream_number(),
+                     block.index);
 }
 
 }  // namespace
@@ -154,7 +169,9 @@ void start_cluster(Grid& grid) {
   Cluster& cluster = clusters.emplace_back(Cluster{.grid = grid});
   ++grid.unfinished;
   for (; cluster.live_blocks < grid.shape.cluster_blocks; ++cluster.live_blocks) {
-    for (Thread& thread : cluster.blocks.emplace_back(cluster, grid.started_blocks++).threads) {
+    Block& block = cluster.blocks.emplace_back(cluster, grid.started_blocks++);
+    for (Warp& warp : block.warps) warp.elected = roll(warp_size);
+    for (Thread& thread : block.threads) {
       thread.fiber = context::fiber(std::allocator_arg, StackPool(), thread_main);
       make_ready(thread);
     }

@@ -1,73 +1,58 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "tests/emulator/races/shadow.hpp"
+
 namespace tileweft::emulator {
 
-/// What is going on in 16 bytes of shared memory.
-struct Shadow {
-  int loads = 0;     ///< TMA loads that have not landed.
-  int readers = 0;   ///< Uses by `wgmma` and TMA stores that have not been waited for.
-  int unfenced = 0;  ///< Ordinary writes whose threads have not made a proxy fence since.
-};
-
-/// Reads that run in the background, in the groups by which they are waited for.
-class Reads {
- public:
-  void add(Shadow& shadow);
-  void commit();
-  /// Ends all but the newest `pending` groups.
-  void wait(int pending);
-
-  [[nodiscard]] bool idle() const { return open_.empty() && groups_.empty(); }
-  /// The number of the group that is not yet committed.
-  [[nodiscard]] int open_group() const { return committed_; }
-
- private:
-  std::vector<Shadow*> open_;
-  std::vector<std::vector<Shadow*>> groups_;
-  int committed_ = 0;
-};
-
-/// One block's shared memory, which starts full of NaN. Every access is checked against what else is under way.
+/// One block's shared memory, which starts full of NaN.
 class SharedMemory {
  public:
   /// The address of its first byte, as on an H100.
   static constexpr std::uint32_t base_address = 1024;
+  /// Asynchronous instructions move whole units of this many bytes.
   static constexpr std::uint32_t unit = 16;
 
   explicit SharedMemory(std::size_t bytes);
 
   [[nodiscard]] std::byte* data() { return pages_.front().bytes.data(); }
   /// Whether `pointer` is in it or near enough to be meant for it.
-  [[nodiscard]] bool is_near(const void* pointer) const;
+  [[nodiscard]] bool is_near(const void* pointer) const {
+    return std::bit_cast<std::uintptr_t>(pointer) - std::bit_cast<std::uintptr_t>(pages_.data()) <
+           pages_.size() * sizeof(Page);
+  }
   [[nodiscard]] std::uint32_t offset_of(const void* pointer) const;
   /// Where the 128-byte swizzle puts the byte that would lie at `offset`.
   static constexpr std::uint32_t swizzled(std::uint32_t offset) { return offset ^ (offset >> 7U & 7U) << 4U; }
 
-  /// An ordinary access. A write is added to its thread's `unfenced`.
-  void access(std::uint32_t offset, std::size_t bytes, std::vector<Shadow*>* unfenced);
-  /// Starts a background read of one unit.
-  const std::byte* begin_read(std::uint32_t offset, Reads& reads, const char* reader);
-  /// Starts and ends a TMA load of one unit.
+  /// Checks the bounds of an access, and looks for races.
+  void touch(std::uint32_t offset, std::size_t bytes, const Access& access, const View& view);
+  /// Likewise, for one unit. Returns its address.
+  std::byte* touch(std::uint32_t offset, BulkAccess& access);
+
+  /// Starts an asynchronous load of one unit, which holds NaN until it ends.
   void begin_load(std::uint32_t offset);
-  void end_load(std::uint32_t offset, std::span<const std::byte> bytes);
-  [[nodiscard]] bool is_being_written() const;
+  /// Ends it. The unit is filled up with zeros.
+  void end_load(std::uint32_t offset, std::span<const std::byte> bytes, BulkAccess& write);
+  [[nodiscard]] bool is_being_loaded() const { return loads_ > 0; }
 
  private:
   struct alignas(1024) Page {
     std::array<std::byte, 1024> bytes;
   };
 
-  Shadow& shadow(std::uint32_t offset, std::size_t bytes = unit);
+  void check_bounds(std::uint32_t offset, std::size_t bytes) const;
 
   std::size_t bytes_;
   std::vector<Page> pages_;
-  std::vector<Shadow> shadows_;
+  Shadow shadow_;
+  int loads_ = 0;
 };
 
 }  // namespace tileweft::emulator

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <thread>
 
+#include "tests/emulator/races/stream_order.hpp"
 #include "tests/emulator/scheduler.hpp"
 
 namespace tileweft::emulator {
@@ -19,20 +20,30 @@ namespace {
 using namespace std::chrono_literals;
 using Key = std::pair<int, Stream>;
 
+struct Enqueued {
+  Work work;
+  Clock host;  ///< What the host had waited for.
+};
+
 struct Queue {
   Key key;
   pid_t user;  ///< Ranks' threads are started in order, so this sorts their streams the same way every time.
-  std::list<Work> work = {};
+  std::list<Enqueued> work = {};
 };
 
-std::mutex mutex;
-std::condition_variable turn_ended;
+std::condition_variable_any turn_ended;
 bool turn_taken = false;
 std::list<Queue> queues;  ///< Those with work.
 thread_local std::map<Key, std::vector<Work>> recordings;
 thread_local std::uint64_t recording_count = 0;
 bool one_cluster_at_a_time = false;
 std::chrono::nanoseconds stalled_for{};
+
+Clock host_clock;
+std::map<Key, StreamOrder> orders;
+Key running_stream;
+
+StreamOrder& order_of(const Key& key) { return orders.try_emplace(key, orders.size() + 1).first->second; }
 
 bool other_threads_are_asleep() {
   for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
@@ -68,17 +79,25 @@ bool has_room(const Queue& queue, const Grid& grid) {
 
 /// Starts what can start of the stream's first piece of work.
 Headway advance(Queue& queue, int place) {
-  if (const Attempt* attempt = std::get_if<Attempt>(&queue.work.front())) return attempt->run();
-  Grid* grid = std::get_if<Grid>(&queue.work.front());
+  auto& [work, host] = queue.work.front();
+  StreamOrder& order = order_of(running_stream = queue.key);
+  order.follow(std::exchange(host, {}));
+  if (const Attempt* attempt = std::get_if<Attempt>(&work)) return attempt->run();
+  Grid* grid = std::get_if<Grid>(&work);
   if (grid == nullptr) {
-    std::get<1>(queue.work.front())();
+    std::get<1>(work)();
     return Headway::done;
   }
   const int streams = static_cast<int>(queues.size());
   if (grid->started_blocks == 0 && roll(4 * streams) == 0) change_tactics(streams);
-  if (grid->started_blocks == 0) grid->stream = place;
+  if (grid->started_blocks == 0) {
+    grid->stream = place;
+    order.begin(*grid);
+  }
   while (grid->started_blocks < grid->shape.blocks && has_room(queue, *grid)) start_cluster(*grid);
-  return grid->started_blocks == grid->shape.blocks && grid->unfinished == 0 ? Headway::done : Headway::none;
+  if (grid->started_blocks < grid->shape.blocks || grid->unfinished > 0) return Headway::none;
+  order.end(*grid);
+  return Headway::done;
 }
 
 /// Returns whether any cluster ended.
@@ -88,7 +107,7 @@ bool run_to_standstill() {
     for (int place = 0; Queue& queue : queues) {
       for (Headway headway = Headway::done; headway == Headway::done && !queue.work.empty();) {
         headway = advance(queue, place);
-        may_unblock = may_unblock || (headway != Headway::none && std::holds_alternative<Attempt>(queue.work.front()));
+        may_unblock |= headway != Headway::none && std::holds_alternative<Attempt>(queue.work.front().work);
         if (headway == Headway::done) queue.work.pop_front();
       }
       ++place;
@@ -100,7 +119,7 @@ bool run_to_standstill() {
 void begin_afresh() {
   std::string kernels;
   for (const Queue& queue : queues) {
-    for (const Work& work : queue.work) {
+    for (const auto& [work, host] : queue.work) {
       if (const Grid* grid = std::get_if<Grid>(&work))
         kernels += grid->kernel.name + std::to_string(grid->shape.blocks);
     }
@@ -132,11 +151,12 @@ void take_turn() noexcept {
   // What is left may be an attempt, which only the host can end.
   if (!moved && resident_clusters().empty()) std::this_thread::sleep_for(100us);
   std::erase_if(queues, [](const Queue& queue) { return queue.work.empty(); });
+  if (queues.empty()) resume_race_reports();
 }
 
-void wait_for(const std::function<bool(const Queue&)>& is_awaited) {
-  std::unique_lock lock(mutex);
-  while (std::ranges::any_of(queues, is_awaited)) {
+void wait_for(const std::function<bool(const Key&)>& is_awaited) {
+  std::unique_lock lock(machine_mutex());
+  while (std::ranges::any_of(queues, is_awaited, &Queue::key)) {
     if (std::exchange(turn_taken, true)) {
       turn_ended.wait(lock);
       continue;
@@ -148,6 +168,9 @@ void wait_for(const std::function<bool(const Queue&)>& is_awaited) {
     turn_taken = false;
     turn_ended.notify_all();
   }
+  for (const auto& [key, order] : orders) {
+    if (is_awaited(key)) host_clock = host_clock.joined(order.ended());
+  }
 }
 
 }  // namespace
@@ -157,22 +180,42 @@ int sm_count() {
   return text == nullptr ? 16 : std::stoi(text);
 }
 
+std::recursive_mutex& machine_mutex() {
+  static std::recursive_mutex mutex;
+  return mutex;
+}
+
 void enqueue(int gpu, Stream stream, Work work) {
   const Key key{gpu, stream};
   if (recordings.contains(key)) return recordings[key].push_back(std::move(work));
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(machine_mutex());
   auto queue = std::ranges::find(queues, key, &Queue::key);
   if (queue == queues.end()) queue = queues.insert(queue, {key, ::gettid()});
-  queue->work.push_back(std::move(work));
+  queue->work.push_back({std::move(work), host_clock});
 }
 
 void wait_for_stream(int gpu, Stream stream) {
   require(recordings.empty(), "the host waits for a stream while it is capturing a graph");
-  wait_for([&](const Queue& queue) { return queue.key == Key{gpu, stream}; });
+  wait_for([&](const Key& key) { return key == Key{gpu, stream}; });
 }
 
 void wait_for_gpu(int gpu) {
-  wait_for([&](const Queue& queue) { return queue.key.first == gpu; });
+  wait_for([&](const Key& key) { return key.first == gpu; });
+}
+
+void run_and_wait(int gpu, Stream stream, const std::function<void()>& action) {
+  wait_for_stream(gpu, stream);
+  const std::scoped_lock lock(machine_mutex());
+  StreamOrder& order = order_of(running_stream = {gpu, stream});
+  order.follow(host_clock);
+  action();
+  host_clock = host_clock.joined(order.ended());
+}
+
+void touch_from_stream(std::span<const std::byte> bytes, Way way, Site site) {
+  if (bytes.empty()) return;
+  check_global(running_stream.first, bytes.data(), bytes.size());
+  order_of(running_stream).touch(bytes, way, site);
 }
 
 std::vector<Work> record(int gpu, Stream stream, const std::function<void()>& action) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -25,9 +26,16 @@ struct Attempt {
 
 using Work = std::variant<Grid, std::function<void()>, Attempt>;
 
+/// Held while the GPUs run. It guards all that they use.
+std::recursive_mutex& machine_mutex();
+
 void enqueue(int gpu, Stream stream, Work work);
 void wait_for_stream(int gpu, Stream stream);
 void wait_for_gpu(int gpu);
+/// Runs `action` as the stream's next work, and waits for it.
+void run_and_wait(int gpu, Stream stream, const std::function<void()>& action);
+/// For work that is not a kernel, while it runs: checks an access to global memory, and looks for races.
+void touch_from_stream(std::span<const std::byte> bytes, Way way, Site site = Site::current());
 
 /// Returns what `action` enqueues on `stream`, none of which runs.
 std::vector<Work> record(int gpu, Stream stream, const std::function<void()>& action);

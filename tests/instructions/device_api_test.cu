@@ -63,13 +63,13 @@ struct Atomics : UserKernel {
     const auto own = static_cast<T>(world.rank) * threads + ptx::thread_index();
     atomic_add(world, word(1), atomic_add<Order::relaxed>(world, word(0), 1, 1), 1);
     atomic_sub<Order::release>(world, word(2), own, 1);
-    atomic_min<Order::acquire, Scope::gpu>(world, word(3), own - 5, 1);
+    atomic_min<Order::acquire>(world, word(3), own - 5, 1);
     atomic_max(world, word(4), own - 5, 1);
     atomic_or(world, word(5), own, 1);
     atomic_xor(world, word(6), own + 1, 1);
     atomic_add(world, word(8), atomic_exchange(world, word(7), 3, 1), 1);
     if (atomic_compare_and_swap(world, word(9), 0, 7, 1) == 0) {
-      atomic_add(world, word(10), 0x3F, 1);
+      atomic_add<Order::acq_rel, Scope::gpu>(world, word(10), 0x3F, 1);
       atomic_and<Order::acq_rel, Scope::block>(world, word(10), 0x55, 1);
     }
   }
@@ -101,6 +101,23 @@ TEST_F(DeviceApi, AtomicsOnIntegers) {
   expect_atomics_right<std::uint64_t>();
 }
 
+/// Rank 0 hands rank 1 a word of its own memory, and says so with an atomic.
+struct HandOver : UserKernel {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    using namespace device;
+    const DeviceHandle& world = params.world;
+    if (ptx::thread_index() != 0) return;
+    if (world.rank == 0) {
+      params.memory[1] = 42;
+      atomic_add<Order::release>(world, params.memory, 1, 1);
+    } else if (wait_until(world, 0, [&] { return atomic_or<Order::acquire>(world, params.memory, 0, 1) == 1; })) {
+      params.memory[1] = load(world, params.memory + 1, 0);
+    }
+  }
+};
+
+TEST_F(DeviceApi, AtomicsReleaseAndAcquire) { EXPECT_EQ(run_job<HandOver>({2, 2})[1], (Longs{1, 42})); }
+
 struct Subtract : UserKernel {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     device::atomic_sub(params.world, reinterpret_cast<device::F16*>(params.memory) + 1, {0x3C00}, 0);
@@ -129,7 +146,7 @@ struct Relay : UserKernel {
     const auto value = [&](int i) { return static_cast<std::uint8_t>(i % 251 + params.launch); };
     if (world.rank == 0) {
       for (int i = ptx::thread_index(); i < bytes; i += threads) place(0)[i] = value(i);
-      place(3)[-1] = place(3)[bytes] = 0;
+      if (ptx::thread_index() == 0) place(3)[-1] = place(3)[bytes] = 0;
       ptx::sync_block();
       device::block::put(world, place(1), place(0), bytes, 1);
       ptx::sync_block();

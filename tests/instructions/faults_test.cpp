@@ -1,49 +1,22 @@
 // The emulator must catch these broken kernels. Some of them would pass on a GPU.
 
-#include "kernels/tile/shared_tile.hpp"
 #include "tests/emulator/scheduler.hpp"
-#include "tests/instructions/probe.hpp"
+#include "tests/instructions/one_warp.hpp"
 #include "tests/support/errors.hpp"
 #include "tileweft/detail/ptx/atomic.hpp"
 #include "tileweft/detail/ptx/clock.hpp"
 #include "tileweft/detail/ptx/convert.hpp"
-#include "tileweft/detail/ptx/matrix.hpp"
 #include "tileweft/detail/ptx/wgmma.hpp"
 
 namespace tileweft::test {
 namespace {
 
-struct Memories {
-  OperandTile<128, Major::k> tile;
-  Mbarrier barrier;
-};
-
-/// One warp runs `Body`, with a barrier that expects one arrival and a map of its words.
-template <auto Body>
-struct Broken : Probe<32> {
-  using Shared = Memories;
-  static void run(const Params& params, Shared& shared) {
-    if (ptx::elect_one()) ptx::init(shared.barrier, 1);
-    ptx::sync_warp();
-    Body(params, shared);
-  }
-};
-
-template <auto Body>
+template <WarpBody Body>
 void expect_fault(const std::string& words, int blocks = 1) {
-  const auto with_map = [](ProbeParams& params) {
-    params.map = driver::encode_tensor_map(0, {params.words, 4, {32, 8, 1}, {128, 1024}, {32, 8}});
-  };
   const auto launch_often = [&] {
-    for (int attempt = 0; attempt < 20; ++attempt) probe<Broken<Body>>(Words(256), blocks, with_map);
+    for (int attempt = 0; attempt < 20; ++attempt) run_warps(Body, blocks);
   };
   EXPECT_DEATH(launch_often(), words);
-}
-
-void start_load(const ProbeParams& params, Memories& shared, int announced_bytes = 1024) {
-  if (!ptx::elect_one()) return;
-  ptx::arrive_expecting(shared.barrier, announced_bytes);
-  ptx::tma_load(&shared.tile, params.map, {}, shared.barrier);
 }
 
 void start_wgmma(std::array<float, 64>& sums, Memories& shared) {
@@ -52,7 +25,7 @@ void start_wgmma(std::array<float, 64>& sums, Memories& shared) {
   ptx::wgmma_commit();
 }
 
-void read_past_the_end(const ProbeParams& params, Memories& /*shared*/) { params.words[0] = params.words[256]; }
+void read_past_the_end(const ProbeParams& params, Memories& /*shared*/) { params.words[0] = params.words[512]; }
 void write_past_shared(const ProbeParams& /*params*/, Memories& shared) { (&shared)[1].tile.storage.vector(0, 0) = {}; }
 void misalign(const ProbeParams& params, Memories& /*shared*/) { *reinterpret_cast<Vector*>(params.words + 1) = {}; }
 
@@ -60,34 +33,6 @@ TEST(EmulatorDeathTest, ReportsStrayAccesses) {
   expect_fault<read_past_the_end>("global memory .* out of bounds");
   expect_fault<write_past_shared>("shared memory is out of bounds");
   expect_fault<misalign>("misaligned address");
-}
-
-void read_too_early(const ProbeParams& params, Memories& shared) {
-  start_load(params, shared);
-  params.words[0] = shared.tile.storage.vector(0, 0).words[0];
-  ptx::wait(shared.barrier, 0);
-}
-
-void store_without_fence(const ProbeParams& params, Memories& shared) {
-  shared.tile.storage.vector(0, 0).words[0] = 1;
-  ptx::tma_store(params.map, {}, &shared.tile);
-}
-
-void reuse_too_early(const ProbeParams& params, Memories& shared) {
-  ptx::tma_store(params.map, {}, &shared.tile);
-  ptx::store_matrices(shared.tile.storage.vector(0, 0), {});
-}
-
-void load_after_signal(const ProbeParams& params, Memories& shared) {
-  static_cast<void>(ptx::load_acquire(*reinterpret_cast<std::uint64_t*>(params.words)));
-  start_load(params, shared);
-}
-
-TEST(EmulatorDeathTest, ReportsRacesWithTma) {
-  expect_fault<read_too_early>("before a TMA load to it has been waited for");
-  expect_fault<store_without_fence>("no proxy fence after a write");
-  expect_fault<reuse_too_early>("written while wgmma or a TMA store may be reading");
-  expect_fault<load_after_signal>("follows a signal with no proxy fence");
 }
 
 void skip_wgmma_fence(const ProbeParams& /*params*/, Memories& shared) {

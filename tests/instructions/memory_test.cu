@@ -159,7 +159,7 @@ struct ArriveAcross : Probe<32, 2> {
     ptx::sync_cluster();
     ptx::arrive_in_block(shared, 1);
     ptx::wait(shared, 1 - ptx::block_index());
-    params.words[ptx::block_index()] = 1;
+    if (ptx::elect_one()) params.words[ptx::block_index()] = 1;
     ptx::sync_cluster();
   }
 };

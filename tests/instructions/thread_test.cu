@@ -18,7 +18,7 @@ TEST_F(Instruction, Indices) {
 
 struct ClusterIndices : Probe<32, 3> {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
-    params.words[ptx::block_index()] = ptx::cluster_index() * 10 + ptx::block_in_cluster();
+    if (ptx::elect_one()) params.words[ptx::block_index()] = ptx::cluster_index() * 10 + ptx::block_in_cluster();
   }
 };
 
@@ -70,7 +70,7 @@ TEST_F(Instruction, Advance) {
 struct SharedAddress : Probe<32, 2> {
   using Shared = std::array<int, 8>;
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
-    params.words[ptx::block_index()] = ptx::shared_address(&shared[5]);
+    if (ptx::elect_one()) params.words[ptx::block_index()] = ptx::shared_address(&shared[5]);
   }
 };
 
@@ -114,7 +114,10 @@ struct ElectOne : Probe<64> {
 };
 
 TEST_F(Instruction, ElectOne) {
-  EXPECT_EQ(probe<ElectOne>(Words(64)), table(64, [](int i) { return i % 32 == 0 ? 3 : 0; }));
+  Words words = probe<ElectOne>(Words(64));
+  std::sort(words.begin(), words.begin() + 32, std::greater());
+  std::sort(words.begin() + 32, words.end(), std::greater());
+  EXPECT_EQ(words, table(64, [](int i) { return i % 32 == 0 ? 3 : 0; }));
 }
 
 /// Each thread reads what its mirror image within a group wrote. The group's size says which barrier is between.
@@ -162,7 +165,7 @@ struct Sleep : Probe<32> {
     while (ptx::nanoseconds() - start < 20'000'000) ptx::pause(1000);
     const std::uint64_t awake = ptx::nanoseconds();
     for (int i = 0; i < 10; ++i) ptx::rest(ptx::opaque(50'000));
-    params.words[0] = ptx::nanoseconds() - awake > 100'000 ? 1 : 0;
+    if (ptx::elect_one()) params.words[0] = ptx::nanoseconds() - awake > 100'000 ? 1 : 0;
   }
 };
 

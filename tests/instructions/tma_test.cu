@@ -1,4 +1,6 @@
 #include "tests/instructions/probe.hpp"
+#include "tileweft/detail/ptx/atomic.hpp"
+#include "tileweft/detail/ptx/clock.hpp"
 #include "tileweft/detail/ptx/mbarrier.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
 
@@ -141,6 +143,30 @@ TEST_F(Instruction, TmaStoreCommitWaitAndFenceShared) {
     }
     EXPECT_EQ(probe<Store>(start, 1, box_at(at)), expected);
   }
+}
+
+/// One block stores a box and signals. The other then copies the box's first word to the word after the signal.
+struct StoreAndSignal : Probe<32, 2> {
+  using Shared = Boxes;
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    auto& signal = *reinterpret_cast<std::uint64_t*>(params.words + tensor_words);
+    if (ptx::thread_index() != 0) return;
+    if (ptx::block_index() == 1) {
+      while (ptx::load_acquire(signal) != 1) ptx::pause(100);
+      params.words[tensor_words + 2] = params.words[0];
+      return;
+    }
+    for (std::uint32_t& word : shared.boxes[0]) word = 77;
+    ptx::fence_shared_for_tma();
+    ptx::tma_store(params.map, {}, shared.boxes.data());
+    ptx::tma_commit();
+    ptx::tma_wait_until_stored();  // Before a signal.
+    ptx::store_release(signal, 1);
+  }
+};
+
+TEST_F(Instruction, ASignalAfterATmaStoreCoversIt) {
+  EXPECT_EQ(probe<StoreAndSignal>(Words(tensor_words + 3), 2, box_at({})).back(), 77);
 }
 
 }  // namespace

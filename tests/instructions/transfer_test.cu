@@ -75,16 +75,14 @@ TEST_F(Instruction, Im2colWalksTheFiltersPositionsThroughRowsAndImages) {
   EXPECT_EQ(Words(words.begin() + Im2col::image_words, words.end()), expected);
 }
 
-/// The second block of a cluster posts vectors, and the first waits for them.
+/// The second block of a cluster posts vectors, which the first reads after a barrier.
 struct Exchange : Probe<32, 2> {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     Vector* own = reinterpret_cast<Vector*>(params.words) + ptx::lane_index();
     const auto first = static_cast<std::uint32_t>(4 * ptx::lane_index());
-    if (ptx::block_in_cluster() == 1) return ptx::post(*own, {{first + 1, first + 2, first + 3, first + 4}});
-    Vector seen = ptx::peek(*own);
-    for (; seen.words[0] == 0 || seen.words[1] == 0 || seen.words[2] == 0 || seen.words[3] == 0; seen = ptx::peek(*own))
-      ptx::before_peeking_again();
-    own[warp_size] = seen;
+    if (ptx::block_in_cluster() == 1) ptx::post(*own, {{first + 1, first + 2, first + 3, first + 4}});
+    ptx::sync_cluster();
+    if (ptx::block_in_cluster() == 0) own[warp_size] = ptx::peek(*own);
   }
 };
 

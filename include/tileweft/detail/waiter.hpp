@@ -2,13 +2,18 @@
 
 #include <cstdint>
 
+#include "tileweft/detail/ptx/annotations.hpp"
 #include "tileweft/detail/ptx/atomic.hpp"
 #include "tileweft/detail/ptx/clock.hpp"
 #include "tileweft/detail/segment.hpp"
 
 namespace tileweft::detail {
 
-TILEWEFT_DEVICE bool has_failed(const WorldHandle& world) { return ptx::load_relaxed(world.own.control->failure) != 0; }
+TILEWEFT_DEVICE bool has_failed(const WorldHandle& world) {
+  const bool failed = ptx::load_relaxed(world.own.control->failure) != 0;
+  if (failed) ptx::expect_races();
+  return failed;
+}
 
 /// A thread's wait for another rank, which ends at the world's deadline or when the world fails.
 struct Waiter {
@@ -33,6 +38,7 @@ struct Waiter {
       if (polls % polls_per_check == 0) {
         is_gone = ptx::load_acquire(world.segments[peer].host->is_gone) != 0;
         if (const std::uint64_t failure = ptx::load_relaxed(world.own.host->failure); failure != 0) {
+          ptx::expect_races();
           ptx::store_relaxed(world.own.control->failure, failure);
         } else if (polls == polls_per_check) {
           start = ptx::nanoseconds();
@@ -51,6 +57,7 @@ struct Waiter {
 
   /// Fails the world on every rank. This rank is told last, so that its peers know before it can react.
   TILEWEFT_DEVICE void fail(Failure::Cause cause, int culprit) const {
+    ptx::expect_races();
     if (has_failed(world)) return;
     const Failure failure{cause, operation, world.rank, culprit, static_cast<std::uint32_t>(call)};
     TILEWEFT_NO_UNROLL

@@ -1,7 +1,7 @@
 #include "distributed/gemm/gather/comm_warp.hpp"
 #include "distributed/gemm/scatter/comm_warp.hpp"
 #include "kernels/describe.hpp"
-#include "tileweft/detail/ptx/companion.hpp"
+#include "tileweft/detail/ptx/annotations.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
 namespace tileweft::detail::distributed {

@@ -72,6 +72,7 @@ class PartialSums {
     }
     // The vote shows the compiler that the warp does not diverge. Otherwise the next mainloop would be a tenth slower.
     while (!ptx::all_lanes(ptx::read_counter(counter) / one_stored == pieces - 1)) ptx::before_peeking_again();
+    ptx::sync_warp();
     if (leads) counter = 0;
     ptx::sync_warp();
     if (!keeps) values = {};

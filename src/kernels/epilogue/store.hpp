@@ -53,7 +53,17 @@ class StoreEpilogue {
   /// Does the epilogue's arithmetic. Returns how many columns are to be stored, which may be none.
   template <int Columns>
   TILEWEFT_DEVICE int compute(Accumulator<Columns>& accumulator, const Tile& tile, int row) const {
-    return accumulator.finish(store().output, store().alpha, tile, row, params_.function);
+    return compute(accumulator, store().alpha, tile, row, params_.function);
+  }
+
+  template <int Columns>
+  TILEWEFT_DEVICE int compute(Accumulator<Columns>& accumulator, float alpha, const Tile& tile, int row,
+                              const auto& function) const {
+    const int columns = accumulator.finish(store().output, alpha, tile, row, function);
+    if constexpr (Shape::gpu.has_tma) {
+      if (store().is_in_place) ptx::fence_global_for_tma();
+    }
+    return columns;
   }
 
   /// Stores the first `columns` columns of an accumulator to which alpha and the addends have been applied.

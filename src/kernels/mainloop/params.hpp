@@ -67,6 +67,7 @@ struct StoreParams {
   TensorMap map;
   TensorMap last_map;  ///< For a tile's last strip, if that is narrower than the rest.
   Way way;
+  bool is_in_place = false;  ///< Whether TMA overwrites an addend, which the lanes have read.
   float alpha;
   Output output;
 };

@@ -3,6 +3,7 @@
 #include "attention/decode/kernel/item.hpp"
 #include "attention/decode/kernel/products.hpp"
 #include "attention/decode/kernel/sequences.hpp"
+#include "tileweft/detail/ptx/annotations.hpp"
 
 namespace tileweft::detail::attention {
 
@@ -55,7 +56,7 @@ class DecodeConsumer {
   /// Where teams change from item to item, a stage awaits an arrival for every consumer. So a warp arrives once for
   /// each team.
   TILEWEFT_DEVICE void release(Mbarrier& empty) const {
-    if constexpr (Form.mixes) ptx::sync_warp();
+    ptx::sync_warp();
     if (Form.mixes ? ptx::lane_index() < role_.teams : ptx::elect_one()) ptx::arrive(empty);
     ptx::sync_warp();
   }
@@ -66,6 +67,7 @@ class DecodeConsumer {
     const Span queries = Form.mixes ? setting.queries.span(sequence) : Span{0, setting.queries.tokens};
     const Span span = Form.mixes ? key_span(params_, sequence) : params_.cache.span(sequence);
     is_valid_ = span.is_valid && queries.is_valid && !(Form.mixes && setting.queries.is_contested(sequence));
+    if (!is_valid_) ptx::expect_races();
     first_position_ = static_cast<int>(setting.mask.position(0, queries.length, span));
     first_key_ = split_.first_key - span.start;
     TILEWEFT_UNROLL
@@ -103,6 +105,7 @@ class DecodeConsumer {
   }
 
   TILEWEFT_DEVICE void leave_results() {
+    ptx::sync_warp();  // The results overwrite the queries.
     const int column = ptx::lane_index() % 4 * 2;
     TILEWEFT_UNROLL
     for (int half = 0; half < 2; ++half) {

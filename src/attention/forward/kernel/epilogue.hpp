@@ -3,6 +3,7 @@
 #include "attention/common/partial.hpp"
 #include "attention/forward/kernel/scheduler.hpp"
 #include "kernels/tile/accumulator.hpp"
+#include "tileweft/detail/ptx/annotations.hpp"
 
 namespace tileweft::detail::attention {
 
@@ -42,6 +43,7 @@ class AttentionEpilogue {
  private:
   TILEWEFT_DEVICE void normalize(Accumulator<Form.vo>& output, const RowTotals& totals, const Work& work,
                                  int row) const {
+    if (!work.is_valid) ptx::expect_races();
     RowPair factor{};
     std::array<bool, 2> sees_any{};
     TILEWEFT_UNROLL

@@ -61,7 +61,6 @@ class PortableAttentionKernel {
   /// computes the scores' places.
   TILEWEFT_DEVICE static bool is_first_thread() {
     if constexpr (scores_have_places) {
-      ptx::sync_warp();
       return ptx::opaque(ptx::thread_index()) == 0;
     } else {
       return ptx::elect_one();
@@ -71,6 +70,7 @@ class PortableAttentionKernel {
   TILEWEFT_DEVICE static void find(const Params& params, Shared& shared, bool is_first) {
     WorkFinder<Form> finder(params, is_first ? WorkSearch{} : shared.search);
     const Work work = finder.next(is_first);
+    ptx::sync_warp();
     if (!is_first_thread()) return;
     shared.work = work;
     shared.search = finder.search();

@@ -110,7 +110,7 @@ class GatherEpilogue : public StoreEpilogue<Shape, GatherParams> {
   TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
     if (row == tile.row) stopwatch_.lap(comm::Activity::compute, row, tile.column);
     const float alpha = shared_.spoiled ? not_a_number : this->store().alpha;
-    const int columns = accumulator.finish(this->store().output, alpha, tile, row);
+    const int columns = this->compute(accumulator, alpha, tile, row, NoActivation{});
     if (columns != 0) this->store_columns(accumulator, tile, row, columns);
     if (row == tile.row) stopwatch_.lap(comm::Activity::store, row, tile.column);
   }

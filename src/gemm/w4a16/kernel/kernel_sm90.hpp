@@ -105,6 +105,7 @@ struct W4Kernel {
       weight.read_early ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
         std::byte* const to = shared.weight_tile(params, stage);
+        ptx::fence_shared_for_tma();  // The consumers read the previous weight tile with ordinary loads.
         ptx::arrive_expecting(full, has_second ? 2 * bytes : bytes);
         ptx::bulk_copy(to, from, bytes, full, weight.read_once);
         if (has_second) ptx::bulk_copy(to + bytes, from + std::int64_t{params.work.steps} * bytes, bytes, full, false);
@@ -203,6 +204,7 @@ struct W4Kernel {
     };
 
     read_stage();
+    ptx::sync_warp();  // One lane releases a stage for all. Later reads are followed by the barrier in `release`.
     make(0);
     ptx::pin(accumulator);
     TILEWEFT_NO_UNROLL

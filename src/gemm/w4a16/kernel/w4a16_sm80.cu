@@ -94,6 +94,7 @@ struct PortableW4Kernel {
           mma_wide<Type>(&accumulator[token / 2], weights,
                          load_fragment<Factor::second>(x[slice / 4], 0, token, slice % 4));
       }
+      ptx::sync_warp();
       if (ptx::elect_one()) ptx::arrive(shared.pipeline.empty[cursor.stage]);
     }
     ptx::sync_warp();

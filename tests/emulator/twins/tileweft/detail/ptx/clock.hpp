@@ -4,13 +4,8 @@
 
 namespace tileweft::detail::ptx {
 
-inline std::uint64_t nanoseconds() { return emulator::clock_nanoseconds(); }
-
-inline void pause(std::uint32_t /*nanoseconds*/, Site site = Site::current()) {
-  emulator::at(site);
-  emulator::pollers().wait("a signal");
-}
-
-inline void rest(std::uint32_t nanoseconds) { emulator::clock_nanoseconds() += nanoseconds; }
+std::uint64_t nanoseconds();
+void pause(std::uint32_t nanoseconds, Site site = Site::current());
+void rest(std::uint32_t nanoseconds);
 
 }  // namespace tileweft::detail::ptx

@@ -1,16 +1,21 @@
 #pragma once
 
-#include "tests/emulator/machine.hpp"
+#include <bit>
+#include <source_location>
+
+#include "tileweft/detail/hardware_types.hpp"
 #include "tileweft/detail/host_device.hpp"
 
 // This folder comes first on the include path, so each of its headers stands in for the one of the same name in
-// include/tileweft/detail/ptx, which says what the functions do.
+// include/tileweft/detail/ptx, which says what the functions do. ../instructions defines them, without the
+// instrumentation that kernels have.
 
 #define TILEWEFT_DEVICE inline
 
 namespace tileweft::detail::ptx {
 
-using emulator::Site;
+/// The line of the kernel that called an instruction.
+using Site = std::source_location;
 
 template <class Kernel>
 void enter(const void* params, void* shared) {
@@ -27,10 +32,6 @@ inline const void* handle_of(const void* entry) { return entry; }
 constexpr bool may_use_wgmma = true;
 constexpr bool may_use_async_copy = true;
 
-inline std::uint32_t shared_address(const void* pointer) {
-  const emulator::Block& block = emulator::running()->block;
-  const std::uint32_t in_cluster = block.in_cluster();
-  return in_cluster << 24U | (emulator::SharedMemory::base_address + block.shared.offset_of(pointer));
-}
+std::uint32_t shared_address(const void* pointer);
 
 }  // namespace tileweft::detail::ptx

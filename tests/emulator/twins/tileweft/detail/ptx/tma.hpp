@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tileweft/detail/ptx/kernel.hpp"
+#include "tileweft/detail/ptx/thread.hpp"
 
 namespace tileweft::detail::ptx {
 
@@ -12,7 +12,7 @@ void tma_prefetch_5d(const TensorMap& map, const Coordinates5& at, Site site = S
 void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site = Site::current());
 
 inline void tma_load(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier, Site site = Site::current()) {
-  tma_load_multicast(to, map, at, barrier, 1U << emulator::at(site).block.in_cluster(), false, site);
+  tma_load_multicast(to, map, at, barrier, 1U << block_in_cluster(), false, site);
 }
 
 inline void tma_load_once(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier,
@@ -22,26 +22,17 @@ inline void tma_load_once(void* to, const TensorMap& map, Coordinates at, Mbarri
 
 inline void prefetch_map(const TensorMap& /*map*/) {}
 
-inline void tma_commit(Site site = Site::current()) { emulator::at(site).stores.commit(); }
+void tma_commit(Site site = Site::current());
+void tma_wait_until_read(int pending, const Site& site);
 
 template <int Pending>
 void tma_wait_until_read(Site site = Site::current()) {
-  emulator::yield();
-  emulator::at(site).stores.wait(Pending);
+  tma_wait_until_read(Pending, site);
 }
 
-inline void tma_wait_until_stored(Site site = Site::current()) { tma_wait_until_read<0>(site); }
-
-inline void fence_shared_for_tma(Site site = Site::current()) {
-  emulator::Thread& thread = emulator::at(site);
-  for (emulator::Shadow* shadow : thread.unfenced) --shadow->unfenced;
-  thread.unfenced.clear();
-}
-
-inline void fence_global_for_tma(Site site = Site::current()) {
-  emulator::Thread& thread = emulator::at(site);
-  thread.fenced_acquires = thread.warp.acquires;
-}
+void tma_wait_until_stored(Site site = Site::current());
+void fence_shared_for_tma(Site site = Site::current());
+void fence_global_for_tma(Site site = Site::current());
 
 void tma_load_im2col(void* to, const TensorMap& map, ImageCoordinates at, Mbarrier& barrier, std::uint16_t blocks,
                      Site site = Site::current());

@@ -21,8 +21,7 @@ struct Wgmma {
 
 constexpr DType type_of(detail::Half type) { return type == detail::Half::f16 ? DType::f16 : DType::bf16; }
 
-void issue(Wgmma operation, const Site& site);
-void retire(TensorCore& core, int pending);
+void issue(Wgmma operation, const detail::ptx::Site& site);
 
 }  // namespace tileweft::emulator
 
@@ -51,20 +50,13 @@ void wgmma_i8(std::array<std::int32_t, Columns / 2>& sums, std::uint64_t a, std:
   emulator::issue({Columns, DType::i8, Major::k, Major::k, sums.data(), a, b, true}, site);
 }
 
-inline void wgmma_fence(Site site = Site::current()) {
-  emulator::meet_warp(site, nullptr, [](emulator::Warp& warp) { warp.tensor_core.fenced = true; });
-}
-
-inline void wgmma_commit(Site site = Site::current()) {
-  emulator::meet_warp(site, nullptr, [](emulator::Warp& warp) {
-    warp.tensor_core.reads.commit();
-    warp.tensor_core.fenced = false;
-  });
-}
+void wgmma_fence(Site site = Site::current());
+void wgmma_commit(Site site = Site::current());
+void wgmma_wait(int pending, const Site& site);
 
 template <int Pending>
 void wgmma_wait(Site site = Site::current()) {
-  emulator::meet_warp(site, nullptr, [](emulator::Warp& warp) { retire(warp.tensor_core, Pending); });
+  wgmma_wait(Pending, site);
 }
 
 template <class Word, std::size_t Count>

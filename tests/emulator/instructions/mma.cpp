@@ -1,6 +1,7 @@
 #include "tileweft/detail/ptx/mma.hpp"
 
 #include "runtime/numbers.hpp"
+#include "tests/emulator/machine.hpp"
 
 namespace tileweft::detail::ptx {
 namespace {

@@ -5,6 +5,7 @@
 #include "cpu/vectorized.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/numbers.hpp"
+#include "tests/emulator/machine.hpp"
 
 namespace tileweft::emulator {
 namespace {
@@ -15,6 +16,10 @@ constexpr int rows = 16;
 constexpr int depth = 16;
 /// A NaN that no arithmetic makes.
 constexpr std::uint32_t in_flight = 0x7FC0DEAD;
+
+Actor tensor_core_of(const Thread& thread) {
+  return thread.block.actor.unit(Actor::Unit::wgmma, thread.index / warp_size);
+}
 
 /// Calls `action(register, value)` for each element of an accumulator.
 template <class Action>
@@ -37,6 +42,7 @@ void read_operand(std::vector<float>& values, std::uint64_t descriptor, Major ma
   const std::uint32_t leading = field(16);
   const std::uint32_t stride = field(32);
   Thread& thread = *running();
+  BulkAccess read({tensor_core_of(thread), thread.site, Way::read, Proxy::async}, thread.view);
 
   static std::vector<std::uint16_t> bits;
   bits.resize(static_cast<std::size_t>(count) * depth);
@@ -45,8 +51,8 @@ void read_operand(std::vector<float>& values, std::uint64_t descriptor, Major ma
     for (int k = 0; k < depth; k += along_k ? 8 : 1) {
       const std::uint32_t offset = along_k ? row / 8 * stride + row % 8 * 128 + k * 2
                                            : row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128;
-      const auto* eight = reinterpret_cast<const std::uint16_t*>(thread.block.shared.begin_read(
-          SharedMemory::swizzled(start + offset), thread.warp.tensor_core.reads, "wgmma"));
+      const auto* eight = reinterpret_cast<const std::uint16_t*>(
+          thread.block.shared.touch(SharedMemory::swizzled(start + offset), read));
       std::uint16_t* to = &bits[(row - first) * depth + k];
       for (int i = 0; i < 8; ++i) to[along_k ? i : i * depth] = eight[i];
     }
@@ -78,7 +84,7 @@ void read_fragments(std::vector<float>& values, TensorCore& core, const std::arr
   const auto widen = lanes[0]->type == DType::f16 ? detail::cpu::widen_f16 : detail::cpu::widen_bf16;
   for (int lane = 0; lane < warp_size; ++lane) {
     const detail::Fragment& fragment = *lanes[lane]->fragment;
-    core.operands.push_back({&fragment, fragment, core.reads.open_group()});
+    core.operands.push_back({&fragment, fragment, now()});
     for (int i = 0; i < 4; ++i)
       widen(&fragment[i], &values[(lane / 4 + i % 2 * 8) * depth + i / 2 * 8 + lane % 4 * 2], 2);
   }
@@ -99,6 +105,25 @@ TensorCore::Sums& take_over(TensorCore& core, const std::array<Wgmma*, warp_size
   return sums;
 }
 
+void retire(Warp& warp, int pending) {
+  TensorCore& core = warp.tensor_core;
+  const Time ended = core.batches.wait(pending);
+  const Clock read = Clock().with({{tensor_core_of(*running()), Progress::until(ended)}});
+  for (Thread* lane : warp.lanes) lane->view.acquire(read);
+  std::erase_if(core.operands, [&](const TensorCore::Operand& operand) {
+    require(*operand.registers == operand.values, "a fragment was written while wgmma was reading it");
+    return operand.use <= ended;
+  });
+  core.sums.remove_if([&](TensorCore::Sums& sums) {
+    if (sums.last_use > ended) return false;
+    for_each_sum(sums, [](float& held, float value) {
+      require(std::bit_cast<std::uint32_t>(std::exchange(held, value)) == in_flight,
+              "an accumulator was written while wgmma had it");
+    });
+    return true;
+  });
+}
+
 }  // namespace
 
 // The product can be formed at once: its operands may not change, nor its result be seen, until the wait.
@@ -109,7 +134,8 @@ void issue(Wgmma operation, const Site& site) {
     for (const Wgmma* lane : lanes)
       require(lane->a == operation.a && lane->b == operation.b, "the lanes' descriptors differ");
     TensorCore::Sums& sums = take_over(core, lanes);
-    sums.last_batch = core.reads.open_group();
+    sums.last_use = now();
+    core.batches.add();
     if (!operation.accumulate) std::ranges::fill(sums.values, 0.0F);
 
     static std::vector<float> a;
@@ -127,20 +153,23 @@ void issue(Wgmma operation, const Site& site) {
   });
 }
 
-void retire(TensorCore& core, int pending) {
-  core.reads.wait(pending);
-  std::erase_if(core.operands, [&](const TensorCore::Operand& operand) {
-    require(*operand.registers == operand.values, "a fragment was written while wgmma was reading it");
-    return operand.batch < core.reads.open_group() - pending;
-  });
-  core.sums.remove_if([&](TensorCore::Sums& sums) {
-    if (sums.last_batch >= core.reads.open_group() - pending) return false;
-    for_each_sum(sums, [](float& held, float value) {
-      require(std::bit_cast<std::uint32_t>(std::exchange(held, value)) == in_flight,
-              "an accumulator was written while wgmma had it");
-    });
-    return true;
+}  // namespace tileweft::emulator
+
+namespace tileweft::detail::ptx {
+
+void wgmma_fence(Site site) {
+  emulator::meet_warp(site, nullptr, [](emulator::Warp& warp) { warp.tensor_core.fenced = true; });
+}
+
+void wgmma_commit(Site site) {
+  emulator::meet_warp(site, nullptr, [](emulator::Warp& warp) {
+    warp.tensor_core.batches.commit();
+    warp.tensor_core.fenced = false;
   });
 }
 
-}  // namespace tileweft::emulator
+void wgmma_wait(int pending, const Site& site) {
+  emulator::meet_warp(site, nullptr, [pending](emulator::Warp& warp) { emulator::retire(warp, pending); });
+}
+
+}  // namespace tileweft::detail::ptx

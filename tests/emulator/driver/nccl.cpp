@@ -10,7 +10,6 @@
 #include <map>
 #include <tuple>
 
-#include "tests/emulator/global_memory.hpp"
 #include "tests/emulator/streams.hpp"
 
 namespace tileweft::detail::driver {
@@ -50,14 +49,15 @@ class Group {
  private:
   bool try_to_make(const Transfer& transfer) {
     const auto& [way, peer, bytes] = transfer;
-    emulator::check_global(member_->gpu, bytes.data(), bytes.size());
     if (way == Transfer::Way::send) {
+      emulator::touch_from_stream(bytes, emulator::Way::read);
       offers[{member_->id, member_->rank, peer}].push_back(made_.emplace_back(std::make_shared<Offer>(bytes)));
       return true;
     }
     auto& from_peer = offers[{member_->id, peer, member_->rank}];
     // Like NCCL's, a receive of the wrong size never ends.
     if (from_peer.empty() || from_peer.front()->bytes.size() != bytes.size()) return false;
+    emulator::touch_from_stream(bytes, emulator::Way::write);
     std::ranges::copy(from_peer.front()->bytes, bytes.begin());
     from_peer.front()->is_taken = true;
     from_peer.pop_front();

@@ -11,7 +11,9 @@
 #include "tests/emulator/global_memory.hpp"
 #include "tests/emulator/streams.hpp"
 
-struct CUstream_st {};
+struct CUstream_st {
+  std::atomic<bool> is_taken = false;
+};
 
 namespace tileweft::detail::driver {
 namespace {
@@ -28,7 +30,7 @@ Memory freed_when_idle(int gpu, const Memory& memory) {
 
 }  // namespace
 
-int gpu_count() { return emulator::gpu_count; }
+int gpu_count() { return 2; }
 std::string why_no_gpu() { return {}; }
 
 GpuInfo gpu_info(int /*gpu*/) {
@@ -41,7 +43,7 @@ GpuInfo gpu_info(int /*gpu*/) {
 }
 
 bool can_access_peer(int gpu, int peer) { return gpu != peer; }
-void enable_peer_access(int gpu, int peer) { emulator::allow_peer_access(gpu, peer); }
+void enable_peer_access(int, int) {}
 
 GpuName gpu_name(int gpu) { return {static_cast<std::uint8_t>(gpu + 1)}; }
 bool has_peer_atomics(int /*gpu*/, int /*peer*/) { return true; }
@@ -52,8 +54,8 @@ Memory map_shareable(int /*gpu*/, const Descriptor& /*memory*/, std::size_t /*by
 Memory pin(int /*gpu*/, const Memory& /*host*/, std::size_t /*bytes*/) { refuse_processes(); }
 
 bool is_memory_of(int gpu, const void* pointer) {
-  const std::optional<int> owner = emulator::owner_of(pointer);
-  return owner == gpu || owner == emulator::host;
+  const emulator::Allocation* const found = emulator::find_allocation(pointer);
+  return found != nullptr && (found->owner == gpu || found->owner == emulator::host);
 }
 
 Memory allocate(int gpu, std::size_t bytes) { return freed_when_idle(gpu, emulator::allocate_global(gpu, bytes)); }
@@ -75,20 +77,29 @@ Memory allocate_on_stream(int gpu, std::size_t bytes, Stream stream) {
 }
 
 void copy_and_wait(int gpu, void* to, const void* from, std::size_t bytes, Stream stream) {
-  synchronize(gpu, stream);
-  if (bytes == 0) return;
-  emulator::check_global(gpu, emulator::owner_of(to) ? to : from, bytes);
-  std::memcpy(to, from, bytes);
+  emulator::run_and_wait(gpu, stream, [&] {
+    const bool is_upload = emulator::is_global(to);
+    emulator::touch_from_stream({static_cast<const std::byte*>(is_upload ? to : from), bytes},
+                                is_upload ? emulator::Way::write : emulator::Way::read);
+    std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
+  });
 }
 
 void fill(int gpu, void* to, std::byte value, std::size_t bytes, Stream stream) {
   emulator::enqueue(gpu, stream, [=] {
-    emulator::check_global(gpu, to, bytes);
+    emulator::touch_from_stream({static_cast<std::byte*>(to), bytes}, emulator::Way::write);
     std::memset(to, static_cast<int>(value), bytes);
   });
 }
 
-std::shared_ptr<CUstream_st> create_stream(int /*gpu*/) { return std::make_shared<CUstream_st>(); }
+/// Like CUDA, it reuses the handles of destroyed streams. That also keeps the race detector's clocks short.
+std::shared_ptr<CUstream_st> create_stream(int /*gpu*/) {
+  static std::array<CUstream_st, 256> streams;
+  auto* const free = std::ranges::find_if(streams, [](CUstream_st& stream) { return !stream.is_taken.exchange(true); });
+  insist(free != streams.end(), "at most 256 streams");
+  return {free, [](CUstream_st* stream) { stream->is_taken = false; }};
+}
+
 bool is_default_stream(Stream stream) { return stream == nullptr; }
 /// Graphs are replayed on the stream that captured them.
 std::pair<std::uint64_t, std::uint64_t> order_name(int /*gpu*/, Stream stream) {

@@ -5,13 +5,17 @@
 
 #include "runtime/driver/driver.hpp"
 #include "runtime/numbers.hpp"
-#include "tests/emulator/global_memory.hpp"
+#include "tests/emulator/machine.hpp"
 
 namespace tileweft::detail::ptx {
 namespace {
 
+using emulator::BulkAccess;
+using emulator::Proxy;
 using emulator::require;
 using emulator::SharedMemory;
+using emulator::Way;
+using Unit = emulator::Actor::Unit;
 
 /// Sixteen bytes of a box.
 struct Piece {
@@ -21,7 +25,7 @@ struct Piece {
 };
 
 std::vector<Piece> pieces_of(const emulator::Thread& thread, const TensorMap& map, std::span<const int> at,
-                             std::uint32_t start) {
+                             std::uint32_t start, Way way = Way::read) {
   TensorMapLayout layout{};
   std::memcpy(static_cast<void*>(&layout), map.opaque.data(), sizeof layout);
 
@@ -48,37 +52,42 @@ std::vector<Piece> pieces_of(const emulator::Thread& thread, const TensorMap& ma
       const std::int64_t place = box_place + row * layout.stride_bytes[0] + byte;
       piece.data = {static_cast<std::byte*>(layout.data) + place, std::min<std::size_t>(left, SharedMemory::unit)};
       piece.rounds_to_tf32 = layout.rounds_to_tf32;
-      thread.check_access(piece.data.data(), piece.data.size());
+      thread.check_access(piece.data.data(), piece.data.size(), way);
     }
   }
   return pieces;
 }
 
-void land(emulator::Block& target, const Piece& piece) {
-  if (!piece.rounds_to_tf32) return target.shared.end_load(piece.offset, piece.data);
+void land(emulator::Block& target, const Piece& piece, BulkAccess& write) {
+  if (!piece.rounds_to_tf32) return target.shared.end_load(piece.offset, piece.data, write);
   std::array<float, 4> values{};
   const std::span bytes = std::as_writable_bytes(std::span(values)).first(piece.data.size());
   std::ranges::copy(piece.data, bytes.begin());
   std::ranges::transform(values, values.begin(), to_tf32);
-  target.shared.end_load(piece.offset, bytes);
+  target.shared.end_load(piece.offset, bytes, write);
 }
 
-/// Starts loading into `target`, whose barrier at `barrier_offset` is credited once the pieces have landed.
-void deliver(emulator::Block& target, const std::vector<Piece>& pieces, std::uint32_t barrier_offset) {
-  emulator::Mbarrier& landed = target.mbarrier(barrier_offset);
+/// Starts loading into `target`, whose copy of `barrier` is credited once the pieces have landed.
+void deliver(const emulator::Thread& thread, emulator::Block& target, const std::vector<Piece>& pieces,
+             Mbarrier& barrier) {
+  emulator::Mbarrier& landed = target.mbarrier(thread.block.shared.offset_of(&barrier), thread);
+  require(landed.is_fenced, "TMA uses {}, but no fence_barrier_init followed its initialisation", landed.name);
   for (const Piece& piece : pieces) target.shared.begin_load(piece.offset);
-  defer(target.grid, [&target, &landed, pieces] {
-    for (const Piece& piece : pieces) land(target, piece);
+  defer(target.grid, [&target, &landed, pieces, site = thread.site, view = thread.view.snapshot()] {
+    BulkAccess read({landed.copies, site, Way::read, Proxy::async}, view);
+    BulkAccess write({landed.copies, site, Way::write, Proxy::async}, view);
+    for (const Piece& piece : pieces) {
+      emulator::touch_global(piece.data, read);
+      land(target, piece, write);
+    }
     landed.update(0, -static_cast<int>(pieces.size() * SharedMemory::unit));
   });
 }
 
 void deliver_to_all(const emulator::Thread& thread, const std::vector<Piece>& pieces, Mbarrier& barrier,
                     std::uint16_t blocks) {
-  require(thread.fenced_acquires == thread.warp.acquires, "a TMA load follows a signal with no proxy fence between");
   for (int number = 0; blocks >> number != 0; ++number) {
-    if ((blocks >> number & 1) != 0)
-      deliver(thread.block.cluster.block(number), pieces, thread.block.shared.offset_of(&barrier));
+    if ((blocks >> number & 1) != 0) deliver(thread, thread.block.cluster.block(number), pieces, barrier);
   }
   emulator::yield();
 }
@@ -112,7 +121,7 @@ std::vector<Piece> image_pieces(const emulator::Thread& thread, const TensorMap&
       if (!exists || channel >= channels) continue;
       piece.data = {static_cast<std::byte*>(layout.data) + place + 2 * channel,
                     2 * std::min<std::size_t>(channels - channel, 8)};
-      thread.check_access(piece.data.data(), piece.data.size());
+      thread.check_access(piece.data.data(), piece.data.size(), Way::read);
     }
     at.w += layout.steps[0];
     if (at.w < width + layout.upper[0]) continue;
@@ -135,14 +144,31 @@ void store(const TensorMap& map, std::span<const int> at, const void* from, cons
   require(std::ranges::min(at) >= 0, "a TMA store has a negative coordinate");
   // The source can be copied now, since changing it before the wait is a fault. Whole pieces are written, as on an
   // H100.
+  const emulator::Actor block = thread.block.actor;
+  BulkAccess read({block.unit(Unit::store_reads, thread.index), site, Way::read, Proxy::async}, thread.view);
+  BulkAccess write({block.unit(Unit::store_writes, thread.index), site, Way::write, Proxy::async}, thread.view);
   std::vector<std::pair<std::byte*, Vector>> writes;
-  for (const Piece& piece : pieces_of(thread, map, at, thread.block.shared.offset_of(from))) {
-    const std::byte* source = thread.block.shared.begin_read(piece.offset, thread.stores, "a TMA store");
+  for (const Piece& piece : pieces_of(thread, map, at, thread.block.shared.offset_of(from), Way::write)) {
+    const std::byte* source = thread.block.shared.touch(piece.offset, read);
+    emulator::touch_global(piece.data, write);
     if (!piece.data.empty()) writes.emplace_back(piece.data.data(), *reinterpret_cast<const Vector*>(source));
   }
-  defer(thread.block.grid, [writes] {
+  thread.stores.add();
+  // The thread may exit before the data lands.
+  if (!thread.landing) thread.landing = std::make_shared<emulator::Thread::Landing>();
+  ++thread.landing->stores;
+  defer(thread.block.grid, [writes, landing = thread.landing] {
     for (const auto& [to, vector] : writes) std::memcpy(to, &vector, sizeof vector);
+    if (--landing->stores == 0) landing->waiter.wake();
   });
+}
+
+/// The thread learns that one side of all but its newest `pending` groups of stores has ended.
+void learn_of_stores(emulator::Thread& thread, Unit side, int pending) {
+  const emulator::Time ended = thread.stores.wait(pending);
+  if (ended == 0) return;
+  thread.view.clock =
+      thread.view.clock.with({{thread.block.actor.unit(side, thread.index), emulator::Progress::until(ended)}});
 }
 
 }  // namespace
@@ -174,16 +200,33 @@ void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site
 void bulk_copy(void* to, const std::byte* global, int bytes, Mbarrier& barrier, bool /*once*/, Site site) {
   const emulator::Thread& thread = emulator::at(site);
   require_whole_vectors(global, bytes);
-  thread.loads_constants ? emulator::check_global(thread.block.grid.gpu, global, bytes)
-                         : thread.check_access(global, bytes);
+  thread.check_access(global, bytes, Way::read);
   emulator::Block& block = thread.block;
   const std::uint32_t start = block.shared.offset_of(to);
   require(start % SharedMemory::unit == 0, "a copy to byte {} of shared memory is misaligned", start);
   std::vector<Piece> pieces;
   for (int byte = 0; byte < bytes; byte += SharedMemory::unit)
     pieces.push_back({start + byte, {const_cast<std::byte*>(global) + byte, SharedMemory::unit}});
-  deliver(block, pieces, block.shared.offset_of(&barrier));
+  deliver(thread, block, pieces, barrier);
   emulator::yield();
 }
+
+void tma_commit(Site site) { emulator::at(site).stores.commit(); }
+
+void tma_wait_until_read(int pending, const Site& site) {
+  emulator::Thread& thread = emulator::at(site);
+  emulator::yield();
+  learn_of_stores(thread, Unit::store_reads, pending);
+}
+
+void tma_wait_until_stored(Site site) {
+  tma_wait_until_read(0, site);
+  emulator::Thread& thread = *emulator::running();
+  if (thread.landing && thread.landing->stores > 0) thread.landing->waiter.wait("its TMA stores");
+  learn_of_stores(thread, Unit::store_writes, 0);
+}
+
+void fence_shared_for_tma(Site site) { emulator::at(site).view.fence_proxies(emulator::Space::shared); }
+void fence_global_for_tma(Site site) { emulator::at(site).view.fence_proxies(emulator::Space::global); }
 
 }  // namespace tileweft::detail::ptx

@@ -1,0 +1,71 @@
+// A thread's indices and clock, and the warp-wide instructions that order no memory.
+
+#include "tileweft/detail/ptx/thread.hpp"
+
+#include <utility>
+
+#include "tests/emulator/machine.hpp"
+#include "tileweft/detail/ptx/clock.hpp"
+
+namespace tileweft::detail::ptx {
+
+int thread_index() { return emulator::running()->index; }
+int block_index() { return emulator::running()->block.index; }
+int block_count() { return emulator::running()->block.grid.shape.blocks; }
+int cluster_index() { return block_index() / emulator::running()->block.grid.shape.cluster_blocks; }
+int block_in_cluster() { return emulator::running()->block.in_cluster(); }
+int block_threads() { return emulator::running()->block.grid.kernel.threads; }
+
+std::uint32_t shared_address(const void* pointer) {
+  const emulator::Block& block = emulator::running()->block;
+  const std::uint32_t in_cluster = block.in_cluster();
+  return in_cluster << 24U | (emulator::SharedMemory::base_address + block.shared.offset_of(pointer));
+}
+
+std::uint64_t nanoseconds() { return emulator::clock_nanoseconds(); }
+void rest(std::uint32_t nanoseconds) { emulator::clock_nanoseconds() += nanoseconds; }
+
+void pause(std::uint32_t /*nanoseconds*/, Site site) {
+  emulator::at(site);
+  emulator::pollers().wait("a signal");
+}
+
+int broadcast(int value, int lane, Site site) {
+  std::array operand{value, lane % warp_size, 0};
+  emulator::warp_wide(site, operand, [](const auto& lanes) {
+    for (auto* each : lanes) (*each)[2] = (*lanes[(*each)[1]])[0];
+  });
+  return operand[2];
+}
+
+int sum_lanes(int value, Site site) {
+  emulator::warp_wide(site, value, [](const auto& lanes) {
+    int total = 0;
+    for (const int* each : lanes) total += *each;
+    for (int* each : lanes) *each = total;
+  });
+  return value;
+}
+
+bool elect_one(Site site) {
+  emulator::meet_warp(site, nullptr, {});
+  return lane_index() == emulator::running()->warp.elected;
+}
+
+void shrink_registers(int count, const Site& site) {
+  emulator::meet_warp(site, nullptr, [count](emulator::Warp& warp) {
+    emulator::Block& block = emulator::running()->block;
+    block.spare_registers += std::exchange(warp.registers, count) - count;
+    block.register_waiters.wake();
+  });
+}
+
+void grow_registers(int count, const Site& site) {
+  emulator::meet_warp(site, nullptr, [count](emulator::Warp& warp) {
+    emulator::Block& block = emulator::running()->block;
+    while (block.spare_registers < count - warp.registers) block.register_waiters.wait("spare registers");
+    block.spare_registers -= count - std::exchange(warp.registers, count);
+  });
+}
+
+}  // namespace tileweft::detail::ptx
