@@ -4,6 +4,15 @@ tileweft_find_sources(host_sources *.cpp EXCLUDE "^runtime/(driver/(absent|cuda)
 add_library(tileweft_host OBJECT ${host_sources})
 tileweft_group_by_folder(tileweft_host)
 target_link_libraries(tileweft_host PUBLIC tileweft_flags tileweft_fmt PRIVATE tileweft_eigen tileweft_json)
+
+# Ranks join only if these sources, which hold their protocols, are the same.
+file(GLOB_RECURSE protocols CONFIGURE_DEPENDS comm/* distributed/* kernels/scheduler/* ../include/tileweft/detail/*)
+set(build_name "${CMAKE_CURRENT_BINARY_DIR}/build_name.cpp")
+add_custom_command(OUTPUT "${build_name}" DEPENDS ${protocols} ../cmake/build_name.cmake VERBATIM
+  COMMAND "${CMAKE_COMMAND}" "-DOUTPUT=${build_name}" "-DVERSION=${PROJECT_VERSION}" "-DSOURCES=${protocols}"
+    -P "${PROJECT_SOURCE_DIR}/cmake/build_name.cmake")
+target_sources(tileweft_host PRIVATE "${build_name}")
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/vectorized.cpp PROPERTIES COMPILE_OPTIONS -march=x86-64-v3)
 endif()

@@ -10,7 +10,7 @@ target_compile_options(tileweft_test_flags INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-
 tileweft_find_sources(operation_tests *_test.cpp)
 list(FILTER operation_tests INCLUDE REGEX "^(attention|conv|copy|distributed|gemm|comm/(collectives|heap|world_test))")
 list(FILTER operation_tests EXCLUDE REGEX "/(plan|custom)_test")
-tileweft_find_sources(other_tests *_test.cpp EXCLUDE "^(instructions|ptx|comm/nccl|comm/races_test|gemm/dense/custom_test)")
+tileweft_find_sources(other_tests *_test.cpp EXCLUDE "^(instructions|ptx|comm/node|comm/races_test|gemm/dense/custom_test)")
 list(REMOVE_ITEM other_tests ${operation_tests})
 
 add_library(tileweft_operation_tests OBJECT support/devices.cpp support/main.cpp support/trial.cpp ${operation_tests})
@@ -39,6 +39,7 @@ file(CONFIGURE OUTPUT "${all_probes}" CONTENT "${probes}")
 if(TILEWEFT_CUDA)
   tileweft_kernels(tileweft_tests TIERS sm90 FILES "${all_probes}")
   tileweft_kernels(tileweft_tests TIERS sm90 FILES gemm/dense/add_once.cu)
+  tileweft_kernels(tileweft_tests TIERS sm80 sm90 FILES distributed/hold_sms.cu)
   if(TILEWEFT_sm90_CODE)
     target_sources(tileweft_tests PRIVATE gemm/dense/custom_test.cpp)
   endif()
@@ -55,7 +56,7 @@ list(FILTER watched_harness EXCLUDE REGEX "^(attention|conv)/|w4a16|trace")
 list(TRANSFORM watched_harness PREPEND ../tools/harness/)
 add_executable(tileweft_race_tests comm/races_test.cpp ${watched} ${watched_harness} ../src/runtime/driver/absent.cpp)
 tileweft_group_by_folder(tileweft_race_tests)
-target_link_libraries(tileweft_race_tests PRIVATE "$<FILTER:$<TARGET_OBJECTS:tileweft_host>,INCLUDE,vectorized>")
+target_link_libraries(tileweft_race_tests PRIVATE "$<FILTER:$<TARGET_OBJECTS:tileweft_host>,INCLUDE,vectorized|build_name>")
 add_dependencies(tileweft_race_tests tileweft_host)
 target_include_directories(tileweft_race_tests PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(tileweft_race_tests PRIVATE tileweft_flags tileweft_fmt GTest::gtest_main)
@@ -80,16 +81,17 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_subdirectory(emulator)
   tileweft_emulated_kernels(tileweft_emulated_kernels
     ${TILEWEFT_KERNELS} ../tools/harness/comm/remote_step.cu "${all_probes}" instructions/faults_test.cpp
-    instructions/ordering_test.cpp gemm/dense/add_once.cu)
-  add_executable(tileweft_emulated_tests comm/nccl/nccl_test.cpp gemm/dense/custom_test.cpp)
-  target_link_libraries(tileweft_emulated_tests PRIVATE
-    tileweft_operation_tests tileweft_host tileweft_emulator tileweft_emulated_kernels)
+    instructions/ordering_test.cpp gemm/dense/add_once.cu distributed/hold_sms.cu)
+  tileweft_find_sources(node_tests comm/node/*_test.cpp)
+  add_library(tileweft_node_tests OBJECT ${node_tests} gemm/dense/custom_test.cpp)
+  target_link_libraries(tileweft_node_tests PUBLIC tileweft_test_flags)
+  tileweft_emulated_program(tileweft_emulated_tests tileweft_emulated_kernels tileweft_node_tests)
   gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated. TEST_FILTER -*/cpu NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 300)
   # The emulator is slow at `mma`, so the portable tier runs only the tests that reach each of its kernels, and their edges.
   set(portable_tests "*.*ReachEveryKernel:*.ReachesEveryKernel*:*.Every*IsRight*:*.RunsEveryKernelOnOneRank*"
     "AttentionEdges.*:DecodeEdges.*:MixedQueries.Have*:RanksDecode.Gives*:Gemm.Rounds*:Gemm.TakesEveryDepth*:Gemm.TakesEmpty*:Traces.Have*"
-    "W4a16Kernels.*")
+    "W4a16Kernels.*:HeldSms.EveryGemmFinishes")
   list(JOIN portable_tests : portable_tests)
   gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated.Sm80. TEST_FILTER "${portable_tests}-*/cpu"
     NO_PRETTY_VALUES PROPERTIES TIMEOUT 300 ENVIRONMENT TILEWEFT_ARCH=sm80)

@@ -17,8 +17,9 @@ namespace tileweft {
 
 enum class Operand : std::uint8_t { a, b };
 
-/// How computation and communication are arranged. It must be the same on every rank. On the CPU and over NCCL, every
-/// strategy runs unfused. `atomic` is refused where the link has no atomics.
+/// How computation and communication are arranged. It must be the same on every rank. On the CPU every strategy runs
+/// unfused, and across machines operations are fused only within each. `atomic` is refused where the link has no
+/// atomics.
 enum class Strategy : std::uint8_t {
   automatic,
   /// For `all_gather_gemm`, `gemm_reduce_scatter` and `gemm_all_scatter`: one kernel, all of whose blocks compute and

@@ -20,7 +20,8 @@ class TILEWEFT_API Symmetric {
 
   /// This rank's memory. Memory from `allocate_bytes` is viewed as i32.
   [[nodiscard]] const Tensor& view() const;
-  /// Another rank's memory, at an address by which this rank's device can reach it.
+  /// Another rank's memory, at an address by which this rank's device can reach it. Operations take it as an operand.
+  /// It throws for a rank that is joined to this one by NCCL.
   [[nodiscard]] Tensor on_rank(int rank) const;
 
   /// The address of this rank's memory, aligned to 256 bytes.

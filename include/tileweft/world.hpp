@@ -27,8 +27,8 @@ struct WorldState;
 TILEWEFT_API Range shard_range(std::int64_t size, int rank, int ranks);
 
 /// A heap size that is enough to exchange a tensor of these sizes, [rows, columns] or [batch, rows, columns], however
-/// it is split. Pass the sizes of the whole gathered operand or result, or of one rank's partial product. Over NCCL,
-/// reductions need twice this size.
+/// it is split. Pass the sizes of the whole gathered operand or result, or of one rank's partial product. Over NCCL, a
+/// call borrows more memory unless the heap has room to spare.
 TILEWEFT_API std::size_t heap_bytes_for(const Dims& sizes, DType dtype, int ranks);
 
 /// Where the heaps of ranks on GPUs lie.
@@ -40,7 +40,7 @@ enum class Link : std::uint8_t {
 /// What moves data between ranks.
 enum class Transport : std::uint8_t {
   memory,  ///< Kernels reach the other ranks' heaps themselves.
-  nccl,    ///< NCCL moves the data, between kernels. No rank can reach another's heap.
+  nccl,    ///< NCCL joins the ranks that cannot reach each other's heaps.
 };
 
 /// The settings of a `World`. Every rank must pass the same values.
@@ -53,7 +53,7 @@ struct WorldOptions {
   int sm_limit = 0;
   Link link = Link::direct;
   /// The default is `TILEWEFT_TRANSPORT` (memory or nccl). Without that, it is memory if every rank can reach every
-  /// other rank's memory, and otherwise NCCL.
+  /// other rank's memory, and otherwise NCCL between those that cannot. Asking for NCCL gives it between all ranks.
   std::optional<Transport> transport = std::nullopt;
 };
 
@@ -61,10 +61,10 @@ struct WorldOptions {
 struct Launcher {
   int rank = 0;
   int size = 1;
-  int local_rank = 0;  ///< This process's rank among those on its machine.
-  std::string job;     ///< Distinguishes this job from others. Empty if the launcher gives nothing that does.
-  bool spans_machines = false;
-  std::string root = {};  ///< For several machines: the HOST:PORT at which rank 0 listens, or empty if unknown.
+  int local_rank = 0;           ///< This process's rank among those on its machine.
+  std::string job;              ///< Distinguishes this job from others. Empty if the launcher gives nothing that does.
+  bool spans_machines = false;  ///< Also if the launcher names a machine to meet at, but does not count the machines.
+  std::string root = {};        ///< For several machines: the HOST:PORT at which rank 0 listens, or empty if unknown.
 
   /// Reads the environment variables of torchrun, mpirun or srun. The result is empty if there is no launcher.
   TILEWEFT_API static std::optional<Launcher> from_environment();
@@ -135,7 +135,8 @@ class TILEWEFT_API World {
 };
 
 /// Runs `body` as one rank for each of `devices`, each on its own thread, and waits for them and their GPUs.
-/// If a rank throws, the others are released and the first exception is rethrown. It also throws if the world fails.
+/// The rank's GPU is the current one on that thread. If a rank throws, the others are released and the first exception
+/// is rethrown. It also throws if the world fails.
 TILEWEFT_API void run_ranks(const std::vector<Device>& devices, const std::function<void(World&)>& body,
                             const WorldOptions& options = {});
 

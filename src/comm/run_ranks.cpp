@@ -7,6 +7,7 @@
 #include "comm/bootstrap/roster.hpp"
 #include "comm/bootstrap/thread_group.hpp"
 #include "comm/state.hpp"
+#include "runtime/driver/context.hpp"
 #include "runtime/fail.hpp"
 #include "tileweft/detail/segment.hpp"
 #include "tileweft/world.hpp"
@@ -47,7 +48,10 @@ void run_ranks(const std::vector<Device>& devices, const std::function<void(Worl
     };
     attempt([&] {
       const auto meet = [&](auto mine, auto all) { group.all_gather(rank, mine, all); };
-      body(world.emplace(rank, size, devices[rank], meet, options));
+      world.emplace(rank, size, devices[rank], meet, options);
+      std::optional<detail::driver::OnGpu> current;
+      if (devices[rank].is_cuda()) current.emplace(devices[rank].index);
+      body(*world);
       if (has_world()) world->synchronize();
     });
     bodies.count_down();

@@ -56,9 +56,10 @@ WorldState& WorldState::of(const World& world) {
 }
 
 WorldHandle WorldState::handle() const {
-  return {.rank = rank,
-          .size = size,
+  return {.rank = rank % domain_size,
+          .size = domain_size,
           .has_atomics = has_atomics,
+          .first_rank = first_of_domain(),
           .timeout_nanoseconds = static_cast<std::uint64_t>(timeout_seconds * 1e9),
           .own = segment(rank),
           .segments = memory[rank]->table()};
@@ -91,14 +92,15 @@ void WorldState::check() const {
   knows_of_failure = true;
   Failure failure = Failure::unpack(word);
   // The rank that was waited for may itself have been waiting.
-  if (watcher && failure.cause == Failure::Cause::timeout) failure.culprit = watcher->stopped_rank_or(failure.culprit);
+  if (watcher && failure.cause == Failure::Cause::timeout && failure.culprit / domain_size == own_domain())
+    failure.culprit = first_of_domain() + watcher->stopped_rank_or(failure.culprit % domain_size);
   fail(ErrorKind::world_failed, "{}; this world can no longer be used", describe(failure, timeout_seconds));
 }
 
 void WorldState::poison(const Failure& failure) const {
-  for (int distance = 1; distance <= size; ++distance) {
+  for (int distance = 1; distance <= domain_size; ++distance) {
     std::uint64_t healthy = 0;
-    std::atomic_ref(segment((rank + distance) % size).host->failure).compare_exchange_strong(healthy, failure.pack());
+    std::atomic_ref(segment(rank + distance).host->failure).compare_exchange_strong(healthy, failure.pack());
   }
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/bootstrap/paths.hpp"
 #include "comm/bootstrap/watcher.hpp"
 #include "comm/heap/heap.hpp"
 #include "comm/heap/segment_memory.hpp"
@@ -22,11 +23,21 @@ namespace tileweft::detail::comm {
 int fork_depth();
 
 /// What a `World` holds.
+///
+/// A *domain* is a run of consecutive ranks that map each other's memory, normally those of one machine. All domains
+/// have one size. If there are several, NCCL joins each *rail*: the ranks that have the same place in their domains.
+///
+///                 rail 0      rail 1
+///     domain 0    rank 0 ---- rank 1      ---- kernels
+///                   |           |           |  NCCL
+///     domain 1    rank 2 ---- rank 3
 struct WorldState {
   explicit WorldState(std::size_t heap_bytes) : heap(heap_bytes) {}
 
   int rank = 0;
   int size = 0;
+  int domain_size = 0;
+  std::vector<Path> paths;  ///< To each rank.
   Device device;
   double timeout_seconds = 0;
   int processors = 0;  ///< This rank's share of its device's SMs (CPU: threads).
@@ -35,10 +46,10 @@ struct WorldState {
   bool has_atomics = false;
   Link link = Link::direct;
   Heap heap;
-  std::vector<std::shared_ptr<SegmentMemory>> memory;  ///< By rank. Over NCCL, the peers' entries are null.
-  /// By rank. Over NCCL, every entry is this rank's own segment, but with a copy of that peer's `HostWords`.
-  std::vector<Segment> segments;
-  std::unique_ptr<Watcher> watcher;  ///< If the ranks are processes that share memory.
+  std::shared_ptr<void> defers_frees;  ///< If this process has other ranks on GPUs. It outlives `memory`.
+  std::vector<std::shared_ptr<SegmentMemory>> memory;  ///< By rank. It is null for those of other domains.
+  std::vector<Segment> segments;                       ///< Of this domain.
+  std::unique_ptr<Watcher> watcher;                    ///< If the domain's ranks met over sockets.
   std::unique_ptr<NcclTransport> nccl;
   Trace trace;  ///< Where the GEMMs across ranks record their work, if anywhere.
   std::shared_ptr<CUstream_st> stream;
@@ -56,9 +67,20 @@ struct WorldState {
   /// Whether this is a forked child's copy. Using it would make two processes one rank, and the child lacks its
   /// threads.
   [[nodiscard]] bool is_inherited() const { return made_at_fork_depth != fork_depth(); }
-  [[nodiscard]] const Segment& segment(int of_rank) const { return segments[of_rank]; }
-  /// Whether one kernel can both compute and communicate.
-  [[nodiscard]] bool can_fuse() const { return device.is_cuda() && !nccl; }
+  [[nodiscard]] int domains() const { return size / domain_size; }
+  [[nodiscard]] int own_domain() const { return rank / domain_size; }
+  [[nodiscard]] int first_of_domain() const { return own_domain() * domain_size; }
+  /// The rank of this rail that is in `domain`.
+  [[nodiscard]] int on_rail(int domain) const { return domain * domain_size + rank % domain_size; }
+
+  /// The segment of the rank in this domain that is on the rail of `of_rank`.
+  [[nodiscard]] const Segment& segment(int of_rank) const { return segments[of_rank % domain_size]; }
+  /// Over NCCL, those of another rank are a copy.
+  [[nodiscard]] HostWords& host_words(int of_rank) const {
+    return nccl ? nccl->words_of(of_rank) : *segment(of_rank).host;
+  }
+  /// Whether a GEMM's kernel can also communicate.
+  [[nodiscard]] bool can_fuse() const { return device.is_cuda() && (!nccl || domain_size > 1); }
   [[nodiscard]] WorldHandle handle() const;
   [[nodiscard]] Queue queue(Operation operation, const Launch& launch) const;
 

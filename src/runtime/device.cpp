@@ -8,6 +8,7 @@
 #include <mutex>
 #include <set>
 
+#include "runtime/arithmetic.hpp"
 #include "runtime/fail.hpp"
 #include "runtime/text.hpp"
 #include "runtime/tier_choice.hpp"
@@ -42,16 +43,12 @@ GpuModel load_kernels(int gpu) {
   const driver::GpuInfo& info = cached<driver::gpu_info>(gpu);
   GpuModel model{.memory_bytes_per_second = info.memory_bytes_per_second,
                  .tier = TierRules::of_this_process().require("loading kernels", Device::cuda(gpu), info, Tier::sm70)};
-  const Kernel* largest = nullptr;
   for (const auto& [name, kernel] : all_kernels()) {
-    if (!kernel.tiers.has(model.tier)) continue;
-    driver::load_kernel(gpu, kernel);
-    if (largest == nullptr || kernel.shared_bytes > largest->shared_bytes) largest = &kernel;
+    if (kernel.tiers.has(model.tier)) driver::load_kernel(gpu, kernel);
   }
-  for (int size = 1; size <= max_cluster_blocks && largest != nullptr; ++size) {
-    model.clusters.at(size) =
-        model.capabilities().has_clusters ? driver::resident_clusters(gpu, *largest, size) : info.sm_count / size;
-  }
+  model.clusters = expected_clusters(info.sm_count);
+  for (int size = 1; size <= max_cluster_blocks && !model.capabilities().has_clusters; ++size)
+    model.clusters.at(size) = info.sm_count / size;
   return model;
 }
 
@@ -87,6 +84,16 @@ void require_usable(std::string_view operation, Device device, Tier least) {
   }
   static_cast<void>(
       TierRules::of_this_process().require(operation, device, cached<driver::gpu_info>(device.index), least));
+}
+
+std::array<int, max_cluster_blocks + 1> expected_clusters(int sm_count) {
+  if (sm_count == 132) return {0, 132, 66, 39, 30, 22, 17, 15, 15};  // Measured on the H100 SXM and the H200.
+  // Pairs always fit. A larger cluster may leave all but one of its blocks' places idle in each GPC.
+  const int gpcs = std::min(ceil_div(sm_count, 16), 8);
+  std::array<int, max_cluster_blocks + 1> clusters{0, sm_count, sm_count / 2};
+  for (int size = 3; size <= max_cluster_blocks; ++size)
+    clusters.at(size) = ceil_div(std::max(sm_count - gpcs * (size - 1), 0), size);
+  return clusters;
 }
 
 const GpuModel& model_of(int gpu) { return cached<load_kernels>(gpu); }

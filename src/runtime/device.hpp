@@ -18,7 +18,7 @@ void require_usable(std::string_view operation, Device device, Tier least = Tier
 
 inline constexpr int max_cluster_blocks = 8;
 
-/// What plans need to know of a GPU.
+/// What plans need to know of a GPU. It is the same for all cards of one model, so that they give the same bits.
 struct GpuModel {
   /// For each cluster size, how many clusters the GPU holds at once when each block takes a whole SM. A cluster cannot
   /// span GPCs, so large clusters leave some SMs idle. On a GPU without clusters, neighbouring blocks stand in for one.
@@ -29,6 +29,10 @@ struct GpuModel {
   [[nodiscard]] Capabilities capabilities() const { return capabilities_of(tier); }
   [[nodiscard]] int sms() const { return 2 * clusters[2]; }
 };
+
+/// `GpuModel::clusters` for a GPU that has clusters. Which SMs are disabled differs from card to card, so this is what
+/// a card with so many SMs can be expected to hold. On a card that holds fewer, a kernel only takes longer.
+std::array<int, max_cluster_blocks + 1> expected_clusters(int sm_count);
 
 /// The first call for a GPU loads every kernel of its tier. With lazy loading, a kernel's first launch could wait for a
 /// running kernel that is itself waiting for that launch.

@@ -7,13 +7,27 @@
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/fail.hpp"
+#include "runtime/ranks/deferred_free.hpp"
 #include "runtime/text.hpp"
 
 namespace tileweft::detail {
 
+namespace {
+
+Memory allocate_on_gpu(int gpu, std::size_t bytes) {
+  try {
+    return driver::allocate(gpu, bytes);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::out_of_memory || !free_deferred()) throw;
+  }
+  return driver::allocate(gpu, bytes);
+}
+
+}  // namespace
+
 Memory allocate(Device device, std::size_t bytes) {
   bytes = round_up(std::max<std::size_t>(bytes, 1), memory_alignment);
-  if (device.is_cuda()) return driver::allocate(device.index, bytes);
+  if (device.is_cuda()) return allocate_on_gpu(device.index, bytes);
   void* data = std::aligned_alloc(memory_alignment, bytes);
   if (data == nullptr) {
     fail(ErrorKind::out_of_memory, "too little host memory: could not allocate {}",

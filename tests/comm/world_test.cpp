@@ -6,6 +6,7 @@
 
 #include "comm/bootstrap/thread_group.hpp"
 #include "distributed/common/route.hpp"
+#include "runtime/driver/context.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/trial.hpp"
@@ -118,6 +119,21 @@ TEST_F(WorldsOnAGpu, ReportALastCallThatFailsOnAnotherStream) {
   }
 }
 
+TEST_F(WorldsOnAGpu, LeaveAThreadThatHadNoContextWithNone) {
+  const auto use_everything = [] {
+    const Trial trial({.m = 30, .n = 30, .k = 31}, gpu, {}, {Schedule::all_reduce, 1, Strategy::two_shot});
+    World world(0, 1, gpu, [](auto mine, auto all) { std::ranges::copy(mine, all.begin()); }, patient);
+    trial.run(world);
+    detail::driver::capture(gpu.index, world.stream(), [&] { trial.run(world); })();
+    world.close();
+    EXPECT_TRUE(trial.is_right());
+  };
+  std::async(std::launch::async, [&] {
+    use_everything();
+    EXPECT_EQ(detail::driver::current_context(), nullptr);
+  }).get();
+}
+
 TEST_P(Worlds, ShareOneRanksSetUpErrorWithAll) {
   const auto expect_on_both = [](const WorldOptions& second, const std::string& words, ErrorKind kind,
                                  const WorldOptions& first = patient) {
@@ -134,6 +150,15 @@ TEST_P(Worlds, ShareOneRanksSetUpErrorWithAll) {
   expect_on_both({.timeout = -1s}, "must be positive (on rank 1)", ErrorKind::invalid_argument);
   const WorldOptions vast{.heap_bytes = std::size_t{1} << 47U};
   expect_on_both(vast, "too little", ErrorKind::out_of_memory, vast);
+}
+
+TEST_P(Worlds, RefuseRanksOfAnotherBuild) {
+  const auto meet = [](std::span<const std::byte> own, std::span<std::byte> all) {
+    std::ranges::copy(own, std::ranges::copy(own, all.begin()).out);
+    all[own.size()] = std::byte{'9'};
+  };
+  for (const int rank : {0, 1})
+    EXPECT_TRUE(refuses([&] { const World world(rank, 2, device(), meet); }, "rank 1 runs Tileweft 9."));
 }
 
 TEST_P(Worlds, CanBeMoved) {

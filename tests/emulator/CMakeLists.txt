@@ -14,6 +14,7 @@ function(tileweft_emulated_kernels target)
     get_filename_component(source "${source}" ABSOLUTE)
     get_filename_component(name "${source}" NAME_WE)
     set(wrapper "${CMAKE_CURRENT_BINARY_DIR}/${name}.emulated.cpp")
+    file(RELATIVE_PATH source "${PROJECT_SOURCE_DIR}" "${source}")  # So that an edited copy can stand in for it.
     file(CONFIGURE OUTPUT "${wrapper}" CONTENT "#include \"${source}\"\n")
     list(APPEND wrappers "${wrapper}")
   endforeach()
@@ -26,4 +27,11 @@ function(tileweft_emulated_kernels target)
     -fno-sanitize-recover=alignment,shift,signed-integer-overflow,integer-divide-by-zero
     --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0)
   target_link_options(${target} INTERFACE -fsanitize=alignment)
+endfunction()
+
+# The tests of operations, on those kernels. Of an inline function, the linker keeps the first copy. So the order gives
+# the emulator its plain copies, and the kernels their instrumented ones.
+function(tileweft_emulated_program target kernels)
+  add_executable(${target})
+  target_link_libraries(${target} PRIVATE tileweft_emulator ${kernels} ${ARGN} tileweft_operation_tests tileweft_host)
 endfunction()

@@ -36,7 +36,7 @@ std::shared_ptr<std::byte> allocate_global(int owner, std::size_t bytes) {
   const std::size_t span = detail::round_up(bytes, page_bytes);
   const std::size_t start = bytes < arena_bytes / 8 ? used.fetch_add(span + 16 * page_bytes) : arena_bytes;
   if (start + span >= arena_bytes) detail::fail(ErrorKind::out_of_memory, "too little memory on the emulated GPU");
-  auto* const allocation = new Allocation{{arena + start, bytes}, owner, ~0ULL};
+  auto* const allocation = new Allocation{{arena + start, bytes}, owner, owner == host ? ~0ULL : 1ULL << owner};
   std::fill_n(pages + start / page_bytes, span / page_bytes, allocation);
   std::memset(arena + start, 0xFF, bytes);
   return {arena + start, [=](std::byte* data) {

@@ -77,6 +77,8 @@ Mbarrier& Block::mbarrier(std::uint32_t offset, const Thread& user) {
   const Access use{user.view.actor, user.site, Way::read};
   if (!is_ordered(found->second.initialisation, use, user.view, Space::shared))
     report_race(found->second.initialisation, use, user.view, Space::shared, offset);
+  require(found->second.is_fenced || &user.block == this,
+          "another block uses {}, but no fence_barrier_init followed its initialisation", found->second.name);
   return found->second;
 }
 

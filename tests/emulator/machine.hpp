@@ -204,7 +204,10 @@ struct Block {
   std::map<std::uint32_t, Mbarrier> mbarriers;
   std::array<NamedBarrier, 16> barriers;
   std::array<int, 2> lost_votes{};  ///< The last even and odd calls of `all_in_block` that were false.
-  bool has_let_next_kernel_start = false;
+  bool has_waited_for_earlier_kernel = false;
+  bool lets_next_kernel_start_first = false;  ///< Whether any thread did that before its wait.
+  std::map<Actor, Access> visits;             ///< The last arrival of each thread of another block.
+  Arrivals exits;                             ///< What its threads knew when they exited.
   std::vector<Warp> warps;
   std::deque<Thread> threads;
   int live_threads;

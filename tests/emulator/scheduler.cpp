@@ -86,6 +86,23 @@ void pass_on(const Thread& thread) {
   grid.end = grid.end.with({{grid.stream_actor, Progress::until(now(), true)}}).joined(thread.view.clock);
 }
 
+void end_block(Block& block) {
+  require(!block.shared.is_being_loaded(), "the block exits while a copy is still writing to its shared memory");
+  const View exit{block.threads.front().view.actor, block.exits.clock()};
+  for (const auto& [actor, visit] : block.visits) {
+    require(is_ordered(visit, visit, exit, Space::shared), "the block may exit before {} arrives on its mbarrier",
+            actor.text());
+  }
+  Grid& grid = block.grid;
+  --block.cluster.live_blocks;
+  grid.has_waited_for_earlier_kernel |= block.has_waited_for_earlier_kernel;
+  grid.holds_back_next_kernel |= block.has_waited_for_earlier_kernel && !block.lets_next_kernel_start_first;
+  // Otherwise the next kernel's wait would not prove that this kernel's predecessor has ended.
+  require(++grid.ended_blocks < grid.shape.blocks || grid.has_waited_for_earlier_kernel ||
+              !(grid.has_let_next_kernel_start || grid.shape.dependent),
+          "the kernel uses PDL, but ends without waiting for the earlier one");
+}
+
 context::fiber thread_main(context::fiber&& caller) {
   scheduler = std::move(caller);
   Thread& thread = *current;
@@ -96,16 +113,9 @@ context::fiber thread_main(context::fiber&& caller) {
   pass_on(thread);
   require(thread.stores.idle(), "the thread exits while a TMA store may still be reading shared memory");
   require(thread.warp.tensor_core.sums.empty(), "the thread exits with a wgmma in flight");
-  block.grid.has_waited_for_earlier_kernel |= thread.has_waited_for_earlier_kernel;
-  if (--block.live_threads == 0) {
-    require(!block.shared.is_being_loaded(), "the block exits while a copy is still writing to its shared memory");
-    if (!block.has_let_next_kernel_start) block.grid.holds_back_next_kernel |= block.grid.has_waited_for_earlier_kernel;
-    --block.cluster.live_blocks;
-    // Otherwise the next kernel's wait would not prove that this kernel's predecessor has ended.
-    require(++block.grid.ended_blocks < block.grid.shape.blocks || block.grid.has_waited_for_earlier_kernel ||
-                !block.grid.has_let_next_kernel_start,
-            "the kernel lets the next one start, but ends without waiting for the earlier one");
-  }
+  block.has_waited_for_earlier_kernel |= thread.has_waited_for_earlier_kernel;
+  if (block.cluster.blocks.size() > 1) block.exits.add(thread.view.clock);
+  if (--block.live_threads == 0) end_block(block);
   return std::move(scheduler);
 }
 

@@ -11,6 +11,8 @@
 #include <mutex>
 #include <thread>
 
+#include "runtime/driver/driver.hpp"
+#include "tests/emulator/driver/node.hpp"
 #include "tests/emulator/races/stream_order.hpp"
 #include "tests/emulator/scheduler.hpp"
 
@@ -72,9 +74,13 @@ bool has_room(const Queue& queue, const Grid& grid) {
   // Tests run single-rank operations on the default stream. Their blocks must not wait for one another.
   if (one_cluster_at_a_time && queue.key.second == nullptr && grid.unfinished > 0) return false;
   int taken = footprint(grid);
-  for (const Cluster& cluster : resident_clusters())
+  int own = 0;
+  for (const Cluster& cluster : resident_clusters()) {
     taken += cluster.grid.gpu == grid.gpu ? footprint(cluster.grid) : 0;
-  return taken <= 4 * sm_count();
+    own += &cluster.grid == &grid ? 1 : 0;
+  }
+  return taken <= 4 * sm_count() &&
+         own < detail::driver::resident_clusters(grid.gpu, grid.kernel, grid.shape.cluster_blocks);
 }
 
 /// Starts what can start of the stream's first piece of work.
@@ -85,7 +91,7 @@ Headway advance(Queue& queue, int place) {
   if (const Attempt* attempt = std::get_if<Attempt>(&work)) return attempt->run();
   Grid* grid = std::get_if<Grid>(&work);
   if (grid == nullptr) {
-    std::get<1>(work)();
+    std::holds_alternative<Chore>(work) ? std::get<Chore>(work).run() : std::get<1>(work)();
     return Headway::done;
   }
   const int streams = static_cast<int>(queues.size());
@@ -93,6 +99,7 @@ Headway advance(Queue& queue, int place) {
   if (grid->started_blocks == 0) {
     grid->stream = place;
     order.begin(*grid);
+    usage().kernels.insert(grid->kernel.name);
   }
   while (grid->started_blocks < grid->shape.blocks && has_room(queue, *grid)) start_cluster(*grid);
   if (grid->started_blocks < grid->shape.blocks || grid->unfinished > 0) return Headway::none;
@@ -229,8 +236,10 @@ std::vector<Work> record(int gpu, Stream stream, const std::function<void()>& ac
 
 std::optional<std::pair<std::uint64_t, std::uintptr_t>> last_recorded(int gpu, Stream stream) {
   const auto found = recordings.find({gpu, stream});
-  if (found == recordings.end() || found->second.empty()) return std::nullopt;
-  return std::pair(recording_count, found->second.size());
+  if (found == recordings.end()) return std::nullopt;
+  const std::uintptr_t nodes =
+      std::ranges::count_if(found->second, [](const Work& work) { return !std::holds_alternative<Chore>(work); });
+  return nodes == 0 ? std::nullopt : std::optional(std::pair(recording_count, nodes));
 }
 
 }  // namespace tileweft::emulator

@@ -24,7 +24,12 @@ struct Attempt {
   std::function<Headway()> run;
 };
 
-using Work = std::variant<Grid, std::function<void()>, Attempt>;
+/// The emulator's own work, which CUDA would not have. It is no node of a graph, and orders nothing.
+struct Chore {
+  std::function<void()> run;
+};
+
+using Work = std::variant<Grid, std::function<void()>, Attempt, Chore>;
 
 /// Held while the GPUs run. It guards all that they use.
 std::recursive_mutex& machine_mutex();

@@ -101,22 +101,39 @@ TEST_F(DeviceApi, AtomicsOnIntegers) {
   expect_atomics_right<std::uint64_t>();
 }
 
-/// Rank 0 hands rank 1 a word of its own memory, and says so with an atomic.
+enum class Messenger : std::uint8_t { release_and_acquire, default_order, word };
+
+/// Rank 0 hands rank 1 a word of its own memory, and says so.
+template <Messenger By>
 struct HandOver : UserKernel {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     using namespace device;
     const DeviceHandle& world = params.world;
+    auto* const flag = reinterpret_cast<std::uint64_t*>(params.memory);
+    constexpr bool is_default = By == Messenger::default_order;
     if (ptx::thread_index() != 0) return;
     if (world.rank == 0) {
       params.memory[1] = 42;
-      atomic_add<Order::release>(world, params.memory, 1, 1);
-    } else if (wait_until(world, 0, [&] { return atomic_or<Order::acquire>(world, params.memory, 0, 1) == 1; })) {
-      params.memory[1] = load(world, params.memory + 1, 0);
+      if (By == Messenger::word) return signal(world, flag, 1, 1);
+      atomic_add<is_default ? Order::acq_rel : Order::release>(world, flag, 1, 1);
+      return;
     }
+    const auto has_come = [&] {
+      return atomic_or<is_default ? Order::acq_rel : Order::acquire>(world, flag, 0, 1) == 1;
+    };
+    if (By == Messenger::word ? wait(world, flag, 1, 0) : wait_until(world, 0, has_come))
+      params.memory[1] = load(world, params.memory + 1, 0);
   }
 };
 
-TEST_F(DeviceApi, AtomicsReleaseAndAcquire) { EXPECT_EQ(run_job<HandOver>({2, 2})[1], (Longs{1, 42})); }
+TEST_F(DeviceApi, AtomicsReleaseAndAcquire) {
+  EXPECT_EQ(run_job<HandOver<Messenger::release_and_acquire>>({2, 2})[1], (Longs{1, 42}));
+  EXPECT_EQ(run_job<HandOver<Messenger::default_order>>({2, 2})[1], (Longs{1, 42}));
+}
+
+TEST_F(DeviceApi, ASignalOnAWordCarriesData) {
+  EXPECT_EQ(run_job<HandOver<Messenger::word>>({2, 2})[1], (Longs{1, 42}));
+}
 
 struct Subtract : UserKernel {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {

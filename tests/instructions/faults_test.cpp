@@ -66,7 +66,7 @@ void expect_too_much(const ProbeParams& params, Memories& shared) {
 
 void wait_for_a_later_block(const ProbeParams& params, Memories& /*shared*/) {
   std::uint64_t& flag = *reinterpret_cast<std::uint64_t*>(params.words);
-  if (ptx::block_index() == 1) ptx::store_release(flag, 1);
+  if (ptx::block_index() == 1 && ptx::lane_index() == 0) ptx::store_release(flag, 1);
   while (ptx::load_acquire(flag) == 0) ptx::pause(100);
 }
 

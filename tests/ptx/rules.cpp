@@ -89,8 +89,12 @@ class ControlFlow {
 
 bool acquires(const Instruction& it) { return it.is("ld.acquire.sys"); }
 bool releases(const Instruction& it) { return it.is("st.release.sys"); }
+/// `read_counter`, which orders the blocks of one GPU. A signal has 64 bits.
+bool acquires_counter(const Instruction& it) { return it.is("ld.acquire.gpu.global.s32"); }
 /// A packet carries its own flag and orders no other access, so a relaxed load may poll it.
-bool polls(const Instruction& it) { return acquires(it) || it.is("ld.relaxed.sys.global.v2.u64"); }
+bool polls(const Instruction& it) {
+  return acquires(it) || acquires_counter(it) || it.is("ld.relaxed.sys.global.v2.u64");
+}
 bool pauses(const Instruction& it) { return it.is("nanosleep") && !it.has("rest"); }
 bool loads_by_tma(const Instruction& it) { return it.is("cp.async.bulk") && it.has(".shared::cluster.global"); }
 bool stores_by_tma(const Instruction& it) { return it.is("cp.async.bulk") && it.has(".global.shared::cta"); }
@@ -101,8 +105,7 @@ bool awaits_stores(const Instruction& it) { return it.text == "cp.async.bulk.wai
 
 bool is_narrow_signal(const Instruction& it) {
   // A signal is one word. These vectors are `post` and `peek`, which never leave their GPU.
-  if (it.has(".relaxed.gpu.global.v4.u32")) return false;
-  if (it.has(".acquire.gpu.global.s32")) return false;  // Nor does `read_counter`. A signal has 64 bits.
+  if (it.has(".relaxed.gpu.global.v4.u32") || acquires_counter(it)) return false;
   const bool ordered = it.has(".acquire") || it.has(".release") || it.has(".relaxed") || it.has(".volatile");
   return (it.is("ld.") || it.is("st.")) && ordered && !it.has(".sys");
 }

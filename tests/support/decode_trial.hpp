@@ -39,13 +39,14 @@ struct DecodeTrial {
     KeyShares shares = {};  ///< Empty for one rank.
     Storage inputs = {};
     Storage outputs = {};
+    bool has_gpu_for_each_rank = false;
   };
 
   DecodeTrial(const AttentionSpec& spec, Device device, Setting setting) : data(spec) {
     if (setting.shares.empty()) setting.shares = even_shares(spec.keys, 1);
     for (int rank = 0; rank < std::ssize(setting.shares); ++rank)
-      ranks.emplace_back(data, cache_of(data, setting.shares, rank, setting.paging), device, setting.inputs,
-                         setting.outputs);
+      ranks.emplace_back(data, cache_of(data, setting.shares, rank, setting.paging),
+                         setting.has_gpu_for_each_rank ? Device::cuda(rank) : device, setting.inputs, setting.outputs);
   }
   DecodeTrial(const AttentionSpec& spec, Device device, int page_size = 0)
       : DecodeTrial(spec, device, Setting{.paging = {page_size}}) {}
@@ -78,7 +79,10 @@ struct DecodeTrial {
   /// In a world whose heap is no larger than the manual says.
   void in_world(const std::function<void(World&)>& body, WorldOptions options = {}) const {
     options.heap_bytes = decode_heap_bytes(data.spec, static_cast<int>(ranks.size()));
-    run_ranks(std::vector(ranks.size(), ranks.front().q.view().device), body, options);
+    std::vector<Device> devices;
+    devices.reserve(ranks.size());
+    for (const PlacedDecode& rank : ranks) devices.push_back(rank.q.view().device);
+    run_ranks(devices, body, options);
   }
   void run(World& world, int sm_limit = 0) const { ranks[world.rank()].run(&world, {world.stream(), {}, sm_limit}); }
 

@@ -65,9 +65,13 @@ Sharding Dice::sharding(int ranks, bool has_atomics) {
 }
 
 Trial::Trial(const GemmSpec& spec, Device device, const GemmStorage& storage, const Sharding& sharding)
+    : Trial(spec, std::vector(sharding.ranks, device), storage, sharding) {}
+
+Trial::Trial(const GemmSpec& spec, const std::vector<Device>& devices, const GemmStorage& storage,
+             const Sharding& sharding)
     : data(spec), sharding(sharding) {
-  data.spec.is_tf32 = device.is_cuda() && spec.dtype == DType::f32;
-  for (int rank = 0; rank < sharding.ranks; ++rank) ranks.emplace_back(data, device, storage, sharding, rank);
+  data.spec.is_tf32 = devices.front().is_cuda() && spec.dtype == DType::f32;
+  for (int rank = 0; rank < sharding.ranks; ++rank) ranks.emplace_back(data, devices[rank], storage, sharding, rank);
 }
 
 testing::AssertionResult Trial::is_right() const {
@@ -88,7 +92,7 @@ testing::AssertionResult Trial::is_right() const {
 }
 
 testing::AssertionResult computes_in_world(const Trial& trial, int sm_limit, WorldOptions options) {
-  options.heap_bytes = trial.sharding.heap_bytes(trial.data.spec) * (options.transport == Transport::nccl ? 2 : 1);
+  options.heap_bytes = trial.sharding.heap_bytes(trial.data.spec);
   std::vector<Device> devices;
   devices.reserve(trial.ranks.size());
   for (const PlacedGemm& rank : trial.ranks) devices.push_back(rank.d.view().device);

@@ -50,6 +50,9 @@ class Dice {
 struct Trial {
   Trial(const GemmSpec& spec, Device device, const GemmStorage& storage = {}, const Sharding& sharding = {});
 
+  /// With each rank on its own device.
+  Trial(const GemmSpec& spec, const std::vector<Device>& devices, const GemmStorage& storage, const Sharding& sharding);
+
   void run(World& world, const Launch& launch = {}) const { ranks[world.rank()].run(&world, launch); }
   /// Whether every output is right (on integers, exact), and nothing around the outputs was written.
   [[nodiscard]] testing::AssertionResult is_right() const;

@@ -168,5 +168,6 @@ int run_decode(const Team& team, const DecodeFlags& flags);
 int run_remote(const Team& team, const RemoteFlags& flags, const CommonFlags& common);
 int run_collective(const Team& team, const CollectiveFlags& flags, const CommonFlags& common);
 int run_selftest(const Team& team, const CommonFlags& common);
+int run_doctor(const Team& team, const CommonFlags& common);
 
 }  // namespace tileweft::cli

@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
+#include "runtime/driver/sharing.hpp"
 #include "runtime/text.hpp"
 #include "runtime/tier_choice.hpp"
-#include "tools/cli/commands.hpp"
-#include "tools/cli/report.hpp"
+#include "tools/cli/comm/doctor.hpp"
 
 namespace tileweft::cli {
 namespace {
@@ -19,7 +19,8 @@ Report::Json add_gpu(Report& report, int gpu) {
   const driver::GpuInfo info = driver::gpu_info(gpu);
   std::vector<int> peers;
   for (int peer = 0; peer < driver::gpu_count(); ++peer) {
-    if (peer != gpu && driver::can_access_peer(gpu, peer)) peers.push_back(peer);
+    if (peer != gpu && driver::link_to(gpu, driver::gpu_name(peer)).value_or(driver::PeerLink{}).has_access)
+      peers.push_back(peer);
   }
   const std::optional<Tier> tier = TierRules::of_this_process().choose(info.architecture);
   report.add(detail::name_of(Device::cuda(gpu)),
@@ -65,20 +66,25 @@ void add_tiers(Report& report) {
 
 }  // namespace
 
+void add_gpus(Report& report) {
+  Report::Json gpus = Report::Json::array();
+  for (int gpu = 0; gpu < driver::gpu_count(); ++gpu) gpus.push_back(add_gpu(report, gpu));
+  if (gpus.empty()) report.add("cuda", "no GPU: " + driver::why_no_gpu());
+  report.add_facts({{"gpus", gpus}});
+}
+
 int run_info(bool json) {
   Report report;
   report.add("tileweft", TILEWEFT_VERSION, {{"version", TILEWEFT_VERSION}});
   const int threads = detail::processor_count(Device::cpu());
   report.add("cpu", fmt::format("{} threads", threads), {{"cpu_threads", threads}});
 
-  Report::Json gpus = Report::Json::array();
-  for (int gpu = 0; gpu < driver::gpu_count(); ++gpu) gpus.push_back(add_gpu(report, gpu));
-  if (gpus.empty()) report.add("cuda", "no GPU: " + driver::why_no_gpu());
+  add_gpus(report);
   add_tiers(report);
 
   std::vector<std::string> kernels;
   for (const auto& [name, kernel] : detail::all_kernels()) kernels.push_back(name);
-  report.add("kernels", fmt::format("{} built", kernels.size()), {{"gpus", gpus}, {"kernels", kernels}});
+  report.add("kernels", fmt::format("{} built", kernels.size()), {{"kernels", kernels}});
   for (const std::string& kernel : kernels) report.add("", kernel);
   report.print(json);
   return exit_verified;

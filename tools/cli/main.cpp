@@ -65,8 +65,11 @@ int dispatch(std::span<char*> command_line) {
   CLI::App& selftest =
       *app.add_subcommand("selftest", "Stress the collectives and schedules on this machine, in under a minute");
   add_selftest_flags(selftest, common);
+  CLI::App& doctor = *app.add_subcommand(
+      "doctor", "One report to send us: versions, the path between each two ranks, the self-test and a benchmark");
+  add_selftest_flags(doctor, common);
   TeamFlags team_flags;
-  for (CLI::App* across_ranks : {&dist_gemm, &decode, &remote, &collective, &selftest})
+  for (CLI::App* across_ranks : {&dist_gemm, &decode, &remote, &collective, &selftest, &doctor})
     add_team_flags(*across_ranks, team_flags);
 
   try {
@@ -81,8 +84,8 @@ int dispatch(std::span<char*> command_line) {
   if (wgrad.parsed()) return run_wgrad(wgrad_flags);
   if (app.get_subcommands().empty()) {
     throw CLI::ValidationError(
-        "name a command: info, gemm, dist-gemm, attention, decode, w4a16, wgrad, remote, collective or selftest "
-        "(--help says more)");
+        "name a command: info, gemm, dist-gemm, attention, decode, w4a16, wgrad, remote, collective, selftest or "
+        "doctor (--help says more)");
   }
 
   if (decode.parsed() && !team_flags.ranks && !Launcher::from_environment()) team_flags.ranks = 1;
@@ -91,6 +94,7 @@ int dispatch(std::span<char*> command_line) {
   if (dist_gemm.parsed()) return run_dist_gemm(team, gemm_flags, rank_flags);
   if (decode.parsed()) return run_decode(team, decode_flags);
   if (remote.parsed()) return run_remote(team, remote_flags, common);
+  if (doctor.parsed()) return run_doctor(team, common);
   return collective.parsed() ? run_collective(team, collective_flags, common) : run_selftest(team, common);
 }
 

@@ -14,7 +14,13 @@ class Report {
 
   /// Adds a line, and the same facts as members of the object.
   void add(std::string_view label, std::string_view text, const Json& facts = Json::object());
+  void add_facts(const Json& facts) { json_.update(facts); }
   void print(bool as_json) const;
+  /// Prints the lines so far, which `print` then leaves out.
+  void print_lines_so_far() {
+    print(false);
+    text_.clear();
+  }
 
  private:
   std::string text_;

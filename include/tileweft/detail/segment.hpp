@@ -75,6 +75,7 @@ struct alignas(128) Control {
   std::uint64_t epoch;    ///< Advances by each finished call's `steps`. No report of those calls is above it.
   int finished_blocks;
   int waiting_blocks;  ///< Blocks that have reached a barrier of the whole grid.
+  int roll_call;       ///< See `comm::RollCall`.
   /// The chunks of each phase that warps have claimed in this call. They have their own cache line, apart from
   /// `failure`, which every wait reads.
   alignas(128) std::array<int, 3> claims = {};
@@ -128,11 +129,13 @@ struct Segment {
   HostWords* host;
 };
 
-/// All that a kernel knows of its world.
+/// All that a kernel knows of its world. If NCCL joins parts of the world, this is only the rank's *domain*: the ranks
+/// that map each other's memory, numbered from 0.
 struct WorldHandle {
   int rank;
   int size;
   bool has_atomics;
+  int first_rank;  ///< The whole world's number for rank 0.
   std::uint64_t timeout_nanoseconds;
   Segment own;
   const Segment* segments;  ///< By rank.

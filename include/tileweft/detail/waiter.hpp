@@ -59,7 +59,8 @@ struct Waiter {
   TILEWEFT_DEVICE void fail(Failure::Cause cause, int culprit) const {
     ptx::expect_races();
     if (has_failed(world)) return;
-    const Failure failure{cause, operation, world.rank, culprit, static_cast<std::uint32_t>(call)};
+    const Failure failure{cause, operation, world.first_rank + world.rank, world.first_rank + culprit,
+                          static_cast<std::uint32_t>(call)};
     TILEWEFT_NO_UNROLL
     for (int distance = 1; distance <= world.size; ++distance) {
       const Segment& segment = world.segments[(world.rank + distance) % world.size];

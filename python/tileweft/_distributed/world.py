@@ -183,7 +183,7 @@ class World:
 
     @property
     def transport(self) -> Literal["memory", "nccl"]:
-        """What moves data between ranks. Over NCCL, operations run unfused, and `on_rank` reaches no other rank."""
+        """What moves data between ranks. It is NCCL if any two of them cannot reach each other's memory."""
         return "nccl" if self._native.is_over_nccl else "memory"
 
     def zeros(self, shape: Sequence[int] | int, dtype: torch.dtype = torch.float32) -> Tensor:

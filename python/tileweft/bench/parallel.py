@@ -97,7 +97,7 @@ def joined(
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     ranks = dist.get_world_size()
     even = [Case(case.name, tuple(-(-size // ranks) * ranks for size in case.sizes)) for case in cases]
-    # Twice the largest tensor, as NCCL needs, with room for padding.
+    # Twice the largest tensor, as the f32 terms of an f16 sum need, with room for padding.
     heap_bytes = max(2 * dtype.itemsize * m * (max(n, k) + 64 * ranks) for m, n, k in (case.sizes for case in even))
     with tileweft.World(device=device, heap_bytes=heap_bytes) as world:
         named = [(Case(f"{name} {case.name}", case.sizes), how) for case in even for name, how in _SCHEDULES.items()]

@@ -1,6 +1,7 @@
 #include "comm/bootstrap/environment.hpp"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <vector>
@@ -102,7 +103,8 @@ const Convention& first_with(const std::vector<Convention>& launchers, const Env
 bool names_another_machine(const Environment& environment) {
   const std::string root = environment("TILEWEFT_ROOT");
   const std::string address = root.empty() ? environment("MASTER_ADDR") : root;
-  return !address.empty() && !address.starts_with("localhost") && !address.starts_with("127.");
+  constexpr std::array own_names{"localhost", "127.", "::1", "[::1]"};
+  return !address.empty() && std::ranges::none_of(own_names, [&](const char* own) { return address.starts_with(own); });
 }
 
 void identify(const Convention& innermost, const Environment& environment, Placement& placement) {
@@ -149,8 +151,14 @@ std::optional<Placement> find_launcher(const Environment& environment) {
     const Convention& local = first_with(agreeing, environment, {&Convention::local_rank});
     const Convention& layout = first_with(agreeing, environment, {&Convention::local_size, &Convention::machines});
     launcher.local_rank = number(local.local_rank, launcher.rank, 0, launcher.size - 1);
-    launcher.spans_machines = number(layout.local_size, launcher.size, 1, launcher.size) < launcher.size ||
-                              number(layout.machines, 1, 1, max_ranks) > 1;
+    // Without either variable, as on Kubernetes, ranks that are given a machine's address meet there.
+    const bool is_told = !environment(layout.local_size).empty() || !environment(layout.machines).empty();
+    // A launcher that knows of Tileweft would give that address in TILEWEFT_ROOT, and may have inherited MASTER_ADDR.
+    const bool has_address =
+        names_another_machine(environment) && (names.rank != "TILEWEFT_RANK" || !environment("TILEWEFT_ROOT").empty());
+    launcher.spans_machines = is_told ? number(layout.local_size, launcher.size, 1, launcher.size) < launcher.size ||
+                                            number(layout.machines, 1, 1, max_ranks) > 1
+                                      : launcher.size > 1 && has_address;
     identify(names, environment, launcher);
     if (launcher.spans_machines) launcher.root = root_of();
     return launcher;

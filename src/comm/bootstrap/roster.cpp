@@ -106,6 +106,7 @@ Member introduce(int rank, Device device, const WorldOptions& options) {
   // The first counters are allocated now. Later, that could wait for a kernel which is waiting for this rank.
   if (device.is_cuda()) counters_of({.device = device});
   const double queues = positive_setting("CUDA_DEVICE_MAX_CONNECTIONS").value_or(8);
+  const driver::Host here{machine_number(), process_number()};
   return {.rank = rank,
           .device = device,
           .gpu = device.is_cuda() ? driver::gpu_name(device.index) : driver::GpuName{},
@@ -116,8 +117,7 @@ Member introduce(int rank, Device device, const WorldOptions& options) {
           .sm_limit = options.sm_limit,
           .link = options.link,
           .transport = transport_of(options),
-          .machine = machine_number(),
-          .process = process_number(),
+          .host = device.is_cuda() ? driver::host_of(device.index, here) : here,
           .token = random_number()};
 }
 
@@ -129,9 +129,11 @@ double timeout_seconds(const WorldOptions& options) {
   fail(ErrorKind::invalid_argument, "World: the timeout is {} s, but must be positive", seconds);
 }
 
+bool share_process(const Member& first, const Member& second) { return first.host.process == second.host.process; }
+
 int ranks_beside(std::span<const Member> members, const Member& member, bool in_its_process) {
   return static_cast<int>(std::ranges::count_if(members, [&](const Member& other) {
-    return other.gpu == member.gpu && (!in_its_process || other.process == member.process);
+    return other.gpu == member.gpu && (!in_its_process || share_process(other, member));
   }));
 }
 
@@ -144,45 +146,6 @@ int check_roster(std::span<const Member> members) {
                                                     : std::max(member.processors / sharers, 1));
   }
   return share;
-}
-
-Topology this_machine() {
-  const auto find = [](const driver::GpuName& name) -> std::optional<int> {
-    for (int gpu = 0; gpu < driver::gpu_count(); ++gpu) {
-      if (driver::gpu_name(gpu) == name) return gpu;
-    }
-    return std::nullopt;
-  };
-  return {find, driver::can_access_peer, driver::has_peer_atomics};
-}
-
-Reach find_reach(const Member& own, std::span<const Member> members, const Topology& topology) {
-  bool has_atomics = !own.device.is_cuda() || own.link == Link::direct;
-  for (const Member& member : members) {
-    if (member.machine != own.machine) return {member.rank, false};
-    if (member.gpu == own.gpu) continue;
-    const std::optional<int> peer = topology.find(member.gpu);
-    if (peer && !topology.can_access_peer(own.device.index, *peer)) return {member.rank, false};
-    has_atomics = has_atomics && peer && topology.has_peer_atomics(own.device.index, *peer);
-  }
-  return {std::nullopt, has_atomics};
-}
-
-Transport choose_transport(std::span<const Member> members, std::span<const Reach> reaches) {
-  const Member& first = members.front();
-  std::string why = first.transport == Transport::nccl ? "the transport is NCCL" : "";
-  for (int rank = 0; rank < std::ssize(members) && why.empty(); ++rank) {
-    const std::optional<int> stranger = reaches[rank].stranger;
-    if (!stranger) continue;
-    const bool is_near = members[*stranger].machine == members[rank].machine;
-    why = fmt::format("rank {} {} rank {}", rank, is_near ? "has no peer access to" : "is on another machine than",
-                      *stranger);
-  }
-  if (why.empty()) return Transport::memory;
-  if (first.transport == Transport::memory) fail(ErrorKind::unsupported, "World: {}, but the transport is memory", why);
-  if (!first.device.is_cuda()) fail(ErrorKind::unsupported, "World: {}, but NCCL cannot join ranks on the CPU", why);
-  if (first.link == Link::host) fail(ErrorKind::unsupported, "World: {}, so the link cannot be host memory", why);
-  return Transport::nccl;
 }
 
 }  // namespace tileweft::detail::comm

@@ -4,6 +4,7 @@
 #include <functional>
 #include <initializer_list>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "comm/state.hpp"
@@ -27,7 +28,9 @@ constexpr Matrix flat_slots(DType dtype, int parts, std::int64_t elements) {
 }
 
 /// The host's side of one call on a world, from the point where its arguments have been checked. It locks out other
-/// threads' calls. Unfused operations are written with it once, for both back ends and both transports.
+/// threads' calls. Unfused operations are written with it once, for both back ends and any domains: NCCL moves data
+/// along the rails, and ranks read the rest from the heaps of their own domain. So a byte that several ranks of a
+/// domain need reaches it once, and a sum leaves it as one term.
 class Exchange {
  public:
   /// `facts` is all that the ranks must agree on. Throws if the world has failed.
@@ -40,10 +43,8 @@ class Exchange {
   [[nodiscard]] std::byte* stage(std::size_t bytes) const;
   /// Places a padded layout at the start of the heap.
   [[nodiscard]] Matrix in_heap(const Matrix& layout) const { return layout.placed_at(stage(padded_bytes(layout))); }
-  /// Like `in_heap`, for this rank's term of a sum. Over NCCL it also reserves slots for the peers' terms.
-  [[nodiscard]] Matrix as_term(const Matrix& layout) const { return layout.placed_at(stage(term_bytes(layout))); }
-  /// Places a padded layout after all that `as_term(term)` reserves.
-  [[nodiscard]] Matrix after_term(const Matrix& term, const Matrix& layout) const;
+  /// Places a padded layout after `first`, which comes from `in_heap`.
+  [[nodiscard]] Matrix after(const Matrix& first, const Matrix& layout) const;
   /// Where in the heap this rank's columns of `whole` go.
   [[nodiscard]] Matrix own_columns(const Matrix& whole) const;
   /// What a kernel needs to make this call by itself.
@@ -54,12 +55,21 @@ class Exchange {
   /// Fills the rows of `whole` from every rank's `shard`. They pass through `staged`, which comes from `in_heap`, has
   /// the shape of `whole`, and may be `whole` itself.
   void all_gather(const Matrix& shard, const Matrix& staged, const Matrix& whole) const;
-  /// Fills `whole` from every rank's `own_columns`.
-  void all_gather_columns(const Matrix& whole) const;
-  /// Sums this rank's rows of every rank's `staged`, which comes from `as_term`, into `output`.
+  /// Fills `whole` from every rank's `own_columns`, or only from those of other domains.
+  void all_gather_columns(const Matrix& whole, bool has_own_domain = false) const;
+  /// Brings the rows or the columns of this rail's other ranks into `whole`, a padded matrix that has this rank's.
+  void gather_rows_of_rail(const Matrix& whole) const;
+  void gather_columns_of_rail(const Matrix& whole) const;
+  /// Sums this rank's rows of every rank's `staged`, which comes from `in_heap`, into `output`.
   void reduce_scatter(const Matrix& staged, const Output& output) const;
   /// Like `reduce_scatter`, but `output` gets all rows.
   void all_reduce(const Matrix& staged, const Output& output) const;
+  /// The first half of an `all_reduce` has given `whole` this rank's rows. This is the second.
+  void share_sums(const Matrix& whole) const;
+  /// Ends a reduce-scatter across domains. For each rank of this rail, `sum_domain` must enqueue this domain's sum
+  /// of that rank's rows of `whole`. Those go to their owners, which add them into `output`.
+  void sum_domains(const Matrix& whole, const std::function<void(std::span<const Output> sums)>& sum_domain,
+                   const Output& output) const;
 
   /// Fills `to` from the root's `staged`, which is in the heap and has no gaps.
   void broadcast(const Matrix& staged, int root, const Matrix& to) const;
@@ -72,10 +82,26 @@ class Exchange {
  private:
   using Transfers = std::vector<driver::Transfer>;
 
-  /// Calls `read` at a time when `on_rank` reaches the data that the peers have staged. With shared memory, that is
-  /// between two barriers. Over NCCL, it is after the transfers that `list(transfers, peer)` adds.
-  void with_peers(const std::function<void(Transfers&, int peer)>& list, const std::function<void()>& read) const;
-  [[nodiscard]] std::size_t term_bytes(const Matrix& layout) const;
+  /// Calls `read` between two barriers of the domain, when `on_rank` reaches the data that its ranks have staged.
+  void with_domain(const std::function<void()>& read) const;
+  /// Makes the transfers that `list(transfers, peer)` adds for each other rank of this rail, if there are any.
+  void with_rail(const std::function<void(Transfers&, int peer)>& list) const;
+  /// Sends this rank's `part(rank)`, whole rows of a padded matrix, along the rail, and receives those of the others.
+  void gather_rail(const std::function<Matrix(int rank)>& part) const;
+  /// Sends each rank of the rail `term_for(rank)`, and sums what they send into `output`. Any term fits in `slot`.
+  void sum_rail(const Matrix& slot, const std::function<Matrix(int rank)>& term_for, const Output& output) const;
+
+  /// A padded layout for each domain, for the work that is enqueued while this lives.
+  struct DomainSlots {
+    Memory memory;
+    Matrix layout;
+
+    [[nodiscard]] Matrix operator[](int domain) const {
+      return layout.placed_at(memory.get() + domain * padded_bytes(layout));
+    }
+  };
+  /// In the heap, after all that this call has staged. If they do not fit there, their memory is borrowed.
+  [[nodiscard]] DomainSlots slots_for(const Matrix& layout) const;
   [[nodiscard]] Matrix on_rank(const Matrix& in_own_heap, int rank) const;
   [[nodiscard]] Matrix columns_of(const Matrix& whole, int rank) const;
 
@@ -84,6 +110,8 @@ class Exchange {
   Operation operation_;
   Queue queue_;
   std::uint64_t signature_;
+  mutable std::size_t staged_ = 0;
+  mutable bool has_met_domain_ = false;
 };
 
 }  // namespace tileweft::detail::comm

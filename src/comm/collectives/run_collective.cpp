@@ -62,7 +62,7 @@ Matrix dense_like(const Matrix& matrix, std::byte* data) {
 /// An unfused all-reduce or broadcast. The tensor is flattened, since each rank may view it as a different matrix.
 void run_flat(const Collective& collective, const Exchange& exchange, const Queue& queue, int rank, int ranks) {
   const Matrix lines = flat_slots(collective.from.dtype, 1, Run::all_of(collective.from).count);
-  const Matrix staged = collective.root < 0 ? exchange.as_term(lines) : exchange.in_heap(lines);
+  const Matrix staged = exchange.in_heap(lines);
   if (collective.root < 0 || collective.root == rank)
     copy_matrix(queue, collective.from, dense_like(collective.from, staged.data));
   const Matrix result = dense_like(collective.to, staged.data);
@@ -114,8 +114,8 @@ void sum_shards(const Collective& collective, const Exchange& exchange, const Qu
   const Matrix& to = collective.to;
   std::optional<Matrix> converted;
   if (to.dtype != collective.from.dtype)
-    converted = exchange.after_term(shards.slots(), flat_slots(to.dtype, 1, Run::all_of(shards.of(0)).count));
-  const Matrix staged = exchange.as_term(shards.slots());
+    converted = exchange.after(shards.slots(), flat_slots(to.dtype, 1, Run::all_of(shards.of(0)).count));
+  const Matrix staged = exchange.in_heap(shards.slots());
   const Matrix sum = converted.value_or(shards.slot(staged, rank));
   for (int peer = 0; peer < ranks; ++peer) copy_matrix(queue, shards.of(peer), shards.in(staged, peer));
   exchange.reduce_scatter(staged, Output(sum));

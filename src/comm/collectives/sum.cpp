@@ -21,7 +21,7 @@ void sum_on_cpu(const SumParams& params, int threads) {
   cpu::for_each_window(params.own, threads, [&](const cpu::Window& window) {
     std::vector<float> sums(window.size(), std::numeric_limits<float>::quiet_NaN());
     std::vector<float> term;
-    for (int rank = 0; rank < world.size && !failed; ++rank) {
+    for (int rank = 0; rank < params.terms && !failed; ++rank) {
       cpu::load_tile(params.own.placed_at(params.term_of(rank)), window, rank == 0 ? sums : term);
       if (rank > 0) std::ranges::transform(sums, term, sums.begin(), add);
     }

@@ -22,9 +22,10 @@ struct SumParams {
   static constexpr int blocks_per_sm = 2;
 
   WorldHandle world;
-  Matrix own;  ///< A padded matrix in this rank's heap.
-  /// If this is 0, `own` is this rank's term, and the peers' terms lie at the same offset in their heaps. Otherwise
-  /// `own` is rank 0's term, and the other ranks' terms follow it at this stride.
+  int terms;
+  Matrix own;  ///< A padded matrix.
+  /// If this is 0, `own` is this rank's term, and its domain's other terms lie at the same offset in their heaps.
+  /// Otherwise `own` is the first term, and the others follow it at this stride.
   std::int64_t slot_bytes;
   Output output;
   bool lanes_go_down;  ///< Whether the output is column-major.
@@ -34,7 +35,7 @@ struct SumParams {
   }
 };
 
-/// Sums the ranks' terms in fp32 (or i32) and in rank order, on either back end. A failed world's sum is NaN.
+/// Sums the terms in order, in fp32 or i32, on either back end. A failed world's sum is NaN.
 void sum_heaps(const Queue& queue, const SumParams& params);
 
 }  // namespace tileweft::detail::comm

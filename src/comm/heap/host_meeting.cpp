@@ -16,7 +16,7 @@ void HostWaiter::fail(Failure::Cause cause, int culprit) const {
 bool HostWaiter::until(int peer, const std::function<bool()>& has_come) const {
   using namespace std::chrono_literals;
   const auto start = std::chrono::steady_clock::now();
-  for (bool is_gone = false; !has_come(); is_gone = std::atomic_ref(world.segment(peer).host->is_gone) != 0) {
+  for (bool is_gone = false; !has_come(); is_gone = std::atomic_ref(world.host_words(peer).is_gone) != 0) {
     const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
     if (is_gone) fail(Failure::Cause::abandoned, peer);
     if (waited.count() > world.timeout_seconds) fail(Failure::Cause::timeout, peer);
@@ -39,7 +39,7 @@ void meet_on_host(const WorldState& world, std::span<const std::byte> mine, std:
     std::ranges::copy(part, own.mailboxes.at(number % 2).begin());
     std::atomic_ref(own.meetings) = number;
     for (int peer = 0; peer < world.size; ++peer) {
-      HostWords& theirs = *world.segment(peer).host;
+      HostWords& theirs = world.host_words(peer);
       if (!HostWaiter{world, operation}.until(peer, [&] { return reached(std::atomic_ref(theirs.meetings), number); }))
         world.check();
       std::copy_n(theirs.mailboxes.at(number % 2).begin(), part.size(),

@@ -10,6 +10,8 @@
 
 #include "runtime/args/arguments.hpp"
 #include "runtime/driver/sharing.hpp"
+#include "runtime/ranks/deferred_free.hpp"
+#include "runtime/ranks/peer_memory.hpp"
 #include "runtime/text.hpp"
 
 namespace tileweft::detail::comm {
@@ -92,6 +94,7 @@ void set_to_zero(const SegmentSpec& spec, void* data, std::size_t bytes, Stream 
 
 SegmentMemory::SegmentMemory(const SegmentSpec& spec, std::vector<Memory> parts)
     : spec_(spec), parts_(std::move(parts)) {
+  if (spec.device.is_cuda()) std::ranges::transform(parts_, parts_.begin(), with_deferred_free);
   const SignalsLayout layout(spec.ranks);
   const auto words = [&](std::size_t offset) { return reinterpret_cast<std::uint64_t*>(parts_[0].get() + offset); };
   segment_ = {.control = reinterpret_cast<Control*>(words(layout.control)),
@@ -116,7 +119,8 @@ std::shared_ptr<SegmentMemory> SegmentMemory::map(const SegmentSpec& spec, std::
     if (mapped.size() == parts.size())
       fail(ErrorKind::world_failed, "World: a rank's memory did not arrive; too many open files?");
     const Descriptor& part = parts[mapped.size()];
-    mapped.push_back(is_on_gpu ? driver::map_shareable(spec.device.index, part, bytes)
+    const int gpu = spec.device.index;
+    mapped.push_back(is_on_gpu ? as_peer_memory(gpu, driver::map_shareable(gpu, part, bytes), bytes)
                                : map_on_host(spec.device, part, bytes));
   }
   return std::shared_ptr<SegmentMemory>(new SegmentMemory(spec, std::move(mapped)));
@@ -147,7 +151,8 @@ void SegmentMemory::initialize(std::span<const Segment> segments, Stream stream)
   const SignalsLayout layout(spec_.ranks);
   std::vector<std::uint64_t> image(layout.all.bytes() / sizeof(std::uint64_t));
   const std::span bytes = std::as_writable_bytes(std::span(image));
-  const Control control{.failure = 0, .calls = 0, .epoch = first_epoch, .finished_blocks = 0, .waiting_blocks = 0};
+  const Control control{
+      .failure = 0, .calls = 0, .epoch = first_epoch, .finished_blocks = 0, .waiting_blocks = 0, .roll_call = 0};
   std::ranges::copy(std::as_bytes(segments), bytes.subspan(layout.table).begin());
   std::ranges::copy(std::as_bytes(std::span(&control, 1)), bytes.subspan(layout.control).begin());
   std::ranges::fill(std::span(image).subspan(layout.progress / sizeof(std::uint64_t)), first_epoch);

@@ -15,21 +15,21 @@ namespace tileweft::detail::comm {
 /// What the sizes and places of a segment's parts depend on.
 struct SegmentSpec {
   Device device;  ///< The device that accesses the segment.
-  int ranks;
+  int ranks;      ///< In its domain.
   std::size_t heap_bytes;
   Link link;
 };
 
-/// The memory of one rank's segment. Freeing it would wait for the whole GPU, so every rank holds a reference to every
-/// segment, and none is freed until the last rank has left. A segment has no name in any file system.
+/// The memory of one rank's segment. It lives until every rank that reaches it has left, and has no name in any file
+/// system.
 class SegmentMemory {
  public:
-  /// For ranks that are threads, which `find` it by its `id`.
+  /// For threads on one device, which `find` it by its `id`.
   static std::shared_ptr<SegmentMemory> create(const SegmentSpec& spec);
   /// Returns null if the segment has been freed.
   static std::shared_ptr<SegmentMemory> find(std::uint64_t id);
 
-  /// For ranks that are processes. Any process that has these descriptors, including their creator, can `map` them.
+  /// For all other ranks. Any process that has these descriptors, including their creator, can `map` them.
   static std::vector<Descriptor> create_shareable(const SegmentSpec& spec);
   static std::shared_ptr<SegmentMemory> map(const SegmentSpec& spec, std::span<const Descriptor> parts);
 

@@ -18,16 +18,25 @@ struct Phase {
   static constexpr Phase unpack(std::uint64_t word) { return {word >> 8U, static_cast<Operation>(word % 256)}; }
 };
 
-/// The parameters of the small kernels that run before, between and after NCCL's kernels in a call.
+/// What a rank tells those of other domains before each exchange.
+struct CallHeader {
+  std::uint64_t arrival;  ///< The call's number and signature.
+  std::uint64_t failure;  ///< What its domain has failed of, which spoils the data that it sends.
+};
+
+/// The parameters of the small kernels that run before, between and after NCCL's kernels in an exchange.
 struct Bracket {
   enum class Kind : std::uint8_t {
-    opening,   ///< Writes the call's signature in this rank's slot of the arrivals, for NCCL to take to the others.
-    checking,  ///< Compares the ranks' signatures.
+    opening,   ///< Writes this rank's header, for NCCL to take to the others.
+    checking,  ///< Reads theirs.
     closing,   ///< Tells the kernels that follow whether the data came.
   };
 
   Call call;
   Kind kind;
+  int ranks;                 ///< In the whole world.
+  CallHeader* headers;       ///< By rank.
+  std::uint64_t* exchanges;  ///< How many this rank has finished.
 };
 
 }  // namespace tileweft::detail::comm

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "comm/nccl/network.hpp"
 #include "runtime/device.hpp"
@@ -9,20 +10,26 @@
 
 namespace tileweft::detail::comm {
 
-/// Connects ranks that cannot reach each other's memory: NCCL between the GPUs, and a `Network` between the hosts.
+struct WorldState;
+
+/// Connects domains, whose ranks cannot reach each other's memory: NCCL between the GPUs, and a `Network` between the
+/// hosts.
 class NcclTransport {
  public:
-  /// Waits for the other ranks, which pass the same `id`, address and `secret`. `world` need only have its own segment.
-  NcclTransport(const driver::NcclId& id, const Endpoint& root, std::uint64_t secret, const WorldHandle& world, int gpu,
-                double timeout_seconds);
+  /// Waits for the other ranks, which pass the same `id`, address and `secret`. The world's domain must be connected.
+  NcclTransport(const driver::NcclId& id, const Endpoint& root, std::uint64_t secret, const WorldState& world);
 
   [[nodiscard]] HostWords& words_of(int rank) { return network_->words_of(rank); }
 
-  /// Enqueues a whole call. Kernels after it see the world fail if the ranks disagreed, or the bytes did not come.
+  /// Enqueues transfers with ranks of other domains. Kernels after them see the world fail if any such rank has failed
+  /// or makes another call, or if the bytes did not come.
   void exchange(const Queue& queue, const Call& call, std::span<const driver::Transfer> transfers);
 
  private:
-  std::unique_ptr<driver::Communicator> communicator_;
+  int ranks_;
+  driver::Memory words_;  ///< Each rank's `CallHeader`, and then the count of exchanges.
+  std::vector<driver::Transfer> swap_;
+  std::shared_ptr<driver::Communicator> communicator_;
   std::unique_ptr<Network> network_;  ///< Destroyed first, since it uses the communicator.
 };
 

@@ -59,7 +59,7 @@ Route choose_route(const Arguments& arguments, const comm::WorldState& world, Op
 void open_transfer(TransferParams& transfer, const comm::WorldState& world, const comm::Exchange& exchange, int waves) {
   transfer.call = exchange.call(std::max({ceil_div(std::ranges::max(transfer.chunks), max_workers), waves, 1}));
   transfer.trace = world.trace;
-  for (int rank = 0; rank < std::min(world.size, TransferParams::copied_heaps); ++rank)
+  for (int rank = 0; rank < std::min(world.domain_size, TransferParams::copied_heaps); ++rank)
     transfer.heaps.at(rank) = world.segment(rank).heap;
 }
 
@@ -96,6 +96,14 @@ Grid comm_grid(const TransferParams& transfer, const Queue& queue) {
   return {.blocks = std::clamp(wanted, 1, wide_clusters(queue.processors)) * CommKernel::cluster_blocks,
           .cluster_blocks = CommKernel::cluster_blocks,
           .dependent = true};
+}
+
+Needs needs_of(const std::function<Needs(const Launch&)>& needs_under) {
+  Launch launch;
+  Needs needs = needs_under(launch);
+  launch.sm_limit = 1;
+  needs.workspace_bytes = std::max(needs.workspace_bytes, needs_under(launch).workspace_bytes);
+  return needs;
 }
 
 dense::GemmProblem check_and_transpose(Arguments& arguments, const ConstTensor& a, const ConstTensor& b,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -72,14 +73,7 @@ struct Needs {
 
 /// The kernel is the one for no SM limit, but the workspace is enough under any limit. A limit matters only because a
 /// product that `is_small` for the whole GPU may be large for a few SMs.
-template <class Call, class... Given>
-Needs needs_of(const Given&... given) {
-  Launch launch;
-  Needs needs = Call(given..., launch).needs();
-  launch.sm_limit = 1;
-  needs.workspace_bytes = std::max(needs.workspace_bytes, Call(given..., launch).needs().workspace_bytes);
-  return needs;
-}
+Needs needs_of(const std::function<Needs(const Launch&)>& needs_under);
 
 Needs needs_for(const World& world, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& o,
                 const DecodeOptions& options);

@@ -70,6 +70,7 @@ class Transfer : public comm::Signals {
     comm::Signals(params.call).barrier(channel_of(Phase::collect, 0));
     if (ptx::lane_index() != 0) return;
     params.call.world.own.control->claims = {};
+    params.call.world.own.control->roll_call = 0;
     open_next(params.call);
   }
 

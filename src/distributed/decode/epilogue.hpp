@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/common/partial.hpp"
+#include "comm/roll_call.hpp"
 #include "distributed/common/transfer.hpp"
 #include "distributed/decode/params.hpp"
 
@@ -9,7 +10,7 @@ namespace tileweft::detail::distributed {
 /// The decode epilogue across ranks, with the interface of `DecodeEpilogue`. It stores each of this rank's partial
 /// results in every rank's heap as soon as the result is complete. Once all have been sent, the blocks divide the rows
 /// among themselves and merge the ranks' results in rank order. No rank reads another's heap, so the call needs no
-/// closing barrier.
+/// closing barrier. If the blocks are not all on the GPU together, the last one merges every row.
 template <attention::DecodeForm Form>
 class RanksEpilogue {
  public:
@@ -55,10 +56,16 @@ class RanksEpilogue {
     const comm::Signals signals(params_.call);
     prepare();
     ptx::sync_block();
-    if (ptx::thread_index() < warp_size) report_if_last(signals);
-    if (ptx::block_index() * rows_at_once < params_.output_rows) merge_ranks(signals);
+    const bool is_last = !ptx::all_in_block(ptx::thread_index() >= warp_size || !report_if_last(signals));
+    if (is_last || ptx::block_index() * rows_at_once < params_.output_rows) {
+      const bool is_shared = comm::RollCall(world()).await() == comm::RollCall::Result::together;
+      if (is_shared || is_last)
+        merge_ranks(signals, is_shared ? ptx::block_index() : 0, is_shared ? ptx::block_count() : 1);
+    }
     ptx::sync_block();
-    if (ptx::thread_index() == 0) comm::Signals::finish(params_.call);
+    if (ptx::thread_index() > 0 || !comm::Signals::is_last_block(params_.call, ptx::block_count())) return;
+    world().own.control->roll_call = 0;
+    comm::Signals::open_next(params_.call);
   }
 
  private:
@@ -71,25 +78,26 @@ class RanksEpilogue {
     return reinterpret_cast<float*>(heap) + (sender * params_.output_rows + row) * Form.row_floats();
   }
 
-  TILEWEFT_DEVICE void report_if_last(const comm::Signals& signals) const {
-    int& counter = *params_.counter;
-    const bool is_last = ptx::lane_index() != 0 || ptx::increment_global(counter) + 1 == ptx::block_count();
+  /// Warp-wide, once the block has sent all its results. Returns whether it is the last to have done so.
+  [[nodiscard]] TILEWEFT_DEVICE bool report_if_last(const comm::Signals& signals) const {
+    const bool is_last = ptx::lane_index() != 0 || comm::RollCall(world()).answer();
     ptx::sync_warp();
-    if (!ptx::all_lanes(is_last)) return;
-    if (ptx::lane_index() == 0) counter = 0;
-    if (!ptx::all_lanes(!has_failed(world()))) return;
+    if (!ptx::all_lanes(is_last)) return false;
+    if (!ptx::all_lanes(!has_failed(world()))) return true;
     for (int peer = ptx::lane_index(); peer < world().size; peer += warp_size) signals.report(peer, 0, 0);
     ptx::sync_warp();
+    return true;
   }
 
-  TILEWEFT_DEVICE void merge_ranks(const comm::Signals& signals) const {
+  /// Merges the rows of block `block` of `blocks`.
+  TILEWEFT_DEVICE void merge_ranks(const comm::Signals& signals, int block, int blocks) const {
     const attention::AttentionSetting& setting = params_.setting;
     const bool is_valid =
         has_met_ && Transfer::await_all(0, world().size, [&](int rank) { return signals.await(rank, 0, 0); });
     const int column = ptx::thread_index() % quads * 4;
     TILEWEFT_NO_UNROLL
-    for (int row = ptx::block_index() * rows_at_once + ptx::thread_index() / quads; row < params_.output_rows;
-         row += ptx::block_count() * rows_at_once) {
+    for (int row = block * rows_at_once + ptx::thread_index() / quads; row < params_.output_rows;
+         row += blocks * rows_at_once) {
       attention::Partial total =
           attention::Partial::merge<4>(is_valid ? world().size : 0, setting.scores.factor, [&](std::ptrdiff_t rank) {
             return attention::Partial::load(row_in(world().own.heap, rank, row), Form.size, column);

@@ -11,7 +11,6 @@ struct RanksDecodeParams : attention::DecodeParams {
 
   Call call;
   int output_rows;
-  int* counter;  ///< Counts the blocks that have sent all their results.
 };
 
 }  // namespace tileweft::detail::distributed

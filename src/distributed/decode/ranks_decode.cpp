@@ -8,7 +8,6 @@
 #include "comm/signature.hpp"
 #include "distributed/common/route.hpp"
 #include "distributed/decode/params.hpp"
-#include "runtime/counters.hpp"
 #include "runtime/text.hpp"
 
 namespace tileweft {
@@ -46,8 +45,7 @@ class RanksDecodeCall {
       local_plan().run(problem_, workspace.get());
     } else if (const auto* const fused = std::get_if<attention::DecodePlan>(&plan_)) {
       static_cast<void>(exchange.stage(sizeof(float) * fused->form().row_floats() * rows() * world_.size));
-      const RanksDecodeParams params{fused->params(problem_, workspace.get()), exchange.call(1), rows(),
-                                     counters_of(queue_)};
+      const RanksDecodeParams params{fused->params(problem_, workspace.get()), exchange.call(1), rows()};
       queue_.launch(needs().kernel, fused->grid(), params);
       queue_.launch(attention::merge_kernel_name(RanksDecodeParams::name, fused->form()), fused->grid(), params);
     } else {
@@ -62,7 +60,7 @@ class RanksDecodeCall {
 
   /// All ranks must agree on fusing, so it does not depend on a rank's own cache.
   Plan make_plan() {
-    if (world_.size == 1 || !world_.can_fuse() || !queue_.device.is_cuda() || problem_.empty() ||
+    if (world_.size == 1 || world_.nccl || !queue_.device.is_cuda() || problem_.empty() ||
         problem_.queries.tokens > attention::most_decode_tokens)
       return attention::MixedPlan(problem_, queue_, workspace_);
     if (!attention::can_decode(problem_)) {

@@ -4,6 +4,8 @@
 
 #include "quant/packing/packing.hpp"
 #include "runtime/args/arguments.hpp"
+#include "runtime/ranks/deferred_free.hpp"
+#include "runtime/ranks/peer_memory.hpp"
 #include "runtime/text.hpp"
 #include "tileweft/w4a16.hpp"
 
@@ -61,7 +63,7 @@ Memory borrow(const void* data, std::size_t bytes, Device device) {
     fail(ErrorKind::invalid_argument, "{}: the memory is at {}, but must be at a multiple of 16 bytes", operation,
          data);
   }
-  if (bytes > 0 && device.is_cuda() && !driver::is_memory_of(device.index, data)) {
+  if (bytes > 0 && device.is_cuda() && !can_reach(device.index, data)) {
     fail(ErrorKind::invalid_argument, "{}: the memory is not on {}", operation, name_of(device));
   }
   return {Memory(), static_cast<std::byte*>(const_cast<void*>(data))};
@@ -90,7 +92,8 @@ PackedWeight::PackedWeight(const QuantizedWeight& weight, Device device, const A
       from.batched,       from.batches, from.n, from.k, from.groups, arrangement.steps(), arrangement.weight_tile,
       arrangement.gathers};
   const std::size_t size = layout.bytes();
-  const Memory memory = allocate ? borrow(allocate(size), size, device) : detail::allocate(device, size);
+  Memory memory = allocate ? borrow(allocate(size), size, device) : detail::allocate(device, size);
+  if (device.is_cuda() && !allocate) memory = with_deferred_free(memory);
   const Memory host = device.is_cuda() ? detail::allocate(Device::cpu(), size) : memory;
   pack(from, arrangement, layout, host.get());
   if (device.is_cuda()) copy_and_wait(device, memory.get(), host.get(), size, nullptr);

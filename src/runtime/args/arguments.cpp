@@ -6,6 +6,7 @@
 
 #include "runtime/args/overlap.hpp"
 #include "runtime/device.hpp"
+#include "runtime/ranks/peer_memory.hpp"
 #include "runtime/text.hpp"
 
 namespace tileweft::detail {
@@ -109,7 +110,7 @@ void Arguments::require_device(std::string_view name, Device device) const {
 void Arguments::record(const Entry& entry) {
   if (!entry.stack.empty()) {
     if (entry.stack.first.data == nullptr) reject("{} is not empty, but its data is null", entry.name);
-    if (device_.is_cuda() && !driver::is_memory_of(device_.index, entry.stack.first.data)) {
+    if (device_.is_cuda() && !can_reach(device_.index, entry.stack.first.data)) {
       reject("{} does not point to memory of {}", entry.name, name_of(device_));
     }
   }

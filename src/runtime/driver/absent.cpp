@@ -1,5 +1,6 @@
 // The driver of a build without CUDA.
 
+#include "runtime/driver/context.hpp"
 #include "runtime/driver/nccl.hpp"
 #include "runtime/driver/sharing.hpp"
 #include "tileweft/error.hpp"
@@ -13,11 +14,14 @@ namespace {
 
 int gpu_count() { return 0; }
 std::string why_no_gpu() { return "Tileweft was built without CUDA"; }
+Versions versions() { return {}; }
 
 // NOLINTBEGIN(readability-named-parameter): none is used.
 GpuInfo gpu_info(int) { absent(); }
-bool can_access_peer(int, int) { absent(); }
-void enable_peer_access(int, int) { absent(); }
+Context current_context() { absent(); }
+void make_current(Context) noexcept {}
+int current_gpu() { absent(); }
+Context primary_context(int) { absent(); }
 bool is_memory_of(int, const void*) { absent(); }
 Memory allocate(int, std::size_t) { absent(); }
 Memory allocate_zeroed(int, std::size_t) { absent(); }
@@ -37,12 +41,14 @@ void load_kernel(int, const Kernel&) { absent(); }
 int resident_clusters(int, const Kernel&, int) { absent(); }
 void launch(int, const Kernel&, const Grid&, const void*, Stream) { absent(); }
 GpuName gpu_name(int) { absent(); }
-bool has_peer_atomics(int, int) { absent(); }
+std::optional<PeerLink> link_to(int, const GpuName&) { absent(); }
+Host host_of(int, const Host&) { absent(); }
 void synchronize_gpu(int) { absent(); }
 Descriptor create_shareable(int, std::size_t) { absent(); }
 Memory map_shareable(int, const Descriptor&, std::size_t) { absent(); }
 Memory pin(int, const Memory&, std::size_t) { absent(); }
-void require_nccl() { absent(); }
+int nccl_version() { absent(); }
+void* find_in_nccl(const char*) { absent(); }
 NcclId make_nccl_id() { absent(); }
 std::unique_ptr<Communicator> open_communicator(int, const NcclId&, int, int) { absent(); }
 // NOLINTEND(readability-named-parameter)

@@ -90,17 +90,11 @@ GpuInfo gpu_info(int gpu) {
           .memory_bytes_per_second = 2e3 * kilohertz * properties.memoryBusWidth / 8};
 }
 
-bool can_access_peer(int gpu, int peer) {
-  int can = 0;
-  check(cudaDeviceCanAccessPeer(&can, gpu, peer), "ask about peer access");
-  return can != 0;
-}
-
-void enable_peer_access(int gpu, int peer) {
-  const OnGpu on(gpu);
-  const cudaError_t status = cudaDeviceEnablePeerAccess(peer, 0);
-  if (status != cudaErrorPeerAccessAlreadyEnabled) check(status, "enable peer access");
-  cudaGetLastError();
+Versions versions() {
+  Versions found;
+  cudaDriverGetVersion(&found.driver);
+  found.runtime = CUDART_VERSION;
+  return found;
 }
 
 bool is_memory_of(int gpu, const void* pointer) {
@@ -109,8 +103,10 @@ bool is_memory_of(int gpu, const void* pointer) {
   const std::pair page(std::bit_cast<std::uintptr_t>(pointer) >> 21U, gpu + 1);
   auto& known = known_pages.at(page.first % known_pages.size());
   if (known == page) return true;
+  const OnGpu on(gpu);
   cudaPointerAttributes attributes{};
-  check(cudaPointerGetAttributes(&attributes, pointer), "look up a pointer");
+  // It may fail for the memory of a GPU that this process cannot see. The attributes then say that it is not ours.
+  if (cudaPointerGetAttributes(&attributes, pointer) != cudaSuccess) cudaGetLastError();
   if (attributes.type != cudaMemoryTypeDevice) return attributes.type != cudaMemoryTypeUnregistered;
   if (attributes.device == gpu) known = page;
   return attributes.device == gpu;
@@ -120,10 +116,11 @@ Memory allocate(int gpu, std::size_t bytes) {
   const OnGpu on(gpu);
   void* data = nullptr;
   check_allocation(cudaMalloc(&data, bytes), gpu, bytes);
-  return {static_cast<std::byte*>(data), cudaFree};
+  return {static_cast<std::byte*>(data), releasing_on(gpu, cudaFree)};
 }
 
 Memory allocate_zeroed(int gpu, std::size_t bytes) {
+  const OnGpu on(gpu);
   const OutsideCapture outside;
   Memory memory = allocate(gpu, bytes);
   const auto stream = create_stream(gpu);
@@ -136,7 +133,7 @@ Memory allocate_pinned(int gpu, std::size_t bytes) {
   const OnGpu on(gpu);
   void* data = nullptr;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "pin host memory");
-  return {static_cast<std::byte*>(data), cudaFreeHost};
+  return {static_cast<std::byte*>(data), releasing_on(gpu, cudaFreeHost)};
 }
 
 void copy_and_wait(int gpu, void* to, const void* from, std::size_t bytes, Stream stream) {
@@ -157,7 +154,7 @@ std::shared_ptr<CUstream_st> create_stream(int gpu) {
   const OnGpu on(gpu);
   Stream stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-  return {stream, cudaStreamDestroy};
+  return {stream, releasing_on(gpu, cudaStreamDestroy)};
 }
 
 bool is_default_stream(Stream stream) { return stream == nullptr || stream == cudaStreamLegacy; }
@@ -212,7 +209,7 @@ std::function<void()> capture(int gpu, Stream stream, const std::function<void()
 
   cudaGraphExec_t instance = nullptr;
   check(cudaGraphInstantiate(&instance, graph.get(), 0), "instantiate a graph");
-  const std::shared_ptr<CUgraphExec_st> executable(instance, cudaGraphExecDestroy);
+  const std::shared_ptr<CUgraphExec_st> executable(instance, releasing_on(gpu, cudaGraphExecDestroy));
   check(cudaGraphUpload(instance, stream), "upload a graph");
   return [gpu, stream, executable] {
     const OnGpu on_owner(gpu);

@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include "runtime/driver/context.hpp"
 #include "runtime/fail.hpp"
 #include "runtime/text.hpp"
 
@@ -16,28 +17,6 @@ inline void check(cudaError_t status, std::string_view action) {
   fail(status == cudaErrorMemoryAllocation ? ErrorKind::out_of_memory : ErrorKind::driver, "CUDA could not {}: {}",
        action, cudaGetErrorString(status));
 }
-
-/// Makes a GPU current for a scope.
-class OnGpu {
- public:
-  explicit OnGpu(int gpu) {
-    // A new thread reports GPU 0 but has no context, which encoding a tensor map needs.
-    static thread_local bool has_context = false;
-    int current = 0;
-    check(cudaGetDevice(&current), "find the current GPU");
-    if (current != gpu) previous_ = current;
-    if (current != gpu || !has_context) check(cudaSetDevice(gpu), "select the GPU");
-    has_context = true;
-  }
-  OnGpu(const OnGpu&) = delete;
-  OnGpu& operator=(const OnGpu&) = delete;
-  ~OnGpu() {
-    if (previous_ >= 0) cudaSetDevice(previous_);
-  }
-
- private:
-  int previous_ = -1;
-};
 
 /// Allows one-time set-up for a scope, even if the first call comes while a graph is being captured.
 class OutsideCapture {
@@ -69,6 +48,8 @@ Function* from_driver(const std::string& name) {
   check(cudaGetDriverEntryPointByVersion(name.c_str(), &function, 12000, cudaEnableDefault), "find " + name);
   return reinterpret_cast<Function*>(function);
 }
+
+#define TILEWEFT_FROM_DRIVER(name) from_driver<decltype(name)>(#name)
 
 inline void check(CUresult status, std::string_view action) {
   if (status == CUDA_SUCCESS) return;

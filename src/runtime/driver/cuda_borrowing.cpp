@@ -95,10 +95,7 @@ Memory allocate_on_stream(int gpu, std::size_t bytes, Stream stream) {
   }
   void* data = nullptr;
   check_allocation(cudaMallocFromPoolAsync(&data, bytes, pool_of(gpu), stream), gpu, bytes);
-  return {static_cast<std::byte*>(data), [gpu, stream](std::byte* memory) {
-            const OnGpu on_owner(gpu);
-            cudaFreeAsync(memory, stream);
-          }};
+  return {static_cast<std::byte*>(data), releasing_on(gpu, [stream](void* memory) { cudaFreeAsync(memory, stream); })};
 }
 
 }  // namespace tileweft::detail::driver

@@ -26,26 +26,21 @@ void* open_library() {
   // Under this name, a process that has already loaded PyTorch's NCCL gets that copy.
   void* const library = ::dlopen(chosen != nullptr && *chosen != 0 ? chosen : "libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
   if (library != nullptr) return library;
-  fail(ErrorKind::unsupported,
-       "World: these ranks need NCCL, which was not found; TILEWEFT_NCCL_LIBRARY may name it ({})",
+  fail(ErrorKind::unsupported, "NCCL was not found; TILEWEFT_NCCL_LIBRARY may name it ({})",
        ::dlerror());  // NOLINT(concurrency-mt-unsafe): glibc's is for one thread.
 }
 
 /// NCCL's functions, with the types that they have had since version 2.13.
 class Library {
   template <class Function>
-  Function* find(const char* name) const {
-    void* const function = ::dlsym(library_, name);
-    if (function == nullptr)
-      fail(ErrorKind::unsupported, "World: the NCCL that was found has no {}; 2.13 or later is needed", name);
-    return reinterpret_cast<Function*>(function);
+  static Function* find(const char* name) {
+    return reinterpret_cast<Function*>(find_in_nccl(name));
   }
-
-  void* library_ = open_library();
 
  public:
   using Move = int(void* data, std::size_t count, int type, int peer, Handle, Stream);
 
+  int (*version)(int*) = find<int(int*)>("ncclGetVersion");
   int (*make_id)(NcclId*) = find<int(NcclId*)>("ncclGetUniqueId");
   int (*open)(Handle*, int size, NcclId, int rank) = find<int(Handle*, int, NcclId, int)>("ncclCommInitRank");
   int (*abort)(Handle) = find<int(Handle)>("ncclCommAbort");
@@ -105,8 +100,8 @@ class NcclCommunicator final : public Communicator {
     Handle handle = handle_.exchange(nullptr);
     if (handle == nullptr) return;
     // NCCL stops its kernels at once, but then waits for any graph that has one to be destroyed.
-    std::packaged_task<int(Handle)> task(abort_);
-    const std::future<int> ended = task.get_future();
+    std::packaged_task<void(Handle)> task(releasing_on(gpu_, abort_));
+    const std::future<void> ended = task.get_future();
     std::thread(std::move(task), handle).detach();
     ended.wait_for(3s);
   }
@@ -120,7 +115,19 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
-void require_nccl() { nccl(); }
+void* find_in_nccl(const char* name) {
+  static void* const library = open_library();
+  void* const function = ::dlsym(library, name);
+  if (function == nullptr)
+    fail(ErrorKind::unsupported, "the NCCL that was found has no {}; 2.13 or later is needed", name);
+  return function;
+}
+
+int nccl_version() {
+  int version = 0;
+  check_nccl(nccl().version(&version), "tell its version");
+  return version;
+}
 
 NcclId make_nccl_id() {
   NcclId id{};

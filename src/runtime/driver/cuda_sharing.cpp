@@ -6,8 +6,6 @@
 #include "runtime/driver/cuda.hpp"
 #include "runtime/driver/sharing.hpp"
 
-#define TILEWEFT_FROM_DRIVER(name) from_driver<decltype(name)>(#name)
-
 namespace tileweft::detail::driver {
 namespace {
 
@@ -43,14 +41,6 @@ struct AllocationHandle {
   CUmemGenericAllocationHandle value = 0;
 };
 
-/// For a deleter, which may run after CUDA has shut down.
-void wait_for_kernels(int gpu) noexcept {
-  try {
-    synchronize_gpu(gpu);
-  } catch (...) {  // NOLINT(bugprone-empty-catch): then there are none.
-  }
-}
-
 }  // namespace
 
 GpuName gpu_name(int gpu) {
@@ -59,11 +49,21 @@ GpuName gpu_name(int gpu) {
   return std::bit_cast<GpuName>(properties.uuid);
 }
 
-bool has_peer_atomics(int gpu, int peer) {
-  int has = 0;
-  check(cudaDeviceGetP2PAttribute(&has, cudaDevP2PAttrNativeAtomicSupported, gpu, peer), "ask about atomics");
-  return has != 0;
+std::optional<PeerLink> link_to(int gpu, const GpuName& peer) {
+  for (int other = 0; other < gpu_count(); ++other) {
+    if (gpu_name(other) != peer) continue;
+    int has_access = 0;
+    int has_atomics = 0;
+    check(cudaDeviceCanAccessPeer(&has_access, gpu, other), "ask about peer access");
+    if (has_access == 0) return PeerLink{false, false};
+    check(cudaDeviceGetP2PAttribute(&has_atomics, cudaDevP2PAttrNativeAtomicSupported, gpu, other),
+          "ask about atomics");
+    return PeerLink{true, has_atomics != 0};
+  }
+  return std::nullopt;
 }
+
+Host host_of(int /*gpu*/, const Host& here) { return here; }
 
 void synchronize_gpu(int gpu) {
   const OnGpu on(gpu);
@@ -95,11 +95,11 @@ Memory map_shareable(int gpu, const Descriptor& memory, std::size_t bytes) {
   const Memory addresses(std::bit_cast<std::byte*>(address), [=, give_back = TILEWEFT_FROM_DRIVER(cuMemAddressFree)](
                                                                  std::byte* /*data*/) { give_back(address, size); });
   check(TILEWEFT_FROM_DRIVER(cuMemMap)(address, size, 0, handle.value, 0), "map a rank's memory");
-  Memory mapping(addresses.get(),
-                 [gpu, address, size, addresses, unmap = TILEWEFT_FROM_DRIVER(cuMemUnmap)](std::byte* /*data*/) {
-                   wait_for_kernels(gpu);
-                   unmap(address, size);
-                 });
+  const auto unmap = [address, size, addresses](void* /*data*/) {
+    cudaDeviceSynchronize();
+    TILEWEFT_FROM_DRIVER(cuMemUnmap)(address, size);
+  };
+  Memory mapping(addresses.get(), releasing_on(gpu, unmap));
   const CUmemAccessDesc access{shareable_on(gpu).location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   check(TILEWEFT_FROM_DRIVER(cuMemSetAccess)(address, size, &access, 1), "get peer access to a rank's memory");
   return mapping;
@@ -108,10 +108,11 @@ Memory map_shareable(int gpu, const Descriptor& memory, std::size_t bytes) {
 Memory pin(int gpu, const Memory& host, std::size_t bytes) {
   const OnGpu on(gpu);
   check(cudaHostRegister(host.get(), bytes, cudaHostRegisterPortable | cudaHostRegisterMapped), "pin host memory");
-  Memory pinned(host.get(), [gpu, host](std::byte* data) {
-    wait_for_kernels(gpu);
+  const auto unpin = [host](void* data) {
+    cudaDeviceSynchronize();
     cudaHostUnregister(data);
-  });
+  };
+  Memory pinned(host.get(), releasing_on(gpu, unpin));
   void* on_gpu = nullptr;
   check(cudaHostGetDevicePointer(&on_gpu, host.get(), 0), "map host memory");
   if (on_gpu != host.get())

@@ -34,8 +34,12 @@ int gpu_count();
 /// When `gpu_count` is 0, the reason.
 std::string why_no_gpu();
 GpuInfo gpu_info(int gpu);
-bool can_access_peer(int gpu, int peer);
-void enable_peer_access(int gpu, int peer);
+/// CUDA's versions, as 13010 for 13.1. Each is 0 if there is none.
+struct Versions {
+  int driver = 0;
+  int runtime = 0;
+};
+Versions versions();
 /// Whether kernels on `gpu` may take `pointer` as their own memory.
 bool is_memory_of(int gpu, const void* pointer);
 
@@ -72,7 +76,7 @@ TensorMap encode_tensor_map(int gpu, const TensorMapLayout& layout);
 TensorMap encode_im2col_map(int gpu, const Im2colLayout& layout);
 /// Makes a kernel ready to launch.
 void load_kernel(int gpu, const Kernel& kernel);
-/// How many clusters of a loaded kernel the GPU holds at once.
+/// How many clusters of a loaded kernel the GPU holds at once. Cards of one model differ, so no plan may depend on it.
 int resident_clusters(int gpu, const Kernel& kernel, int cluster_blocks);
 void launch(int gpu, const Kernel& kernel, const Grid& grid, const void* params, Stream stream);
 

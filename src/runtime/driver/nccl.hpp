@@ -13,8 +13,10 @@ namespace tileweft::detail::driver {
 /// What one rank makes, and all need, to open a communicator.
 using NcclId = std::array<char, 128>;
 
-/// Throws if NCCL cannot be loaded.
-void require_nccl();
+/// Such as 22809 for 2.28.9. Throws if NCCL cannot be loaded.
+int nccl_version();
+/// One of its functions, for the benchmarks that time NCCL's own collectives. Throws if it has none.
+void* find_in_nccl(const char* name);
 NcclId make_nccl_id();
 
 /// A send or a receive. The transfers between two ranks are matched in order, and must agree in size.

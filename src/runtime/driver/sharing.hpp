@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "runtime/driver/descriptor.hpp"
 #include "runtime/driver/driver.hpp"
@@ -13,7 +14,22 @@ namespace tileweft::detail::driver {
 using GpuName = std::array<std::uint8_t, 16>;
 
 GpuName gpu_name(int gpu);
-bool has_peer_atomics(int gpu, int peer);
+
+struct PeerLink {
+  bool has_access;
+  bool has_atomics;
+};
+/// The link from `gpu` to another GPU, or nothing if this process cannot see that one.
+std::optional<PeerLink> link_to(int gpu, const GpuName& peer);
+
+/// Where the code that drives a device runs.
+struct Host {
+  std::uint64_t machine;
+  std::uint64_t process;
+};
+/// `here`, unless the driver is an emulator whose GPUs pose as those of other processes and machines.
+Host host_of(int gpu, const Host& here);
+
 void synchronize_gpu(int gpu);
 
 /// GPU memory that lives for as long as any process has it mapped, or holds such a descriptor.

@@ -104,6 +104,20 @@ TEST_P(DecodeEdges, ABadLengthOrPageIsRefusedOrSpoilsOnlyItsSequence) {
   }
 }
 
+TEST_P(DecodeEdges, ConstantListsDoNotMakeTheKeysConstant) {
+  const Small small(device());
+  const Array zeros = filled(device(), Floats(4), {2, 2, 1, 8});
+  const Array values = filled(device(), {10, 20, 30, 40}, {2, 2, 1, 8});
+  const Array before = integers_on(device(), {0, 0});
+  const Array after = integers_on(device(), {2, 2});
+  const Array table = table_on(device(), {0, 1, 2, 3}, 2);
+  DecodeOptions options{.cache_seqlens = after.view(), .block_table = table.view()};
+  options.constant_lists = true;
+  append_to_cache(zeros.view(), values.view(), before.view(), small.k.view(), small.v.view(), {table.view()});
+  decode(small.q.view(), small.k.view(), small.v.view(), small.o.view(), options);
+  EXPECT_TRUE(holds({15, 35}, small.o));
+}
+
 TEST_P(DecodeEdges, PagesBeforeAWindowMayHaveBeenFreed) {
   const Small small(device());
   small.decode_with({4, 0}, {-1, 2, -1, -1}, {.window = {1, 0}});

@@ -100,8 +100,11 @@ TEST(Launchers, TellOfSeveralMachinesWithoutLocalWorldSize) {
   EXPECT_EQ(place({}, two_nodes), std::tuple(true, 0, "first:501"));
   EXPECT_EQ(place({{"LOCAL_RANK", "1"}}, mpirun), std::tuple(true, 1, "first:501"));
   EXPECT_EQ(place({}, srun()), std::tuple(false, 2, ""));
-  EXPECT_EQ(place({{"WORLD_SIZE", "3"}}, two_nodes), std::tuple(false, 2, "")) << "these are not srun's ranks";
-  for (const char* own : {"localhost", "127.0.0.1", ""})
+  EXPECT_EQ(place({{"WORLD_SIZE", "3"}}, srun()), std::tuple(true, 2, "first:501")) << "these are not srun's ranks";
+  EXPECT_EQ(place({}), std::tuple(true, 2, "first:501")) << "nothing says that there is only one machine";
+  EXPECT_EQ(place({{"TILEWEFT_RANK", "1"}, {"TILEWEFT_WORLD_SIZE", "2"}}), std::tuple(false, 1, ""));
+  EXPECT_EQ(place({{"LOCAL_WORLD_SIZE", "4"}}), std::tuple(false, 2, ""));
+  for (const char* own : {"localhost", "127.0.0.1", "::1", ""})
     EXPECT_EQ(place({{"MASTER_ADDR", own}}, two_nodes), std::tuple(false, 2, "")) << own;
 }
 

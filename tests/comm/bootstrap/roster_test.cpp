@@ -1,5 +1,6 @@
 #include "comm/bootstrap/roster.hpp"
 
+#include "comm/bootstrap/paths.hpp"
 #include "runtime/device.hpp"
 #include "tests/support/errors.hpp"
 
@@ -16,7 +17,7 @@ std::vector<Member> on_gpus(const std::vector<int>& gpus, bool as_processes = fa
     member.gpu = {static_cast<std::uint8_t>(gpu)};
     member.processors = 132;
     member.hardware_queues = 8;
-    member.process = as_processes ? member.rank : 0;
+    member.host.process = as_processes ? member.rank : 0;
   }
   return members;
 }
@@ -27,39 +28,43 @@ TEST(Roster, GivesEveryRankTheSmallestShare) {
   EXPECT_EQ(check_roster(on_gpus({0, 1, 2}, true)), 132) << "each process calls its GPU cuda:0";
 }
 
-TEST(Roster, JudgesEachLink) {
-  const Topology topology{
-      .find = [](const driver::GpuName& name) { return name[0] < 4 ? std::optional<int>(name[0]) : std::nullopt; },
-      .can_access_peer = [](int /*gpu*/, int peer) { return peer != 3; },
-      .has_peer_atomics = [](int /*gpu*/, int peer) { return peer == 1; }};
-  const auto has_atomics = [&](int peer) {
-    const std::vector<Member> members = on_gpus({0, peer});
-    return find_reach(members[0], members, topology).has_atomics;
-  };
-  EXPECT_TRUE(has_atomics(0) && has_atomics(1));
-  EXPECT_FALSE(has_atomics(2));
-  EXPECT_FALSE(has_atomics(4)) << "nothing is known of a GPU that cannot be seen";
-  const std::vector<Member> members = on_gpus({0, 4, 3});
-  EXPECT_EQ(find_reach(members[0], members, topology).stranger, 2);
+/// `strangers` cannot map each other's memory.
+int domain_size_of(const std::vector<Member>& members, const std::function<bool(int, int)>& strangers) {
+  std::vector<Reach> reaches;
+  for (const Member& own : members) {
+    std::vector<Path> paths;
+    paths.reserve(members.size());
+    for (const Member& other : members)
+      paths.push_back({strangers(own.rank, other.rank) ? Path::Kind::no_peer_access : Path::Kind::peer_access});
+    reaches.push_back(reach_of(own.rank, paths));
+  }
+  return choose_domain_size(members, reaches);
 }
 
-TEST(Roster, TurnsToNcclWhenItMustOrIsAsked) {
-  const auto transport = [](const std::function<void(Member&)>& change, std::optional<int> stranger = std::nullopt) {
+TEST(Roster, MakesTheLargestEqualDomainsOfConsecutiveRanks) {
+  const auto in_groups = [](const std::vector<int>& groups) {
+    return domain_size_of(on_gpus(groups), [&](int rank, int peer) { return groups[rank] != groups[peer]; });
+  };
+  EXPECT_EQ(in_groups({0, 0, 0}), 3);
+  EXPECT_EQ(in_groups({0, 0, 0, 1, 1, 1}), 3);
+  EXPECT_EQ(in_groups({0, 0, 0, 0, 1, 1}), 2);
+  EXPECT_EQ(in_groups({0, 0, 1}), 1);
+  EXPECT_EQ(in_groups({0, 1, 0, 1}), 1);
+  EXPECT_EQ(domain_size_of(on_gpus({0, 1, 2, 3}), [](int rank, int peer) { return rank == 3 && peer == 0; }), 2)
+      << "one direction is enough";
+}
+
+TEST(Roster, RefusesWhatNcclCannotServe) {
+  const auto refuses_with = [](const std::function<void(Member&)>& change, const std::string& words) {
     std::vector<Member> members = on_gpus({0, 1});
     std::ranges::for_each(members, change);
-    const Topology nothing_seen{[](const driver::GpuName&) { return std::nullopt; }, nullptr, nullptr};
-    return choose_transport(members, std::array{find_reach(members[0], members, nothing_seen), Reach{stranger, false}});
+    const auto choose = [&] { domain_size_of(members, [](int rank, int peer) { return rank > peer; }); };
+    return refuses(choose, "rank 1 has no peer access to rank 0, " + words, ErrorKind::unsupported);
   };
-  const auto apart = [](Member& member) { member.machine = member.rank; };
-  constexpr ErrorKind unsupported = ErrorKind::unsupported;
-  EXPECT_EQ(transport([](Member&) {}), Transport::memory);
-  EXPECT_EQ(transport([](Member&) {}, 0), Transport::nccl);
-  EXPECT_EQ(transport(apart), Transport::nccl);
-  EXPECT_EQ(transport([](Member& member) { member.transport = Transport::nccl; }), Transport::nccl);
-  EXPECT_TRUE(refuses([&] { transport([](Member& member) { member.transport = Transport::memory; }, 0); },
-                      "rank 1 has no peer access to rank 0, but the transport is memory", unsupported));
-  EXPECT_TRUE(refuses([&] { transport([](Member& member) { member.link = Link::host; }, 0); }, "cannot be host memory",
-                      unsupported));
+  EXPECT_TRUE(
+      refuses_with([](Member& member) { member.transport = Transport::memory; }, "but the transport is memory"));
+  EXPECT_TRUE(refuses_with([](Member& member) { member.link = Link::host; }, "so the link cannot be host memory"));
+  EXPECT_TRUE(refuses_with([](Member& member) { member.device = Device::cpu(); }, "but NCCL cannot join ranks on the"));
 }
 
 TEST(Roster, RefusesMoreRanksThanAGpuCanRunAtOnce) {

@@ -75,8 +75,7 @@ TEST_P(ParallelGemm, RunsEveryStrategyOnOneRow) {
 TEST_F(TwoGpus, RunEveryStrategy) {
   if (detail::driver::gpu_count() < 2) GTEST_SKIP() << "there is one GPU";
   for (const Sharding& sharding : every_strategy(3)) {
-    Trial trial({.m = 140, .n = 270, .k = 99}, gpu, {}, sharding);
-    for (const int rank : {1, 2}) trial.ranks[rank] = PlacedGemm(trial.data, Device::cuda(1), {}, sharding, rank);
+    const Trial trial({.m = 140, .n = 270, .k = 99}, {gpu, Device::cuda(1), Device::cuda(1)}, {}, sharding);
     EXPECT_TRUE(computes_in_world(trial));
   }
 }

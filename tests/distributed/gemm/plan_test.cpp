@@ -14,11 +14,12 @@ TEST(Plan, ChunksHoldEachOfTheOtherShardsOnce) {
     const bool splits_k = dice.flip();
     const Matrix whole = padded_matrix(DType::f16, 2, dice.size(60), dice.size(30));
     GatherProtocol protocol{.whole = whole,
+                            .rank = rank,
+                            .ranks = ranks,
                             .split = {static_cast<int>(splits_k ? whole.columns : whole.rows), ranks},
                             .splits_k = splits_k,
                             .pulls = true,
                             .chunk_rows = dice.between(1, 9)};
-    protocol.transfer.call.world.size = ranks;
     protocol.row_blocks =
         ceil_div(splits_k ? static_cast<int>(whole.rows) : protocol.split.longest(), protocol.chunk_rows);
 

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "runtime/arithmetic.hpp"
-#include "runtime/driver/sharing.hpp"
+#include "runtime/driver/context.hpp"
 #include "runtime/fail.hpp"
-#include "tests/emulator/global_memory.hpp"
+#include "tests/emulator/driver/node.hpp"
 #include "tests/emulator/streams.hpp"
 
 struct CUstream_st {
@@ -22,15 +22,15 @@ void insist(bool holds, const char* rule) {
   if (!holds) fail(ErrorKind::driver, "the emulated driver needs {}", rule);
 }
 
-[[noreturn]] void refuse_processes() { fail(ErrorKind::unsupported, "emulated GPUs belong to one process"); }
-
+/// As `cudaFree` does.
 Memory freed_when_idle(int gpu, const Memory& memory) {
-  return {memory.get(), [gpu, memory](std::byte* /*data*/) { emulator::wait_for_gpu(gpu); }};
+  const OnGpu on(gpu);
+  return {memory.get(), releasing_on(gpu, [gpu, memory](void* /*data*/) { emulator::wait_for_gpu(gpu); })};
 }
 
 }  // namespace
 
-int gpu_count() { return 2; }
+int gpu_count() { return static_cast<int>(emulator::node().gpus.size()); }
 std::string why_no_gpu() { return {}; }
 
 GpuInfo gpu_info(int /*gpu*/) {
@@ -42,16 +42,7 @@ GpuInfo gpu_info(int /*gpu*/) {
           .memory_bytes_per_second = 400e9};
 }
 
-bool can_access_peer(int gpu, int peer) { return gpu != peer; }
-void enable_peer_access(int, int) {}
-
-GpuName gpu_name(int gpu) { return {static_cast<std::uint8_t>(gpu + 1)}; }
-bool has_peer_atomics(int /*gpu*/, int /*peer*/) { return true; }
-void synchronize_gpu(int gpu) { emulator::wait_for_gpu(gpu); }
-
-Descriptor create_shareable(int /*gpu*/, std::size_t /*bytes*/) { refuse_processes(); }
-Memory map_shareable(int /*gpu*/, const Descriptor& /*memory*/, std::size_t /*bytes*/) { refuse_processes(); }
-Memory pin(int /*gpu*/, const Memory& /*host*/, std::size_t /*bytes*/) { refuse_processes(); }
+Versions versions() { return {}; }
 
 bool is_memory_of(int gpu, const void* pointer) {
   const emulator::Allocation* const found = emulator::find_allocation(pointer);
@@ -72,8 +63,9 @@ Memory allocate_pinned(int gpu, std::size_t bytes) {
 
 Memory allocate_on_stream(int gpu, std::size_t bytes, Stream stream) {
   const Memory memory = emulator::allocate_global(gpu, bytes);
-  fill(gpu, memory.get(), std::byte{0xFF}, bytes, stream);  // Again at each replay of a graph.
-  return {memory.get(), [=](std::byte* /*data*/) { emulator::enqueue(gpu, stream, [memory] {}); }};
+  // It is full of NaN again at each replay of a graph.
+  emulator::enqueue(gpu, stream, emulator::Chore{[=] { std::memset(memory.get(), 0xFF, bytes); }});
+  return {memory.get(), [=](std::byte* /*data*/) { emulator::enqueue(gpu, stream, emulator::Chore{[memory] {}}); }};
 }
 
 void copy_and_wait(int gpu, void* to, const void* from, std::size_t bytes, Stream stream) {
@@ -93,7 +85,8 @@ void fill(int gpu, void* to, std::byte value, std::size_t bytes, Stream stream) 
 }
 
 /// Like CUDA, it reuses the handles of destroyed streams. That also keeps the race detector's clocks short.
-std::shared_ptr<CUstream_st> create_stream(int /*gpu*/) {
+std::shared_ptr<CUstream_st> create_stream(int gpu) {
+  const OnGpu on(gpu);
   static std::array<CUstream_st, 256> streams;
   auto* const free = std::ranges::find_if(streams, [](CUstream_st& stream) { return !stream.is_taken.exchange(true); });
   insist(free != streams.end(), "at most 256 streams");
@@ -108,7 +101,10 @@ std::pair<std::uint64_t, std::uint64_t> order_name(int /*gpu*/, Stream stream) {
 
 std::optional<GraphNode> last_captured(int gpu, Stream stream) { return emulator::last_recorded(gpu, stream); }
 
-void synchronize(int gpu, Stream stream) { emulator::wait_for_stream(gpu, stream); }
+void synchronize(int gpu, Stream stream) {
+  const OnGpu on(gpu);
+  emulator::wait_for_stream(gpu, stream);
+}
 
 std::function<void()> capture(int gpu, Stream stream, const std::function<void()>& enqueue) {
   return [gpu, stream, graph = emulator::record(gpu, stream, enqueue)] {
@@ -146,23 +142,30 @@ TensorMap encode_im2col_map(int /*gpu*/, const Im2colLayout& layout) {
   return map;
 }
 
-void load_kernel(int /*gpu*/, const Kernel& kernel) {
+void load_kernel(int gpu, const Kernel& kernel) {
+  const OnGpu on(gpu);
   insist(std::cmp_less_equal(kernel.shared_bytes, capabilities_of(kernel.tiers.first).shared_bytes),
          "no more shared memory than every GPU of a kernel's tier has");
   insist(kernel.threads % warp_size == 0 && kernel.threads <= 1024, "at most 1024 threads a block, in whole warps");
   insist(kernel.params_bytes <= 4096, "at most 4 KiB of parameters");
 }
 
-int resident_clusters(int /*gpu*/, const Kernel& kernel, int cluster_blocks) {
-  return emulator::sm_count() * kernel.blocks_per_sm / cluster_blocks;
+int resident_clusters(int gpu, const Kernel& kernel, int cluster_blocks) {
+  const std::vector<int>& gpcs = emulator::node().gpus.at(gpu).gpcs;
+  int clusters = 0;
+  for (const int sms : gpcs.empty() ? std::vector{emulator::sm_count()} : gpcs)
+    clusters += sms * kernel.blocks_per_sm / cluster_blocks;
+  return clusters;
 }
 
 void launch(int gpu, const Kernel& kernel, const Grid& grid, const void* params, Stream stream) {
+  const OnGpu on(gpu);
   const Grid shape{grid.blocks, std::max(grid.cluster_blocks, 1), grid.dependent};
   insist(shape.cluster_blocks <= 8, "at most 8 blocks a cluster");
   insist(shape.blocks > 0 && shape.blocks % shape.cluster_blocks == 0, "a grid of one or more whole clusters");
   std::vector<TensorMap> copy(ceil_div(kernel.params_bytes, sizeof(TensorMap)));
   std::memcpy(copy.data(), params, kernel.params_bytes);
+  insist(resident_clusters(gpu, kernel, shape.cluster_blocks) > 0, "a cluster to fit in a GPC");
   emulator::enqueue(gpu, stream, emulator::Grid{.kernel = kernel, .params = copy, .shape = shape, .gpu = gpu});
 }
 

@@ -10,6 +10,8 @@
 #include <map>
 #include <tuple>
 
+#include "runtime/fail.hpp"
+#include "tests/emulator/driver/node.hpp"
 #include "tests/emulator/streams.hpp"
 
 namespace tileweft::detail::driver {
@@ -51,6 +53,7 @@ class Group {
     const auto& [way, peer, bytes] = transfer;
     if (way == Transfer::Way::send) {
       emulator::touch_from_stream(bytes, emulator::Way::read);
+      emulator::usage().nccl_bytes[{member_->rank, peer}] += bytes.size();
       offers[{member_->id, member_->rank, peer}].push_back(made_.emplace_back(std::make_shared<Offer>(bytes)));
       return true;
     }
@@ -85,7 +88,9 @@ class EmulatedCommunicator final : public Communicator {
 
 }  // namespace
 
-void require_nccl() {}
+int nccl_version() { return 21300; }
+
+void* find_in_nccl(const char* name) { fail(ErrorKind::unsupported, "the emulated NCCL has no {}", name); }
 
 NcclId make_nccl_id() {
   static std::atomic<int> last = 0;

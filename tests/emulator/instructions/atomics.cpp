@@ -38,6 +38,10 @@ void note_atomic(const Word& word, const Semantics& semantics, const Site& site)
   emulator::Releases& sequence = found == allocation->releases.end() ? first : found->second;
   if (kind == Kind::load || kind == Kind::modify) sequence.read(thread.view, thread.fences, scope, acquires);
   thread.touch(&word, sizeof word, way, site, scope);
+  if (kind == Kind::store && releases) {
+    sequence.check_order({thread.view.actor, site, way, emulator::Proxy::generic, scope}, thread.view,
+                         allocation->offset_of(&word));
+  }
   if (kind != Kind::load) sequence.write(thread.view, thread.fences, scope, releases, kind != Kind::store);
   if (!first.empty()) allocation->releases.emplace(&word, std::move(first));
 }

@@ -18,10 +18,8 @@ void wait_for_earlier_kernel(Site site) {
 
 void let_next_kernel_start(Site site) {
   const emulator::Thread& thread = emulator::at(site);
-  emulator::Grid& grid = thread.block.grid;
-  grid.has_let_next_kernel_start = true;
-  if (!std::exchange(thread.block.has_let_next_kernel_start, true))
-    grid.holds_back_next_kernel |= thread.has_waited_for_earlier_kernel;
+  thread.block.grid.has_let_next_kernel_start = true;
+  thread.block.lets_next_kernel_start_first |= !thread.has_waited_for_earlier_kernel;
 }
 
 void expect_only_constants(Site site) { emulator::at(site).loads_constants = true; }

@@ -3,15 +3,21 @@
 
 #include "tileweft/detail/ptx/mbarrier.hpp"
 
+#include <utility>
+
 #include "tests/emulator/machine.hpp"
 
 namespace tileweft::detail::ptx {
 namespace {
 
 void arrive_at(int block, Mbarrier& barrier, int bytes, const Site& site) {
-  const emulator::Thread& thread = emulator::at(site);
-  emulator::Mbarrier& state =
-      thread.block.cluster.block(block).mbarrier(thread.block.shared.offset_of(&barrier), thread);
+  emulator::Thread& thread = emulator::at(site);
+  emulator::Block& target = thread.block.cluster.block(block);
+  emulator::Mbarrier& state = target.mbarrier(thread.block.shared.offset_of(&barrier), thread);
+  if (&target != &thread.block) {
+    target.visits.insert_or_assign(thread.view.actor, emulator::Access{thread.view.actor, site, emulator::Way::write});
+    thread.view.own.done(emulator::Space::shared) = emulator::now();
+  }
   state.arrivals.add(thread.view);
   state.update(1, bytes);
   emulator::yield();
@@ -32,10 +38,14 @@ void init(Mbarrier& barrier, int arrivals, Site site) {
                                  .copies = block.actor.unit(emulator::Actor::Unit::copies, offset / sizeof barrier)});
 }
 
+/// The initialisation then counts as made at the fence.
 void fence_barrier_init(Site site) {
-  const emulator::Thread& thread = emulator::at(site);
-  for (auto& [offset, state] : thread.block.mbarriers)
-    state.is_fenced |= state.initialisation.actor == thread.view.actor;
+  emulator::Thread& thread = emulator::at(site);
+  emulator::tick();
+  for (auto& [offset, state] : thread.block.mbarriers) {
+    if (state.initialisation.actor != thread.view.actor || std::exchange(state.is_fenced, true)) continue;
+    state.initialisation.time = thread.view.own.done(emulator::Space::shared) = emulator::now();
+  }
 }
 
 void arrive_in_block(Mbarrier& barrier, int block, Site site) { arrive_at(block, barrier, 0, site); }

@@ -30,8 +30,15 @@ void Releases::read(View& view, Fences& fences, Scope scope, bool acquires) cons
   }
 }
 
+void Releases::check_order(const Access& store, const View& view, std::size_t offset) {
+  if (last_signal_ && !is_ordered(*last_signal_, store, view, Space::global))
+    report_race(*last_signal_, store, view, Space::global, offset);
+  last_signal_ = store;
+}
+
 void Releases::write(const View& view, const Fences& fences, Scope scope, bool releases, bool continues) {
-  if (std::exchange(writer_, view.actor) != view.actor && !continues) clocks_.clear();
+  if (writer_ != view.actor && !continues) clocks_.clear();
+  writer_ = clocks_.empty() || writer_ == view.actor ? view.actor : Actor();
   const Clock published = releases ? view.published() : Clock();
   for (const Scope each : scopes_within(scope)) {
     const Clock& given = releases ? published : of_scope(fences.released_, each);

@@ -32,10 +32,15 @@ class Releases {
   /// A read-modify-write `continues` the sequence. So does a store by the thread that wrote last.
   void write(const View& view, const Fences& fences, Scope scope, bool releases, bool continues);
 
+  /// Reports a race unless this store with release follows the previous one. Signals only rise, but a late store would
+  /// put an old value back.
+  void check_order(const Access& store, const View& view, std::size_t offset);
+
   [[nodiscard]] bool empty() const { return clocks_.empty(); }
 
  private:
-  Actor writer_;
+  Actor writer_;  ///< Unless several threads have written since the last store.
+  std::optional<Access> last_signal_;
   std::map<Actor, Clock> clocks_;  ///< By `domain_of`.
 };
 

@@ -1,9 +1,11 @@
 #include <ranges>
 #include <set>
 
+#include "copy/copy.hpp"
 #include "gemm/w4a16/early_read.hpp"
 #include "gemm/w4a16/gemv/plan.hpp"
 #include "gemm/w4a16/plan.hpp"
+#include "quant/packing/packing.hpp"
 #include "tests/support/devices.hpp"
 #include "tests/support/w4a16_trial.hpp"
 
@@ -149,6 +151,28 @@ TEST_F(W4a16Kernels, SumsDoNotDependOnWhichBlockAddsThemUp) {
       results.insert(bytes_of(trial.placed.y));
     }
     EXPECT_EQ(results.size(), 1);
+  }
+}
+
+TEST_F(W4a16Kernels, WeightsThatAreReadEarlyHaveBeenWritten) {
+  const auto stream = driver::create_stream(gpu.index);
+  const Queue queue{gpu, stream.get()};
+  for (const int tokens : {1, 40}) {
+    const W4Trial first({.m = tokens, .n = 130, .k = 256}, WeightSpec{}, gpu);
+    const W4Trial second({.m = 40, .n = 200, .k = 384}, WeightSpec{}, gpu);
+    const PackedWeight& weight = second.placed.weight;
+    const Matrix packed = padded_matrix(DType::f32, 1, static_cast<std::int64_t>(weight.bytes() / 32), 8)
+                              .placed_at(weight.data().memory.get());
+    const Memory saved = allocate(gpu, weight.bytes());
+    copy_matrix(queue, packed, packed.placed_at(saved.get()));
+    driver::fill(gpu.index, packed.data, std::byte{0}, padded_bytes(packed), stream.get());
+    driver::capture(gpu.index, stream.get(), [&] {
+      copy_matrix(queue, packed.placed_at(saved.get()), packed);
+      first.placed.run(stream.get());
+      second.placed.run(stream.get());
+    })();
+    driver::synchronize(gpu.index, stream.get());
+    EXPECT_TRUE(second.is_right());
   }
 }
 

@@ -59,7 +59,8 @@ TEST_P(Command, ReportsTheLocalShapeAndSpeedOfEachRank) {
 
 TEST(CommandLine, ListsDevicesAndKernels) {
   const Outcome outcome = run({}, "info --json");
-  EXPECT_EQ(outcome.json()["kernels"].size(), detail::all_kernels().size());
+  const auto is_the_librarys = [](const auto& entry) { return !entry.first.starts_with("hold_sms"); };
+  EXPECT_EQ(outcome.json()["kernels"].size(), std::ranges::count_if(detail::all_kernels(), is_the_librarys));
   EXPECT_EQ(outcome.json()["gpus"].size(), detail::driver::gpu_count());
   const nlohmann::json portable = outcome.json()["tiers"][1];
   EXPECT_EQ(portable["name"], "sm80");

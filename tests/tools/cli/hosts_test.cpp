@@ -44,6 +44,22 @@ TEST_F(TwoHosts, TimeAProductInAGraph) {
   EXPECT_FALSE(first.json().contains("fused_ms"));
 }
 
+TEST_F(TwoHosts, AreReportedByTheDoctor) {
+  const auto [first, second] = run_on_two_hosts("doctor --iterations 1 --json" + on(gpu));
+  ASSERT_EQ(first.status + second.status, 0) << first.out << second.error;
+  EXPECT_EQ(first.json()["paths"][0]["way"], "nccl");
+  EXPECT_EQ(first.json()["paths"][0]["why"], "rank 0 is on another machine than rank 1");
+  EXPECT_GT(first.json()["benchmark"][0]["ours_us"], 0);
+}
+
+TEST(TwoHostsOnTheCpu, GetAReportFromTheDoctorThoughTheyCannotJoin) {
+  const auto [first, second] = run_on_two_hosts("doctor --device cpu");
+  EXPECT_EQ(first.status, 1);
+  EXPECT_EQ(second.status, 1);
+  EXPECT_THAT(first.out, testing::ContainsRegex("tileweft +0\\.[0-9.]+\\+[0-9a-f]{12}\n"));
+  EXPECT_THAT(first.out, testing::ContainsRegex("FAILED +World: rank 0 is on another machine than rank 1"));
+}
+
 TEST(TwoHostsOnTheCpu, MeetAndAreRefused) {
   for (const Outcome& outcome : run_on_two_hosts("selftest --device cpu")) {
     EXPECT_EQ(outcome.status, 2);
@@ -62,7 +78,8 @@ TEST(TwoHostsOnTheCpu, NeedARoot) {
 TEST_F(TwoHosts, SayWhenNcclIsMissing) {
   for (const Outcome& outcome : run_on_two_hosts("selftest" + on(gpu), "TILEWEFT_NCCL_LIBRARY=nowhere.so")) {
     EXPECT_EQ(outcome.status, 2);
-    EXPECT_THAT(outcome.error, HasSubstr("need NCCL, which was not found"));
+    EXPECT_THAT(outcome.error,
+                HasSubstr("need NCCL, since rank 0 is on another machine than rank 1, but NCCL was not"));
   }
 }
 

@@ -115,6 +115,19 @@ TEST_P(Processes, PassTheSelfTest) {
   }
 }
 
+TEST_P(Processes, AreReportedByTheDoctor) {
+  const Outcome outcome = run(Scratch(), "doctor --processes --iterations 1 --json --ranks 3" + on(device()));
+  ASSERT_EQ(outcome.status, 0) << outcome.out << outcome.error;
+  const nlohmann::json report = outcome.json();
+  EXPECT_EQ(report["members"][2]["process"], 2);
+  EXPECT_EQ(report["members"][2]["machine"], 0);
+  EXPECT_EQ(report["paths"].size(), 4);
+  EXPECT_EQ(report["paths"][0], nlohmann::json::parse(R"({"from": 0, "to": [1, 2], "way": "memory",
+                                                          "why": "rank 0 shares a device with ranks 1 to 2"})"));
+  EXPECT_GE(report["collective"]["count"], 100);
+  EXPECT_TRUE(report["verified"]);
+}
+
 TEST_P(Processes, GiveTheSameProductAsThreads) {
   const Scratch scratch;
   for (const char* schedule : {"all-gather-a", "reduce-scatter-a", "all-reduce"}) {

@@ -78,10 +78,8 @@ void add_timings(Report& report, const std::vector<Timing>& timings) {
 int run_collective(const Team& team, const CollectiveFlags& flags, const CommonFlags& common) {
   std::vector<Timing> timings = sizes_for(team, flags);
   const std::int64_t largest = timings.back().bytes;
-  // In one kernel, a collective of any size goes through a part of the heap. Unfused, it needs room for the tensor, and
-  // pads each element of a split row to eight.
-  const bool is_fused = team.devices().front().is_cuda() && !team.may_need_nccl();
-  const std::size_t heap_bytes = is_fused ? 256U << 20U : 8 * largest + 4096 * std::int64_t{team.size()};
+  // On the CPU and over NCCL, the heap must hold the tensor, with some padding.
+  const std::size_t heap_bytes = std::max<std::size_t>(largest + 4096 * std::int64_t{team.size()}, 256U << 20U);
   team.require_room(static_cast<double>(team.devices().front().is_cuda() ? heap_bytes : largest),
                     2.0 * static_cast<double>(largest));
   Progress progress;

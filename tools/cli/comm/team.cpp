@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include "comm/bootstrap/environment.hpp"
 #include "runtime/fail.hpp"
 #include "tools/cli/devices.hpp"
 
@@ -18,15 +17,6 @@ Team::Team(const std::string& device_flag, const TeamFlags& flags)
   if (launcher_) devices_[launcher_->rank] = devices_[launcher_->local_rank];
 }
 
-bool Team::may_need_nccl() const {
-  const auto is_stranger = [&](Device device) {
-    return device != devices_.front() && !detail::driver::can_access_peer(devices_.front().index, device.index);
-  };
-  return devices_.front().is_cuda() &&
-         ((launcher_ && launcher_->spans_machines) || detail::comm::from_this_process("TILEWEFT_TRANSPORT") == "nccl" ||
-          !detail::comm::from_this_process("NCCL_HOSTID").empty() || std::ranges::any_of(devices_, is_stranger));
-}
-
 void Team::require_room(double heap_bytes, double other_bytes) const {
   const Device device = devices_.front();
   const bool heap_is_apart = device.is_cuda() && link_ == Link::host;
@@ -37,7 +27,7 @@ void Team::require_room(double heap_bytes, double other_bytes) const {
 }
 
 void Team::run(std::size_t heap_bytes, const std::function<void(World&)>& body) const {
-  const WorldOptions options{.heap_bytes = heap_bytes * (may_need_nccl() ? 2 : 1), .link = link_};
+  const WorldOptions options{.heap_bytes = heap_bytes, .link = link_};
   const auto noting_transport = [&](World& world) {
     transport_ = world.transport();
     body(world);

@@ -25,12 +25,10 @@ class Team {
   [[nodiscard]] bool is_on_this_machine(int rank) const {
     return !launcher_ || launcher_->rank == rank || !launcher_->spans_machines;
   }
-  /// False if the ranks are sure to reach each other's memory.
-  [[nodiscard]] bool may_need_nccl() const;
 
   /// Throws unless each rank can have a heap, and so much more on its device.
   void require_room(double heap_bytes, double other_bytes) const;
-  /// Runs `body` for each rank of this process. The heap is doubled if NCCL may be needed.
+  /// Runs `body` for each rank of this process.
   void run(std::size_t heap_bytes, const std::function<void(World&)>& body) const;
   /// Adds the devices and the ranks.
   void describe_in(Report& report) const;

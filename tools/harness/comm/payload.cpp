@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "comm/split.hpp"
 #include "comm/state.hpp"
@@ -46,13 +47,16 @@ Payload::Payload(World& world, DType dtype, std::int64_t elements, std::uint64_t
       dtype_(dtype),
       periods_(ranks_ + 1, std::vector<std::byte>(period * size_of(dtype))),
       own_(world.device(), dtype, {elements}) {
+  const int domain_size = detail::comm::WorldState::of(world).domain_size;
   for (std::int64_t i = 0; i < period; ++i) {
     const std::uint64_t element_seed = random_bits(seed, i);
     float sum = -0.0F;
+    float of_domain = -0.0F;
     for (int rank = 0; rank < ranks_; ++rank) {
       std::byte* element = &periods_[rank][i * size_of(dtype)];
       detail::store_element(element, dtype, value_of(dtype, element_seed, random_bits(element_seed, rank)));
-      sum += detail::load_element(element, dtype);
+      of_domain += detail::load_element(element, dtype);
+      if ((rank + 1) % domain_size == 0) sum += std::exchange(of_domain, -0.0F);
     }
     detail::store_element(&periods_.back()[i * size_of(dtype)], dtype, sum);
   }

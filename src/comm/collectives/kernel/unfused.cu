@@ -32,25 +32,41 @@ struct BracketKernel : StreamingKernel {
   static constexpr int threads = warp_size;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
-    const Call& call = params.call;
-    const Segment& own = call.world.own;
+    const WorldHandle& world = params.call.world;
+    const Segment& own = world.own;
     if (ptx::lane_index() != 0) return;
-    if (const std::uint64_t failure = ptx::load_relaxed(own.host->failure); failure != 0)
-      own.control->failure = failure;
-    const std::uint64_t number = own.control->calls + 1;
-    if (params.kind == Bracket::Kind::opening) {
-      own.arrivals[call.world.rank] = arrival_word(number, call.signature);
-      ptx::store_relaxed(own.host->phase, Phase{2 * number - 1, call.operation}.pack());
-    } else if (params.kind == Bracket::Kind::checking) {
-      TILEWEFT_NO_UNROLL
-      for (int peer = 0; peer < call.world.size; ++peer) {
-        if (own.arrivals[peer] != own.arrivals[call.world.rank])
-          Waiter{call.world, call.operation, number}.fail(Failure::Cause::mismatch, peer);
-      }
+    adopt(own, ptx::load_relaxed(own.host->failure));
+    const std::uint64_t number = *params.exchanges + 1;
+    if (params.kind == Bracket::Kind::checking) return check(params, number);
+    const bool opens = params.kind == Bracket::Kind::opening;
+    if (opens) {
+      params.headers[world.first_rank + world.rank] = {arrival_word(number, params.call.signature),
+                                                       ptx::load_relaxed(own.control->failure)};
     } else {
-      own.control->calls = number;
-      ptx::store_relaxed(own.host->phase, Phase{2 * number, call.operation}.pack());
+      *params.exchanges = number;
     }
+    ptx::store_relaxed(own.host->phase, Phase{2 * number - (opens ? 1 : 0), params.call.operation}.pack());
+  }
+
+  TILEWEFT_DEVICE static void adopt(const Segment& own, std::uint64_t failure) {
+    if (failure == 0) return;
+    ptx::expect_races();
+    ptx::store_relaxed(own.control->failure, failure);
+    if (ptx::load_relaxed(own.host->failure) == 0) ptx::store_relaxed(own.host->failure, failure);
+  }
+
+  /// A failure that another domain already has comes first, so that all ranks give one cause.
+  TILEWEFT_DEVICE static void check(const Params& params, std::uint64_t number) {
+    const WorldHandle& world = params.call.world;
+    int odd_rank = -1;
+    TILEWEFT_NO_UNROLL
+    for (int peer = params.ranks - 1; peer >= 0; --peer) {
+      if (peer / world.size == world.first_rank / world.size) continue;
+      adopt(world.own, params.headers[peer].failure);
+      if (params.headers[peer].arrival != arrival_word(number, params.call.signature)) odd_rank = peer;
+    }
+    if (odd_rank >= 0)
+      Waiter{world, params.call.operation, number}.fail(Failure::Cause::mismatch, odd_rank - world.first_rank);
   }
 };
 
@@ -70,7 +86,7 @@ struct SumHeaps : StreamingKernel {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     constexpr std::int64_t warps = threads / warp_size;
     const Matrix& own = params.own;
-    const int terms = has_failed(params.world) ? 0 : params.world.size;
+    const int terms = has_failed(params.world) ? 0 : params.terms;
     const std::int64_t down = ceil_div(own.rows, Params::rows);
     const std::int64_t across = ceil_div(own.columns, Params::columns);
     for (std::int64_t index = ptx::block_index() * warps + ptx::thread_index() / warp_size;

@@ -18,8 +18,9 @@ struct GatherCommWarp {
     const WorldHandle& world = protocol.transfer.call.world;
     const GatherProtocol::Chunk chunk = protocol.chunk(phase, number);
     const bool sends = phase == Phase::send;
-    const int peer = (world.rank + (sends ? world.size - chunk.distance : chunk.distance)) % world.size;
-    const comm::Rectangle area = protocol.contents(chunk, sends ? world.rank : peer);
+    const int other = (protocol.rank + (sends ? protocol.ranks - chunk.distance : chunk.distance)) % protocol.ranks;
+    const int peer = other % world.size;
+    const comm::Rectangle area = protocol.contents(chunk, sends ? protocol.rank : other);
     bool is_valid = met;
     if (!sends && protocol.transfer.chunks[0] > 0) {
       is_valid = met && Transfer::await_all(0, 1, [&](int) {
@@ -34,9 +35,9 @@ struct GatherCommWarp {
         protocol.transfer.heap_of(sends == protocol.pulls ? world.rank : peer) + (in_copy - whole.data);
     const std::int64_t element = size_of(whole.dtype);
     const std::int64_t pitch = whole.row_stride * element;
-    // Copy once. If the world turns out to have failed during a receive, go round again and write NaN.
+    // Copy once, unless NCCL has. If the world turns out to have failed during a receive, go round again and write NaN.
     TILEWEFT_NO_UNROLL
-    for (bool is_due = is_valid || !sends; is_due; is_valid = is_valid && !is_due) {
+    for (bool is_due = is_valid ? in_heap != in_copy : !sends; is_due; is_valid = is_valid && !is_due) {
       warp::copy(
           {sends ? in_heap : in_copy, pitch, sends ? in_copy : in_heap, pitch, area.rows, area.columns * element},
           is_valid);

@@ -77,6 +77,7 @@ class GatherCall {
       exchange.all_gather(shard_, staged, whole);
     } else if (route_ != Route::local) {
       copy_matrix(queue_, shard_, splits_k() ? whole.column_slice(own_range()) : whole.row_slice(own_range()));
+      splits_k() ? exchange.gather_columns_of_rail(whole) : exchange.gather_rows_of_rail(whole);
       launch_comm_kernel(exchange, workspace.get());
     }
     if (route_ != Route::fused) dense::run_gemm(queue_, plan_, problem_, workspace.get());
@@ -133,9 +134,11 @@ class GatherCall {
   void plan_chunks(const Arguments& arguments) {
     const Matrix& whole = problem_.a;
     protocol_ = {.whole = whole,
+                 .rank = world_.rank,
+                 .ranks = world_.size,
                  .split = {static_cast<int>(split_size()), world_.size},
                  .splits_k = splits_k(),
-                 .pulls = strategy_ != Strategy::push};
+                 .pulls = strategy_ != Strategy::push || world_.nccl};
     if (whole.empty() || world_.size == 1) return;
     protocol_.chunk_rows = chunk_rows_for(protocol_, world_);
     protocol_.row_blocks =
@@ -204,7 +207,9 @@ class GatherCall {
 
 Needs needs_for(const World& world, const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                 const std::variant<AllGatherGemmOptions, AllGatherKGemmOptions>& options) {
-  return std::visit([&](const auto& given) { return needs_of<GatherCall>(world, a, b, d, given); }, options);
+  return needs_of([&](const Launch& launch) {
+    return std::visit([&](const auto& given) { return GatherCall(world, a, b, d, given, launch).needs(); }, options);
+  });
 }
 
 }  // namespace detail::distributed

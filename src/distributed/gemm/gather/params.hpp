@@ -30,6 +30,9 @@ namespace tileweft::detail::distributed {
 /// A chunk is a block of a shard's rows, bound for the rank that is `distance` below the shard's owner, modulo the
 /// world's size. So no two ranks use the same peer at once. Chunks are numbered in the order in which the mainloop
 /// needs them: shard by shard if the rows are split, and row block by row block if K is split.
+///
+/// Across domains, NCCL has already brought each shard to the ranks of its owner's rail. It is then pulled from the one
+/// that is in this domain.
 struct GatherProtocol {
   static constexpr std::string_view kernel = "gather_communication";
 
@@ -42,6 +45,8 @@ struct GatherProtocol {
   TransferParams transfer = {};
   /// This rank's copy of the gathered operand.
   Matrix whole;
+  int rank;  ///< In the whole world, like `ranks`.
+  int ranks;
   comm::Split<int> split;
   bool splits_k;
   bool pulls;
@@ -49,9 +54,7 @@ struct GatherProtocol {
   int row_blocks = 0;  ///< In the longest shard. The last row block of a shorter shard may be empty.
 
   /// The chunks that each row block makes: one for each peer, but a shard that is pulled is sent only once.
-  [[nodiscard]] constexpr int distances(Phase phase) const {
-    return phase == Phase::send && pulls ? 1 : transfer.call.world.size - 1;
-  }
+  [[nodiscard]] constexpr int distances(Phase phase) const { return phase == Phase::send && pulls ? 1 : ranks - 1; }
 
   [[nodiscard]] constexpr Chunk chunk(Phase phase, int number) const {
     const int inner = splits_k ? distances(phase) : row_blocks;

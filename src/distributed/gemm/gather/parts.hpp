@@ -57,19 +57,20 @@ class GatedLoader : public Loader {
     last_swizzle_group_ = begin;
     const int last = begin + std::min(int{height}, static_cast<int>(protocol_.whole.rows) - begin) - 1;
     return await_run({batch, 1, begin / protocol_.chunk_rows},
-                     {batch, protocol_.transfer.call.world.size - 1, last / protocol_.chunk_rows});
+                     {batch, protocol_.ranks - 1, last / protocol_.chunk_rows});
   }
 
   [[nodiscard]] TILEWEFT_DEVICE bool await_rows(int batch, int begin, int end) {
     if (protocol_.splits_k) return await_swizzle_group(batch, begin);
-    const WorldHandle& world = protocol_.transfer.call.world;
+    const int rank = protocol_.rank;
+    const int ranks = protocol_.ranks;
     const comm::Split<int>& split = protocol_.split;
     bool arrived = true;
     TILEWEFT_NO_UNROLL
-    for (int owner = split.owner(begin); owner < world.size && split.begin(owner) < end; ++owner) {
-      if (owner == world.rank) continue;
+    for (int owner = split.owner(begin); owner < ranks && split.begin(owner) < end; ++owner) {
+      if (owner == rank) continue;
       const auto holding = [&](int row) {
-        return GatherProtocol::Chunk{batch, (owner + world.size - world.rank) % world.size,
+        return GatherProtocol::Chunk{batch, (owner + ranks - rank) % ranks,
                                      (row - split.begin(owner)) / protocol_.chunk_rows};
       };
       arrived = arrived &&
@@ -134,6 +135,7 @@ struct GatherCommunication : FusedCommunication {
   TILEWEFT_DEVICE static void run(const GatherParams& params, Shared& /*shared*/, int warp) {
     const int number = warp * ptx::block_count() + ptx::block_index();
     if (number == 0) comm::Signals(params.protocol.transfer.call).announce();
+    // The first block may be the only one that has started. That is enough: its first warp goes through every phase.
     move_chunks<GatherCommWarp>(params.protocol, params.protocol.transfer.phase_of_spare(number));
   }
 

@@ -8,8 +8,9 @@ namespace tileweft::detail::distributed {
 
 /// The handshake between a block's consumer warps and the warp that reports their tiles.
 struct Handover {
-  Mbarrier may_write;  ///< The previous tile has been reported.
-  Mbarrier written;    ///< Every consumer warp has stored its part of the tile.
+  Mbarrier has_answered;  ///< The block has answered the roll call.
+  Mbarrier may_write;     ///< The previous tile has been reported.
+  Mbarrier written;       ///< Every consumer warp has stored its part of the tile.
   /// False if the world had failed at the start of the call. No tile is then stored or reported.
   bool may_send;
 };

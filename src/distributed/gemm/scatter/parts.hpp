@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/roll_call.hpp"
 #include "distributed/gemm/fused_communication.hpp"
 #include "distributed/gemm/scatter/comm_warp.hpp"
 #include "distributed/gemm/scatter/epilogue.hpp"
@@ -12,6 +13,10 @@
 // The GEMM kernel of `ScatterProtocol`, and its parts. Consumers store each finished tile in this rank's term, or in
 // other ranks' heaps. The first spare warp reports the tiles. The other two may move chunks, as the consumers do once
 // they have no more tiles.
+//
+// A chunk waits for the tiles of other blocks. So no warp moves chunks until a `RollCall` shows that all have started.
+// A block that has finished its tiles by then exits, which makes room for the others, and the last ones move the
+// chunks.
 
 namespace tileweft::detail::distributed {
 
@@ -35,6 +40,7 @@ struct ScatterCommunication : FusedCommunication {
   using Shared = Handover;
 
   TILEWEFT_DEVICE static void open(const ScatterParams& params, Shared& shared) {
+    ptx::init(shared.has_answered, 1);
     ptx::init(shared.may_write, 1);
     ptx::init(shared.written, Shape::consumer_warps);
     if (!params.protocol.transfer.runs_beside) return;
@@ -44,17 +50,17 @@ struct ScatterCommunication : FusedCommunication {
 
   TILEWEFT_DEVICE static void run(const ScatterParams& params, Shared& shared, int warp) {
     if (warp == 0) return report_tiles(params, shared);
-    if constexpr (!spare_warps_assist) move_chunks<ScatterCommWarp>(params.protocol, phase_of_spare(params, warp));
+    if constexpr (!spare_warps_assist) communicate(params, shared, phase_of_spare(params, warp));
   }
 
-  TILEWEFT_DEVICE static void assist(const ScatterParams& params, Shared& /*shared*/) {
+  TILEWEFT_DEVICE static void assist(const ScatterParams& params, Shared& shared) {
     const TransferParams& transfer = params.protocol.transfer;
     const int warp = ptx::thread_index() / warp_size;
     int phase = ScatterScheduler<Shape>::is_idle(params.mainloop.schedule) ? transfer.round_robin_phase(warp)
                                                                            : transfer.assisted_phase;
     if (spare_warps_assist && warp < warps_per_warpgroup)
       phase = warp < 2 ? int{phase_count} : phase_of_spare(params, warp - 1);
-    move_chunks<ScatterCommWarp>(params.protocol, phase);
+    communicate(params, shared, phase);
   }
 
  private:
@@ -65,11 +71,27 @@ struct ScatterCommunication : FusedCommunication {
     return params.protocol.transfer.phase_of_spare((warp - 1) * ptx::block_count() + ptx::block_index());
   }
 
+  /// Moves chunks from the `planned` phase on. That plan needs every block, so without them warps start at the first.
+  TILEWEFT_DEVICE static void communicate(const ScatterParams& params, Shared& shared, int planned) {
+    using Result = comm::RollCall::Result;
+    const TransferParams& transfer = params.protocol.transfer;
+    if (transfer.runs_beside) return;
+    ptx::wait(shared.has_answered, 0);
+    const Result blocks = comm::RollCall(transfer.call.world).await();
+    if (blocks != Result::missing)
+      move_chunks<ScatterCommWarp>(params.protocol, blocks == Result::together ? planned : transfer.first_phase());
+  }
+
   /// Tells every rank about each tile that this block's consumers have stored. A release at system scope waits for the
   /// earlier stores to land, so it is made by a warp of its own, where it stalls no consumer.
   TILEWEFT_DEVICE static void report_tiles(const ScatterParams& params, Shared& shared) {
     const Transfer transfer(params.protocol.transfer);
     if (ptx::block_index() == 0) transfer.announce();
+    if (ptx::lane_index() == 0) {
+      comm::RollCall(params.protocol.transfer.call.world).answer();
+      ptx::arrive(shared.has_answered);
+    }
+    ptx::sync_warp();
     const bool may_send =
         params.destination == ScatterParams::Destination::keeps ? transfer.is_healthy() : transfer.meet();
     if (ptx::lane_index() == 0) shared.may_send = may_send;

@@ -23,14 +23,22 @@ DType partial_type(DType result, bool f32_partials, Strategy strategy) {
 
 ScatterPlan::ScatterPlan(const Arguments& arguments, comm::WorldState& world, const Queue& queue,
                          const ScatterProblem& problem, WorkspaceLayout& workspace)
-    : world_(world), queue_(queue), problem_(problem), strategy_(problem.strategy) {
+    : world_(world),
+      queue_(queue),
+      problem_(problem),
+      ranks_(problem.is_within_domain ? world.domain_size : world.size),
+      rank_(world.rank % ranks_),
+      strategy_(problem.strategy) {
   const Matrix& product = problem.product;
   dense::require_few_tiles(arguments, product.batches, product.rows, product.columns);
-  const Matrix computed =
-      problem.operation == Operation::gemm_all_scatter ? comm::column_slot(product, world.size) : product;
-  route_ =
-      choose_route(arguments, world, problem.operation, strategy_, !problem.operand_type || is_small(computed, queue));
+  // Across domains, what counts is the size of a step, and the steps of a call that is fused are fused too.
+  const Matrix computed = problem.operation == Operation::gemm_all_scatter
+                              ? comm::column_slot(product, ranks_)
+                              : comm::row_slot(product, ranks_ / world.domain_size);
+  route_ = choose_route(arguments, world, problem.operation, strategy_,
+                        !problem.is_within_domain && (!problem.operand_type || is_small(computed, queue)));
   if (route_ == Route::fused && product.empty()) route_ = Route::two_kernels;
+  if (route_ == Route::two_kernels && spans_domains()) route_ = Route::unfused;
   choose_task();
   if (route_ < Route::two_kernels) return;
   choose_shape();
@@ -52,7 +60,7 @@ void ScatterPlan::choose_task() {
     // The default pulls. Pushing stores each tile P times at once, which takes 5% longer on 8 ranks.
     pushes_ = strategy_ == fused || (may_push && !chooses);
   } else {
-    if (chooses) strategy_ = quicker_sum(problem_.product, world_.size);
+    if (chooses) strategy_ = quicker_sum(problem_.product, ranks_);
     if (strategy_ != one_shot) task_ = strategy_ == atomic ? Task::copy_total : Task::sum_part;
   }
   pushes_ = pushes_ && route_ == Route::fused;
@@ -82,8 +90,8 @@ void ScatterPlan::choose_shape() {
 }
 
 Matrix ScatterPlan::slot() const {
-  if (task_ == Task::join) return comm::column_slot(problem_.product, world_.size);
-  return comm::row_slot(problem_.product, pushes_ ? world_.size : 1);
+  if (task_ == Task::join) return comm::column_slot(problem_.product, ranks_);
+  return comm::row_slot(problem_.product, pushes_ ? ranks_ : 1);
 }
 
 Output ScatterPlan::term_at(std::byte* data) const {
@@ -112,30 +120,32 @@ Schedule ScatterPlan::schedule(std::int64_t depth) const {
 
 std::byte* ScatterPlan::stage(const comm::Exchange& exchange) const {
   if (route_ == Route::local) return nullptr;
-  if (route_ == Route::unfused)
-    return (task_ == Task::join ? exchange.own_columns(problem_.product) : exchange.as_term(slot())).data;
+  const Matrix& product = problem_.product;
+  if (task_ == Task::join && (route_ == Route::unfused || goes_by_domain())) return exchange.own_columns(product).data;
+  if (route_ == Route::unfused) return exchange.in_heap(slot()).data;
+  // No step needs more than this.
+  if (goes_by_domain()) return exchange.stage(ranks_ * padded_bytes(comm::row_slot(product, ranks_)));
   const std::size_t bytes = padded_bytes(slot());
-  return pushes_ ? exchange.stage(world_.size * bytes) + world_.rank * bytes : exchange.stage(bytes);
+  return pushes_ ? exchange.stage(ranks_ * bytes) + rank_ * bytes : exchange.stage(bytes);
 }
 
 ScatterProtocol ScatterPlan::set_up(const comm::Exchange& exchange, std::byte* own) const {
   const Matrix& product = problem_.product;
   const Output output = task_ == Task::join ? Output(problem_.joined) : problem_.output;
-  ScatterProtocol protocol{
-      .task = task_,
-      .pushes = pushes_,
-      .rows = static_cast<int>(product.rows),
-      .split = {static_cast<int>(task_ == Task::join ? product.columns : product.rows), world_.size},
-      .slot = slot().placed_at(world_.segment(world_.rank).heap),
-      .slot_bytes = static_cast<std::int64_t>(padded_bytes(slot())),
-      .own = own,
-      .output = output,
-      .lanes_go_down = output.matrix.is_column_major(),
-      .sums_plainly = output.aligned && output.addend_count == 0 && output.matrix.dtype == product.dtype &&
-                      size_of(product.dtype) == 2,
-      .chunk_rows = chunk_rows_,
-      .tile_columns = tile_columns_,
-      .clusters = clusters_};
+  ScatterProtocol protocol{.task = task_,
+                           .pushes = pushes_,
+                           .rows = static_cast<int>(product.rows),
+                           .split = {static_cast<int>(task_ == Task::join ? product.columns : product.rows), ranks_},
+                           .slot = slot().placed_at(world_.segment(rank_).heap),
+                           .slot_bytes = static_cast<std::int64_t>(padded_bytes(slot())),
+                           .own = own,
+                           .output = output,
+                           .lanes_go_down = output.matrix.is_column_major(),
+                           .sums_plainly = output.aligned && output.addend_count == 0 &&
+                                           output.matrix.dtype == product.dtype && size_of(product.dtype) == 2,
+                           .chunk_rows = chunk_rows_,
+                           .tile_columns = tile_columns_,
+                           .clusters = clusters_};
   if (!product.empty()) {
     if (route_ == Route::fused) protocol.cluster_tiles = schedule(0).order;
     // Chunks are numbered in the order in which their tiles are finished.
@@ -154,21 +164,31 @@ ScatterProtocol ScatterPlan::set_up(const comm::Exchange& exchange, std::byte* o
   return protocol;
 }
 
-void ScatterPlan::run(const WorkspaceLayout& layout, Workspace given, const GemmLaunchers& launchers) const {
+std::unique_ptr<const comm::Exchange> ScatterPlan::open() const {
   const Matrix& product = problem_.product;
-  const comm::Exchange exchange(
-      world_, problem_.operation, queue_,
-      {static_cast<int>(route_), static_cast<int>(strategy_), problem_.is_transposed ? 1 : 0,
-       static_cast<int>(product.dtype), static_cast<int>(problem_.output.matrix.dtype), product.batches, product.rows,
-       product.columns, tile_columns_, chunk_rows_, clusters_});
-  std::byte* own = stage(exchange);
-  const Memory workspace = claim_workspace(name_of(problem_.operation), layout, given, queue_);
-  if (term_at_) own = workspace.get() + *term_at_;
+  const std::initializer_list<std::int64_t> facts{static_cast<int>(route_),
+                                                  static_cast<int>(strategy_),
+                                                  problem_.is_transposed ? 1 : 0,
+                                                  static_cast<int>(product.dtype),
+                                                  static_cast<int>(problem_.output.matrix.dtype),
+                                                  product.batches,
+                                                  product.rows,
+                                                  product.columns,
+                                                  tile_columns_,
+                                                  chunk_rows_,
+                                                  clusters_};
+  auto exchange = std::make_unique<const comm::Exchange>(world_, problem_.operation, queue_, facts);
+  static_cast<void>(stage(*exchange));
+  return exchange;
+}
 
+void ScatterPlan::run(const comm::Exchange& exchange, std::byte* workspace, const GemmLaunchers& launchers) const {
+  std::byte* const in_heap = stage(exchange);
+  std::byte* const own = term_at_ ? workspace + *term_at_ : in_heap;
   if (route_ == Route::fused) {
-    run_fused(set_up(exchange, own), workspace.get(), launchers);
+    run_fused(set_up(exchange, own), workspace, launchers);
   } else {
-    launchers.alone(term_at(own), workspace.get());
+    launchers.alone(term_at(own), workspace);
   }
   if (route_ == Route::unfused) finish_unfused(exchange, term_at(own).matrix);
   if (route_ == Route::two_kernels) {
@@ -177,7 +197,6 @@ void ScatterPlan::run(const WorkspaceLayout& layout, Workspace given, const Gemm
     protocol.transfer.blocks = grid.blocks;
     queue_.launch(CommKernel::name(ScatterProtocol::kernel, queue_.tier()), grid, protocol);
   }
-  exchange.end();
 }
 
 void ScatterPlan::run_fused(ScatterProtocol protocol, std::byte* workspace, const GemmLaunchers& launchers) const {

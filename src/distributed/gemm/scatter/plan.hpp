@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "comm/collectives/exchange.hpp"
@@ -22,6 +23,8 @@ struct ScatterProblem {
   bool is_transposed = false;  ///< Whether this is the transpose of the caller's problem.
   /// The type of the operands, if the fused GEMM kernel can multiply them.
   std::optional<DType> operand_type = std::nullopt;
+  /// Whether only the ranks of this domain take part, as one step of a call across domains.
+  bool is_within_domain = false;
 };
 
 /// The type in which the terms of a sum travel.
@@ -36,6 +39,8 @@ class ScatterPlan {
               WorkspaceLayout& workspace);
 
   [[nodiscard]] Route route() const { return route_; }
+  /// Whether the caller must fuse the call within each domain, instead of calling `run`.
+  [[nodiscard]] bool goes_by_domain() const { return route_ == Route::fused && spans_domains(); }
   /// The output to which the local GEMM writes, if this rank's term lies at `data`.
   [[nodiscard]] Output term_at(std::byte* data = nullptr) const;
   /// The tile schedule of the fused route. `depth` is the `depth_of` the operands.
@@ -48,11 +53,14 @@ class ScatterPlan {
     std::function<void(ScatterParams& params, const Grid& grid, std::byte* workspace)> fused = nullptr;
   };
 
-  void run(const WorkspaceLayout& layout, Workspace given, const GemmLaunchers& launchers) const;
+  /// Begins the call. Throws if the heap is too small.
+  [[nodiscard]] std::unique_ptr<const comm::Exchange> open() const;
+  void run(const comm::Exchange& exchange, std::byte* workspace, const GemmLaunchers& launchers) const;
 
  private:
   using Task = ScatterProtocol::Task;
 
+  [[nodiscard]] bool spans_domains() const { return ranks_ > world_.domain_size; }
   void choose_task();
   void choose_shape();
   [[nodiscard]] Matrix slot() const;
@@ -64,6 +72,8 @@ class ScatterPlan {
   comm::WorldState& world_;
   Queue queue_;
   ScatterProblem problem_;
+  int ranks_;  ///< That take part.
+  int rank_;   ///< Among those.
   Route route_;
   Strategy strategy_;  ///< `automatic` is replaced by the strategy that it chose, if that has a name.
   Task task_ = Task::sum_all;

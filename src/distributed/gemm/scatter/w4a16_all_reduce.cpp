@@ -35,10 +35,14 @@ class W4AllReduceCall {
   void run(Workspace given) const {
     WorkspaceLayout layout = workspace_;
     const std::optional<w4a16::W4Plan> chosen = plan(queue_, layout);
-    scatter_.run(layout, given, {[&](const Output& term, std::byte* workspace) {
-                   if (!queue_.device.is_cuda()) w4a16::w4a16_on_cpu(into(term), queue_.processors);
-                   if (chosen) w4a16::run_w4a16(queue_, *chosen, into(term), workspace);
-                 }});
+    const auto alone = [&](const Output& term, std::byte* workspace) {
+      if (!queue_.device.is_cuda()) w4a16::w4a16_on_cpu(into(term), queue_.processors);
+      if (chosen) w4a16::run_w4a16(queue_, *chosen, into(term), workspace);
+    };
+    const std::unique_ptr exchange = scatter_.open();
+    const Memory workspace = claim_workspace(name_of(operation), layout, given, queue_);
+    scatter_.run(*exchange, workspace.get(), {alone});
+    exchange->end();
   }
 
  private:
