@@ -1,6 +1,6 @@
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
 
-tileweft_find_sources(sources *.cpp)
+tileweft_find_sources(sources *.cpp EXCLUDE ^faults/)
 add_library(tileweft_emulator OBJECT ${sources})
 target_include_directories(tileweft_emulator BEFORE PUBLIC twins "${PROJECT_SOURCE_DIR}")
 target_link_libraries(tileweft_emulator PUBLIC tileweft_flags tileweft_fmt Boost::context)
@@ -35,3 +35,5 @@ function(tileweft_emulated_program target kernels)
   add_executable(${target})
   target_link_libraries(${target} PRIVATE tileweft_emulator ${kernels} ${ARGN} tileweft_operation_tests tileweft_host)
 endfunction()
+
+add_subdirectory(faults)
