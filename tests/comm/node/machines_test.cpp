@@ -6,7 +6,6 @@
 #include "tests/support/decode_trial.hpp"
 #include "tests/support/w4a16_trial.hpp"
 #include "tileweft/collectives.hpp"
-#include "tools/harness/comm/stress.hpp"
 #include "tools/harness/gemm/verify_ranks.hpp"
 
 namespace tileweft::test {
@@ -57,13 +56,7 @@ TEST_F(ThreeMachines, TakeRandomShapesStridesAndOptions) {
 }
 
 TEST_F(TwoMachines, CarryEveryCollectiveAndStrategyBackToBack) {
-  const auto body = [](World& world) {
-    const Verdict collectives = stress_collectives(world, {.calls = 60, .largest_log2 = 12, .delays = false});
-    EXPECT_TRUE(collectives.passed()) << collectives.text();
-    const Verdict schedules = stress_schedules(world, 40, 1);
-    EXPECT_TRUE(schedules.passed()) << schedules.text();
-  };
-  run_ranks(all_gpus(), body, {.heap_bytes = 4U << 20U});
+  run_ranks(all_gpus(), stress_back_to_back, {.heap_bytes = 4U << 20U});
 }
 
 TEST_F(TwoMachines, Decode) {

@@ -3,11 +3,8 @@
 
 #include <thread>
 
-#include "tests/support/devices.hpp"
-#include "tests/support/errors.hpp"
-#include "tests/support/trial.hpp"
+#include "tests/comm/node/node.hpp"
 #include "tileweft/collectives.hpp"
-#include "tools/harness/comm/stress.hpp"
 
 namespace tileweft::test {
 namespace {
@@ -29,13 +26,7 @@ TEST_F(Nccl, CarriesRandomProducts) {
 }
 
 TEST_F(Nccl, CarriesEveryCollectiveAndStrategyBackToBack) {
-  const auto body = [](World& world) {
-    const Verdict collectives = stress_collectives(world, {.calls = 60, .largest_log2 = 12, .delays = false});
-    EXPECT_TRUE(collectives.passed()) << collectives.text();
-    const Verdict schedules = stress_schedules(world, 40, 1);
-    EXPECT_TRUE(schedules.passed()) << schedules.text();
-  };
-  run_ranks(std::vector(3, gpu), body, over_nccl);
+  run_ranks(std::vector(3, gpu), stress_back_to_back, over_nccl);
 }
 
 TEST_F(Nccl, IsReplayedInAGraph) {

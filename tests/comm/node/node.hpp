@@ -7,6 +7,7 @@
 #include "tests/support/devices.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/trial.hpp"
+#include "tools/harness/comm/stress.hpp"
 
 // The tests in this folder need hardware that only the emulator has.
 
@@ -32,6 +33,14 @@ inline std::vector<Device> all_gpus() {
 
 inline bool has_run(std::string_view kernel) {
   return std::ranges::any_of(usage().kernels, [&](const std::string& name) { return name.starts_with(kernel); });
+}
+
+/// Every collective and strategy, with no pause between calls.
+inline void stress_back_to_back(World& world) {
+  const Verdict collectives = stress_collectives(world, {.calls = 60, .largest_log2 = 12, .delays = false});
+  EXPECT_TRUE(collectives.passed()) << collectives.text();
+  const Verdict schedules = stress_schedules(world, 40, 1);
+  EXPECT_TRUE(schedules.passed()) << schedules.text();
 }
 
 }  // namespace tileweft::test
