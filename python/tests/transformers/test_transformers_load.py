@@ -27,7 +27,7 @@ from transformers import DynamicCache, LlamaConfig
 
 import tileweft
 from tileweft.transformers import load
-from tileweft.transformers._shares import share_of
+from tileweft.transformers._loading.shares import share_of
 
 FIXTURES = Path(__file__).parents[3] / "tests" / "fixtures"
 MODELS = {

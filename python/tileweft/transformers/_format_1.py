@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweft.transformers._projections import QuantProjection, take_quantized, with_prefix
+from tileweft.transformers._fusion.projections import QuantProjection, take_quantized, with_prefix
 
 
 def split_fused_keys(module: Any, names: Sequence[str], state: dict[str, Any], prefix: str) -> None:  # noqa: ANN401

@@ -14,15 +14,15 @@ from tileweft._distributed.world import Device, World, resolve_device
 from tileweft._quant.weight import GPTQ_ZEROS, GptqZeros
 from tileweft._torch.eager import value_of
 from tileweft.nn import ColumnParallelLinear, RowParallelLinear
-from tileweft.transformers._adapter import Adapter
-from tileweft.transformers._files import open_weights
-from tileweft.transformers._fusing import set_projections
-from tileweft.transformers._generate import generate_together
+from tileweft.transformers._fusion.fusing import set_projections
+from tileweft.transformers._generation.ranks import generate_together
+from tileweft.transformers._loading.adapter import Adapter
+from tileweft.transformers._loading.files import open_weights
+from tileweft.transformers._loading.reader import Part, Reader
+from tileweft.transformers._loading.shares import Placement, Share, placements_of, share_of
+from tileweft.transformers._loading.source import ARCHITECTURES, Source, head_size
+from tileweft.transformers._loading.state import StateAdapter, place_shards
 from tileweft.transformers._modules import SplitEmbedding, frozen, local_linear
-from tileweft.transformers._reader import Part, Reader
-from tileweft.transformers._shares import Placement, Share, placements_of, share_of
-from tileweft.transformers._source import ARCHITECTURES, Source, head_size
-from tileweft.transformers._state import StateAdapter, place_shards
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 

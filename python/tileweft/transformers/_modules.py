@@ -9,7 +9,7 @@ from tileweft._quant.checkpoint import Span
 from tileweft._quant.linear import QuantLinear
 from tileweft.nn import Linear
 from tileweft.transformers import _format_1
-from tileweft.transformers._reader import Part
+from tileweft.transformers._loading.reader import Part
 
 # The first release's pickles look for these here.
 Columns, _project = _format_1.Columns, _format_1.project

@@ -14,7 +14,7 @@ from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from tileweft._quant.checkpoint import Checkpoint, LayerInfo, Span
 from tileweft._quant.weight import GptqZeros
-from tileweft.transformers._source import Source
+from tileweft.transformers._loading.source import Source
 
 # `Checkpoint` reads these beside config.json.
 _QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tileweft._quant.checkpoint import Checkpoint, Span
 from tileweft._quant.weight import QuantizedWeight
-from tileweft.transformers._adapter import Adapter, Update
-from tileweft.transformers._files import Weights
-from tileweft.transformers._names import stored_names
-from tileweft.transformers._shares import Placement
+from tileweft.transformers._loading.adapter import Adapter, Update
+from tileweft.transformers._loading.files import Weights
+from tileweft.transformers._loading.names import stored_names
+from tileweft.transformers._loading.shares import Placement
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 from tileweft._quant.checkpoint import Span
-from tileweft.transformers._files import read_tensors
-from tileweft.transformers._source import Source
+from tileweft.transformers._loading.files import read_tensors
+from tileweft.transformers._loading.source import Source
 
 _APPLIED = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 _TARGETS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")

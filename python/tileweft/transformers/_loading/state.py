@@ -10,8 +10,8 @@ from tileweft._quant.checkpoint import Span
 from tileweft._quant.linear import QuantLinear
 from tileweft._quant.weight import STATE_KEYS
 from tileweft.nn import _shard
-from tileweft.transformers._projections import QuantProjection, take_quantized, with_prefix
-from tileweft.transformers._shares import Placement
+from tileweft.transformers._fusion.projections import QuantProjection, take_quantized, with_prefix
+from tileweft.transformers._loading.shares import Placement
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from torch.nn.modules import module as torch_module
 
 from tileweft._quant.linear import QuantLinear
 from tileweft._quant.weight import QuantizedWeight
-from tileweft.transformers._adjacent import make_adjacent, spanning
 from tileweft.transformers._format_1 import split_fused_keys
+from tileweft.transformers._fusion.adjacent import make_adjacent, spanning
+from tileweft.transformers._fusion.projections import Projected, Projection, QuantProjection, is_constant, load_together
+from tileweft.transformers._loading.reader import Part
 from tileweft.transformers._modules import frozen, local_linear
-from tileweft.transformers._projections import Projected, Projection, QuantProjection, is_constant, load_together
-from tileweft.transformers._reader import Part
 
 
 def _is_watched(layer: torch.nn.Module) -> bool:

@@ -8,7 +8,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from tileweft._quant.checkpoint import LayerInfo
-from tileweft.transformers._files import Weights
+from tileweft.transformers._loading.files import Weights
 
 # Older versions of transformers saved these, which follow from the config.
 _RECOMPUTED = re.compile(r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$")

@@ -13,7 +13,7 @@ from tileweft._quant.weight import STATE_KEYS, GptqZeros, QuantizedWeight
 from tileweft._torch.eager import may_skip_dispatcher
 from tileweft._torch.operators import define
 from tileweft.nn import Linear
-from tileweft.transformers._adjacent import spanning
+from tileweft.transformers._fusion.adjacent import spanning
 
 # In a state_dict that is being loaded, it stands for a weight that was loaded together with its neighbours.
 _LOADED = "loaded_with_neighbours"

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from tileweft._distributed.world import shard_range
 from tileweft._quant.checkpoint import Span
 from tileweft._quant.weight import QuantizedWeight, quantize
-from tileweft.transformers._source import head_size
+from tileweft.transformers._loading.source import head_size
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Recognising stock modules, and running them on fused kernels."""

@@ -1,0 +1,1 @@
+"""The decoding loop of `generate`."""

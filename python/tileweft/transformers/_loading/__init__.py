@@ -1,0 +1,1 @@
+"""Opening a model: its files, and each rank's share of its weights."""
