@@ -1,0 +1,65 @@
+"""Tiny random models of many architectures, made by shrinking each one's default config."""
+
+import copy
+import dataclasses
+
+import torch
+from models import VOCABULARY
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+ARCHITECTURES = (
+    "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "olmo2", "glm4", "mixtral",
+    "qwen3_next", "qwen3_moe", "gpt_neox", "phi", "cohere", "granite", "starcoder2", "deepseek_v3", "gpt_oss", "bloom",
+    "mamba", "gemma3",
+)  # fmt: skip
+
+# Each size, and the names that configs have for it. A config takes those of the names that it has.
+_SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    64: "hidden_size d_model n_embd word_embed_proj_dim",
+    96: "intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank q_lora_rank",
+    128: "max_position_embeddings n_positions original_max_position_embeddings",
+    16: "head_dim v_head_dim qk_nope_head_dim linear_key_head_dim linear_value_head_dim query_pre_attn_scalar",
+    9: "sliding_window attention_chunk_size",
+    8: "qk_rope_head_dim rotary_dim hidden_size_per_layer_input",
+    4: "num_attention_heads n_head linear_num_value_heads",
+    # A token takes every expert. Otherwise rounding decides near ties, and two right answers lie far apart.
+    3: "num_experts num_local_experts n_routed_experts num_experts_per_tok",
+    2: "num_hidden_layers n_layer num_key_value_heads linear_num_key_heads",
+    1: "first_k_dense_replace n_group topk_group",
+    0: "pad_token_id",
+    None: "bos_token_id eos_token_id",
+}
+_MIXED_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"]}
+_SETTINGS = {
+    "gemma3_text": _MIXED_WINDOWS,
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
+    "deepseek_v3": {"num_key_value_heads": 4},
+    "gemma3": {"mm_tokens_per_image": 4},
+    "siglip_vision_model": {"image_size": 28, "patch_size": 14},
+}
+
+
+def tiny_config(kind, **settings):
+    """For a model_type, such as "gemma2". It has 2 layers, 4 heads of 16, and windows of 9 tokens."""
+    config_class = CONFIG_MAPPING[kind]
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    sizes = {name: size for size, names in _SIZES.items() for name in names.split() if name in fields}
+    for name, inner in config_class.sub_configs.items():
+        if inner.__dict__.get("model_type") in CONFIG_MAPPING:
+            sizes[name] = tiny_config(inner.model_type)
+    return config_class(**sizes | copy.deepcopy(_SETTINGS.get(kind, {})) | settings)
+
+
+def tiny_model(kind, **settings):
+    """The stock model in float32, with values that bfloat16 holds exactly. No norm or bias keeps its first value."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        config = tiny_config(kind, **settings)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+        for parameter in model.eval().requires_grad_(False).parameters():
+            noise = torch.randn(parameter.shape) * 0.1
+            # A norm's weight stays near 1, or near 0 where the model adds the 1.
+            parameter.copy_((noise + parameter if parameter.dim() < 2 else noise).bfloat16())
+    return model
