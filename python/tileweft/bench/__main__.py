@@ -42,8 +42,9 @@ class _Parser(argparse.ArgumentParser):
         _stop(message)
 
 
-def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="python -m tileweft.bench", description=__doc__)
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    epilog = "For a whole language model, see `python -m tileweft.bench model --help`."
+    parser = _Parser(prog="python -m tileweft.bench", description=__doc__, epilog=epilog)
     names = ", ".join(catalog.NAMES)
     parser.add_argument("suites", nargs="+", metavar="SUITE", help=f"{names}, or a CSV file of shapes")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write the times here")
@@ -176,7 +177,29 @@ class _Run:
         self.summaries += [f"{suite.name}: {line}" for line in lines]
 
 
+def _run_model(arguments: Sequence[str]) -> None:
+    if find_spec("transformers") is None:
+        _stop("model needs transformers, which is not installed: pip install transformers")
+    from tileweft.bench.model import command
+
+    parser = _Parser(prog="python -m tileweft.bench model", description=command.__doc__)
+    command.add_arguments(parser)
+    options = parser.parse_args(arguments)
+    device = _choose_device(options.device)
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            is_right = command.run(options, device)
+    except (OSError, ValueError) as error:
+        _stop(report.first_line(error))
+    if not is_right:
+        raise SystemExit(1)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0] == "model":
+        _run_model(arguments[1:])
+        return
     options = _parse(arguments)
     try:
         suites = catalog.find(options.suites, options.which, options.logits, options.only)

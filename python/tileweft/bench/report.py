@@ -17,6 +17,11 @@ _PEAK_BYTES = {"H100": 3150e9, "H200": 4700e9}
 HEADING = f"{'name':<32}{'shape':<32}{'ours us':>10}{'rival us':>10}{'ratio':>8}{'of floor':>10}  rival"
 
 
+def bandwidth(device_name: str) -> float | None:
+    """The bytes a second that a floor assumes, on a device whose peak we know."""
+    return next((peak for name, peak in _PEAK_BYTES.items() if name in device_name), None)
+
+
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
 
@@ -58,7 +63,7 @@ class Result:
 
     def floor_us(self, device_name: str) -> float | None:
         """The least time that the arithmetic and the bytes allow, on a device whose peaks we know."""
-        peak = next((peak for name, peak in _PEAK_BYTES.items() if name in device_name), None)
+        peak = bandwidth(device_name)
         return None if peak is None else 1e6 * max(self.flops / _PEAK_FLOPS, self.size / peak)
 
     def line(self, device_name: str) -> str:
