@@ -13,7 +13,7 @@ set -euo pipefail
                   "src/kernels/;" \
                   "src/copy/;" \
                   "src/planning/ src/quant/;" \
-                  "src/gemm/dense/;" \
+                  "src/gemm/dense/ src/sampling/;" \
                   "src/attention/ src/comm/ src/conv/ src/gemm/w4a16/;" \
                   "src/distributed/ include/tileweft/custom_gemm.hpp;" \
                   "tools/harness/;" \

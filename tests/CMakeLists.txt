@@ -8,7 +8,7 @@ target_compile_options(tileweft_test_flags INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-
 
 # Tests of operations run on the CPU back end, the GPU and the emulator. The others need no emulator.
 tileweft_find_sources(operation_tests *_test.cpp)
-list(FILTER operation_tests INCLUDE REGEX "^(attention|conv|copy|distributed|gemm|comm/(collectives|heap|world_test))")
+list(FILTER operation_tests INCLUDE REGEX "^(attention|conv|copy|distributed|gemm|comm/(collectives|heap|world_test)|sampling)")
 list(FILTER operation_tests EXCLUDE REGEX "/(plan|custom)_test")
 tileweft_find_sources(other_tests *_test.cpp EXCLUDE "^(instructions|ptx|comm/node|comm/races_test|gemm/dense/custom_test)")
 list(REMOVE_ITEM other_tests ${operation_tests})

@@ -41,4 +41,5 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro.
   tileweft::python::bind_collectives(module);
   tileweft::python::bind_parallel_gemm(module);
   tileweft::python::bind_decode(module);
+  tileweft::python::bind_sampling(module);
 }

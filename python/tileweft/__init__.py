@@ -35,6 +35,7 @@ __all__ = [
     "nn",
     "quantize",
     "reduce_scatter",
+    "sample",
     "scaled_dot_product_attention",
     "shard_range",
     "w4a16_gemm_all_reduce",
@@ -71,6 +72,7 @@ if TYPE_CHECKING or _unusable is None:
     from tileweft._ops.conv import Conv2d, conv2d_weight
     from tileweft._ops.decode import append_to_cache, decode, merge_attention
     from tileweft._ops.gemm import gemm, linear
+    from tileweft._ops.sampling import sample
     from tileweft._ops.sdpa import scaled_dot_product_attention
     from tileweft._quant.checkpoint import Checkpoint, LayerInfo
     from tileweft._quant.linear import QuantLinear

@@ -136,6 +136,7 @@ def operator_calls(world):
     with Recorder() as recorder:
         for call, shapes in public_calls(world):
             call(**{name: drawn(*shape) for name, shape in shapes.items()})
+        tileweft.sample(drawn(2, 8))
         # Only a model of transformers calls these two.
         torch.ops.tileweft.joined_linear(drawn(2, 8), *(drawn(4, 8) for _ in range(3)), *(drawn(4) for _ in range(3)))
         places, cache = torch.arange(8, dtype=torch.int32)[None], drawn(1, 8, 2, 16)
@@ -164,7 +165,8 @@ def test_no_operator_loses_a_derivative(operator_calls):
                 result = operator(*given)
                 return given[written[0]] if written else result[0]
 
-            if torch.is_tensor(value) and value.is_floating_point():
+            # Tokens are integers, and have no derivative to lose.
+            if torch.is_tensor(value) and value.is_floating_point() and operator._opname != "sample":
                 assert gradient_is_kept_or_refused(varied, value), (operator, place)
                 assert tangent_is_refused(varied, value), (operator, place)
 
