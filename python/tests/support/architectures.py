@@ -4,8 +4,11 @@ import copy
 import dataclasses
 
 import torch
-from models import VOCABULARY
+from models import VOCABULARY, assert_accurate, batch, in_16_bits
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+import tileweft
 
 ARCHITECTURES = (
     "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "olmo2", "glm4", "mixtral",
@@ -46,8 +49,9 @@ def tiny_config(kind, **settings):
     config_class = CONFIG_MAPPING[kind]
     fields = {field.name for field in dataclasses.fields(config_class)}
     sizes = {name: size for size, names in _SIZES.items() for name in names.split() if name in fields}
-    for name, inner in config_class.sub_configs.items():
-        if inner.__dict__.get("model_type") in CONFIG_MAPPING:
+    default = config_class()
+    for name in default.sub_configs:
+        if getattr(inner := getattr(default, name), "model_type", None) in CONFIG_MAPPING:
             sizes[name] = tiny_config(inner.model_type)
     return config_class(**sizes | copy.deepcopy(_SETTINGS.get(kind, {})) | settings)
 
@@ -63,3 +67,34 @@ def tiny_model(kind, **settings):
             # A norm's weight stays near 1, or near 0 where the model adds the 1.
             parameter.copy_((noise + parameter if parameter.dim() < 2 else noise).bfloat16())
     return model
+
+
+def with_weights_of(ours, model):
+    """A copy of the stock model that holds the dequantised weights of our 4-bit layers."""
+    twin = copy.deepcopy(model)
+    for name, layer in ours.named_modules():
+        if hasattr(layer, "unpack"):
+            stock, weight = twin.get_submodule(name), tileweft.dequantize(layer.unpack(), torch.float32)
+            stock.weight.copy_(weight.T if isinstance(stock, Conv1D) else weight)
+    return twin
+
+
+@torch.no_grad()
+def prefill_and_decode(model, prompt=20, steps=4):
+    """The logits of a prompt, and those with which `generate` continues it when it is held to fixed tokens."""
+    tokens, mask = (x.to(model.device) for x in batch(prompt + steps))
+
+    def hold(so_far, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, so_far.shape[1], None], 0)
+
+    inputs = {"input_ids": tokens[:, :prompt], "attention_mask": mask[:, :prompt]}
+    generated = model.generate(
+        **inputs, max_new_tokens=steps, logits_processor=[hold], output_logits=True, return_dict_in_generate=True
+    )
+    return model(**inputs).logits.float().cpu(), torch.stack(generated.logits[1:], 1).float().cpu()
+
+
+def assert_as_accurate_as_stock(results, model, dtype=torch.bfloat16):
+    """For the `results` of `prefill_and_decode`."""
+    for each in zip(results, prefill_and_decode(model), prefill_and_decode(in_16_bits(model, dtype)), strict=True):
+        assert_accurate(*each)

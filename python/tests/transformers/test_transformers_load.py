@@ -23,11 +23,11 @@ from models import (
 )
 from ranks import assert_right, launch, on_threads, output_of
 from safetensors.torch import load_file, save_file
-from transformers import DynamicCache, LlamaConfig
+from transformers import DynamicCache
 
 import tileweft
 from tileweft.transformers import load
-from tileweft.transformers._loading.shares import share_of
+from tileweft.transformers._loading.shares import key_heads_of
 
 FIXTURES = Path(__file__).parents[3] / "tests" / "fixtures"
 MODELS = {
@@ -74,10 +74,10 @@ def test_ranks_split_a_model_and_agree_bit_for_bit(kind, ranks, tmp_path):
 def test_every_query_finds_its_own_keys_on_its_rank(key_heads, group, data):
     heads = key_heads * group
     ranks = data.draw(st.sampled_from([count for count in range(1, heads + 1) if heads % count == 0]))
-    config = LlamaConfig(hidden_size=2 * heads, num_attention_heads=heads, num_key_value_heads=key_heads)
     found = []
     for rank in range(ranks):
-        held = [feature // 2 for span in share_of(config, rank, ranks).keys for feature in range(*span, 2)]
+        queries = (rank * heads // ranks, (rank + 1) * heads // ranks)
+        held = [head for span in key_heads_of(queries, group) for head in range(*span)]
         assert len(held) == len(set(held)) or (key_heads % ranks != 0 and ranks % key_heads != 0)
         found += [head for head in held for _ in range(heads // ranks // len(held))]
     assert found == [query // group for query in range(heads)]
@@ -204,11 +204,12 @@ def test_the_example_streams_text_once(device):
 @pytest.mark.parametrize(
     ("settings", "options", "error", "words"),
     [
-        ({"model_type": "gpt2"}, {}, ValueError, "model_type 'gpt2', but must have one of llama"),
+        ({"model_type": "vit"}, {}, ValueError, "'vit', for which transformers has no causal language model"),
+        ({"model_type": "homemade"}, {}, ValueError, "'homemade', which transformers does not have"),
+        ({"auto_map": {"AutoConfig": "own.Config"}}, {"trust_remote_code": True}, ValueError, "comes with code"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, ValueError, "must be a LlamaForCausalLM"),
         ({"hidden_act": "SILU"}, {}, ValueError, "the unknown setting 'SILU'"),
         ({"vocab_size": "61"}, {}, ValueError, "vocab_size"),
-        ({"head_dim": 512}, {}, ValueError, "heads of 512"),
         ({"num_key_value_heads": 5}, {}, ValueError, "5 heads of keys"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, ValueError, "bitsandbytes"),
         ({"quantization_config": {"bits": 4, "spinquant_config": {"r1": True}}}, {}, ValueError, "spinquant_config"),
@@ -218,7 +219,10 @@ def test_the_example_streams_text_once(device):
         ({}, {"group_size": 0}, ValueError, "group_size is 0"),
         ({}, {"gptq_zeros": "guess"}, ValueError, "gptq_zeros is 'guess'"),
         ({}, {"world": 2}, TypeError, "world must be"),
-        ({}, {"device_map": "auto"}, TypeError, "device_map"),
+        ({}, {"device_map": "auto"}, TypeError, "device_map cannot be used"),
+        ({}, {"quantise": True}, TypeError, "quantise is neither a keyword of load nor a setting of"),
+        ({}, {"attn_implementation": "fastest"}, ValueError, "fastest"),
+        ({}, {"subfolder": "absent"}, FileNotFoundError, "absent is not a folder"),
         ({}, {}, OSError, "no file named model.safetensors"),
     ],
 )

@@ -13,8 +13,9 @@ if not tuple(int(part) for part in transformers.__version__.split(".")[:2]) >= (
 from tileweft.transformers._attention import attend
 from tileweft.transformers._load import load
 from tileweft.transformers._mask import describe_mask
+from tileweft.transformers._report import Report, report
 
-__all__ = ["load"]
+__all__ = ["Report", "load", "report"]
 
 transformers.AttentionInterface.register("tileweft", attend)
 transformers.AttentionMaskInterface.register("tileweft", describe_mask)

@@ -1,10 +1,15 @@
 """The modules that take the place of a stock model's."""
 
+from functools import cache
+from typing import Any
+
 import torch
 from torch import Tensor
+from transformers import pytorch_utils
 
 from tileweft._distributed.collectives import all_reduce
 from tileweft._distributed.world import World
+from tileweft._ops.gemm import linear
 from tileweft._quant.checkpoint import Span
 from tileweft._quant.linear import QuantLinear
 from tileweft.nn import Linear
@@ -29,17 +34,48 @@ def local_linear(part: Part, device: torch.device) -> torch.nn.Module:
     return layer
 
 
-class SplitEmbedding(torch.nn.Module):
+class Conv1D(pytorch_utils.Conv1D):
+    """GPT-2's linear layer, whose weight is [inputs, outputs]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.T, self.bias)
+
+
+class SplitEmbedding(torch.nn.Embedding):
     """An embedding of which each rank has some tokens. The others add zeros, so the sum is exact."""
 
-    def __init__(self, world: World, weight: torch.nn.Parameter, own: Span, tokens: int) -> None:
-        super().__init__()
-        self.world, self.weight, self.own = world, weight, own
-        self.num_embeddings, self.embedding_dim = tokens, weight.shape[1]
+    description = "embedding, split by tokens"
+    world: World
+    own: Span
 
     def forward(self, input: Tensor) -> Tensor:
         start, stop = self.own
         is_own = (start <= input) & (input < stop)
         # A token that no rank has stays out of range, so that every rank refuses it.
         index = torch.where(is_own, input - start, torch.where((input < 0) | (input >= self.num_embeddings), input, 0))
-        return all_reduce(self.world, torch.nn.functional.embedding(index, self.weight).where(is_own[..., None], 0))
+        return all_reduce(self.world, super().forward(index).where(is_own[..., None], 0))
+
+
+class SummedExperts(torch.nn.Module):
+    """Stock experts, of whose hidden features each rank has some."""
+
+    description = "stock experts, split by hidden features"
+    world: World
+    f32_partials: bool
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:  # noqa: ANN401
+        part: Tensor = super().forward(*args, **kwargs)
+        is_widened = self.f32_partials or part.dtype == torch.float16
+        return all_reduce(self.world, part.float() if is_widened else part).to(part.dtype)
+
+
+@cache
+def _mixed_class(ours: type, stock: type) -> type:
+    return type(stock.__name__, (ours, stock), {"__module__": __name__})
+
+
+def mix_in(ours: type, module: torch.nn.Module, **attributes: object) -> torch.nn.Module:
+    """Puts our class before the module's own, whose `forward` it calls. Gemma's embedding thus keeps its scale."""
+    module.__class__ = _mixed_class(ours, type(module))
+    vars(module).update(attributes)
+    return module

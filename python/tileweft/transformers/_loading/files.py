@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -34,6 +35,19 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+class SafetensorsCheckpoint(Checkpoint):
+    def __init__(self, folder: Path, paths: list[Path], gptq_zeros: GptqZeros) -> None:
+        super().__init__(folder, files=paths, gptq_zeros=gptq_zeros)
+        self._paths = paths
+
+    def whole(self, name: str) -> Tensor:
+        """A tensor of any type and any number of dimensions, such as a table of integers."""
+        try:
+            return self.tensor(name)
+        except (OSError, TypeError, ValueError):
+            return next(x[name] for x in map(read_tensors, self._paths) if name in x).clone()
+
+
 class PickledCheckpoint:
     """The .bin files of `torch.save`, with the methods of a `Checkpoint` that is not quantised."""
 
@@ -57,8 +71,11 @@ class PickledCheckpoint:
         part = self._tensors[name].detach()[slice(*outputs or (None,))]
         return (part if inputs is None else part[:, slice(*inputs)]).clone(memory_format=torch.contiguous_format)
 
+    def whole(self, name: str) -> Tensor:
+        return self._tensors[name].detach().clone()
 
-Weights = Checkpoint | PickledCheckpoint
+
+Weights = SafetensorsCheckpoint | PickledCheckpoint
 
 
 def _resolve(source: Source, variant: str | None, file_name: str | None) -> list[Path]:
@@ -67,11 +84,11 @@ def _resolve(source: Source, variant: str | None, file_name: str | None) -> list
             pretrained_model_name_or_path=source.name,
             variant=variant,
             gguf_file=None,
-            use_safetensors=None,
+            use_safetensors=source.use_safetensors,
             user_agent=None,
             is_remote_code=True,  # Or it would ask the Hub to convert a model of .bin files.
             transformers_explicit_filename=file_name,
-            download_kwargs={"revision": source.revision, "token": source.token},
+            download_kwargs=cast(Any, source.hub),
         )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise OSError(f"load: {source.name} has a bad index or transformers_weights: {error!r}") from error
@@ -135,7 +152,7 @@ def open_weights(source: Source, config: PreTrainedConfig, variant: str | None, 
     paths = _choose(source, variant, getattr(config, "transformers_weights", None), settings)
     weights: Weights
     if paths[0].suffix == ".safetensors":
-        weights = Checkpoint(source.folder(), files=paths, gptq_zeros=gptq_zeros)
+        weights = SafetensorsCheckpoint(source.folder(), paths, gptq_zeros)
     else:
         weights = PickledCheckpoint(paths)
     if declared and not weights.layers():
@@ -144,3 +161,9 @@ def open_weights(source: Source, config: PreTrainedConfig, variant: str | None, 
             "such layers are read only from safetensors files"
         )
     return weights
+
+
+def stored_dtype(weights: Weights) -> torch.dtype:
+    """That of the first weight that is not quantised."""
+    name = next((name for name in weights.tensor_names() if name.endswith(".weight")), None)
+    return torch.float32 if name is None else weights.tensor(name, outputs=(0, 1)).dtype

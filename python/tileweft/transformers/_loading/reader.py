@@ -6,12 +6,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from tileweft._quant.checkpoint import Checkpoint, Span
-from tileweft._quant.weight import QuantizedWeight
+from tileweft._quant.weight import QuantizedWeight, dequantize
 from tileweft.transformers._loading.adapter import Adapter, Update
 from tileweft.transformers._loading.files import Weights
-from tileweft.transformers._loading.names import stored_names
+from tileweft.transformers._loading.layers import shape_of
+from tileweft.transformers._loading.names import Conversion, Names, is_ordinary
 from tileweft.transformers._loading.shares import Placement
 
 
@@ -24,61 +26,78 @@ class Part:
 
 
 class Reader:
-    """Making one checks that the files fit the stock `model`. Its methods take that model's names."""
+    """It is made from the empty stock `model`, and its methods take that model's names."""
 
-    def __init__(self, model: Any, weights: Weights, adapter: Adapter | None, dtype: torch.dtype | None) -> None:  # noqa: ANN401
-        self._weights, self._layers = weights, {f"{layer.name}.weight": layer for layer in weights.layers()}
-        self._names = stored_names(model, weights, self._layers, model.config.name_or_path)
-        table = self._names["model.embed_tokens.weight"]
-        self.is_tied = self._names["lm_head.weight"] == table
-        own_dtype = model.config.dtype or weights.tensor(table, outputs=(0, 1)).dtype
-        self.dtype = dtype or (torch.float16 if own_dtype == torch.float16 else torch.bfloat16)
-        self._updates = {} if adapter is None else self._updates_of(adapter, model)
+    def __init__(self, model: Any, weights: Weights, names: Names, adapter: Adapter | None) -> None:  # noqa: ANN401
+        self._model, self._weights, self._names = model, weights, names
+        self._wanted = model.state_dict()
+        self._transposed = {f"{name}.weight" for name, x in model.named_modules() if isinstance(x, Conv1D)}
+        self._converted: dict[str, Tensor] = {}
+        self._updates = {} if adapter is None else self._updates_of(adapter)
+        self.ties = {
+            target: source
+            for target, source in model.all_tied_weights_keys.items()
+            if names.origins.get(target) == names.origins.get(source)
+            and not names.packed(target)
+            and not {target, source} & self._updates.keys()
+        }
+        """Each tied tensor's name, and that of the tensor that it is."""
 
-    def _updates_of(self, adapter: Adapter, model: torch.nn.Module) -> dict[str, Update]:
-        layers = {name: x for name, x in model.named_modules() if isinstance(x, torch.nn.Linear)}
-        updates = adapter.updates(
-            {name: (x.out_features, x.in_features) for name, x in layers.items()}, self._is_stored
-        )
+    def _updates_of(self, adapter: Adapter) -> dict[str, Update]:
+        shapes = {name: shape for name, x in self._model.named_modules() if (shape := shape_of(x))}
+        updates = adapter.updates(shapes, self._is_stored)
         for name in updates:
-            if self.is_packed(name):
+            if self._names.has_4_bits(f"{name}.weight"):
                 adapter.refuse(f"it changes {name}, which is stored in 4 bits")
-        self.is_tied = self.is_tied and "lm_head" not in updates
-        return updates
+        return {f"{name}.weight": update for name, update in updates.items()}
 
     def _is_stored(self, name: str, tensor: Tensor) -> bool:
-        stored = self._names.get(name)
-        if stored is None or stored in self._layers:
-            return False
-        return torch.equal(self._weights.tensor(stored).to(tensor.dtype), tensor)
-
-    def is_packed(self, layer: str) -> bool:
-        return self._names[f"{layer}.weight"] in self._layers
+        is_dense = name in self._names.origins and not self._names.has_4_bits(name)
+        return is_dense and torch.equal(self._stored(name).to(tensor.dtype), tensor)
 
     def tensor(self, name: str) -> Tensor:
-        return self._converted(name, self._weights.tensor(self._names[name]))
+        """A whole parameter or buffer, as the stock model holds it. A 4-bit weight is expanded."""
+        if name in self._transposed:
+            return self._matrix(name).T.contiguous()
+        return self._matrix(name)
 
     def part(self, layer: str, placement: Placement) -> Part:
+        name, bias = f"{layer}.weight", f"{layer}.bias"
         weight: Tensor | QuantizedWeight
-        if self.is_packed(layer):
-            weight = placement.packed(partial(self._packed, layer))
+        if packed := self._names.packed(name):
+            weight = placement.packed(partial(self._packed, packed.name))
         else:
-            weight = placement.weight(f"load: {layer}.weight", partial(self._dense, layer))
-        bias = f"{layer}.bias"
-        return Part(weight, placement.bias(self.tensor(bias)) if bias in self._names else None)
+            weight = placement.weight(f"load: {name}", partial(self._matrix, name))
+        return Part(weight, placement.bias(self.tensor(bias)) if bias in self._wanted else None)
 
-    def _packed(self, layer: str, outputs: Span, inputs: Span) -> QuantizedWeight:
-        stored = self._layers[self._names[f"{layer}.weight"]].name
-        return cast(Checkpoint, self._weights).weight(stored, outputs=outputs, inputs=inputs)
+    def _packed(self, layer: str, outputs: Span | None = None, inputs: Span | None = None) -> QuantizedWeight:
+        return cast(Checkpoint, self._weights).weight(layer, outputs=outputs, inputs=inputs)
 
-    def _dense(self, layer: str, outputs: Span, inputs: Span) -> Tensor:
-        weight = self._weights.tensor(self._names[f"{layer}.weight"], outputs=outputs, inputs=inputs)
-        if layer in self._updates:
-            weight = self._updates[layer].added_to(weight, outputs, inputs)
-        return self._converted(f"{layer}.weight", weight)
+    def _expanded(self, dtype: torch.dtype, stored: str) -> Tensor:
+        layer = self._names.layers.get(stored)
+        return self._weights.tensor(stored) if layer is None else dequantize(self._packed(layer.name), dtype)
 
-    def _converted(self, name: str, stored: Tensor) -> Tensor:
-        tensor = stored.to(self.dtype).contiguous()
-        if self.dtype == torch.float16 != stored.dtype and tensor.isinf().any():
+    def _stored(self, name: str) -> Tensor:
+        origin, wanted = self._names.origins[name], self._wanted[name]
+        if not isinstance(origin, Conversion):
+            return self._expanded(wanted.dtype, origin) if is_ordinary(wanted) else self._weights.whole(origin)
+        if name not in self._converted:
+            self._converted = origin.run(self._model, partial(self._expanded, wanted.dtype))
+        return self._converted.pop(name)
+
+    def _matrix(self, name: str, outputs: Span | None = None, inputs: Span | None = None) -> Tensor:
+        """In the model's type, with the adapter merged. A linear layer's weight comes as [outputs, inputs]."""
+        origin, is_packed = self._names.origins[name], self._names.packed(name) is not None
+        is_transposed = name in self._transposed and not is_packed
+        if outputs and inputs and isinstance(origin, str) and not (is_transposed or is_packed):
+            stored = self._weights.tensor(origin, outputs=outputs, inputs=inputs)
+        else:
+            stored = self._stored(name).T if is_transposed else self._stored(name)
+            if outputs and inputs:
+                stored = stored[slice(*outputs), slice(*inputs)].clone()
+        if name in self._updates:
+            stored = self._updates[name].added_to(stored, outputs or (0, len(stored)), inputs or (0, stored.shape[1]))
+        tensor = stored.to(self._wanted[name].dtype).contiguous()
+        if tensor.dtype == torch.float16 != stored.dtype and (tensor.isinf() & stored.isfinite()).any():
             raise ValueError(f"load: {name} has values too large for float16; use dtype=torch.bfloat16")
         return tensor

@@ -1,61 +1,49 @@
-"""Which part of a model a rank holds."""
+"""Which part of a layer or a tensor a rank holds."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from tileweft._distributed.world import shard_range
 from tileweft._quant.checkpoint import Span
 from tileweft._quant.weight import QuantizedWeight, quantize
-from tileweft.transformers._loading.source import head_size
 
 
-@dataclass(frozen=True)
-class Share:
-    """Ranges of features."""
+def key_heads_of(queries: Span, group: int) -> list[Span]:
+    """A head of keys for each of the largest runs of queries that no rank's groups cut through.
 
-    queries: Span
-    keys: list[Span]
-    """Of the keys and the values. A head comes twice if its queries here cannot form one equal group."""
-    hidden: Span
-    """Of the MLP."""
-    vocabulary: Span
-
-
-def _key_heads(first: int, queries: int, group: int) -> list[Span]:
-    """A head of keys for each of the largest runs of queries that no rank's groups cut through."""
+    So a head comes twice if its queries on this rank cannot form one equal group.
+    """
     runs: list[Span] = []
-    for query in range(first, first + queries, math.gcd(queries, group)):
+    for query in range(*queries, math.gcd(queries[1] - queries[0], group)):
         head = query // group
         start = runs.pop()[0] if runs and runs[-1][1] == head else head
         runs.append((start, head + 1))
     return runs
 
 
-def _aligned(size: int, rank: int, ranks: int) -> Span:
+def aligned_range(size: int, rank: int, ranks: int) -> Span:
     """Cuts fall between groups of 4-bit weights if there are enough, and else keep rows aligned."""
     unit = 128 if size >= 128 * ranks else 8
     start, stop = shard_range(-(-size // unit), rank, ranks)
     return min(start * unit, size), min(stop * unit, size)
 
 
-def share_of(config: PreTrainedConfig, rank: int, ranks: int) -> Share:
-    heads, key_heads, size = config.num_attention_heads, config.num_key_value_heads, head_size(config)
-    if heads % ranks != 0:
-        raise ValueError(f"load: {config.name_or_path} has {heads} query heads, which {ranks} ranks must divide")
-    if key_heads < 1 or heads % key_heads != 0:
-        raise ValueError(f"load: {config.name_or_path} has {key_heads} heads of keys, which must divide its {heads}")
-    first, stop = shard_range(heads, rank, ranks)
-    return Share(
-        queries=(first * size, stop * size),
-        keys=[(start * size, end * size) for start, end in _key_heads(first, stop - first, heads // key_heads)],
-        hidden=_aligned(config.intermediate_size, rank, ranks),
-        vocabulary=shard_range(config.vocab_size, rank, ranks),
-    )
+@dataclass(frozen=True)
+class Cut:
+    """Of a tensor of this shape, a rank holds these spans of one dimension."""
+
+    shape: tuple[int, ...]
+    dim: int
+    spans: list[Span]
+
+    def take(self, whole: Tensor) -> Tensor:
+        return torch.cat([whole.narrow(self.dim, start, stop - start) for start, stop in self.spans], self.dim)
 
 
 @dataclass(frozen=True)
@@ -65,8 +53,18 @@ class Placement:
     shape: tuple[int, int]
     outputs: list[Span]
     inputs: Span
-    group_size: int | None
+    group_size: int | None = None
     """Set if the weight is rounded to 4 bits."""
+    exchange: Literal["gather", "sum", "split and sum"] | None = None
+    """How the ranks join their results. With "split and sum", each is given the whole input."""
+    is_transposed: bool = False
+    """Whether the stock layer holds [inputs, outputs]."""
+
+    @classmethod
+    def whole(cls, layer: Any) -> "Placement":  # noqa: ANN401
+        is_transposed = isinstance(layer, Conv1D)
+        outputs, inputs = (layer.weight.T if is_transposed else layer.weight).shape
+        return cls((outputs, inputs), [(0, outputs)], (0, inputs), is_transposed=is_transposed)
 
     @property
     def own_shape(self) -> tuple[int, int]:
@@ -97,18 +95,3 @@ class Placement:
         except ValueError as error:
             raise ValueError(f"{name} cannot be rounded to 4 bits: {error}") from None
         return weight if (first, end) == (start, stop) else weight.shard_rows(start - first, stop - first)
-
-
-def placements_of(model: torch.nn.Module, share: Share, rounding: Callable[[str], int | None]) -> dict[str, Placement]:
-    """For the embedding and each linear layer of a stock model, by name."""
-    outputs = {"q_proj": [share.queries], "k_proj": share.keys, "v_proj": share.keys}
-    outputs |= {"gate_proj": [share.hidden], "up_proj": [share.hidden]}
-    outputs |= {"embed_tokens": [share.vocabulary], "lm_head": [share.vocabulary]}
-    inputs = {"o_proj": share.queries, "down_proj": share.hidden}
-    placements = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, torch.nn.Linear | torch.nn.Embedding):
-            kind, (n, k) = name.rpartition(".")[2], layer.weight.shape
-            group_size = rounding(name) if kind.endswith("_proj") else None
-            placements[name] = Placement((n, k), outputs.get(kind, [(0, n)]), inputs.get(kind, (0, k)), group_size)
-    return placements

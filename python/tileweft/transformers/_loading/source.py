@@ -1,53 +1,54 @@
 """Finding a model and its adapter, and refusing one that cannot run before its weights are fetched."""
 
+import copy
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "ministral": "MinistralForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-_LARGEST_HEAD = 256
+from tileweft.transformers._loading.keywords import Keywords
+
+_OTHER_TASK = re.compile(r"For\w*(Classification|QuestionAnswering|MultipleChoice)")
 
 
 class Source:
     """A folder, or a model on the Hugging Face Hub."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None, token: str | None) -> None:
+    def __init__(
+        self, name_or_folder: str | os.PathLike[str], hub: dict[str, Any], use_safetensors: bool | None = None
+    ) -> None:
+        """`hub` has those keywords of `from_pretrained` that say where files are, such as `revision`."""
+        self.hub, self.use_safetensors = dict(hub), use_safetensors
         name = os.fsdecode(name_or_folder)
         path = Path(name).expanduser()
         is_on_hub = isinstance(name_or_folder, str) and name.isascii() and name.count("/") <= 1
         self.is_local = not is_on_hub or name.startswith((".", "~", "/")) or path.exists()
-        if self.is_local and not path.is_dir():
-            raise FileNotFoundError(f"load: {name} is not a folder")
+        if self.is_local and not (path := path / self.hub.pop("subfolder", "")).is_dir():
+            raise FileNotFoundError(f"load: {path} is not a folder")
         if ".." in path.parts:  # After a link, it leads elsewhere than its text suggests.
             path = path.resolve()
         self.name = str(path) if self.is_local else name
-        self.revision, self.token = revision, token
+        self._fetched: dict[str, Path | None] = {}
 
     def file(self, name: str) -> Path | None:
         """It is downloaded if need be, from the same commit as the first."""
         if self.is_local:
             return path if os.path.lexists(path := Path(self.name, name)) else None
-        found = cached_file(
-            self.name, name, revision=self.revision, token=self.token, _raise_exceptions_for_missing_entries=False
-        )
-        if found is not None and Path(found).parent.parent.name == "snapshots":
-            self.revision = Path(found).parent.name
-        return None if found is None else Path(found)
+        if name not in self._fetched:
+            found = cached_file(self.name, name, **self.hub, _raise_exceptions_for_missing_entries=False)
+            if commit := re.search(r"/snapshots/([0-9a-f]{40})/", found or ""):
+                self.hub["revision"] = commit[1]
+            self._fetched[name] = None if found is None else Path(found)
+        return self._fetched[name]
 
     def folder(self) -> Path:
         """For the Hub, it holds only what has been downloaded."""
@@ -59,10 +60,10 @@ class Source:
 
     def file_names(self) -> list[str]:
         """Those outside its sub-folders."""
-        if self.is_local or huggingface_hub.is_offline_mode():
+        if self.is_local or self.hub.get("local_files_only") or huggingface_hub.is_offline_mode():
             return sorted(path.name for path in self.folder().iterdir() if not path.name.startswith("."))
-        names = huggingface_hub.list_repo_files(self.name, revision=self.revision, token=self.token)
-        return sorted(name for name in names if "/" not in name)
+        names = huggingface_hub.list_repo_files(self.name, revision=self.hub["revision"], token=self.hub.get("token"))
+        return sorted(path.name for path in map(Path, names) if path.parent == Path(self.hub.get("subfolder", "")))
 
     def settings(self, name: str) -> dict[str, Any] | None:
         """The object in a JSON file."""
@@ -87,7 +88,7 @@ class Source:
         if name == self.name:
             return self
         try:
-            base = Source(name, adapter.get("revision"), self.token)
+            base = Source(name, self.hub | {"revision": adapter.get("revision"), "subfolder": ""}, self.use_safetensors)
             base.folder()
         except OSError as error:
             raise FileNotFoundError(
@@ -97,19 +98,31 @@ class Source:
             raise ValueError(f"load: the adapter in {self.name} is for {name}, which has an adapter of its own")
         return base
 
-    def config(self) -> PreTrainedConfig:
-        folder = self.folder()
-        _require_architecture(self.name, self.settings(CONFIG_NAME) or {})
-        with self.blaming_the_config():  # It may refine the model_type.
-            config: PreTrainedConfig = AutoConfig.from_pretrained(
-                folder if self.is_local else self.name,
-                revision=self.revision,
-                token=self.token,
-                trust_remote_code=False,
-            )
+    def config(self, keywords: Keywords) -> PreTrainedConfig:
+        """The config in the files, or the one that the user gave, with the user's overrides."""
+        if isinstance(keywords.config, PreTrainedConfig):
+            config = copy.deepcopy(keywords.config)
+            unknown = [name for name in keywords.overrides if not hasattr(config, name)]
+            config.update(keywords.overrides)
+        else:
+            home = self if keywords.config is None else Source(keywords.config, self.hub)
+            folder, kind = home.folder(), (home.settings(CONFIG_NAME) or {}).get("model_type")
+            if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+                raise ValueError(
+                    f"load: {home.name} has the model_type {kind!r}, which transformers does not have; no code that "
+                    "comes with a model is run"
+                )
+            with self.blaming_the_config():  # It may refine the model_type.
+                config, unused = AutoConfig.from_pretrained(
+                    folder, trust_remote_code=False, return_unused_kwargs=True, **keywords.overrides
+                )
+            unknown = [name for name in keywords.overrides if name in unused]
+        if unknown:
+            raise TypeError(f"load: {unknown[0]} is neither a keyword of load nor a setting of {type(config).__name__}")
+        if keywords.trust_remote_code and getattr(config, "auto_map", None):
+            raise ValueError(f"load: {self.name} comes with code, which is never run; leave out trust_remote_code")
         config.name_or_path = self.name
-        if head_size(config) > _LARGEST_HEAD:
-            raise ValueError(f"load: {self.name} has heads of {head_size(config)}, but the most is {_LARGEST_HEAD}")
+        _require_causal_lm(config)
         return config
 
     def generation_config(self) -> GenerationConfig:
@@ -129,17 +142,15 @@ class Source:
             raise ValueError(f"load: the config.json of {self.name} has {why}") from error
 
 
-def head_size(config: PreTrainedConfig) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
-def _require_architecture(name: str, settings: dict[str, object]) -> None:
-    kind, classes = settings.get("model_type"), settings.get("architectures")
-    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+def _require_causal_lm(config: PreTrainedConfig) -> None:
+    name, kind, classes = config.name_or_path, config.model_type, config.architectures
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
-            f"load: {name} has the model_type {kind!r}, but must have one of {', '.join(ARCHITECTURES)}; other models "
-            'can still use from_pretrained with attn_implementation="tileweft"'
+            f"load: {name} has the model_type {kind!r}, for which transformers has no causal language model"
         )
-    without_head = ARCHITECTURES[kind].replace("ForCausalLM", "Model")  # It is whole if its head is tied.
-    if classes and "ForCausalLM" not in str(classes) and classes != [without_head]:
-        raise ValueError(f"load: {name} has the architectures {classes}, but must be a {ARCHITECTURES[kind]}")
+    if _OTHER_TASK.search(str(classes)):
+        wanted = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+        raise ValueError(f"load: {name} has the architectures {classes}, but must be a {wanted}")
+    heads, key_heads = (vars(config.get_text_config()).get(f"num_{x}_heads") for x in ("attention", "key_value"))
+    if isinstance(heads, int) and isinstance(key_heads, int) and (key_heads < 1 or heads % key_heads != 0):
+        raise ValueError(f"load: {name} has {key_heads} heads of keys, which must divide its {heads}")

@@ -1,7 +1,7 @@
 """The state_dict of a model that is split or rounded: it takes the stock one, and says where its own shards lie."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from tileweft._quant.linear import QuantLinear
 from tileweft._quant.weight import STATE_KEYS
 from tileweft.nn import _shard
 from tileweft.transformers._fusion.projections import QuantProjection, take_quantized, with_prefix
-from tileweft.transformers._loading.shares import Placement
+from tileweft.transformers._loading.shares import Cut, Placement
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,14 @@ class StateAdapter:
     """A pre-hook of `load_state_dict` on the whole model, so what it refuses is refused before anything is written."""
 
     placements: dict[str, Placement]
+    cuts: dict[str, Cut]
 
     def __call__(self, model: Any, state: dict[str, Any], prefix: str, *_: object) -> None:  # noqa: ANN401
         state |= {key: _shard.plain(value) for key, value in state.items() if key.startswith(prefix)}
         layers = dict(model.named_modules(remove_duplicate=False))
+        for name, cut in self.cuts.items():
+            if getattr(state.get(prefix + name), "shape", None) == cut.shape:
+                state[prefix + name] = cut.take(state[prefix + name])
         is_whole = self._has_whole_layers(state, prefix)
         for name, placement in self.placements.items():
             key = f"{prefix}{name}."
@@ -61,6 +65,15 @@ def place_shards(placement: Placement, layer: torch.nn.Module, state: dict[str, 
         state[key] = _shard.as_shard(state[key], where)
 
 
+def place_cut(kind: str, cut: Cut, module: torch.nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """The same for a split parameter of a stock module."""
+    key = prefix + kind
+    if not isinstance(state[key], torch.nn.Parameter):
+        where = _shard.Placement(cut.dim, cut.spans[0][0], cut.shape[cut.dim])
+        why_not = f"{key}, of which this rank has two ranges; torch.save each rank's own state_dict"
+        state[key] = _shard.as_shard(state[key], where if len(cut.spans) == 1 else why_not)
+
+
 def _adapt(
     layer: torch.nn.Module, placement: Placement, state: dict[str, Any], key: str, is_cut: bool, dtype: torch.dtype
 ) -> None:
@@ -76,13 +89,15 @@ def _adapt(
                 f"load_state_dict: {key}weight is not quantised, but this model's layer is from a 4-bit checkpoint; "
                 "only a model that was loaded with quantize=True rounds new weights"
             )
+        if placement.is_transposed:
+            weight = weight.t()
         if weight.shape != placement.shape:
             raise RuntimeError(
                 f"load_state_dict: {key}weight is {list(weight.shape)}, but must be the whole {list(placement.shape)}"
             )
 
     def read(outputs: Span, inputs: Span) -> Tensor:
-        part: Tensor = state[key + "weight"].detach()[slice(*outputs), slice(*inputs)]
+        part: Tensor = cast(Tensor, weight).detach()[slice(*outputs), slice(*inputs)]
         return part.to(dtype) if has_4_bits else part.contiguous()
 
     if weight is not None and (has_4_bits or (is_cut and weight.shape == placement.shape)):

@@ -1,0 +1,67 @@
+"""The stock model without its weights, as `from_pretrained` would build it."""
+
+import re
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.initialization import meta_device_safe_creation_ops
+
+# While transformers builds a model, it changes PyTorch's default type and patches its functions, for all threads.
+_BUILDING = threading.Lock()
+
+
+def set_tensor(model: torch.nn.Module, name: str, tensor: Tensor) -> None:
+    """Replaces a parameter or a buffer."""
+    path, _, kind = name.rpartition(".")
+    owner = model.get_submodule(path)
+    if kind in owner._parameters and not isinstance(tensor, torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, requires_grad=False)
+    setattr(owner, kind, tensor)
+
+
+def tensors_of(module: torch.nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """Its parameters and buffers. A tied one comes under each of its names."""
+    parameters = module.named_parameters(prefix, remove_duplicate=False)
+    return {**dict(parameters), **dict(module.named_buffers(prefix, remove_duplicate=False))}
+
+
+def _takes_our_attention(model: PreTrainedModel) -> bool:
+    """A model that could not run FlashAttention may compute with its mask, which for our attention is no tensor."""
+    return bool(model._supports_attention_backend and model._supports_flash_attn)
+
+
+def _choose_our_attention(model: Any) -> None:  # noqa: ANN401
+    """Only for the language model: a tower for images or sound keeps transformers' default."""
+    config, text = model.config, model.config.get_text_config()
+    parts = [x for x in model.modules() if isinstance(x, PreTrainedModel) and (x.config is config or x.config is text)]
+    if all(map(_takes_our_attention, parts)):
+        config._attn_implementation = text._attn_implementation = {"": "tileweft"}
+
+
+def empty_model(config: PreTrainedConfig, dtype: torch.dtype, implementations: dict[str, Any]) -> Any:  # noqa: ANN401
+    """On the meta device. `implementations` has the user's `attn_implementation` and `experts_implementation`."""
+    with _BUILDING, torch.device("meta"), meta_device_safe_creation_ops():  # type: ignore[no-untyped-call]
+        model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            config, dtype=dtype, trust_remote_code=False, **implementations
+        )
+    for pattern, kept in model._get_dtype_plan(dtype).items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
+                tensor.data = tensor.data.to(kept)
+    if "attn_implementation" not in implementations:
+        _choose_our_attention(model)
+    return model.requires_grad_(False).eval()
+
+
+def compute_unstored(model: Any, stored: set[str], device: torch.device) -> None:  # noqa: ANN401
+    """Has an empty model make the tensors that follow from its config, such as the rotary frequencies."""
+    for name, tensor in tensors_of(model).items():
+        if name in stored:
+            tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+        else:
+            set_tensor(model, name, torch.empty_like(tensor, device=device))
+    with _BUILDING:
+        model.initialize_weights()
