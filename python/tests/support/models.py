@@ -85,7 +85,8 @@ def logits_of(model, tokens, mask, cache=None, steps=None):
     parts, start = [], 0
     for count in steps or [tokens.shape[1]]:
         now = slice(start, start + count)
-        parts.append(model(tokens[:, now], mask[:, : now.stop], positions[:, now], cache).logits.float())
+        inputs = {"attention_mask": mask[:, : now.stop], "position_ids": positions[:, now], "past_key_values": cache}
+        parts.append(model(tokens[:, now], **inputs).logits.float())
         start += count
     return torch.cat(parts, 1)[mask.bool()].cpu()
 

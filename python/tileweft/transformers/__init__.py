@@ -11,11 +11,12 @@ if not tuple(int(part) for part in transformers.__version__.split(".")[:2]) >= (
     raise ImportError(f"tileweft.transformers needs transformers 5.17 or later, not {transformers.__version__}")
 
 from tileweft.transformers._attention import attend
+from tileweft.transformers._generation import generation_statistics, release_cache
 from tileweft.transformers._load import load
 from tileweft.transformers._mask import describe_mask
 from tileweft.transformers._report import Report, report
 
-__all__ = ["Report", "load", "report"]
+__all__ = ["Report", "generation_statistics", "load", "release_cache", "report"]
 
 transformers.AttentionInterface.register("tileweft", attend)
 transformers.AttentionMaskInterface.register("tileweft", describe_mask)

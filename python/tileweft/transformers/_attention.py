@@ -1,72 +1,71 @@
 """The attention function of transformers' interface."""
 
+import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
-from tileweft._ops.attention import attention
-from tileweft._ops.decode import decode
-from tileweft._torch.operators import define
+from tileweft._torch.eager import records_gradient
+from tileweft.transformers._generation.cache import PagedCache
 from tileweft.transformers._mask import MOST_DECODED, OTHER_PATTERN, Mask
+from tileweft.transformers._masked import DTYPES, LARGEST_HEAD, run_attention
 
 _NAME = 'attn_implementation="tileweft"'
 _REFUSED = ("position_bias", "head_mask", "cu_seq_lens_q", "block_table", "indices", "block_indices", "sinks")
+# Only a model's own eager attention knows what these mean.
+_BEYOND_SDPA = ("softcap", "s_aux", "sinks", "head_mask", "indices", "block_indices")
 
 
-def _pages_apart(x: Tensor) -> int:
-    """From one sequence to the next in tokens, or 0 if that is no whole number."""
-    batch, token = x.stride()[:2]
-    return batch // token if token > 0 and batch % token == 0 else 0
+def _refusal(mask: Mask | Tensor, dtype: torch.dtype, head_size: int, options: dict[str, Any]) -> Exception | None:
+    """Why our kernels cannot take a call."""
+    if options.get("dropout"):
+        return NotImplementedError(f"{_NAME} has no dropout and no gradient; call model.eval()")
+    for name in _REFUSED:
+        if options.get(name) is not None:
+            return NotImplementedError(f"{_NAME} does not take {name}")
+    if not isinstance(mask, Mask):
+        return NotImplementedError(f"{_NAME} takes an attention_mask of [batch, tokens], not {list(mask.shape)}")
+    if mask.is_refused:
+        return NotImplementedError(OTHER_PATTERN)
+    if dtype not in DTYPES:
+        return TypeError(f"{_NAME} needs 16 bits, but the model has {dtype}; load it with dtype=torch.bfloat16")
+    if head_size > LARGEST_HEAD:
+        return NotImplementedError(f"{_NAME} takes heads of at most {LARGEST_HEAD}, not {head_size}")
+    return None
 
 
-def _scattered(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, places: Tensor, sinks: Tensor | None, causal: bool,
-    scale: float | None, left: int, right: int, softcap: float | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Attends to the keys at `places`, where they lie: the cache is viewed as pages of one token."""
-    batch, keys = k.shape[:2]
-    if batch > 1:
-        apart = _pages_apart(k)
-        if apart == 0 or apart != _pages_apart(v) or batch * apart >= 2**31:
-            k, v, apart = k.flatten(0, 1), v.flatten(0, 1), keys
-        else:
-            k, v = (x.as_strided(((batch - 1) * apart + keys, *x.shape[2:]), x.stride()[1:]) for x in (k, v))
-        places = places + torch.arange(0, batch * apart, apart, dtype=torch.int32, device=k.device)[:, None]
-    else:
-        k, v = k[0], v[0]
-    o = q.new_empty((*q.shape[:-1], v.shape[-1]))
-    pages = (k.detach()[:, None], v.detach()[:, None], lengths)
-    options: dict[str, Any] = {"causal": causal, "scale": scale, "window": (left, right), "softcap": softcap}
-    decode(q.detach(), *pages, block_table=places, sinks=None if sinks is None else sinks.detach(), out=o, **options)
-    return o, q.new_empty(0)
+def _eager_attention_of(module: torch.nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """Each of transformers' model files has its own, under one name."""
+    for kind in type(module).__mro__:
+        if (function := getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None)) is not None:
+            return function  # type: ignore[no-any-return]
+    raise NotImplementedError(f"{_NAME} cannot take this call, and {type(module).__name__} has no eager attention")
 
 
-# An operator, since the view depends on strides that a compiler is free to choose.
-_scattered_op = define(
-    "scattered_attention(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor places, Tensor? sinks, bool causal, "
-    "float? scale, int left, int right, float? softcap) -> (Tensor, Tensor)",
-    _scattered,
-    lambda q, k, v, *rest: (q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(0)),
-)
+def _attend_as_stock(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]  # noqa: ANN401
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    is_eager = options.get("output_attentions") or any(options.get(name) is not None for name in _BEYOND_SDPA)
+    if isinstance(mask, Mask) and mask.arguments is not None:
+        # Only sdpa takes None for a causal mask.
+        mask = sdpa_mask(**mask.arguments | ({"allow_is_causal_skip": False} if is_eager else {}))
+    if not is_eager:
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
+    return _eager_attention_of(module)(module, query, key, value, mask, **options)
 
 
-def _run(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None, softcap: float | None, sinks: Tensor | None
-) -> Tensor:
-    if mask.places is not None:
-        order = None if mask.query_order is None else mask.query_order[:, :, None, None]
-        q = q if order is None else q.gather(1, order.expand_as(q))
-        o, _ = _scattered_op(q, k, v, mask.lengths, mask.places, sinks, mask.causal, scale, *mask.window, softcap)
-        return o if order is None else torch.empty_like(o).scatter_(1, order.expand_as(o), o)
-    if mask.keys is not None:
-        k, v = k[:, : mask.keys], v[:, : mask.keys]
-    if mask.lengths is None and q.shape[1] > MOST_DECODED:
-        return attention(q, k, v, causal=mask.causal, scale=scale, window=mask.window, softcap=softcap, sinks=sinks)
-    return decode(
-        q, k, v, mask.lengths, causal=mask.causal, scale=scale, window=mask.window, softcap=softcap, sinks=sinks
-    )
+def _implied_mask(module: torch.nn.Module, options: dict[str, Any]) -> Mask:
+    """For a model that makes no mask."""
+    causal, window = options.get("is_causal"), options.get("sliding_window")
+    left = -1 if window is None else window - 1
+    return Mask(getattr(module, "is_causal", True) if causal is None else causal, (left, left))
 
 
 def attend(
@@ -77,34 +76,34 @@ def attend(
     attention_mask: Mask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    is_causal: bool | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
     **options: Any,  # noqa: ANN401
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """Takes [B, H, S, D] and gives [B, S, H, D]."""
-    if dropout != 0:
-        raise NotImplementedError(f"{_NAME} has no dropout and no gradient; call model.eval()")
-    for name in _REFUSED:
-        if options.get(name) is not None:
-            raise NotImplementedError(f"{_NAME} does not take {name}")
-    if options.get("output_attentions"):
-        warnings.warn(f'{_NAME} never forms the attention weights; for those, use "eager"', stacklevel=2)
-    if attention_mask is None:  # The model makes no mask.
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        left = -1 if sliding_window is None else sliding_window - 1
-        attention_mask = Mask(causal, (left, left))
-    if not isinstance(attention_mask, Mask):
-        raise NotImplementedError(
-            f"{_NAME} takes an attention_mask of [batch, tokens], not {list(attention_mask.shape)}"
-        )
-    if attention_mask.is_refused:
-        raise NotImplementedError(OTHER_PATTERN)
-
+    options |= {"dropout": dropout, "scaling": scaling}
+    mask = _implied_mask(module, options) if attention_mask is None else attention_mask
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    if dtype not in (torch.float16, torch.bfloat16):
-        raise TypeError(f"{_NAME} needs 16 bits, but the model has {dtype}; load it with dtype=torch.bfloat16")
+    refusal = _refusal(mask, dtype, max(query.shape[-1], value.shape[-1]), options)
+    cache = PagedCache.in_use()
+
+    if getattr(module, "_may_attend_as_stock", False):  # It belongs to a model from `load`.
+        # The kernel that reads a cache has no gradient.
+        decodes = query.shape[2] <= MOST_DECODED or getattr(mask, "lengths", None) is not None
+        if refusal is not None or options.get("output_attentions") or (decodes and records_gradient(query, key, value)):
+            if cache is not None:
+                cache.note_bypass()
+            return _attend_as_stock(module, query, key, value, attention_mask, options)
+    if refusal is not None:
+        raise refusal
+    if options.get("output_attentions"):
+        warnings.warn(f'{_NAME} never forms the attention weights; for those, use "eager"', stacklevel=2)
+
+    assert isinstance(mask, Mask)
     q, k, v = (x.to(dtype).transpose(1, 2) for x in (query, key, value))
-    return _run(q, k, v, attention_mask, scaling, softcap, s_aux).contiguous(), None
+    scores = {"scale": scaling, "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
+    if cache is not None:
+        layer = cache.layer_that_gave(key, value)
+        if layer is not None and (o := cache.attend(layer, q, k, v, mask, **scores)) is not None:
+            return o, None
+        cache.note_bypass()
+    return run_attention(q, k, v, mask, **scores).contiguous(), None

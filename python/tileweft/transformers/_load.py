@@ -10,8 +10,7 @@ import torch
 from tileweft._distributed.world import Device, World, resolve_device
 from tileweft._quant.weight import GPTQ_ZEROS, GptqZeros
 from tileweft._torch.eager import value_of
-from tileweft.transformers import _fusion
-from tileweft.transformers._generation.ranks import generate_together
+from tileweft.transformers import _fusion, _generation
 from tileweft.transformers._loading.adapter import Adapter
 from tileweft.transformers._loading.files import open_weights, stored_dtype
 from tileweft.transformers._loading.filler import Filler
@@ -132,6 +131,5 @@ def load(
     model.register_load_state_dict_pre_hook(StateAdapter(plan.placements, plan.cuts))
     if world is not None or four_bits:
         model.save_pretrained = model.base_model.save_pretrained = _refuse_saving
-    if world is not None:
-        generate_together(model, world)
+    _generation.install(model, world)
     return model.requires_grad_(False).eval()

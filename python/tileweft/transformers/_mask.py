@@ -34,6 +34,10 @@ class Mask(NamedTuple):
     """[B, queries]: the padding first, so that the last query is at the last key."""
     is_refused: bool = False
     """It is an error only if a layer gets it, since some models make masks that none uses."""
+    is_lasting: bool = False
+    """Whether `causal` and `window` also hold for the tokens that will follow, as they do not for chunks."""
+    arguments: dict[str, Any] | None = None
+    """From these, transformers' own mask functions can make the matrix."""
 
     @property
     def ndim(self) -> int:
@@ -73,7 +77,7 @@ def _padded(mask: Mask, is_token: Tensor, queries: int, keys: int, first_key: in
     if queries > 1 and (mask.causal or mask.window[0] >= 0):
         own = torch.arange(queries, device=is_key.device) + (end - queries)
         order = is_key[:, own].to(torch.uint8).argsort(dim=1, stable=True)
-    return Mask(mask.causal, mask.window, None, is_key.sum(1, dtype=torch.int32), places, order)
+    return mask._replace(lengths=is_key.sum(1, dtype=torch.int32), places=places, query_order=order)
 
 
 def _is_capturing(device: torch.device | str) -> bool:
@@ -101,19 +105,28 @@ def describe_mask(
     if _is_capturing(device) and isinstance(q_offset, int) and q_offset > 0:
         raise NotImplementedError(
             "this cache counts its tokens on the host, so a CUDA graph would repeat one position for ever; capture a "
-            'model without sliding windows on a StaticCache, or use generate with cache_implementation="static"'
+            "model without sliding windows on a StaticCache, or use generate"
         )
     causal = mask_function is not bidirectional_mask_function and "allow_is_bidirectional_skip" not in options
     # Any other size is that of chunks, which have no effect until the first is full.
     size = local_size if local_size == getattr(options.get("config"), "sliding_window", None) else None
-    mask = Mask(causal, _window(size, causal))
     is_plain = mask_function is causal_mask_function or mask_function is bidirectional_mask_function
+    # A static cache counts in place, so its offset will have moved on when a layer makes the matrix.
+    first_query = q_offset.clone() if isinstance(q_offset, Tensor) else q_offset
+    arguments = dict(
+        options, batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=first_query,
+        kv_offset=kv_offset, mask_function=mask_function, attention_mask=attention_mask, local_size=local_size,
+        use_vmap=use_vmap, device=device,
+    )  # fmt: skip
+    mask = Mask(causal, _window(size, causal), is_lasting=is_plain or size is not None, arguments=arguments)
     is_refused = use_vmap or local_size == 0
     if not (is_refused or is_plain or (q_length == 1 and size is not None)):
         queries = torch.arange(q_length, device=device) + q_offset
         is_refused = not _has_pattern(mask_function, mask, batch_size, queries, kv_offset)
     if is_refused:
-        return Mask(causal, mask.window, is_refused=True)
+        return mask._replace(is_refused=True)
+    if q_length == kv_length == 1 and causal:  # If the only token is padding, its result means nothing.
+        return mask
 
     # Queries whose position does not matter may be another sequence's, and see every key that is not padding.
     has_position = causal or size is not None
@@ -130,9 +143,9 @@ def describe_mask(
     if isinstance(end, Tensor) and q_length > MOST_DECODED and not is_tracing(end):
         end = int(end)  # Worth a wait: the host can then choose one kernel.
     if isinstance(end, Tensor):
-        return Mask(causal, mask.window, lengths=end.int().repeat(batch_size))
+        return mask._replace(lengths=end.int().repeat(batch_size))
     if end == kv_length:
         return mask
     if q_length > MOST_DECODED:
-        return Mask(causal, mask.window, keys=end)
-    return Mask(causal, mask.window, lengths=torch.full((batch_size,), end, dtype=torch.int32, device=device))
+        return mask._replace(keys=end)
+    return mask._replace(lengths=torch.full((batch_size,), end, dtype=torch.int32, device=device))

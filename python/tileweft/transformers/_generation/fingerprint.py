@@ -1,0 +1,71 @@
+"""What a captured step depends on, so that it does not outlive a change to the model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+from transformers import PreTrainedConfig
+
+_VALUES = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device))
+# transformers' own hooks stay once a call has asked for hidden states, and do nothing in other calls.
+_QUIET_HOOKS = ("transformers.utils.output_capturing", "tileweft.")
+# No forward pass reads these. `is_watched` looks at the hooks.
+_IGNORED = frozenset(
+    {name for name in vars(torch.nn.Module()) if "hook" in name}
+    | {"generation_config", "prepare_inputs_for_generation", "_previous_max_cache_length"}
+    | {"_output_capturing_hooks_installed", "_non_persistent_buffers_set"}
+)
+
+
+def _is_users(hook: Any) -> bool:  # noqa: ANN401
+    return not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_QUIET_HOOKS)
+
+
+def is_watched(model: torch.nn.Module) -> bool:
+    """Whether the user's code takes part in a forward pass, and so must run at every step."""
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return True
+    if torch._C._len_torch_dispatch_stack():
+        return True
+    for module in model.modules():
+        if "forward" in vars(module):
+            return True
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            if hooks and any(map(_is_users, hooks.values())):
+                return True
+    return False
+
+
+def _mark(value: Any, marks: list[object], seen: set[int]) -> None:  # noqa: ANN401
+    if isinstance(value, dict):
+        for name, each in value.items():
+            if name in _IGNORED:
+                continue
+            marks.append(name)
+            if type(each) in _VALUES:
+                marks.append(each)
+            else:
+                _mark(each, marks, seen)
+    elif isinstance(value, (torch.nn.Module, PreTrainedConfig)):
+        marks += type(value), id(value)
+        if id(value) not in seen:
+            seen.add(id(value))
+            _mark(vars(value), marks, seen)
+    elif isinstance(value, Tensor):
+        marks += value.data_ptr(), value.shape, value.stride(), value.dtype
+    elif isinstance(value, (list, tuple)):
+        for each in value:
+            _mark(each, marks, seen)
+    else:
+        marks.append(value if type(value) in _VALUES else id(value))
+
+
+def fingerprint(model: torch.nn.Module) -> list[object]:
+    """Every attribute of every module and config, and where each tensor lies, but not what it holds.
+
+    It keeps no module and no tensor alive.
+    """
+    marks: list[object] = []
+    _mark(model, marks, set())
+    return marks

@@ -1,0 +1,124 @@
+"""The loop of `generate` for greedy decoding and sampling, and what a model keeps for it between calls."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from tileweft._distributed.world import World
+from tileweft.transformers._generation.choosing import Chooser
+from tileweft.transformers._generation.decoder import CACHE, Decoder, Decoding, Statistics
+from tileweft.transformers._generation.eligibility import stock_cache_to_replace
+from tileweft.transformers._generation.fingerprint import fingerprint, is_watched
+from tileweft.transformers._generation.positions import too_long
+from tileweft.transformers._generation.ranks import least_of_ranks
+from tileweft.transformers._generation.stopping import Stopper
+
+# A pool has room for the model's positions, within these bounds, if memory is plentiful.
+_USUAL_LENGTHS = (4096, 32768)
+# A pool that needed more of the GPU's memory than this is freed when its call ends.
+_KEPT_SHARE = 1 / 4
+
+
+def _is_worth_keeping(decoder: Decoder, device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True
+    return bool(decoder.pool.nbytes <= _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory)
+
+
+class Generator:
+    """It refers to no model, so a model that holds it is freed as soon as it is dropped."""
+
+    def __init__(self, world: World | None, position_limit: int | None) -> None:
+        self.world, self._position_limit = world, position_limit
+        self.statistics = Statistics()
+        self._idle: list[Decoder] = []  # Calls that overlap each take their own.
+        self._unpageable: list[object] | None = None  # The fingerprint of a model that was seen to bypass the pages.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self.world, self._position_limit)
+
+    def release(self) -> None:
+        self._idle.clear()
+
+    def run(
+        self, model: Any, input_ids: Tensor, processors: LogitsProcessorList, criteria: StoppingCriteriaList,  # noqa: ANN401
+        config: GenerationConfig, streamer: Any, inputs: dict[str, Any],  # noqa: ANN401
+    ) -> Tensor | GenerateDecoderOnlyOutput | None:  # fmt: skip
+        """What transformers' `_sample` returns, or None if the call is left to it."""
+        stock = stock_cache_to_replace(model, input_ids, config, inputs)
+        if stock is None or (self._unpageable is not None and self._unpageable == fingerprint(model)):
+            return None
+        decoder = self._take_decoder(model, len(stock.layers))
+        decoding = Decoding(model, decoder, stock, self.statistics, inputs)
+        logits = decoding.prefill(input_ids, config)
+        if logits is None:
+            self._unpageable = fingerprint(model) if decoding.cache.was_used else None
+            return None
+        is_dict = bool(config.return_dict_in_generate)
+        keeps = is_dict and bool(config.output_scores), is_dict and bool(config.output_logits)
+        chooser = Chooser(processors, logits.to(input_ids.device), bool(config.do_sample), *keeps)
+        stopper = Stopper(criteria, config._pad_token_tensor, input_ids)
+        max_length = config.max_length if criteria.max_length is None else criteria.max_length
+        try:
+            text = self._loop(model, decoding, input_ids, logits, chooser, stopper, streamer, max_length, config)
+            cache = decoding.cache.to_stock(text.shape[1] - input_ids.shape[1] - 1) if is_dict else None
+        finally:
+            decoding.wait()  # The next call may come on another stream, or free the graph.
+            if _is_worth_keeping(decoder, logits.device):
+                self._idle.append(decoder)
+        if streamer is not None:
+            streamer.end()
+        if not is_dict:
+            return text
+        results: dict[str, Any] = {"sequences": text, "scores": chooser.scores, "logits": chooser.logits, CACHE: cache}
+        return GenerateDecoderOnlyOutput(**results)
+
+    def _take_decoder(self, model: Any, layer_count: int) -> Decoder:  # noqa: ANN401
+        # When the weights leave a device, as by `model.cpu()`, the cache must not stay behind.
+        idle = self._idle
+        self._weights = weakref.ref(next(model.parameters()).untyped_storage(), lambda _: idle.clear())
+        try:
+            return idle.pop()
+        except IndexError:
+            positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
+            usual = self._position_limit or min(max(positions, _USUAL_LENGTHS[0]), _USUAL_LENGTHS[1])
+            return Decoder(layer_count, usual)
+
+    def _loop(
+        self, model: Any, decoding: Decoding, text: Tensor, logits: Tensor, chooser: Chooser, stopper: Stopper,  # noqa: ANN401
+        streamer: Any, max_length: int, config: GenerationConfig,  # noqa: ANN401
+    ) -> Tensor:  # fmt: skip
+        """The next forward pass is enqueued before the host looks at a token, so the GPU never waits for the host.
+
+        If the token ends the call, that pass is wasted. Nothing else runs ahead, so processors, criteria and streamers
+        get exactly the stock calls. Hooks would see the wasted pass, so with them the loop does not run ahead.
+        """
+        is_unwatched, is_split = not is_watched(model), self.world is not None
+        if self.world is not None:  # The ranks must make the same forward passes, whether or not they have graphs.
+            is_unwatched, max_length = least_of_ranks(self.world, is_unwatched, max_length)  # type: ignore[assignment]
+        is_eager = config.disable_compile or torch.is_autocast_enabled(logits.device.type) or model.training
+        decoding.begin_steps(may_capture=bool(is_unwatched and not is_eager), verifies=not is_split)
+        limit = self._position_limit
+        last_length = max_length if limit is None else text.shape[1] + limit - decoding.next_position()
+
+        while True:
+            tokens = stopper.padded(chooser(text, logits.to(text.device)))
+            text = torch.cat((text, tokens[:, None]), 1)
+            stopper.judge(text, chooser.scores)
+            is_last, has_position = text.shape[1] >= max_length, text.shape[1] <= last_length
+            runs_ahead = not is_last and has_position and (is_unwatched if is_split else decoding.is_captured)
+            if runs_ahead:
+                logits = decoding.step(tokens)
+            on_host, have_ended = stopper.read(tokens)
+            if streamer is not None:
+                streamer.put(on_host)
+            if is_last or have_ended:
+                return text
+            if limit is not None and not has_position:
+                raise too_long(model, limit, limit + 1)
+            if not runs_ahead:
+                logits = decoding.step(tokens)
