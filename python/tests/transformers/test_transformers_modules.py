@@ -364,7 +364,7 @@ def test_a_state_of_the_first_release_loads(bits, tmp_path):
     other.save_pretrained(tmp_path)
     ours = load(tmp_path, device="cpu", quantize=bits == 4, group_size=8)
     ours.load_state_dict(stored["state"])
-    torch.testing.assert_close(ours(stored["tokens"]).logits, stored["logits"])
+    assert_near(ours(stored["tokens"]).logits, stored["logits"])
     with pytest.raises(RuntimeError, match=r"bits|quantised"):
         load(tmp_path, quantize=bits != 4).load_state_dict(stored["state"], strict=False)
 

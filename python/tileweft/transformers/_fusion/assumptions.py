@@ -1,0 +1,60 @@
+"""The checks, made at every call, that nobody could tell a fused forward from the stock one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+from transformers.utils import output_capturing
+
+MISSING = object()
+Attribute = tuple[object, str, object]
+"""An owner, which is None for the module itself, a name and a value."""
+
+
+class Assumptions(NamedTuple):
+    """What a module's forward depended on when it was probed."""
+
+    attributes: tuple[Attribute, ...]
+    helpers: tuple[tuple[str, torch.nn.Module], ...]
+    """The children without weights, such as an activation, which a fused forward never calls."""
+
+    def hold_for(self, module: torch.nn.Module) -> bool:
+        for owner, name, value in self.attributes:
+            now = getattr(module if owner is None else owner, name, MISSING)
+            if now is not value and (type(now) is not type(value) or now != value):
+                return False
+        return all(module._modules.get(name) is helper and not is_watched(helper) for name, helper in self.helpers)
+
+
+def _is_idle_recorder(hook: Callable[..., Any]) -> bool:
+    """transformers leaves its hooks in place after a call with `output_hidden_states` or the like."""
+    if getattr(hook, "__module__", None) != output_capturing.__name__:
+        return False
+    wanted = output_capturing._active_collector.get()  # type: ignore[no-untyped-call]
+    if not wanted or torch.compiler.is_compiling():
+        return not wanted
+    return not any(isinstance(key := cell.cell_contents, str) and key in wanted for cell in hook.__closure__ or ())
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether calling the module would run anything but its class's `forward`."""
+    if module._forward_pre_hooks or "forward" in module.__dict__:
+        return True
+    if torch_module._global_forward_pre_hooks or torch_module._global_forward_hooks:
+        return True
+    return bool(module._forward_hooks) and not all(_is_idle_recorder(x) for x in module._forward_hooks.values())
+
+
+def is_constant(x: object) -> bool:
+    """Whether it is an ordinary tensor that needs no gradient."""
+    return (type(x) is Tensor or type(x) is torch.nn.Parameter) and not (x.requires_grad and torch.is_grad_enabled())
+
+
+def is_fusable_input(x: Tensor) -> bool:
+    """Whether it is constant, holds tokens in 16 bits, and keeps its type under autocast."""
+    if not is_constant(x) or x.dtype not in (torch.bfloat16, torch.float16) or x.dim() < 2:
+        return False
+    device = "cuda" if x.is_cuda else "cpu"
+    return not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) == x.dtype

@@ -1,0 +1,79 @@
+"""The class that a recognised module is given: one of ours, followed by its stock class."""
+
+from functools import cache
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+import torch
+
+from tileweft.transformers._fusion.assumptions import Assumptions
+from tileweft.transformers._fusion.probe import Probe
+
+Form = TypeVar("Form")
+
+
+class Fused(torch.nn.Module, Generic[Form]):
+    """A module's *form* says which case of our definition it is, such as its activation and its children's roles."""
+
+    _stock: ClassVar[type[torch.nn.Module]]
+    _recognition: tuple[Form, Assumptions] | None = None
+
+    @staticmethod
+    def _find_form(probe: Probe) -> Form:
+        """Raises unless the module computes our definition."""
+        raise NotImplementedError
+
+    @classmethod
+    def _recognize(cls, module: torch.nn.Module, stock: type[torch.nn.Module]) -> tuple[Form, Assumptions] | None:
+        probe = Probe(module, stock)
+        # The first of these hides the caller's default device.
+        with torch._C.DisableTorchFunction(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            try:
+                return cls._find_form(probe), probe.assumptions()
+            except Exception:  # An unknown forward may fail on the stand-ins in any way.
+                return None
+
+    @classmethod
+    def adopt(cls, module: torch.nn.Module) -> bool:
+        """Gives a stock module this class, if it computes what this class does."""
+        recognition = cls._recognize(module, type(module))
+        if recognition is not None:
+            module.__class__ = _fused_class(cls, type(module))
+            cast(Fused[Form], module)._remember(recognition)
+        return recognition is not None
+
+    def recognize_again(self) -> None:
+        self._remember(self._recognize(self, self._stock))
+
+    def _remember(self, recognition: tuple[Form, Assumptions] | None) -> None:
+        self._recognition = recognition
+
+    def current_form(self) -> Form | None:
+        """None if the module has changed since it was probed, so that only its stock forward is right."""
+        recognition = self._recognition
+        return recognition[0] if recognition is not None and recognition[1].hold_for(self) else None
+
+    def _describe(self, form: Form) -> str:
+        raise NotImplementedError
+
+    @property
+    def description(self) -> str:
+        return "stock forward" if self._recognition is None else self._describe(self._recognition[0])
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """The class has no name by which a pickle could find it, and the assumptions hold only for this object."""
+        state = self.__getstate__() | {"_recognition": None}  # type: ignore[no-untyped-call]
+        return _new, type(self).__bases__, state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.recognize_again()
+
+
+@cache
+def _fused_class(ours: type, stock: type) -> type:
+    return type(stock.__name__, (ours, stock), {"__module__": ours.__module__, "_stock": stock})
+
+
+def _new(ours: type, stock: type) -> object:
+    """Pickles name this function, and our class."""
+    return object.__new__(_fused_class(ours, stock))

@@ -1,0 +1,62 @@
+"""The gated MLP, `down(activation(gate(x)) * up(x))`, whose gate and up may be stored as one layer."""
+
+import inspect
+from itertools import permutations, product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileweft.transformers._fusion.assumptions import is_fusable_input
+from tileweft.transformers._fusion.joining import Joining
+from tileweft.transformers._fusion.norm import RmsNorm
+from tileweft.transformers._fusion.probe import Probe, UnknownModuleError, agree, require
+from tileweft.transformers._fusion.products import (
+    ACTIVATIONS,
+    gate,
+    joined_product,
+    linear_children,
+    model_width,
+    output_product,
+)
+
+
+class MlpForm(NamedTuple):
+    projections: tuple[str, ...]
+    """Gate and up, or the one layer that holds both."""
+    output: str
+    activation: str
+
+
+class FusedMlp(Joining[MlpForm]):
+    _is_gated = True
+
+    @staticmethod
+    def _find_form(probe: Probe) -> MlpForm:
+        sizes = linear_children(probe.module)
+        require(len(sizes) in (2, 3) and len(inspect.signature(probe.stock.forward).parameters) == 2)
+        x = probe.tokens(2, 3, model_width(sizes))
+        y = probe.forward({name: probe.child(name, outputs) for name, (_, outputs) in sizes.items()}, {})(x.clone())
+        *firsts, last = probe.calls
+        require(sorted(call.child for call in probe.calls) == sorted(sizes))
+        require(all(torch.equal(call.input, x) for call in firsts) and torch.equal(y, last.output))
+        require(len({call.output.shape for call in firsts}) == 1)
+        for order, activation in product(permutations(firsts), ACTIVATIONS):
+            if agree(last.input, gate(torch.cat([call.output for call in order], -1), activation)):
+                return MlpForm(tuple(call.child for call in order), last.child, activation)
+        raise UnknownModuleError
+
+    def _describe(self, form: MlpForm) -> str:
+        return f"gated MLP ({form.activation})"
+
+    def fused(self, x: Tensor, norm: "RmsNorm | None" = None, residual: Tensor | None = None) -> Tensor | None:
+        """`residual + mlp(norm(x))` in two GEMMs, or None if only the stock forward is right."""
+        if (form := self.current_form()) is None:
+            return None
+        children = self._modules
+        hidden = joined_product(x, [children[name] for name in form.projections], norm, form.activation)
+        return None if hidden is None else output_product(hidden, children[form.output], residual)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:  # noqa: ANN401
+        y = self.fused(args[0]) if len(args) == 1 and not kwargs and is_fusable_input(args[0]) else None
+        return super().forward(*args, **kwargs) if y is None else y

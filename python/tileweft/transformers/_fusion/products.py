@@ -1,0 +1,168 @@
+"""One GEMM in place of calls of linear layers, with the norm before them and the gating or residual after them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import mode
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileweft._ops.gemm import gemm, linear
+from tileweft._quant.linear import QuantLinear
+from tileweft._torch.eager import may_skip_dispatcher
+from tileweft._torch.operators import define
+from tileweft.nn import ColumnParallelLinear, Linear, RowParallelLinear
+from tileweft.transformers._fusion.adjacent import spanning
+from tileweft.transformers._fusion.assumptions import is_constant, is_fusable_input, is_watched
+from tileweft.transformers._fusion.norm import RmsNorm, normalize
+from tileweft.transformers._fusion.projections import QuantProjection, make_up_a_weight
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": torch.nn.functional.silu,
+    "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "gelu": torch.nn.functional.gelu,
+    "relu": torch.nn.functional.relu,
+}
+
+
+def linear_children(module: torch.nn.Module) -> dict[str, tuple[int, int]]:
+    """The inputs and outputs of each, as this rank sees them."""
+    sizes = {}
+    for name, child in module.named_children():
+        if isinstance(child, ColumnParallelLinear):
+            sizes[name] = child._inputs, child.output_size if child.gather_output else child._shape[0]
+        elif isinstance(child, RowParallelLinear):
+            sizes[name] = child._inputs, child.output_size
+        elif isinstance(child, torch.nn.Linear | QuantLinear | QuantProjection):
+            sizes[name] = child.in_features, child.out_features
+    return sizes
+
+
+def model_width(sizes: dict[str, tuple[int, int]]) -> int:
+    """The inputs that most of a block's layers have. Only its output layer may have others."""
+    return mode(inputs for inputs, _ in sizes.values())
+
+
+def gate(halves: Tensor, activation: str | None) -> Tensor:
+    if activation is None:
+        return halves
+    first, second = halves.chunk(2, -1)
+    return ACTIVATIONS[activation](first) * second
+
+
+def _joined_linear(x: Tensor, *operands: Tensor | None) -> Tensor:
+    """The operands are three weights and then their biases. Where the weights lie is decided anew in every call."""
+    weights, biases = ([each for each in part if each is not None] for part in (operands[:3], operands[3:]))
+    if (weight := spanning(weights)) is not None:
+        return linear(x, weight, _joined_bias(biases))
+    return torch.cat([linear(x, *pair) for pair in zip(weights, operands[3:], strict=False)], -1)
+
+
+def _joined_bias(biases: Sequence[Tensor]) -> Tensor | None:
+    if len(biases) < 2:
+        return biases[0] if biases else None
+    view = spanning(biases) if may_skip_dispatcher(*biases) else None
+    return torch.cat(tuple(biases)) if view is None else view
+
+
+# An operator, since a compiler cannot see addresses.
+_joined_linear_op = define(
+    "joined_linear(Tensor x, Tensor weight0, Tensor weight1, Tensor? weight2, Tensor? bias0, Tensor? bias1, "
+    "Tensor? bias2) -> Tensor",
+    _joined_linear,
+    lambda x, *operands: x.new_empty((*x.shape[:-1], sum(each.shape[0] for each in operands[:3] if each is not None))),
+)
+
+
+def _dense_product(
+    x: Tensor, layers: Sequence[Linear], biases: list[Tensor], norm: "RmsNorm | None", activation: str | None
+) -> Tensor | None:
+    weights: list[Tensor] = [layer.weight for layer in layers]
+    for weight in weights:
+        if not _is_stored(weight) or weight.dtype != x.dtype:
+            return None
+    if len(layers) == 1:
+        whole, bias = weights[0], _joined_bias(biases)
+    elif may_skip_dispatcher(x):
+        joined, bias = spanning(weights), spanning(biases) if biases else None
+        if joined is None or (biases and bias is None):
+            return None
+        whole = joined
+    else:
+        operands = (*[*weights, None][:3], *[*biases, None, None, None][:3])
+        return gate(_joined_linear_op(normalize(x, norm), *operands), activation)
+    return gate(linear(normalize(x, norm), whole, bias), activation)
+
+
+def _packed_product(
+    x: Tensor, first: QuantProjection, biases: list[Tensor], norm: "RmsNorm | None", activation: str | None
+) -> Tensor | None:
+    whole = first._whole
+    if not first.is_interleaved:
+        bias = _joined_bias(biases)
+        c = None if bias is None else bias.expand(*x.shape[:-1], -1)
+        return gate(whole.forward(normalize(x, norm), c=c), activation)
+    if biases or activation is None:
+        return None
+    return whole.forward(x, activation=activation, gating="interleaved", norm=norm)
+
+
+def _is_stored(x: object) -> bool:
+    """Whether it is a constant parameter, and so not the result of the kernel before."""
+    return type(x) is torch.nn.Parameter and is_constant(x)
+
+
+def joined_product(
+    x: Tensor, layers: Sequence[Any], norm: "RmsNorm | None", activation: str | None = None
+) -> Tensor | None:
+    """The layers' outputs side by side, or with an `activation`, their first half gating their second.
+
+    It gives None if somebody could tell that from calls of the layers. It keeps nothing from one call to the next, so
+    no change to a layer can leave it out of date.
+    """
+    kind, biases = type(layers[0]), []
+    if kind not in (Linear, QuantProjection, QuantLinear):
+        return None
+    for layer in layers:
+        if type(layer) is not kind or is_watched(layer):
+            return None
+        if (bias := layer.bias) is not None:
+            if not _is_stored(bias) or bias.shape != (layer.out_features,):
+                return None
+            biases.append(bias)
+    if len(biases) not in (0, len(layers)):
+        return None
+    if kind is Linear:
+        return _dense_product(x, layers, biases, norm, activation)
+    if kind is QuantProjection:
+        return _packed_product(x, layers[0], biases, norm, activation) if make_up_a_weight(layers) else None
+    return gate(layers[0].forward(normalize(x, norm)), activation) if len(layers) == 1 else None
+
+
+def output_product(x: Tensor, layer: Any, residual: Tensor | None) -> Tensor:  # noqa: ANN401
+    """`residual + layer(x)`.
+
+    A `RowParallelLinear` is always called as it is. Its GEMM takes a `c` only if every rank gives one, and a hook on
+    one rank must not change what that rank sends.
+    """
+    kind = type(layer)
+    if kind in (Linear, QuantLinear) and not is_watched(layer) and is_constant(x):
+        bias = layer.bias
+        if bias is None or _is_stored(bias):
+            if kind is QuantLinear:
+                return QuantLinear.forward(layer, x, c=residual)
+            if _is_stored(weight := layer.weight) and weight.dtype == x.dtype:
+                return gemm(x, weight, c=residual, bias=bias)
+    y: Tensor = layer(x)
+    return y if residual is None else residual + y
+
+
+class Head(Linear):
+    """An `lm_head` that starts to load its weight while the last norm ends."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if is_fusable_input(input) and self.bias is None and _is_stored(weight) and weight.dtype == input.dtype:
+            return gemm(input, weight)
+        return super().forward(input)
