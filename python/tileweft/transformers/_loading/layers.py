@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -58,10 +58,27 @@ def shape_of(layer: torch.nn.Module) -> tuple[int, int] | None:
     return (layer.out_features, layer.in_features) if isinstance(layer, torch.nn.Linear) else None
 
 
+@cache
+def _restates_linear(kind: type) -> bool:
+    """Whether a subclass of `Linear` only spells out `x @ weight.T + bias`, as Falcon's does."""
+    if kind.__bases__ != (torch.nn.Linear,) or [name for name, x in vars(kind).items() if callable(x)] != ["forward"]:
+        return False
+    forward = vars(kind)["forward"]
+    if set(forward.__code__.co_names) != {"weight", "T", "bias"} or forward.__code__.co_argcount != 2:
+        return False
+    x, weight = torch.arange(12.0, device="cpu").sin().view(2, 2, 3)
+    return all(
+        torch.allclose(forward(SimpleNamespace(weight=weight, bias=bias), x), torch.nn.functional.linear(x, weight, bias))
+        for bias in (None, weight[:, 0])
+    )
+
+
 def is_plain_linear(layer: Any) -> bool:  # noqa: ANN401
-    """A subclass may behave otherwise, and a layer that the model keeps in float32 is left to PyTorch."""
-    is_bare = set(dict(layer.named_parameters())) <= {"weight", "bias"} and not layer._buffers
-    return type(layer) in (torch.nn.Linear, Conv1D) and is_bare and layer.weight.dtype.itemsize == 2
+    """Other subclasses may behave otherwise, and a layer that the model keeps in float32 is left to PyTorch."""
+    kind: type = type(layer)
+    if kind not in (torch.nn.Linear, Conv1D) and not _restates_linear(kind):
+        return False
+    return set(layer.state_dict()) <= {"weight", "bias"} and layer.weight.dtype.itemsize == 2
 
 
 def replaceable_layers(model: Any) -> dict[str, Any]:  # noqa: ANN401

@@ -29,8 +29,8 @@ def tensors_of(module: torch.nn.Module, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _takes_our_attention(model: PreTrainedModel) -> bool:
-    """A model that could not run FlashAttention may compute with its mask, which for our attention is no tensor."""
-    return bool(model._supports_attention_backend and model._supports_flash_attn)
+    """A model that cannot run FlashAttention may compute with its mask, and our mask is no tensor."""
+    return model._can_set_attn_implementation() and model._supports_flash_attn
 
 
 def _choose_our_attention(model: Any) -> None:  # noqa: ANN401
@@ -38,7 +38,7 @@ def _choose_our_attention(model: Any) -> None:  # noqa: ANN401
     config, text = model.config, model.config.get_text_config()
     parts = [x for x in model.modules() if isinstance(x, PreTrainedModel) and (x.config is config or x.config is text)]
     if all(map(_takes_our_attention, parts)):
-        config._attn_implementation = text._attn_implementation = {"": "tileweft"}
+        config._attn_implementation_internal = text._attn_implementation_internal = "tileweft"
 
 
 def empty_model(config: PreTrainedConfig, dtype: torch.dtype, implementations: dict[str, Any]) -> Any:  # noqa: ANN401
