@@ -13,7 +13,7 @@ import tileweft
 ARCHITECTURES = (
     "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "olmo2", "glm4", "mixtral",
     "qwen3_next", "qwen3_moe", "gpt_neox", "phi", "cohere", "granite", "starcoder2", "deepseek_v3", "gpt_oss", "bloom",
-    "mamba", "gemma3",
+    "mamba", "gemma3", "gemma4_text", "llama4_text", "falcon",
 )  # fmt: skip
 
 # Each size, and the names that configs have for it. A config takes those of the names that it has.
@@ -35,9 +35,13 @@ _SIZES = {
     None: "bos_token_id eos_token_id",
 }
 _MIXED_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"]}
+_MIXED_LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 _SETTINGS = {
     "gemma3_text": _MIXED_WINDOWS,
-    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
+    "gemma4_text": _MIXED_WINDOWS,  # Its layer without a window has heads of 512.
+    "qwen3_next": _MIXED_LINEAR,
+    "qwen3_5_text": _MIXED_LINEAR,
+    "qwen3_5_vision": {"depth": 1, "num_heads": 4, "out_hidden_size": 64, "patch_size": 2},
     "deepseek_v3": {"num_key_value_heads": 4},
     "gemma3": {"mm_tokens_per_image": 4},
     "siglip_vision_model": {"image_size": 28, "patch_size": 14},

@@ -311,7 +311,6 @@ def test_no_part_of_an_adapter_is_dropped(folder, tensors):
 
 def test_models_and_adapters_come_from_the_hubs_cache(folder, tensors, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(folder))
 
     def snapshot(name):
         path = folder / f"models--tests--{name}" / "snapshots" / ("a" * 40)
@@ -323,6 +322,9 @@ def test_models_and_adapters_come_from_the_hubs_cache(folder, tensors, monkeypat
     base, adapter, gptq = map(snapshot, ("base", "adapter", "gptq"))
     shutil.copy(folder / "config.json", base)
     write(base / "model.safetensors.index.json", tensors)
+    shutil.copytree(base, gptq / "inner")
+    assert_loads_like_stock("tests/gptq", subfolder="inner", cache_dir=folder, local_files_only=True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(folder))
     assert_loads_like_stock("tests/base")
     write_adapter(adapter, "tests/base", "adapter_model.bin")
     write_adapter(folder / "local", base)

@@ -1,6 +1,5 @@
 """A stock model, built without weights and then filled with our layers, one at a time."""
 
-import copy
 from dataclasses import replace
 from os import PathLike
 from typing import Any, NoReturn
@@ -104,19 +103,20 @@ def load(
     def build(dtype: object) -> Any:  # noqa: ANN401
         with source.blaming_the_config():
             own = torch.float16 if dtype == torch.float16 else torch.bfloat16
-            return empty_model(copy.deepcopy(config), own, keywords.implementations)
+            return empty_model(config, own, keywords.implementations)
 
     model = build(chosen or config.dtype)
     plan = plan_for(model, rank, ranks)
     weights = open_weights(source, config, variant, gptq_zeros)  # Only now is anything large downloaded.
     if not (chosen or config.dtype) and stored_dtype(weights) == torch.float16:
         model = build(torch.float16)
-    names = Names(model, weights, keywords.key_mapping, has_towers=type(model.config) is not type(config))
+    is_partial = type(model.config) is not type(config) or "num_hidden_layers" in keywords.overrides
+    names = Names(model, weights, keywords.key_mapping, is_partial)
     reader = Reader(model, weights, names, adapter)
     for used in ("quantization_config", "transformers_weights"):
         vars(model.config).pop(used, None)
     if model.can_generate():
-        model.generation_config = copy.deepcopy(keywords.generation_config) or source.generation_config()
+        model.generation_config = source.generation_config(keywords)
 
     four_bits = {name for name in plan.placements if names.packed(f"{name}.weight")}
     for name in roundable_layers(model) if quantize else ():

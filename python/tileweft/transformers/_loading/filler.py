@@ -108,7 +108,7 @@ class Filler:
     def _count_own_heads(self, heads: int, key_heads: int) -> None:
         """Caches take their shape from the config, and some attention modules from their own copies of it."""
         config = self.model.config.get_text_config()
-        if getattr(config, "head_dim", None) is None:
+        if "head_dim" not in (config.per_layer_attributes or ()) and getattr(config, "head_dim", None) is None:
             config.head_dim = config.hidden_size // head_counts(config)[0]
         own = {"num_heads": heads, "num_attention_heads": heads, "num_key_value_heads": key_heads}
         for holder in (config, *attention_modules(self.model).values()):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import GenerationConfig
+
 _HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _ONE_DEVICE = "a model lies on one device; choose that with device=, or split the model with world="
@@ -25,7 +27,7 @@ class Keywords:
     hub: dict[str, Any]
     implementations: dict[str, Any]
     config: Any
-    generation_config: Any
+    generation_config: GenerationConfig | None
     key_mapping: dict[str, str] | None
     use_safetensors: bool | None
     trust_remote_code: bool
@@ -40,6 +42,8 @@ class Keywords:
                 raise TypeError(f"load: {name} cannot be used: {why}")
         if not rest.pop("weights_only", True):
             raise TypeError("load: weights_only=False cannot be used: no code that comes with a model is run")
+        if not isinstance(rest.get("generation_config"), GenerationConfig | None):
+            raise TypeError(f"load: generation_config is {rest['generation_config']!r}, but must be a GenerationConfig")
         rest.pop("low_cpu_mem_usage", None)  # As in transformers, it always holds.
 
         def take(names: tuple[str, ...]) -> dict[str, Any]:

@@ -68,7 +68,9 @@ def _restates_linear(kind: type) -> bool:
         return False
     x, weight = torch.arange(12.0, device="cpu").sin().view(2, 2, 3)
     return all(
-        torch.allclose(forward(SimpleNamespace(weight=weight, bias=bias), x), torch.nn.functional.linear(x, weight, bias))
+        torch.allclose(
+            forward(SimpleNamespace(weight=weight, bias=bias), x), torch.nn.functional.linear(x, weight, bias)
+        )
         for bias in (None, weight[:, 0])
     )
 

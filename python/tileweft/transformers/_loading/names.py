@@ -52,9 +52,9 @@ def _matches_any(patterns: set[str] | None, name: str) -> bool:
 class Names:
     """Where in the files each tensor of a stock model is. Making one reads little more than the files' headers."""
 
-    def __init__(self, model: Any, weights: Weights, key_mapping: dict[str, str] | None, has_towers: bool) -> None:  # noqa: ANN401
-        """`has_towers` says that the model is the text part of a larger one, all of which the files may hold."""
-        self._model, self._weights, self._has_towers = model, weights, has_towers
+    def __init__(self, model: Any, weights: Weights, key_mapping: dict[str, str] | None, is_partial: bool) -> None:  # noqa: ANN401
+        """`is_partial` says that the files may hold more than the model: towers for images, or further layers."""
+        self._model, self._weights, self._is_partial = model, weights, is_partial
         self._where, self._wanted = model.config.name_or_path, model.state_dict()
         self.layers = {f"{layer.name}.weight": layer for layer in weights.layers()}
         """The 4-bit layers, each under the name that its weight would have in 16 bits."""
@@ -104,13 +104,20 @@ class Names:
             raise ValueError(f"load: {self._where} has two weights for {name}, in {first} and {second}")
         self.origins[name] = origin
 
+    def _is_of_another_part(self, name: str) -> bool:
+        owner = self._model
+        for child in name.split(".")[:-1]:
+            if child not in owner._modules:
+                return owner in (self._model, self._model.base_model) or isinstance(owner, torch.nn.ModuleList)
+            owner = owner._modules[child]
+        return False
+
     def _require_harmless(self, name: str, stored: str) -> None:
-        model, base = self._model, self._model.base_model
-        root = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+        model = self._model
         if (
             _RECOMPUTED.search(name)
             or _matches_any(model._keys_to_ignore_on_load_unexpected, name)
-            or (self._has_towers and not hasattr(model, root) and not hasattr(base, root))
+            or (self._is_partial and self._is_of_another_part(name))
             # Older quantisers store a bias of zeros for a layer that has none.
             or (name.endswith(".bias") and not self._weights.whole(stored).any())
         ):

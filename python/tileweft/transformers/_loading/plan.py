@@ -138,6 +138,8 @@ class _Splitter:
 
     def attention(self, blocks: dict[str, Any]) -> None:
         """All blocks or none, since the config can count only one number of heads."""
+        if {"num_attention_heads", "num_key_value_heads"} & (self._config.per_layer_attributes or set()):
+            return
         if not blocks or not all(self._splits_by_heads(*each) for each in blocks.items()):
             return
         heads, key_heads = head_counts(self._config)

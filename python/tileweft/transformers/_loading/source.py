@@ -125,11 +125,13 @@ class Source:
         _require_causal_lm(config)
         return config
 
-    def generation_config(self) -> GenerationConfig:
-        """Older models have these settings in their config.json."""
+    def generation_config(self, keywords: Keywords) -> GenerationConfig:
+        """Older models have these settings in their config.json. Overrides such as `eos_token_id` hold here too."""
+        if keywords.generation_config is not None:
+            return copy.deepcopy(keywords.generation_config)
         is_older = (path := self.file(GENERATION_CONFIG_NAME)) is None or not path.exists()
         return GenerationConfig.from_pretrained(
-            self.folder(), CONFIG_NAME if is_older else None, _from_model_config=is_older
+            self.folder(), CONFIG_NAME if is_older else None, _from_model_config=is_older, **keywords.overrides
         )
 
     @contextmanager

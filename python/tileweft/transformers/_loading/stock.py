@@ -1,5 +1,6 @@
 """The stock model without its weights, as `from_pretrained` would build it."""
 
+import copy
 import re
 import threading
 from typing import Any
@@ -43,15 +44,21 @@ def _choose_our_attention(model: Any) -> None:  # noqa: ANN401
 
 def empty_model(config: PreTrainedConfig, dtype: torch.dtype, implementations: dict[str, Any]) -> Any:  # noqa: ANN401
     """On the meta device. `implementations` has the user's `attn_implementation` and `experts_implementation`."""
+    options = {"attn_implementation": None} | implementations
+    if is_ours := options["attn_implementation"] in (None, "tileweft"):
+        options["attn_implementation"] = None  # Some models choose their attention's class by this name.
     with _BUILDING, torch.device("meta"), meta_device_safe_creation_ops():  # type: ignore[no-untyped-call]
         model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            config, dtype=dtype, trust_remote_code=False, **implementations
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=False, **options
         )
-    for pattern, kept in model._get_dtype_plan(dtype).items():
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
-                tensor.data = tensor.data.to(kept)
-    if "attn_implementation" not in implementations:
+    model.config.name_or_path = config.name_or_path  # The model may have taken only the config's text part.
+    kept_types = model._get_dtype_plan(dtype).items()
+    for name, tensor in model.state_dict().items():
+        kept = next((kind for pattern, kind in kept_types if re.search(pattern.replace("*", ".*"), name)), None)
+        # A few of PyTorch's functions, such as `torch.normal`, take no notice of the default device.
+        if not tensor.is_meta or (kept and tensor.is_floating_point()):
+            set_tensor(model, name, torch.empty_like(tensor, dtype=kept, device="meta"))
+    if is_ours:
         _choose_our_attention(model)
     return model.requires_grad_(False).eval()
 
