@@ -1,6 +1,8 @@
+from functools import partialmethod
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, LlamaConfig, LlamaForCausalLM
 
 from tileweft.bench.__main__ import main
 from tileweft.bench.model.verify import Answer, verify
@@ -54,3 +56,17 @@ def test_bad_options_are_named(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["model", *arguments])
     assert message in capsys.readouterr().err
+
+
+def test_requests_run_beside_stock_and_are_verified(device, capsys, monkeypatch):
+    """By default, transformers would fill most of the machine's memory with the cache."""
+    small = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+    monkeypatch.setattr(
+        LlamaForCausalLM,
+        "generate_batch",
+        partialmethod(LlamaForCausalLM.generate_batch, continuous_batching_config=small),
+    )
+    main([*TOY, "--device", device, "--requests", "5"])
+    output = capsys.readouterr().out
+    assert rows_of(output) == [("stock, bf16", 5), ("ours, bf16", 5)]
+    assert "20 tokens' logits are within" in output

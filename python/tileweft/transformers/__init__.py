@@ -11,6 +11,7 @@ if not tuple(int(part) for part in transformers.__version__.split(".")[:2]) >= (
     raise ImportError(f"tileweft.transformers needs transformers 5.17 or later, not {transformers.__version__}")
 
 from tileweft.transformers._attention import attend
+from tileweft.transformers._batching.manager import choose_manager
 from tileweft.transformers._generation import generation_statistics, release_cache
 from tileweft.transformers._load import load
 from tileweft.transformers._mask import describe_mask
@@ -20,3 +21,4 @@ __all__ = ["Report", "generation_statistics", "load", "release_cache", "report"]
 
 transformers.AttentionInterface.register("tileweft", attend)
 transformers.AttentionMaskInterface.register("tileweft", describe_mask)
+transformers.ContinuousBatchingManager.__new__ = staticmethod(choose_manager)  # type: ignore[assignment]
