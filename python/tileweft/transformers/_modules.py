@@ -76,6 +76,7 @@ def _mixed_class(ours: type, stock: type) -> type:
 
 def mix_in(ours: type, module: torch.nn.Module, **attributes: object) -> torch.nn.Module:
     """Puts our class before the module's own, whose `forward` it calls. Gemma's embedding thus keeps its scale."""
-    module.__class__ = _mixed_class(ours, type(module))
+    stock: type = type(module)
+    module.__class__ = _mixed_class(ours, stock)
     vars(module).update(attributes)
     return module

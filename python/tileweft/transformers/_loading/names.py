@@ -161,9 +161,11 @@ class Names:
             if not _matches_any(self._model._keys_to_ignore_on_load_missing, name):
                 raise OSError(f"load: {self._where} has no tensor {name}")
             return
-        expected: tuple[int, ...] | None = tuple(tensor.shape)
-        if self.packed(name) and not (expected := shape_of(self._model.get_submodule(name.rpartition(".")[0]))):
-            raise ValueError(f"load: {name} in {self._where} cannot be read: only linear layers may be quantised")
+        expected = tuple(tensor.shape)
+        if self.packed(name):
+            if (sizes := shape_of(self._model.get_submodule(name.rpartition(".")[0]))) is None:
+                raise ValueError(f"load: {name} in {self._where} cannot be read: only linear layers may be quantised")
+            expected = sizes
         if isinstance(origin, Conversion):
             shape = self._shapes.get(name, expected)
         else:

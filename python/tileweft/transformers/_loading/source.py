@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import huggingface_hub
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
@@ -151,7 +151,7 @@ def _require_causal_lm(config: PreTrainedConfig) -> None:
             f"load: {name} has the model_type {kind!r}, for which transformers has no causal language model"
         )
     if _OTHER_TASK.search(str(classes)):
-        wanted = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+        wanted = cast(type, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]).__name__
         raise ValueError(f"load: {name} has the architectures {classes}, but must be a {wanted}")
     heads, key_heads = (vars(config.get_text_config()).get(f"num_{x}_heads") for x in ("attention", "key_value"))
     if isinstance(heads, int) and isinstance(key_heads, int) and (key_heads < 1 or heads % key_heads != 0):
