@@ -167,6 +167,16 @@ def test_a_rounded_gpt2_takes_the_stock_state(tmp_path):
     torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
+def test_an_adapter_of_gpt2_is_merged(tmp_path):
+    peft = pytest.importorskip("peft")
+    saved(tmp_path, "gpt2")
+    config = peft.LoraConfig(target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    merged = adapted.merge_and_unload().bfloat16().state_dict()
+    torch.testing.assert_close(load(tmp_path / "adapter", device="cpu").state_dict(), merged)
+
+
 def test_the_text_part_of_a_larger_model_is_opened_alone(tmp_path):
     whole = AutoModelForImageTextToText.from_config(tiny_config("qwen3_5"))
     whole.save_pretrained(tmp_path)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +34,7 @@ class Report:
 
 def report(model: Any) -> Report:  # noqa: ANN401
     """Tells which modules of a model from `load` were replaced, and which stayed stock."""
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
+    if not isinstance(getattr(model, "config", None), PreTrainedConfig):
         raise TypeError(f"report: model must be a model of transformers, not {type(model).__name__}")
     replaced, stock = {}, {}
     for name, module in model.named_modules():

@@ -47,8 +47,8 @@ def _weights_read_by(kind: type) -> frozenset[str]:
 def is_read_directly(model: torch.nn.Module, name: str) -> bool:
     """Whether a module above this layer uses its `weight`, as Mamba's mixer does. That must stay a whole tensor."""
     *path, last = name.split(".")
-    owners = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1))
-    return any(last in _weights_read_by(type(owner)) for owner in owners)
+    owners: list[type] = [type(model.get_submodule(".".join(path[:depth]))) for depth in range(len(path) + 1)]
+    return any(last in _weights_read_by(owner) for owner in owners)
 
 
 def shape_of(layer: torch.nn.Module) -> tuple[int, int] | None:
@@ -66,7 +66,7 @@ def _restates_linear(kind: type) -> bool:
     forward = vars(kind)["forward"]
     if set(forward.__code__.co_names) != {"weight", "T", "bias"} or forward.__code__.co_argcount != 2:
         return False
-    x, weight = torch.arange(12.0, device="cpu").sin().view(2, 2, 3)
+    x, weight = torch.arange(12, dtype=torch.float64, device="cpu").sin().view(2, 2, 3)
     return all(
         torch.allclose(
             forward(SimpleNamespace(weight=weight, bias=bias), x), torch.nn.functional.linear(x, weight, bias)

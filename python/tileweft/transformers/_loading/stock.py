@@ -47,8 +47,8 @@ def empty_model(config: PreTrainedConfig, dtype: torch.dtype, implementations: d
     options = {"attn_implementation": None} | implementations
     if is_ours := options["attn_implementation"] in (None, "tileweft"):
         options["attn_implementation"] = None  # Some models choose their attention's class by this name.
-    with _BUILDING, torch.device("meta"), meta_device_safe_creation_ops():  # type: ignore[no-untyped-call]
-        model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+    with _BUILDING, torch.device("meta"), meta_device_safe_creation_ops():
+        model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=False, **options
         )
     model.config.name_or_path = config.name_or_path  # The model may have taken only the config's text part.
