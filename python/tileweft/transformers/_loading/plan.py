@@ -53,7 +53,9 @@ def _scaled(spans: list[Span], width: int) -> list[Span]:
 class _Splitter:
     def __init__(self, model: Any, plan: Plan, rank: int, ranks: int) -> None:  # noqa: ANN401
         self._model, self._plan, self._rank, self._ranks = model, plan, rank, ranks
-        self._styles, self._config = model.tp_plan or {}, model.config.get_text_config()
+        self._config = model.config.get_text_config()
+        # Later versions of transformers name the experts only in the plan for expert parallelism.
+        self._styles = (getattr(model, "_ep_plan", None) or {}) | (model.tp_plan or {})
 
     def _style(self, name: str) -> str | None:
         return self._styles.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
@@ -93,7 +95,10 @@ class _Splitter:
     def experts(self, name: str, block: torch.nn.Module) -> None:
         """Every rank has some of each expert's hidden features."""
         tensors, up, down = tensors_of(block, name), f"{name}.gate_up_proj", f"{name}.down_proj"
-        if {key: self._style(key) for key in tensors} != {up: "packed_colwise", down: "rowwise"}:
+        styles = {key: self._style(key) for key in tensors}
+        if styles not in ({up: "packed_colwise", down: "rowwise"}, {up: "grouped_gemm", down: "grouped_gemm"}):
+            return
+        if not getattr(block, "is_concatenated", False) or block.is_transposed:  # Each is [gate; up], then.
             return
         count, hidden, size = tensors[down].shape
         if tensors[up].shape != (count, 2 * size, hidden) or size < 8 * self._ranks:
