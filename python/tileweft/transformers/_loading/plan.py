@@ -98,7 +98,9 @@ class _Splitter:
         styles = {key: self._style(key) for key in tensors}
         if styles not in ({up: "packed_colwise", down: "rowwise"}, {up: "grouped_gemm", down: "grouped_gemm"}):
             return
-        if not getattr(block, "is_concatenated", False) or block.is_transposed:  # Each is [gate; up], then.
+        # Each expert must be [gate; up], and its result a plain sum over the hidden features.
+        is_halves = getattr(block, "is_concatenated", False) and not block.is_transposed
+        if not is_halves or getattr(block, "has_post_expert_norm", False):
             return
         count, hidden, size = tensors[down].shape
         if tensors[up].shape != (count, 2 * size, hidden) or size < 8 * self._ranks:
