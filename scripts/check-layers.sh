@@ -12,7 +12,8 @@ set -euo pipefail
                   "src/cpu/ src/io/;" \
                   "src/kernels/;" \
                   "src/copy/;" \
-                  "src/planning/ src/quant/;" \
+                  "src/norm/ src/planning/ src/quant/;" \
+                  "src/gemm/common/;" \
                   "src/gemm/dense/ src/sampling/;" \
                   "src/attention/ src/comm/ src/conv/ src/gemm/w4a16/;" \
                   "src/distributed/ include/tileweft/custom_gemm.hpp;" \

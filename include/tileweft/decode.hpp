@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "tileweft/attention.hpp"
+#include "tileweft/rotary.hpp"
 
 namespace tileweft {
 
@@ -42,6 +43,24 @@ struct AppendOptions {
 TILEWEFT_API void append_to_cache(const ConstTensor& new_k, const ConstTensor& new_v, const ConstTensor& cache_seqlens,
                                   const Tensor& k, const Tensor& v, const AppendOptions& options = {},
                                   const Launch& launch = {});
+
+/// The new tokens of each sequence, as a model's projections give them.
+struct NewTokens {
+  ConstTensor q;  ///< [B, S, Hq, Dqk]
+  ConstTensor k;  ///< [B, S, Hkv, Dqk]
+  ConstTensor v;  ///< [B, S, Hkv, Dv]
+  Rotary rotary;
+};
+
+/// `rotate`, `append_to_cache` and `decode` in one call. For one token a sequence, the decode kernel does all three.
+///
+/// `options` must have `cache_seqlens`, and neither `appended` nor `cu_seqlens_q`. No sequence may read a row of the
+/// cache that another appends.
+TILEWEFT_API void append_and_decode(const NewTokens& tokens, const Tensor& k, const Tensor& v, const Tensor& o,
+                                    const DecodeOptions& options, const Launch& launch = {});
+
+TILEWEFT_API std::size_t append_and_decode_workspace_bytes(const NewTokens& tokens, const Tensor& k, const Tensor& v,
+                                                           const Tensor& o, const DecodeOptions& options);
 
 struct MergeAttentionOptions {
   /// Receives the log-sum-exp over all the keys.

@@ -5,6 +5,7 @@
 
 #include "tileweft/activation.hpp"
 #include "tileweft/launch.hpp"
+#include "tileweft/norm.hpp"
 #include "tileweft/tensor.hpp"
 
 namespace tileweft {
@@ -20,6 +21,14 @@ struct GemmOptions {
   bool allow_tf32 = false;
   /// Applied last, after `alpha`, `c` and `bias`.
   Activation activation = Activation::none;
+  /// Makes `d` activation(gate) * up, with N / 2 columns. `bias` still has N values, and there is no `c`.
+  Gating gating = Gating::none;
+  /// Is applied to the rows of `a` first, and rounded to their type.
+  std::optional<RmsNorm> norm = std::nullopt;
+  /// A promise that whatever wrote `b` and the norm's weight ended before the stream's previous kernel began, as
+  /// between a model's layers. With few rows, they are then loaded while that kernel ends. If the promise is broken,
+  /// the behaviour is undefined.
+  bool constant_weight = false;
 };
 
 /// d = activation(alpha * a * b^T + beta * c + bias), summed in fp32 and rounded once.
@@ -34,7 +43,7 @@ TILEWEFT_API void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor&
 
 /// The workspace that `gemm` needs for these arguments. It is 0 when K is at most 1,024 and the rows of `a` and `b` (in
 /// f16 or bf16, their rows or columns) are contiguous and start at multiples of 16 bytes, unless several batches share
-/// one `b`. Those may be copied together, to run as one tall product.
+/// one `b`. Those may be copied together, to run as one tall product. `gating` and `norm` may need workspace too.
 TILEWEFT_API std::size_t gemm_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& d,
                                               const GemmOptions& options = {});
 

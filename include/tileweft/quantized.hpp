@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -92,6 +93,11 @@ class TILEWEFT_API QuantizedWeight {
 
 /// Concatenates weights along their outputs, so that layers with the same input run as one GEMM.
 TILEWEFT_API QuantizedWeight join_columns(std::span<const QuantizedWeight> weights);
+
+/// Takes the outputs of two weights of one shape in turn, which is the order of `Gating::interleaved`.
+TILEWEFT_API QuantizedWeight interleave_columns(const QuantizedWeight& first, const QuantizedWeight& second);
+/// The two weights that `interleave_columns` made this one from.
+TILEWEFT_API std::array<QuantizedWeight, 2> deinterleave_columns(const QuantizedWeight& weight);
 
 struct QuantizeOptions {
   /// How many inputs share a scale, or -1 if a whole row does.

@@ -55,6 +55,42 @@ void run_append(HooksHandle hooks, TensorHandle k, TensorHandle v, TensorHandle 
                   {optional_view(block_table, "append_to_cache: block_table", integer_view)}, launch);
 }
 
+/// From a `tileweft.Rotary`.
+Rotary rotary_of(nb::handle rotary) {
+  const auto norm = [](nb::handle given, const char* name) {
+    return given.is_none() ? std::nullopt : std::optional(norm_of(given, name));
+  };
+  return {.cos = view_of(rotary[0], "rotary: cos"),
+          .sin = view_of(rotary[1], "rotary: sin"),
+          .size = nb::cast<std::optional<std::int64_t>>(rotary[2]),
+          .interleaved = nb::cast<bool>(rotary[3]),
+          .q_norm = norm(rotary[4], "rotary: q_norm"),
+          .k_norm = norm(rotary[5], "rotary: k_norm")};
+}
+
+void run_rotate(HooksHandle hooks, TensorHandle q, TensorHandle k, nb::handle rotary, TensorHandle rotated_q,
+                TensorHandle rotated_k) {
+  const Tensor q_view = operand_view(q, "rotate: q");
+  rotate(q_view, operand_view(k, "rotate: k"), rotary_of(rotary), operand_view(rotated_q, "rotate: q"),
+         operand_view(rotated_k, "rotate: k"), Framework(hooks, q, q_view.device).launch(0));
+}
+
+void run_append_and_decode(HooksHandle hooks, TensorHandle o, TensorHandle lse, TensorHandle q, TensorHandle k,
+                           TensorHandle v, OptionsHandle values, TensorHandle new_k, TensorHandle new_v,
+                           nb::handle rotary) {
+  const NewTokens tokens{operand_view(q, "decode: q"), operand_view(new_k, "decode: new_k"),
+                         operand_view(new_v, "decode: new_v"), rotary_of(rotary)};
+  const Tensor k_view = operand_view(k, "decode: k");
+  const Tensor v_view = operand_view(v, "decode: v");
+  const Tensor o_view = view_of(o, "decode: out");
+  DecodeOptions options = decode_options(values);
+  options.lse = optional_view(lse, "decode: lse");
+  Framework framework(hooks, q, tokens.q.device);
+  const Launch launch = framework.launch(append_and_decode_workspace_bytes(tokens, k_view, v_view, o_view, options));
+  const nb::gil_scoped_release released;
+  append_and_decode(tokens, k_view, v_view, o_view, options, launch);
+}
+
 void run_merge(HooksHandle hooks, TensorHandle o, TensorHandle lse, TensorHandle outputs, TensorHandle lses) {
   const Tensor o_view = view_of(o, "merge_attention: out");
   merge_attention(view_of(outputs, "merge_attention: outputs"), view_of(lses, "merge_attention: lses"), o_view,
@@ -68,6 +104,9 @@ void bind_decode(nb::module_& module) {
              "q"_a, "k"_a, "v"_a, "options"_a, "`decode`, or with `only_checks` the errors that it would raise.");
   module.def("append_to_cache", run_append, "hooks"_a, "k"_a, "v"_a, "new_k"_a, "new_v"_a, "cache_seqlens"_a,
              "block_table"_a.none(), "sm_limit"_a);
+  module.def("rotate", run_rotate);
+  module.def("append_and_decode", run_append_and_decode, "hooks"_a, "o"_a, "lse"_a.none(), "q"_a, "k"_a, "v"_a,
+             "options"_a, "new_k"_a, "new_v"_a, "rotary"_a);
   module.def("merge_attention", run_merge);
 }
 

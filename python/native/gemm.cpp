@@ -52,7 +52,9 @@ struct Call {
   }
 
   void run(const Tensor& d) {
-    const Launch launch = framework.launch(is_plain(a) && is_plain(b) ? 0 : gemm_workspace_bytes(a, b, d, options));
+    const Launch launch = framework.launch(is_plain(a) && is_plain(b) && !options.norm && options.gating == Gating::none
+                                               ? 0
+                                               : gemm_workspace_bytes(a, b, d, options));
     const nb::gil_scoped_release released;
     gemm(a, b, d, options, launch);
   }
@@ -81,7 +83,7 @@ std::optional<TensorObject> new_tall_gemm(HooksHandle hooks, TensorHandle a, Ten
   Call call = call_of(hooks, a, b, options);
   if (call.a.sizes.size() < 2 || call.b.sizes.size() != 2) return std::nullopt;
   Dims sizes = call.a.sizes;
-  sizes[-1] = call.b.sizes[0];
+  sizes[-1] = call.b.sizes[0] / (call.options.gating == Gating::none ? 1 : 2);
   if (!call.fold_inputs(sizes)) return std::nullopt;
   TensorObject d = call.framework.empty(sizes, dtype);
   Tensor d_view = gemm_view(d, "gemm: d");

@@ -60,6 +60,13 @@ class OptionReader {
     }
   }
 
+  /// A norm that comes as a `tileweft.RmsNorm`, or nothing if the option is missing or None.
+  template <Literal Name>
+  std::optional<RmsNorm> norm() {
+    const nb::handle given = find<Name>();
+    return given ? std::optional(norm_of(given, (std::string(operation_) + ": " + Name.text).c_str())) : std::nullopt;
+  }
+
   /// Throws if an option has not been read, so that none is ever ignored.
   void finish() const {
     if (found_ == PyDict_Size(options_.ptr())) return;
@@ -99,6 +106,9 @@ void read_addends(OptionReader& given, auto& options) {
 inline void read_epilogue(OptionReader& given, GemmOptions& options) {
   read_addends(given, options);
   given.read<"activation">(options.activation, activation_names);
+  given.read<"gating">(options.gating, gating_names);
+  options.norm = given.norm<"norm">();
+  given.read<"constant_weight">(options.constant_weight);
 }
 
 /// The options that attention and decode share.

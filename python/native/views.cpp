@@ -106,6 +106,10 @@ Tensor operand_view(nb::handle object, const char* name) { return typed_view(obj
 Tensor gemm_view(nb::handle object, const char* name) { return typed_view(object, name, any_type); }
 Tensor integer_view(nb::handle object, const char* name) { return typed_view(object, name, integer_type); }
 
+RmsNorm norm_of(nb::handle norm, const char* name) {
+  return {optional_view(norm[0], name), nb::cast<float>(norm[1]), nb::cast<float>(norm[2])};
+}
+
 PackedWeight weight_in(nb::handle packed, const std::vector<std::int64_t>& description) {
   const Tensor words = integer_view(packed, "the packed weight");
   if (words.sizes.size() != 1 || (words.sizes[0] > 1 && words.strides[0] != 1))

@@ -31,6 +31,9 @@ inline std::optional<Tensor> optional_view(nb::handle object, const char* name, 
   return object.is_none() ? std::nullopt : std::optional(view(object, name));
 }
 
+/// The views and numbers of a `tileweft.RmsNorm`.
+RmsNorm norm_of(nb::handle norm, const char* name);
+
 /// A weight that `pack` has left in a tensor.
 PackedWeight weight_in(nb::handle packed, const std::vector<std::int64_t>& description);
 

@@ -43,7 +43,7 @@ TensorObject multiply(HooksHandle hooks, TensorHandle x, TensorHandle packed, co
   if (y.is_none()) {
     const Dims weight_sizes = weight.sizes();
     Dims sizes = weight_sizes.size() == 3 ? Dims{weight_sizes[0], x_view.sizes[-2], 0} : x_view.sizes;
-    sizes[-1] = weight_sizes[-2];
+    sizes[-1] = weight_sizes[-2] / (options.gating == Gating::none ? 1 : 2);
     y = framework.empty(sizes, dtype);
   }
   const Tensor y_view = view_of(y, "w4a16_gemm: y");

@@ -12,6 +12,8 @@ __all__ = [
     "LayerInfo",
     "QuantLinear",
     "QuantizedWeight",
+    "RmsNorm",
+    "Rotary",
     "World",
     "__version__",
     "all_gather",
@@ -35,6 +37,8 @@ __all__ = [
     "nn",
     "quantize",
     "reduce_scatter",
+    "rms_norm",
+    "rotate",
     "sample",
     "scaled_dot_product_attention",
     "shard_range",
@@ -72,6 +76,8 @@ if TYPE_CHECKING or _unusable is None:
     from tileweft._ops.conv import Conv2d, conv2d_weight
     from tileweft._ops.decode import append_to_cache, decode, merge_attention
     from tileweft._ops.gemm import gemm, linear
+    from tileweft._ops.norm import RmsNorm, rms_norm
+    from tileweft._ops.rotary import Rotary, rotate
     from tileweft._ops.sampling import sample
     from tileweft._ops.sdpa import scaled_dot_product_attention
     from tileweft._quant.checkpoint import Checkpoint, LayerInfo

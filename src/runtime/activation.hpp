@@ -33,6 +33,13 @@ struct Silu {
   }
 };
 
+struct GeluTanh {
+  /// (1 + tanh(u)) / 2 is the sigmoid of 2u, which is more exact than the instruction for tanh.
+  TILEWEFT_ANYWHERE float operator()(float x) const {
+    return x * ptx::reciprocal(1 + ptx::exp2(x * (-2.30220820F - 0.102943240F * x * x)));
+  }
+};
+
 /// The last step of an epilogue, which applies the activation that a call has chosen. The branch is outside the loop.
 struct Activate {
   Activation kind = Activation::none;
@@ -51,6 +58,8 @@ struct Activate {
         return apply(Gelu());
       case Activation::silu:
         return apply(Silu());
+      case Activation::gelu_tanh:
+        return apply(GeluTanh());
     }
   }
 };

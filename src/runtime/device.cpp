@@ -130,9 +130,10 @@ bool Queue::follows_foreign_work() const {
 
 void Queue::start(const Kernel& kernel, const Grid& grid, const void* params) const {
   const Capabilities gpu = capabilities();
-  const bool is_dependent = grid.dependent && allows_dependents && gpu.has_pdl && !follows_foreign_work();
-  driver::launch(device.index, kernel, {grid.blocks, gpu.has_clusters ? grid.cluster_blocks : 0, is_dependent}, params,
-                 stream);
+  Grid own = grid;
+  own.cluster_blocks = gpu.has_clusters ? grid.cluster_blocks : 0;
+  own.dependent = grid.dependent && allows_dependents && gpu.has_pdl && !follows_foreign_work();
+  driver::launch(device.index, kernel, own, params, stream);
   if (gpu.has_pdl) last_own_node = driver::last_captured(device.index, stream);
 }
 

@@ -31,4 +31,16 @@ TILEWEFT_ANYWHERE void apply_epilogue(Values& values, float alpha, const Output&
   function(values, places...);
 }
 
+/// The arithmetic of every gated epilogue: function(alpha * gate(i)) * alpha * up(i), for each i below `Count`.
+template <std::size_t Count>
+TILEWEFT_ANYWHERE std::array<float, Count> gated(float alpha, Activate function, const auto& gate, const auto& up) {
+  std::array<float, Count> values;
+  TILEWEFT_UNROLL
+  for (int i = 0; i < int{Count}; ++i) values[i] = alpha * gate(i);
+  function(values);
+  TILEWEFT_UNROLL
+  for (int i = 0; i < int{Count}; ++i) values[i] *= alpha * up(i);
+  return values;
+}
+
 }  // namespace tileweft::detail

@@ -121,7 +121,7 @@ class _Call:
         a, b, c, bias, out, options = self.a, self.b, self.c, self.bias, self.out, self.options
         check_result(self.operation, out, self.shape, options.get("out_dtype"))
         dtype = options.get("out_dtype") or (result_type(a) if out is None else out.dtype)
-        chosen = epilogue_options(self.operation, c, bias, options.get("alpha", 1.0), options.get("beta"), None)
+        chosen = epilogue_options(self.operation, c, bias, options.get("alpha", 1.0), options.get("beta"))
         chosen["operand"], chosen["strategy"] = operand, self.strategy
         chosen["tf32"], chosen["f32_partials"] = options.get("allow_tf32", False), in_f32
         call = (self.world._name, options.get("sm_limit", 0), self.operation, a, b, chosen, self.shape, dtype, gathered)
@@ -261,7 +261,7 @@ def w4a16_gemm_all_reduce(
     leading = (layer._shape[0], input.shape[-2]) if len(layer._shape) == 3 else input.shape[:-1]
     shape = [*leading, layer.out_features]
     check_result(operation, out, shape, out_dtype)
-    options = epilogue_options(operation, c, bias, alpha, beta, None)
+    options = epilogue_options(operation, c, bias, alpha, beta)
     options["strategy"], options["f32_partials"] = choose(operation, "strategy", strategy, _STRATEGIES), f32_partials
     x, dtype = input if input.dim() <= 3 else input.contiguous(), out_dtype or (input if out is None else out).dtype
     call = (world._name, sm_limit, x, packed, description, options, shape, dtype)

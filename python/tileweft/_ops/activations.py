@@ -8,14 +8,14 @@ from torch import Tensor
 from tileweft import _core
 
 ACTIVATIONS = tuple(_core.activation_names())
+GATINGS = ("halves", "interleaved")
 
 
-def checked_activation(operation: str, activation: object) -> str:
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        error = ValueError if isinstance(activation, str) else TypeError
-        choices = ", ".join(repr(name) for name in ACTIVATIONS)
-        raise error(f"{operation}: activation is {activation!r}, but must be None or one of {choices}")
-    return activation
+def checked_name(operation: str, option: str, given: object, names: tuple[str, ...]) -> str:
+    if not isinstance(given, str) or given not in names:
+        error = ValueError if isinstance(given, str) else TypeError
+        raise error(f"{operation}: {option} is {given!r}, but must be None or one of {', '.join(map(repr, names))}")
+    return given
 
 
 def _silu_backward(gradient: Tensor, x: Tensor) -> Tensor:
@@ -32,5 +32,26 @@ FROM_OUTPUT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 FROM_INPUT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu_backward,
+    "gelu_tanh": lambda gradient, x: torch.ops.aten.gelu_backward(gradient, x, approximate="tanh"),
     "silu": _silu_backward,
 }
+_FORWARD: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: torch.clone,
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+}
+
+
+def gated_backward(gradient: Tensor, product: Tensor, activation: str | None, gating: str) -> Tensor:
+    """The gradient of the whole `product`, from that of `activation(gate) * up`."""
+    dim = -1 if gating == "interleaved" else -2
+    half = product.shape[-1] // 2
+    gate, up = product.unflatten(-1, (half, 2) if dim == -1 else (2, half)).unbind(dim)
+    activated, gate_gradient = _FORWARD[activation](gate), gradient * up
+    if activation in FROM_OUTPUT:
+        gate_gradient = FROM_OUTPUT[activation](gate_gradient, activated)
+    elif activation is not None:
+        gate_gradient = FROM_INPUT[activation](gate_gradient, gate)
+    return torch.stack((gate_gradient, gradient * activated), dim).flatten(-2)

@@ -13,6 +13,7 @@ from tileweft._distributed.world import World
 from tileweft._ops import decode_operators
 from tileweft._ops.attention import Scores, SharedKeywords, Window, new_lse, new_outputs, score_options
 from tileweft._ops.decode_operators import DecodeOptions
+from tileweft._ops.rotary import Rotary, checked_rotary, rotate
 from tileweft._torch.eager import check_out, check_tensors, mark_written, may_skip_dispatcher, refuse_tangents
 
 
@@ -20,6 +21,7 @@ class _Keywords(SharedKeywords, total=False):
     block_table: Tensor | None
     new_k: Tensor | None
     new_v: Tensor | None
+    rotary: Rotary | None
     constant_lists: bool
     world: World | None
     sm_limit: int
@@ -96,6 +98,7 @@ def decode(
     block_table: Tensor | None = None,
     new_k: Tensor | None = None,
     new_v: Tensor | None = None,
+    rotary: Rotary | None = None,
     causal: bool = False,
     window: Window = None,
     sinks: Tensor | None = None,
@@ -121,6 +124,8 @@ def decode(
         new_k: [B, tokens, Hkv, Dqk]. New keys, which are first written to the cache, after each sequence's keys.
             `cache_seqlens` is left as it was.
         new_v: The values that go with `new_k`.
+        rotary: Is applied to `q` and `new_k` first, as by `rotate`. For one new token a sequence, the decode kernel
+            rotates and appends by itself.
         constant_lists: A promise that `cache_seqlens` and `block_table` were written before the stream's previous
             kernel began, so that keys can be fetched while that kernel ends. Breaking the promise is undefined.
         world: Each rank holds a part of every sequence, in rank order, and gets the whole result. The last rank
@@ -167,6 +172,19 @@ def decode(
     plain = may_skip_dispatcher(q, k, v, *optional.values())
     if plain:
         o, lse = new_outputs(dtype, return_lse, q, k, v) if out is None else (out, new_lse(q, return_lse))
+    if rotary is not None:
+        if new_k is None:
+            raise ValueError("decode: rotary is given, but there is no new_k; to rotate only q, call rotate")
+        rotary, tensors = checked_rotary("decode", rotary)
+        if plain and world is None and may_skip_dispatcher(*tensors):
+            options["appended"] = 0
+            decode_operators.append_and_decode(o, lse if return_lse else None, q, k, v, options, new_k, new_v, rotary)
+            for written in (k, v):
+                mark_written(written)
+            o = deliver(o, out)
+            return (o, lse) if return_lse else o
+        q, new_k = rotate(q, new_k, rotary)
+        plain = plain and may_skip_dispatcher(q, new_k)
     if appends and new_k is not None and new_v is not None and lengths is not None:
         if plain:  # A call that is to be refused must leave the cache as it was.
             decode_operators.fill(name, sm_limit, True, o, None, q, k, v, options)

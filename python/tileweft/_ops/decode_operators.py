@@ -32,6 +32,7 @@ def fill(world: str | None, sm_limit: int, only_checks: bool, o: Tensor, lse: Te
 
 
 append = partial(_core.append_to_cache, HOOKS)
+append_and_decode = partial(_core.append_and_decode, HOOKS)
 
 
 def _decode(

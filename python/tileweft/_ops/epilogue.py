@@ -6,8 +6,9 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from tileweft._ops.activations import FROM_INPUT, FROM_OUTPUT, checked_activation
-from tileweft._torch.eager import as_number, as_type
+from tileweft._ops.activations import ACTIVATIONS, FROM_INPUT, FROM_OUTPUT, GATINGS, checked_name, gated_backward
+from tileweft._ops.norm import RmsNorm, checked_norm
+from tileweft._torch.eager import as_number, as_type, may_skip_dispatcher
 
 ADDENDS = "Tensor? c, Tensor? bias, float alpha, float beta"  # In a schema.
 
@@ -25,18 +26,51 @@ class Epilogue(Addends, total=False):
     """The options that the dense and 4-bit GEMMs share."""
 
     activation: str | None
+    gating: str | None
 
 
 def epilogue_options(
-    operation: str, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float | None, activation: str | None
+    operation: str,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float | None,
+    activation: str | None = None,
+    gating: str | None = None,
 ) -> Any:  # noqa: ANN401
     """A user's keywords as a checked `Epilogue`, to which the operation may add options of its own."""
     alpha = alpha if type(alpha) is float else as_number(operation, "alpha", alpha)
     beta = (0.0 if c is None else 1.0) if beta is None else as_number(operation, "beta", beta)
     options: Epilogue = {"c": c, "bias": bias, "alpha": alpha, "beta": beta}
     if activation is not None:
-        options["activation"] = checked_activation(operation, activation)
+        options["activation"] = checked_name(operation, "activation", activation, ACTIVATIONS)
+    if gating is not None:
+        options["gating"] = checked_name(operation, "gating", gating, GATINGS)
     return options
+
+
+def with_prologue(
+    operation: str,
+    x: Tensor,
+    options: Any,  # noqa: ANN401
+    norm: RmsNorm | None,
+    constant_weight: bool,
+    *others: Tensor | None,
+) -> Tensor:
+    """Hands the norm and the promise to the kernel, in `options`, and returns `x`.
+
+    If autograd or a compiler must see the call, it returns the norm of `x` instead. `others` are the call's tensors.
+    """
+    norm = None if norm is None else checked_norm(operation, "norm", norm)
+    if not may_skip_dispatcher(x, None if norm is None else norm.weight, *others):
+        return x if norm is None else norm(x)
+    options.update(norm=norm, constant_weight=bool(constant_weight))
+    return x
+
+
+def result_columns(outputs: int, options: Epilogue) -> int:
+    """For a weight of so many outputs."""
+    return outputs if options.get("gating") is None else outputs // 2
 
 
 def recomputes(options: Epilogue) -> bool:
@@ -46,7 +80,7 @@ def recomputes(options: Epilogue) -> bool:
     second kernel, whose last bits differ from inference's, and it would hold a tensor of the result's size until the
     backward pass. Recomputing keeps only the GEMM's inputs.
     """
-    return options.get("activation") in FROM_INPUT
+    return options.get("activation") in FROM_INPUT or options.get("gating") is not None
 
 
 def _savable(addend: Tensor | None) -> Tensor | None:
@@ -59,7 +93,7 @@ def save_epilogue(ctx: Any, options: Epilogue, output: Tensor, *operands: Tensor
     c, bias, activation = options.get("c"), options.get("bias"), options.get("activation")
     ctx.options = options if c is None and bias is None else options | {"c": None, "bias": None}
     ctx.addends = None if c is None else (c.shape, c.dtype), None if bias is None else (bias.shape, bias.dtype)
-    if activation in FROM_INPUT:
+    if recomputes(options):
         ctx.save_for_backward(None, _savable(c), _savable(bias), *operands)
     else:
         ctx.save_for_backward(output if activation in FROM_OUTPUT else None, None, None, *operands)
@@ -90,12 +124,15 @@ def epilogue_backward(
         place_of_c: In the operator's schema. The bias follows it.
     """
     output, c, bias, *operands = ctx.saved_tensors
-    activation = ctx.options.get("activation")
-    if activation in FROM_OUTPUT:
-        gradient = FROM_OUTPUT[activation](gradient, output)
+    activation, gating = ctx.options.get("activation"), ctx.options.get("gating")
+    if recomputes(ctx.options):
+        x = operator(*operands, ctx.options | {"c": c, "bias": bias, "activation": None, "gating": None}, torch.float32)
+        gradient = gradient.float()
+        gradient = (
+            FROM_INPUT[activation](gradient, x) if gating is None else gated_backward(gradient, x, activation, gating)
+        )
     elif activation not in (None, "none"):  # The bindings take both for no activation.
-        x = operator(*operands, ctx.options | {"c": c, "bias": bias, "activation": None}, torch.float32)
-        gradient = FROM_INPUT[activation](gradient.float(), x)
+        gradient = FROM_OUTPUT[activation](gradient, output)
     needs_c, needs_bias = ctx.needs_input_grad[place_of_c : place_of_c + 2]
     return (
         operands,

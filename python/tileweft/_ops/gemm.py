@@ -5,9 +5,10 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._ops import gemm_operators
-from tileweft._ops.activations import checked_activation
-from tileweft._ops.epilogue import epilogue_options
+from tileweft._ops.activations import ACTIVATIONS, GATINGS, checked_name
+from tileweft._ops.epilogue import epilogue_options, with_prologue
 from tileweft._ops.gemm_operators import GemmOptions
+from tileweft._ops.norm import RmsNorm
 from tileweft._torch.eager import (
     HOOKS,
     autocast,
@@ -30,6 +31,9 @@ def gemm(
     alpha: float = 1.0,
     beta: float | None = None,
     activation: str | None = None,
+    gating: str | None = None,
+    norm: RmsNorm | None = None,
+    constant_weight: bool = False,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     allow_tf32: bool = False,
@@ -43,18 +47,26 @@ def gemm(
         bias: [N].
         alpha: Scales the product.
         beta: Scales `c`. It defaults to 1 if there is a `c`.
-        activation: None, or a name such as "relu", "gelu" (the exact form, with erf) or "silu".
+        activation: None, or a name such as "relu", "gelu" (the exact form, with erf), "gelu_tanh" or "silu".
+        gating: Makes the result `activation(gate) * up`, with N / 2 columns, as in SwiGLU. With "halves", `b` has all
+            the gates' rows first. With "interleaved", each gate's row is followed by its up's. There is then no `c`.
+        norm: Is applied to the rows of `a` first.
+        constant_weight: A promise that `b` and the norm's weight were written before the stream's previous kernel
+            began, so that they can be loaded while that kernel ends. Breaking the promise is undefined.
         out: Receives the result. As in PyTorch, such a call has no gradient.
         out_dtype: float16, bfloat16 or float32. It defaults to the type of `out`, or else of `a`. For int8 it
             defaults to int32, which is exact, and takes no `alpha`, `c`, `bias` or `activation`.
         allow_tf32: A GPU takes float32 operands only if this is set. It rounds them to TF32, which has 11 bits.
     """
-    options: GemmOptions = epilogue_options("gemm", c, bias, alpha, beta, activation)
+    options: GemmOptions = epilogue_options("gemm", c, bias, alpha, beta, activation, gating)
     options["tf32"] = allow_tf32
     plain = is_plain(a, b, c, bias, out)
     if not plain or b is None:
         check_tensors(a=a, b=b, **{name: x for name, x in (("c", c), ("bias", bias), ("out", out)) if x is not None})
         refuse_tangents("gemm", a, b, c, bias)
+    if norm is not None or constant_weight:
+        a = with_prologue("gemm", a, options, norm, constant_weight, b, c, bias, out)
+        plain = plain and is_plain(a)
     if out is None:
         arguments = a, b, options, out_dtype or gemm_operators.result_type(a)
         if not plain:
@@ -75,16 +87,19 @@ def linear(
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
+    gating: str | None = None,
     out: Tensor | None = None,
     allow_tf32: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.linear` for a `weight` of [N, K], in the types of `gemm`, or under autocast.
 
-    `activation` is applied to the result before it is rounded, as in `gemm`.
+    `activation` and `gating` are applied to the result before it is rounded, as in `gemm`.
     """
     options: GemmOptions = {"bias": bias, "alpha": 1.0, "beta": 0.0, "tf32": allow_tf32}
     if activation is not None:
-        options["activation"] = checked_activation("linear", activation)
+        options["activation"] = checked_name("linear", "activation", activation, ACTIVATIONS)
+    if gating is not None:
+        options["gating"] = checked_name("linear", "gating", gating, GATINGS)
     if out is None and is_plain(input, weight, bias) and weight is not None and not is_autocasting():
         dtype = gemm_operators.result_type(input)
         if not records_gradient(input, weight, bias):
@@ -100,6 +115,8 @@ def linear(
         input, weight = autocast(input), autocast(weight)
     if input.dim() == 1:
         out_row = None if out is None else out[None]
-        row = gemm(input[None], weight, bias=bias, activation=activation, out=out_row, allow_tf32=allow_tf32)
+        row = gemm(
+            input[None], weight, bias=bias, activation=activation, gating=gating, out=out_row, allow_tf32=allow_tf32
+        )
         return row[0] if out is None else out
-    return gemm(input, weight, bias=bias, activation=activation, out=out, allow_tf32=allow_tf32)
+    return gemm(input, weight, bias=bias, activation=activation, gating=gating, out=out, allow_tf32=allow_tf32)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tileweft import _core
 from tileweft._ops.batches import run_in_batches
-from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, save_epilogue
+from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, result_columns, save_epilogue
 from tileweft._torch.eager import HOOKS, as_type, may_read_gradient
 from tileweft._torch.operators import Derivative, Gradients, define, recording
 
@@ -16,14 +16,15 @@ class GemmOptions(Epilogue, total=False):
     tf32: bool
 
 
-def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+def result_shape(a: Tensor, b: Tensor, options: Epilogue) -> tuple[int, ...]:
     a_shape, b_shape = a.shape, b.shape
     if len(a_shape) < 2 or len(b_shape) < 2:
         raise ValueError(f"gemm: a is {list(a_shape)} and b is {list(b_shape)}, but each needs 2 dimensions or more")
+    columns = result_columns(b_shape[-2], options)
     if len(b_shape) == 2:
-        return (*a_shape[:-1], b_shape[0])
+        return (*a_shape[:-1], columns)
     try:
-        return (*torch.broadcast_shapes(a_shape[:-2], b_shape[:-2]), a_shape[-2], b_shape[-2])
+        return (*torch.broadcast_shapes(a_shape[:-2], b_shape[:-2]), a_shape[-2], columns)
     except RuntimeError:
         raise ValueError(f"gemm: a is {list(a_shape)} and b is {list(b_shape)}, but their batches must match") from None
 
@@ -35,8 +36,8 @@ def result_type(a: Tensor) -> torch.dtype:
 
 def _run_batched(a: Tensor, b: Tensor, options: GemmOptions, d: Tensor) -> None:
     c = options.get("c")
-    if d.shape != result_shape(a, b):
-        raise ValueError(f"gemm: out is {list(d.shape)}, but must be {list(result_shape(a, b))}")
+    if d.shape != result_shape(a, b, options):
+        raise ValueError(f"gemm: out is {list(d.shape)}, but must be {list(result_shape(a, b, options))}")
     if c is not None and (
         c.dim() > d.dim() or any(x not in (1, y) for x, y in zip(c.shape[::-1], d.shape[::-1], strict=False))
     ):
@@ -56,13 +57,13 @@ def gemm_out(a: Tensor, b: Tensor, options: GemmOptions, out: Tensor) -> None:
 def gemm(a: Tensor, b: Tensor, options: GemmOptions, dtype: torch.dtype) -> Tensor:
     out = _core.new_tall_gemm(HOOKS, a, b, options, dtype)
     if out is None:
-        out = a.new_empty(result_shape(a, b), dtype=dtype)
+        out = a.new_empty(result_shape(a, b, options), dtype=dtype)
         _run_batched(a, b, options, out)
     return out
 
 
 def _fake_gemm(a: Tensor, b: Tensor, options: GemmOptions, dtype: torch.dtype) -> Tensor:
-    shape = result_shape(a, b)
+    shape = result_shape(a, b, options)
     torch._check_value(a.shape[-1] == b.shape[-1], lambda: "gemm: the last dimensions (K) of a and b must match")
     return a.new_empty(shape, dtype=dtype)
 

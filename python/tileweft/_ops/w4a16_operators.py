@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, save_epilogue
+from tileweft._ops.epilogue import ADDENDS, Epilogue, epilogue_backward, recomputes, result_columns, save_epilogue
 from tileweft._ops.gemm_operators import GemmOptions, gemm_out
 from tileweft._quant.graph_use import note_capture
 from tileweft._torch.eager import HOOKS, as_type, may_read_gradient
@@ -32,7 +32,7 @@ def _into(x: Tensor, packed: Tensor, description: Sequence[int], options: Epilog
 def _fake(x: Tensor, packed: Tensor, description: Sequence[int], shape: Sequence[int], *rest: Any) -> Tensor:  # noqa: ANN401
     torch._check_value(x.shape[-1] == shape[-1], lambda: f"w4a16_gemm: x must be [..., M, {shape[-1]}]")
     leading = (shape[0], x.shape[-2]) if len(shape) == 3 else x.shape[:-1]
-    return x.new_empty((*leading, shape[-2]), dtype=rest[-1])
+    return x.new_empty((*leading, result_columns(shape[-2], rest[0])), dtype=rest[-1])
 
 
 def _save(ctx: Any, output: Tensor, *inputs: Any) -> None:  # noqa: ANN401

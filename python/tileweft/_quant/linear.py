@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tileweft import _core
-from tileweft._ops.epilogue import epilogue_options
+from tileweft._ops.epilogue import epilogue_options, with_prologue
+from tileweft._ops.norm import RmsNorm
 from tileweft._ops.w4a16_operators import record_w4a16, w4a16_op, w4a16_out_op
 from tileweft._quant.graph_use import graph_that_uses, note_use
 from tileweft._quant.weight import STATE_KEYS, Format, GptqZeros, QuantizedWeight
@@ -153,6 +154,9 @@ class QuantLinear(torch.nn.Module):
         alpha: float = 1.0,
         beta: float | None = None,
         activation: str | None = None,
+        gating: str | None = None,
+        norm: RmsNorm | None = None,
+        constant_weight: bool = False,
         out: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
@@ -164,14 +168,25 @@ class QuantLinear(torch.nn.Module):
         if dims == 1:
             c_row, out_row = (None if x is None else x.unsqueeze(-2) for x in (c, out))
             row = self.forward(
-                input[None], c=c_row, alpha=alpha, beta=beta, activation=activation, out=out_row, out_dtype=out_dtype
+                input[None],
+                c=c_row,
+                alpha=alpha,
+                beta=beta,
+                activation=activation,
+                gating=gating,
+                norm=norm,
+                constant_weight=constant_weight,
+                out=out_row,
+                out_dtype=out_dtype,
             )
             return row.squeeze(-2) if out is None else out
         if is_autocasting():
             input = autocast(input)
         if dims > 3:
             input = input.contiguous()
-        options = epilogue_options("QuantLinear", c, bias, alpha, beta, activation)
+        options = epilogue_options("QuantLinear", c, bias, alpha, beta, activation, gating)
+        if norm is not None or constant_weight:
+            input = with_prologue("QuantLinear", input, options, norm, constant_weight, packed, c, bias, out)
         dtype = out_dtype or input.dtype
         plain = is_plain(input, packed, c, bias, out)
         if not plain:

@@ -124,6 +124,18 @@ class QuantizedWeight:
         """Concatenates weights along their outputs, so that layers with the same input run as one GEMM."""
         return QuantizedWeight(_core.join_columns([_native_of("join_columns", weight) for weight in weights]))
 
+    @staticmethod
+    def interleave_columns(first: "QuantizedWeight", second: "QuantizedWeight") -> "QuantizedWeight":
+        """Takes the outputs of two weights of one shape in turn, which is the order of `gating="interleaved"`."""
+        return QuantizedWeight(
+            _core.interleave_columns(*(_native_of("interleave_columns", x) for x in (first, second)))
+        )
+
+    def deinterleave_columns(self) -> tuple["QuantizedWeight", "QuantizedWeight"]:
+        """The two weights that `interleave_columns` made this one from."""
+        first, second = _core.deinterleave_columns(self._native)
+        return QuantizedWeight(first), QuantizedWeight(second)
+
     def __reduce__(self) -> tuple[Callable[..., "QuantizedWeight"], tuple[Any, ...]]:
         return QuantizedWeight.from_state_dict, (self.state_dict(), "as_stored")
 

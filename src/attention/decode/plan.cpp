@@ -156,11 +156,15 @@ void DecodePlan::run(const AttentionProblem& problem, std::byte* workspace, cons
   DecodeParams own = params(problem, workspace);
   own.division = division;
   queue_.launch(kernel(), grid(), own);
-  if (!own.line.shares_items()) return;
-  const int wanted = merge_helpers(own, form_);
+  merge(own);
+}
+
+void DecodePlan::merge(const DecodeParams& params) const {
+  if (!params.line.shares_items()) return;
+  const int wanted = merge_helpers(params, form_);
   const int helpers = std::min(wanted, queue_.most_blocks(wanted) / grid().blocks);
   queue_.launch(merge_kernel_name(DecodeParams::name, form_), {.blocks = grid().blocks * helpers, .dependent = true},
-                own);
+                params);
 }
 
 }  // namespace tileweft::detail::attention

@@ -31,6 +31,8 @@ class DecodePlan {
   }
   /// `problem` may differ from the planned problem in its outputs.
   void run(const AttentionProblem& problem, std::byte* workspace, const Division& division) const;
+  /// Launches the merge kernel after a main kernel with these parameters, if it is needed.
+  void merge(const DecodeParams& params) const;
 
   [[nodiscard]] const DecodeForm& form() const { return form_; }
   [[nodiscard]] Grid grid() const { return {.blocks = layout_.blocks.value(), .dependent = true}; }

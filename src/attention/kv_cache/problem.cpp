@@ -20,6 +20,27 @@ bool needs_positions(const AttentionProblem& problem) {
          problem.scores.reads_place();
 }
 
+void require_fit(const Arguments& arguments, std::string_view name, const ConstTensor& added, const Tensor& cache) {
+  if (cache.sizes.size() != 4 || cache.sizes[3] > max_head_size) {
+    arguments.reject("{} is {}, but must be [batch or pages, length, heads, head size of at most {}]", name,
+                     shape_text(cache.sizes), max_head_size);
+  }
+  if (added.sizes.size() != 4 || added.sizes[2] != cache.sizes[2] || added.sizes[3] != cache.sizes[3]) {
+    arguments.reject("new_{} is {}, but must be [batch, tokens, {}, {}] to fit {}", name, shape_text(added.sizes),
+                     cache.sizes[2], cache.sizes[3], name);
+  }
+  if (added.dtype != cache.dtype || size_of(cache.dtype) != 2) {
+    arguments.reject(ErrorKind::wrong_type, "new_{0} is {1} and {0} is {2}, but both must be f16 or both bf16", name,
+                     name_of(added.dtype), name_of(cache.dtype));
+  }
+}
+
+void require_same_tokens(const Arguments& arguments, std::string_view prefix, const Dims& k, const Dims& v) {
+  if (k[0] == v[0] && k[1] == v[1] && k[2] == v[2]) return;
+  arguments.reject("{0}k is {1} and {0}v is {2}, but only their head sizes may differ", prefix, shape_text(k),
+                   shape_text(v));
+}
+
 }  // namespace
 
 Cache check_cache(Arguments& arguments, const Stack& k, int sequences, const DecodeOptions& options, CachePart part) {
@@ -61,6 +82,28 @@ void require_pages(const Arguments& arguments, const Cache& cache, int sequence,
     if (const int page = cache.page(sequence, entry); !cache.has_page(page))
       arguments.reject("block_table[{}, {}] is {}, but the cache has {} pages", sequence, entry, page, cache.pages);
   }
+}
+
+AppendProblem check_append(Arguments& arguments, const ConstTensor& new_k, const ConstTensor& new_v, const Tensor& k,
+                           const Tensor& v, const ConstTensor& cache_seqlens,
+                           const std::optional<ConstTensor>& block_table) {
+  require_fit(arguments, "k", new_k, k);
+  require_fit(arguments, "v", new_v, v);
+  require_same_tokens(arguments, "", k.sizes, v.sizes);
+  require_same_tokens(arguments, "new_", new_k.sizes, new_v.sizes);
+  AppendProblem problem{.k = heads_of(arguments, "k", k, true),
+                        .v = heads_of(arguments, "v", v, true),
+                        .new_k = heads_of(arguments, "new_k", new_k),
+                        .new_v = heads_of(arguments, "new_v", new_v),
+                        .cache = {}};
+  const auto sequences = static_cast<int>(new_k.sizes[0]);
+  problem.cache = check_cache(arguments, problem.k, sequences,
+                              {.cache_seqlens = cache_seqlens, .block_table = block_table, .appended = new_k.sizes[1]});
+  for (int sequence = 0; sequence < sequences && !arguments.device().is_cuda(); ++sequence) {
+    const int length = require_span(arguments, problem.cache, sequence).length;
+    require_pages(arguments, problem.cache, sequence, {length - problem.cache.appended, length});
+  }
+  return problem;
 }
 
 AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,

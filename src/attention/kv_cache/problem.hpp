@@ -22,6 +22,18 @@ Span require_span(const Arguments& arguments, const Cache& cache, int sequence);
 /// For a cache on the CPU. Throws unless all of `keys` have pages.
 void require_pages(const Arguments& arguments, const Cache& cache, int sequence, Range keys);
 
+struct AppendProblem {
+  Stack k;
+  Stack v;
+  Stack new_k;
+  Stack new_v;
+  Cache cache;
+};
+
+AppendProblem check_append(Arguments& arguments, const ConstTensor& new_k, const ConstTensor& new_v, const Tensor& k,
+                           const Tensor& v, const ConstTensor& cache_seqlens,
+                           const std::optional<ConstTensor>& block_table);
+
 AttentionProblem check_decode(Arguments& arguments, const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                               const Tensor& o, const DecodeOptions& options, CachePart part = {});
 

@@ -39,15 +39,6 @@ View as_three(const Arguments& arguments, std::string_view name, const View& vie
   return result;
 }
 
-bool is_same_view(const ConstTensor& first, const ConstTensor& second) {
-  bool same = first.data == second.data && first.dtype == second.dtype && first.device == second.device &&
-              first.sizes == second.sizes && first.strides.size() == first.sizes.size() &&
-              second.strides.size() == first.sizes.size();
-  for (int dim = 0; same && dim < first.sizes.size(); ++dim)
-    same = first.sizes[dim] == 1 || first.strides[dim] == second.strides[dim];
-  return same;
-}
-
 void require_same_type(const Arguments& arguments, std::string_view name, DType dtype, std::string_view other,
                        DType expected) {
   if (dtype != expected)

@@ -13,6 +13,8 @@ GemmCall plan_custom(const ConstTensor& a, const ConstTensor& b, const Tensor& d
     fail(ErrorKind::unsupported, "{}: a is on the CPU, but the function is compiled only for GPUs", operation);
   if (size_of(a.dtype) != 2)
     fail(ErrorKind::wrong_type, "{}: a is {}, but must be f16 or bf16", operation, name_of(a.dtype));
+  if (options.norm || options.gating != Gating::none)
+    fail(ErrorKind::unsupported, "{}: a norm or gating is given, but only gemm and w4a16_gemm take them", operation);
   GemmCall call(operation, a, b, d, options, launch);
   plan_for_tile(call, operation, custom_columns(call.queue.tier()));
   return call;

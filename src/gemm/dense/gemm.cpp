@@ -5,6 +5,8 @@
 #include "gemm/dense/direct.hpp"
 #include "gemm/dense/dot/params.hpp"
 #include "gemm/dense/dot/plan.hpp"
+#include "gemm/dense/gated/plan.hpp"
+#include "gemm/dense/gemv/plan.hpp"
 #include "gemm/dense/plan.hpp"
 #include "kernels/streaming.hpp"
 #include "planning/mainloop_setup.hpp"
@@ -17,14 +19,24 @@ namespace {
 
 /// A call of `gemm` itself, checked and planned.
 struct PlannedCall : GemmCall {
+  UnfusedSteps unfused;
   BatchFolding folding;
-  std::optional<DotPlan> dot;  ///< If either of these is set, it takes the place of `plan`.
+  std::optional<GemvPlan> gemv;  ///< If one of these is set, it takes the place of `plan`.
+  std::optional<GemmPlan> gated;
+  std::optional<DotPlan> dot;
   std::optional<DirectChoice> direct;
 
   PlannedCall(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options,
               const Launch& launch)
       : GemmCall("gemm", a, b, d, options, launch) {
-    if (queue.device.is_cuda() && !problem.d().empty()) {
+    const bool has_kernel = queue.device.is_cuda() && !problem.d().empty();
+    if (has_kernel) gemv = plan_gemv(problem, queue);
+    if (gemv) return;
+    unfused.take_norm(problem.fusions, problem.a, problem.output, workspace);
+    if (has_kernel) gated = plan_gated(problem, queue, workspace);
+    if (gated) return;
+    unfused.take_gating(problem.fusions, problem.output, problem.activation, workspace);
+    if (has_kernel) {
       if (problem.b.batch_stride == 0) folding.plan(problem.a, problem.output, workspace);
       dot = plan_dot(problem, model_of(queue.device.index), workspace);
       if (!dot) direct = choose_direct(problem, model_of(queue.device.index));
@@ -61,6 +73,7 @@ GemmCall::GemmCall(std::string_view operation, const ConstTensor& a, const Const
                    const GemmOptions& options, const Launch& launch) {
   Arguments arguments(operation, a.device, "a");
   problem = check_operands(arguments, a, b, d, options);
+  problem.fusions = check_fusions(arguments, options, problem.a, problem.d());
   require_rows_match(arguments, problem);
   require_columns_match(arguments, problem);
   arguments.workspace(launch.workspace);
@@ -89,6 +102,8 @@ void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& probl
 
 std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options) {
   const PlannedCall call(a, b, d, options, {});
+  if (call.gemv) return GemvParams::kernel(a.dtype);
+  if (call.gated) return call.gated->kernel;
   if (call.dot) return DotParams::kernel(a.dtype);
   return call.direct ? call.direct->form.kernel(a.dtype) : call.plan.kernel;
 }
@@ -99,8 +114,13 @@ void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const Gem
           const Launch& launch) {
   detail::dense::PlannedCall call(a, b, d, options, launch);
   const detail::Memory workspace = claim_workspace("gemm", call.workspace, launch.workspace, call.queue);
+  call.unfused.run_before(call.queue, workspace.get(), call.problem.a, call.problem.output);
   call.folding.copy_in(call.queue, workspace.get(), call.problem.a, call.problem.output);
-  if (call.dot) {
+  if (call.gemv) {
+    call.queue.launch(detail::dense::GemvParams::kernel(a.dtype), call.gemv->grid, call.gemv->params);
+  } else if (call.gated) {
+    run_gated(call.queue, *call.gated, call.problem, workspace.get());
+  } else if (call.dot) {
     run_dot(call.queue, *call.dot, call.problem, workspace.get());
   } else if (call.direct) {
     run_direct(call.queue, *call.direct, call.problem);
@@ -108,6 +128,7 @@ void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const Gem
     run_gemm(call.queue, call.plan, call.problem, workspace.get());
   }
   call.folding.copy_out(call.queue, workspace.get());
+  call.unfused.run_after(call.queue, workspace.get());
 }
 
 std::size_t gemm_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& d,

@@ -66,8 +66,10 @@ void require_rows_match(const Arguments& arguments, const GemmProblem& problem) 
 }
 
 void require_columns_match(const Arguments& arguments, const GemmProblem& problem) {
-  if (problem.d().columns == problem.b.rows) return;
-  arguments.reject("d has {} columns, but must have one for each of b's {} rows", problem.d().columns, problem.b.rows);
+  const bool is_gated = problem.fusions.is_gated();
+  if (problem.d().columns == result_columns(arguments, problem.fusions.gating, problem.b.rows)) return;
+  arguments.reject("d has {} columns, but must have one for {} of b's {} rows", problem.d().columns,
+                   is_gated ? "every two" : "each", problem.b.rows);
 }
 
 void require_few_tiles(const Arguments& arguments, std::int64_t batches, std::int64_t rows, std::int64_t columns) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <string_view>
 
+#include "gemm/common/fusions.hpp"
 #include "runtime/args/arguments.hpp"
 #include "runtime/output.hpp"
 #include "tileweft/gemm.hpp"
@@ -17,6 +18,7 @@ struct GemmProblem {
   float alpha = 1;
   Output output;
   Activation activation = Activation::none;
+  Fusions fusions = {};
 
   [[nodiscard]] const Matrix& d() const { return output.matrix; }
 
@@ -36,7 +38,7 @@ GemmProblem check_operands(Arguments& arguments, const ConstTensor& a, const Con
 void require_exact_sums(const Arguments& arguments, const Matrix& a, int ranks = 1);
 /// Throws unless `d` has a row for each row of `a`.
 void require_rows_match(const Arguments& arguments, const GemmProblem& problem);
-/// Throws unless `d` has a column for each row of `b`.
+/// Throws unless `d` has a column for each row of `b`, or with gating for each pair of rows.
 void require_columns_match(const Arguments& arguments, const GemmProblem& problem);
 /// Throws unless one launch can number the tiles of such a result.
 void require_few_tiles(const Arguments& arguments, std::int64_t batches, std::int64_t rows, std::int64_t columns);

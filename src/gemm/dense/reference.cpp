@@ -26,6 +26,8 @@ double activated(Activation activation, double x) {
       return x * std::erfc(-x / std::numbers::sqrt2) / 2;
     case Activation::silu:
       return x / (1 + std::exp(-x));
+    case Activation::gelu_tanh:
+      return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
   }
   return x;
 }

@@ -105,6 +105,7 @@ struct W4Params {
   int* counters;     ///< One for each warp tile of each side of each shared tile.
   float alpha;
   Activate function;
+  bool is_gated;
   Output output;
 };
 

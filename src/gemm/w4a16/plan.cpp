@@ -2,7 +2,8 @@
 
 #include <utility>
 
-#include "gemm/w4a16/gemv/params.hpp"
+#include "gemm/common/gemv_plan.hpp"
+#include "gemm/w4a16/gemv/plan.hpp"
 #include "planning/mainloop_plan.hpp"
 #include "runtime/memo.hpp"
 
@@ -40,10 +41,20 @@ W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, Wor
           .partials_at = workspace.reserve(partial_bytes(choice, shape))};
 }
 
+bool can_fuse_norm(const W4Problem& problem, const Queue& queue) {
+  const std::optional<NormSetting>& norm = problem.fusions.norm;
+  return norm && queue.device.is_cuda() && queue.capabilities().has_wgmma && !problem.weight.gathers &&
+         suits_gemv_prologue(*norm, problem.x) && suits_gemv(shape_of(problem, queue.processors), problem.fusions);
+}
+
 W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace) {
   thread_local Memo<std::pair<W4Shape, int>, W4Choice> choices;
   const W4Shape shape = shape_of(problem, queue.processors);
   const int gpu = queue.device.index;
+  // The cost model is for a call on its own. Within a model's layers, the GEMV hides its start and its norm.
+  const Fusions& fusions = problem.fusions;
+  if ((fusions.norm || fusions.constant_weight) && queue.capabilities().has_wgmma && suits_gemv(shape, fusions))
+    return plan_w4a16(problem, {.form = w4_forms.front(), .places = shape.sms, .is_gemv = true}, shape.sms, workspace);
   const W4Choice choice = choices.get({shape, gpu}, [&] { return choose_w4(shape, model_of(gpu)); });
   return plan_w4a16(problem, choice, queue.processors, workspace);
 }

@@ -26,6 +26,9 @@ Matrix staged_x(const W4Problem& problem);
 /// A pure function. Reserves the plan's workspace in `workspace`.
 W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, WorkspaceLayout& workspace);
 
+/// Whether the plan for this queue applies the problem's norm. Otherwise it must be taken out of the problem first.
+bool can_fuse_norm(const W4Problem& problem, const Queue& queue);
+
 /// The best plan for the queue's GPU. The output must not be empty.
 W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace);
 

@@ -42,7 +42,8 @@ bool merge(ConstTensor& x, Tensor& y, std::optional<ConstTensor>& c, int kept) {
   return true;
 }
 
-void check_shapes(const Arguments& arguments, const Dims& x, const quant::PackedLayout& weight, const Dims& y) {
+void check_shapes(const Arguments& arguments, const Dims& x, const quant::PackedLayout& weight, const Dims& y,
+                  Gating gating) {
   require_sizes(arguments.operation(), "x", x);
   if (x.size() < 2 || x[-1] != weight.k) {
     arguments.reject("x is {}, but must be [..., M, {}] for a weight of {}", shape_text(x), weight.k,
@@ -53,7 +54,7 @@ void check_shapes(const Arguments& arguments, const Dims& x, const quant::Packed
                      shape_text(weight.sizes()));
   }
   Dims expected = weight.batched ? Dims{weight.batches, x[-2], 0} : x;
-  expected[-1] = weight.n;
+  expected[-1] = result_columns(arguments, gating, weight.n);
   if (y != expected) arguments.reject("y is {}, but must be {}", shape_text(y), shape_text(expected));
   require_sizes(arguments.operation(), "y", y);
 }
@@ -62,20 +63,21 @@ void check_shapes(const Arguments& arguments, const Dims& x, const quant::Packed
 
 W4Problem check_w4a16(Arguments& arguments, ConstTensor x, const PackedWeight& weight, Tensor y, GemmOptions options) {
   const quant::PackedData& packed = weight.data();
-  check_shapes(arguments, x.sizes, packed.layout, y.sizes);
+  check_shapes(arguments, x.sizes, packed.layout, y.sizes, options.gating);
   if (!packed.layout.batched && x.sizes.size() > 2 && !merge(x, y, options.c, 1) && x.sizes.size() > 3 &&
       !merge(x, y, options.c, 2)) {
     arguments.reject(
         "x has strides {} and y {}, but in each of them, and in c, the dimensions before M must be viewable as one",
         shape_text(x.strides), shape_text(y.strides));
   }
-  const W4Problem problem{.x = arguments.input("x", x),
-                          .weight = packed.layout,
-                          .packed = packed.memory.get(),
-                          .alpha = options.alpha,
-                          .output = check_output(arguments, "y", y, options),
-                          .activation = options.activation};
+  W4Problem problem{.x = arguments.input("x", x),
+                    .weight = packed.layout,
+                    .packed = packed.memory.get(),
+                    .alpha = options.alpha,
+                    .output = check_output(arguments, "y", y, options),
+                    .activation = options.activation};
   if (x.dtype == DType::f32) arguments.reject(ErrorKind::wrong_type, "x is f32, but must be f16 or bf16");
+  problem.fusions = check_fusions(arguments, options, problem.x, problem.y());
   arguments.bytes("the weight", {packed.memory.get(), packed.layout.bytes()}, packed.device);
   const std::int64_t tiles = ceil_div(problem.y().rows, 8) * packed.layout.lines();
   if (!problem.y().empty() && tiles > (std::int64_t{1} << 30) / problem.y().batches) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gemm/common/fusions.hpp"
 #include "quant/packing/packing.hpp"
 #include "runtime/args/arguments.hpp"
 #include "runtime/output.hpp"
@@ -15,6 +16,7 @@ struct W4Problem {
   float alpha = 1;
   Output output;
   Activation activation = Activation::none;
+  Fusions fusions = {};
 
   [[nodiscard]] const Matrix& y() const { return output.matrix; }
   /// The column of x at each position along the packed K, or -1 for padding.

@@ -22,6 +22,7 @@ struct W4Call {
   W4Problem problem;
   Queue queue;
   WorkspaceLayout workspace;
+  UnfusedSteps unfused;
   BatchFolding folding;
   std::optional<W4Plan> plan;  ///< Unset on the CPU, and if the output is empty.
 
@@ -32,6 +33,11 @@ struct W4Call {
     arguments.workspace(launch.workspace);
     queue = make_queue(x.dtype == DType::f16 ? operation : "w4a16_gemm in bf16", x.device, launch,
                        processor_count(x.device), x.dtype == DType::f16 ? Tier::sm70 : Tier::sm80);
+    Fusions& fusions = problem.fusions;
+    if (!can_fuse_norm(problem, queue)) unfused.take_norm(fusions, problem.x, problem.output, workspace);
+    // A lane has two adjacent outputs, so its epilogue can gate only those.
+    if (!x.device.is_cuda() || fusions.gating != Gating::interleaved || fusions.gated_bias)
+      unfused.take_gating(fusions, problem.output, problem.activation, workspace);
     if (x.device.is_cuda() && !problem.weight.batched) folding.plan(problem.x, problem.output, workspace);
     if (x.device.is_cuda() && !problem.y().empty()) plan = plan_w4a16(problem, queue, workspace);
   }
@@ -73,6 +79,7 @@ void launch_tiles(const Queue& queue, const W4Plan& plan, const Work& work, cons
                   .counters = work.stream_k.tiles > 0 ? counters_of(queue) : nullptr,
                   .alpha = problem.alpha,
                   .function = {problem.activation},
+                  .is_gated = problem.fusions.is_gated(),
                   .output = problem.output};
   set_up_prefetch(params, plan, x, model_of(queue.device.index));
   queue.launch(plan.kernel,
@@ -85,7 +92,8 @@ void launch_tiles(const Queue& queue, const W4Plan& plan, const Work& work, cons
 }  // namespace
 
 void run_w4a16(const Queue& queue, const W4Plan& plan, const W4Problem& problem, std::byte* workspace) {
-  const bool read_early = may_read_early(queue, problem);  // Staging x writes only to the workspace.
+  // Staging x writes only to the workspace.
+  const bool read_early = problem.fusions.constant_weight || may_read_early(queue, problem);
   Matrix x = problem.x;
   if (plan.x_at) {
     const Matrix staged = staged_x(problem).placed_at(workspace + *plan.x_at);
@@ -114,12 +122,14 @@ std::string w4a16_kernel_for(const ConstTensor& x, const PackedWeight& weight, c
 void w4a16_gemm(const ConstTensor& x, const PackedWeight& weight, const Tensor& y, const GemmOptions& options,
                 const Launch& launch) {
   detail::w4a16::W4Call call(x, weight, y, options, launch);
-  if (!x.device.is_cuda()) return w4a16_on_cpu(call.problem, call.queue.processors);
   const detail::Memory workspace =
       claim_workspace(detail::w4a16::operation, call.workspace, launch.workspace, call.queue);
+  call.unfused.run_before(call.queue, workspace.get(), call.problem.x, call.problem.output);
+  if (!x.device.is_cuda()) w4a16_on_cpu(call.problem, call.queue.processors);
   call.folding.copy_in(call.queue, workspace.get(), call.problem.x, call.problem.output);
   if (call.plan) run_w4a16(call.queue, *call.plan, call.problem, workspace.get());
   call.folding.copy_out(call.queue, workspace.get());
+  call.unfused.run_after(call.queue, workspace.get());
 }
 
 std::size_t w4a16_gemm_workspace_bytes(const ConstTensor& x, const PackedWeight& weight, const Tensor& y,

@@ -75,16 +75,6 @@ class TmaLoader {
     });
   }
 
-  const MainloopParams& mainloop_;
-  Sharing a_;
-  Sharing b_;
-
- private:
-  TILEWEFT_DEVICE TmaLoader(const MainloopParams& mainloop, const Tiling& tiling, ClusterPosition position)
-      : mainloop_(mainloop),
-        a_(Sharing::of(tiling.across, position.across, tiling.down)),
-        b_(Sharing::of(tiling.down, position.down, 1)) {}
-
   /// Starts loading this block's part of `rows` rows, from the `corner` (k, row, batch). For a K-major operand, that
   /// part is one box of whole rows. For an MN-major operand, it is some of the lines of each group of 64 rows.
   template <Request Kind, int Rows, Major Order>
@@ -106,6 +96,16 @@ class TmaLoader {
       }
     }
   }
+
+  const MainloopParams& mainloop_;
+  Sharing a_;
+  Sharing b_;
+
+ private:
+  TILEWEFT_DEVICE TmaLoader(const MainloopParams& mainloop, const Tiling& tiling, ClusterPosition position)
+      : mainloop_(mainloop),
+        a_(Sharing::of(tiling.across, position.across, tiling.down)),
+        b_(Sharing::of(tiling.down, position.down, 1)) {}
 };
 
 }  // namespace tileweft::detail

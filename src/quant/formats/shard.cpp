@@ -66,6 +66,26 @@ std::string difference(const QuantizedWeight& first, const QuantizedWeight& seco
   return a.groups == b.groups && a.group_of == b.group_of ? "" : "they put their inputs in different groups";
 }
 
+/// Room for the outputs of all these weights, which can be joined.
+WeightData blank_join(std::string_view operation, std::span<const QuantizedWeight> weights) {
+  std::int64_t n = 0;
+  for (std::size_t index = 0; index < weights.size(); ++index) {
+    if (const std::string why = difference(weights[0], weights[index]); !why.empty()) {
+      fail(ErrorKind::invalid_argument, "{}: weights 0 and {} cannot be joined, since {}", operation, index, why);
+    }
+    n += weights[index].data().n;
+  }
+  const auto with_zeros = std::ranges::find_if(weights, [](const auto& each) { return !each.data().zeros.empty(); });
+  const WeightData& like = (with_zeros == weights.end() ? weights[0] : *with_zeros).data();
+  WeightData joined = blank_part(operation, like, n, like.k, like.groups);
+  joined.group_of = like.group_of;
+  std::ranges::fill(joined.zeros, symmetric_zero);
+  joined.warnings.clear();
+  for (const QuantizedWeight& weight : weights)
+    joined.warnings.insert(joined.warnings.end(), weight.warnings().begin(), weight.warnings().end());
+  return joined;
+}
+
 }  // namespace
 
 QuantizedWeight QuantizedWeight::shard_columns(Range outputs) const {
@@ -105,26 +125,38 @@ bool QuantizedWeight::can_join(const QuantizedWeight& other) const { return diff
 
 QuantizedWeight join_columns(std::span<const QuantizedWeight> weights) {
   if (weights.empty()) fail(ErrorKind::invalid_argument, "join_columns: there must be one weight or more");
-  std::int64_t n = 0;
-  for (std::size_t index = 0; index < weights.size(); ++index) {
-    if (const std::string why = difference(weights[0], weights[index]); !why.empty()) {
-      fail(ErrorKind::invalid_argument, "join_columns: weights 0 and {} cannot be joined, since {}", index, why);
-    }
-    n += weights[index].data().n;
-  }
-  const auto with_zeros = std::ranges::find_if(weights, [](const auto& each) { return !each.data().zeros.empty(); });
-  const WeightData& like = (with_zeros == weights.end() ? weights[0] : *with_zeros).data();
-  WeightData joined = blank_part("join_columns", like, n, like.k, like.groups);
-  joined.group_of = like.group_of;
-  std::ranges::fill(joined.zeros, symmetric_zero);
-  joined.warnings.clear();
+  WeightData joined = blank_join("join_columns", weights);
   std::int64_t first = 0;
   for (const QuantizedWeight& weight : weights) {
     copy_outputs(weight.data(), {0, weight.data().n}, joined, first);
     first += weight.data().n;
-    joined.warnings.insert(joined.warnings.end(), weight.warnings().begin(), weight.warnings().end());
   }
   return finished(std::move(joined));
+}
+
+QuantizedWeight interleave_columns(const QuantizedWeight& first, const QuantizedWeight& second) {
+  if (first.sizes() != second.sizes()) {
+    fail(ErrorKind::invalid_argument, "interleave_columns: the weights are {} and {}, but must have one shape",
+         shape_text(first.sizes()), shape_text(second.sizes()));
+  }
+  WeightData joined = blank_join("interleave_columns", std::array{first, second});
+  for (std::int64_t output = 0; output < joined.n; ++output)
+    copy_outputs((output % 2 == 0 ? first : second).data(), {output / 2, output / 2 + 1}, joined, output);
+  return finished(std::move(joined));
+}
+
+std::array<QuantizedWeight, 2> deinterleave_columns(const QuantizedWeight& weight) {
+  const WeightData& whole = weight.data();
+  if (whole.n % 2 != 0)
+    fail(ErrorKind::invalid_argument, "deinterleave_columns: the weight has {} outputs, which must be even", whole.n);
+  const auto every_other = [&](std::int64_t first) {
+    WeightData part = blank_part("deinterleave_columns", whole, whole.n / 2, whole.k, whole.groups);
+    part.group_of = whole.group_of;
+    for (std::int64_t output = first; output < whole.n; output += 2)
+      copy_outputs(whole, {output, output + 1}, part, output / 2);
+    return finished(std::move(part));
+  };
+  return {every_other(0), every_other(1)};
 }
 
 }  // namespace tileweft

@@ -6,9 +6,7 @@ namespace tileweft::detail {
 namespace {
 
 Matrix check_c(Arguments& arguments, const ConstTensor& c, std::string_view name, const Tensor& d) {
-  const bool is_d =
-      c.data == d.data && c.dtype == d.dtype && c.device == d.device && c.sizes == d.sizes && c.strides == d.strides;
-  const Matrix matrix = is_d ? as_matrix(d) : arguments.input("c", c);
+  const Matrix matrix = is_same_view(c, d) ? as_matrix(d) : arguments.input("c", c);
   if (matrix.rows != d.sizes[-2] || matrix.columns != d.sizes[-1]) {
     arguments.reject("c is {}, but must have {}'s shape, {}", shape_text(c.sizes), name, shape_text(d.sizes));
   }
@@ -16,16 +14,17 @@ Matrix check_c(Arguments& arguments, const ConstTensor& c, std::string_view name
   return matrix;
 }
 
-Matrix check_bias(Arguments& arguments, const ConstTensor& bias, std::string_view name, const Matrix& d) {
-  if (bias.sizes != Dims{d.columns}) {
-    arguments.reject("bias is {}, but must be [{}], one value for each column of {}", shape_text(bias.sizes), d.columns,
-                     name);
+}  // namespace
+
+Matrix check_bias(Arguments& arguments, const ConstTensor& bias, std::string_view name, const Matrix& result) {
+  if (bias.sizes != Dims{result.columns}) {
+    arguments.reject("bias is {}, but must be [{}], one value for each column of {}", shape_text(bias.sizes),
+                     result.columns, name);
   }
   if (bias.strides.size() != 1) arguments.reject("bias has 1 size but {} strides", bias.strides.size());
-  return arguments.input("bias", {bias.data, bias.dtype, bias.device, {d.rows, d.columns}, {0, bias.strides[0]}});
+  return arguments.input("bias",
+                         {bias.data, bias.dtype, bias.device, {result.rows, result.columns}, {0, bias.strides[0]}});
 }
-
-}  // namespace
 
 void require_batch(const Arguments& arguments, std::string_view name, const Dims& input, std::string_view result_name,
                    const Dims& result) {
@@ -47,6 +46,10 @@ Output check_addends(Arguments& arguments, std::string_view result_name, const T
   if (const auto number = static_cast<std::size_t>(options.activation); number >= activation_names.size())
     arguments.reject("activation {} is unknown", number);
   Output output(as_matrix(result));
+  if (options.gating != Gating::none) {
+    if (options.c || options.beta != 0) arguments.reject("c or beta is given, but cannot go with gating");
+    return output;
+  }
   if (options.c) {
     const Matrix c = check_c(arguments, *options.c, result_name, result);
     if (options.beta != 0) output.add(c, options.beta);

@@ -15,7 +15,10 @@ namespace tileweft::detail {
 void require_batch(const Arguments& arguments, std::string_view name, const Dims& input, std::string_view result_name,
                    const Dims& result);
 
-/// Checks the result, `c`, the bias and the activation.
+/// Returns the bias as a matrix of `result`'s rows and columns.
+Matrix check_bias(Arguments& arguments, const ConstTensor& bias, std::string_view name, const Matrix& result);
+
+/// Checks the result, `c`, the bias and the activation. With gating, the bias is left to `check_fusions`.
 Output check_output(Arguments& arguments, std::string_view result_name, const Tensor& result,
                     const GemmOptions& options);
 

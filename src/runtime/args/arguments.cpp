@@ -122,4 +122,25 @@ void Arguments::record(const Entry& entry) {
   entries_.at(count_++) = entry;
 }
 
+bool is_same_view(const ConstTensor& first, const ConstTensor& second) {
+  bool same = first.data == second.data && first.dtype == second.dtype && first.device == second.device &&
+              first.sizes == second.sizes && first.strides.size() == first.sizes.size() &&
+              second.strides.size() == first.sizes.size();
+  for (int dim = 0; same && dim < first.sizes.size(); ++dim)
+    same = first.sizes[dim] == 1 || first.strides[dim] == second.strides[dim];
+  return same;
+}
+
+void require_like(const Arguments& arguments, std::string_view name, const ConstTensor& tensor,
+                  std::string_view model_name, const ConstTensor& model) {
+  if (tensor.sizes != model.sizes) {
+    arguments.reject("{} is {}, but must have {}'s shape, {}", name, shape_text(tensor.sizes), model_name,
+                     shape_text(model.sizes));
+  }
+  if (tensor.dtype != model.dtype) {
+    arguments.reject(ErrorKind::wrong_type, "{} is {}, but must have {}'s type, {}", name, name_of(tensor.dtype),
+                     model_name, name_of(model.dtype));
+  }
+}
+
 }  // namespace tileweft::detail

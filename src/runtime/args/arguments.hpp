@@ -70,8 +70,15 @@ class Arguments {
   std::string_view operation_;
   Device device_;
   std::string_view device_owner_;
-  std::array<Entry, 10> entries_;
+  std::array<Entry, 14> entries_;
   int count_ = 0;
 };
+
+/// Whether two tensors are the same elements in the same places, as an input and its output are in place.
+bool is_same_view(const ConstTensor& first, const ConstTensor& second);
+
+/// Throws unless `tensor` has the shape and type of `model`.
+void require_like(const Arguments& arguments, std::string_view name, const ConstTensor& tensor,
+                  std::string_view model_name, const ConstTensor& model);
 
 }  // namespace tileweft::detail

@@ -27,7 +27,7 @@ class LaunchConfig {
                static_cast<unsigned>(kernel.threads),
                1,
                1,
-               static_cast<unsigned>(kernel.shared_bytes),
+               static_cast<unsigned>(grid.shared_bytes > 0 ? grid.shared_bytes : kernel.shared_bytes),
                stream,
                attributes_.data(),
                0};
@@ -271,6 +271,11 @@ void load_kernel(int gpu, const Kernel& kernel) {
   if (std::cmp_less_equal(kernel.shared_bytes, attributes.maxDynamicSharedSizeBytes)) return;
   check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(kernel.shared_bytes)),
+        action);
+  // If a launch takes only a part of it, L1 must not take the rest, or the next kernel could not start beside it.
+  if (std::cmp_less(kernel.shared_bytes, capabilities_of(Tier::sm90).shared_bytes)) return;
+  check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
         action);
 }
 

@@ -31,6 +31,8 @@ struct Grid {
   /// Programmatic dependent launch (PDL): the kernel may start before the previous kernel in its stream has ended, and
   /// must call `wait_for_earlier_kernel`.
   bool dependent = false;
+  /// If not 0, a block takes only so much of the kernel's shared memory, which can leave room for the next kernel.
+  int shared_bytes = 0;
 };
 
 /// Each kernel file lists its kernels in one static `KernelTable`. Plans find them by name, and `info` and

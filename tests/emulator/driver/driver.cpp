@@ -166,7 +166,10 @@ void launch(int gpu, const Kernel& kernel, const Grid& grid, const void* params,
   std::vector<TensorMap> copy(ceil_div(kernel.params_bytes, sizeof(TensorMap)));
   std::memcpy(copy.data(), params, kernel.params_bytes);
   insist(resident_clusters(gpu, kernel, shape.cluster_blocks) > 0, "a cluster to fit in a GPC");
-  emulator::enqueue(gpu, stream, emulator::Grid{.kernel = kernel, .params = copy, .shape = shape, .gpu = gpu});
+  insist(std::cmp_less_equal(grid.shared_bytes, kernel.shared_bytes), "no more shared memory than the kernel has");
+  Kernel sized = kernel;
+  if (grid.shared_bytes > 0) sized.shared_bytes = grid.shared_bytes;
+  emulator::enqueue(gpu, stream, emulator::Grid{.kernel = sized, .params = copy, .shape = shape, .gpu = gpu});
 }
 
 }  // namespace tileweft::detail::driver

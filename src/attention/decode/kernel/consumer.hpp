@@ -23,12 +23,10 @@ class DecodeConsumer {
   }
 
   /// Leaves the partial results in the warp's buffer. The split's KV blocks are numbered from `first_kv_block` on.
-  TILEWEFT_DEVICE void run(unsigned first_kv_block) {
+  TILEWEFT_DEVICE void run(unsigned first_kv_block, const auto& await_queries) {
     buffer_.queries.template gather<DecodeForm::tile_rows>(
         0, params_.q, item_.query(line_of(ptx::lane_index() % DecodeForm::tile_rows)));
-    find_visible_keys();
-    ptx::wait_for_copies();
-    ptx::sync_warp();
+    await_queries(buffer_.queries, [&] { find_visible_keys(); });
     Products products(buffer_);
     const int kv_blocks = item_.kv_blocks();
     // A team must keep to one head. Where shapes mix, `first_kv_block` need not be a multiple of the item's heads.

@@ -2,6 +2,7 @@
 
 #include "attention/decode/kernel/consumer.hpp"
 #include "attention/decode/kernel/loader.hpp"
+#include "attention/decode/kernel/prologue.hpp"
 #include "attention/decode/kernel/scheduler.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
@@ -13,9 +14,9 @@ namespace tileweft::detail::attention {
 ///
 /// The first warps are the consumers. The rest are the loaders, which take KV blocks round-robin. An item that is split
 /// between thread blocks is finished by `DecodeMergeKernel`.
-template <DecodeForm Form, Half Type, class Epilogue>
+template <DecodeForm Form, Half Type, class Epilogue, class Prologue = NoPrologue<typename Epilogue::Params>>
 struct DecodeKernel {
-  using Params = Epilogue::Params;
+  using Params = Prologue::Params;
   using Shared = DecodeBuffers<Form>;
 
   static constexpr int threads = (Form.consumers + Form.loaders) * warp_size;
@@ -45,7 +46,10 @@ struct DecodeKernel {
     };
     if (warp >= Form.consumers) {
       if constexpr (moves_registers) ptx::shrink_registers<loader_registers>();
-      for_each_split([&](unsigned kv_block) { Loader::load(params, shared, split, kv_block, warp - Form.consumers); });
+      for_each_split([&](unsigned kv_block) {
+        Prologue::before_loading(params, split, kv_block, warp - Form.consumers);
+        Loader::load(params, shared, split, kv_block, warp - Form.consumers);
+      });
       if constexpr (!Form.merges_beside()) {
         if (warp == Form.consumers)
           find_shared_splits<Form>(params, ptx::block_index(), params.shared_splits[ptx::block_index()]);
@@ -98,11 +102,15 @@ struct DecodeKernel {
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp, const KvSplit& split,
                                       unsigned kv_block) {
+    const auto await_queries = [&](auto& tile, const auto& set_up) {
+      Prologue::await_queries(params, split, tile, set_up);
+    };
     if constexpr (Form.has_wgmma()) {
       if (1 << split.shape.tile_bits >= warps_per_warpgroup)
-        return DecodeConsumer<Form, WarpgroupProducts<Form, Type>>(params, shared, warp, split).run(kv_block);
+        return DecodeConsumer<Form, WarpgroupProducts<Form, Type>>(params, shared, warp, split)
+            .run(kv_block, await_queries);
     }
-    DecodeConsumer<Form, WarpProducts<Form, Type>>(params, shared, warp, split).run(kv_block);
+    DecodeConsumer<Form, WarpProducts<Form, Type>>(params, shared, warp, split).run(kv_block, await_queries);
   }
 
   /// Called by all consumers: merges their buffers in order. The result goes to the epilogue if the block has the whole

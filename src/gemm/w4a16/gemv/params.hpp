@@ -2,20 +2,18 @@
 
 #include <string>
 
+#include "gemm/common/gemv_params.hpp"
 #include "quant/packing/weight_tile.hpp"
-#include "runtime/activation.hpp"
-#include "runtime/output.hpp"
 
 namespace tileweft::detail::w4a16 {
 
 /// A *unit* is one step of one warp tile. A block's units are numbered along K first.
 struct GemvParams {
-  static constexpr int most_tokens = 8;
   static constexpr int warps = 16;
   /// The units that each warp has in flight. More keep memory busier, but delay a short call's x and first units.
   static constexpr int few_stages = 2;
   static constexpr int many_stages = 3;
-  static constexpr int shared_bytes = 227 << 10;
+  static constexpr int early_stages = 6;  ///< The most for weights that are loaded early, which delay nothing.
 
   static std::string kernel(DType type) { return type == DType::f16 ? "w4a16_gemv_sm90_f16" : "w4a16_gemv_sm90_bf16"; }
 
@@ -28,17 +26,10 @@ struct GemvParams {
   Divisor warp_units;
   int stages;  ///< Shared memory starts with weight tiles, in which each warp has a warp tile for each stage.
 
-  const std::byte* x;
-  std::int64_t x_row_bytes;
-  int x_bytes;  ///< Of one token.
-  int tokens;
-  int x_at;     ///< Where x lies in shared memory,
-  int x_pitch;  ///< with this many bytes for each token.
+  GemvInput x;
   int sums_at;
-
-  float alpha;
-  Activate function;
-  Output output;
+  int token_thread_bits;  ///< So many threads share the epilogue of a token.
+  GemvResult result;
 };
 
 }  // namespace tileweft::detail::w4a16

@@ -1,32 +1,27 @@
 #include "gemm/w4a16/gemv/plan.hpp"
 
+#include <bit>
+
+#include "gemm/common/gemv_plan.hpp"
+
 namespace tileweft::detail::w4a16 {
 namespace {
 
 using quant::WeightTile;
 
-struct GemvLayout {
-  int stages;
-  std::int64_t x_at;
-  std::int64_t x_pitch;
-  std::int64_t sums_at;
-  std::int64_t end;
+int stage_bytes(const W4Shape& shape) { return GemvParams::warps / WeightTile::warp_tiles * shape.weight_tile_bytes; }
 
-  /// The tokens' rows start in different banks. Each warp leaves a sum for each warp tile that it has units of.
-  GemvLayout(const W4Shape& shape, int stages)
-      : stages(stages),
-        x_at(std::int64_t{stages} * GemvParams::warps / WeightTile::warp_tiles * shape.weight_tile_bytes),
-        x_pitch(shape.steps * WeightTile::depth * 2 + 16),
-        sums_at(x_at + shape.tokens * x_pitch),
-        end(sums_at +
-            (gemv_block_warp_tiles(shape) + GemvParams::warps) * shape.tokens * WeightTile::warp_tile_outputs * 4) {}
-};
+/// Each warp leaves a sum for each warp tile that it has units of.
+std::int64_t sums_bytes(const W4Shape& shape) {
+  return (gemv_block_warp_tiles(shape) + GemvParams::warps) * shape.tokens * WeightTile::warp_tile_outputs * 4;
+}
 
-GemvLayout layout_of(const W4Shape& shape) {
-  const GemvLayout deep(shape, GemvParams::many_stages);
+GemvMemory memory_of(const W4Shape& shape, const GemvInput& input) {
   constexpr int long_units = 20;  // For each warp.
   const bool is_long = gemv_block_warp_tiles(shape) * shape.steps >= long_units * GemvParams::warps;
-  return is_long && deep.end <= GemvParams::shared_bytes ? deep : GemvLayout(shape, GemvParams::few_stages);
+  const int most = is_long ? GemvParams::many_stages : GemvParams::few_stages;
+  return plan_gemv_memory(input, sums_bytes(shape), stage_bytes(shape), GemvParams::few_stages,
+                          input.is_early ? GemvParams::early_stages : most);
 }
 
 }  // namespace
@@ -35,19 +30,25 @@ std::int64_t gemv_block_warp_tiles(const W4Shape& shape) {
   return ceil_div(shape.lines * WeightTile::warp_tiles, shape.sms);
 }
 
-bool suits_gemv(const W4Shape& shape) {
+bool suits_gemv(const W4Shape& shape, const Fusions& fusions) {
   // A unit's scales must be at most one vector for each lane.
   constexpr int most_bytes = WeightTile::code_bytes + WeightTile::warp_tiles * warp_size * int{sizeof(Vector)};
-  return shape.batches == 1 && shape.tokens <= GemvParams::most_tokens && shape.steps > 0 &&
-         shape.weight_tile_bytes <= most_bytes && layout_of(shape).end <= GemvParams::shared_bytes;
+  const std::int64_t depth = shape.steps * WeightTile::depth;
+  return shape.batches == 1 && shape.tokens <= most_gemv_tokens && depth > 0 && depth < gemv_shared_bytes &&
+         shape.weight_tile_bytes <= most_bytes &&
+         memory_of(shape, gemv_input({.rows = shape.tokens}, depth, fusions)).stages >= GemvParams::few_stages;
 }
 
 void launch_gemv(const Queue& queue, const W4Shape& shape, const W4Problem& problem, const Matrix& x) {
-  const GemvLayout layout = layout_of(shape);
+  GemvInput input = gemv_input(x, shape.steps * WeightTile::depth, problem.fusions);
+  const GemvMemory memory = memory_of(shape, input);
+  input.at = memory.stages * stage_bytes(shape);
   const auto steps = static_cast<int>(shape.steps);
-  const auto warp_tiles = static_cast<int>(ceil_div(problem.y().columns, WeightTile::warp_tile_outputs));
+  const auto warp_tiles = static_cast<int>(ceil_div(problem.weight.n, WeightTile::warp_tile_outputs));
   const auto block_warp_tiles = static_cast<int>(gemv_block_warp_tiles(shape));
-  queue.launch(GemvParams::kernel(x.dtype), {.blocks = ceil_div(warp_tiles, block_warp_tiles), .dependent = true},
+  const unsigned token_threads = GemvParams::warps * warp_size / std::bit_ceil(static_cast<unsigned>(input.tokens));
+  queue.launch(GemvParams::kernel(x.dtype),
+               {.blocks = ceil_div(warp_tiles, block_warp_tiles), .dependent = true, .shared_bytes = memory.bytes},
                GemvParams{.weight = problem.packed,
                           .weight_tile = problem.weight.weight_tile,
                           .weight_tile_bytes = shape.weight_tile_bytes,
@@ -55,17 +56,11 @@ void launch_gemv(const Queue& queue, const W4Shape& shape, const W4Problem& prob
                           .warp_tiles = warp_tiles,
                           .block_warp_tiles = block_warp_tiles,
                           .warp_units = Divisor(ceil_div(block_warp_tiles * steps, GemvParams::warps)),
-                          .stages = layout.stages,
-                          .x = x.data,
-                          .x_row_bytes = 2 * x.row_stride,
-                          .x_bytes = static_cast<int>(2 * x.columns),
-                          .tokens = static_cast<int>(shape.tokens),
-                          .x_at = static_cast<int>(layout.x_at),
-                          .x_pitch = static_cast<int>(layout.x_pitch),
-                          .sums_at = static_cast<int>(layout.sums_at),
-                          .alpha = problem.alpha,
-                          .function = {problem.activation},
-                          .output = problem.output});
+                          .stages = memory.stages,
+                          .x = input,
+                          .sums_at = input.at + input.shared_bytes(),
+                          .token_thread_bits = std::countr_zero(token_threads),
+                          .result = {problem.alpha, {problem.activation}, problem.fusions.is_gated(), problem.output}});
 }
 
 }  // namespace tileweft::detail::w4a16

@@ -4,12 +4,12 @@
 #include "gemm/w4a16/gemv/params.hpp"
 #include "gemm/w4a16/problem.hpp"
 
-// The 4-bit GEMM for a few tokens. Each SM takes some outputs through all of K, so no sum crosses blocks.
+// The 4-bit GEMM for a few tokens.
 
 namespace tileweft::detail::w4a16 {
 
 /// Whether the kernel can run this shape. All of x must fit in shared memory.
-bool suits_gemv(const W4Shape& shape);
+bool suits_gemv(const W4Shape& shape, const Fusions& fusions = {});
 
 /// The warp tiles that a block takes.
 std::int64_t gemv_block_warp_tiles(const W4Shape& shape);

@@ -1,8 +1,7 @@
+#include "gemm/common/gemv_parts.hpp"
 #include "gemm/w4a16/gemv/params.hpp"
 #include "gemm/w4a16/kernel/weight_reader.hpp"
 #include "kernels/describe.hpp"
-#include "kernels/tile/elements.hpp"
-#include "tileweft/detail/ptx/async_copy.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/matrix.hpp"
 #include "tileweft/detail/ptx/mma.hpp"
@@ -42,6 +41,8 @@ class UnitLoader {
     ++warp_tile_;
     seek(0);
   }
+
+  [[nodiscard]] TILEWEFT_DEVICE bool is_done() const { return units_ <= params_.x.lead; }
 
  private:
   TILEWEFT_DEVICE static int codes_of(int warp_tile) {
@@ -84,12 +85,10 @@ class UnitLoader {
 template <Half Type>
 struct Gemv {
   using Params = GemvParams;
-  struct alignas(128) Shared {
-    std::array<std::byte, Params::shared_bytes> bytes;
-  };
+  using Shared = GemvShared;
 
   static constexpr int threads = Params::warps * warp_size;
-  static constexpr int blocks_per_sm = 1;
+  static constexpr int blocks_per_sm = 2;  // The second is the next kernel's.
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
@@ -101,24 +100,47 @@ struct Gemv {
                       std::min(params.warp_units.value(), warp_tiles * params.steps.value() - first_unit)};
     UnitLoader loader(params, first_warp_tile + warp_tile, units.step, units.count, warp % WeightTile::warp_tiles);
 
-    ptx::wait_for_earlier_kernel();
-    loader.load_next(stage_of(params, shared, warp, 0));
-    load_x(params, shared);
-    TILEWEFT_UNROLL
-    for (int stage = 1; stage < Params::many_stages; ++stage) {
-      if (stage < Params::few_stages || stage < params.stages) loader.load_next(stage_of(params, shared, warp, stage));
-    }
-    ptx::let_next_kernel_start();  // Only after the wait: early_read.hpp depends on this order.
-    await_unit(params);
-    ptx::sync_block();
+    const Prologue prologue(params.x, shared);
+    const auto fill_stages = [&](int first, int end) {
+      TILEWEFT_NO_UNROLL
+      for (int stage = first; stage < end; ++stage) loader.load_next(stage_of(params, shared, warp, stage));
+    };
 
-    with_layout(params.weight_tile,
-                [&]<int Runs, bool Zeros>() { multiply<Runs, Zeros>(params, shared, loader, units, warp); });
+    params.x.is_early ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
+    const int stages_before_x = params.x.is_early ? params.stages : 1;
+    fill_stages(0, stages_before_x);
+    prologue.load_norm_weights();
+    ptx::wait_for_earlier_kernel();
+    prologue.load_tokens();
+    fill_stages(stages_before_x, params.stages);
+    if (loader.is_done() && warp == 0) ptx::let_next_kernel_start();
+    const int token = ptx::thread_index() >> params.token_thread_bits;
+    const int output = 2 * (ptx::thread_index() & ((1 << params.token_thread_bits) - 1));
+    const GemvPair first_pair(params.result,
+                              output < warp_tiles * WeightTile::warp_tile_outputs ? token : most_gemv_tokens,
+                              first_warp_tile * WeightTile::warp_tile_outputs + output);
+    params.x.is_early ? ptx::wait_for_copies() : await_unit(params);
+    ptx::sync_warp();
+    prologue.finish();
+
+    with_layout(params.weight_tile, [&]<int Runs, bool Zeros>() {
+      multiply<Runs, Zeros>(params, shared, loader, units, warp, prologue.lane_start());
+    });
     ptx::wait_for_copies();
-    finish(params, shared, first_warp_tile, warp_tiles);
+    ptx::sync_block();
+    if (token >= params.x.tokens) return;
+    TILEWEFT_NO_UNROLL
+    for (int next = output; next < warp_tiles * WeightTile::warp_tile_outputs; next += 2 << params.token_thread_bits) {
+      const GemvPair pair =
+          next == output ? first_pair
+                         : GemvPair(params.result, token, first_warp_tile * WeightTile::warp_tile_outputs + next);
+      pair.store(add_warps(params, shared, token, next));
+    }
   }
 
  private:
+  using Prologue = GemvPrologue<Type, Params::warps>;
+
   /// A warp's range of units.
   struct Units {
     int warp_tile;  ///< Within the block.
@@ -126,10 +148,11 @@ struct Gemv {
     int count;
   };
 
-  /// Waits for the oldest unit in flight, and so for x too.
+  /// Waits for the oldest unit in flight. The instruction takes only a constant.
+  template <int Stages = Params::early_stages>
   TILEWEFT_DEVICE static void await_unit(const Params& params) {
-    params.stages == Params::few_stages ? ptx::wait_for_groups<Params::few_stages - 1>()
-                                        : ptx::wait_for_groups<Params::many_stages - 1>();
+    if (params.stages <= Stages || Stages == Params::early_stages) ptx::wait_for_groups<Stages - 1>();
+    if constexpr (Stages > Params::few_stages) await_unit<Stages - 1>(params);
   }
 
   TILEWEFT_DEVICE static std::byte* stage_of(const Params& params, Shared& shared, int warp, int stage) {
@@ -139,33 +162,15 @@ struct Gemv {
   /// The sums that `warp` leaves for `warp_tile`: 16 for each token.
   TILEWEFT_DEVICE static float* sums_of(const Params& params, Shared& shared, int warp, int warp_tile) {
     return reinterpret_cast<float*>(&shared.bytes[params.sums_at]) +
-           (warp + warp_tile) * params.tokens * WeightTile::warp_tile_outputs;
-  }
-
-  /// Closes a group of copies. The last step is filled up with zeros.
-  TILEWEFT_DEVICE static void load_x(const Params& params, Shared& shared) {
-    constexpr int vector = sizeof(Vector);
-    TILEWEFT_NO_UNROLL
-    for (int at = ptx::thread_index() * vector; at < params.x_pitch - vector; at += threads * vector) {
-      const int bytes = std::min(std::max(params.x_bytes - at, 0), vector);
-      const std::byte* from = params.x + (bytes > 0 ? at : 0);
-      std::byte* to = &shared.bytes[params.x_at + at];
-      TILEWEFT_NO_UNROLL
-      for (int token = 0; token < params.tokens; ++token, from += params.x_row_bytes, to += params.x_pitch)
-        ptx::copy_async_part(*reinterpret_cast<Vector*>(to), from, bytes);
-    }
-    ptx::commit_copies();
+           (warp + warp_tile) * params.x.tokens * WeightTile::warp_tile_outputs;
   }
 
   template <int Runs, bool Zeros>
-  TILEWEFT_DEVICE static void multiply(const Params& params, Shared& shared, UnitLoader& loader, Units units,
-                                       int warp) {
+  TILEWEFT_DEVICE static void multiply(const Params& params, Shared& shared, UnitLoader& loader, Units units, int warp,
+                                       const std::byte* own_x) {
     constexpr int step_bytes = 2 * WeightTile::depth;
     const int lane = ptx::lane_index();
     WeightReader<Type, Runs, Zeros> reader(params.weight_tile, warp % WeightTile::warp_tiles);
-    // Tokens past the last repeat it.
-    const std::byte* const own_x =
-        &shared.bytes[params.x_at + std::min(lane % 8, params.tokens - 1) * params.x_pitch + lane / 8 * 16];
     std::byte* const first_stage = stage_of(params, shared, warp, 0);
     std::byte* const last_stage = stage_of(params, shared, warp, params.stages - 1);
     std::byte* stage = first_stage;
@@ -182,6 +187,8 @@ struct Gemv {
         reader.read(stage);
         ptx::sync_warp();
         loader.load_next(stage);
+        // Any sooner, the next kernel's weights would only delay ours. It must follow the wait: see early_read.hpp.
+        if (loader.is_done()) ptx::let_next_kernel_start();
         stage = stage == last_stage ? first_stage : stage + params.weight_tile_bytes;
         TILEWEFT_UNROLL
         for (int slice = 0; slice < WeightTile::slices; slice += 2) {
@@ -195,33 +202,23 @@ struct Gemv {
       TILEWEFT_UNROLL
       for (int i = 0; i < 2; ++i) {
         const int token = lane % 4 * 2 + i;
-        if (token < params.tokens) pairs[token * 8 + lane / 4] = {{sums[i], sums[i + 2]}};
+        if (token < params.x.tokens) pairs[token * 8 + lane / 4] = {{sums[i], sums[i + 2]}};
       }
     }
   }
 
-  /// Adds up the warps' sums, and does the epilogue. Two warps take each token.
-  TILEWEFT_DEVICE static void finish(const Params& params, Shared& shared, int first_warp_tile, int warp_tiles) {
+  /// Adds up the warps' sums for two adjacent outputs, which count from the block's first.
+  TILEWEFT_DEVICE static std::array<float, 2> add_warps(const Params& params, Shared& shared, int token, int output) {
     constexpr int width = WeightTile::warp_tile_outputs;
-    constexpr int token_threads = threads / Params::most_tokens;
-    const Matrix& y = params.output.matrix;
-    const int token = ptx::thread_index() / token_threads;
-    const int outputs =
-        token < params.tokens ? std::min(warp_tiles * width, static_cast<int>(y.columns) - first_warp_tile * width) : 0;
-    ptx::sync_block();
-    TILEWEFT_NO_UNROLL
-    for (int output = ptx::thread_index() % token_threads; output < outputs; output += token_threads) {
-      const int warp_tile = output / width;
-      const int first_warp = params.warp_units.divide(warp_tile * params.steps.value());
-      const int terms = params.warp_units.divide((warp_tile + 1) * params.steps.value() - 1) + 1 - first_warp;
-      const float* const from = sums_of(params, shared, first_warp, warp_tile) + token * width + output % width;
-      std::array<float, 1> sum{};
-      add_in_order<DType::f32, 8>(sum, terms, [&](int term) {
-        return reinterpret_cast<const std::byte*>(from + term * params.tokens * width);
-      });
-      store_element(sum[0], params.alpha * weight_unit(Type), params.output, params.function,
-                    {first_warp_tile * width + output, token, 0});
-    }
+    const int warp_tile = output / width;
+    const int first_warp = params.warp_units.divide(warp_tile * params.steps.value());
+    const int terms = params.warp_units.divide((warp_tile + 1) * params.steps.value() - 1) + 1 - first_warp;
+    const float* const from = sums_of(params, shared, first_warp, warp_tile) + token * width + output % width;
+    std::array<float, 2> sums{};
+    add_in_order<DType::f32, 8>(sums, terms, [&](int term) {
+      return reinterpret_cast<const std::byte*>(from + term * params.x.tokens * width);
+    });
+    return {sums[0] * weight_unit(Type), sums[1] * weight_unit(Type)};
   }
 };
 

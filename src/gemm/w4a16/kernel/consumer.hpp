@@ -57,7 +57,7 @@ TILEWEFT_DEVICE void consume_pieces(const W4Params& params, int warp, const auto
     }
     if (!add_splits(accumulator) || !add_pieces<Form>(params, accumulator, piece, warp)) continue;
     const ClusterTile cluster_tile = BlockPosition<Form>::cluster_tile(params.work, piece.tile);
-    W4Epilogue<Form.tokens>(params.output, cluster_tile.batch, cluster_tile.row * Form.tokens,
+    W4Epilogue<Form.tokens>(params.output, params.is_gated, cluster_tile.batch, cluster_tile.row * Form.tokens,
                             cluster_tile.column * Form.outputs + warp * quant::WeightTile::warp_tile_outputs)
         .write(accumulator, params.alpha * weight_unit(Type), params.function);
     ptx::sync_warp();

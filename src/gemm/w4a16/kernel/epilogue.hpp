@@ -14,17 +14,20 @@ using WarpAccumulator = std::array<float, Tokens / 2>;
 template <int Tokens>
 class W4Epilogue {
  public:
-  /// For the warp tile whose first element is at (`token`, `column`).
-  TILEWEFT_DEVICE W4Epilogue(const Output& output, int batch, int token, int column)
+  /// For the warp tile whose first element is at (`token`, `column`). If it `is_gated`, a lane's two outputs are a gate
+  /// and its up, and make one column of the result.
+  TILEWEFT_DEVICE W4Epilogue(const Output& output, bool is_gated, int batch, int token, int column)
       : output_(output),
+        is_gated_(is_gated),
         batch_(batch),
         token_(token + ptx::lane_index() % 4 * 2),
-        column_(column + ptx::lane_index() / 4 * 2),
+        column_((column + ptx::lane_index() / 4 * 2) >> (is_gated ? 1 : 0)),
         tokens_(static_cast<int>(output.matrix.rows) - token_),
         columns_(static_cast<int>(output.matrix.columns) - column_) {}
 
   TILEWEFT_DEVICE void write(WarpAccumulator<Tokens>& accumulator, float alpha, Activate function) const {
     if (tokens_ <= 0 || columns_ <= 0) return;
+    if (is_gated_) return write_gated(accumulator, alpha, function);
     const auto read_any = [&](const Addend& addend, const auto& add) {
       with_type(addend.matrix.dtype, [&]<DType Type>() { read<Type>(addend.matrix, add); });
     };
@@ -42,6 +45,16 @@ class W4Epilogue {
       if (token < tokens_) action(at, token / 2);
       if (token + 1 < tokens_) action(at + row_bytes, token / 2 + 1);
     }
+  }
+
+  TILEWEFT_DEVICE void write_gated(const WarpAccumulator<Tokens>& sums, float alpha, Activate function) const {
+    const auto values = gated<Tokens / 4>(
+        alpha, function, [&](int i) { return sums[i / 2 * 4 + i % 2]; },
+        [&](int i) { return sums[i / 2 * 4 + i % 2 + 2]; });
+    with_type(output_.matrix.dtype, [&]<DType Type>() {
+      for_each_token(output_.matrix,
+                     [&](std::byte* at, int i) { Packed<Type, 1>::store(at, &values[i / 4 * 2 + i % 2]); });
+    });
   }
 
   template <DType Type>
@@ -77,6 +90,7 @@ class W4Epilogue {
   }
 
   const Output& output_;
+  bool is_gated_;
   int batch_;
   int token_;
   int column_;

@@ -1,0 +1,108 @@
+"""RMSNorm, alone or after adding a residual."""
+
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from tileweft import _core
+from tileweft._torch.eager import HOOKS, as_number, check_tensors, may_skip_dispatcher, refuse_tangents
+from tileweft._torch.operators import Derivative, Gradients, define
+
+
+class RmsNorm(NamedTuple):
+    """Describes `rms_norm(x, weight, eps, weight_offset=weight_offset)` to an operator that applies it on the way."""
+
+    weight: Tensor | None
+    eps: float = 1e-6
+    weight_offset: float = 0.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, weight_offset=self.weight_offset)
+
+
+def checked_norm(operation: str, name: str, norm: object) -> RmsNorm:
+    if not isinstance(norm, RmsNorm):
+        raise TypeError(f"{operation}: {name} must be a tileweft.RmsNorm, not {type(norm).__name__}")
+    weight, eps, offset = norm
+    if weight is not None:
+        check_tensors(weight=weight)
+    if type(eps) is float and type(offset) is float:
+        return norm
+    return RmsNorm(weight, as_number(operation, "eps", eps), as_number(operation, "weight_offset", offset))
+
+
+def _new_results(x: Tensor, residual: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(0 if residual is None else x.shape)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """It has the 2 or 3 dimensions that the library takes."""
+    return x[None] if x.dim() == 1 else x.flatten(0, -3) if x.dim() > 3 else x
+
+
+def _run(x: Tensor, residual: Tensor | None, *norm: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401
+    y, total = _new_results(x, residual)
+    added = (None, None) if residual is None else (_as_rows(residual), _as_rows(total))
+    _core.rms_norm(HOOKS, _as_rows(x), norm, _as_rows(y), *added)
+    return y, total
+
+
+def _save(ctx: Any, results: tuple[Tensor, Tensor], x: Tensor, residual: Tensor | None, *norm: Any) -> None:  # noqa: ANN401
+    weight, ctx.eps, ctx.weight_offset = norm
+    ctx.has_residual = residual is not None
+    ctx.save_for_backward(results[1] if ctx.has_residual else x, weight)
+
+
+def _backward(ctx: Any, y_gradient: Tensor, total_gradient: Tensor) -> Gradients:  # noqa: ANN401
+    x, weight = ctx.saved_tensors
+    factor = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + ctx.eps)
+    unit, gradient = x * factor, y_gradient.float()
+    weight_gradient = None
+    if weight is not None:
+        if ctx.needs_input_grad[2]:
+            weight_gradient = (gradient * unit).sum_to_size(weight.shape).to(weight.dtype)
+        gradient = gradient * (weight.float() + ctx.weight_offset)
+    gradient = factor * (gradient - unit * (gradient * unit).mean(-1, keepdim=True))
+    gradient = (gradient + total_gradient if ctx.has_residual else gradient).to(x.dtype)
+    return gradient, gradient if ctx.has_residual else None, weight_gradient
+
+
+_rms_norm_op = define(
+    "rms_norm(Tensor x, Tensor? residual, Tensor? weight, float eps, float weight_offset) -> (Tensor, Tensor)",
+    _run,
+    _new_results,
+    derivative=Derivative(_save, _backward),
+)
+
+
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float = ..., *, residual: None = None, weight_offset: float = ...
+) -> Tensor: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float = ..., *, residual: Tensor, weight_offset: float = ...
+) -> tuple[Tensor, Tensor]: ...
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, residual: Tensor | None = None, weight_offset: float = 0.0
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Returns `x * rsqrt(mean(x ** 2) + eps) * (weight + weight_offset)`, computed in float32 and rounded once.
+
+    Args:
+        x: [..., N], float16, bfloat16 or float32. The mean is over the last dimension.
+        weight: [N], of any of those types. None only normalises.
+        eps: Keeps the result finite for a row of zeros.
+        residual: Has the shape and type of `x`, and is added to it first. The call then returns the norm of the sum,
+            and the sum.
+        weight_offset: 1 for models that store the weight's difference from 1, as Gemma does.
+    """
+    check_tensors(x=x, **({} if residual is None else {"residual": residual}))
+    norm = checked_norm("rms_norm", "the norm", RmsNorm(weight, eps, weight_offset))
+    if x.dim() == 0:
+        raise ValueError("rms_norm: x must have one dimension or more")
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"rms_norm: residual is {list(residual.shape)}, but must have x's shape, {list(x.shape)}")
+    refuse_tangents("rms_norm", x, residual, weight)
+    y, total = (_run if may_skip_dispatcher(x, residual, weight) else _rms_norm_op)(x, residual, *norm)
+    return y if residual is None else (y, total)

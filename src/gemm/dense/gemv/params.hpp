@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+
+#include "gemm/common/gemv_params.hpp"
+
+namespace tileweft::detail::dense {
+
+/// A *band* is eight outputs through all of K. A stage holds one step of a band.
+struct GemvParams {
+  static constexpr int band_outputs = 8;
+  static constexpr int consumers = 8;
+  static constexpr int slice_depth = 32;
+  /// Rows of 2 KiB read DRAM's pages well.
+  static constexpr int most_step_depth = 1024;
+  static constexpr int most_stages = 12;
+  static constexpr int control_bytes = 4608;  ///< The barriers and the consumers' sums, which come before the stages.
+
+  static std::string kernel(DType type) { return type == DType::f16 ? "gemv_sm90_f16" : "gemv_sm90_bf16"; }
+
+  /// Output i is the row at `weight + i / 2 * pair_bytes + i % 2 * odd_bytes`, which brings a gate and its up together.
+  const std::byte* weight;
+  std::int64_t pair_bytes;
+  std::int64_t odd_bytes;
+  int outputs;
+  int block_bands;  ///< Every block has so many bands, and the first `longer_blocks` have one more.
+  int longer_blocks;
+  int steps;
+  int step_bytes;  ///< Of one row. In shared memory, rows lie one vector further apart.
+  int stages;
+
+  GemvInput x;
+  GemvResult result;
+
+  [[nodiscard]] constexpr int stage_bytes() const { return band_outputs * (step_bytes + 16); }
+};
+
+}  // namespace tileweft::detail::dense
