@@ -1,7 +1,7 @@
 """Streams a model's answer to a prompt, and reports how fast it came.
 
 python examples/generate.py "Why is the sky blue?" --four-bit
-torchrun --nproc-per-node 3 examples/generate.py "Why is the sky blue?" --cuda-graphs
+torchrun --nproc-per-node 3 examples/generate.py "Why is the sky blue?" --temperature 0.7
 """
 
 import argparse
@@ -45,12 +45,8 @@ def generate(world: tileweft.World, arguments: argparse.Namespace) -> None:
     options |= {"max_new_tokens": arguments.max_new_tokens, "do_sample": arguments.temperature > 0}
     if arguments.temperature > 0:
         options["temperature"] = arguments.temperature
-    if arguments.cuda_graphs:
-        # With a static cache on a GPU, transformers compiles each step of decoding and replays it as a graph.
-        options["cache_implementation"] = "static"
-        if world.rank == 0:
-            print("Compiling" if world.device.type == "cuda" else "The CPU has no graphs", file=sys.stderr)
-        model.generate(**options | {"min_new_tokens": min(4, arguments.max_new_tokens)})
+    if arguments.cuda_graphs:  # Otherwise the answer's first steps capture the graph, and count in its speed.
+        model.generate(**options | {"min_new_tokens": 4, "max_new_tokens": 4})
 
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
@@ -65,7 +61,7 @@ def main() -> None:
     parser.add_argument("prompt")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hub, or a folder")
     parser.add_argument("--four-bit", action="store_true", help="round a 16-bit model to 4 bits")
-    parser.add_argument("--cuda-graphs", action="store_true", help="compile first, and decode from a graph")
+    parser.add_argument("--cuda-graphs", action="store_true", help="capture the decoding step before timing begins")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0, help="0 takes the likeliest token")
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")

@@ -11,6 +11,7 @@ import pytest
 import torch
 from architectures import tiny_model
 from models import VOCABULARY, assert_accurate, batch, in_16_bits, logits_of
+from ranks import on_threads
 from replays import simulate_graphs
 from transformers import DynamicCache
 
@@ -21,6 +22,15 @@ WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 SETTINGS = {
     "dynamic_rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
     "wide_heads": ("gemma2", {"head_dim": 264, "attn_logit_softcapping": 1.5}),
+    "shared_keys": (
+        "gemma4_text",
+        {
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "global_head_dim": 32,
+        },
+    ),
     "short_gpt2": ("gpt2", {"n_positions": 30}),
 }
 
@@ -66,7 +76,7 @@ def assert_logits_are_right(result, model, mask):
     ("name", "padding"),
     [
         *(("llama", padding) for padding in (None, "left", "holes")),
-        *((name, "left") for name in ("mistral", "qwen3", "gemma2", "gpt2", "gpt_neox")),
+        *((name, "left") for name in ("mistral", "qwen3", "gemma2", "gpt2", "gemma3", "shared_keys")),
     ],
 )
 def test_replayed_steps_give_the_logits_of_their_tokens(name, padding, opened, models):
@@ -249,6 +259,20 @@ def test_a_step_that_counts_on_the_host_is_not_replayed(is_hidden, opened):
     assert vars(generation_statistics(ours)) == {"captures": 0, "replays": 0, "eager_steps": 5}
 
 
+def test_a_window_that_only_the_stock_cache_applies_is_kept(opened):
+    ours = opened()
+    ours.config.sliding_window = 9  # Llama's mask ignores it.
+    torch.testing.assert_close(run(ours, **WITH_LOGITS).logits, on_stock_loop(ours, **WITH_LOGITS).logits)
+
+
+def test_a_layer_of_4_bits_takes_other_groups_after_a_capture(opened):
+    ours, other = opened(quantize=True, group_size=32), opened(quantize=True, group_size=-1)
+    run(ours)
+    ours.load_state_dict(other.state_dict())
+    torch.testing.assert_close(run(ours, **WITH_LOGITS).logits, run(other, **WITH_LOGITS).logits, atol=0, rtol=0)
+    assert generation_statistics(ours).captures == 2
+
+
 def test_a_failed_capture_leaves_everything_usable(models, gpu):
     class Waiting(torch.nn.Module):
         def forward(self, x):
@@ -317,3 +341,22 @@ def test_the_cache_is_freed_and_never_copied(opened, monkeypatch):
     assert not pools
     with pytest.raises(TypeError, match="the model must come from"):
         release_cache(torch.nn.Identity())
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_ranks_stay_in_step_whatever_each_of_them_watches(has_hook, models):
+    def body(world):
+        ours = load(models("llama")[1], world=world, progress=False)
+        whole = run(ours, padding="left", **WITH_LOGITS)
+        if has_hook and world.rank == 0:
+            ours.lm_head.register_forward_hook(lambda *_: None)
+        ends = whole.sequences[:, 26].tolist()
+        ended = run(ours, padding="left", eos_token_id=ends, streamer=Log() if world.rank == 0 else None)
+        return whole, ended.shape[1], run(ours, count=3 + world.rank).shape[1]
+
+    models("llama")
+    (first, *lengths), (second, *others) = on_threads(2, body)
+    assert_logits_are_right(first, models("llama")[0], batch(24, "left")[1])
+    assert torch.equal(first.sequences, second.sequences)
+    assert lengths == others
+    assert lengths[0] <= lengths[1] == 27

@@ -7,7 +7,9 @@ its guards.
 
 import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
@@ -17,6 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 # PyTorch keeps one Python object for a storage for as long as any tensor uses it.
 _users: weakref.WeakKeyDictionary[torch.UntypedStorage | torch.nn.Module, str] = weakref.WeakKeyDictionary()
+_is_checked = ContextVar("is_checked", default=False)
 
 
 def _run_while_tracing(function: _Function) -> _Function:
@@ -37,9 +40,19 @@ def _note_export(layer_id: int) -> None:
     _users[ctypes.cast(layer_id, ctypes.py_object).value] = "an exported program"
 
 
+@contextmanager
+def checked_by_owner() -> Iterator[None]:
+    """For capturing a graph whose owner drops it once a layer has other memory, as `generate` does."""
+    token = _is_checked.set(True)
+    try:
+        yield
+    finally:
+        _is_checked.reset(token)
+
+
 def note_capture(packed: Tensor) -> None:
     """For a launch that reads `packed`, on the current stream."""
-    if packed.is_cuda and torch.cuda.is_current_stream_capturing():
+    if packed.is_cuda and torch.cuda.is_current_stream_capturing() and not _is_checked.get():
         _users[packed.untyped_storage()] = "a CUDA graph"
 
 

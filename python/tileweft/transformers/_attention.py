@@ -100,7 +100,7 @@ def attend(
 
     assert isinstance(mask, Mask)
     q, k, v = (x.to(dtype).transpose(1, 2) for x in (query, key, value))
-    scores = {"scale": scaling, "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
+    scores: dict[str, Any] = {"scale": scaling, "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
     if (step := options.get("batch_step")) is not None:  # Continuous batching.
         return step.attend(q, k, v, mask, **scores), None
     if cache is not None:

@@ -44,6 +44,21 @@ class Mask(NamedTuple):
         """By this, transformers tells a finished mask from a list of padding."""
         return 4
 
+    def __getitem__(self, index: Any) -> Any:  # noqa: ANN401
+        """Gemma 4 drops the queries whose logits nobody wants, and takes `mask[:, :, -count:, :]` for the rest."""
+        if not isinstance(index, tuple):
+            return tuple.__getitem__(self, index)
+        whole, arguments = slice(None), self.arguments
+        if arguments is None or index != (whole, whole, slice(index[2].start, None), whole):
+            raise NotImplementedError(OTHER_PATTERN)
+        dropped = index[2].indices(arguments["q_length"])[0]
+        if dropped == 0:
+            return self
+        kept = arguments["q_length"] - dropped
+        changes = {"q_length": kept, "q_offset": arguments["q_offset"] + dropped, "allow_is_causal_skip": False}
+        is_refused = self.is_refused or (kept > 1 and self.query_order is not None)
+        return self._replace(query_order=None, is_refused=is_refused, arguments=arguments | changes)
+
 
 def _window(size: int | None, causal: bool) -> tuple[int, int]:
     """In transformers, a causal window counts the query's own key, and any other does not."""

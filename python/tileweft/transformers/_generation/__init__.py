@@ -12,6 +12,7 @@ from typing import Any
 from transformers import GenerationMixin
 
 from tileweft._distributed.world import World
+from tileweft.transformers._generation.call import Call
 from tileweft.transformers._generation.decoder import Statistics
 from tileweft.transformers._generation.generator import Generator
 from tileweft.transformers._generation.positions import guard_positions, position_limit
@@ -46,10 +47,10 @@ def _sample(
     self: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any,  # noqa: ANN401
     synced_gpus: bool = False, streamer: Any = None, **inputs: Any,  # noqa: ANN401
 ) -> Any:  # fmt: skip  # noqa: ANN401
-    call = (self, input_ids, logits_processor, stopping_criteria, generation_config)
+    arguments = (self, input_ids, logits_processor, stopping_criteria, generation_config)
     generator = vars(self).get(_GENERATOR)
-    result = None if generator is None or synced_gpus else generator.run(*call, streamer, inputs)
-    return _stock_sample(*call, synced_gpus=synced_gpus, streamer=streamer, **inputs) if result is None else result
+    result = None if generator is None or synced_gpus else generator.run(Call(*arguments, streamer, inputs))
+    return _stock_sample(*arguments, synced_gpus=synced_gpus, streamer=streamer, **inputs) if result is None else result
 
 
 _mixin.generate, _mixin._get_stopping_criteria, _mixin._sample = _generate, _get_stopping_criteria, _sample

@@ -12,6 +12,7 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from tileweft._ops.decode import append_to_cache, decode
+from tileweft._ops.rotary import Rotary, rotate
 from tileweft.transformers._generation.pool import Pool
 from tileweft.transformers._mask import Mask
 from tileweft.transformers._masked import DTYPES, LARGEST_HEAD, run_attention
@@ -38,7 +39,7 @@ class _PagedLayer(CacheLayerMixin):
     """To the model and its mask, it always looks empty. The earlier keys join the new ones only in the kernel."""
 
     def __init__(self, is_sliding: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.is_sliding = is_sliding
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -132,17 +133,16 @@ class PagedCache(Cache):
         return 0 if self.lists is None else self.lists.width
 
     def attend(
-        self, layer_idx: int, q: Tensor, k: Tensor, v: Tensor, mask: object, *, rotary: Any = None,  # noqa: ANN401
+        self, layer_idx: int, q: Tensor, k: Tensor, v: Tensor, mask: object, *, rotary: Rotary | None = None,
         scale: float | None = None, softcap: float | None = None, sinks: Tensor | None = None,
     ) -> Tensor | None:  # fmt: skip
         """Rotates q and k, appends k and v, and attends. All are [B, S, H, D]. None if the layer is not paged."""
         if (
             self.in_use() is not self
-            or layer_idx not in self._paged
-            or not (isinstance(mask, Mask) and mask.causal and mask.is_lasting and not mask.is_refused)
+            or not (isinstance(mask, Mask) and self._holds_keys_for(layer_idx, mask))
             or q.dtype not in DTYPES
             or max(q.shape[-1], v.shape[-1]) > LARGEST_HEAD
-            or not q.shape[:2] == k.shape[:2] == (self._is_token.shape if self.lists is None else (len(q), 1))
+            or k.shape[:2] != (self._is_token.shape if self.lists is None else (len(self._is_token), 1))
         ):
             return None
         self._attended.add(layer_idx)
@@ -150,16 +150,21 @@ class PagedCache(Cache):
             return decode(
                 q, *self._pool.layers[layer_idx], self.lists.lengths, block_table=self.lists.table, new_k=k, new_v=v,
                 causal=True, window=mask.window, scale=scale, softcap=softcap, sinks=sinks, constant_lists=True,
-                **({} if rotary is None else {"rotary": rotary}),
+                rotary=rotary,
             )  # fmt: skip
         if rotary is not None:
-            import tileweft
-
-            q, k = tileweft.rotate(q, k, rotary)
+            q, k = rotate(q, k, rotary)
         keys, values = (pages.flatten(0, 1)[:, None] for pages in self._pool.layer(layer_idx, k, v))
         append_to_cache(k, v, self._no_lengths, keys, values, block_table=self._prompt_slots)
         # The prompt's keys are all at hand, and the kernel loads them faster from there than from pages.
         return run_attention(q, k, v, mask, scale, softcap, sinks).contiguous()
+
+    def _holds_keys_for(self, layer_idx: int, mask: Mask) -> bool:
+        if layer_idx not in self._paged or not mask.causal or not mask.is_lasting or mask.is_refused:
+            return False
+        # The pages keep all keys. So a window must be in the mask, and not only in what the stock cache would drop.
+        window = getattr(self._stock.layers[layer_idx], "sliding_window", None)
+        return window is None or 0 <= mask.window[0] < window
 
     def to_stock(self, decoded: int) -> DynamicCache:
         """A copy of the prompt and of so many tokens after it, with the padding back in its places."""

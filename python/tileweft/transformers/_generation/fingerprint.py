@@ -37,35 +37,31 @@ def is_watched(model: torch.nn.Module) -> bool:
     return False
 
 
-def _mark(value: Any, marks: list[object], seen: set[int]) -> None:  # noqa: ANN401
-    if isinstance(value, dict):
-        for name, each in value.items():
-            if name in _IGNORED:
-                continue
-            marks.append(name)
-            if type(each) in _VALUES:
-                marks.append(each)
-            else:
-                _mark(each, marks, seen)
-    elif isinstance(value, (torch.nn.Module, PreTrainedConfig)):
-        marks += type(value), id(value)
-        if id(value) not in seen:
-            seen.add(id(value))
-            _mark(vars(value), marks, seen)
-    elif isinstance(value, Tensor):
-        marks += value.data_ptr(), value.shape, value.stride(), value.dtype
-    elif isinstance(value, (list, tuple)):
-        for each in value:
-            _mark(each, marks, seen)
-    else:
-        marks.append(value if type(value) in _VALUES else id(value))
-
-
 def fingerprint(model: torch.nn.Module) -> list[object]:
     """Every attribute of every module and config, and where each tensor lies, but not what it holds.
 
     It keeps no module and no tensor alive.
     """
     marks: list[object] = []
-    _mark(model, marks, set())
+    values: list[Any] = [model]
+    seen: set[int] = set()
+    for value in values:  # The list grows as it is read, which is quicker than recursion.
+        kind = type(value)
+        if kind in _VALUES:
+            marks.append(value)
+        elif isinstance(value, dict):
+            marks += value
+            values += value.values()
+        elif isinstance(value, (list, tuple)):
+            marks.append(len(value))
+            values += value
+        elif isinstance(value, (torch.nn.Module, PreTrainedConfig)):
+            marks += kind, id(value)
+            if id(value) not in seen:
+                seen.add(id(value))
+                values += [each for name, each in vars(value).items() if name not in _IGNORED]
+        elif isinstance(value, Tensor):
+            marks += value.data_ptr(), value.shape, value.stride(), value.dtype
+        else:
+            marks.append(id(value))
     return marks

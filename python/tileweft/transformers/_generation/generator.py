@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from tileweft._distributed.world import World
+from tileweft.transformers._generation.call import CACHE, Call, stock_cache_to_replace
 from tileweft.transformers._generation.choosing import Chooser
-from tileweft.transformers._generation.decoder import CACHE, Decoder, Decoding, Statistics
-from tileweft.transformers._generation.eligibility import stock_cache_to_replace
+from tileweft.transformers._generation.decoder import Decoder, Decoding, Statistics
 from tileweft.transformers._generation.fingerprint import fingerprint, is_watched
 from tileweft.transformers._generation.positions import too_long
 from tileweft.transformers._generation.ranks import least_of_ranks
@@ -44,38 +43,30 @@ class Generator:
     def release(self) -> None:
         self._idle.clear()
 
-    def run(
-        self, model: Any, input_ids: Tensor, processors: LogitsProcessorList, criteria: StoppingCriteriaList,  # noqa: ANN401
-        config: GenerationConfig, streamer: Any, inputs: dict[str, Any],  # noqa: ANN401
-    ) -> Tensor | GenerateDecoderOnlyOutput | None:  # fmt: skip
-        """What transformers' `_sample` returns, or None if the call is left to it."""
-        stock = stock_cache_to_replace(model, input_ids, config, inputs)
-        if stock is None or (self._unpageable is not None and self._unpageable == fingerprint(model)):
+    def run(self, call: Call) -> Tensor | GenerateDecoderOnlyOutput | None:
+        """What transformers' own loop would return, or None if the call is left to that loop."""
+        stock = stock_cache_to_replace(call)
+        if stock is None or (self._unpageable is not None and self._unpageable == fingerprint(call.model)):
             return None
-        decoder = self._take_decoder(model, len(stock.layers))
-        decoding = Decoding(model, decoder, stock, self.statistics, inputs)
-        logits = decoding.prefill(input_ids, config)
+        decoder = self._take_decoder(call.model, len(stock.layers))
+        stopper, decoding = Stopper(call), Decoding(call, stock, decoder, self.statistics)
+        logits = decoding.prefill()
         if logits is None:
-            self._unpageable = fingerprint(model) if decoding.cache.was_used else None
+            self._unpageable = fingerprint(call.model) if decoding.cache.was_used else None
             return None
-        is_dict = bool(config.return_dict_in_generate)
-        keeps = is_dict and bool(config.output_scores), is_dict and bool(config.output_logits)
-        chooser = Chooser(processors, logits.to(input_ids.device), bool(config.do_sample), *keeps)
-        stopper = Stopper(criteria, config._pad_token_tensor, input_ids)
-        max_length = config.max_length if criteria.max_length is None else criteria.max_length
         try:
-            text = self._loop(model, decoding, input_ids, logits, chooser, stopper, streamer, max_length, config)
-            cache = decoding.cache.to_stock(text.shape[1] - input_ids.shape[1] - 1) if is_dict else None
+            chooser = Chooser(call, logits.shape[1])
+            text = self._loop(call, decoding, logits, chooser, stopper)
+            decoded = text.shape[1] - call.input_ids.shape[1] - 1
+            cache = decoding.cache.to_stock(decoded) if call.config.return_dict_in_generate else None
         finally:
             decoding.wait()  # The next call may come on another stream, or free the graph.
-            if _is_worth_keeping(decoder, logits.device):
-                self._idle.append(decoder)
-        if streamer is not None:
-            streamer.end()
-        if not is_dict:
-            return text
+        if _is_worth_keeping(decoder, logits.device):
+            self._idle.append(decoder)
+        if call.streamer is not None:
+            call.streamer.end()
         results: dict[str, Any] = {"sequences": text, "scores": chooser.scores, "logits": chooser.logits, CACHE: cache}
-        return GenerateDecoderOnlyOutput(**results)
+        return text if cache is None else GenerateDecoderOnlyOutput(**results)
 
     def _take_decoder(self, model: Any, layer_count: int) -> Decoder:  # noqa: ANN401
         # When the weights leave a device, as by `model.cpu()`, the cache must not stay behind.
@@ -88,21 +79,18 @@ class Generator:
             usual = self._position_limit or min(max(positions, _USUAL_LENGTHS[0]), _USUAL_LENGTHS[1])
             return Decoder(layer_count, usual)
 
-    def _loop(
-        self, model: Any, decoding: Decoding, text: Tensor, logits: Tensor, chooser: Chooser, stopper: Stopper,  # noqa: ANN401
-        streamer: Any, max_length: int, config: GenerationConfig,  # noqa: ANN401
-    ) -> Tensor:  # fmt: skip
+    def _loop(self, call: Call, decoding: Decoding, logits: Tensor, chooser: Chooser, stopper: Stopper) -> Tensor:
         """The next forward pass is enqueued before the host looks at a token, so the GPU never waits for the host.
 
         If the token ends the call, that pass is wasted. Nothing else runs ahead, so processors, criteria and streamers
         get exactly the stock calls. Hooks would see the wasted pass, so with them the loop does not run ahead.
         """
-        is_unwatched, is_split = not is_watched(model), self.world is not None
+        model, text, limit, is_split = call.model, call.input_ids, self._position_limit, self.world is not None
+        is_unwatched, max_length = int(not is_watched(model)), call.max_length
         if self.world is not None:  # The ranks must make the same forward passes, whether or not they have graphs.
-            is_unwatched, max_length = least_of_ranks(self.world, is_unwatched, max_length)  # type: ignore[assignment]
-        is_eager = config.disable_compile or torch.is_autocast_enabled(logits.device.type) or model.training
+            is_unwatched, max_length = least_of_ranks(self.world, is_unwatched, max_length)
+        is_eager = call.config.disable_compile or torch.is_autocast_enabled(logits.device.type) or model.training
         decoding.begin_steps(may_capture=bool(is_unwatched and not is_eager), verifies=not is_split)
-        limit = self._position_limit
         last_length = max_length if limit is None else text.shape[1] + limit - decoding.next_position()
 
         while True:
@@ -114,8 +102,8 @@ class Generator:
             if runs_ahead:
                 logits = decoding.step(tokens)
             on_host, have_ended = stopper.read(tokens)
-            if streamer is not None:
-                streamer.put(on_host)
+            if call.streamer is not None:
+                call.streamer.put(on_host)
             if is_last or have_ended:
                 return text
             if limit is not None and not has_position:

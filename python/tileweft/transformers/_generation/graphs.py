@@ -4,11 +4,13 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tileweft._quant.graph_use import checked_by_owner
 from tileweft.transformers._generation.pool import lasting
 
 # PyTorch takes one capture at a time, and meanwhile refuses random numbers on that GPU to every thread.
@@ -49,6 +51,12 @@ def noting_waits() -> Iterator[list[str]]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, since PyTorch keeps a cuBLAS workspace for every stream."""
+    return torch.cuda.Stream(device)
+
+
 def _begin(pool: Any = None) -> torch.cuda.CUDAGraph:  # noqa: ANN401
     """`torch.cuda.graph` would also wait for the whole GPU, and empty the allocator's cache."""
     graph = torch.cuda.CUDAGraph()
@@ -63,7 +71,6 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:  # noqa: ANN401
     except RuntimeError:
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
         whole = _begin()  # Only the end of a capture frees the generator.
         torch.zeros(1, device="cuda")
         whole.capture_end()
@@ -73,7 +80,7 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:  # noqa: ANN401
 def capture(function: Callable[[], Tensor], device: torch.device) -> Replay:
     """Nothing runs until the result is called, and each call of it returns the same tensor. Hold `CAPTURING`."""
     pool = torch.cuda.graph_pool_handle()
-    with lasting(), torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
+    with lasting(), torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)), checked_by_owner():
         graph = _begin(pool)
         try:
             result = function()

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
+from tileweft.transformers._generation.call import Call
+
 
 class Stopper:
     """`judge` enqueues the criteria for a token, and `read` later waits for that token alone.
@@ -12,13 +14,14 @@ class Stopper:
     end token, and by default the device runs nothing.
     """
 
-    def __init__(self, criteria: StoppingCriteriaList, pad_token: Tensor | None, input_ids: Tensor) -> None:
-        device = input_ids.device
+    def __init__(self, call: Call) -> None:
+        criteria, input_ids, device = call.criteria, call.input_ids, call.input_ids.device
         self._criteria, self._end_tokens = criteria, set[int]()
         if type(criteria) is StoppingCriteriaList:
             self._criteria = StoppingCriteriaList(each for each in criteria if type(each) is not MaxLengthCriteria)
             if len(input_ids) == 1 and [type(each) for each in self._criteria] == [EosTokenCriteria]:
                 self._end_tokens = set(self._criteria.pop().eos_token_id.flatten().tolist())
+        pad_token: Tensor | None = vars(call.config)["_pad_token_tensor"]
         pads = len(input_ids) > 1 and any(hasattr(each, "eos_token_id") for each in criteria)
         self._pad_token = pad_token.to(device) if pads and pad_token is not None else None
         self._is_done: Tensor | None = None
@@ -33,7 +36,7 @@ class Stopper:
 
     def judge(self, input_ids: Tensor, scores: tuple[Tensor, ...] | None) -> None:
         if self._criteria:
-            is_done = self._criteria(input_ids, scores)  # type: ignore[arg-type]
+            is_done = self._criteria(input_ids, scores)
             self._is_done = is_done if self._is_done is None else self._is_done | is_done
         if self._stream is not None:
             self._judged = torch.cuda.current_stream(input_ids.device).record_event()
