@@ -11,10 +11,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from models import GPTQ_MODEL, assert_runs_like, batch, count_gemms, expanded, in_16_bits, random_model
+from models import GPTQ_MODEL, assert_accurate, assert_runs_like, batch, count_gemms, expanded, in_16_bits, random_model
 from ranks import on_threads
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM, StaticCache
+from transformers.models.llama import modeling_llama
 
 import tileweft
 from tileweft.transformers import load
@@ -128,6 +129,15 @@ CHANGES = {
     "bias": lambda x: setattr(x.self_attn.v_proj, "bias", tripled(x.self_attn.v_proj, "bias")),
     "bias in place": lambda x: x.self_attn.v_proj.bias.data.add_(1),
     "no bias": lambda x: setattr(x.self_attn.v_proj, "bias", None),
+    "scale": lambda x: setattr(x.self_attn, "scaling", -x.self_attn.scaling),
+    "eps": lambda x: setattr(x.input_layernorm, "variance_epsilon", 1.0),
+    "activation": lambda x: setattr(x.mlp, "act_fn", torch.nn.Tanh()),
+    "hook on the activation": lambda x: x.mlp.act_fn.register_forward_hook(lambda _, args, y: -y),
+    "hook on a norm": lambda x: x.post_attention_layernorm.register_forward_hook(lambda _, args, y: -y),
+    "hook on the attention": lambda x: x.self_attn.register_forward_hook(lambda _, args, y: (-y[0], y[1])),
+    "hook on the output": lambda x: x.mlp.down_proj.register_forward_hook(lambda _, args, y: -y),
+    "no norm": lambda x: setattr(x, "post_attention_layernorm", torch.nn.Tanh()),
+    "weight of a norm": lambda x: setattr(x.input_layernorm, "weight", tripled(x.input_layernorm, "weight")),
     "weight": lambda x: setattr(x.mlp.up_proj, "weight", tripled(x.mlp.up_proj, "weight")),
     "weight's data": lambda x: setattr(x.mlp.gate_proj.weight, "data", -x.mlp.gate_proj.weight),
     "weight in place": lambda x: x.self_attn.v_proj.weight.data.neg_(),
@@ -148,6 +158,31 @@ def test_no_change_is_bypassed(change, quantize, folder, device):
         assert_near(before, logits(stock))
 
 
+def test_no_patch_of_the_stock_code_is_bypassed(folder, monkeypatch):
+    ours = load(folder, device="cpu")
+    stock = twin_of(ours)
+    for patch in (
+        (modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (-q, k)),
+        (modeling_llama.LlamaMLP, "forward", lambda self, x: x),
+    ):
+        before = logits(ours)
+        monkeypatch.setattr(*patch)
+        assert_near(logits(ours), logits(stock))
+        assert not torch.allclose(before, logits(ours), atol=0.1)
+
+
+def test_a_hook_on_one_rank_changes_no_rank(folder):
+    def body(world):
+        ours, seen = load(folder, world=world), []
+        before = logits(ours)
+        if world.rank == 0:
+            ours.model.layers[0].self_attn.o_proj.register_forward_hook(lambda _, args, y: seen.append(y))
+        assert torch.equal(logits(ours), before)
+        assert len(seen) == (world.rank == 0)
+
+    on_threads(3, body)
+
+
 def test_a_global_hook_sees_every_input(folder):
     ours, inputs = load(folder), {}
     with torch.nn.modules.module.register_module_forward_pre_hook(inputs.__setitem__):
@@ -156,19 +191,14 @@ def test_a_global_hook_sees_every_input(folder):
     assert inputs[mlp.up_proj][0] is inputs[mlp][0]
 
 
-def test_a_weight_gets_its_gradient_unless_attention_is_in_the_way(folder, device):
+@pytest.mark.parametrize("name", ["mlp.up_proj", "mlp.down_proj", "self_attn.k_proj", "input_layernorm"])
+def test_a_weight_gets_its_gradient(name, folder, device):
+    def gradient(model):
+        weight = model.model.layers[1].get_submodule(name).weight.requires_grad_()
+        return torch.autograd.grad(logits(model).float().square().sum(), weight)[0].float().cpu()
+
     ours = load(folder, device=device)
-    stock = twin_of(ours)
-    weights = [model.model.layers[1].mlp.up_proj.weight.requires_grad_() for model in (ours, stock)]
-    assert_near(
-        *(
-            torch.autograd.grad(logits(x).float().square().sum(), w)[0]
-            for x, w in zip((ours, stock), weights, strict=True)
-        )
-    )
-    ours.model.layers[1].self_attn.k_proj.weight.requires_grad_()
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        logits(ours).sum().backward()
+    assert_accurate(gradient(ours), gradient(stock_model()), gradient(twin_of(ours)))
 
 
 def test_a_split_model_refuses_gradients(folder):

@@ -35,7 +35,7 @@ FROM_INPUT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "gelu_tanh": lambda gradient, x: torch.ops.aten.gelu_backward(gradient, x, approximate="tanh"),
     "silu": _silu_backward,
 }
-_FORWARD: dict[str | None, Callable[[Tensor], Tensor]] = {
+FORWARD: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: torch.clone,
     "relu": torch.relu,
     "gelu": torch.nn.functional.gelu,
@@ -49,7 +49,7 @@ def gated_backward(gradient: Tensor, product: Tensor, activation: str | None, ga
     dim = -1 if gating == "interleaved" else -2
     half = product.shape[-1] // 2
     gate, up = product.unflatten(-1, (half, 2) if dim == -1 else (2, half)).unbind(dim)
-    activated, gate_gradient = _FORWARD[activation](gate), gradient * up
+    activated, gate_gradient = FORWARD[activation](gate), gradient * up
     if activation in FROM_OUTPUT:
         gate_gradient = FROM_OUTPUT[activation](gate_gradient, activated)
     elif activation is not None:

@@ -56,7 +56,8 @@ def finish(model: Any) -> None:  # noqa: ANN401
     for module in list(model.modules()):
         if isinstance(module, Joining):
             module.join_weights()
-        if isinstance(module, Fused):
+        # Only an attention's form has sizes, which splitting changes.
+        if isinstance(module, FusedAttention) or (isinstance(module, Fused) and module.current_form() is None):
             module.recognize_again()
     if type(head := model.get_output_embeddings()) is Linear:
         head.__class__ = Head

@@ -1,7 +1,8 @@
 """The checks, made at every call, that nobody could tell a fused forward from the stock one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ Attribute = tuple[object, str, object]
 """An owner, which is None for the module itself, a name and a value."""
 
 
-class Assumptions(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Assumptions:
     """What a module's forward depended on when it was probed."""
 
     attributes: tuple[Attribute, ...]
@@ -47,9 +49,19 @@ def is_watched(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks) and not all(_is_idle_recorder(x) for x in module._forward_hooks.values())
 
 
+def runs_only(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
+    """Whether calling the module would run this class's `forward` and nothing else, so that a parent may bypass it."""
+    return type(module).forward is kind.forward and not is_watched(module)
+
+
 def is_constant(x: object) -> bool:
     """Whether it is an ordinary tensor that needs no gradient."""
     return (type(x) is Tensor or type(x) is torch.nn.Parameter) and not (x.requires_grad and torch.is_grad_enabled())
+
+
+def is_stored(x: object) -> bool:
+    """Whether it is a constant parameter, and so not the result of the kernel before."""
+    return type(x) is torch.nn.Parameter and not (x.requires_grad and torch.is_grad_enabled())
 
 
 def is_fusable_input(x: Tensor) -> bool:

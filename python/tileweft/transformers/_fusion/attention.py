@@ -5,14 +5,16 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from tileweft._ops.norm import RmsNorm
+from tileweft._ops.rotary import Rotary, rotate
 from tileweft.transformers._fusion.assumptions import is_constant, is_fusable_input
 from tileweft.transformers._fusion.attention_form import AttentionForm, Rotation, find_attention_form
 from tileweft.transformers._fusion.joining import Joining
-from tileweft.transformers._fusion.norm import RmsNorm, as_operand, normalize
+from tileweft.transformers._fusion.norm import as_operand, normalize
 from tileweft.transformers._fusion.products import joined_product, output_product
 
 
-def _rotary(rotation: Rotation, tables: Any, x: Tensor, norms: list[Any]) -> Any:  # noqa: ANN401
+def _rotary(rotation: Rotation, tables: Any, x: Tensor, norms: list[Any]) -> Rotary | None:  # noqa: ANN401
     """None unless the tables are of the kind that the module was probed with."""
     if not isinstance(tables, tuple) or len(tables) != 2:
         return None
@@ -23,7 +25,7 @@ def _rotary(rotation: Rotation, tables: Any, x: Tensor, norms: list[Any]) -> Any
         return None
     if rotation.used_width != rotation.table_width:
         cos, sin = cos[..., : rotation.used_width], sin[..., : rotation.used_width]
-    return cos, sin
+    return Rotary(cos, sin, rotation.size, rotation.interleaved, *norms)
 
 
 class FusedAttention(Joining[AttentionForm]):
@@ -35,7 +37,7 @@ class FusedAttention(Joining[AttentionForm]):
         steps = [name for name, has in (("norms of q and k", any(form.norms)), ("RoPE", form.rotation)) if has]
         return f"attention with {' and '.join(steps)}" if steps else "attention"
 
-    def _project(self, form: AttentionForm, x: Tensor, norm: "RmsNorm | None") -> list[Tensor]:
+    def _project(self, form: AttentionForm, x: Tensor, norm: RmsNorm | None) -> list[Tensor]:
         """q, k and v, as [B, S, H, D]."""
         layers: list[Any] = [self._modules[name] for name in form.projections]
         joined = joined_product(x, layers, norm)
@@ -48,7 +50,7 @@ class FusedAttention(Joining[AttentionForm]):
         return list(joined.view(batch, length, sum(form.heads), form.head_size).split_with_sizes(form.heads, 2))
 
     def fused(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], norm: "RmsNorm | None" = None
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], norm: RmsNorm | None = None
     ) -> tuple[Tensor, Any] | None:
         """`forward`, or None if only the stock one is right. With a `norm`, it gives `x + attention(norm(x))`."""
         form = self.current_form()
@@ -70,15 +72,16 @@ class FusedAttention(Joining[AttentionForm]):
                 return None
 
         q, k, v = self._project(form, x, norm)
-        q, k = normalize(q, norms[0]), normalize(k, norms[1])
-        if form.rotation is not None:
-            q, k = (form.rotation.applied_to(each.float(), rotary).to(each.dtype) for each in (q, k))
+        if rotary is None:
+            q, k = normalize(q, norms[0]), normalize(k, norms[1])
         options = form.options if form.sinks is None else {**form.options, "s_aux": getattr(self, form.sinks)}
         cache, mask, o, weights = given[form.cache], given["attention_mask"], None, None
         if hasattr(cache, "attend"):
             scale, softcap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
-            o = cache.attend(form.layer_index, q, k, v, mask, rotary=None, scale=scale, softcap=softcap, sinks=sinks)
+            o = cache.attend(form.layer_index, q, k, v, mask, rotary=rotary, scale=scale, softcap=softcap, sinks=sinks)
         if o is None:
+            if rotary is not None:
+                q, k = rotate(q, k, rotary)
             q, k, v, keywords = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), form.routing.onward(given)
             if cache is not None:  # In continuous batching, the cache adds to the keywords.
                 k, v = cache.update(k, v, form.layer_index, **{"kwargs": keywords} if form.cache_takes_keywords else {})

@@ -12,6 +12,7 @@ from tileweft.transformers._fusion.norm import FusedNorm
 from tileweft.transformers._fusion.probe import Probe, UnknownModuleError, agree, require
 from tileweft.transformers._fusion.products import linear_children, model_width
 from tileweft.transformers._fusion.routing import Opaque, Routing, opaque_arguments
+from tileweft.transformers._masked import LARGEST_HEAD
 
 _OPTIONS = frozenset(("dropout", "scaling", "sliding_window", "softcap", "s_aux", "is_causal"))
 
@@ -140,6 +141,7 @@ def find_attention_form(probe: Probe) -> AttentionForm:
     module: Any = probe.module
     require(len(linear_children(module)) in (2, 4))
     head_size, rope = module.head_dim, getattr(module.config, "rope_parameters", None) or {}
+    require(head_size <= LARGEST_HEAD)
     rotated = int(head_size * (rope.get("partial_rotary_factor") or 1))
     for table_width in dict.fromkeys((rotated, rotated // 2, head_size)):
         try:

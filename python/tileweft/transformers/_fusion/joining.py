@@ -37,7 +37,7 @@ class Joining(Fused[Form]):
         self, weights: Mapping[str, QuantizedWeight], biases: Mapping[str, torch.nn.Parameter], device: torch.device
     ) -> None:
         """Makes the projections from these weights. A gated GEMM cannot take the projections' biases."""
-        parts, is_interleaved = [weights[name] for name in self._projections], False
+        parts, is_interleaved = [weights[name] for name in self._projections], self._is_gated and not biases
         whole = QuantLinear(join(parts, is_interleaved), device=device)
         edges = accumulate((part.shape[0] for part in parts), initial=0)
         for name, columns in zip(self._projections, pairwise(edges), strict=True):

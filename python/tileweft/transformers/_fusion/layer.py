@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileweft.transformers._fusion.assumptions import is_fusable_input, is_watched
+from tileweft.transformers._fusion.assumptions import is_fusable_input, runs_only
 from tileweft.transformers._fusion.attention import FusedAttention
 from tileweft.transformers._fusion.fused import Fused
 from tileweft.transformers._fusion.mlp import FusedMlp
@@ -90,7 +90,7 @@ class FusedLayer(Fused[LayerForm]):
         first_norm, attention, second_norm, mlp = children
 
         keywords, result = form.routing.onward(given), None
-        if isinstance(attention, FusedAttention) and not is_watched(attention):
+        if runs_only(attention, FusedAttention):
             norm = as_operand(first_norm, x.dtype, x.shape[-1])
             result = None if norm is None else attention.fused((x,), keywords, norm)
         if result is not None:
@@ -101,7 +101,7 @@ class FusedLayer(Fused[LayerForm]):
             x = x + _output_of(attention(**{form.input_keyword: first_norm(x)}, **keywords))
 
         y = None
-        if isinstance(mlp, FusedMlp) and not is_watched(mlp) and is_fusable_input(x):
+        if runs_only(mlp, FusedMlp) and is_fusable_input(x):
             norm = as_operand(second_norm, x.dtype, x.shape[-1])
             y = None if norm is None else mlp.fused(x, norm, x)
         return x + _output_of(mlp(second_norm(x))) if y is None else y

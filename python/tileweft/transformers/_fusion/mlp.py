@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileweft._ops.activations import FORWARD
+from tileweft._ops.norm import RmsNorm
 from tileweft.transformers._fusion.assumptions import is_fusable_input
 from tileweft.transformers._fusion.joining import Joining
-from tileweft.transformers._fusion.norm import RmsNorm
 from tileweft.transformers._fusion.probe import Probe, UnknownModuleError, agree, require
 from tileweft.transformers._fusion.products import (
-    ACTIVATIONS,
     gate,
     joined_product,
     linear_children,
@@ -41,7 +41,7 @@ class FusedMlp(Joining[MlpForm]):
         require(sorted(call.child for call in probe.calls) == sorted(sizes))
         require(all(torch.equal(call.input, x) for call in firsts) and torch.equal(y, last.output))
         require(len({call.output.shape for call in firsts}) == 1)
-        for order, activation in product(permutations(firsts), ACTIVATIONS):
+        for order, activation in product(permutations(firsts), filter(None, FORWARD)):
             if agree(last.input, gate(torch.cat([call.output for call in order], -1), activation)):
                 return MlpForm(tuple(call.child for call in order), last.child, activation)
         raise UnknownModuleError
@@ -49,7 +49,7 @@ class FusedMlp(Joining[MlpForm]):
     def _describe(self, form: MlpForm) -> str:
         return f"gated MLP ({form.activation})"
 
-    def fused(self, x: Tensor, norm: "RmsNorm | None" = None, residual: Tensor | None = None) -> Tensor | None:
+    def fused(self, x: Tensor, norm: RmsNorm | None = None, residual: Tensor | None = None) -> Tensor | None:
         """`residual + mlp(norm(x))` in two GEMMs, or None if only the stock forward is right."""
         if (form := self.current_form()) is None:
             return None

@@ -6,19 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileweft.transformers._fusion.assumptions import is_constant, is_watched
+from tileweft._ops.norm import RmsNorm
+from tileweft.transformers._fusion.assumptions import is_stored, runs_only
 from tileweft.transformers._fusion.fused import Fused
 from tileweft.transformers._fusion.probe import Probe, agree, require
 
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
 # For a norm without a weight. It is wide, and a multiple of the usual sizes, so that groups would show.
 _ANY_WIDTH = 3072
-
-
-class RmsNorm(NamedTuple):
-    weight: Tensor | None
-    eps: float
-    weight_offset: float = 0.0
 
 
 class NormForm(NamedTuple):
@@ -55,7 +50,7 @@ class FusedNorm(Fused[NormForm]):
     def _describe(self, form: NormForm) -> str:
         return "RMSNorm"
 
-    def _operand(self, dtype: torch.dtype, width: int) -> "RmsNorm | None":
+    def _operand(self, dtype: torch.dtype, width: int) -> RmsNorm | None:
         if (form := self.current_form()) is None:
             return None
         if form.weight is None:
@@ -70,20 +65,17 @@ class FusedNorm(Fused[NormForm]):
         if isinstance(x, Tensor) and x.dtype in _TYPES and x.dim() > 0:
             norm = self._operand(x.dtype, x.shape[-1])
             if norm is not None:
-                return normalize(x, norm)
+                return norm(x)
         return super().forward(*args, **kwargs)
 
 
-def as_operand(module: Any, dtype: torch.dtype, width: int) -> "RmsNorm | None":  # noqa: ANN401
+def as_operand(module: Any, dtype: torch.dtype, width: int) -> RmsNorm | None:  # noqa: ANN401
     """The norm for another operator to apply, unless somebody could tell that the module was not called."""
-    if type(module).forward is not FusedNorm.forward or is_watched(module) or module._modules:
+    if not runs_only(module, FusedNorm):
         return None
     norm: RmsNorm | None = module._operand(dtype, width)
-    return norm if norm is not None and (norm.weight is None or is_constant(norm.weight)) else None
+    return norm if norm is not None and (norm.weight is None or is_stored(norm.weight)) else None
 
 
-def normalize(x: Tensor, norm: "RmsNorm | None") -> Tensor:
-    if norm is None:
-        return x
-    weight = None if norm.weight is None else norm.weight.float() + norm.weight_offset
-    return torch.nn.functional.rms_norm(x.float(), x.shape[-1:], weight, norm.eps).to(x.dtype)
+def normalize(x: Tensor, norm: RmsNorm | None) -> Tensor:
+    return x if norm is None else norm(x)

@@ -174,4 +174,4 @@ def _functions_named_by(method: FunctionType) -> list[Attribute]:
     """Such as `apply_rotary_pos_emb`, which programs like to patch."""
     function = inspect.unwrap(method)
     home, names = sys.modules.get(function.__module__), function.__code__.co_names
-    return [(home, name, found) for name in names if isinstance(found := getattr(home, name, None), FunctionType)]
+    return [(home, name, found) for name in names if callable(found := getattr(home, name, None))]

@@ -1,29 +1,23 @@
 """One GEMM in place of calls of linear layers, with the norm before them and the gating or residual after them."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from statistics import mode
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tileweft._ops.activations import FORWARD
 from tileweft._ops.gemm import gemm, linear
+from tileweft._ops.norm import RmsNorm
 from tileweft._quant.linear import QuantLinear
 from tileweft._torch.eager import may_skip_dispatcher
 from tileweft._torch.operators import define
 from tileweft.nn import ColumnParallelLinear, Linear, RowParallelLinear
 from tileweft.transformers._fusion.adjacent import spanning
-from tileweft.transformers._fusion.assumptions import is_constant, is_fusable_input, is_watched
-from tileweft.transformers._fusion.norm import RmsNorm, normalize
+from tileweft.transformers._fusion.assumptions import is_constant, is_fusable_input, is_stored, is_watched
+from tileweft.transformers._fusion.norm import normalize
 from tileweft.transformers._fusion.projections import QuantProjection, make_up_a_weight
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": torch.nn.functional.silu,
-    "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
-    "gelu": torch.nn.functional.gelu,
-    "relu": torch.nn.functional.relu,
-}
 
 
 def linear_children(module: torch.nn.Module) -> dict[str, tuple[int, int]]:
@@ -48,7 +42,7 @@ def gate(halves: Tensor, activation: str | None) -> Tensor:
     if activation is None:
         return halves
     first, second = halves.chunk(2, -1)
-    return ACTIVATIONS[activation](first) * second
+    return FORWARD[activation](first) * second
 
 
 def _joined_linear(x: Tensor, *operands: Tensor | None) -> Tensor:
@@ -76,11 +70,11 @@ _joined_linear_op = define(
 
 
 def _dense_product(
-    x: Tensor, layers: Sequence[Linear], biases: list[Tensor], norm: "RmsNorm | None", activation: str | None
+    x: Tensor, layers: Sequence[Linear], biases: list[Tensor], norm: RmsNorm | None, activation: str | None
 ) -> Tensor | None:
     weights: list[Tensor] = [layer.weight for layer in layers]
     for weight in weights:
-        if not _is_stored(weight) or weight.dtype != x.dtype:
+        if not is_stored(weight) or weight.dtype != x.dtype:
             return None
     if len(layers) == 1:
         whole, bias = weights[0], _joined_bias(biases)
@@ -92,29 +86,25 @@ def _dense_product(
     else:
         operands = (*[*weights, None][:3], *[*biases, None, None, None][:3])
         return gate(_joined_linear_op(normalize(x, norm), *operands), activation)
-    return gate(linear(normalize(x, norm), whole, bias), activation)
+    gating = None if activation is None else "halves"
+    return gemm(x, whole, bias=bias, activation=activation, gating=gating, norm=norm, constant_weight=True)
 
 
 def _packed_product(
-    x: Tensor, first: QuantProjection, biases: list[Tensor], norm: "RmsNorm | None", activation: str | None
+    x: Tensor, first: QuantProjection, biases: list[Tensor], norm: RmsNorm | None, activation: str | None
 ) -> Tensor | None:
     whole = first._whole
     if not first.is_interleaved:
         bias = _joined_bias(biases)
         c = None if bias is None else bias.expand(*x.shape[:-1], -1)
-        return gate(whole.forward(normalize(x, norm), c=c), activation)
+        return gate(whole.forward(x, c=c, norm=norm, constant_weight=True), activation)
     if biases or activation is None:
         return None
-    return whole.forward(x, activation=activation, gating="interleaved", norm=norm)
-
-
-def _is_stored(x: object) -> bool:
-    """Whether it is a constant parameter, and so not the result of the kernel before."""
-    return type(x) is torch.nn.Parameter and is_constant(x)
+    return whole.forward(x, activation=activation, gating="interleaved", norm=norm, constant_weight=True)
 
 
 def joined_product(
-    x: Tensor, layers: Sequence[Any], norm: "RmsNorm | None", activation: str | None = None
+    x: Tensor, layers: Sequence[Any], norm: RmsNorm | None, activation: str | None = None
 ) -> Tensor | None:
     """The layers' outputs side by side, or with an `activation`, their first half gating their second.
 
@@ -128,7 +118,7 @@ def joined_product(
         if type(layer) is not kind or is_watched(layer):
             return None
         if (bias := layer.bias) is not None:
-            if not _is_stored(bias) or bias.shape != (layer.out_features,):
+            if not is_stored(bias) or bias.shape != (layer.out_features,):
                 return None
             biases.append(bias)
     if len(biases) not in (0, len(layers)):
@@ -137,7 +127,7 @@ def joined_product(
         return _dense_product(x, layers, biases, norm, activation)
     if kind is QuantProjection:
         return _packed_product(x, layers[0], biases, norm, activation) if make_up_a_weight(layers) else None
-    return gate(layers[0].forward(normalize(x, norm)), activation) if len(layers) == 1 else None
+    return gate(layers[0].forward(x, norm=norm, constant_weight=True), activation) if len(layers) == 1 else None
 
 
 def output_product(x: Tensor, layer: Any, residual: Tensor | None) -> Tensor:  # noqa: ANN401
@@ -149,11 +139,11 @@ def output_product(x: Tensor, layer: Any, residual: Tensor | None) -> Tensor:  #
     kind = type(layer)
     if kind in (Linear, QuantLinear) and not is_watched(layer) and is_constant(x):
         bias = layer.bias
-        if bias is None or _is_stored(bias):
+        if bias is None or is_stored(bias):
             if kind is QuantLinear:
-                return QuantLinear.forward(layer, x, c=residual)
-            if _is_stored(weight := layer.weight) and weight.dtype == x.dtype:
-                return gemm(x, weight, c=residual, bias=bias)
+                return QuantLinear.forward(layer, x, c=residual, constant_weight=True)
+            if is_stored(weight := layer.weight) and weight.dtype == x.dtype:
+                return gemm(x, weight, c=residual, bias=bias, constant_weight=True)
     y: Tensor = layer(x)
     return y if residual is None else residual + y
 
@@ -163,6 +153,6 @@ class Head(Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if is_fusable_input(input) and self.bias is None and _is_stored(weight) and weight.dtype == input.dtype:
-            return gemm(input, weight)
+        if is_fusable_input(input) and self.bias is None and is_stored(weight) and weight.dtype == input.dtype:
+            return gemm(input, weight, constant_weight=True)
         return super().forward(input)

@@ -96,11 +96,12 @@ class QuantProjection(torch.nn.Module):
 
 
 def join(parts: Sequence[QuantizedWeight], is_interleaved: bool) -> QuantizedWeight:
-    whole = QuantizedWeight.join_columns(parts)
     if not is_interleaved:
-        return whole
-    half = whole.shape[0] // 2
-    return QuantizedWeight.interleave_columns(whole.shard_columns(0, half), whole.shard_columns(half, 2 * half))
+        return QuantizedWeight.join_columns(parts)
+    if len(parts) == 1:  # Gate and up are stored as one layer.
+        half = parts[0].shape[0] // 2
+        parts = [parts[0].shard_columns(0, half), parts[0].shard_columns(half, 2 * half)]
+    return QuantizedWeight.interleave_columns(*parts)
 
 
 def make_up_a_weight(layers: Sequence[QuantProjection]) -> bool:

@@ -1,6 +1,8 @@
 """How a stock forward hands its arguments on: a layer to its attention, and that to the attention function."""
 
 import inspect
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 from tileweft.transformers._fusion.probe import Probe, UnknownModuleError, require
@@ -19,9 +21,10 @@ class Opaque:
         raise UnknownModuleError
 
 
-def _named_parameters(probe: Probe) -> tuple[dict[str, Any], bool]:
+@cache
+def _named_parameters(forward: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     """The forward's parameters with their defaults, and whether it takes others too."""
-    _, *parameters = inspect.signature(inspect.unwrap(probe.stock.forward)).parameters.values()
+    _, *parameters = inspect.signature(inspect.unwrap(forward)).parameters.values()
     require(all(x.kind is not x.VAR_POSITIONAL for x in parameters))
     named = {x.name: None if x.default is x.empty else x.default for x in parameters if x.kind is not x.VAR_KEYWORD}
     return named, len(named) < len(parameters)
@@ -29,7 +32,7 @@ def _named_parameters(probe: Probe) -> tuple[dict[str, Any], bool]:
 
 def opaque_arguments(probe: Probe) -> dict[str, Any]:
     """For every parameter, starting with the input."""
-    named, takes_rest = _named_parameters(probe)
+    named, takes_rest = _named_parameters(probe.stock.forward)
     return {name: Opaque(name) for name in (*named, *(_REST if takes_rest else ()))}
 
 
@@ -44,7 +47,7 @@ class Routing(NamedTuple):
     @staticmethod
     def observe(probe: Probe, received: dict[str, Opaque]) -> "Routing":
         """From the keywords that the callee received, when the forward was given `opaque_arguments`."""
-        named, _ = _named_parameters(probe)
+        named, _ = _named_parameters(probe.stock.forward)
         rest = {keyword: x.name for keyword, x in received.items() if x.name not in named}
         require(not rest or rest == {name: name for name in _REST if name not in named})
         handed_on = tuple((keyword, x.name) for keyword, x in received.items() if x.name in named)
