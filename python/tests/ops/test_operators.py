@@ -139,6 +139,7 @@ def operator_calls(world):
         tileweft.sample(drawn(2, 8))
         # Only a model of transformers calls these two.
         torch.ops.tileweft.joined_linear(drawn(2, 8), *(drawn(4, 8) for _ in range(3)), *(drawn(4) for _ in range(3)))
+        torch.ops.tileweft.joined_linear.with_activation(drawn(2, 8), drawn(4, 8), drawn(4, 8), *[None] * 4, "silu")
         places, cache = torch.arange(8, dtype=torch.int32)[None], drawn(1, 8, 2, 16)
         torch.ops.tileweft.scattered_attention(
             drawn(1, 1, 2, 16), cache, cache, places[:, 3], places, drawn(2), True, None, -1, -1, None

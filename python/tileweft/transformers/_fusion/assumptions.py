@@ -34,7 +34,7 @@ def _is_idle_recorder(hook: Callable[..., Any]) -> bool:
     """transformers leaves its hooks in place after a call with `output_hidden_states` or the like."""
     if getattr(hook, "__module__", None) != output_capturing.__name__:
         return False
-    wanted = output_capturing._active_collector.get()  # type: ignore[no-untyped-call]
+    wanted = output_capturing._active_collector.get()
     if not wanted or torch.compiler.is_compiling():
         return not wanted
     return not any(isinstance(key := cell.cell_contents, str) and key in wanted for cell in hook.__closure__ or ())

@@ -57,8 +57,8 @@ class FusedAttention(Joining[AttentionForm]):
         given = None if form is None else form.routing.bind(args, kwargs)
         if form is None or given is None:
             return None
-        x, implementation = given[form.routing.names[0]], self.config._attn_implementation
-        if not is_fusable_input(x) or x.dim() != 3 or "tileweft" not in (implementation or ""):
+        x = given[form.routing.names[0]]
+        if not is_fusable_input(x) or x.dim() != 3 or self.config._attn_implementation != "tileweft":
             return None
         norms = [
             None if name is None else as_operand(self._modules[name], x.dtype, form.head_size) for name in form.norms
@@ -85,7 +85,7 @@ class FusedAttention(Joining[AttentionForm]):
             q, k, v, keywords = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), form.routing.onward(given)
             if cache is not None:  # In continuous batching, the cache adds to the keywords.
                 k, v = cache.update(k, v, form.layer_index, **{"kwargs": keywords} if form.cache_takes_keywords else {})
-            attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, None)
+            attend = ALL_ATTENTION_FUNCTIONS["tileweft"]
             o, weights = attend(self, q, k, v, mask, **options, **keywords)
         o = o.reshape(x.shape[0], x.shape[1], -1)
         return output_product(o, self._modules[form.output], None if norm is None else x), weights

@@ -123,7 +123,8 @@ def _observe(probe: Probe, batch: int, length: int, head_size: int, table_width:
     require(options.keys() <= _OPTIONS and not options.get("dropout"))
     require(all(each is None or isinstance(each, int | float) for each in options.values()))
 
-    for rotation, q_norm, k_norm in product(_rotations(table_width, head_size), *[[*factors, None]] * 2):
+    norms: list[str | None] = [*factors, None]
+    for rotation, q_norm, k_norm in product(_rotations(table_width, head_size), norms, norms):
         normed = [each if name is None else each * factors[name] for each, name in zip(plain, (q_norm, k_norm))]  # noqa: B905
         if {q_norm, k_norm} >= factors.keys() and all(
             agree(found, each if rotation is None else rotation.applied_to(each, tables))

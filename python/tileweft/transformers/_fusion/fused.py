@@ -37,7 +37,8 @@ class Fused(torch.nn.Module, Generic[Form]):
         """Gives a stock module this class, if it computes what this class does."""
         recognition = cls._recognize(module, type(module))
         if recognition is not None:
-            module.__class__ = _fused_class(cls, type(module))
+            classes: tuple[type, type] = cls, type(module)
+            module.__class__ = _fused_class(*classes)
             cast(Fused[Form], module)._remember(recognition)
         return recognition is not None
 

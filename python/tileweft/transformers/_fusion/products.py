@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import mode
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -45,14 +45,6 @@ def gate(halves: Tensor, activation: str | None) -> Tensor:
     return FORWARD[activation](first) * second
 
 
-def _joined_linear(x: Tensor, *operands: Tensor | None) -> Tensor:
-    """The operands are three weights and then their biases. Where the weights lie is decided anew in every call."""
-    weights, biases = ([each for each in part if each is not None] for part in (operands[:3], operands[3:]))
-    if (weight := spanning(weights)) is not None:
-        return linear(x, weight, _joined_bias(biases))
-    return torch.cat([linear(x, *pair) for pair in zip(weights, operands[3:], strict=False)], -1)
-
-
 def _joined_bias(biases: Sequence[Tensor]) -> Tensor | None:
     if len(biases) < 2:
         return biases[0] if biases else None
@@ -60,12 +52,38 @@ def _joined_bias(biases: Sequence[Tensor]) -> Tensor | None:
     return torch.cat(tuple(biases)) if view is None else view
 
 
+class _JoinedOptions(TypedDict, total=False):
+    bias0: Tensor | None
+    bias1: Tensor | None
+    bias2: Tensor | None
+    activation: str | None
+
+
+def _joined_linear(x: Tensor, first: Tensor, second: Tensor, third: Tensor | None, options: _JoinedOptions) -> Tensor:
+    """Where the weights lie is decided anew in every call."""
+    weights = [each for each in (first, second, third) if each is not None]
+    biases = options.get("bias0"), options.get("bias1"), options.get("bias2")
+    activation, whole = options.get("activation"), spanning(weights)
+    if whole is None:
+        return gate(torch.cat([linear(x, *pair) for pair in zip(weights, biases, strict=False)], -1), activation)
+    bias = _joined_bias([each for each in biases if each is not None])
+    return linear(x, whole, bias, activation=activation, gating=None if activation is None else "halves")
+
+
+def _fake_joined_linear(
+    x: Tensor, first: Tensor, second: Tensor, third: Tensor | None, options: _JoinedOptions
+) -> Tensor:
+    outputs = sum(each.shape[0] for each in (first, second, third) if each is not None)
+    return x.new_empty((*x.shape[:-1], outputs if options.get("activation") is None else outputs // 2))
+
+
 # An operator, since a compiler cannot see addresses.
 _joined_linear_op = define(
     "joined_linear(Tensor x, Tensor weight0, Tensor weight1, Tensor? weight2, Tensor? bias0, Tensor? bias1, "
     "Tensor? bias2) -> Tensor",
     _joined_linear,
-    lambda x, *operands: x.new_empty((*x.shape[:-1], sum(each.shape[0] for each in operands[:3] if each is not None))),
+    _fake_joined_linear,
+    options=_JoinedOptions,
 )
 
 
@@ -84,8 +102,8 @@ def _dense_product(
             return None
         whole = joined
     else:
-        operands = (*[*weights, None][:3], *[*biases, None, None, None][:3])
-        return gate(_joined_linear_op(normalize(x, norm), *operands), activation)
+        options = {f"bias{index}": bias for index, bias in enumerate(biases)}
+        return _joined_linear_op(normalize(x, norm), *[*weights, None][:3], {**options, "activation": activation})
     gating = None if activation is None else "halves"
     return gemm(x, whole, bias=bias, activation=activation, gating=gating, norm=norm, constant_weight=True)
 
