@@ -30,8 +30,12 @@ def tensors_of(module: torch.nn.Module, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _takes_our_attention(model: PreTrainedModel) -> bool:
-    """A model that cannot run FlashAttention may compute with its mask, and our mask is no tensor."""
-    return model._can_set_attn_implementation() and model._supports_flash_attn
+    """A language model that cannot run FlashAttention may compute with its mask, and our mask is no tensor.
+
+    A multimodal model around it may refuse FlashAttention for its masks over images, which we leave to transformers.
+    """
+    is_multimodal = model.config.get_text_config() is not model.config
+    return model._can_set_attn_implementation() and (model._supports_flash_attn or is_multimodal)
 
 
 def _choose_our_attention(model: Any) -> None:  # noqa: ANN401
