@@ -52,9 +52,7 @@ def empty_model(config: PreTrainedConfig, dtype: torch.dtype, implementations: d
     if is_ours := options["attn_implementation"] in (None, "tileweft"):
         options["attn_implementation"] = None  # Some models choose their attention's class by this name.
     with _BUILDING, torch.device("meta"), meta_device_safe_creation_ops():
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype, trust_remote_code=False, **options
-        )
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False, **options)
     model.config.name_or_path = config.name_or_path  # The model may have taken only the config's text part.
     kept_types = model._get_dtype_plan(dtype).items()
     for name, tensor in model.state_dict().items():
