@@ -1,5 +1,6 @@
 // The end of a tensor-parallel layer, in one kernel: all-reduce, add the residual, and normalise each token. Run it
-// under torchrun or mpirun, or alone.
+// under torchrun or mpirun, or alone. It is a lesson in the device API; a model should call the library's own
+// `tileweft::all_reduce_rms_norm`.
 
 #include <cuda_bf16.h>
 

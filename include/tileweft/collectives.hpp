@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tileweft/launch.hpp"
+#include "tileweft/norm.hpp"
 #include "tileweft/tensor.hpp"
 #include "tileweft/world.hpp"
 
@@ -31,6 +32,11 @@ struct AllReduceOptions {
   AllReduceAlgorithm algorithm = AllReduceAlgorithm::automatic;
 };
 
+struct AllReduceRmsNormOptions {
+  /// Is added once, to the rounded sum of the terms. It has their shape and type.
+  std::optional<ConstTensor> residual = std::nullopt;
+};
+
 struct BroadcastOptions {
   int root = 0;
 };
@@ -40,6 +46,13 @@ struct BarrierOptions {};
 /// Sums every rank's `term` into `sum`, which has the same shape and type. The two may be the same tensor.
 TILEWEFT_API void all_reduce(World& world, const ConstTensor& term, const Tensor& sum,
                              const AllReduceOptions& options = {}, const Launch& launch = {});
+
+/// Sums every rank's `term` and the residual into `sum`, and writes the `rms_norm` of that to `y`. All are [rows,
+/// columns] or [batch, rows, columns], of one type, and an output may be `term` or the residual itself. The norm and
+/// the residual must be the same on every rank. Up to 512 KiB / ranks, this is one kernel.
+TILEWEFT_API void all_reduce_rms_norm(World& world, const ConstTensor& term, const RmsNorm& norm, const Tensor& y,
+                                      const Tensor& sum, const AllReduceRmsNormOptions& options = {},
+                                      const Launch& launch = {});
 
 /// Copies the root's `tensor` into every other rank's `tensor`.
 TILEWEFT_API void broadcast(World& world, const Tensor& tensor, const BroadcastOptions& options = {},

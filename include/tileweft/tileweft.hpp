@@ -14,6 +14,7 @@
 #include "tileweft/parallel_gemm.hpp"
 #include "tileweft/quantized.hpp"
 #include "tileweft/rotary.hpp"
+#include "tileweft/sampling.hpp"
 #include "tileweft/tensor.hpp"
 #include "tileweft/w4a16.hpp"
 #include "tileweft/world.hpp"

@@ -15,6 +15,18 @@ int turn_to_split(Tensor& shard, Tensor& whole) {
   return -1;
 }
 
+void run_all_reduce_rms_norm(HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x,
+                             nb::handle norm, TensorHandle y, TensorHandle sum, TensorHandle residual) {
+  const Tensor term = view_of(x, "all_reduce_rms_norm: x");
+  const RmsNorm setting = norm_of(norm, "all_reduce_rms_norm: weight");
+  const Tensor y_view = view_of(y, "all_reduce_rms_norm: y");
+  const Tensor sum_view = view_of(sum, "all_reduce_rms_norm: sum");
+  const AllReduceRmsNormOptions options{optional_view(residual, "all_reduce_rms_norm: residual")};
+  RankCall(hooks, holder, sm_limit, x).run([&](World& world, const Launch& launch) {
+    all_reduce_rms_norm(world, term, setting, y_view, sum_view, options, launch);
+  });
+}
+
 }  // namespace
 
 void bind_collectives(nb::module_& module) {
@@ -26,6 +38,8 @@ void bind_collectives(nb::module_& module) {
       all_reduce(world, term, sum, {static_cast<AllReduceAlgorithm>(algorithm)}, launch);
     });
   });
+  module.def("all_reduce_rms_norm", run_all_reduce_rms_norm, "hooks"_a, "world"_a, "sm_limit"_a, "x"_a, "norm"_a, "y"_a,
+             "sum"_a, "residual"_a.none());
   module.def("all_gather",
              [](HooksHandle hooks, const WorldHolder& holder, int sm_limit, TensorHandle x, TensorHandle out) {
                Tensor shard = view_of(x, "all_gather: x");

@@ -20,6 +20,7 @@ __all__ = [
     "all_gather_gemm",
     "all_gather_k_gemm",
     "all_reduce",
+    "all_reduce_rms_norm",
     "append_to_cache",
     "attention",
     "barrier",
@@ -71,6 +72,7 @@ if TYPE_CHECKING or _unusable is None:
         gemm_reduce_scatter,
         w4a16_gemm_all_reduce,
     )
+    from tileweft._distributed.norm import all_reduce_rms_norm
     from tileweft._distributed.world import World, shard_range
     from tileweft._ops.attention import attention
     from tileweft._ops.conv import Conv2d, conv2d_weight

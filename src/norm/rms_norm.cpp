@@ -49,6 +49,12 @@ void normalize(const NormSetting& norm, std::span<float> row) {
   }
 }
 
+bool has_whole_octets(const NormProblem& problem) {
+  return problem.x.columns % 8 == 0 &&
+         std::ranges::all_of(std::array{problem.x, problem.y, problem.residual, problem.sum},
+                             &Matrix::has_aligned_rows);
+}
+
 void run_rms_norm(const Queue& queue, const NormProblem& problem) {
   const Matrix& x = problem.x;
   if (x.empty()) return;
@@ -56,12 +62,10 @@ void run_rms_norm(const Queue& queue, const NormProblem& problem) {
   const auto wanted = static_cast<std::uint64_t>(ceil_div(x.columns, 8 * NormParams::depth));
   const auto team =
       static_cast<int>(std::clamp<std::uint64_t>(std::bit_ceil(wanted), warp_size, StreamingKernel::threads));
-  const bool is_aligned =
-      x.columns % 8 == 0 &&
-      std::ranges::all_of(std::array{x, problem.y, problem.residual, problem.sum}, &Matrix::has_aligned_rows);
   Grid grid = StreamingKernel::grid_for(ceil_div(x.batches * x.rows, StreamingKernel::threads / team), queue);
   grid.dependent = true;
-  queue.launch("rms_norm", grid, NormParams{problem, std::countr_zero(static_cast<unsigned>(team)), is_aligned});
+  queue.launch("rms_norm", grid,
+               NormParams{problem, std::countr_zero(static_cast<unsigned>(team)), has_whole_octets(problem)});
 }
 
 }  // namespace detail

@@ -15,6 +15,9 @@ NormSetting check_norm(Arguments& arguments, std::string_view weight_name, const
 NormProblem check_rms_norm(Arguments& arguments, const ConstTensor& x, const RmsNorm& norm, const Tensor& y,
                            const RmsNormOptions& options);
 
+/// Whether the rows of all its matrices are whole, aligned vectors of eight elements.
+bool has_whole_octets(const NormProblem& problem);
+
 /// On any device.
 void run_rms_norm(const Queue& queue, const NormProblem& problem);
 

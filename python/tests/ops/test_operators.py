@@ -76,6 +76,10 @@ def public_calls(world):
         (gradient, {"input": (1, 2, 5, 5), "grad_output": (1, 2, 3, 3), "alpha": ()}),
         (gradient, {"input": (1, 2, 5, 5), "grad_output": (1, 2, 3, 3), "out": (2, 2, 3, 3)}),
         *((on_world(getattr(tileweft, name)), {"x": (4, 4)}) for name in COLLECTIVES),
+        (
+            lambda **given: tileweft.all_reduce_rms_norm(world, **given)[0],
+            {"x": (4, 4), "weight": (4,), "residual": (4, 4)},
+        ),
         *((on_world(getattr(tileweft, name)), product | {"alpha": ()}) for name in PARALLEL_GEMMS),
         (functools.partial(tileweft.w4a16_gemm_all_reduce, world, layer=layer), {"input": (4, 128), "c": (4, 8)}),
     ]

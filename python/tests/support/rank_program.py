@@ -30,6 +30,29 @@ def check_collectives(world, seed):
         tileweft.barrier(world)
 
 
+def check_norm(world, seed):
+    """Its results and gradients are those of one rank that has all the terms."""
+
+    def on_one_rank(x, weight, residual):
+        total = x + others + (0 if residual is None else residual)
+        return torch.nn.functional.rms_norm(total, weight.shape, weight + 1, 0.5), total
+
+    def across_ranks(x, weight, residual):
+        return tileweft.all_reduce_rms_norm(world, x, weight, 0.5, residual=residual, weight_offset=1)
+
+    for shape, has_residual in (((2, 1, 3, 40), True), ((13,), False), ((150, 1000), True)):
+        *terms, residual, slope = (
+            integers(seed + i, *shape, device=world.device, dtype=torch.float32) for i in range(world.size + 2)
+        )
+        others, found = sum(terms) - terms[world.rank], []
+        for call in (across_ranks, on_one_rank):
+            given = terms[world.rank], slope.flatten()[: shape[-1]], residual
+            leaves = [each.clone().requires_grad_() for each in given[: 2 + has_residual]]
+            y, total = call(leaves[0], leaves[1], leaves[2] if has_residual else None)
+            found.append((y, total, *torch.autograd.grad((y, total), leaves, (slope, residual))))
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 def check_schedules(world, seed):
     a, b = integers(seed, 301, 200, device=world.device), integers(seed + 1, 277, 200, device=world.device)
     d = a.float() @ b.float().T
@@ -113,6 +136,7 @@ def check_compiled_and_captured(world):
 def run_alone(device):
     with tileweft.World.from_environment(device=device, heap_bytes=8 << 20) as world:
         check_collectives(world, int(os.environ["SEED"]))
+        check_norm(world, 0)
         check_schedules(world, 0)
         check_row_parallel_layer(world, 0)
         check_decode(world, 0)
@@ -131,7 +155,7 @@ def run_on_hosts(device):
     os.environ.update(LOCAL_WORLD_SIZE="1", TILEWEFT_ROOT=os.environ["ROOT"])
     with tileweft.World.from_environment(device=device, heap_bytes=8 << 20) as world:
         assert world.transport == "nccl"
-        for check in (check_collectives, check_schedules, check_row_parallel_layer, check_decode):
+        for check in (check_collectives, check_norm, check_schedules, check_row_parallel_layer, check_decode):
             check(world, 0)
         check_compiled_and_captured(world)
         world.synchronize()

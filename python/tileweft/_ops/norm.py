@@ -32,19 +32,32 @@ def checked_norm(operation: str, name: str, norm: object) -> RmsNorm:
     return RmsNorm(weight, as_number(operation, "eps", eps), as_number(operation, "weight_offset", offset))
 
 
+def check_operands(
+    operation: str, x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, weight_offset: float
+) -> RmsNorm:
+    check_tensors(x=x, **({} if residual is None else {"residual": residual}))
+    norm = checked_norm(operation, "the norm", RmsNorm(weight, eps, weight_offset))
+    if x.dim() == 0:
+        raise ValueError(f"{operation}: x must have one dimension or more")
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"{operation}: residual is {list(residual.shape)}, but must have x's shape, {list(x.shape)}")
+    refuse_tangents(operation, x, residual, weight)
+    return norm
+
+
 def _new_results(x: Tensor, residual: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(0 if residual is None else x.shape)
 
 
-def _as_rows(x: Tensor) -> Tensor:
+def as_rows(x: Tensor) -> Tensor:
     """It has the 2 or 3 dimensions that the library takes."""
     return x[None] if x.dim() == 1 else x.flatten(0, -3) if x.dim() > 3 else x
 
 
 def _run(x: Tensor, residual: Tensor | None, *norm: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401
     y, total = _new_results(x, residual)
-    added = (None, None) if residual is None else (_as_rows(residual), _as_rows(total))
-    _core.rms_norm(HOOKS, _as_rows(x), norm, _as_rows(y), *added)
+    added = (None, None) if residual is None else (as_rows(residual), as_rows(total))
+    _core.rms_norm(HOOKS, as_rows(x), norm, as_rows(y), *added)
     return y, total
 
 
@@ -68,11 +81,12 @@ def _backward(ctx: Any, y_gradient: Tensor, total_gradient: Tensor) -> Gradients
     return gradient, gradient if ctx.has_residual else None, weight_gradient
 
 
+NORM_DERIVATIVE = Derivative(_save, _backward)
 _rms_norm_op = define(
     "rms_norm(Tensor x, Tensor? residual, Tensor? weight, float eps, float weight_offset) -> (Tensor, Tensor)",
     _run,
     _new_results,
-    derivative=Derivative(_save, _backward),
+    derivative=NORM_DERIVATIVE,
 )
 
 
@@ -97,12 +111,6 @@ def rms_norm(
             and the sum.
         weight_offset: 1 for models that store the weight's difference from 1, as Gemma does.
     """
-    check_tensors(x=x, **({} if residual is None else {"residual": residual}))
-    norm = checked_norm("rms_norm", "the norm", RmsNorm(weight, eps, weight_offset))
-    if x.dim() == 0:
-        raise ValueError("rms_norm: x must have one dimension or more")
-    if residual is not None and residual.shape != x.shape:
-        raise ValueError(f"rms_norm: residual is {list(residual.shape)}, but must have x's shape, {list(x.shape)}")
-    refuse_tangents("rms_norm", x, residual, weight)
+    norm = check_operands("rms_norm", x, residual, weight, eps, weight_offset)
     y, total = (_run if may_skip_dispatcher(x, residual, weight) else _rms_norm_op)(x, residual, *norm)
     return y if residual is None else (y, total)

@@ -73,11 +73,7 @@ void run(WorldState& world, const Collective& collective, const ConstTensor& who
   const Exchange exchange(world, collective.operation, queue,
                           {static_cast<int>(whole.dtype), static_cast<std::int64_t>(shape),
                            static_cast<int>(collective.cut), collective.root});
-  if (world.device.is_cuda() && !world.nccl) {
-    run_in_one_kernel(collective, exchange, queue, world.size);
-  } else {
-    run_unfused(collective, exchange, queue, world.rank, world.size);
-  }
+  run_collective(collective, exchange, queue, world);
   exchange.end();
 }
 

@@ -14,7 +14,7 @@ void launch_one_shot(const Collective& collective, const Exchange& exchange, con
   const auto packets = static_cast<int>(ceil_div(bytes, 8));
   queue.launch(collective_kernel("one_shot", collective.from.dtype),
                {std::min(ceil_div(packets, OneShotParams::packet_threads), queue.processors)},
-               OneShotParams{exchange.call(0), collective.from, collective.to, packets, inbox_packets / 2 / ranks});
+               OneShotParams{exchange.call(0), collective.from, collective.to, packets, inbox_slot_packets(ranks)});
 }
 
 void launch_two_shot(const Collective& collective, const Exchange& exchange, const Queue& queue, int ranks) {
@@ -122,8 +122,6 @@ void sum_shards(const Collective& collective, const Exchange& exchange, const Qu
   copy_matrix(queue, dense_like(to, sum.data), to, exchange.failure());
 }
 
-}  // namespace
-
 void run_in_one_kernel(const Collective& collective, const Exchange& exchange, const Queue& queue, int ranks) {
   const std::int64_t bytes = Run::all_of(collective.whole()).count * size_of(collective.whole().dtype);
   if (bytes == 0) return exchange.barrier();
@@ -139,6 +137,14 @@ void run_unfused(const Collective& collective, const Exchange& exchange, const Q
   if (collective.cut == Cut::Kind::octets) return run_flat(collective, exchange, queue, rank, ranks);
   collective.operation == Operation::all_gather ? gather_shards(collective, exchange, queue, rank, ranks)
                                                 : sum_shards(collective, exchange, queue, rank, ranks);
+}
+
+}  // namespace
+
+void run_collective(const Collective& collective, const Exchange& exchange, const Queue& queue,
+                    const WorldState& world) {
+  runs_in_one_kernel(world) ? run_in_one_kernel(collective, exchange, queue, world.size)
+                            : run_unfused(collective, exchange, queue, world.rank, world.size);
 }
 
 }  // namespace tileweft::detail::comm
