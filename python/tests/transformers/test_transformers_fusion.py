@@ -144,6 +144,12 @@ def test_a_subclass_that_computes_something_else_stays_stock(name, kind):
     assert type(layer.get_submodule(name)) is kind
 
 
+def test_a_class_that_was_patched_since_the_last_probe_stays_stock(monkeypatch):
+    assert recognized(empty_layer()) == LLAMA
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", ParallelLayer.forward)
+    assert recognized(empty_layer()) == without("")
+
+
 @pytest.mark.parametrize("name", LLAMA)
 def test_a_module_with_more_state_stays_stock(name):
     for extra in (torch.nn.Parameter(torch.ones(4)), torch.nn.Buffer(torch.ones(4)), torch.nn.Linear(4, 4)):

@@ -18,14 +18,20 @@ Attribute = tuple[object, str, object]
 class Assumptions:
     """What a module's forward depended on when it was probed."""
 
-    attributes: tuple[Attribute, ...]
+    values: tuple[Attribute, ...]
+    """Numbers and the like, which must stay equal."""
+    objects: tuple[Attribute, ...]
+    """Functions and configs, which must stay the same."""
     helpers: tuple[tuple[str, torch.nn.Module], ...]
     """The children without weights, such as an activation, which a fused forward never calls."""
 
     def hold_for(self, module: torch.nn.Module) -> bool:
-        for owner, name, value in self.attributes:
+        for owner, name, value in self.values:
             now = getattr(module if owner is None else owner, name, MISSING)
-            if now is not value and (type(now) is not type(value) or now != value):
+            if type(now) is not type(value) or now != value:
+                return False
+        for owner, name, value in self.objects:
+            if getattr(module if owner is None else owner, name, MISSING) is not value:
                 return False
         return all(module._modules.get(name) is helper and not is_watched(helper) for name, helper in self.helpers)
 

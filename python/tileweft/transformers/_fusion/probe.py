@@ -27,7 +27,8 @@ _IMPLEMENTATION = "tileweft_probe"
 # One for each token, so that a clamp shows wherever it is set.
 _MAGNITUDES = (1e-4, 1e-2, 1.0, 3.0, 1e2, 1e5)
 _PLAIN_VALUES = (type(None), bool, int, float, str, tuple, list, dict, torch.dtype)
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"} | {"__dict__", "__class__", "_stand_in"}
+# In `_kernel_funcs`, the package `kernels` keeps other implementations of the same functions.
+_MODULE_INTERNALS = {*vars(torch.nn.Module()), "__dict__", "__class__", "_stand_in", "_kernel_funcs"} - {"training"}
 
 AttentionInterface.register(_IMPLEMENTATION, lambda double, *args, **kwargs: double._stand_in(*args, **kwargs))
 
@@ -72,6 +73,10 @@ class _Double:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """A layer's `__init_subclass__` wraps the `forward` that it finds. The stock one could be patched later."""
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 
 @cache
@@ -155,19 +160,20 @@ class Probe:
 
     def assumptions(self) -> Assumptions:
         """All that the runs so far depended on, other than their stand-ins."""
-        attributes: list[Attribute] = []
+        values: list[Attribute] = []
+        objects: list[Attribute] = []
         for owner, names in self._names_read.values():
             kind, holder = (self.stock, None) if owner is self.module else (type(owner), owner)
             for name in sorted(names - _MODULE_INTERNALS):
-                method = getattr(kind, name, None)
+                method, value = getattr(kind, name, None), getattr(owner, name, MISSING)
                 if isinstance(method, FunctionType) and (name == "forward" or name not in vars(owner)):
-                    attributes += [(kind, name, method), *_functions_named_by(method)]
-                elif not isinstance(value := getattr(owner, name, MISSING), torch.nn.Module | torch.nn.Parameter):
-                    is_plain = isinstance(value, _PLAIN_VALUES)
-                    require(is_plain or value is MISSING or callable(value) or isinstance(value, PreTrainedConfig))
-                    value = False if name == "training" else value
-                    attributes.append((holder, name, copy.deepcopy(value) if is_plain else value))
-        return Assumptions(tuple(attributes), tuple(self._helpers.items()))
+                    objects += [(kind, name, method), *_functions_named_by(method)]
+                elif isinstance(value, _PLAIN_VALUES):
+                    values.append((holder, name, False if name == "training" else copy.deepcopy(value)))
+                elif not isinstance(value, torch.nn.Module | torch.nn.Parameter):
+                    require(value is MISSING or callable(value) or isinstance(value, PreTrainedConfig))
+                    objects.append((holder, name, value))
+        return Assumptions(tuple(values), tuple(objects), tuple(self._helpers.items()))
 
 
 def _functions_named_by(method: FunctionType) -> list[Attribute]:
