@@ -17,14 +17,18 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 512
 CALIBRATION, SCORED = slice(0, 16), slice(32, 48)
 
 
-def passages(model: str) -> Tensor:
+def manual_tokens(model: str) -> Tensor:
     text = "\n".join(" ".join(topics[name].split()) for name in sorted(topics))
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids)
-    return tokens[: SCORED.stop * LENGTH].view(-1, 1, LENGTH)
+    return torch.tensor(AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids)
+
+
+def passages(model: str) -> Tensor:
+    return manual_tokens(model)[: SCORED.stop * LENGTH].view(-1, 1, LENGTH)
 
 
 def with_gptqmodel(model: str, folder: Path) -> torch.nn.Module:
@@ -47,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runner", choices=("gptqmodel", "tileweft"))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     arguments = parser.parse_args()
     if arguments.runner == "gptqmodel":
         model = with_gptqmodel(arguments.model, arguments.folder)

@@ -108,7 +108,8 @@ struct QuantizeOptions {
   std::optional<DType> scale_dtype = std::nullopt;
 };
 
-/// Rounds a host tensor, [N, K] or [L, N, K], to the nearest 4-bit weight.
+/// Rounds a host tensor, [N, K] or [L, N, K], to 4 bits. Each group's range is chosen by its error, and may clip the
+/// group's extremes by up to two steps.
 TILEWEFT_API QuantizedWeight quantize(const ConstTensor& weight, const QuantizeOptions& options = {});
 
 /// Writes the weight's values to `out`, a host tensor of the same shape, rounding each value once.

@@ -47,6 +47,24 @@ float exponentiate(float* values, int count, float base, float factor) {
   return sums.sum();
 }
 
+void rounding_losses(const float* values, int count, const float* factors, const float* zeros, float penalty,
+                     float* losses) {
+  using Ways = Eigen::Array<float, 8, 1>;
+  const Ways factor(factors);
+  const Ways zero(zeros);
+  Ways error_squares = Ways::Zero();
+  Ways value_squares = Ways::Zero();
+  Ways products = Ways::Zero();
+  for (int i = 0; i < count; ++i) {
+    const Ways value = values[i] * factor;
+    const Ways error = value + zero - (value + zero).max(0.0F).min(15.0F).rint();
+    error_squares += error.square();
+    value_squares += value.square();
+    products += error * value;
+  }
+  Ways::Map(losses) = error_squares + penalty * products.square() / value_squares;
+}
+
 void widen_f16(const void* from, float* to, int count) { widen<Eigen::half>(from, to, count); }
 void widen_bf16(const void* from, float* to, int count) { widen<Eigen::bfloat16>(from, to, count); }
 

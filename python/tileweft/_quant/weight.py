@@ -157,7 +157,7 @@ def announced(native: _core.Weight) -> QuantizedWeight:
 
 
 def quantize(weight: Tensor, group_size: int = 128, *, symmetric: bool = True) -> QuantizedWeight:
-    """Rounds a tensor of [N, K] or [L, N, K] to the nearest 4-bit weight.
+    """Rounds a tensor of [N, K] or [L, N, K] to 4 bits, choosing the range of each group by its error.
 
     Args:
         group_size: How many inputs share a scale, or -1 if a whole row does.

@@ -94,21 +94,28 @@ TEST(Shards, JoinOnlyIfTheirInputsAgree) {
   EXPECT_TRUE(refuses([&] { join_columns({}); }, "one weight or more"));
 }
 
-/// Whether each value moved by at most half a step, and each step is about as small as its group allows.
+/// Whether each value went to the nearest code and moved by less than two steps, and each group's codes span about the
+/// range of its values.
 testing::AssertionResult is_nearest(const std::vector<float>& exact, const QuantizedWeight& weight, bool symmetric) {
   const detail::quant::WeightData& data = weight.data();
   const std::vector<float> values = values_of(weight);
   std::vector<std::pair<float, float>> ranges(data.scales.size());
   for (std::int64_t index = 0; index < std::ssize(exact); ++index) {
-    const std::int64_t cell = index / data.k * data.groups + data.group_of[index % data.k];
-    ranges[cell] = {std::min(ranges[cell].first, exact[index]), std::max(ranges[cell].second, exact[index])};
-    if (std::abs(values[index] - exact[index]) > 0.50001F * data.scales[cell]) {
+    const std::int64_t row = index / data.k;
+    const int group = data.group_of[index % data.k];
+    auto& [least, most] = ranges[row * data.groups + group];
+    least = std::min(least, exact[index]);
+    most = std::max(most, exact[index]);
+    const float scale = data.scale(row, group);
+    const float zero = data.zero(row, group);
+    const float clipped = std::clamp(exact[index], -zero * scale, (15 - zero) * scale);
+    if (std::abs(values[index] - clipped) > 0.50001F * scale || std::abs(values[index] - exact[index]) > 2 * scale) {
       return testing::AssertionFailure() << exact[index] << " became " << values[index];
     }
   }
   for (std::size_t cell = 0; cell < ranges.size(); ++cell) {
     const auto [least, most] = ranges[cell];
-    if (data.scales[cell] > (symmetric ? 2 * std::max(-least, most) : most - least) / 15 * 1.008F + 0x1p-24F) {
+    if (data.scales[cell] > (symmetric ? 2 * std::max(-least, most) : most - least) / 15 * 1.04F + 0x1p-24F) {
       return testing::AssertionFailure() << least << " to " << most << " has the scale " << data.scales[cell];
     }
   }
@@ -132,6 +139,36 @@ TEST(Quantize, RoundsToTheNearestCode) {
     ASSERT_TRUE(!options.symmetric || weight.data().zeros.empty());
     ASSERT_TRUE(is_nearest(values_of(source), weight, options.symmetric));
   }
+}
+
+TEST(Quantize, LosesLessThanTheRangeOfTheExtremesAndShrinksNothing) {
+  const Array source = random_array(DType::f32, {2000, 128}, Values::normal, 1);
+  const std::vector<float> exact = values_of(source);
+  for (const bool symmetric : {false, true}) {
+    const std::vector<float> values = values_of(quantize(source.view(), {.symmetric = symmetric}));
+    double squares = 0;
+    double of_extremes = 0;
+    double parallel = 0;
+    for (std::size_t first = 0; first < exact.size(); first += 128) {
+      const auto [least, most] = std::ranges::minmax(std::span(exact).subspan(first, 128));
+      const double step = (symmetric ? 2.0 * std::max(-least, most) : most - least) / 15;
+      const double zero = symmetric ? 8 : std::round(-least / step);
+      for (std::size_t i = first; i < first + 128; ++i) {
+        of_extremes +=
+            std::pow((std::clamp(std::round(exact[i] / step + zero), 0.0, 15.0) - zero) * step - exact[i], 2);
+        squares += std::pow(values[i] - exact[i], 2);
+        parallel += (values[i] - exact[i]) * exact[i];
+      }
+    }
+    EXPECT_LT(squares / of_extremes, 0.96);
+    EXPECT_LT(std::abs(parallel) / static_cast<double>(exact.size()), 0.002);
+  }
+}
+
+TEST(Quantize, KeepsAGroupThatAlreadyUsesTheWholeRangeOfCodes) {
+  std::vector<float> values(128);
+  for (int i = 0; i < 128; ++i) values[i] = static_cast<float>(i * 7 % 16 - 6) * 0.375F;
+  EXPECT_EQ(values_of(quantize({values.data(), DType::f32, Device::cpu(), {1, 128}}, {.symmetric = false})), values);
 }
 
 TEST(Quantize, TakesExtremeValuesAndRefusesImpossibleOnes) {
