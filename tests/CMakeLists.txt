@@ -95,7 +95,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   list(JOIN portable_tests : portable_tests)
   gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated.Sm80. TEST_FILTER "${portable_tests}-*/cpu"
     NO_PRETTY_VALUES PROPERTIES TIMEOUT 300 ENVIRONMENT TILEWEFT_ARCH=sm80)
-  gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated.Sm70. TEST_FILTER "W4a16Kernels.*:W4a16E*-*/cpu"
+  gtest_discover_tests(tileweft_emulated_tests TEST_PREFIX Emulated.Sm70. TEST_FILTER "W4a16Kernels.*:W4a16E*:W4a16Fusions.*-*/cpu"
     NO_PRETTY_VALUES PROPERTIES TIMEOUT 300 ENVIRONMENT TILEWEFT_ARCH=sm70)
   # So many blocks merge their results in two rounds.
   add_test(NAME Emulated.Decode.SharesOutAmongManySms

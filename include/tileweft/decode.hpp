@@ -52,10 +52,10 @@ struct NewTokens {
   Rotary rotary;
 };
 
-/// `rotate`, `append_to_cache` and `decode` in one call. For one token a sequence, the decode kernel does all three.
+/// `rotate`, `append_to_cache` and `decode` in one call. For one token a sequence, one kernel usually does all three.
 ///
 /// `options` must have `cache_seqlens`, and neither `appended` nor `cu_seqlens_q`. No sequence may read a row of the
-/// cache that another appends.
+/// cache that another appends. Here, the promise `constant_lists` also covers the cache, the angles and the norms.
 TILEWEFT_API void append_and_decode(const NewTokens& tokens, const Tensor& k, const Tensor& v, const Tensor& o,
                                     const DecodeOptions& options, const Launch& launch = {});
 

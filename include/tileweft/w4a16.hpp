@@ -52,7 +52,8 @@ class TILEWEFT_API PackedWeight {
 };
 
 /// y = activation(alpha * x * W^T + beta * c + bias). Each scale, and then each dequantised weight, is rounded to the
-/// type of `x`. The products are accumulated in fp32 and rounded once.
+/// type of `x`. The products are accumulated in fp32 and rounded once. With `norm` or `constant_weight`, a few tokens
+/// may be multiplied by the unrounded weights.
 ///
 /// `x` is [..., M, K], f16 or bf16, and `y` is [..., M, N]. `y`, `c` and `bias` are f16, bf16 or f32. Any strides work,
 /// so long as the dimensions before M can be viewed as one. With a batch of L weights, `y` is [L, M, N], and an `x` of

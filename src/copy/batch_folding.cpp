@@ -8,14 +8,6 @@
 namespace tileweft::detail {
 namespace {
 
-/// The batches as more rows, if the strides allow.
-std::optional<Matrix> as_tall(Matrix matrix) {
-  if (matrix.rows == 1) matrix.row_stride = matrix.batch_stride;
-  if (matrix.batch_stride != matrix.rows * matrix.row_stride) return std::nullopt;
-  return Matrix{matrix.data,       matrix.dtype,        1, matrix.batches * matrix.rows, matrix.columns, 0,
-                matrix.row_stride, matrix.column_stride};
-}
-
 /// The same matrix for each of `batches`, if it has only one.
 Matrix in_batches(Matrix matrix, std::int64_t batches) {
   matrix.batches = batches;
@@ -43,6 +35,13 @@ bool folding_pays(const Matrix& x, const Output& output) {
 }
 
 }  // namespace
+
+std::optional<Matrix> as_tall(Matrix matrix) {
+  if (matrix.rows == 1) matrix.row_stride = matrix.batch_stride;
+  if (matrix.batch_stride != matrix.rows * matrix.row_stride) return std::nullopt;
+  return Matrix{matrix.data,       matrix.dtype,        1, matrix.batches * matrix.rows, matrix.columns, 0,
+                matrix.row_stride, matrix.column_stride};
+}
 
 Matrix BatchFolding::Copy::in(std::byte* workspace) const {
   return padded_matrix(callers.dtype, callers.batches, callers.rows, callers.columns).placed_at(workspace + at);

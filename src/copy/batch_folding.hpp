@@ -8,6 +8,9 @@
 
 namespace tileweft::detail {
 
+/// The batches as more rows, if the strides allow.
+std::optional<Matrix> as_tall(Matrix matrix);
+
 /// Turns batches that share one weight into a single tall product, which fills its tiles where short batches do not.
 /// A tensor whose batches cannot be viewed as more rows passes through workspace, if that costs less than it gains.
 class BatchFolding {

@@ -3,6 +3,7 @@
 #include <bit>
 #include <vector>
 
+#include "copy/batch_folding.hpp"
 #include "cpu/parallel_for.hpp"
 #include "kernels/streaming.hpp"
 #include "runtime/numbers.hpp"
@@ -36,6 +37,17 @@ void rms_norm_on_cpu(const NormProblem& problem, int threads) {
   });
 }
 
+/// With the batches as more rows, if every matrix's strides allow that.
+NormProblem in_one_batch(const NormProblem& given) {
+  NormProblem problem = given;
+  for (Matrix* const matrix : {&problem.x, &problem.y, &problem.residual, &problem.sum}) {
+    const std::optional<Matrix> tall = matrix->batches == 1 ? *matrix : as_tall(*matrix);
+    if (!tall) return given;
+    *matrix = *tall;
+  }
+  return problem;
+}
+
 }  // namespace
 
 void normalize(const NormSetting& norm, std::span<float> row) {
@@ -55,17 +67,22 @@ bool has_whole_octets(const NormProblem& problem) {
                              &Matrix::has_aligned_rows);
 }
 
-void run_rms_norm(const Queue& queue, const NormProblem& problem) {
+void run_rms_norm(const Queue& queue, const NormProblem& given) {
+  const NormProblem problem = in_one_batch(given);
   const Matrix& x = problem.x;
   if (x.empty()) return;
   if (!queue.device.is_cuda()) return rms_norm_on_cpu(problem, queue.processors);
   const auto wanted = static_cast<std::uint64_t>(ceil_div(x.columns, 8 * NormParams::depth));
   const auto team =
       static_cast<int>(std::clamp<std::uint64_t>(std::bit_ceil(wanted), warp_size, StreamingKernel::threads));
+  const NormSetting& norm = problem.norm;
+  const bool is_aligned = has_whole_octets(problem);
+  const bool is_plain =
+      is_aligned && x.batches == 1 && size_of(x.dtype) == 2 && norm.is_aligned && norm.weight.dtype == x.dtype;
   Grid grid = StreamingKernel::grid_for(ceil_div(x.batches * x.rows, StreamingKernel::threads / team), queue);
   grid.dependent = true;
-  queue.launch("rms_norm", grid,
-               NormParams{problem, std::countr_zero(static_cast<unsigned>(team)), has_whole_octets(problem)});
+  queue.launch(NormParams::kernel(x.dtype, is_plain), grid,
+               NormParams{problem, std::countr_zero(static_cast<unsigned>(team)), is_aligned});
 }
 
 }  // namespace detail

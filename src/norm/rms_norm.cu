@@ -7,112 +7,131 @@
 namespace tileweft::detail {
 namespace {
 
-/// A team passes over its row twice, to sum the squares and to scale. The second pass reads from L1, and each thread
-/// reads only what it read or wrote in the first, so a call may work in place.
+/// A team passes over its row twice, to sum the squares and to scale. A thread keeps its first octets in registers, and
+/// reads again any others that it read or wrote itself. So a call may work in place.
+///
+/// With a few rows, the time is that of fetching instructions. So the usual case, `IsPlain`, has a kernel of its own.
+template <DType Type, bool IsPlain>
 struct RmsNormKernel : StreamingKernel {
   using Params = NormParams;
-  static constexpr int warps = threads / warp_size;
+  static constexpr int blocks_per_sm = IsPlain ? StreamingKernel::blocks_per_sm : 2;
   /// Each warp's sum of squares. Rows use the two sets in turn, which saves a barrier.
-  using Shared = std::array<std::array<float, warps>, 2>;
+  using Shared = std::array<std::array<float, threads / warp_size>, 2>;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
-    const Matrix& weight = params.norm.weight;
-    if (const int column = ptx::thread_index() * 32; column < weight.columns)
-      ptx::prefetch_line(weight.at(0, 0, column));
-    ptx::wait_for_earlier_kernel();
-    ptx::let_next_kernel_start();
-    with_type(params.x.dtype, [&]<DType Type>() { take_rows<Type>(params, shared); });
-  }
-
- private:
-  /// A thread's part of a row. Past the last row it has no columns.
-  struct Row {
-    std::int64_t batch;
-    std::int64_t row;
-    int first;
-    int step;
-    int columns;
-
-    template <DType Type>
-    [[nodiscard]] TILEWEFT_DEVICE Packed<Type, 8> load(const Matrix& matrix, int column, bool is_aligned) const {
-      return load_octet<Type>(matrix.at(batch, row, column), matrix.column_stride, columns - column, is_aligned);
-    }
-    TILEWEFT_DEVICE void store(const Octet& values, const Matrix& matrix, int column, bool is_aligned) const {
-      store_in_row(values, columns - column, matrix, matrix.at(batch, row, column), is_aligned);
-    }
-  };
-
-  template <DType Type>
-  TILEWEFT_DEVICE static void take_rows(const Params& params, Shared& shared) {
     const Matrix& x = params.x;
     const int team = 1 << params.team_bits;
     const int teams = threads >> params.team_bits;
     const int warp = ptx::thread_index() / warp_size;
     const int team_warps = team / warp_size;
+    prefetch_weights(params.norm);
+    ptx::wait_for_earlier_kernel();
+    ptx::let_next_kernel_start();
     int turn = 0;
     TILEWEFT_NO_UNROLL
     for (std::int64_t first = std::int64_t{ptx::block_index()} * teams; first < x.batches * x.rows;
          first += ptx::block_count() * teams, turn ^= 1) {
       const std::int64_t number = first + (ptx::thread_index() >> params.team_bits);
-      const std::int64_t batch = x.batches > 1 ? number / x.rows : 0;
-      const Row row{batch, number - batch * x.rows, (ptx::thread_index() & (team - 1)) * 8, team * 8,
+      const std::int64_t batch = IsPlain ? 0 : number / x.rows;
+      const Row row{params, batch, number - batch * x.rows,
                     number < x.batches * x.rows ? static_cast<int>(x.columns) : 0};
-      const float own = add_up<Type>(params, row);
+      const int own = (ptx::thread_index() & (team - 1)) * 8;
+      const int step = team * 8;
+
+      std::array<Elements, depth> kept;
+      std::array<Weights, depth> weights;
+      TILEWEFT_UNROLL
+      for (int i = 0; i < depth; ++i) {
+        kept[i] = row.load(x, own + i * step);
+        weights[i] = row.weights(own + i * step);
+      }
+      float squares = 0;
+      TILEWEFT_UNROLL
+      for (int i = 0; i < depth; ++i) row.add_up(kept[i], own + i * step, squares);
+      TILEWEFT_NO_UNROLL
+      for (int column = own + depth * step; column < row.columns; column += step) {
+        Elements octet = row.load(x, column);
+        row.add_up(octet, column, squares);
+      }
       ptx::sync_warp();
-      const float of_warp = sum_over_warp(own);
+      const float of_warp = sum_over_warp(squares);
       if (ptx::lane_index() == 0) shared[turn][warp] = of_warp;
       ptx::sync_block();
-      float squares = 0;
-      for (int other = 0; other < team_warps; ++other) squares += shared[turn][(warp & -team_warps) + other];
-      scale<Type>(params, row, params.norm.factor(squares));
+      const float other = ptx::lane_index() < team_warps ? shared[turn][(warp & -team_warps) + ptx::lane_index()] : 0;
+      const float factor = params.norm.factor(sum_over_warp(other));
+
+      TILEWEFT_UNROLL
+      for (int i = 0; i < depth; ++i) row.scale(kept[i], weights[i], own + i * step, factor);
+      TILEWEFT_NO_UNROLL
+      for (int column = own + depth * step; column < row.columns; column += step)
+        row.scale(row.load(params.sum.data != nullptr ? params.sum : x, column), row.weights(column), column, factor);
     }
   }
 
-  /// Stores x plus the residual, if there is one. Returns this thread's sum of squares.
-  template <DType Type>
-  TILEWEFT_DEVICE static float add_up(const Params& params, const Row& row) {
-    constexpr int depth = Type == DType::f32 ? 1 : Params::depth;
-    const bool adds = params.sum.data != nullptr;
-    float squares = 0;
-    TILEWEFT_NO_UNROLL
-    for (int first = row.first; first < row.columns; first += depth * row.step) {
-      std::array<Packed<Type, 8>, depth> terms;
-      std::array<Packed<Type, 8>, depth> residuals{};
-      TILEWEFT_UNROLL
-      for (int i = 0; i < depth; ++i) {
-        terms[i] = row.load<Type>(params.x, first + i * row.step, params.is_aligned);
-        if (adds) residuals[i] = row.load<Type>(params.residual, first + i * row.step, params.is_aligned);
-      }
-      TILEWEFT_UNROLL
-      for (int i = 0; i < depth; ++i) {
-        if (adds) {
-          Octet sums;
-          TILEWEFT_UNROLL
-          for (int j = 0; j < 8; ++j) sums[j] = terms[i][j] + residuals[i][j];
-          row.store(sums, params.sum, first + i * row.step, params.is_aligned);
-          Packed<Type, 8>::store(reinterpret_cast<std::byte*>(&terms[i]), sums.data());
-        }
-        add_squares(squares, terms[i]);
-      }
-    }
-    return squares;
-  }
+ private:
+  using Elements = Packed<Type, 8>;
+  using Weights = std::conditional_t<IsPlain, Elements, Octet>;
+  static constexpr int depth = IsPlain ? Params::depth : 1;
 
-  template <DType Type>
-  TILEWEFT_DEVICE static void scale(const Params& params, const Row& row, float factor) {
-    const Matrix& source = params.sum.data != nullptr ? params.sum : params.x;
-    TILEWEFT_NO_UNROLL
-    for (int column = row.first; column < row.columns; column += row.step) {
-      const Packed<Type, 8> octet = row.load<Type>(source, column, params.is_aligned);
-      Octet values = load_weights(params.norm, column);
-      TILEWEFT_UNROLL
-      for (int i = 0; i < 8; ++i) values[i] *= octet[i] * factor;
-      row.store(values, params.y, column, params.is_aligned);
+  /// Past the last row, it has no columns.
+  struct Row {
+    const Params& params;
+    std::int64_t batch;
+    std::int64_t row;
+    int columns;
+
+    [[nodiscard]] TILEWEFT_DEVICE std::byte* at(const Matrix& matrix, int column) const {
+      return IsPlain ? matrix.data + (row * matrix.row_stride + column) * size_of(Type) : matrix.at(batch, row, column);
     }
-  }
+    [[nodiscard]] TILEWEFT_DEVICE Elements load(const Matrix& matrix, int column) const {
+      if (IsPlain) return column < columns ? Elements::load(at(matrix, column)) : Elements{};
+      return load_octet<Type>(at(matrix, column), matrix.column_stride, columns - column, params.is_aligned);
+    }
+    TILEWEFT_DEVICE void store(const Octet& values, const Matrix& matrix, int column) const {
+      if (!IsPlain) store_in_row(values, columns - column, matrix, at(matrix, column), params.is_aligned);
+      if (IsPlain && column < columns) Elements::store(at(matrix, column), values.data());
+    }
+
+    /// Only those that are not plain come with their offset.
+    [[nodiscard]] TILEWEFT_DEVICE Weights weights(int column) const {
+      if constexpr (IsPlain) {
+        return load(params.norm.weight, column);
+      } else {
+        return load_weights(params.norm, column);
+      }
+    }
+
+    /// Adds any residual to an octet of x and stores the sum. Then it adds the octet's squares.
+    TILEWEFT_DEVICE void add_up(Elements& octet, int column, float& squares) const {
+      if (params.sum.data != nullptr) {
+        const Elements residual = load(params.residual, column);
+        Octet sums;
+        TILEWEFT_UNROLL
+        for (int i = 0; i < 8; ++i) sums[i] = octet[i] + residual[i];
+        store(sums, params.sum, column);
+        Elements::store(reinterpret_cast<std::byte*>(&octet), sums.data());
+      }
+      add_squares(squares, octet);
+    }
+
+    TILEWEFT_DEVICE void scale(const Elements& octet, const Weights& weights, int column, float factor) const {
+      Octet values;
+      TILEWEFT_UNROLL
+      for (int i = 0; i < 8; ++i)
+        values[i] = octet[i] * factor * (weights[i] + (IsPlain ? params.norm.weight_offset : 0));
+      store(values, params.y, column);
+    }
+  };
 };
 
-const KernelTable table{describe<RmsNormKernel>("rms_norm", every_tier)};
+template <DType Type, bool IsPlain>
+Kernel describe_norm() {
+  return describe<RmsNormKernel<Type, IsPlain>>(NormParams::kernel(Type, IsPlain), every_tier);
+}
+
+const KernelTable table{describe_norm<DType::f16, true>(), describe_norm<DType::bf16, true>(),
+                        describe_norm<DType::f16, false>(), describe_norm<DType::bf16, false>(),
+                        describe_norm<DType::f32, false>()};
 
 }  // namespace
 }  // namespace tileweft::detail

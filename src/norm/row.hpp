@@ -2,6 +2,7 @@
 
 #include "kernels/tile/elements.hpp"
 #include "norm/setting.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/thread.hpp"
 
 // What every kernel with a norm needs.
@@ -32,6 +33,12 @@ TILEWEFT_DEVICE Packed<Type, 8> load_octet(const std::byte* from, std::int64_t s
     }
   }
   return octet;
+}
+
+/// Block-wide: brings a norm's first weights into L2.
+TILEWEFT_DEVICE void prefetch_weights(const NormSetting& norm) {
+  const int column = ptx::thread_index() * 32;
+  if (column < norm.weight.columns) ptx::prefetch_line(norm.weight.at(0, 0, column));
 }
 
 /// The weights of eight columns, with the offset added.

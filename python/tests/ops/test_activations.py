@@ -1,6 +1,7 @@
 """Every activation that the library names, in the dense and 4-bit GEMMs, against PyTorch's function of that name."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import tileweft
 from tileweft._ops.activations import ACTIVATIONS
 
 BF16, F32 = torch.bfloat16, torch.float32
+FUNCTIONS = vars(functional) | {"gelu_tanh": partial(functional.gelu, approximate="tanh")}
 each_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
 
 
@@ -20,7 +22,7 @@ def drawn(*shapes, device="cpu", dtype=BF16, grad=False):
 
 
 def reference(activation, a, b, c, bias, alpha=1.0, beta=1.0):
-    return getattr(functional, activation)(alpha * a.float() @ b.float().mT + beta * c + bias.float())
+    return FUNCTIONS[activation](alpha * a.float() @ b.float().mT + beta * c + bias.float())
 
 
 def four_bit_layer(device):

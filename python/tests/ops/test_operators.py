@@ -43,6 +43,9 @@ def public_calls(world):
     def with_cache(q, k, v, new_k, new_v):
         return flash_attn_with_kvcache(q, k, v, new_k, new_v, cache_seqlens=lengths)
 
+    def rotate(q, k, cos, sin, weight):
+        return sum(tileweft.rotate(q, k, tileweft.Rotary(cos, sin, q_norm=tileweft.RmsNorm(weight))))
+
     def on_world(operation):
         return functools.partial(operation, world)
 
@@ -59,6 +62,21 @@ def public_calls(world):
             (functools.partial(call, activation=ACTIVATIONS[-1]), shapes | out)
             for call, shapes in ((tileweft.gemm, product), (layer, {"input": (4, 128), "c": (4, 8)}))
             for out in ({}, {"out": shapes["c"]})
+        ),
+        *(
+            (functools.partial(call, activation="silu", gating="halves"), shapes | out)
+            for call, shapes in (
+                (tileweft.gemm, {"a": (4, 8), "b": (8, 8), "bias": (8,)}),
+                (layer, {"input": (4, 128)}),
+            )
+            for out in ({}, {"out": (4, 4)})
+        ),
+        (lambda a, weight: tileweft.gemm(a, a.detach(), norm=tileweft.RmsNorm(weight)), {"a": (4, 8), "weight": (8,)}),
+        (lambda **given: tileweft.rms_norm(**given)[0], {"x": (4, 8), "weight": (8,), "residual": (4, 8)}),
+        (rotate, {"q": token, "k": token, "cos": (1, 1, 8), "sin": (1, 1, 8), "weight": (16,)}),
+        (
+            lambda cos, **given: decode(rotary=tileweft.Rotary(cos, cos), **given),
+            attended | appended | {"cos": (1, 1, 8)},
         ),
         (tileweft.attention, attended | {"scale": ()}),
         (tileweft.attention, attended | {"out": token}),
@@ -168,7 +186,7 @@ def test_no_operator_loses_a_derivative(operator_calls):
                 given = [each.clone() if torch.is_tensor(each) else each for each in arguments]
                 given[place] = x
                 result = operator(*given)
-                return given[written[0]] if written else result[0]
+                return given[written[0]] if written else sum(result) if operator._opname == "rotate" else result[0]
 
             # Tokens are integers, and have no derivative to lose.
             if torch.is_tensor(value) and value.is_floating_point() and operator._opname != "sample":

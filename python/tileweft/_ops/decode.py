@@ -127,7 +127,8 @@ def decode(
         rotary: Is applied to `q` and `new_k` first, as by `rotate`. For one new token a sequence, the decode kernel
             rotates and appends by itself.
         constant_lists: A promise that `cache_seqlens` and `block_table` were written before the stream's previous
-            kernel began, so that keys can be fetched while that kernel ends. Breaking the promise is undefined.
+            kernel began, so that keys can be fetched while that kernel ends. With `rotary`, it covers the
+            cache and `rotary` too. Breaking the promise is undefined.
         world: Each rank holds a part of every sequence, in rank order, and gets the whole result. The last rank
             appends `new_k` and `new_v`.
         sm_limit: With `world`, the most SMs to use.
@@ -173,7 +174,7 @@ def decode(
     if plain:
         o, lse = new_outputs(dtype, return_lse, q, k, v) if out is None else (out, new_lse(q, return_lse))
     if rotary is not None:
-        if new_k is None:
+        if new_k is None or new_v is None:
             raise ValueError("decode: rotary is given, but there is no new_k; to rotate only q, call rotate")
         rotary, tensors = checked_rotary("decode", rotary)
         if plain and world is None and may_skip_dispatcher(*tensors):

@@ -2,6 +2,7 @@
 #include "attention/mixed/plan.hpp"
 #include "attention/rotary/decode_params.hpp"
 #include "attention/rotary/rotate.hpp"
+#include "runtime/counters.hpp"
 
 namespace tileweft {
 namespace detail::attention {
@@ -25,6 +26,7 @@ class AppendAndDecodeCall {
         queue_(make_queue(operation, k.device, launch, processor_count(k.device))) {
     if (can_fuse()) {
       fused_.emplace(problem_, plain_decode_form(problem_, queue_.tier()), queue_, workspace);
+      plan_lean();
       return;
     }
     problem_.q = staged_layout(problem_.q, nullptr);
@@ -34,13 +36,17 @@ class AppendAndDecodeCall {
 
   void run(Workspace given) {
     const Memory memory = claim_workspace(operation, workspace, given, queue_);
-    if (fused_) {
-      const RotaryDecodeParams params{fused_->params(problem_, memory.get()),
-                                      rotation_.angles,
-                                      rotation_.q.norm,
-                                      rotation_.k.norm,
-                                      rotation_.k.from,
-                                      rotation_.v.from};
+    const NewTokenParams token{rotation_.angles, rotation_.q.norm, rotation_.k.norm, rotation_.k.from,
+                               rotation_.v.from};
+    if (lean_) {
+      const int heads = problem_.keys.heads;
+      queue_.launch(kernel_name(LeanDecodeParams::name, lean_->form, problem_.type()),
+                    {.blocks = problem_.sequences * heads * lean_->splits, .dependent = true},
+                    LeanDecodeParams{token, problem_, cached_keys(problem_), rotation_.q.from, is_loadable(problem_.o),
+                                     problem_.queries.heads / heads, Divisor(heads), Divisor(lean_->splits),
+                                     reinterpret_cast<float*>(memory.get() + lean_->partials_at), counters_of(queue_)});
+    } else if (fused_) {
+      const RotaryDecodeParams params{fused_->params(problem_, memory.get()), token};
       queue_.launch(fused_->kernel(RotaryDecodeParams::name), fused_->grid(), params);
       fused_->merge(params);
     } else if (unfused_) {
@@ -72,14 +78,41 @@ class AppendAndDecodeCall {
   }
 
   [[nodiscard]] bool can_fuse() const {
-    return queue_.device.is_cuda() && queue_.capabilities().has_pdl && !problem_.empty() &&
+    const bool is_contiguous = std::ranges::all_of(
+        std::array{rotation_.q.from, rotation_.k.from, rotation_.k.to, rotation_.v.from, rotation_.v.to},
+        [](const RowSource& rows) { return rows.column_stride == 1; });
+    return is_contiguous && queue_.device.is_cuda() && queue_.capabilities().has_pdl && !problem_.empty() &&
            problem_.queries.tokens == 1 && problem_.queries.heads <= problem_.keys.heads * DecodeForm::tile_rows &&
            can_decode(problem_);
   }
 
+  /// The lean kernel gives every sequence as many SMs, so with more sequences a long one could be left waiting.
+  void plan_lean() {
+    constexpr int most_sequences = 2;
+    const int size = plain_decode_form(problem_, queue_.tier()).size;
+    const auto* const form = std::ranges::find(lean_decode_forms, size, &DecodeForm::size);
+    const std::int64_t items = std::int64_t{problem_.sequences} * problem_.keys.heads;
+    const int sms = model_of(queue_.device.index).sms();
+    if (form == lean_decode_forms.end() || !problem_.cache->is_constant ||
+        problem_.sequences > most_sequences ||
+ problem_.queries.heads > problem_.keys.heads * LeanDecodeParams::most_rows || items > sms || queue_.processors < sms)
+      return;
+    const auto splits = static_cast<int>(sms / items);
+    lean_ = {
+        *form, splits,
+        workspace.reserve(sizeof(float) * splits * problem_.sequences * problem_.queries.heads * form->row_floats())};
+  }
+
+  struct LeanPlan {
+    DecodeForm form;
+    int splits;
+    std::size_t partials_at;
+  };
+
   RotateParams rotation_;
   AttentionProblem problem_;
   Queue queue_;
+  std::optional<LeanPlan> lean_;
   std::optional<DecodePlan> fused_;
   std::optional<MixedPlan> unfused_;  ///< It follows the rotation's own kernel, which leaves q in workspace.
   std::size_t rotated_at_ = 0;

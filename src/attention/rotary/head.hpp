@@ -2,44 +2,69 @@
 
 #include "attention/rotary/setting.hpp"
 #include "norm/row.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
 
 namespace tileweft::detail::attention {
 
 /// The columns that a lane holds of a head of up to `Size`: every 32nd pair, from its own number on.
 template <int Size>
-struct LaneColumns {
+class LaneColumns {
+ public:
   static constexpr int pairs = Size / 2 / warp_size;
   using Bits = std::array<std::array<std::uint16_t, 2>, pairs>;
 
-  const Angles& angles;
-  int lane;
+  TILEWEFT_DEVICE LaneColumns(const Angles& angles, int lane, int head_size)
+      : angles(angles), lane_(lane), head_size_(head_size) {
+    TILEWEFT_UNROLL
+    for (int i = 0; i < 2 * pairs; ++i) columns_[i] = ptx::opaque(angles.column(pair(i / 2), i % 2));
+  }
 
-  [[nodiscard]] TILEWEFT_DEVICE int pair(int i) const { return i * warp_size + lane; }
+  [[nodiscard]] TILEWEFT_DEVICE int pair(int i) const { return i * warp_size + lane_; }
 
-  /// Calls `action(i, side, column)` for those that lie within `columns`.
-  TILEWEFT_DEVICE void for_each(int columns, const auto& action) const {
+  /// Calls `action(i, side, column)` for those that lie within the head.
+  TILEWEFT_DEVICE void for_each(const auto& action) const {
     TILEWEFT_UNROLL
     for (int i = 0; i < 2 * pairs; ++i) {
-      const int column = angles.column(pair(i / 2), i % 2);
-      if (column < columns) action(i / 2, i % 2, column);
+      if (columns_[i] < head_size_) action(i / 2, i % 2, columns_[i]);
     }
   }
 
   /// `element(column)` is a reference to the element in memory.
-  [[nodiscard]] TILEWEFT_DEVICE Bits load(int columns, const auto& element) const {
+  [[nodiscard]] TILEWEFT_DEVICE Bits load(const auto& element) const {
     Bits bits{};
-    for_each(columns, [&](int i, int side, int column) { bits[i][side] = element(column); });
+    for_each([&](int i, int side, int column) { bits[i][side] = element(column); });
     return bits;
   }
-  TILEWEFT_DEVICE void store(const Bits& bits, int columns, const auto& element) const {
-    for_each(columns, [&](int i, int side, int column) { element(column) = bits[i][side]; });
+  TILEWEFT_DEVICE void store(const Bits& bits, const auto& element) const {
+    for_each([&](int i, int side, int column) { element(column) = bits[i][side]; });
   }
+
+  /// Stores zeros past the head's end, up to `Size`.
+  TILEWEFT_DEVICE void store_all(const Bits& bits, const auto& element) const {
+    TILEWEFT_UNROLL
+    for (int i = 0; i < 2 * pairs; ++i) element(columns_[i]) = columns_[i] < head_size_ ? bits[i / 2][i % 2] : 0;
+  }
+
+  const Angles& angles;
+
+ private:
+  int lane_;
+  int head_size_;
+  std::array<int, 2 * pairs> columns_{};
 };
 
-/// The `element` for a row of `source`.
-TILEWEFT_DEVICE auto elements_of(const RowSource& source, std::byte* row) {
-  return [&source, row](int column) -> std::uint16_t& {
-    return reinterpret_cast<std::uint16_t*>(row)[column * source.column_stride];
+/// The `element` of `LaneColumns` for a contiguous row.
+TILEWEFT_DEVICE auto elements_at(const std::byte* row) {
+  return [row](unsigned column) -> std::uint16_t& {
+    return reinterpret_cast<std::uint16_t*>(const_cast<std::byte*>(row))[column];
+  };
+}
+
+/// The same for a row of a `HeadTile` of so many rows.
+TILEWEFT_DEVICE auto elements_in(void* tile, int rows, int row) {
+  return [=](unsigned column) -> std::uint16_t& {
+    constexpr unsigned panel = 64;
+    return static_cast<std::uint16_t*>(tile)[(column / panel * rows + row) * panel + (column % panel ^ (row & 7) * 8)];
   };
 }
 
@@ -63,11 +88,10 @@ class HeadRotation {
         sin_[i / 2][i % 2] = load<Table>(sin, angles.sin, column);
       }
     });
-    if (!norm) return;
+    if (!norm || norm->weight.data == nullptr) return;
     const Matrix& weight = norm->weight;
     with_type(weight.dtype, [&]<DType Weight>() {
-      own.for_each(static_cast<int>(weight.columns),
-                   [&](int i, int side, int column) { weights_[i][side] = load<Weight>(weight.data, weight, column); });
+      own.for_each([&](int i, int side, int column) { weights_[i][side] = load<Weight>(weight.data, weight, column); });
     });
   }
 
@@ -103,7 +127,7 @@ class HeadRotation {
     return Packed<Of, 1>::load(row + column * (matrix.column_stride * size_of(Of)))[0];
   }
 
-  Own own_;
+  const Own& own_;
   const std::optional<NormSetting>& norm_;
   Values cos_{};
   Values sin_{};

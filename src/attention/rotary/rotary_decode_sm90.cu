@@ -8,57 +8,66 @@
 namespace tileweft::detail::attention {
 namespace {
 
-/// Rotates the queries in shared memory while the first keys are on their way. The loader that will copy a
-/// sequence's last key first writes that key and its value to the cache.
+/// Rotates the queries on their way to shared memory. The loader that copies a sequence's last KV block puts the new
+/// key and value in that block, and in the cache. Only the new token waits for the previous kernel: the angles and the
+/// earlier keys are loaded meanwhile.
 template <DecodeForm Form, Half Type>
 struct RotaryPrologue {
   using Params = RotaryDecodeParams;
   using Own = LaneColumns<Form.size>;
   using Rotation = HeadRotation<Type, Form.size>;
+  static constexpr bool needs_wait = false;
 
-  TILEWEFT_DEVICE static void await_queries(const Params& params, const KvSplit& split, auto& tile,
-                                            const auto& set_up) {
-    constexpr int panel = line_bytes / 2;
-    const Own own{params.angles, opaque_lane()};
+  TILEWEFT_DEVICE static void load_queries(const Params& params, const KvSplit& split, auto& tile, const std::byte* row,
+                                           const auto& set_up) {
+    constexpr int rows_at_once = 4;
+    const RowSource& q = params.q;
+    const Own own(params.angles, opaque_lane(), q.columns);
     const Rotation rotation(own, params.q_norm, split.sequence, 0);
+    const std::byte* head = warp::pointer_of_lane(row, 0);
+    tile.template gather<DecodeForm::tile_rows>(0, q, nullptr);
     ptx::wait_for_copies();
     ptx::sync_warp();
+    ptx::wait_for_earlier_kernel();
+    ptx::let_next_kernel_start();
     TILEWEFT_NO_UNROLL
-    for (int row = 0; row < params.layout.shape.rows; ++row) {
-      const auto element = [&](int column) -> std::uint16_t& {
-        return tile.storage.template element<std::uint16_t>(column / panel * DecodeForm::tile_rows + row,
-                                                            column % panel);
-      };
-      auto head = own.load(params.q.columns, element);
-      rotation.apply(head);
-      own.store(head, params.q.columns, element);
+    for (int first = 0; first < params.layout.shape.rows; first += rows_at_once) {
+      std::array<typename Own::Bits, rows_at_once> heads;
+      TILEWEFT_UNROLL
+      for (int i = 0; i < rows_at_once; ++i) {  // Rows past the last repeat it, and are never stored.
+        heads[i] = own.load(elements_at(head));
+        if (first + i + 1 < params.layout.shape.rows) head += q.head_bytes;
+      }
+      TILEWEFT_UNROLL
+      for (int i = 0; i < rows_at_once; ++i) {
+        rotation.apply(heads[i]);
+        own.store(heads[i], elements_in(&tile, DecodeForm::tile_rows, first + i));
+      }
     }
     set_up();  // Any earlier, its results would not fit in registers.
     ptx::sync_warp();
   }
 
-  TILEWEFT_DEVICE static void before_loading(const Params& params, const KvSplit& split, unsigned first_kv_block,
-                                             int loader) {
-    const CachedKeys& cache = params.cache;
-    const int last = split.first_key + split.keys - 1;
-    // The last step has a KV block for each of the item's heads, and no item has more heads than there are loaders.
-    const int head_bits = params.layout.shape.head_bits;
-    const auto head_in_item =
-        static_cast<int>((loader - first_kv_block - ((split.steps - 1) << head_bits)) % Form.loaders);
-    if (split.keys <= 0 || head_in_item >> head_bits > 0 || last != cache.lengths.at(0, split.sequence)) return;
-    const int page = cache.page_of(split.sequence, last);
-    const int head = split.head + head_in_item;
-    const Own own{params.angles, opaque_lane()};
+  TILEWEFT_DEVICE static void after_copies(const Params& params, const KvSplit& split,
+                                           const LoadingBlock<Form>& block) {
+    const int row = params.cache.lengths.at(0, split.sequence) - block.first_key;
+    if (row < 0 || row >= DecodeForm::step_keys) return;
+    const std::byte* const key_row = warp::pointer_of_lane(block.key_row, row);
+    const std::byte* const value_row = warp::pointer_of_lane(block.value_row, row);
+    if (key_row == nullptr) return;
+    const Own own(params.angles, opaque_lane(), params.new_k.columns);
+    const Own own_values(params.angles, opaque_lane(), params.new_v.columns);
+    const Rotation rotation(own, params.k_norm, split.sequence, 0);
     ptx::wait_for_earlier_kernel();
-    auto key = own.load(params.new_k.columns, elements_of(params.new_k, params.new_k.row(split.sequence, head, 0)));
-    const auto value =
-        own.load(params.new_v.columns, elements_of(params.new_v, params.new_v.row(split.sequence, head, 0)));
-    Rotation(own, params.k_norm, split.sequence, 0).apply(key);
-    if (cache.has_page(page)) {
-      own.store(key, cache.k.columns, elements_of(cache.k, cache.k.row(page, head, cache.row_of(last))));
-      own.store(value, cache.v.columns, elements_of(cache.v, cache.v.row(page, head, cache.row_of(last))));
-    }
+    auto key = own.load(elements_at(params.new_k.row(split.sequence, block.head, 0)));
+    const auto value = own_values.load(elements_at(params.new_v.row(split.sequence, block.head, 0)));
+    rotation.apply(key);
+    ptx::wait_for_copies();  // They have read the row's old contents.
     ptx::sync_warp();
+    own.store(key, elements_in(&block.tiles.keys, DecodeForm::step_keys, row));
+    own_values.store(value, elements_in(&block.tiles.values, DecodeForm::step_keys, row));
+    own.store(key, elements_at(key_row));
+    own_values.store(value, elements_at(value_row));
   }
 };
 

@@ -6,6 +6,12 @@
 namespace tileweft::detail::attention {
 namespace {
 
+/// The `element` of `LaneColumns` for a row of `source`.
+TILEWEFT_DEVICE auto elements_of(const RowSource& source, const std::byte* row) {
+  return [stride = source.column_stride, elements = reinterpret_cast<std::uint16_t*>(const_cast<std::byte*>(row))](
+             unsigned column) -> std::uint16_t& { return elements[column * stride]; };
+}
+
 /// A block takes a token at a time, and its warps take that token's groups of heads in turn.
 template <Half Type, int Size>
 struct Rotate : StreamingKernel {
@@ -40,13 +46,13 @@ struct Rotate : StreamingKernel {
 
  private:
   TILEWEFT_DEVICE static void take(const Params& params, const HeadSet& set, int sequence, int token, int first_head) {
-    const LaneColumns<Size> own{params.angles, ptx::lane_index()};
+    const LaneColumns<Size> own(params.angles, ptx::lane_index(), set.from.columns);
     const int count = set.heads - first_head;
     std::byte* const source = set.from.row(sequence, first_head, token);
     std::array<typename LaneColumns<Size>::Bits, Params::group_heads> heads;
     TILEWEFT_UNROLL
     for (int i = 0; i < Params::group_heads; ++i)
-      heads[i] = own.load(i < count ? set.from.columns : 0, elements_of(set.from, source + i * set.from.head_bytes));
+      heads[i] = own.load(elements_of(set.from, source + std::min(i, count - 1) * set.from.head_bytes));
     if (set.turns) {
       const HeadRotation<Type, Size> rotation(own, set.norm, sequence, token);
       TILEWEFT_UNROLL
@@ -55,8 +61,8 @@ struct Rotate : StreamingKernel {
     std::byte* const target = params.target(set, sequence, token);
     TILEWEFT_UNROLL
     for (int i = 0; i < Params::group_heads; ++i) {
-      own.store(heads[i], i < count && target != nullptr ? set.to.columns : 0,
-                elements_of(set.to, target + (first_head + i) * set.to.head_bytes));
+      if (i < count && target != nullptr)
+        own.store(heads[i], elements_of(set.to, target + (first_head + i) * set.to.head_bytes));
     }
     ptx::sync_warp();
   }

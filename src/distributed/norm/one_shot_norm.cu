@@ -22,9 +22,7 @@ struct OneShotNorm {
   using Shared = std::array<std::array<float, row_warps>, 2>;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
-    const Matrix& weight = params.norm.weight;
-    if (const int column = ptx::thread_index() * 32; column < weight.columns)
-      ptx::prefetch_line(weight.at(0, 0, column));
+    prefetch_weights(params.norm);
     ptx::wait_for_earlier_kernel();
     if (params.lets_next_kernel_start) ptx::let_next_kernel_start();
     const bool is_signal_warp = ptx::thread_index() >= row_threads;

@@ -12,9 +12,15 @@ struct alignas(128) GemvShared {
   std::array<std::byte, gemv_shared_bytes> bytes;
 };
 
+/// By every thread. A kernel that gives registers back is launched with its whole limit, even if it needs fewer.
+template <int RegisterLimit>
+TILEWEFT_DEVICE void claim_registers() {
+  if constexpr (RegisterLimit > 0) ptx::shrink_registers<RegisterLimit>();
+}
+
 /// Brings the tokens into shared memory, and applies the norm. The block's first `Warps` warps call every method. Each
 /// thread keeps to its own vectors of every row, so only the sums of squares need a barrier.
-template <Half Type, int Warps>
+template <Half Type, int Warps, bool HasNorm>
 class GemvPrologue {
  public:
   TILEWEFT_DEVICE GemvPrologue(const GemvInput& input, GemvShared& shared)
@@ -23,7 +29,7 @@ class GemvPrologue {
   /// Starts copies that the next `load_tokens` closes.
   TILEWEFT_DEVICE void load_norm_weights() const {
     const std::byte* const weights = input_.norm.weight.data;
-    if (input_.has_norm)
+    if constexpr (HasNorm)
       load_rows(weights != nullptr ? weights : input_.data, weights != nullptr ? input_.bytes : 0, input_.tokens, 1);
   }
 
@@ -35,7 +41,7 @@ class GemvPrologue {
 
   /// Once this thread's copies have landed. On return, every warp may read all tokens.
   TILEWEFT_DEVICE void finish() const {
-    if (input_.has_norm) {
+    if constexpr (HasNorm) {
       sum_squares();
       ptx::sync_named(1, threads);
       scale();

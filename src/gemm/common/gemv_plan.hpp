@@ -12,16 +12,7 @@ bool suits_gemv_prologue(const NormSetting& norm, const Matrix& x);
 /// shared memory.
 GemvInput gemv_input(const Matrix& x, std::int64_t depth, const Fusions& fusions);
 
-/// How a block uses its shared memory.
-struct GemvMemory {
-  int stages;
-  int bytes;  ///< What the launch asks for.
-};
-
-/// As many stages of weights as fit beside `other_bytes`, or fewer than `least` if the kernel cannot run.
-///
-/// A kernel that loads early takes about half of the SM if it can, so that the next one fills its stages during this
-/// one's last steps, and memory stays busy between the two.
-GemvMemory plan_gemv_memory(const GemvInput& input, std::int64_t other_bytes, int stage_bytes, int least, int most);
+/// The shared memory for a block that needs `bytes`: its `SmHalf` if it loads early and fits there, or else all.
+int gemv_block_bytes(const GemvInput& input, std::int64_t bytes);
 
 }  // namespace tileweft::detail

@@ -102,7 +102,7 @@ void run_gemm(const Queue& queue, const GemmPlan& plan, const GemmProblem& probl
 
 std::string gemm_kernel_for(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const GemmOptions& options) {
   const PlannedCall call(a, b, d, options, {});
-  if (call.gemv) return GemvParams::kernel(a.dtype);
+  if (call.gemv) return call.gemv->kernel;
   if (call.gated) return call.gated->kernel;
   if (call.dot) return DotParams::kernel(a.dtype);
   return call.direct ? call.direct->form.kernel(a.dtype) : call.plan.kernel;
@@ -117,7 +117,7 @@ void gemm(const ConstTensor& a, const ConstTensor& b, const Tensor& d, const Gem
   call.unfused.run_before(call.queue, workspace.get(), call.problem.a, call.problem.output);
   call.folding.copy_in(call.queue, workspace.get(), call.problem.a, call.problem.output);
   if (call.gemv) {
-    call.queue.launch(detail::dense::GemvParams::kernel(a.dtype), call.gemv->grid, call.gemv->params);
+    call.queue.launch(call.gemv->kernel, call.gemv->grid, call.gemv->params);
   } else if (call.gated) {
     run_gated(call.queue, *call.gated, call.problem, workspace.get());
   } else if (call.dot) {

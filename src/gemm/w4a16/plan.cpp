@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "gemm/common/gemv_plan.hpp"
 #include "gemm/w4a16/gemv/plan.hpp"
 #include "planning/mainloop_plan.hpp"
 #include "runtime/memo.hpp"
@@ -28,7 +27,8 @@ W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, Wor
   const W4Shape shape = shape_of(problem, sms);
   const bool stages = !problem.x.empty() && (problem.weight.gathers || !is_loadable(problem.x));
   const auto x_at = stages ? std::optional(workspace.reserve(padded_bytes(staged_x(problem)))) : std::nullopt;
-  if (choice.is_gemv) return {GemvParams::kernel(problem.x.dtype), choice.form, shape, std::nullopt, x_at, 0};
+  if (choice.is_gemv)
+    return {GemvParams::kernel(problem.x.dtype, gemv_form(shape, problem)), choice.form, shape, std::nullopt, x_at, 0};
   const Work work = work_of(choice, shape);
   // After a gather, blocks are placed as SMs fall free, and clusters are placed by GPC. Some SMs would take two blocks,
   // and the GEMM would last up to twice as long.
@@ -42,9 +42,8 @@ W4Plan plan_w4a16(const W4Problem& problem, const W4Choice& choice, int sms, Wor
 }
 
 bool can_fuse_norm(const W4Problem& problem, const Queue& queue) {
-  const std::optional<NormSetting>& norm = problem.fusions.norm;
-  return norm && queue.device.is_cuda() && queue.capabilities().has_wgmma && !problem.weight.gathers &&
-         suits_gemv_prologue(*norm, problem.x) && suits_gemv(shape_of(problem, queue.processors), problem.fusions);
+  return queue.device.is_cuda() && queue.capabilities().has_wgmma && !problem.y().empty() &&
+         gemv_form(shape_of(problem, queue.processors), problem) == GemvForm::with_norm;
 }
 
 W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout& workspace) {
@@ -52,8 +51,7 @@ W4Plan plan_w4a16(const W4Problem& problem, const Queue& queue, WorkspaceLayout&
   const W4Shape shape = shape_of(problem, queue.processors);
   const int gpu = queue.device.index;
   // The cost model is for a call on its own. Within a model's layers, the GEMV hides its start and its norm.
-  const Fusions& fusions = problem.fusions;
-  if ((fusions.norm || fusions.constant_weight) && queue.capabilities().has_wgmma && suits_gemv(shape, fusions))
+  if (queue.capabilities().has_wgmma && gemv_form(shape, problem) != GemvForm::alone)
     return plan_w4a16(problem, {.form = w4_forms.front(), .places = shape.sms, .is_gemv = true}, shape.sms, workspace);
   const W4Choice choice = choices.get({shape, gpu}, [&] { return choose_w4(shape, model_of(gpu)); });
   return plan_w4a16(problem, choice, queue.processors, workspace);

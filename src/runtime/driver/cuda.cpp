@@ -272,8 +272,8 @@ void load_kernel(int gpu, const Kernel& kernel) {
   check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(kernel.shared_bytes)),
         action);
-  // If a launch takes only a part of it, L1 must not take the rest, or the next kernel could not start beside it.
-  if (std::cmp_less(kernel.shared_bytes, capabilities_of(Tier::sm90).shared_bytes)) return;
+  // L1 must not take the shared memory that a block leaves, or the next kernel could not start beside it.
+  if (kernel.tiers.first < Tier::sm90) return;
   check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         action);

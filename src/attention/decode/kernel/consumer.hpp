@@ -23,10 +23,9 @@ class DecodeConsumer {
   }
 
   /// Leaves the partial results in the warp's buffer. The split's KV blocks are numbered from `first_kv_block` on.
-  TILEWEFT_DEVICE void run(unsigned first_kv_block, const auto& await_queries) {
-    buffer_.queries.template gather<DecodeForm::tile_rows>(
-        0, params_.q, item_.query(line_of(ptx::lane_index() % DecodeForm::tile_rows)));
-    await_queries(buffer_.queries, [&] { find_visible_keys(); });
+  TILEWEFT_DEVICE void run(unsigned first_kv_block, const auto& load_queries) {
+    load_queries(buffer_.queries, item_.query(line_of(ptx::lane_index() % DecodeForm::tile_rows)),
+                 [&] { find_visible_keys(); });
     Products products(buffer_);
     const int kv_blocks = item_.kv_blocks();
     // A team must keep to one head. Where shapes mix, `first_kv_block` need not be a multiple of the item's heads.
@@ -104,17 +103,8 @@ class DecodeConsumer {
 
   TILEWEFT_DEVICE void leave_results() {
     ptx::sync_warp();  // The results overwrite the queries.
-    const int column = ptx::lane_index() % 4 * 2;
-    TILEWEFT_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float sum = softmax_.totals().row_sum(half);
-      if (!item_.has(line_of(warp_row(half)))) continue;
-      auto* pairs = reinterpret_cast<Partial::Totals*>(buffer_.partials[warp_row(half)].data() + column);
-      TILEWEFT_UNROLL
-      for (int i = 0; i < Form.size / 8; ++i)
-        pairs[4 * i] = {{output_[4 * i + 2 * half], output_[4 * i + 2 * half + 1]}};
-      pairs[Form.size / 2] = {{softmax_.totals().running_max[half], is_valid_ ? sum : float{not_a_number}}};
-    }
+    store_partials(buffer_.partials, output_, softmax_.totals(), is_valid_,
+                   [&](int row) { return item_.has(line_of(row)); });
   }
 
   const DecodeParams& params_;

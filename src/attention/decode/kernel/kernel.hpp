@@ -47,8 +47,7 @@ struct DecodeKernel {
     if (warp >= Form.consumers) {
       if constexpr (moves_registers) ptx::shrink_registers<loader_registers>();
       for_each_split([&](unsigned kv_block) {
-        Prologue::before_loading(params, split, kv_block, warp - Form.consumers);
-        Loader::load(params, shared, split, kv_block, warp - Form.consumers);
+        Loader::template load<Prologue>(params, shared, split, kv_block, warp - Form.consumers);
       });
       if constexpr (!Form.merges_beside()) {
         if (warp == Form.consumers)
@@ -58,8 +57,10 @@ struct DecodeKernel {
     } else {
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
       if (params.cache.is_constant && has_split) prefetch_split(params, split, warp);
-      ptx::wait_for_earlier_kernel();
-      ptx::let_next_kernel_start();
+      if (Prologue::needs_wait || !has_split) {
+        ptx::wait_for_earlier_kernel();
+        ptx::let_next_kernel_start();
+      }
       if constexpr (Form.mixes) publish_verdict(params, finder);
       Epilogue epilogue(params);
       epilogue.open();
@@ -90,8 +91,9 @@ struct DecodeKernel {
   }
 
   TILEWEFT_DEVICE static void prefetch_split(const Params& params, const KvSplit& split, int warp) {
-    Loader::prefetch_kv_blocks(params, split, warp);
-    if (warp == Form.consumers - 1) Loader::prefetch_queries(params, split);
+    // Loaders that need not wait are already filling the ring.
+    Loader::prefetch_kv_blocks(params, split, warp, Prologue::needs_wait ? 0 : Form.stages);
+    if (Prologue::needs_wait && warp == Form.consumers - 1) Loader::prefetch_queries(params, split);
   }
 
   TILEWEFT_DEVICE static void publish_verdict(const Params& params, const SplitFinder<Form>& finder) {
@@ -102,15 +104,15 @@ struct DecodeKernel {
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp, const KvSplit& split,
                                       unsigned kv_block) {
-    const auto await_queries = [&](auto& tile, const auto& set_up) {
-      Prologue::await_queries(params, split, tile, set_up);
+    const auto load_queries = [&](auto& tile, const std::byte* row, const auto& set_up) {
+      Prologue::load_queries(params, split, tile, row, set_up);
     };
     if constexpr (Form.has_wgmma()) {
       if (1 << split.shape.tile_bits >= warps_per_warpgroup)
         return DecodeConsumer<Form, WarpgroupProducts<Form, Type>>(params, shared, warp, split)
-            .run(kv_block, await_queries);
+            .run(kv_block, load_queries);
     }
-    DecodeConsumer<Form, WarpProducts<Form, Type>>(params, shared, warp, split).run(kv_block, await_queries);
+    DecodeConsumer<Form, WarpProducts<Form, Type>>(params, shared, warp, split).run(kv_block, load_queries);
   }
 
   /// Called by all consumers: merges their buffers in order. The result goes to the epilogue if the block has the whole

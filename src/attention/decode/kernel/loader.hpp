@@ -2,6 +2,7 @@
 
 #include "attention/decode/kernel/buffers.hpp"
 #include "attention/decode/kernel/item.hpp"
+#include "attention/decode/kernel/prologue.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
 
@@ -24,13 +25,14 @@ class DecodeLoader {
   }
 
   /// A consumer prefetches one KV block into L2 while the previous kernel ends. The consumers' KV blocks are spaced
-  /// apart, so that memory still has work while the SM loads the prefetched ones.
-  TILEWEFT_DEVICE static void prefetch_kv_blocks(const DecodeParams& params, const KvSplit& split, int warp) {
+  /// apart, so that memory still has work while the SM loads the prefetched ones. They start at `first`.
+  TILEWEFT_DEVICE static void prefetch_kv_blocks(const DecodeParams& params, const KvSplit& split, int warp,
+                                                 int first) {
     if (warp >= params.layout.early_kv_blocks) return;
     const CachedKeys& cache = params.cache;
     const Item<Form> item(params, split);
     const int laps = item.kv_blocks() / Form.stages;
-    const BlockKey own(item.shape(), split, warp * std::min(std::max(laps, 1), 3));
+    const BlockKey own(item.shape(), split, first + warp * std::min(std::max(laps, 1), 3));
     const int page = own.page(cache, split.sequence);
     prefetch_row<Form.size>(cache.k, own.row(cache, cache.k, page));
     prefetch_row<Form.size>(cache.v, own.row(cache, cache.v, page));
@@ -44,7 +46,8 @@ class DecodeLoader {
   }
 
   /// A loader fills the ring with its KV blocks of the split. It looks up pages one KV block ahead.
-  TILEWEFT_DEVICE static void load(const DecodeParams& params, Shared& shared, const KvSplit& split,
+  template <class Prologue>
+  TILEWEFT_DEVICE static void load(const Prologue::Params& params, Shared& shared, const KvSplit& split,
                                    unsigned first_kv_block, int loader) {
     const CachedKeys& cache = params.cache;
     const Item<Form> item(params, split);
@@ -60,11 +63,14 @@ class DecodeLoader {
       const std::byte* const keys = own.row(cache, cache.k, page);
       const std::byte* const values = own.row(cache, cache.v, page);
       const auto place = Shared::place_of(first_kv_block + kv_block);
-      ptx::wait_for_earlier_kernel();
+      if constexpr (Prologue::needs_wait) ptx::wait_for_earlier_kernel();
       shared.ring.wait_until_empty(place);
       ptx::sync_warp();
       shared.kv_blocks[place.stage].keys.template gather<warp_size, reads_once>(0, cache.k, keys);
       shared.kv_blocks[place.stage].values.template gather<warp_size, reads_once>(0, cache.v, values);
+      Prologue::after_copies(
+          params, split,
+          LoadingBlock<Form>{shared.kv_blocks[place.stage], own.key - ptx::lane_index(), own.head, keys, values});
       ptx::arrive_after_copies(shared.ring.full[place.stage]);
       if constexpr (Form.has_wgmma()) {
         if (!cache.k.is_aligned || !cache.v.is_aligned) ptx::fence_shared_for_tma();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "attention/common/partial.hpp"
 #include "attention/decode/kernel/buffers.hpp"
 #include "kernels/tile/fragments.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
@@ -17,6 +18,22 @@ template <class WarpBuffer>
 TILEWEFT_DEVICE Fragment query_fragment(WarpBuffer& buffer, int slice) {
   const unsigned lane = ptx::lane_index();
   return ptx::load_matrices(buffer.queries.vector(0, slice, {lane % 16, lane / 16}));
+}
+
+/// Warp-wide: stores a warp's output and totals as rows of a `Partial`, for the rows that exist.
+template <std::size_t Count>
+TILEWEFT_DEVICE void store_partials(auto& rows, const std::array<float, Count>& output, const RowTotals& totals,
+                                    bool is_valid, const auto& has_row) {
+  const int column = ptx::lane_index() % 4 * 2;
+  TILEWEFT_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const float sum = totals.row_sum(half);
+    if (!has_row(warp_row(half))) continue;
+    auto* pairs = reinterpret_cast<Partial::Totals*>(rows[warp_row(half)].data() + column);
+    TILEWEFT_UNROLL
+    for (int i = 0; i < int{Count} / 4; ++i) pairs[4 * i] = {{output[4 * i + 2 * half], output[4 * i + 2 * half + 1]}};
+    pairs[Count] = {{totals.running_max[half], is_valid ? sum : float{not_a_number}}};
+  }
 }
 
 /// With `mma.sync`. Each warp reads the whole KV block into its registers.

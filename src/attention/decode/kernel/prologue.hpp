@@ -1,29 +1,39 @@
 #pragma once
 
-#include "attention/decode/params.hpp"
-#include "tileweft/detail/ptx/async_copy.hpp"
-#include "tileweft/detail/ptx/thread.hpp"
+#include "attention/decode/kernel/buffers.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
 
 namespace tileweft::detail::attention {
 
-/// The decode kernel's prologue may change the queries and the cache as they are read. This one does neither. Both
-/// functions are warp-wide.
+/// A KV block whose copies a loader has started.
+template <DecodeForm Form>
+struct LoadingBlock {
+  DecodeBuffers<Form>::KvBlock& tiles;
+  int first_key;
+  int head;
+  /// The rows in the cache of this lane's key. They are null if there is no such key or page.
+  const std::byte* key_row;
+  const std::byte* value_row;
+};
+
+/// The decode kernel's prologue brings in the queries, and may change them and the keys on the way. This one changes
+/// nothing. Its functions are warp-wide.
 template <class KernelParams>
 struct NoPrologue {
   using Params = KernelParams;
+  /// Whether the kernel does the PDL wait before it copies keys or calls these functions. Otherwise they must.
+  static constexpr bool needs_wait = true;
 
-  /// Returns once a consumer may read the tile of queries that it has started to copy. It calls the
-  /// consumer's `set_up` once.
-  TILEWEFT_DEVICE static void await_queries(const Params& /*params*/, const KvSplit& /*split*/, auto& /*tile*/,
-                                            const auto& set_up) {
+  /// Fills a consumer's tile, and calls its `set_up` once. Lane i passes the address of row i, or null.
+  TILEWEFT_DEVICE static void load_queries(const Params& params, const KvSplit& /*split*/, auto& tile,
+                                           const std::byte* row, const auto& set_up) {
+    tile.template gather<DecodeForm::tile_rows>(0, params.q, row);
     set_up();
     ptx::wait_for_copies();
     ptx::sync_warp();
   }
 
-  /// Takes the arguments of the `DecodeLoader::load` that follows it, and may come before the PDL wait.
-  TILEWEFT_DEVICE static void before_loading(const Params& /*params*/, const KvSplit& /*split*/,
-                                             unsigned /*first_kv_block*/, int /*loader*/) {}
+  TILEWEFT_DEVICE static void after_copies(const Params& /*params*/, const KvSplit& /*split*/, const auto& /*block*/) {}
 };
 
 }  // namespace tileweft::detail::attention

@@ -7,7 +7,8 @@ namespace tileweft::detail::dense {
 /// The persistent kernel for a gated activation. The left half of a tile has gates, and the right half their ups. The
 /// map of b has the gates as its first batch, and the ups as its second.
 inline constexpr std::string_view gated_name = "gated_gemm";
-inline constexpr std::array gated_forms{TileForm{64}, TileForm{128}, TileForm{192}, TileForm{224}, TileForm{256}};
+inline constexpr std::array gated_forms{short_form(64), short_form(128), short_form(224),
+                                        TileForm{128},  TileForm{192},   TileForm{256}};
 
 struct GatedParams {
   MainloopParams mainloop;

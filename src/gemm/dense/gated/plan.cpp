@@ -8,9 +8,6 @@
 #include "planning/prefetch_plan.hpp"
 #include "runtime/memo.hpp"
 
-namespace tileweft::detail {
-int knob(const char*, int);
-}
 namespace tileweft::detail::dense {
 namespace {
 
@@ -28,27 +25,24 @@ Matrix halves_of(const GemmProblem& problem) {
           b.column_stride};
 }
 
-std::optional<GemmChoice> quickest_gated(const GemmShape& shape, const GpuModel& gpu) {
-  std::vector<GemmChoice> choices = gemm_choices(shape, gpu);
-  std::erase_if(choices, [](const GemmChoice& choice) {
-    const Tiling& tiling = choice.tiling;
-    // A block's part of half a tile must be whole groups of 8 lines.
-    return choice.kind != KernelKind::dense || tiling.columns / 2 / tiling.down % 8 != 0 ||
-           std::ranges::find(gated_forms, tiling.columns, &TileForm::columns) == gated_forms.end();
-  });
-  if (choices.empty()) return std::nullopt;
+GemmChoice quickest_gated(const GemmShape& shape, const GpuModel& gpu) {
+  std::vector<GemmChoice> choices;
+  for (const TileForm& form : gated_forms) {
+    for (int down = 1; down <= (shape.m > Hopper::rows && form.rows == Hopper::rows ? 2 : 1); ++down)
+      choices.push_back({KernelKind::dense, false, {.columns = form.columns, .down = down, .rows = form.rows}});
+  }
   return std::ranges::min(choices, {}, [&](const GemmChoice& each) { return estimate_microseconds(each, shape, gpu); });
 }
 
 std::optional<GemmChoice> choose_gated(const GemmShape& shape, const GpuModel& gpu) {
   GemmShape whole = shape;
   whole.sms = gpu.sms();
-  const std::optional<GemmChoice> best = quickest_gated(whole, gpu);
   // The gate kernel has to start, and the sums travel to it in f32.
+  constexpr double start_microseconds = 3;
   const double sums_bytes = sizeof(float) * static_cast<double>(shape.batches * shape.m) * static_cast<double>(shape.n);
-  const double unfused = estimate_microseconds(choose_gemm(whole, gpu), whole, gpu) + knob("K_GATE", 3) +
+  const double unfused = estimate_microseconds(choose_gemm(whole, gpu), whole, gpu) + start_microseconds +
                          2e6 * sums_bytes / gpu.memory_bytes_per_second;
-  if (!best || estimate_microseconds(*best, whole, gpu) > unfused) return std::nullopt;
+  if (estimate_microseconds(quickest_gated(whole, gpu), whole, gpu) > unfused) return std::nullopt;
   return quickest_gated(shape, gpu);
 }
 
@@ -66,15 +60,18 @@ std::optional<GemmPlan> plan_gated(const GemmProblem& problem, const Queue& queu
   const GpuModel& gpu = model_of(index);
   GemmShape shape = shape_of(problem, queue.processors);
   shape.a = shape.b = Major::k;
-  thread_local Memo<std::tuple<GemmShape, int, int>, std::optional<GemmChoice>> known;
+  if (shape.batches * ceil_div(shape.m, Hopper::short_rows) * ceil_div(shape.n, gated_forms.front().columns) >
+      max_cluster_tiles)
+    return std::nullopt;
+  thread_local Memo<std::tuple<GemmShape, int>, std::optional<GemmChoice>> known;
   const std::optional<GemmChoice> choice =
-      known.get({shape, index, knob("K_GATE", 3)}, [&] { return choose_gated(shape, gpu); });
+      known.get({shape, index}, [&] { return choose_gated(shape, gpu); });
   if (!choice) return std::nullopt;
   Schedule schedule = schedule_of(*choice, shape, gpu);
   schedule.halved_tiles = 0;
   schedule.clusters = std::min(schedule.clusters, schedule.items());
   const MainloopPlan mainloop = plan_mainloop(problem.a, halves, schedule, workspace, /*only_k_major=*/true);
-  return GemmPlan{.kernel = mainloop.kernel(gated_name, gpu.tier), .dependent = !choice->in_step, .mainloop = mainloop};
+  return GemmPlan{.kernel = mainloop.kernel(gated_name, gpu.tier), .dependent = true, .mainloop = mainloop};
 }
 
 void run_gated(const Queue& queue, const GemmPlan& plan, const GemmProblem& problem, std::byte* workspace) {

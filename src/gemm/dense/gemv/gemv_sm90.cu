@@ -13,22 +13,22 @@ namespace {
 /// The dense GEMM for up to 8 tokens, which only has to keep memory busy. A block streams consecutive rows of the
 /// weight, and multiplies them by the tokens with `mma.sync`:
 ///
-///     warps 0-7   consumers   for each band and step: each multiplies every eighth slice of the stage
-///     warp 8      producer    copies the rows of each step into a ring of stages
-///     warp 9      epilogue    for each band: adds the consumers' sums in order, and stores
-template <Half Type>
+///     warps 0-7    consumers   for each band and step: each multiplies every eighth slice of the stage
+///     warps 8-10   producers   take the steps in turn, and copy their rows into a ring of stages
+///     warp 11      epilogue    for each band: adds the consumers' sums in order, and stores
+template <Half Type, bool HasNorm>
 struct Gemv {
   using Params = GemvParams;
   using Shared = GemvShared;
 
-  static constexpr int threads = (Params::consumers + 2) * warp_size;
-  static constexpr int blocks_per_sm = 3;  // It keeps the registers under half of the SM's, for the next kernel.
+  static constexpr int threads = (Params::consumers + Params::producers + 1) * warp_size;
+  static constexpr int blocks_per_sm = 1;
+  static constexpr int register_limit = SmHalf::of(HasNorm).register_limit(threads);
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    claim_registers<register_limit>();
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    const int block = ptx::block_index();
-    const int first = block * params.block_bands + std::min(block, params.longer_blocks);
-    const Bands bands{first, first + params.block_bands + (block < params.longer_blocks ? 1 : 0)};
+    const int bands = params.full_rounds + (band_of(params, params.full_rounds).outputs > 0 ? 1 : 0);
     if (warp == Params::consumers && ptx::elect_one()) {
       control(shared).weights.init(1, Params::consumers);
       control(shared).sums.init(Params::consumers, 1);
@@ -37,26 +37,40 @@ struct Gemv {
     ptx::sync_block();
     params.x.is_early ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
     if (warp < Params::consumers) return consume(params, shared, bands, warp);
-    warp == Params::consumers ? produce(params, shared, bands) : finish(params, shared, bands);
+    const int producer = warp - Params::consumers;
+    producer < Params::producers ? produce(params, shared, bands, producer) : finish(params, shared, bands);
   }
 
  private:
   using Ring = Pipeline<Params::most_stages>;
-  using Handover = Pipeline<2>;
+  using Handover = Pipeline<1>;
   /// Lane l has token l / 4, and outputs 2 * (l % 4) and the next.
   using LaneSums = Packed<DType::f32, 2>;
 
+  /// The next kernel starts so long before the last copy. Any sooner, its weights would only delay ours.
+  static constexpr int lead_steps = 6;
+  static constexpr int slice_bytes = 2 * Params::slice_depth;
+  /// A consumer's slices of a whole step. Each has its own sums, so that no product waits for another.
+  static constexpr int step_slices = Params::most_step_depth / Params::slice_depth / Params::consumers;
+  using SliceSums = std::array<std::array<float, 4>, step_slices>;
+
   struct Control {
-    std::array<std::array<std::array<LaneSums, warp_size>, Params::consumers>, 2> lane_sums;
+    std::array<std::array<LaneSums, warp_size>, Params::consumers> lane_sums;
     Ring weights;
     Handover sums;
   };
   static_assert(sizeof(Control) <= Params::control_bytes);
 
-  struct Bands {
-    int begin;
-    int end;
+  struct Band {
+    int first;
+    int outputs;
   };
+
+  TILEWEFT_DEVICE static Band band_of(const Params& params, int round) {
+    const int outputs = round < params.full_rounds ? Params::band_outputs : params.last_band_outputs;
+    const int first = round * ptx::block_count() * Params::band_outputs + ptx::block_index() * outputs;
+    return {first, std::min(outputs, params.outputs - first)};
+  }
 
   TILEWEFT_DEVICE static Control& control(Shared& shared) { return reinterpret_cast<Control&>(shared); }
 
@@ -64,40 +78,65 @@ struct Gemv {
     return &shared.bytes[Params::control_bytes + stage * params.stage_bytes() + row * (params.step_bytes + 16)];
   }
 
-  /// Lane i copies row i. A row past the last is left as it was, and feeds only sums that are never stored.
-  TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, Bands bands) {
+  /// The rows past a thin band are left as they were, and feed only sums that are never stored.
+  TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, int bands, int producer) {
+    if (!ptx::elect_one()) return;
     Ring& ring = control(shared).weights;
-    const int lane = ptx::lane_index();
     Ring::Cursor cursor;
-    int left = (bands.end - bands.begin) * params.steps;
+    int turn = producer;
+    int step = 0;
     TILEWEFT_NO_UNROLL
-    for (int band = bands.begin; band < bands.end; ++band) {
-      const int rows = std::min(params.outputs - band * Params::band_outputs, int{Params::band_outputs});
-      const int output = band * Params::band_outputs + lane;
-      const std::byte* const row = params.weight + output / 2 * params.pair_bytes + output % 2 * params.odd_bytes;
+    for (int round = 0; round < bands; ++round) {
+      const Band band = band_of(params, round);
       TILEWEFT_NO_UNROLL
-      for (int at = 0; at < params.x.bytes; at += params.step_bytes, cursor.advance(params.stages)) {
+      for (int at = 0; at < params.x.bytes; at += params.step_bytes, ++step, cursor.advance(params.stages)) {
+        if (turn-- > 0) continue;
+        turn = Params::producers - 1;
         const int bytes = std::min(params.step_bytes, params.x.bytes - at);
+        const std::byte* const first = params.weight + band.first / 2 * params.pair_bytes + at;
+        if (step >= gemv_early_stages)
+          ptx::wait_for_earlier_kernel();
         ring.wait_until_empty(cursor);
-        if (lane == 0) ptx::arrive_expecting(ring.full[cursor.stage], rows * bytes);
-        ptx::sync_warp();
-        if (lane < rows)
-          ptx::bulk_copy(row_in(params, shared, cursor.stage, lane), row + at, bytes, ring.full[cursor.stage], true);
-        ptx::sync_warp();
-        if (--left <= params.x.lead && (bands.end - bands.begin) * params.steps - left > params.stages)
-          ptx::let_next_kernel_start();
+        ptx::fence_shared_for_tma();
+        ptx::arrive_expecting(ring.full[cursor.stage], band.outputs * bytes);
+        TILEWEFT_UNROLL
+        for (int row = 0; row < Params::band_outputs; ++row) {
+          if (row >= band.outputs) break;
+          ptx::bulk_copy(row_in(params, shared, cursor.stage, row),
+                         first + row / 2 * params.pair_bytes + row % 2 * params.odd_bytes, bytes,
+                         ring.full[cursor.stage], true);
+        }
+        if (step >= gemv_early_stages && step + lead_steps >= bands * params.steps) ptx::let_next_kernel_start();
       }
     }
-    // Any sooner, the next kernel's weights would only delay ours.
     ptx::wait_for_earlier_kernel();
     ptx::let_next_kernel_start();
   }
 
-  TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, Bands bands, int warp) {
-    constexpr int slice_bytes = 2 * Params::slice_depth;
+  /// Warp-wide: adds the products of `Count` of a consumer's slices. The addresses are this lane's for `ldmatrix`.
+  template <int Count>
+  TILEWEFT_DEVICE static void multiply(SliceSums& sums, const std::byte* x, const std::byte* weights) {
+    std::array<std::array<Fragment, 2>, Count> slices;
+    TILEWEFT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const int at = i * Params::consumers * slice_bytes;
+      slices[i] = {ptx::load_matrices(*reinterpret_cast<const Vector*>(x + at)),
+                   ptx::load_matrices(*reinterpret_cast<const Vector*>(weights + at))};
+    }
+    TILEWEFT_UNROLL
+    for (int half = 0; half < 4; half += 2) {
+      TILEWEFT_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        const auto& [tokens, rows] = slices[i];
+        ptx::mma<Type>(sums[i].data(), {tokens[half], 0, tokens[half + 1], 0}, rows[half], rows[half + 1]);
+      }
+    }
+  }
+
+  TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int bands, int warp) {
     Control& barriers = control(shared);
     const int lane = ptx::lane_index();
-    const GemvPrologue<Type, Params::consumers> prologue(params.x, shared);
+    const GemvPrologue<Type, Params::consumers, HasNorm> prologue(params.x, shared);
     prologue.load_norm_weights();
     ptx::wait_for_earlier_kernel();
     prologue.load_tokens();
@@ -105,44 +144,51 @@ struct Gemv {
     ptx::sync_warp();
     prologue.finish();
 
-    const std::byte* const own_x = prologue.lane_start();
+    const std::byte* const own_x = prologue.lane_start() + warp * slice_bytes;
     Ring::Cursor cursor;
     Handover::Cursor turn;
     TILEWEFT_NO_UNROLL
-    for (int band = bands.begin; band < bands.end; ++band, turn.advance()) {
-      std::array<float, 4> sums{};
+    for (int round = 0; round < bands; ++round, turn.advance()) {
+      SliceSums sums{};
       TILEWEFT_NO_UNROLL
       for (int at = 0; at < params.x.bytes; at += params.step_bytes, cursor.advance(params.stages)) {
         const int bytes = std::min(params.step_bytes, params.x.bytes - at);
-        const std::byte* const own_row = row_in(params, shared, cursor.stage, lane % 8) + lane / 8 * sizeof(Vector);
+        const std::byte* const own_row =
+            row_in(params, shared, cursor.stage, lane % 8) + lane / 8 * sizeof(Vector) + warp * slice_bytes;
         barriers.weights.wait_until_full(cursor);
         ptx::sync_warp();
-        for (int slice = warp * slice_bytes; slice < bytes; slice += Params::consumers * slice_bytes) {
-          const Fragment x = ptx::load_matrices(*reinterpret_cast<const Vector*>(own_x + at + slice));
-          const Fragment weights = ptx::load_matrices(*reinterpret_cast<const Vector*>(own_row + slice));
-          ptx::mma<Type>(sums.data(), {x[0], 0, x[1], 0}, weights[0], weights[1]);
-          ptx::mma<Type>(sums.data(), {x[2], 0, x[3], 0}, weights[2], weights[3]);
+        if (bytes == 2 * Params::most_step_depth) {
+          multiply<step_slices>(sums, own_x + at, own_row);
+        } else {
+          TILEWEFT_NO_UNROLL
+          for (int next = 0; next + warp * slice_bytes < bytes; next += Params::consumers * slice_bytes)
+            multiply<1>(sums, own_x + at + next, own_row + next);
         }
         arrive_as_warp(barriers.weights.empty[cursor.stage]);
       }
+      LaneSums total{};
+      TILEWEFT_UNROLL
+      for (int i = 0; i < step_slices; ++i) total = {{total[0] + sums[i][0], total[1] + sums[i][1]}};
       barriers.sums.wait_until_empty(turn);
-      barriers.lane_sums[turn.stage][warp][lane] = {{sums[0], sums[1]}};
+      barriers.lane_sums[warp][lane] = total;
       arrive_as_warp(barriers.sums.full[turn.stage]);
     }
   }
 
-  TILEWEFT_DEVICE static void finish(const Params& params, Shared& shared, Bands bands) {
+  TILEWEFT_DEVICE static void finish(const Params& params, Shared& shared, int bands) {
     Control& barriers = control(shared);
     const int lane = ptx::lane_index();
     ptx::wait_for_earlier_kernel();
     Handover::Cursor turn;
     TILEWEFT_NO_UNROLL
-    for (int band = bands.begin; band < bands.end; ++band, turn.advance()) {
-      const GemvPair pair(params.result, lane / 4, band * Params::band_outputs + lane % 4 * 2);
+    for (int round = 0; round < bands; ++round, turn.advance()) {
+      const Band band = band_of(params, round);
+      const int own = lane % 4 * 2;
+      const GemvPair pair(params.result, own < band.outputs ? lane / 4 : most_gemv_tokens, band.first + own);
       barriers.sums.wait_until_full(turn);
       std::array<float, 2> sums{};
       add_in_order<DType::f32, Params::consumers>(sums, Params::consumers, [&](int consumer) {
-        return reinterpret_cast<const std::byte*>(&barriers.lane_sums[turn.stage][consumer][lane]);
+        return reinterpret_cast<const std::byte*>(&barriers.lane_sums[consumer][lane]);
       });
       pair.store(sums);
       arrive_as_warp(barriers.sums.empty[turn.stage]);
@@ -156,8 +202,13 @@ struct Gemv {
   }
 };
 
-const KernelTable table{describe<Gemv<Half::f16>>(GemvParams::kernel(DType::f16), {Tier::sm90}),
-                        describe<Gemv<Half::bf16>>(GemvParams::kernel(DType::bf16), {Tier::sm90})};
+template <DType Type, bool HasNorm>
+Kernel describe_gemv() {
+  return describe<Gemv<Packed<Type, 2>::half, HasNorm>>(GemvParams::kernel(Type, HasNorm), {Tier::sm90});
+}
+
+const KernelTable table{describe_gemv<DType::f16, false>(), describe_gemv<DType::f16, true>(),
+                        describe_gemv<DType::bf16, false>(), describe_gemv<DType::bf16, true>()};
 
 }  // namespace
 }  // namespace tileweft::detail::dense

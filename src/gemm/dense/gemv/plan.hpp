@@ -11,6 +11,7 @@
 namespace tileweft::detail::dense {
 
 struct GemvPlan {
+  std::string kernel;
   Grid grid;
   GemvParams params;
 };

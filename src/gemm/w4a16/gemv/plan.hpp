@@ -9,7 +9,10 @@
 namespace tileweft::detail::w4a16 {
 
 /// Whether the kernel can run this shape. All of x must fit in shared memory.
-bool suits_gemv(const W4Shape& shape, const Fusions& fusions = {});
+bool suits_gemv(const W4Shape& shape, GemvForm form = GemvForm::alone);
+
+/// A form for a model's layers, if the problem asks for one and suits it.
+GemvForm gemv_form(const W4Shape& shape, const W4Problem& problem);
 
 /// The warp tiles that a block takes.
 std::int64_t gemv_block_warp_tiles(const W4Shape& shape);

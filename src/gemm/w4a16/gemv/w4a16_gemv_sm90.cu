@@ -1,96 +1,30 @@
 #include "gemm/common/gemv_parts.hpp"
-#include "gemm/w4a16/gemv/params.hpp"
-#include "gemm/w4a16/kernel/weight_reader.hpp"
+#include "gemm/w4a16/gemv/unit.hpp"
 #include "kernels/describe.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
-#include "tileweft/detail/ptx/matrix.hpp"
-#include "tileweft/detail/ptx/mma.hpp"
 
 namespace tileweft::detail::w4a16 {
 namespace {
 
-using quant::WeightTile;
-
-/// Warp-wide: copies a warp's units, one after the other, into its own warp tile of the stages.
-class UnitLoader {
- public:
-  TILEWEFT_DEVICE UnitLoader(const GemvParams& params, int warp_tile, int step, int units, int own_warp_tile)
-      : params_(params),
-        warp_tile_(warp_tile),
-        units_(units),
-        codes_at_(codes_of(own_warp_tile)),
-        scales_at_(scales_of(own_warp_tile)),
-        has_scales_(scales_at_ < params.weight_tile_bytes) {
-    seek(step);
-  }
-
-  /// Closes a group of copies. If no unit is left, they read nothing.
-  TILEWEFT_DEVICE void load_next(std::byte* stage) {
-    constexpr int half = warp_size * sizeof(Vector);
-    const auto copy = [&](int at, const std::byte* from, bool exists) {
-      ptx::copy_async_once(*reinterpret_cast<Vector*>(stage + at), from, exists);
-    };
-    const bool is_left = units_-- > 0;
-    copy(codes_at_, codes_, is_left);
-    copy(codes_at_ + half, codes_ + half, is_left);
-    if (has_scales_) copy(scales_at_, scales_, is_left);
-    ptx::commit_copies();
-    codes_ += params_.weight_tile_bytes;
-    scales_ += params_.weight_tile_bytes;
-    if (--steps_left_ > 0) return;
-    ++warp_tile_;
-    seek(0);
-  }
-
-  [[nodiscard]] TILEWEFT_DEVICE bool is_done() const { return units_ <= params_.x.lead; }
-
- private:
-  TILEWEFT_DEVICE static int codes_of(int warp_tile) {
-    return WeightTile::word_offset(warp_tile, ptx::lane_index(), 0);
-  }
-
-  /// A scale group of a warp tile is two vectors, or four with zero points.
-  [[nodiscard]] TILEWEFT_DEVICE int scales_of(int warp_tile) const {
-    const int shift = params_.weight_tile.has_zeros ? 2 : 1;
-    const int group = ptx::lane_index() >> shift;
-    return WeightTile::code_bytes +
-           (((group * (WeightTile::warp_tiles - 1) + warp_tile) << shift) + ptx::lane_index()) * int{sizeof(Vector)};
-  }
-
-  TILEWEFT_DEVICE void seek(int step) {
-    const std::int64_t line = warp_tile_ / unsigned{WeightTile::warp_tiles};
-    const std::byte* const tile = params_.weight + (line * params_.steps.value() + step) * params_.weight_tile_bytes;
-    codes_ = tile + codes_of(warp_tile_ & (WeightTile::warp_tiles - 1));
-    scales_ = tile + scales_of(warp_tile_ & (WeightTile::warp_tiles - 1));
-    steps_left_ = params_.steps.value() - step;
-  }
-
-  const GemvParams& params_;
-  int warp_tile_;
-  int units_;
-  int codes_at_;
-  int scales_at_;
-  bool has_scales_;
-  const std::byte* codes_ = nullptr;
-  const std::byte* scales_ = nullptr;
-  int steps_left_ = 0;
-};
-
 /// The 4-bit GEMM for up to 8 tokens. Such a call lasts a few microseconds, so the kernel is built to start and end
-/// quickly: it has no tensor map, no mbarrier and no sum across blocks.
+/// quickly: it has no tensor map and no sum across blocks.
 ///
 /// A block keeps all of x in shared memory, and its warps take equal ranges of its units. Each warp loads its own
 /// units, multiplies them with `mma.sync`, and leaves a sum for each warp tile that it has worked on. The block then
 /// adds those sums in order of K.
-template <Half Type>
+template <Half Type, GemvForm Form>
 struct Gemv {
   using Params = GemvParams;
   using Shared = GemvShared;
 
   static constexpr int threads = Params::warps * warp_size;
-  static constexpr int blocks_per_sm = 2;  // The second is the next kernel's.
+  static constexpr int blocks_per_sm = 1;
+  static constexpr bool is_alone = Form == GemvForm::alone;
+  static constexpr bool has_norm = Form == GemvForm::with_norm;
+  static constexpr int register_limit = is_alone ? 0 : SmHalf::of(has_norm).register_limit(threads);
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    claim_registers<register_limit>();
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     const int first_warp_tile = ptx::block_index() * params.block_warp_tiles;
     const int warp_tiles = std::min(params.block_warp_tiles, params.warp_tiles - first_warp_tile);
@@ -101,25 +35,11 @@ struct Gemv {
     UnitLoader loader(params, first_warp_tile + warp_tile, units.step, units.count, warp % WeightTile::warp_tiles);
 
     const Prologue prologue(params.x, shared);
-    const auto fill_stages = [&](int first, int end) {
-      TILEWEFT_NO_UNROLL
-      for (int stage = first; stage < end; ++stage) loader.load_next(stage_of(params, shared, warp, stage));
-    };
-
-    params.x.is_early ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
-    const int stages_before_x = params.x.is_early ? params.stages : 1;
-    fill_stages(0, stages_before_x);
-    prologue.load_norm_weights();
-    ptx::wait_for_earlier_kernel();
-    prologue.load_tokens();
-    fill_stages(stages_before_x, params.stages);
-    if (loader.is_done() && warp == 0) ptx::let_next_kernel_start();
-    const int token = ptx::thread_index() >> params.token_thread_bits;
-    const int output = 2 * (ptx::thread_index() & ((1 << params.token_thread_bits) - 1));
-    const GemvPair first_pair(params.result,
-                              output < warp_tiles * WeightTile::warp_tile_outputs ? token : most_gemv_tokens,
-                              first_warp_tile * WeightTile::warp_tile_outputs + output);
-    params.x.is_early ? ptx::wait_for_copies() : await_unit(params);
+    if constexpr (is_alone) {
+      start_alone(params, shared, loader, prologue, warp);
+    } else {
+      start_in_layer(params, shared, loader, prologue, warp);
+    }
     ptx::sync_warp();
     prologue.finish();
 
@@ -127,19 +47,11 @@ struct Gemv {
       multiply<Runs, Zeros>(params, shared, loader, units, warp, prologue.lane_start());
     });
     ptx::wait_for_copies();
-    ptx::sync_block();
-    if (token >= params.x.tokens) return;
-    TILEWEFT_NO_UNROLL
-    for (int next = output; next < warp_tiles * WeightTile::warp_tile_outputs; next += 2 << params.token_thread_bits) {
-      const GemvPair pair =
-          next == output ? first_pair
-                         : GemvPair(params.result, token, first_warp_tile * WeightTile::warp_tile_outputs + next);
-      pair.store(add_warps(params, shared, token, next));
-    }
+    finish(params, shared, first_warp_tile, warp_tiles);
   }
 
  private:
-  using Prologue = GemvPrologue<Type, Params::warps>;
+  using Prologue = GemvPrologue<Type, Params::warps, has_norm>;
 
   /// A warp's range of units.
   struct Units {
@@ -148,11 +60,49 @@ struct Gemv {
     int count;
   };
 
-  /// Waits for the oldest unit in flight. The instruction takes only a constant.
-  template <int Stages = Params::early_stages>
+  /// These two fill the stages, and return once this thread's part of x and of the first unit has landed.
+  TILEWEFT_DEVICE static void start_alone(const Params& params, Shared& shared, UnitLoader& loader,
+                                          const Prologue& prologue, int warp) {
+    ptx::wait_for_earlier_kernel();
+    loader.load_next(stage_of(params, shared, warp, 0));
+    prologue.load_tokens();
+    TILEWEFT_UNROLL
+    for (int stage = 1; stage < Params::many_stages; ++stage) {
+      if (stage < Params::few_stages || stage < params.stages) loader.load_next(stage_of(params, shared, warp, stage));
+    }
+    ptx::let_next_kernel_start();  // Only after the wait: early_read.hpp depends on this order.
+    await_unit(params);
+  }
+
+  TILEWEFT_DEVICE static void start_in_layer(const Params& params, Shared& shared, UnitLoader& loader,
+                                             const Prologue& prologue, int warp) {
+    Mbarrier& landed = reinterpret_cast<Mbarrier*>(&shared.bytes[params.barriers_at])[warp];
+    if (ptx::lane_index() == 0) {
+      ptx::init(landed, gemv_early_stages);
+      ptx::fence_barrier_init();
+    }
+    ptx::sync_warp();
+    params.x.is_early ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
+    TILEWEFT_NO_UNROLL
+    for (int stage = 0; stage < gemv_early_stages; ++stage) loader.load_next_in_bulk(stage_of(params, shared, warp, stage), landed);
+    prologue.load_norm_weights();
+    ptx::wait_for_earlier_kernel();
+    prologue.load_tokens();
+    if (loader.is_nearly_done() && warp == 0) ptx::let_next_kernel_start();
+    TILEWEFT_NO_UNROLL
+    for (int stage = gemv_early_stages; stage < Params::stages_of(Form); ++stage) loader.load_next(stage_of(params, shared, warp, stage));
+    ptx::wait_for_groups<Params::stages_of(Form) - gemv_early_stages>();
+    ptx::wait(landed, 0);
+  }
+
+  /// Waits for the oldest unit in flight.
   TILEWEFT_DEVICE static void await_unit(const Params& params) {
-    if (params.stages <= Stages || Stages == Params::early_stages) ptx::wait_for_groups<Stages - 1>();
-    if constexpr (Stages > Params::few_stages) await_unit<Stages - 1>(params);
+    if constexpr (is_alone) {
+      params.stages == Params::few_stages ? ptx::wait_for_groups<Params::few_stages - 1>()
+                                          : ptx::wait_for_groups<Params::many_stages - 1>();
+    } else {
+      ptx::wait_for_groups<Params::stages_of(Form) - 1>();
+    }
   }
 
   TILEWEFT_DEVICE static std::byte* stage_of(const Params& params, Shared& shared, int warp, int stage) {
@@ -168,42 +118,57 @@ struct Gemv {
   template <int Runs, bool Zeros>
   TILEWEFT_DEVICE static void multiply(const Params& params, Shared& shared, UnitLoader& loader, Units units, int warp,
                                        const std::byte* own_x) {
+    constexpr bool is_exact = !is_alone && Runs == 1;
+    constexpr float unit = is_exact ? Dequantizer<Type, true>::difference_unit : weight_unit(Type);
     constexpr int step_bytes = 2 * WeightTile::depth;
     const int lane = ptx::lane_index();
     WeightReader<Type, Runs, Zeros> reader(params.weight_tile, warp % WeightTile::warp_tiles);
     std::byte* const first_stage = stage_of(params, shared, warp, 0);
     std::byte* const last_stage = stage_of(params, shared, warp, params.stages - 1);
     std::byte* stage = first_stage;
+    const std::byte* x = own_x + units.step * step_bytes;
+    int steps = std::min(units.count, params.steps.value() - units.step);
+    auto* pairs = reinterpret_cast<Packed<DType::f32, 2>*>(sums_of(params, shared, warp, units.warp_tile)) +
+                  lane % 4 * 16 + lane / 4;
     TILEWEFT_NO_UNROLL
-    for (; units.count > 0; ++units.warp_tile, units.step = 0) {
-      const int steps = std::min(units.count, params.steps.value() - units.step);
+    for (; steps > 0; steps = std::min(units.count, params.steps.value()), x -= params.steps.value() * step_bytes,
+                      pairs += params.x.tokens * 8) {
       units.count -= steps;
-      const std::byte* x = own_x + units.step * step_bytes;
-      std::array<float, 4> sums{};
+      UnitSums sums{};
       TILEWEFT_NO_UNROLL
-      for (int left = steps; left > 0; --left, x += step_bytes) {
+      for (; steps > 0; --steps, x += step_bytes) {
         await_unit(params);
         ptx::sync_warp();
         reader.read(stage);
         ptx::sync_warp();
         loader.load_next(stage);
-        // Any sooner, the next kernel's weights would only delay ours. It must follow the wait: see early_read.hpp.
-        if (loader.is_done()) ptx::let_next_kernel_start();
+        if (!is_alone && loader.is_nearly_done()) ptx::let_next_kernel_start();
         stage = stage == last_stage ? first_stage : stage + params.weight_tile_bytes;
-        TILEWEFT_UNROLL
-        for (int slice = 0; slice < WeightTile::slices; slice += 2) {
-          const Fragment tokens =
-              ptx::load_matrices(*reinterpret_cast<const Vector*>(x + slice * 2 * WeightTile::slice_depth));
-          ptx::mma<Type>(sums.data(), reader.fragment(slice), tokens[0], tokens[1]);
-          ptx::mma<Type>(sums.data(), reader.fragment(slice + 1), tokens[2], tokens[3]);
+        if constexpr (is_exact) {
+          multiply_exact(sums, reader, x);
+        } else {
+          multiply_slices<Type>(sums, sums, x, [&](int slice) { return reader.fragment(slice); });
         }
       }
-      auto* const pairs = reinterpret_cast<Packed<DType::f32, 2>*>(sums_of(params, shared, warp, units.warp_tile));
       TILEWEFT_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const int token = lane % 4 * 2 + i;
-        if (token < params.x.tokens) pairs[token * 8 + lane / 4] = {{sums[i], sums[i + 2]}};
+        if (lane % 4 * 2 + i < params.x.tokens) pairs[i * 8] = {{sums[i] * unit, sums[i + 2] * unit}};
       }
+    }
+  }
+
+  /// The epilogue. A thread loads its first addends before the barrier.
+  TILEWEFT_DEVICE static void finish(const Params& params, Shared& shared, int first_warp_tile, int warp_tiles) {
+    const int first = first_warp_tile * WeightTile::warp_tile_outputs;
+    const int token = ptx::thread_index() >> params.token_thread_bits;
+    const int outputs = token < params.x.tokens ? warp_tiles * WeightTile::warp_tile_outputs : 0;
+    const int own = 2 * (ptx::thread_index() & ((1 << params.token_thread_bits) - 1));
+    const GemvPair first_pair(params.result, own < outputs ? token : most_gemv_tokens, first + own);
+    ptx::sync_block();
+    TILEWEFT_NO_UNROLL
+    for (int output = own; output < outputs; output += 2 << params.token_thread_bits) {
+      const GemvPair pair = output == own ? first_pair : GemvPair(params.result, token, first + output);
+      pair.store(add_warps(params, shared, token, output));
     }
   }
 
@@ -218,12 +183,19 @@ struct Gemv {
     add_in_order<DType::f32, 8>(sums, terms, [&](int term) {
       return reinterpret_cast<const std::byte*>(from + term * params.x.tokens * width);
     });
-    return {sums[0] * weight_unit(Type), sums[1] * weight_unit(Type)};
+    return sums;
   }
 };
 
-const KernelTable table{describe<Gemv<Half::f16>>(GemvParams::kernel(DType::f16), {Tier::sm90}),
-                        describe<Gemv<Half::bf16>>(GemvParams::kernel(DType::bf16), {Tier::sm90})};
+template <DType Type, GemvForm Form>
+Kernel describe_gemv() {
+  return describe<Gemv<Packed<Type, 2>::half, Form>>(GemvParams::kernel(Type, Form), {Tier::sm90});
+}
+
+const KernelTable table{
+    describe_gemv<DType::f16, GemvForm::alone>(),     describe_gemv<DType::bf16, GemvForm::alone>(),
+    describe_gemv<DType::f16, GemvForm::in_layer>(),  describe_gemv<DType::bf16, GemvForm::in_layer>(),
+    describe_gemv<DType::f16, GemvForm::with_norm>(), describe_gemv<DType::bf16, GemvForm::with_norm>()};
 
 }  // namespace
 }  // namespace tileweft::detail::w4a16

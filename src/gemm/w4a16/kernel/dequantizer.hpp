@@ -40,6 +40,14 @@ class Dequantizer {
     return {weights<0>(word), weights<1>(word), weights<0>(word >> 8U), weights<1>(word >> 8U)};
   }
 
+  /// For a kernel that scales its sums, and not its weights. With `Zeros`, a weight is scale * `difference_unit` times
+  /// the sum of its `differences` and its output's `minus_fractions`. The first is exact.
+  static constexpr float difference_unit = Type == Half::f16 ? 1 : 64;
+  [[nodiscard]] TILEWEFT_DEVICE Fragment differences(std::uint32_t word) const {
+    return {difference<0>(word), difference<1>(word), difference<0>(word >> 8U), difference<1>(word >> 8U)};
+  }
+  [[nodiscard]] TILEWEFT_DEVICE std::uint32_t minus_fractions() const { return minus_fractions_; }
+
  private:
   static constexpr bool is_f16 = Type == Half::f16;
   static constexpr std::uint32_t signs = 0x8000'8000;
@@ -68,27 +76,35 @@ class Dequantizer {
         ptx::fma<f16>(zeros, one | signs, ptx::fma<f16>(biased, one, power<f16>(10, 10) | signs));
     if constexpr (is_f16) {
       offset_ = ptx::fma<f16>(biased, one | signs, 0x6380'0000);  // 960 and 0
-      remainder_ = times(minus_fraction, scale_);
+      minus_fractions_ = minus_fraction;
     } else {  // Differences from the zero point are in 64ths.
       offset_ = times(biased & 0x001F'001FU, power(127, 127) | signs);
-      remainder_ = times(times(converted<f16>(minus_fraction), power(-6, -6)), scale_);
+      minus_fractions_ = times(converted<f16>(minus_fraction), power(-6, -6));
     }
+    remainder_ = times(minus_fractions_, scale_);
+  }
+
+  template <int Output>
+  TILEWEFT_DEVICE static std::uint32_t codes(std::uint32_t word) {
+    return ptx::mask_and_set(word, 0x000F'000FU << (4 * Output), is_f16 ? power<Half::f16>(10, 10) : 0);
+  }
+
+  template <int Output>
+  [[nodiscard]] TILEWEFT_DEVICE std::uint32_t difference(std::uint32_t word) const {
+    constexpr int exponent = (is_f16 ? 0 : 127) - 4 * Output;
+    return ptx::fma<Type>(codes<Output>(word), power(exponent, exponent), ptx::twice<Output>(offset_));
   }
 
   template <int Output>
   [[nodiscard]] TILEWEFT_DEVICE std::uint32_t weights(std::uint32_t word) const {
-    constexpr int exponent = (is_f16 ? 0 : 127) - 4 * Output;
-    const std::uint32_t codes =
-        ptx::mask_and_set(word, 0x000F'000FU << (4 * Output), is_f16 ? power<Half::f16>(10, 10) : 0);
     const std::uint32_t scale = ptx::twice<Output>(scale_);
-    const std::uint32_t offset = ptx::twice<Output>(offset_);
-    if (!is_f16 && !Zeros) return ptx::fma<Type>(codes, scale, offset);
-    return ptx::fma<Type>(ptx::fma<Type>(codes, power(exponent, exponent), offset), scale,
-                          ptx::twice<Output>(remainder_));
+    if (!is_f16 && !Zeros) return ptx::fma<Type>(codes<Output>(word), scale, ptx::twice<Output>(offset_));
+    return ptx::fma<Type>(difference<Output>(word), scale, ptx::twice<Output>(remainder_));
   }
 
   std::uint32_t scale_ = 0;
   std::uint32_t offset_ = 0;
+  std::uint32_t minus_fractions_ = 0;
   std::uint32_t remainder_ = 0;
 };
 

@@ -49,7 +49,18 @@ class WeightReader {
       const auto& pairs = groups_[weight_tile.run_of(slice)].pairs;
       dequantize_ = {pairs.front(), converts_, pairs.back()};
     }
-    return dequantize_(words_[slice / 4].words[slice % 4]);
+    return dequantize_(word(slice));
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE std::uint32_t word(int slice) const { return words_[slice / 4].words[slice % 4]; }
+  /// A run's zero points for the lane's two outputs, in f16.
+  [[nodiscard]] TILEWEFT_DEVICE std::uint32_t zeros(int run) const {
+    return Zeros ? groups_[run].pairs.back() : 0x4800'4800;
+  }
+  [[nodiscard]] TILEWEFT_DEVICE float scale(int run, int output) const {
+    constexpr Half other = Type == Half::f16 ? Half::bf16 : Half::f16;
+    const auto bits = static_cast<std::uint16_t>(groups_[run].pairs.front() >> (16 * output));
+    return converts_ ? ptx::widen<other>(bits) : ptx::widen<Type>(bits);
   }
 
  private:
