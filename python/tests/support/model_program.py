@@ -8,10 +8,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from mlp_checks import FORMS, MODES, check_mlp
 from models import GPTQ_MODEL, assert_accurate, batch, expanded, in_16_bits, logits_of
-from transformers import StaticCache
+from transformers import AutoModelForCausalLM, StaticCache
 
 import tileweft
-from tileweft.transformers import load
+from tileweft.transformers import generation_statistics, load
 
 
 @torch.no_grad()
@@ -50,6 +50,20 @@ def check_model(world):
     assert not torch.equal(first, second)
 
 
+def check_generating(world, folder):
+    """On a GPU, the fused step runs from a graph."""
+    ours, prompt = load(folder, world=world, dtype="bfloat16"), batch(20)[0][:1].to(world.device)
+    out = ours.generate(prompt, max_new_tokens=12, return_dict_in_generate=True, output_logits=True)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = out.sequences[:, :-1]
+    models = model, in_16_bits(model), load(folder, device=world.device, dtype="bfloat16")
+    exact, stock, alone = (logits_of(each, tokens, torch.ones_like(tokens))[19:] for each in models)
+    split = torch.cat(out.logits).cpu()
+    assert_accurate(split, exact, stock)
+    assert (split - alone).norm() <= 2 * (stock - exact).norm()
+    assert (generation_statistics(ours).replays > 0) == prompt.is_cuda
+
+
 def check_saving(world, folder):
     """The ranks hold uneven parts of the MLP and the vocabulary, and with four, two hold each head of keys."""
     torch.distributed.init_process_group("gloo")
@@ -76,6 +90,7 @@ def main():
         if world.device.type == "cuda":
             torch.cuda.set_device(world.device)
         check_model(world)
+        check_generating(world, Path(sys.argv[2]) / "model")
         check_saving(world, Path(sys.argv[2]))
         for form in FORMS:
             for mode in MODES:

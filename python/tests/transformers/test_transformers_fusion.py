@@ -9,7 +9,13 @@ import torch
 from architectures import tiny_config, tiny_model
 from models import batch
 from transformers import AutoModelForCausalLM
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import (
+    LlamaAttention,
+    LlamaDecoderLayer,
+    LlamaMLP,
+    LlamaRMSNorm,
+    LlamaRotaryEmbedding,
+)
 
 import tileweft
 from tileweft._ops import decode_operators
@@ -66,6 +72,27 @@ def without(*names):
 )
 def test_what_is_recognised(kind, settings, expected):
     assert recognized(empty_layer(kind, **settings)) == expected
+
+
+@pytest.mark.parametrize(
+    ("rope", "is_recognised"),
+    [
+        ({"rope_type": "default"}, True),
+        ({"rope_type": "linear", "factor": 2.0}, True),
+        ({"rope_type": "dynamic", "factor": 2.0}, False),
+        ({"rope_type": "yarn", "factor": 2.0}, False),
+    ],
+)
+def test_angles_equal_the_stock_ones(rope, is_recognised, device):
+    config = tiny_config("llama", rope_parameters=rope | {"rope_theta": 500.0})
+    stock, ours = (LlamaRotaryEmbedding(config).to(device) for _ in range(2))
+    _fusion.recognize(ours)
+    assert hasattr(ours, "description") == is_recognised
+    x = torch.zeros(2, 2, 4, dtype=torch.bfloat16, device=device)
+    positions = torch.tensor([[0, 7], [3, 99_999]], device=device)
+    for scaling in (stock.attention_scaling, 2.0):
+        stock.attention_scaling = ours.attention_scaling = scaling
+        torch.testing.assert_close(ours(x, position_ids=positions), stock(x, positions), rtol=0, atol=0)
 
 
 class ClampedMlp(LlamaMLP):

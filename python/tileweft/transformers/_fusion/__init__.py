@@ -11,6 +11,7 @@ import torch
 
 from tileweft._quant.weight import QuantizedWeight
 from tileweft.nn import Linear
+from tileweft.transformers._fusion.angles import FusedAngles
 from tileweft.transformers._fusion.attention import FusedAttention
 from tileweft.transformers._fusion.fused import Fused
 from tileweft.transformers._fusion.joining import Joining
@@ -28,10 +29,10 @@ __all__ = ["finish", "joined_projections", "recognize", "set_projections"]
 
 
 def recognize(model: torch.nn.Module) -> None:
-    """Gives each norm, gated MLP, attention and pre-norm decoder layer a class of ours. It needs no weights."""
+    """Gives a class of ours to each norm, gated MLP, attention, pre-norm layer and RoPE table. It needs no weights."""
     for module in reversed(list(model.modules())):  # Children come before their parents.
         if not isinstance(module, Fused):
-            any(kind.adopt(module) for kind in (FusedNorm, FusedMlp, FusedAttention, FusedLayer))
+            any(kind.adopt(module) for kind in (FusedNorm, FusedMlp, FusedAttention, FusedLayer, FusedAngles))
 
 
 def joined_projections(module: torch.nn.Module) -> tuple[str, ...]:

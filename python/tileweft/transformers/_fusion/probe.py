@@ -129,12 +129,16 @@ class Probe:
         return forward
 
     def forward(
-        self, children: Mapping[str, StandIn], parameters: Mapping[str, Tensor], attend: StandIn | None = None
+        self,
+        children: Mapping[str, StandIn],
+        parameters: Mapping[str, Tensor],
+        attend: StandIn | None = None,
+        buffers: Mapping[str, Tensor] | None = None,
     ) -> StandIn:
         """The module's forward with these stand-ins. Its other children are helpers, which run as they are."""
         module = self.module
         own = {name for name, x in module._parameters.items() if x is not None}
-        require(own == parameters.keys() and not module._buffers)
+        require(own == parameters.keys() and (buffers or not module._buffers))
         doubles = {}
         for name, child in module.named_children():
             if name in children:
@@ -144,6 +148,7 @@ class Probe:
                 self._helpers[name], doubles[name] = child, self._watched(child, type(child), {})
         self.calls = []
         state = {"_modules": doubles, "_parameters": {**module._parameters, **parameters}, "_stand_in": attend}
+        state["_buffers"] = dict(buffers or {})  # To read any other buffer then raises.
         double: StandIn = self._watched(module, self.stock, state)
         return double
 
@@ -164,7 +169,7 @@ class Probe:
         objects: list[Attribute] = []
         for owner, names in self._names_read.values():
             kind, holder = (self.stock, None) if owner is self.module else (type(owner), owner)
-            for name in sorted(names - _MODULE_INTERNALS):
+            for name in sorted(names - _MODULE_INTERNALS - self.module._buffers.keys()):
                 method, value = getattr(kind, name, None), getattr(owner, name, MISSING)
                 if isinstance(method, FunctionType) and (name == "forward" or name not in vars(owner)):
                     objects += [(kind, name, method), *_functions_named_by(method)]

@@ -25,24 +25,32 @@ _WARPERS = ((TemperatureLogitsWarper, "temperature"), (TopKLogitsWarper, "top_k"
 class _Suppress:
     """Rules out some tokens while the text is shorter than `length`. The stock processors find them at every step."""
 
-    def __init__(self, tokens: Tensor, length: float, vocabulary: int, device: torch.device) -> None:
-        self._is_out = torch.isin(torch.arange(vocabulary, device=device), tokens.to(device))
-        self._never, self._length = torch.full((), -torch.inf, device=device), length
+    def __init__(self, tokens: Tensor, length: float, logits: Tensor) -> None:
+        self.tokens, self.length = tokens, length
+        self._is_out = torch.isin(torch.arange(logits.shape[1], device=logits.device), tokens.to(logits.device))
+        self._never = logits.new_full((), -torch.inf)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return torch.where(self._is_out, self._never, scores) if input_ids.shape[1] < self._length else scores
+        return torch.where(self._is_out, self._never, scores) if input_ids.shape[1] < self.length else scores
 
 
-def _quickened(processor: Any, vocabulary: int, device: torch.device) -> Any:  # noqa: ANN401
-    if type(processor) is MinLengthLogitsProcessor:
-        tokens, length = processor.eos_token_id, float(processor.min_length)
-    elif type(processor) is MinNewTokensLengthLogitsProcessor:
-        tokens, length = processor.eos_token_id, processor.prompt_length_to_skip + processor.min_new_tokens
-    elif type(processor) is SuppressTokensLogitsProcessor:
-        tokens, length = processor.suppress_tokens, torch.inf
-    else:
-        return processor
-    return _Suppress(tokens, length, vocabulary, device)
+def _quickened(processors: LogitsProcessorList, logits: Tensor) -> LogitsProcessorList:
+    result = LogitsProcessorList()
+    for processor in processors:
+        if type(processor) is MinLengthLogitsProcessor:
+            tokens, length = processor.eos_token_id, float(processor.min_length)
+        elif type(processor) is MinNewTokensLengthLogitsProcessor:
+            tokens, length = processor.eos_token_id, processor.prompt_length_to_skip + processor.min_new_tokens
+        elif type(processor) is SuppressTokensLogitsProcessor:
+            tokens, length = processor.suppress_tokens, torch.inf
+        else:
+            result.append(processor)
+            continue
+        if result and type(result[-1]) is _Suppress and result[-1].tokens is tokens:  # As for `min_new_tokens`.
+            result[-1].length = max(result[-1].length, length)
+        else:
+            result.append(_Suppress(tokens, length, logits))
+    return result
 
 
 def _take_warpers(processors: list[Any]) -> dict[str, Any]:
@@ -61,11 +69,12 @@ def _take_warpers(processors: list[Any]) -> dict[str, Any]:
 class Chooser:
     """Processors run on the device, behind the step. The host waits only if one of them reads a value."""
 
-    def __init__(self, call: Call, vocabulary: int) -> None:
+    def __init__(self, call: Call, logits: Tensor) -> None:
+        """`logits` are the prompt's, on the device of the text."""
         config, device = call.config, call.input_ids.device
         self.scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
-        self._processors = LogitsProcessorList(_quickened(each, vocabulary, device) for each in call.processors)
+        self._processors = _quickened(call.processors, logits)
         self._options: dict[str, Any] = {"temperature": 0.0}
         if config.do_sample:
             self._options = _take_warpers(self._processors) if self.scores is None else {}

@@ -55,7 +55,7 @@ class Generator:
             self._unpageable = fingerprint(call.model) if decoding.cache.was_used else None
             return None
         try:
-            chooser = Chooser(call, logits.shape[1])
+            chooser = Chooser(call, logits.to(call.input_ids.device))
             text = self._loop(call, decoding, logits, chooser, stopper)
             decoded = text.shape[1] - call.input_ids.shape[1] - 1
             cache = decoding.cache.to_stock(decoded) if call.config.return_dict_in_generate else None
