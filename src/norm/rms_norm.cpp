@@ -17,7 +17,7 @@ void rms_norm_on_cpu(const NormProblem& problem, int threads) {
   constexpr int task_elements = 1 << 16;
   const Matrix& x = problem.x;
   const std::int64_t rows = x.batches * x.rows;
-  const std::int64_t task_rows = ceil_div<std::int64_t>(task_elements, x.columns);
+  const auto task_rows = ceil_div<std::int64_t>(task_elements, x.columns);
   cpu::parallel_for(ceil_div(rows, task_rows), threads, [&](std::int64_t task) {
     std::vector<float> values(x.columns);
     for (std::int64_t row = task * task_rows; row < std::min((task + 1) * task_rows, rows); ++row) {

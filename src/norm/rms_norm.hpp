@@ -19,7 +19,7 @@ NormProblem check_rms_norm(Arguments& arguments, const ConstTensor& x, const Rms
 bool has_whole_octets(const NormProblem& problem);
 
 /// On any device.
-void run_rms_norm(const Queue& queue, const NormProblem& problem);
+void run_rms_norm(const Queue& queue, const NormProblem& given);
 
 /// For a norm on the CPU: multiplies `row` by its factor and the weights.
 void normalize(const NormSetting& norm, std::span<float> row);

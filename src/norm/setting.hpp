@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/matrix.hpp"
-#include "tileweft/detail/ptx/root.hpp"
+#include "tileweft/detail/ptx/math.hpp"
 
 namespace tileweft::detail {
 

@@ -36,7 +36,10 @@ struct Silu {
 struct GeluTanh {
   /// (1 + tanh(u)) / 2 is the sigmoid of 2u, which is more exact than the instruction for tanh.
   TILEWEFT_ANYWHERE float operator()(float x) const {
-    return x * ptx::reciprocal(1 + ptx::exp2(x * (-2.30220820F - 0.102943240F * x * x)));
+    constexpr double factor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi * std::numbers::log2e;
+    constexpr auto linear = static_cast<float>(factor);
+    constexpr auto cubic = static_cast<float>(0.044715 * factor);
+    return x * ptx::reciprocal(1 + ptx::exp2(x * (-linear - cubic * x * x)));
   }
 };
 

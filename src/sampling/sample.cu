@@ -199,7 +199,7 @@ class Row {
     for (float high = max_; low < high;) {
       const float middle = low / 2 + high / 2;
       const float pivot = low < middle && middle < high ? middle : high;
-      const Split split = over_tokens<Split>(
+      const auto split = over_tokens<Split>(
           [&](const GroupSummary& group) { return group.max >= low; },
           [&](float logit, int /*token*/) { return logit >= pivot ? Split{1, logit} : Split{.most_below = logit}; });
       if (split.count == rule_.top_k) return pivot;

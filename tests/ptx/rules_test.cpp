@@ -44,8 +44,8 @@ TEST_F(Ptx, EveryKernelKeepsTheRules) {
     across_ranks += kernel.find("ld.acquire.sys") == std::string::npos ? 0 : 1;
   }
   // Hopper has 8 gathering GEMMs and 12 scattering, and the portable tier 4 and 4. Each tier also has 2 communication
-  // kernels, 9 decode kernels, 6 collectives, the barrier and a message kernel.
-  EXPECT_THAT(across_ranks, testing::AnyOf(39, 27, 39 + 27));
+  // kernels, 9 decode kernels, 6 collectives, 3 all-reduces with a norm, the barrier and a message kernel.
+  EXPECT_THAT(across_ranks, testing::AnyOf(42, 30, 42 + 30));
 }
 
 TEST_F(Ptx, ASpoiledKernelBreaksThem) {

@@ -39,7 +39,8 @@ inline testing::AssertionResult is_near(const Array& found, const std::vector<do
 
 /// The most by which rounding to `dtype` changes a value, as a share of it. For f32, it allows for a few operations.
 inline double rounding_share(DType dtype) {
-  return dtype == DType::f32 ? 0x1p-20 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
+  if (dtype == DType::f32) return 0x1p-20;
+  return dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
 }
 
 /// A random RMSNorm for rows of `columns`, and its definition.

@@ -53,7 +53,8 @@ def _attend_as_stock(
     is_eager = options.get("output_attentions") or any(options.get(name) is not None for name in _BEYOND_SDPA)
     if isinstance(mask, Mask) and mask.arguments is not None:
         # Only sdpa takes None for a causal mask.
-        mask = sdpa_mask(**mask.arguments | ({"allow_is_causal_skip": False} if is_eager else {}))
+        no_skip: dict[str, Any] = {"allow_is_causal_skip": False} if is_eager else {}
+        mask = sdpa_mask(**mask.arguments | no_skip)
     if not is_eager:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     if mask is not None and mask.dtype == torch.bool:

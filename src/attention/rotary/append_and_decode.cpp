@@ -93,9 +93,9 @@ class AppendAndDecodeCall {
     const auto* const form = std::ranges::find(lean_decode_forms, size, &DecodeForm::size);
     const std::int64_t items = std::int64_t{problem_.sequences} * problem_.keys.heads;
     const int sms = model_of(queue_.device.index).sms();
-    if (form == lean_decode_forms.end() || !problem_.cache->is_constant ||
-        problem_.sequences > most_sequences ||
- problem_.queries.heads > problem_.keys.heads * LeanDecodeParams::most_rows || items > sms || queue_.processors < sms)
+    if (form == lean_decode_forms.end() || !cached_keys(problem_).is_constant || problem_.sequences > most_sequences ||
+        problem_.queries.heads > problem_.keys.heads * LeanDecodeParams::most_rows || items > sms ||
+        queue_.processors < sms)
       return;
     const auto splits = static_cast<int>(sms / items);
     lean_ = {

@@ -17,7 +17,7 @@ struct NewTokenParams {
 };
 
 /// For the decode kernel with a `RotaryPrologue`.
-struct RotaryDecodeParams : DecodeParams, NewTokenParams {
+struct RotaryDecodeParams : DecodeParams, NewTokenParams {  // NOLINT(misc-multiple-inheritance): both are plain data.
   static constexpr std::string_view name = "rotary_decode";
 };
 

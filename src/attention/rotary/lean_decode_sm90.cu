@@ -109,7 +109,8 @@ class LeanDecode {
     for (int row = warp_; row < rows + (cache.has_page(page) ? 2 : 0); row += Form.consumers) {
       const bool is_query = row < rows;
       const bool is_value = row > rows;
-      const RowSource& source = is_query ? params_.q : is_value ? params_.new_v : params_.new_k;
+      const RowSource& new_rows = is_value ? params_.new_v : params_.new_k;
+      const RowSource& source = is_query ? params_.q : new_rows;
       const std::byte* const from = source.row(sequence_, is_query ? head_ * rows + row : head_, 0);
       const std::byte* const cached = (is_value ? cache.v : cache.k).row(page, head_, cache.row_of(newest_));
       const auto in_tile = is_query ? elements_in(&shared_.queries, DecodeForm::tile_rows, row)
@@ -173,20 +174,24 @@ class LeanDecode {
 
   /// Warp-wide: each lane brings the factor for its row of the scores.
   TILEWEFT_DEVICE static void scale_rows(Output& output, float factor) {
-    const auto factor_of = [&](int row) { return std::bit_cast<float>(ptx::broadcast(std::bit_cast<int>(factor), 4 * row)); };
+    const auto factor_of = [&](int row) {
+      return std::bit_cast<float>(ptx::broadcast(std::bit_cast<int>(factor), 4 * row));
+    };
     const RowPair factors{factor_of(output_row(0)), factor_of(output_row(1))};
     TILEWEFT_UNROLL
     for (int i = 0; i < Form.size / 4; ++i) output[i] *= factors[i % 2];
   }
 
-  TILEWEFT_DEVICE static void multiply_values(Buffers::KvBlock& tiles, const StepScores& probabilities, Output& output) {
+  TILEWEFT_DEVICE static void multiply_values(Buffers::KvBlock& tiles, const StepScores& probabilities,
+                                              Output& output) {
     const unsigned lane = ptx::lane_index();
     TILEWEFT_UNROLL
     for (int key = 0; key < step_keys; key += 16) {
       const Fragment rounded = as_fragment<Type>(&probabilities[key / 2]);
       TILEWEFT_UNROLL
       for (int slice = 0; slice < Form.size / 16; ++slice) {
-        const Fragment values = ptx::load_transposed_matrices(tiles.values.vector(key, slice, {lane / 16 * 8 + lane % 8, lane / 8 % 2}));
+        const Fragment values =
+            ptx::load_transposed_matrices(tiles.values.vector(key, slice, {lane / 16 * 8 + lane % 8, lane / 8 % 2}));
         ptx::mma<Type>(&output[4 * slice], values, rounded[0], rounded[2]);
       }
     }
@@ -197,7 +202,8 @@ class LeanDecode {
     TILEWEFT_UNROLL
     for (int i = 0; i < Form.size / 4; ++i) memory.partials[output_row(i)][i / 2 * 8 + warp_row(0)] = output[i];
     const float sum = totals.row_sum(0);
-    reinterpret_cast<Partial::Totals*>(&memory.partials[warp_row(0)][Form.size])[ptx::lane_index() % 4] = {{totals.running_max[0], is_valid_ ? sum : float{not_a_number}}};
+    reinterpret_cast<Partial::Totals*>(&memory.partials[warp_row(0)][Form.size])[ptx::lane_index() % 4] = {
+        {totals.running_max[0], is_valid_ ? sum : float{not_a_number}}};
   }
 
   /// Block-wide: merges the warps' results, and then, in the last block of a head, the blocks'. The two rounds share

@@ -111,11 +111,11 @@ void rotate(const ConstTensor& q, const ConstTensor& k, const Rotary& rotary, co
   using namespace detail::attention;
   Arguments arguments("rotate", q.device, "q");
   RotateParams params = check_rotary(arguments, q, k, rotary);
-  const auto place = [&](HeadSet& set, std::string_view name, const ConstTensor& input, std::string_view result_name,
+  const auto place = [&](HeadSet& set, std::string_view source, const ConstTensor& input, std::string_view name,
                          const Tensor& result) {
-    require_like(arguments, result_name, result, name, input);
-    set.to = rows_of(heads_of(arguments, result_name, result, true));
-    set.from = is_same_view(input, result) ? set.to : rows_of(heads_of(arguments, name, input));
+    require_like(arguments, name, result, source, input);
+    set.to = rows_of(heads_of(arguments, name, result, true));
+    set.from = is_same_view(input, result) ? set.to : rows_of(heads_of(arguments, source, input));
   };
   place(params.q, "q", q, "rotated_q", rotated_q);
   place(params.k, "k", k, "rotated_k", rotated_k);

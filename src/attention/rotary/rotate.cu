@@ -31,12 +31,10 @@ struct Rotate : StreamingKernel {
       for (int group = ptx::thread_index() / warp_size; group < params.groups(); group += threads / warp_size) {
         const bool is_query = group < first_key_group;
         const bool is_key = group < first_value_group;
-        const int first_group = is_query ? 0 : is_key ? first_key_group : first_value_group;
-        take(params,
-             is_query ? params.q
-             : is_key ? params.k
-                      : params.v,
-             sequence, token, (group - first_group) * Params::group_heads);
+        const HeadSet& cached = is_key ? params.k : params.v;
+        const int first_cached = is_key ? first_key_group : first_value_group;
+        take(params, is_query ? params.q : cached, sequence, token,
+             (group - (is_query ? 0 : first_cached)) * Params::group_heads);
       }
       token += ptx::block_count();
       sequence += token / params.tokens;

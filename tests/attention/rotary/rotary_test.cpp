@@ -83,16 +83,18 @@ Array integers_on(Device device, const std::vector<int>& values, const Dims& siz
 
 /// Runs `append_and_decode`, and its three steps on a copy of the cache. Both must leave the same bits in the cache.
 /// With `in_layer`, the call is as a model's layer makes it.
-void compare_with_steps(Dice& dice, Device device, std::vector<int> lengths, int tokens, int key_heads, int size, bool in_layer = false) {
+void compare_with_steps(Dice& dice, Device device, std::vector<int> lengths, int tokens, int key_heads, int size,
+                        bool in_layer = false) {
   const auto sequences = std::ssize(lengths);
   const int page_size = dice.pick({1, 7, 16});
   const int pages = (std::ranges::max(lengths) + tokens) / page_size + 1;
   const DType dtype = dice.pick({DType::f16, DType::bf16});
   const int value_size = dice.pick({size, size, 40});
   const Storage storage = in_layer || dice.flip() ? Storage{} : dice.storage();
-  const RotaryTrial trial(dice, device, dtype,
-                          {sequences, tokens, key_heads * (key_heads > 2 ? 1 : dice.pick({1, 4, 7, in_layer ? 8 : 17})), size},
- key_heads, storage);
+  const RotaryTrial trial(
+      dice, device, dtype,
+      {sequences, tokens, key_heads * (key_heads > 2 ? 1 : dice.pick({1, 4, 7, in_layer ? 8 : 17})), size}, key_heads,
+      storage);
   const Array new_v = noise(dice, device, dtype, {sequences, tokens, key_heads, value_size}, storage);
   std::vector<int> table(sequences * pages);
   std::iota(table.rbegin(), table.rend(), 0);
@@ -147,7 +149,8 @@ TEST_P(Rotations, DecodeOneOrTwoSequencesOfALayer) {
   for (int seed = 0; seed < 24; ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    const int longest = device().is_cuda() ? 150 * detail::processor_count(device()) : 300;  // Several KV blocks for a warp.
+    const int longest =
+        device().is_cuda() ? 150 * detail::processor_count(device()) : 300;  // Several KV blocks for a warp.
     std::vector<int> lengths(dice.between(1, 2));
     for (int& length : lengths) length = dice.pick({0, 31, 32, 192, dice.between(1, longest), longest});
     compare_with_steps(dice, device(), lengths, 1, dice.pick({1, 2, 2, 4}), dice.pick({40, 64, 128}), true);

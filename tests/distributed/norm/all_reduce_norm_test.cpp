@@ -60,7 +60,8 @@ class NormTrial {
       ASSERT_TRUE(bytes_of(own.y) == bytes_of(ranks_[0].y) && own.y.gaps_are_intact());
     }
     const std::vector<float> y = values_of(ranks_[0].y);
-    const double tolerance = dtype_ == DType::bf16 ? 0x1.01p-8 : dtype_ == DType::f16 ? 0x1.01p-11 : 2e-6;
+    const double in_16_bits = dtype_ == DType::bf16 ? 0x1.01p-8 : 0x1.01p-11;
+    const double tolerance = dtype_ == DType::f32 ? 2e-6 : in_16_bits;
     for (std::size_t first = 0; first < y.size(); first += columns_) {
       double squares = 0;
       for (int i = 0; i < columns_; ++i) squares += std::pow(sums_[first + i], 2);

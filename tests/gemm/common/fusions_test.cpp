@@ -49,9 +49,8 @@ class FusedTrial {
     const std::size_t columns = y.view().sizes[-1];
     std::vector<double> expected(static_cast<std::size_t>(element_count(y.view().sizes)));
     for (std::size_t i = 0; i < expected.size(); ++i) {
-      const std::size_t gate = options.gating == Gating::none     ? i
-                               : options.gating == Gating::halves ? i + i / columns * columns
-                                                                  : 2 * i;
+      const std::size_t gated = options.gating == Gating::halves ? i + i / columns * columns : 2 * i;
+      const std::size_t gate = options.gating == Gating::none ? i : gated;
       expected[i] =
           options.activation == Activation::silu ? sums[gate] / (1 + std::exp(-double{sums[gate]})) : sums[gate];
       if (options.gating != Gating::none) expected[i] *= sums[gate + (options.gating == Gating::halves ? columns : 1)];
@@ -128,10 +127,13 @@ TEST_F(GatedTiles, AreRightInEveryWidth) {
     for (int width = 16; width <= 256; width += 16) {
       for (const DType dtype : {DType::f16, DType::bf16}) {
         const GemmSpec spec{.m = m, .n = width * sms - 16, .k = k, .dtype = dtype, .out_dtype = dtype, .alpha = 0.1F};
-        const std::array operands{Array(gpu, dtype, {m, spec.k}), Array(gpu, dtype, {spec.n, spec.k}), Array(gpu, dtype, {m, spec.n / 2})};
+        const std::array operands{Array(gpu, dtype, {m, spec.k}), Array(gpu, dtype, {spec.n, spec.k}),
+                                  Array(gpu, dtype, {m, spec.n / 2})};
         const Gating gating = dice.pick({Gating::halves, Gating::interleaved});
-        const std::string kernel = detail::dense::gemm_kernel_for(operands[0].view(), operands[1].view(), operands[2].view(), {.gating = gating});
-        if (kernel.starts_with("gated_gemm") && !kernels.contains(kernel)) kernels.insert(check_dense(dice, gpu, spec, gating, false, 0));
+        const std::string kernel = detail::dense::gemm_kernel_for(operands[0].view(), operands[1].view(),
+                                                                  operands[2].view(), {.gating = gating});
+        if (kernel.starts_with("gated_gemm") && !kernels.contains(kernel))
+          kernels.insert(check_dense(dice, gpu, spec, gating, false, 0));
       }
     }
   }

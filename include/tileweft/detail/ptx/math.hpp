@@ -20,6 +20,16 @@ TILEWEFT_ANYWHERE float exp2(float value) {
 #endif
 }
 
+/// Within 2 ulp.
+TILEWEFT_ANYWHERE float reciprocal_sqrt(float value) {
+#ifdef __CUDA_ARCH__
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1 / std::sqrt(value);
+#endif
+}
+
 /// Within 2^-22, or 2 ulp if that is more.
 TILEWEFT_ANYWHERE float log2(float value) {
 #ifdef __CUDA_ARCH__

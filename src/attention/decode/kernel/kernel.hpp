@@ -56,11 +56,7 @@ struct DecodeKernel {
       ptx::wait_for_copies();
     } else {
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
-      if (params.cache.is_constant && has_split) prefetch_split(params, split, warp);
-      if (Prologue::needs_wait || !has_split) {
-        ptx::wait_for_earlier_kernel();
-        ptx::let_next_kernel_start();
-      }
+      start_consumer(params, split, has_split, warp);
       if constexpr (Form.mixes) publish_verdict(params, finder);
       Epilogue epilogue(params);
       epilogue.open();
@@ -94,6 +90,14 @@ struct DecodeKernel {
     // Loaders that need not wait are already filling the ring.
     Loader::prefetch_kv_blocks(params, split, warp, Prologue::needs_wait ? 0 : Form.stages);
     if (Prologue::needs_wait && warp == Form.consumers - 1) Loader::prefetch_queries(params, split);
+  }
+
+  TILEWEFT_DEVICE static void start_consumer(const Params& params, const KvSplit& split, bool has_split, int warp) {
+    if (params.cache.is_constant && has_split) prefetch_split(params, split, warp);
+    if (Prologue::needs_wait || !has_split) {
+      ptx::wait_for_earlier_kernel();
+      ptx::let_next_kernel_start();
+    }
   }
 
   TILEWEFT_DEVICE static void publish_verdict(const Params& params, const SplitFinder<Form>& finder) {

@@ -64,8 +64,7 @@ std::optional<GemmPlan> plan_gated(const GemmProblem& problem, const Queue& queu
       max_cluster_tiles)
     return std::nullopt;
   thread_local Memo<std::tuple<GemmShape, int>, std::optional<GemmChoice>> known;
-  const std::optional<GemmChoice> choice =
-      known.get({shape, index}, [&] { return choose_gated(shape, gpu); });
+  const std::optional<GemmChoice> choice = known.get({shape, index}, [&] { return choose_gated(shape, gpu); });
   if (!choice) return std::nullopt;
   Schedule schedule = schedule_of(*choice, shape, gpu);
   schedule.halved_tiles = 0;

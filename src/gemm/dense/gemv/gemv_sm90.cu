@@ -94,8 +94,7 @@ struct Gemv {
         turn = Params::producers - 1;
         const int bytes = std::min(params.step_bytes, params.x.bytes - at);
         const std::byte* const first = params.weight + band.first / 2 * params.pair_bytes + at;
-        if (step >= gemv_early_stages)
-          ptx::wait_for_earlier_kernel();
+        if (step >= gemv_early_stages) ptx::wait_for_earlier_kernel();
         ring.wait_until_empty(cursor);
         ptx::fence_shared_for_tma();
         ptx::arrive_expecting(ring.full[cursor.stage], band.outputs * bytes);

@@ -18,8 +18,7 @@ bool can_run_gemv(const GemmProblem& problem) {
 
 std::optional<GemvPlan> plan_gemv(const GemmProblem& problem, const Queue& queue) {
   const Fusions& fusions = problem.fusions;
-  if (!(fusions.norm || fusions.constant_weight) || !queue.capabilities().has_tma ||
-      !can_run_gemv(problem))
+  if (!(fusions.norm || fusions.constant_weight) || !queue.capabilities().has_tma || !can_run_gemv(problem))
     return std::nullopt;
   const Matrix& b = problem.b;
   const auto depth = static_cast<int>(b.columns);
@@ -36,16 +35,14 @@ std::optional<GemvPlan> plan_gemv(const GemmProblem& problem, const Queue& queue
                     .odd_bytes = is_halved ? b.rows / 2 * row_bytes : row_bytes,
                     .outputs = static_cast<int>(b.rows),
                     .full_rounds = static_cast<int>(b.rows / round_outputs),
-                    .last_band_outputs =
-                        round_up(ceil_div(static_cast<int>(b.rows % round_outputs), blocks), 2),
+                    .last_band_outputs = round_up(ceil_div(static_cast<int>(b.rows % round_outputs), blocks), 2),
                     .steps = ceil_div(depth, step_depth),
                     .step_bytes = 2 * step_depth,
                     .stages = 0,
                     .x = gemv_input(problem.a, depth, fusions),
                     .result = {problem.alpha, {problem.activation}, fusions.is_gated(), problem.output}};
   const int other_bytes = GemvParams::control_bytes + params.x.shared_bytes();
-  const int bytes =
-      gemv_block_bytes(params.x, other_bytes + GemvParams::producers * params.stage_bytes());
+  const int bytes = gemv_block_bytes(params.x, other_bytes + GemvParams::producers * params.stage_bytes());
   params.stages = std::min((bytes - other_bytes) / params.stage_bytes(), GemvParams::most_stages);
   if (params.stages < GemvParams::producers) return std::nullopt;
   params.x.at = GemvParams::control_bytes + params.stages * params.stage_bytes();

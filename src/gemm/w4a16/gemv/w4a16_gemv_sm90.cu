@@ -84,13 +84,15 @@ struct Gemv {
     ptx::sync_warp();
     params.x.is_early ? ptx::expect_only_constants() : ptx::wait_for_earlier_kernel();
     TILEWEFT_NO_UNROLL
-    for (int stage = 0; stage < gemv_early_stages; ++stage) loader.load_next_in_bulk(stage_of(params, shared, warp, stage), landed);
+    for (int stage = 0; stage < gemv_early_stages; ++stage)
+      loader.load_next_in_bulk(stage_of(params, shared, warp, stage), landed);
     prologue.load_norm_weights();
     ptx::wait_for_earlier_kernel();
     prologue.load_tokens();
     if (loader.is_nearly_done() && warp == 0) ptx::let_next_kernel_start();
     TILEWEFT_NO_UNROLL
-    for (int stage = gemv_early_stages; stage < Params::stages_of(Form); ++stage) loader.load_next(stage_of(params, shared, warp, stage));
+    for (int stage = gemv_early_stages; stage < Params::stages_of(Form); ++stage)
+      loader.load_next(stage_of(params, shared, warp, stage));
     ptx::wait_for_groups<Params::stages_of(Form) - gemv_early_stages>();
     ptx::wait(landed, 0);
   }
