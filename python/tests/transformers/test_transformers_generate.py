@@ -240,8 +240,6 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_graph_does_not_outlive_a_change(name, opened):
     (change, captures), ours, fresh = CHANGES[name], opened(), opened()
-    if name == "float32" and ours.device.type == "cuda":
-        pytest.skip("a GPU refuses a linear layer in float32")
     before = run(ours, **WITH_LOGITS)
     change(ours), change(fresh)
     after = run(ours, **WITH_LOGITS)
