@@ -1,13 +1,14 @@
 """A GEMM with all-scatter: each rank has all of `a` and n rows of `b`, and every rank gets all of `a @ b.T`.
 
-In the fused kernel, a program sends each tile from its registers. In the specialised one, some programs only multiply
-and the others only send, so that a slow link does not hold up the arithmetic.
+In the fused kernel, a program keeps each tile in its registers, and sends a few rows in each step of the next tile. All
+programs end their tiles together, so whole tiles would queue for a slow link, and hold up the arithmetic's loads. In
+the specialised kernel, some programs only multiply and the others only send.
 """
 
 import torch
 import triton
 import triton.language as tl
-from tiles import TILE, WARPS, place_of, product, program_count, tile_count
+from tiles import STEP, TILE, WARPS, add_step, place_of, product, program_count, tile_count
 from torch import Tensor
 from trials import Case, Trial, draw_cases, run, small_integers
 
@@ -27,8 +28,23 @@ def scatter(d: tw.Symmetric, values: tl.tensor, tile: tl.tensor, m: tl.tensor, n
 @triton.jit
 def fused(a: tl.tensor, b: tl.tensor, d: tw.Symmetric, m: tl.tensor, n: tl.tensor, k: tl.tensor) -> None:
     tw.barrier(d.world)  # Every rank has begun this call, and so has finished with its last result.
+    rank, ranks = tw.own_rank(d.world), tw.world_size(d.world)
+    steps = tl.maximum(tl.cdiv(k, STEP * ranks), 1)  # For each peer.
+    step_of_row = (tl.arange(0, TILE) * steps // TILE)[:, None]
+    held, held_tile = tl.zeros((TILE, TILE), tl.float16), -1
     for tile in range(tl.program_id(0), tile_count(m, n), tl.num_programs(0)):
-        scatter(d, product(a, b, tile, m, n, k).to(tl.float16), tile, m, n)
+        rows, columns, _ = place_of(tile, m, n)
+        a_rows, b_rows, sums = a + rows % m * k, b + columns % n * k, tl.zeros((TILE, TILE), tl.float32)
+        rows, columns, mask = place_of(tl.maximum(held_tile, 0), m, n)
+        due = tl.where(mask & (held_tile >= 0), step_of_row, -1)
+        for turn in range(ranks):
+            targets = tw.on_rank(d, (rank + 1 + turn) % ranks) + (rows * ranks + rank) * n + columns
+            for step in range(steps):
+                sums = add_step(a_rows, b_rows, (turn * steps + step) * STEP, k, sums)
+                tl.store(targets, held, due == step)
+        held, held_tile = sums.to(tl.float16), tile
+    if held_tile >= 0:
+        scatter(d, held, held_tile, m, n)
     tw.barrier(d.world)  # Once all this rank's programs have passed, all the other ranks' tiles have landed.
 
 
@@ -76,7 +92,7 @@ class AllScatter:
 
 
 def trials(world: tileweft.World) -> dict[str, Trial]:
-    m, n, k = (1200, 400, 208) if world.device.type == "cuda" else (300, 50, 70)
+    m, n, k = (2400, 1040, 208) if world.device.type == "cuda" else (300, 50, 70)
 
     def draw(generator: torch.Generator) -> Case:
         a, b = small_integers(generator, m, k), small_integers(generator, world.size * n, k)

@@ -31,13 +31,18 @@ def place_of(tile: tl.tensor, m: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, tl
 
 
 @triton.jit
+def add_step(a_rows: tl.tensor, b_rows: tl.tensor, first: tl.tensor, k: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
+    depths = first + tl.arange(0, STEP)
+    a = tl.load(a_rows + depths[None, :], depths[None, :] < k, 0.0)
+    b = tl.load(b_rows + depths[:, None], depths[:, None] < k, 0.0)
+    return tl.dot(a, b, accumulator)
+
+
+@triton.jit
 def multiply(a_rows: tl.tensor, b_rows: tl.tensor, k: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
     """Adds a tile's product. It takes pointers to the starts of the operands' rows, as [TILE, 1] and [1, TILE]."""
     for first in range(0, k, STEP):
-        depths = first + tl.arange(0, STEP)
-        a = tl.load(a_rows + depths[None, :], depths[None, :] < k, 0.0)
-        b = tl.load(b_rows + depths[:, None], depths[:, None] < k, 0.0)
-        accumulator = tl.dot(a, b, accumulator)
+        accumulator = add_step(a_rows, b_rows, first, k, accumulator)
     return accumulator
 
 
