@@ -5,8 +5,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   native/attention.cpp native/collectives.cpp native/conv.cpp native/decode.cpp native/framework.cpp native/gemm.cpp
-  native/module.cpp native/norm.cpp native/parallel_gemm.cpp native/sampling.cpp native/views.cpp native/w4a16.cpp native/weights.cpp
-  native/world.cpp)
+  native/module.cpp native/moe.cpp native/norm.cpp native/parallel_gemm.cpp native/sampling.cpp native/views.cpp native/w4a16.cpp
+  native/weights.cpp native/world.cpp)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(_core PRIVATE tileweft tileweft_flags)
 target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}")

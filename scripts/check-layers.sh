@@ -16,6 +16,8 @@ set -euo pipefail
                   "src/gemm/common/;" \
                   "src/gemm/dense/ src/sampling/;" \
                   "src/attention/ src/comm/ src/conv/ src/gemm/w4a16/;" \
+                  "src/gemm/grouped/;" \
+                  "src/moe/;" \
                   "src/distributed/ include/tileweft/custom_gemm.hpp;" \
                   "tools/harness/;" \
                   "tools/cli/ tests/ benchmarks/ examples/ python/", layers, ";")

@@ -8,7 +8,7 @@ target_compile_options(tileweft_test_flags INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-
 
 # Tests of operations run on the CPU back end, the GPU and the emulator. The others need no emulator.
 tileweft_find_sources(operation_tests *_test.cpp)
-list(FILTER operation_tests INCLUDE REGEX "^(attention|conv|copy|distributed|gemm|norm|comm/(collectives|heap|world_test)|sampling)")
+list(FILTER operation_tests INCLUDE REGEX "^(attention|conv|copy|distributed|gemm|moe|norm|comm/(collectives|heap|world_test)|sampling)")
 list(FILTER operation_tests EXCLUDE REGEX "/(plan|custom)_test")
 tileweft_find_sources(other_tests *_test.cpp EXCLUDE "^(instructions|ptx|comm/node|comm/races_test|gemm/dense/custom_test)")
 list(REMOVE_ITEM other_tests ${operation_tests})
@@ -49,7 +49,7 @@ endif()
 # compile, so it is taken as it is.
 get_target_property(watched tileweft_host SOURCES)
 list(FILTER watched INCLUDE REGEX "^(comm|copy|cpu|distributed|gemm/common|gemm/dense|norm|planning|runtime)/")
-list(FILTER watched EXCLUDE REGEX "vectorized|decode|w4a16")
+list(FILTER watched EXCLUDE REGEX "vectorized|decode|w4a16|moe")
 list(TRANSFORM watched PREPEND ../src/)
 get_target_property(watched_harness tileweft_harness SOURCES)
 list(FILTER watched_harness EXCLUDE REGEX "^(attention|conv)/|w4a16|trace")

@@ -11,7 +11,7 @@
 #include "tileweft/tensor.hpp"
 
 // Weights of 4 bits on the host: W[n, k] = scale[n, g] * (q[n, k] - zero[n, g]), where g is the group of input k.
-// Each q, called a code, is 0 to 15.
+// Each q, called a code, is 0 to 15. In the format `e2m1`, W[n, k] is the scale times q read as a float of 4 bits.
 
 namespace tileweft {
 
@@ -26,7 +26,10 @@ struct WeightData;
 ///     awq                  [K, N/8]     [groups, N]      [groups, N/8]
 ///     compressed_tensors   [N, K/8]     [N, groups]      [N/8, groups]
 ///     float_zero           [N, K/8]     [N, groups, 2]   none              each pair is a zero and a scale
-enum class QuantFormat : std::uint8_t { gptq, gptq_v2, awq, compressed_tensors, float_zero };
+///     e2m1                 [N, K/8]     [N, groups]      none              MXFP4, with its scales as floats
+///
+/// Only `grouped_gemm`, `experts` and `w4a16_expand` take a weight in `e2m1`.
+enum class QuantFormat : std::uint8_t { gptq, gptq_v2, awq, compressed_tensors, float_zero, e2m1 };
 
 /// How to read GPTQ's zeros. `borrow`, `wrap` and `add_one` are for version 1, which stores each zero minus one, and
 /// whose writers disagree on how to store a zero of 0. They apply to `gptq_v2` only if its tensors look like version 1.
@@ -82,7 +85,7 @@ class TILEWEFT_API QuantizedWeight {
 
   /// Exports the weight exactly, as contiguous tensors that always include a `g_idx`. Their format is `gptq_v2`, or
   /// `float_zero` if a zero is not a whole number from 0 to 15. A weight that would look like GPTQ version 1 is written
-  /// in the equal form -scale * ((15 - q) - (15 - zero)).
+  /// in the equal form -scale * ((15 - q) - (15 - zero)). A weight in `e2m1` stays in that format.
   [[nodiscard]] QuantizedTensors tensors() const;
 
   [[nodiscard]] const detail::quant::WeightData& data() const { return *data_; }
@@ -93,6 +96,9 @@ class TILEWEFT_API QuantizedWeight {
 
 /// Concatenates weights along their outputs, so that layers with the same input run as one GEMM.
 TILEWEFT_API QuantizedWeight join_columns(std::span<const QuantizedWeight> weights);
+
+/// Makes a batch, [L, N, K], from L weights of [N, K], such as a layer's experts. `can_join` must hold for them.
+TILEWEFT_API QuantizedWeight stack_weights(std::span<const QuantizedWeight> weights);
 
 /// Takes the outputs of two weights of one shape in turn, which is the order of `Gating::interleaved`.
 TILEWEFT_API QuantizedWeight interleave_columns(const QuantizedWeight& first, const QuantizedWeight& second);

@@ -16,6 +16,7 @@ void bind_collectives(nb::module_& module);
 void bind_conv(nb::module_& module);
 void bind_decode(nb::module_& module);
 void bind_gemm(nb::module_& module);
+void bind_moe(nb::module_& module);
 void bind_norm(nb::module_& module);
 void bind_parallel_gemm(nb::module_& module);
 void bind_sampling(nb::module_& module);

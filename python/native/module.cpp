@@ -35,6 +35,7 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro.
   tileweft::python::bind_attention(module);
   tileweft::python::bind_conv(module);
   tileweft::python::bind_gemm(module);
+  tileweft::python::bind_moe(module);
   tileweft::python::bind_norm(module);
   tileweft::python::bind_weights(module);
   tileweft::python::bind_w4a16(module);

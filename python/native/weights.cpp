@@ -103,6 +103,7 @@ void bind_weight(nb::module_& module) {
   module.def("read_weight", read_weight, "format"_a, "qweight"_a, "scales"_a, "zeros"_a.none(), "g_idx"_a.none(),
              "group_size"_a.none(), "k"_a.none(), "gptq_zeros"_a);
   module.def("join_columns", [](const std::vector<QuantizedWeight>& weights) { return join_columns(weights); });
+  module.def("stack_weights", [](const std::vector<QuantizedWeight>& weights) { return stack_weights(weights); });
   module.def("interleave_columns", interleave_columns);
   module.def("deinterleave_columns", [](const QuantizedWeight& weight) {
     const auto [first, second] = deinterleave_columns(weight);

@@ -1,4 +1,4 @@
-"""GEMM, 4-bit GEMM, attention, convolution and collective kernels for large models, on PyTorch tensors."""
+"""GEMM, 4-bit GEMM, attention, expert, convolution and collective kernels for large models, on PyTorch tensors."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +14,7 @@ __all__ = [
     "QuantizedWeight",
     "RmsNorm",
     "Rotary",
+    "Routes",
     "World",
     "__version__",
     "all_gather",
@@ -27,23 +28,30 @@ __all__ = [
     "barrier",
     "broadcast",
     "cmake_prefix_path",
+    "combine",
     "conv2d_weight",
     "decode",
     "dequantize",
+    "dispatch",
     "dropout_seed",
+    "experts",
     "gated_activation",
     "gemm",
     "gemm_all_reduce",
     "gemm_all_scatter",
     "gemm_reduce_scatter",
+    "grouped_mm",
     "linear",
     "merge_attention",
+    "moe",
     "nn",
     "override_sdpa",
+    "parallel_experts",
     "quantize",
     "reduce_scatter",
     "rms_norm",
     "rotate",
+    "route",
     "sample",
     "scaled_dot_product_attention",
     "shard_range",
@@ -84,6 +92,7 @@ if TYPE_CHECKING or _unusable is None:
         gemm_reduce_scatter,
         w4a16_gemm_all_reduce,
     )
+    from tileweft._distributed.moe import combine, dispatch, parallel_experts
     from tileweft._distributed.norm import all_reduce_rms_norm
     from tileweft._distributed.world import World, shard_range
     from tileweft._ops.attention import attention, attention_backward, dropout_seed
@@ -91,8 +100,11 @@ if TYPE_CHECKING or _unusable is None:
     from tileweft._ops.decode import append_to_cache, decode, merge_attention
     from tileweft._ops.gating import gated_activation
     from tileweft._ops.gemm import gemm, linear
+    from tileweft._ops.grouped import grouped_mm
+    from tileweft._ops.moe import experts, moe
     from tileweft._ops.norm import RmsNorm, rms_norm
     from tileweft._ops.rotary import Rotary, rotate
+    from tileweft._ops.routing import Routes, route
     from tileweft._ops.sampling import sample
     from tileweft._ops.sdpa import scaled_dot_product_attention
     from tileweft._quant.checkpoint import Checkpoint, LayerInfo

@@ -23,6 +23,9 @@ std::string_view name_of(Operation operation) {
                                                                                              "gemm_all_reduce",
                                                                                              "w4a16_gemm_all_reduce",
                                                                                              "decode",
+                                                                                             "dispatch",
+                                                                                             "combine",
+                                                                                             "parallel_experts",
                                                                                              "allocate",
                                                                                              "World",
                                                                                              "a kernel"};

@@ -1,5 +1,6 @@
 #include "tests/instructions/probe.hpp"
 #include "tileweft/detail/ptx/clock.hpp"
+#include "tileweft/detail/ptx/compare.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/opaque.hpp"
 
@@ -84,6 +85,19 @@ struct Broadcast : Probe<64> {
 
 TEST_F(Instruction, Broadcast) {
   EXPECT_EQ(probe<Broadcast>(Words(64)), table(64, [](int i) { return i / 32 * 32 + 31 - i % 32 / 2; }));
+}
+
+struct CompareLanes : Probe<32> {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    const int lane = ptx::lane_index();
+    params.words[lane] = ptx::matching_lanes(lane % 4 - 2);
+    params.words[32 + lane] = ptx::largest_of_lanes(lane == 7 ? 0x8000'0001U : lane);
+  }
+};
+
+TEST_F(Instruction, CompareLanes) {
+  EXPECT_EQ(probe<CompareLanes>(Words(64)),
+            table(64, [](int i) { return i < 32 ? 0x1111'1111U << i % 4 : 0x8000'0001U; }));
 }
 
 struct ExchangeAndCount : Probe<64> {

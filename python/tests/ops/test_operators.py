@@ -55,7 +55,20 @@ def public_calls(world):
     def gradient(**arguments):
         return tileweft.conv2d_weight(weight_size=(2, 2, 3, 3), **arguments)
 
+    ids, ends = torch.tensor([[0, 1], [1, 2], [2, 0]]), torch.tensor([1, 3], dtype=torch.int32)
+    mixture = {"x": (3, 8), "weights": (3, 2), "gate_up": (3, 16, 8), "down": (3, 8, 8), "c": (3, 8)}
+    mixture |= {"gate_up_bias": (3, 16), "down_bias": (3, 8)}
+    stack, sizes = tileweft.QuantLinear(tileweft.quantize(drawn(2, 8, 128))), {"all_experts": 3, "max_tokens": 3}
+
     return [
+        (functools.partial(tileweft.grouped_mm, offs=ends), {"mat_a": (3, 8), "mat_b": (2, 8, 6), "bias": (2, 6)}),
+        (functools.partial(tileweft.grouped_mm, offs=ends), {"mat_a": (8, 3), "mat_b": (3, 6)}),
+        (functools.partial(tileweft.grouped_mm, mat_b=stack, offs=ends), {"mat_a": (3, 128)}),
+        (lambda logits: tileweft.route(logits, 2).weights[:, 0], {"logits": (3, 4)}),
+        (functools.partial(tileweft.experts, ids=ids), mixture),
+        (functools.partial(tileweft.parallel_experts, world, ids=ids, **sizes), mixture),
+        (lambda x: tileweft.dispatch(world, x, ids, **sizes)[0], {"x": (3, 8)}),
+        (functools.partial(tileweft.combine, world, ids=ids, **sizes), {"rows": (6, 8), "weights": (3, 2)}),
         (tileweft.gemm, product | {"alpha": (), "beta": ()}),
         (tileweft.gemm, product | {"out": (4, 6)}),
         (tileweft.linear, {"input": (4, 8), "weight": (6, 8), "bias": (6,)}),
@@ -171,6 +184,9 @@ def operator_calls(world):
         tileweft.sample(drawn(2, 8))
         x, up, weight = (drawn(*shape).requires_grad_() for shape in ((4, 8), (4, 8), (8,)))
         tileweft.gated_activation(*tileweft.rms_norm(x, weight, residual=up)).sum().backward()
+        stack, ends = tileweft.QuantLinear(tileweft.quantize(drawn(1, 16, 8), -1)), torch.tensor([4], dtype=torch.int32)
+        factors = tileweft.grouped_mm(x, stack, offs=ends)
+        tileweft.moe(x, factors[:, :1], drawn(1, 16, 8), drawn(1, 8, 8), 1).sum().backward()
         # Only a model of transformers calls these two.
         torch.ops.tileweft.joined_linear(drawn(2, 8), *(drawn(4, 8) for _ in range(3)), *(drawn(4) for _ in range(3)))
         torch.ops.tileweft.joined_linear.with_activation(drawn(2, 8), drawn(4, 8), drawn(4, 8), *[None] * 4, "silu")
@@ -202,6 +218,8 @@ def test_no_operator_loses_a_derivative(operator_calls):
                 given = [each.clone() if torch.is_tensor(each) else each for each in arguments]
                 given[place] = x
                 result = operator(*given)
+                if operator._opname == "route":
+                    return result[1][:, 0]
                 return given[written[0]] if written else sum(result) if operator._opname == "rotate" else result[0]
 
             # Tokens are integers, and have no derivative to lose.

@@ -145,3 +145,15 @@ def _attention_backward(call: Call) -> Iterator[Partition]:
         keys: int | Literal["sum"] = -2 if groups == k.shape[-2] else "sum"
         optional = -1 if has_sinks else None, -3 if has_logits else None
         yield Partition(groups, _BY_HEAD, (-2, keys, keys, *optional), seed_word=1)
+
+
+@partitioned("route")
+def _route(call: Call) -> Iterator[Partition]:
+    yield Partition(len(call["logits"]), {"logits": -2}, (-2, -2))
+
+
+@partitioned("experts")
+def _experts(call: Call) -> Iterator[Partition]:
+    """The factors are in an order of the whole call's."""
+    if not call["with_factors"]:
+        yield Partition(len(call["x"]), dict.fromkeys(("x", "ids", "weights", "c"), -2), (-2, None))

@@ -293,7 +293,8 @@ class QuantLinear(FourBitLinear):
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         biases = () if self.bias is None else ("bias",)
-        needed = ("qweight", "g_idx", *(("zero_scale",) if "zero_scale" in given else ("qzeros", "scales")), *biases)
+        scales = [name for name in ("zero_scale", "e2m1_scales") if name in given][:1] or ["qzeros", "scales"]
+        needed = ("qweight", "g_idx", *scales, *biases)
         missing = [name for name in needed if name not in given]
         unexpected = [name for name in given if name not in needed]
         missing_keys.extend(prefix + name for name in missing)

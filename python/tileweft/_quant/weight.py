@@ -11,14 +11,16 @@ from tileweft import _core
 from tileweft._quant.dense_view import DenseView
 from tileweft._torch.eager import check_tensors, value_of
 
-Format = Literal["gptq", "gptq_v2", "awq", "compressed_tensors", "float_zero"]
+Format = Literal["gptq", "gptq_v2", "awq", "compressed_tensors", "float_zero", "e2m1"]
 GptqZeros = Literal["automatic", "borrow", "wrap", "add_one", "as_stored"]
 FORMATS, GPTQ_ZEROS = get_args(Format), get_args(GptqZeros)
 
 # Like those two, in the order of the C++ enumeration.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32)
 
-STATE_KEYS = ("qweight", "qzeros", "scales", "zero_scale", "g_idx")
+STATE_KEYS = ("qweight", "qzeros", "scales", "zero_scale", "e2m1_scales", "g_idx")
+_SCALES_KEYS: dict[Format, str] = {"float_zero": "zero_scale", "e2m1": "e2m1_scales"}
+"""The formats that a state names by the key of their scales."""
 
 
 def empty_on_host(sizes: list[int], dtype: int) -> Tensor:
@@ -85,10 +87,33 @@ class QuantizedWeight:
         )
 
     @classmethod
+    def from_mxfp4(cls, blocks: Tensor, scales: Tensor) -> "QuantizedWeight":
+        """Copies a weight in MXFP4, as gpt-oss stores its experts. Only `grouped_mm` and `experts` multiply by one.
+
+        Args:
+            blocks: [..., N, K / 32, 16], uint8. Each byte has two codes of E2M1, the first in its low bits.
+            scales: [..., N, K / 32], uint8. A block's scale is 2 to the power of its byte minus 127.
+        """
+        check_tensors(blocks=blocks, scales=scales)
+        if blocks.dtype != torch.uint8 or scales.dtype != torch.uint8:
+            raise TypeError(
+                f"from_mxfp4: blocks is {blocks.dtype} and scales is {scales.dtype}, but both must be uint8"
+            )
+        if scales.dim() < 2 or blocks.shape != (*scales.shape, 16):
+            raise ValueError(
+                f"from_mxfp4: blocks is {list(blocks.shape)}, but must be [..., N, K / 32, 16] for scales of "
+                f"{list(scales.shape)}"
+            )
+        words = _on_host(blocks).flatten(-2).clone(memory_format=torch.contiguous_format).view(torch.int32)
+        powers = _on_host(scales).view(torch.float8_e8m0fnu).bfloat16()
+        return cls.from_tensors(words, powers, format="e2m1", group_size=32, in_features=32 * scales.shape[-1])
+
+    @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], gptq_zeros: GptqZeros = "automatic") -> "QuantizedWeight":
         """The inverse of `state_dict`. It also reads GPTQ version 1, if the tensors or `gptq_zeros` say so."""
-        if "zero_scale" in state:
-            return cls.from_tensors(state["qweight"], state["zero_scale"], None, state["g_idx"], format="float_zero")
+        for format, key in _SCALES_KEYS.items():
+            if key in state:
+                return cls.from_tensors(state["qweight"], state[key], None, state["g_idx"], format=format)
         tensors = (state["qweight"], state["scales"], state.get("qzeros"), state["g_idx"])
         is_automatic = value_of("gptq_zeros", gptq_zeros, GPTQ_ZEROS) == 0
         return cls.from_tensors(*tensors, format="gptq_v2" if is_automatic else "gptq", gptq_zeros=gptq_zeros)
@@ -97,11 +122,12 @@ class QuantizedWeight:
         """Exports the weight as the tensors `qweight`, `qzeros`, `scales` and `g_idx`, in the format `gptq_v2`.
 
         If a zero is not a whole number from 0 to 15, the format is `float_zero`: `qweight`, `zero_scale` and `g_idx`.
+        A weight in `e2m1` has `qweight`, `e2m1_scales` and `g_idx`.
         """
         format, qweight, scales, zeros, g_idx = self._native.tensors(empty_on_host)
         assert g_idx is not None
         state = {"qweight": qweight} if zeros is None else {"qweight": qweight, "qzeros": zeros}
-        return state | {"zero_scale" if FORMATS[format] == "float_zero" else "scales": scales, "g_idx": g_idx}
+        return state | {_SCALES_KEYS.get(FORMATS[format], "scales"): scales, "g_idx": g_idx}
 
     @property
     def shape(self) -> torch.Size:
@@ -124,6 +150,11 @@ class QuantizedWeight:
     def join_columns(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
         """Concatenates weights along their outputs, so that layers with the same input run as one GEMM."""
         return QuantizedWeight(_core.join_columns([_native_of("join_columns", weight) for weight in weights]))
+
+    @staticmethod
+    def stack(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """Makes a batch from weights of one shape, such as a layer's experts. `can_join` must hold for them."""
+        return QuantizedWeight(_core.stack_weights([_native_of("stack", weight) for weight in weights]))
 
     @staticmethod
     def interleave_columns(first: "QuantizedWeight", second: "QuantizedWeight") -> "QuantizedWeight":

@@ -177,8 +177,8 @@ void Exchange::sum_rail(const Matrix& slot, const std::function<Matrix(int rank)
     add_rows(transfers, Way::send, peer, term_for(peer));
     add_rows(transfers, Way::receive, peer, term_of(peer / world_.domain_size));
   });
-  sum_heaps(queue_, {world_.handle(), world_.domains(), term_of(0), static_cast<std::int64_t>(padded_bytes(slot)),
-                     output, output.matrix.is_column_major()});
+  sum_heaps(queue_, {world_.handle(), world_.domains(), term_of(0).row_slice({0, output.matrix.rows}),
+                     static_cast<std::int64_t>(padded_bytes(slot)), output, output.matrix.is_column_major()});
 }
 
 void Exchange::sum_domains(const Matrix& whole, const std::function<void(std::span<const Output> sums)>& sum_domain,
@@ -200,7 +200,8 @@ void Exchange::reduce_scatter(const Matrix& staged, const Output& output) const 
   const auto sum_domain = [&](std::span<const Output> sums) {
     with_domain([&] {
       for (int domain = 0; const Output& sum : sums) {
-        sum_heaps(queue_, {world_.handle(), world_.domain_size, rows_of(world_.on_rail(domain++)), 0, sum,
+        sum_heaps(queue_, {world_.handle(), world_.domain_size,
+                           rows_of(world_.on_rail(domain++)).row_slice({0, sum.matrix.rows}), 0, sum,
                            sum.matrix.is_column_major()});
       }
     });

@@ -52,6 +52,9 @@ class Exchange {
   /// A word on the device that is not 0 once the world has failed.
   [[nodiscard]] const std::uint64_t* failure() const;
 
+  /// Calls `read` between two barriers of the domain, when its ranks may use each other's heaps.
+  void with_domain(const std::function<void()>& read) const;
+
   /// Fills the rows of `whole` from every rank's `shard`. They pass through `staged`, which comes from `in_heap`, has
   /// the shape of `whole`, and may be `whole` itself.
   void all_gather(const Matrix& shard, const Matrix& staged, const Matrix& whole) const;
@@ -60,7 +63,8 @@ class Exchange {
   /// Brings the rows or the columns of this rail's other ranks into `whole`, a padded matrix that has this rank's.
   void gather_rows_of_rail(const Matrix& whole) const;
   void gather_columns_of_rail(const Matrix& whole) const;
-  /// Sums this rank's rows of every rank's `staged`, which comes from `in_heap`, into `output`.
+  /// Sums this rank's rows of every rank's `staged`, which comes from `in_heap`, into `output`, which may take
+  /// only the first of them.
   void reduce_scatter(const Matrix& staged, const Output& output) const;
   /// Like `reduce_scatter`, but `output` gets all rows.
   void all_reduce(const Matrix& staged, const Output& output) const;
@@ -82,8 +86,6 @@ class Exchange {
  private:
   using Transfers = std::vector<driver::Transfer>;
 
-  /// Calls `read` between two barriers of the domain, when `on_rank` reaches the data that its ranks have staged.
-  void with_domain(const std::function<void()>& read) const;
   /// Makes the transfers that `list(transfers, peer)` adds for each other rank of this rail, if there are any.
   void with_rail(const std::function<void(Transfers&, int peer)>& list) const;
   /// Sends this rank's `part(rank)`, whole rows of a padded matrix, along the rail, and receives those of the others.

@@ -16,6 +16,8 @@ double rounding_error(double magnitude, DType dtype) {
   return std::max(magnitude * (dtype == DType::bf16 ? 0x1p-8 : 0x1p-24), 0x1p-126);
 }
 
+}  // namespace
+
 double activated(Activation activation, double x) {
   switch (activation) {
     case Activation::none:
@@ -31,8 +33,6 @@ double activated(Activation activation, double x) {
   }
   return x;
 }
-
-}  // namespace
 
 std::vector<float> reference_row(const Matrix& operand, std::int64_t batch, std::int64_t row, bool as_tf32) {
   std::vector<float> values(operand.columns);

@@ -24,6 +24,8 @@ struct KSplit {
   bool is_in_order = true;  ///< Whether the partial products are summed in rank order.
 };
 
+double activated(Activation activation, double x);
+
 /// One row of an operand, as it is or rounded to TF32.
 std::vector<float> reference_row(const Matrix& operand, std::int64_t batch, std::int64_t row, bool as_tf32 = false);
 

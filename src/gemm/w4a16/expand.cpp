@@ -78,7 +78,7 @@ void expand_weight(const Queue& queue, const quant::PackedLayout& weight, const 
                             .w = w};
   if (!queue.device.is_cuda()) return expand_on_cpu(params, weight, queue.processors);
   const int blocks = std::min(params.tiles, queue.most_blocks(ExpandParams::blocks_per_sm));
-  queue.launch(ExpandParams::kernel(w.dtype == DType::f16 ? Half::f16 : Half::bf16, weight.weight_tile.has_zeros),
+  queue.launch(ExpandParams::kernel(w.dtype == DType::f16 ? Half::f16 : Half::bf16, weight.weight_tile),
                {.blocks = blocks, .dependent = true}, params);
 }
 

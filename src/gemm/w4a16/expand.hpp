@@ -22,8 +22,9 @@ struct ExpandParams {
   static constexpr int threads = 128;  ///< A block takes one weight tile at a time.
   static constexpr int blocks_per_sm = 4;
 
-  static std::string kernel(Half type, bool has_zeros) {
-    return std::string("expand_weight_") + (type == Half::f16 ? "f16" : "bf16") + (has_zeros ? "_zeros" : "");
+  static std::string kernel(Half type, const quant::WeightTile& codes) {
+    return std::string("expand_weight_") + (type == Half::f16 ? "f16" : "bf16") + (codes.has_zeros ? "_zeros" : "") +
+           (codes.is_e2m1 ? "_e2m1" : "");
   }
 
   const std::byte* packed;

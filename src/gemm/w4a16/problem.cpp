@@ -63,6 +63,8 @@ void check_shapes(const Arguments& arguments, const Dims& x, const quant::Packed
 
 W4Problem check_w4a16(Arguments& arguments, ConstTensor x, const PackedWeight& weight, Tensor y, GemmOptions options) {
   const quant::PackedData& packed = weight.data();
+  if (packed.layout.weight_tile.is_e2m1)
+    arguments.reject(ErrorKind::unsupported, "the weight is in e2m1, which only the grouped GEMM and experts take");
   check_shapes(arguments, x.sizes, packed.layout, y.sizes, options.gating);
   if (!packed.layout.batched && x.sizes.size() > 2 && !merge(x, y, options.c, 1) && x.sizes.size() > 3 &&
       !merge(x, y, options.c, 2)) {

@@ -15,6 +15,9 @@ TILEWEFT_DEVICE int epilogue_lane() {
 /// The standard epilogue: it applies alpha, the addends and `params.function` (such as `Activate`), rounds once, and
 /// stores as `params.store` says. The values pass through two strips in shared memory, so that the warp fills one while
 /// the other is stored. Each warp has its own epilogue, and waits for no other warp.
+///
+/// With `Params::is_ragged` the output has no batches, and a tile's `batch` is the row at which its stores end. Its
+/// rows may also lie anywhere, at `params.row_addresses`.
 template <class Shape, class KernelParams>
 class StoreEpilogue {
  public:
@@ -47,6 +50,7 @@ class StoreEpilogue {
 
  protected:
   using Way = StoreParams::Way;
+  static constexpr bool is_ragged = requires { Params::is_ragged; };
 
   [[nodiscard]] TILEWEFT_DEVICE const StoreParams& store() const { return params_.store; }
 
@@ -110,12 +114,29 @@ class StoreEpilogue {
   }
 
   TILEWEFT_DEVICE void send_box(Strip& strip, Coordinates at, bool is_full) const {
+    if constexpr (is_ragged) {
+      if (rows_from(at) < Hopper::warp_rows || params_.row_addresses != nullptr) return send_by_lanes(strip, at);
+      at.batch = 0;
+    }
     ptx::fence_shared_for_tma();
     ptx::sync_warp();
     if (ptx::lane_index() == 0) {
       ptx::tma_store(is_full ? store().map : store().last_map, at, &strip);
       ptx::tma_commit();
     }
+    ptx::sync_warp();
+  }
+
+  [[nodiscard]] TILEWEFT_DEVICE int rows_from(Coordinates at) const {
+    return (is_ragged ? at.batch : static_cast<int>(store().output.matrix.rows)) - at.outer;
+  }
+
+  /// For what TMA cannot store. An empty group keeps the count that `claim` relies
+  /// on.
+  TILEWEFT_DEVICE void send_by_lanes(Strip& strip, Coordinates at) const {
+    ptx::sync_warp();
+    send_vectors(strip, at, line_bytes);
+    if (ptx::lane_index() == 0) ptx::tma_commit();
     ptx::sync_warp();
   }
 
@@ -126,11 +147,15 @@ class StoreEpilogue {
     const int place = epilogue_lane<Shape>() % Strip::vectors_per_line;
     const int offset = place * int{sizeof(Vector)};
     if (offset >= bytes || offset >= (matrix.columns - at.inner) * size_of(matrix.dtype)) return;
-    const int rows = static_cast<int>(matrix.rows) - at.outer - line;
+    const int rows = rows_from(at) - line;
     const std::int64_t step = lines_at_once * matrix.row_stride * size_of(matrix.dtype);
     std::byte* to = matrix.at(at.batch, at.outer + line, at.inner) + offset;
     TILEWEFT_UNROLL
     for (int row = 0; row < Hopper::warp_rows; row += lines_at_once, to += step) {
+      if constexpr (is_ragged) {
+        if (row < rows && params_.row_addresses != nullptr)
+          to = params_.row_addresses[at.outer + line + row] + 2 * at.inner + offset;
+      }
       if (row < rows) *reinterpret_cast<Vector*>(to) = strip.vector(line + row, place);
     }
   }
@@ -138,7 +163,7 @@ class StoreEpilogue {
   template <class Element>
   TILEWEFT_DEVICE void send_elements(Strip& strip, Coordinates at, int width) const {
     const Matrix& matrix = store().output.matrix;
-    const int rows = std::min(int{Hopper::warp_rows}, static_cast<int>(matrix.rows) - at.outer);
+    const int rows = std::min(int{Hopper::warp_rows}, rows_from(at));
     const int columns = std::min(width, static_cast<int>(matrix.columns) - at.inner);
     TILEWEFT_NO_UNROLL
     for (int column = ptx::lane_index(); column < columns; column += warp_size) {

@@ -22,7 +22,6 @@ class AsyncCopyLoader {
     });
   }
 
- private:
   /// Starts loading one step of an operand, from the `corner` (k, row, batch).
   template <int Rows, Major Order>
   TILEWEFT_DEVICE static void load_operand(OperandTile<Rows, Order>& to, const StageCopier& copier,
@@ -40,6 +39,7 @@ class AsyncCopyLoader {
     }
   }
 
+ private:
   const MainloopParams& mainloop_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "kernels/tile/shared_tile.hpp"
 #include "runtime/driver/map_layouts.hpp"
@@ -40,15 +41,15 @@ class BoxCopier {
   }
 
   /// Starts filling `Lines` lines, from the line `first` on, with the box at `at`. Elements outside the tensor are
-  /// zero-filled, as is the whole box if `is_wanted` is false.
+  /// zero-filled, as are its lines from `end` on, and the whole box if `is_wanted` is false.
   template <int Lines, int ElementBytes, int Count>
   TILEWEFT_DEVICE void load(SwizzledLines<Count>& to, int first, const TensorMap& map, Coordinates at,
-                            bool is_wanted = true) const {
+                            bool is_wanted = true, std::optional<int> end = std::nullopt) const {
     static_assert(Lines % line_step == 0);
     const auto& layout = layout_in<TensorMapLayout>(map);
     const auto [offset, bytes] = part<ElementBytes>(at.inner, static_cast<int>(layout.sizes[0]));
     const int outer = at.outer + first_line();
-    const int left = is_wanted ? static_cast<int>(layout.sizes[1]) - outer : 0;
+    const int left = is_wanted ? end.value_or(static_cast<int>(layout.sizes[1])) - outer : 0;
     const std::byte* from = static_cast<const std::byte*>(layout.data) + at.batch * layout.stride_bytes[1] +
                             outer * layout.stride_bytes[0] + std::int64_t{at.inner} * ElementBytes + offset;
     TILEWEFT_UNROLL

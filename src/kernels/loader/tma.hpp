@@ -58,23 +58,6 @@ class TmaLoader {
     load_rows(tile, Shape::rows, lines, for_each_step, [](int step) { return step * Shape::depth; });
   }
 
- protected:
-  /// Loads `a_rows` rows of a and `tile.columns` rows of b, which fill `lines` lines of each stage. `k_of(step)` is
-  /// where a step starts. The kinds of request are constants: with branches on them a step would take 385 cycles,
-  /// longer than a narrow tile takes to multiply.
-  TILEWEFT_DEVICE void load_rows(const Tile& tile, int a_rows, int lines, const auto& for_each_step,
-                                 const auto& k_of) const {
-    a_.with_request(mainloop_.a, [&]<Request A>() {
-      b_.with_request(mainloop_.b, [&]<Request B>() {
-        for_each_step(lines * line_bytes, [&](Shape::Stage& stage, int step, Mbarrier& full) {
-          const int k = k_of(step);
-          load_operand<A>(stage.a, mainloop_.a, a_, {k, tile.row, tile.batch}, a_rows, full);
-          load_operand<B>(stage.b, mainloop_.b, b_, {k, tile.column, tile.batch}, tile.columns, full);
-        });
-      });
-    });
-  }
-
   /// Starts loading this block's part of `rows` rows, from the `corner` (k, row, batch). For a K-major operand, that
   /// part is one box of whole rows. For an MN-major operand, it is some of the lines of each group of 64 rows.
   template <Request Kind, int Rows, Major Order>
@@ -95,6 +78,23 @@ class TmaLoader {
         if (group < rows) load_box(group + first, corner.outer + group, corner.inner + first);
       }
     }
+  }
+
+ protected:
+  /// Loads `a_rows` rows of a and `tile.columns` rows of b, which fill `lines` lines of each stage. `k_of(step)` is
+  /// where a step starts. The kinds of request are constants: with branches on them a step would take 385 cycles,
+  /// longer than a narrow tile takes to multiply.
+  TILEWEFT_DEVICE void load_rows(const Tile& tile, int a_rows, int lines, const auto& for_each_step,
+                                 const auto& k_of) const {
+    a_.with_request(mainloop_.a, [&]<Request A>() {
+      b_.with_request(mainloop_.b, [&]<Request B>() {
+        for_each_step(lines * line_bytes, [&](Shape::Stage& stage, int step, Mbarrier& full) {
+          const int k = k_of(step);
+          load_operand<A>(stage.a, mainloop_.a, a_, {k, tile.row, tile.batch}, a_rows, full);
+          load_operand<B>(stage.b, mainloop_.b, b_, {k, tile.column, tile.batch}, tile.columns, full);
+        });
+      });
+    });
   }
 
   const MainloopParams& mainloop_;

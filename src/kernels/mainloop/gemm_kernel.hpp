@@ -4,8 +4,10 @@
 
 #include "kernels/mainloop/pipeline.hpp"
 #include "kernels/mainloop/stagger.hpp"
+#include "kernels/mainloop/warp_arrival.hpp"
 #include "kernels/scheduler/schedulers.hpp"
 #include "kernels/tile/accumulator.hpp"
+#include "tileweft/detail/ptx/async_copy.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/opaque.hpp"
 
@@ -16,10 +18,16 @@ namespace tileweft::detail {
 /// In a concept, stands for a callback, or for all of the kernel's shared memory.
 struct Anything {};
 
+/// In a concept, stands for the scheduler's tiles, which may add fields to `Tile`.
+struct AnyTile {
+  template <std::derived_from<Tile> Own>
+  operator Own() const;
+};
+
 /// Brings the operands into shared memory, as `TmaLoader` does.
 template <class Loader, class Params>
 concept GemmLoader =
-    requires(Loader loader, const Params& params, Anything& shared, Tile tile, Anything for_each_step) {
+    requires(Loader loader, const Params& params, Anything& shared, AnyTile tile, Anything for_each_step) {
       requires Loader::registers > 0;   // For each producer thread.
       requires Loader::most_warps > 0;  // Producer warps take the K steps round-robin. There are 1, 2 or 4.
       { Loader::warps(params) } -> std::same_as<int>;
@@ -30,6 +38,19 @@ concept GemmLoader =
       // full)` must start loads that complete `bytes` bytes on the barrier `full`.
       loader.load(tile, for_each_step);
     };
+
+/// A loader whose lanes all copy, as they must to gather rows. Every producer warp takes part in every step.
+template <class Loader, class Params>
+concept GatheringLoader = requires(Loader loader, const Params& params, AnyTile tile, Anything for_each_step) {
+  requires Loader::registers > 0 && Loader::most_warps > 0;
+  { Loader::warps(params) } -> std::same_as<int>;
+  { Loader::arrivals(params) } -> std::same_as<int>;  // Those that fill a stage.
+  Loader::prefetch(params, 0);
+  Loader(params, 0);  // By each producer warp, with its index.
+  // Warp-wide, and calls `for_each_step(action)`. `action(stage, step, full)` starts the copies, and arrives on `full`.
+  loader.load(tile, for_each_step);
+  Loader::acquire(params);  // By each consumer thread, between a stage's filling and its multiplication.
+};
 
 /// Multiplies the stages on the tensor cores, as `Wgmma` does.
 template <class Mma>
@@ -43,24 +64,24 @@ concept GemmMma = requires(Mma mma, Mma::template Accumulators<16> accumulators,
 };
 
 /// Decides which tiles a block computes, and which of its warps take each. See `StaticScheduler`.
-template <class Scheduler>
-concept GemmScheduler = requires(Scheduler scheduler, Scheduler::Shared& shared, Schedule schedule, Tile tile,
+template <class Scheduler, class Params>
+concept GemmScheduler = requires(Scheduler scheduler, Scheduler::Shared& shared, const Params& params, AnyTile tile,
                                  Anything compute, Anything skip) {
   requires Scheduler::teams > 0;
-  Scheduler::init(shared);                                   // By one thread, to initialise barriers.
-  { *Scheduler::tiles_of(schedule) } -> std::same_as<Tile>;  // A range, such as `TileRange`.
-  Scheduler(shared, 0);                                      // By each consumer warp, with its team.
-  // Calls `compute.operator()<Width>(tile)`, or `skip(tile)` if the tile is another team's.
+  Scheduler::init(shared);  // By one thread, to initialise barriers.
+  { *Scheduler::tiles_of(params.mainloop.schedule) } -> std::derived_from<Tile>;  // A range, such as `TileRange`.
+  Scheduler(shared, 0);  // By each consumer warp, with its team.
+  // Calls `compute.operator()<Width>(tile)`, or `skip(tile)` if the tile has nothing for this warpgroup.
   scheduler.dispatch(tile, compute, skip);
   scheduler.wait_for_turn();  // Before a tile's first step,
   scheduler.end_turn();       // and once its last step has been issued.
 };
 
 /// Decides what becomes of the finished accumulators, as `StoreEpilogue` does. It also names the kernel's `Params`,
-/// which have a member `MainloopParams mainloop`.
+/// which have a member `mainloop`, such as `MainloopParams`.
 template <class Epilogue>
 concept GemmEpilogue = requires(Epilogue epilogue, const Epilogue::Params& params, Epilogue::Shared& own,
-                                Anything& shared, Accumulator<16>& accumulator, Tile tile) {
+                                Anything& shared, Accumulator<16>& accumulator, AnyTile tile) {
   requires Epilogue::register_limit >= 0;  // Above 0, threads start with so few that another kernel fits beside them.
   Epilogue::init(own);                     // By one thread, to initialise barriers.
   Epilogue(params, shared, 0);             // By each consumer warp, with its index.
@@ -108,8 +129,9 @@ struct NoCommunication {
 /// loads the next tile during the epilogue. The blocks of a cluster tile multicast to each other, so a stage is empty
 /// only when the consumers of all those blocks have released it. Under PDL the kernel may start before the previous
 /// kernel has ended, so each warp waits for that kernel before it touches global memory.
-template <class Loader, GemmMma Mma, GemmScheduler Scheduler, GemmEpilogue Epilogue, class Comm = NoCommunication>
-  requires GemmLoader<Loader, typename Epilogue::Params> && GemmCommunication<Comm, typename Epilogue::Params>
+template <class Loader, GemmMma Mma, class Scheduler, GemmEpilogue Epilogue, class Comm = NoCommunication>
+  requires(GemmLoader<Loader, typename Epilogue::Params> || GatheringLoader<Loader, typename Epilogue::Params>) &&
+          GemmScheduler<Scheduler, typename Epilogue::Params> && GemmCommunication<Comm, typename Epilogue::Params>
 struct GemmKernel {
   using Params = Epilogue::Params;
   using Shape = Mma::Shape;
@@ -181,7 +203,9 @@ struct GemmKernel {
       ptx::prefetch_map(params.mainloop.b.map);
     }
     if (warp == 2 && ptx::elect_one()) {
-      shared.pipeline.init(1, Mma::warps * params.mainloop.schedule.tiling.tiles_per_cluster());
+      int arrivals = 1;
+      if constexpr (GatheringLoader<Loader, Params>) arrivals = Loader::arrivals(params);
+      shared.pipeline.init(arrivals, Mma::warps * params.mainloop.schedule.tiling.tiles_per_cluster());
       Scheduler::init(shared.scheduler);
       Epilogue::init(shared.epilogue);
       Comm::open(params, shared.comm);
@@ -191,11 +215,13 @@ struct GemmKernel {
   }
 
   /// A producer warp: one elected thread issues the loads of every `warps`th K step.
-  TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
+  TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, int warp)
+    requires GemmLoader<Loader, Params>
+  {
     const int warps = Loader::warps(params);
     Loader loader(params, shared);
     auto tiles = Scheduler::tiles_of(params.mainloop.schedule);
-    Tile tile = *tiles;
+    auto tile = *tiles;
     // Makes the compiler work out the first tile before the wait, and not after it.
     for (int* field : {&tile.batch, &tile.row, &tile.column, &tile.k_begin, &tile.k_end}) *field = ptx::opaque(*field);
     ptx::wait_for_cluster();
@@ -228,6 +254,26 @@ struct GemmKernel {
       shared.pipeline.wait_until_empty(cursor);
   }
 
+  /// A producer warp that gathers. Its grid has no clusters.
+  TILEWEFT_DEVICE static void produce(const Params& params, Shared& shared, int warp)
+    requires GatheringLoader<Loader, Params>
+  {
+    Loader loader(params, warp);
+    ptx::wait_for_cluster();
+    Cursor cursor;
+    for (const auto tile : Scheduler::tiles_of(params.mainloop.schedule)) {
+      loader.load(tile, [&](const auto& action) {
+        TILEWEFT_NO_UNROLL
+        for (int step = tile.k_begin; step < tile.k_end; ++step, cursor.advance()) {
+          shared.pipeline.wait_until_empty(cursor);
+          action(shared.ring[cursor.stage], step, shared.pipeline.full[cursor.stage]);
+        }
+      });
+    }
+    Comm::after_last_load();
+    ptx::wait_for_copies();
+  }
+
   /// A consumer warp: the mainloop and then the epilogue, for every tile.
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const Mma mma(warp);
@@ -236,15 +282,15 @@ struct GemmKernel {
     Cursor cursor;
     auto tiles = Scheduler::tiles_of(params.mainloop.schedule);
     // Where stores are hidden in the mainloop, so is finding the next tile. Little is then left between two tiles.
-    Tile next = *tiles;
+    auto next = *tiles;
     const auto after_step = [&](int step) {
       epilogue.store_held(step);
       if (step == Epilogue::storing_steps - 1) next = *tiles;
     };
-    const auto compute = [&]<int Width>(const Tile& tile) {
+    const auto compute = [&]<int Width>(const decltype(next)& tile) {
       typename Mma::template Accumulators<Width> accumulators{};
       const Stagger stagger(params.mainloop.schedule.staggers && tile.steps() > stages + Epilogue::storing_steps, warp);
-      mainloop(params.mainloop.schedule, shared, mma, scheduler, stagger, cursor, tile, accumulators, after_step);
+      mainloop(params, shared, mma, scheduler, stagger, cursor, tile, accumulators, after_step);
       ptx::wait_for_earlier_kernel();
       TILEWEFT_UNROLL
       for (int i = 0; i < Mma::accumulator_count; ++i) {
@@ -252,10 +298,20 @@ struct GemmKernel {
         epilogue.write(accumulator, tile, tile.row + mma.row_of(i));
       }
     };
+    const auto skip = [&](const Tile& tile) {
+      if constexpr (Scheduler::teams > 1) return cursor.skip(tile.steps());
+      next = *tiles;
+      // The stages of its own team's tile wait for this warp, though it reads none of them.
+      TILEWEFT_NO_UNROLL
+      for (int step = 0; step < tile.steps(); ++step, cursor.advance()) {
+        shared.pipeline.wait_until_full(cursor);
+        arrive_as_warp(shared.pipeline.empty[cursor.stage]);
+      }
+    };
     while (tiles != TileRange::end()) {
-      const Tile tile = Epilogue::storing_steps > 0 ? next : *tiles;
+      const auto tile = Epilogue::storing_steps > 0 ? next : *tiles;
       ++tiles;
-      scheduler.dispatch(tile, compute, [&](const Tile& other) { cursor.skip(other.steps()); });
+      scheduler.dispatch(tile, compute, skip);
     }
     epilogue.finish();
   }
@@ -263,9 +319,10 @@ struct GemmKernel {
   /// Multiplies one tile. One step is always in flight: a stage is released only after the next step has been issued,
   /// so the tensor cores never wait for a barrier. `after_step` is called for each of the epilogue's `storing_steps`,
   /// even if the tile has fewer steps.
-  TILEWEFT_DEVICE static void mainloop(const Schedule& schedule, Shared& shared, const Mma& mma, Scheduler& scheduler,
+  TILEWEFT_DEVICE static void mainloop(const Params& params, Shared& shared, const Mma& mma, Scheduler& scheduler,
                                        const Stagger& stagger, Cursor& cursor, const Tile& tile, auto& accumulators,
                                        const auto& after_step) {
+    const Schedule& schedule = params.mainloop.schedule;
     scheduler.wait_for_turn();
     // Lane i tells block i of the cluster tile that this warp has finished reading a stage.
     const int blocks = schedule.tiling.tiles_per_cluster();
@@ -276,6 +333,7 @@ struct GemmKernel {
     int previous = 0;
     const auto take_step = [&](bool is_first) {
       shared.pipeline.wait_until_full(cursor);
+      if constexpr (GatheringLoader<Loader, Params>) Loader::acquire(params);
       mma.multiply(accumulators, shared.ring[cursor.stage]);
       if (!is_first) release(previous);
       previous = cursor.stage;

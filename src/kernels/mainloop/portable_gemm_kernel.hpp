@@ -9,8 +9,8 @@ namespace tileweft::detail {
 
 /// As `GemmLoader`, but every consumer thread loads. See `AsyncCopyLoader`.
 template <class Loader, class Params>
-concept PortableLoader = requires(Loader loader, const Params& params, Anything& shared, Tile tile, StageCopier copier,
-                                  Anything for_each_step) {
+concept PortableLoader = requires(Loader loader, const Params& params, Anything& shared, AnyTile tile,
+                                  StageCopier copier, Anything for_each_step) {
   Loader(params, shared);
   loader.wait_until_ready(tile);
   // Calls `for_each_step(action)`, where `action(stage, step, is_wanted)` starts this thread's copies.
@@ -36,8 +36,9 @@ concept PortableMma = requires(Mma mma, Mma::Accumulators accumulators, Mma::Sli
 ///
 /// A kernel that communicates has four more warps, which come first in the block as they do on Hopper. Every warp calls
 /// `Comm::assist`, so that one copy of the code can serve both kinds of warp.
-template <class Loader, PortableMma Mma, GemmScheduler Scheduler, GemmEpilogue Epilogue, class Comm = NoCommunication>
-  requires PortableLoader<Loader, typename Epilogue::Params> && GemmCommunication<Comm, typename Epilogue::Params>
+template <class Loader, PortableMma Mma, class Scheduler, GemmEpilogue Epilogue, class Comm = NoCommunication>
+  requires PortableLoader<Loader, typename Epilogue::Params> && GemmScheduler<Scheduler, typename Epilogue::Params> &&
+           GemmCommunication<Comm, typename Epilogue::Params>
 struct PortableGemmKernel {
   using Params = Epilogue::Params;
   using Shape = Mma::Shape;
@@ -85,7 +86,7 @@ struct PortableGemmKernel {
 
   TILEWEFT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     Epilogue epilogue(params, shared, warp);
-    for (Tile tile : Scheduler::tiles_of(params.mainloop.schedule)) {
+    for (auto tile : Scheduler::tiles_of(params.mainloop.schedule)) {
       const StageCopier copier(ptx::opaque(ptx::thread_index() - spare_warps * warp_size));
       Loader loader(params, shared);
       if (warp == 0) loader.wait_until_ready(tile);

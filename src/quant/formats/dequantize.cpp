@@ -32,7 +32,7 @@ void dequantize_band(const WeightData& weight, std::int64_t batch, Range outputs
       for (int code = 0; code < 16; ++code) {
         // The product is exact: 24 bits of scale by at most 29 of difference.
         store_element(reinterpret_cast<std::byte*>(&values[group * 16 + code]), to.dtype,
-                      before_rounding(scale * (code - zero), to.dtype));
+                      before_rounding(scale * (weight.is_e2m1 ? e2m1_value(code) : code - zero), to.dtype));
       }
     }
     const std::uint32_t* codes = weight.row_codes(row);

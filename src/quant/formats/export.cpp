@@ -85,6 +85,17 @@ QuantizedTensors as_float_zero(const WeightData& weight, Buffers& buffers) {
           .scales = view(weight, buffers.scales.data(), dtype, {weight.n, weight.groups, 2})};
 }
 
+QuantizedTensors as_e2m1(const WeightData& weight, Buffers& buffers) {
+  const std::size_t bytes = size_of(weight.scale_dtype);
+  buffers.codes = weight.codes;
+  buffers.scales.resize(weight.scales.size() * bytes);
+  for (std::size_t i = 0; i < weight.scales.size(); ++i)
+    store_element(&buffers.scales[i * bytes], weight.scale_dtype, weight.scales[i]);
+  return {.format = QuantFormat::e2m1,
+          .qweight = view(weight, buffers.codes.data(), DType::i32, {weight.n, weight.row_words()}),
+          .scales = view(weight, buffers.scales.data(), weight.scale_dtype, {weight.n, weight.groups})};
+}
+
 }  // namespace
 
 QuantizedTensors QuantizedWeight::tensors() const {
@@ -93,8 +104,8 @@ QuantizedTensors QuantizedWeight::tensors() const {
   buffers->codes.resize(weight.codes.size());
   buffers->g_idx = weight.group_of;
   const auto is_code = [](float zero) { return zero >= 0 && zero <= 15 && zero == std::floor(zero); };
-  QuantizedTensors result =
-      std::ranges::all_of(weight.zeros, is_code) ? as_gptq_v2(weight, *buffers) : as_float_zero(weight, *buffers);
+  const auto as_integers = std::ranges::all_of(weight.zeros, is_code) ? as_gptq_v2 : as_float_zero;
+  QuantizedTensors result = (weight.is_e2m1 ? as_e2m1 : as_integers)(weight, *buffers);
   result.g_idx = ConstTensor(buffers->g_idx.data(), DType::i32, Device::cpu(), {weight.k});
   // Nothing marks tensors as version 2, so they must not look like version 1 when they are read again.
   if (result.format == QuantFormat::gptq_v2 && !weight.zeros.empty() && weight.k > 0 &&

@@ -145,7 +145,8 @@ WeightData read_weight(std::string_view operation, const WeightLayout& layout,
                     .n = layout.n,
                     .k = layout.k,
                     .groups = layout.groups(),
-                    .scale_dtype = layout.scales.dtype};
+                    .scale_dtype = layout.scales.dtype,
+                    .is_e2m1 = layout.format == QuantFormat::e2m1};
   allocate(operation, weight, layout.zeros.has_value());
   const GptqZeros gptq_zeros = choose();
   for (std::int64_t input = 0; input < weight.k; ++input) {

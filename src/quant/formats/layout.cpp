@@ -40,7 +40,7 @@ class LayoutChecker {
       : arguments_(host_arguments(operation)), tensors_(tensors) {}
 
   WeightLayout check() {
-    if (tensors_.format > QuantFormat::float_zero) {
+    if (tensors_.format > QuantFormat::e2m1) {
       arguments_.reject("format is the unknown value {}", static_cast<int>(tensors_.format));
     }
     if (tensors_.gptq_zeros > GptqZeros::as_stored) {
@@ -66,9 +66,7 @@ class LayoutChecker {
 
  private:
   [[nodiscard]] Matrix by_output(const Matrix& matrix) const {
-    const bool outputs_first =
-        tensors_.format == QuantFormat::compressed_tensors || tensors_.format == QuantFormat::float_zero;
-    return outputs_first ? matrix : matrix.transposed();
+    return tensors_.format >= QuantFormat::compressed_tensors ? matrix : matrix.transposed();
   }
 
   /// The sizes that `tensor` would have if `by_output` made it [rows, columns].
@@ -141,6 +139,7 @@ class LayoutChecker {
   }
 
   void check_zeros(const ConstTensor& tensor) {
+    if (tensors_.format == QuantFormat::e2m1) arguments_.reject("zeros is set, but e2m1 has none");
     require_dimensions("zeros", tensor, 2);
     const Matrix zeros = by_output(host_words(arguments_, "zeros", tensor).first);
     const auto fits = [&](int bits) {

@@ -18,7 +18,8 @@ WeightData blank_part(std::string_view operation, const WeightData& whole, std::
                   .k = k,
                   .groups = groups,
                   .scale_dtype = whole.scale_dtype,
-                  .warnings = whole.warnings};
+                  .warnings = whole.warnings,
+                  .is_e2m1 = whole.is_e2m1};
   allocate(operation, part, !whole.zeros.empty());
   return part;
 }
@@ -60,6 +61,7 @@ std::string difference(const QuantizedWeight& first, const QuantizedWeight& seco
   if (a.batched != b.batched || a.batches != b.batches || a.k != b.k) {
     return fmt::format("they are {} and {}", shape_text(first.sizes()), shape_text(second.sizes()));
   }
+  if (a.is_e2m1 != b.is_e2m1) return "only one of them is in e2m1";
   if (a.scale_dtype != b.scale_dtype) {
     return fmt::format("their scales are {} and {}", name_of(a.scale_dtype), name_of(b.scale_dtype));
   }
@@ -83,6 +85,16 @@ WeightData blank_join(std::string_view operation, std::span<const QuantizedWeigh
   joined.warnings.clear();
   for (const QuantizedWeight& weight : weights)
     joined.warnings.insert(joined.warnings.end(), weight.warnings().begin(), weight.warnings().end());
+  return joined;
+}
+
+WeightData joined_data(std::string_view operation, std::span<const QuantizedWeight> weights) {
+  WeightData joined = blank_join(operation, weights);
+  std::int64_t first = 0;
+  for (const QuantizedWeight& weight : weights) {
+    copy_outputs(weight.data(), {0, weight.data().n}, joined, first);
+    first += weight.data().n;
+  }
   return joined;
 }
 
@@ -125,13 +137,23 @@ bool QuantizedWeight::can_join(const QuantizedWeight& other) const { return diff
 
 QuantizedWeight join_columns(std::span<const QuantizedWeight> weights) {
   if (weights.empty()) fail(ErrorKind::invalid_argument, "join_columns: there must be one weight or more");
-  WeightData joined = blank_join("join_columns", weights);
-  std::int64_t first = 0;
+  return finished(joined_data("join_columns", weights));
+}
+
+QuantizedWeight stack_weights(std::span<const QuantizedWeight> weights) {
+  if (weights.empty()) fail(ErrorKind::invalid_argument, "stack_weights: there must be one weight or more");
   for (const QuantizedWeight& weight : weights) {
-    copy_outputs(weight.data(), {0, weight.data().n}, joined, first);
-    first += weight.data().n;
+    if (weight.sizes().size() != 2 || weight.sizes() != weights[0].sizes()) {
+      fail(ErrorKind::invalid_argument, "stack_weights: the weights are {} and {}, but must have one shape, [N, K]",
+           shape_text(weights[0].sizes()), shape_text(weight.sizes()));
+    }
   }
-  return finished(std::move(joined));
+  // A batch's rows lie as those of the joined weights do.
+  WeightData stacked = joined_data("stack_weights", weights);
+  stacked.batched = true;
+  stacked.batches = std::ssize(weights);
+  stacked.n = weights[0].data().n;
+  return finished(std::move(stacked));
 }
 
 QuantizedWeight interleave_columns(const QuantizedWeight& first, const QuantizedWeight& second) {

@@ -116,13 +116,15 @@ class Allotment {
 
 Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups, WeightTile weight_tile) {
   const auto cut = [&](int runs, bool by_lane) {
-    return WeightTile{runs, by_lane, weight_tile.has_zeros, weight_tile.scale_type};
+    return WeightTile{runs, by_lane, weight_tile.has_zeros, weight_tile.scale_type, weight_tile.is_e2m1};
   };
   for (const int runs : {1, 2, 4}) {
+    if (weight_tile.is_e2m1 && runs < 4) continue;
     if (std::optional<Arrangement> result = in_order(group_of, cut(runs, false))) return *std::move(result);
   }
   Members members(groups);
   for (int k = 0; k < std::ssize(group_of); ++k) members[group_of[k]].push_back(k);
+  if (weight_tile.is_e2m1) return Allotment(members, cut(4, false)).arrange(members);
   std::vector<Allotment> candidates;
   for (const WeightTile& candidate :
        {cut(1, false), cut(2, false), cut(1, true), cut(2, true), cut(3, true), cut(4, true)})

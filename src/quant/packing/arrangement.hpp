@@ -24,7 +24,7 @@ struct Arrangement {
 };
 
 /// Keeps the inputs in order if it can, and otherwise picks the arrangement that takes the fewest bytes. Of
-/// `weight_tile`, only `has_zeros` and `scale_type` are read.
+/// `weight_tile`, `runs` and `by_lane` are not read.
 Arrangement arrange(std::span<const std::int32_t> group_of, std::int64_t groups, WeightTile weight_tile);
 
 }  // namespace tileweft::detail::quant

@@ -35,7 +35,7 @@ Description describe(const PackedLayout& layout) {
                     layout.steps,
                     weight_tile.runs,
                     flag(weight_tile.by_lane),
-                    flag(weight_tile.has_zeros),
+                    flag(weight_tile.has_zeros) + 2 * flag(weight_tile.is_e2m1),
                     flag(weight_tile.scale_type == Half::bf16),
                     flag(layout.gathers),
                     0};
@@ -48,9 +48,9 @@ Description describe(const PackedLayout& layout) {
 PackedLayout described_layout(std::span<const std::int64_t> description) {
   Description words{};
   std::copy_n(description.begin(), std::min(words.size(), description.size()), words.begin());
-  const auto [batched, batches, n, k, groups, steps, runs, by_lane, has_zeros, is_bf16, gathers, hash] = words;
-  const WeightTile weight_tile{static_cast<int>(runs), by_lane != 0, has_zeros != 0,
-                               is_bf16 != 0 ? Half::bf16 : Half::f16};
+  const auto [batched, batches, n, k, groups, steps, runs, by_lane, codes, is_bf16, gathers, hash] = words;
+  const WeightTile weight_tile{static_cast<int>(runs), by_lane != 0, codes == 1, is_bf16 != 0 ? Half::bf16 : Half::f16,
+                               codes == 2};
   const PackedLayout layout{batched != 0, batches, n, k, groups, steps, weight_tile, gathers != 0};
   if (std::ranges::equal(describe(layout), description)) return layout;
   fail(ErrorKind::invalid_argument, "{}: the description is not one that a packed weight gave in this release",
@@ -86,7 +86,8 @@ PackedWeight::PackedWeight(const QuantizedWeight& weight, Device device, const A
   require_usable(operation, device);
   const WeightData& from = weight.data();
   const Arrangement arrangement = arrange(
-      from.group_of, from.groups, WeightTile{.has_zeros = !from.zeros.empty(), .scale_type = packed_scale_type(from)});
+      from.group_of, from.groups,
+      WeightTile{.has_zeros = !from.zeros.empty(), .scale_type = packed_scale_type(from), .is_e2m1 = from.is_e2m1});
   require_packable(from, arrangement);
   const PackedLayout layout{
       from.batched,       from.batches, from.n, from.k, from.groups, arrangement.steps(), arrangement.weight_tile,

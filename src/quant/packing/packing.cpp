@@ -148,6 +148,7 @@ WeightData unpack(const PackedLayout& layout, const std::byte* packed) {
   const WeightTile& weight_tile = layout.weight_tile;
   WeightData weight{layout.batched, layout.batches, layout.n,
                     layout.k,       layout.groups,  dtype_of(weight_tile.scale_type)};
+  weight.is_e2m1 = weight_tile.is_e2m1;
   weight.codes.resize(weight.rows() * weight.row_words());
   weight.scales.resize(weight.rows() * weight.groups);
   if (weight_tile.has_zeros) weight.zeros.resize(weight.scales.size(), symmetric_zero);

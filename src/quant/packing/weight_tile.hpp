@@ -35,6 +35,7 @@ struct WeightTile {
   bool by_lane = false;
   bool has_zeros = false;
   Half scale_type = Half::f16;
+  bool is_e2m1 = false;  ///< Whether the codes are floats of 4 bits. There are then four runs, and no zeros.
 
   [[nodiscard]] constexpr int run_of(int slice) const {
     return runs == 3 ? slice / 4 + slice / 7 : slice * runs / slices;

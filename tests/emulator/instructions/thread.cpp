@@ -6,6 +6,7 @@
 
 #include "tests/emulator/machine.hpp"
 #include "tileweft/detail/ptx/clock.hpp"
+#include "tileweft/detail/ptx/compare.hpp"
 
 namespace tileweft::detail::ptx {
 
@@ -36,6 +37,26 @@ int broadcast(int value, int lane, Site site) {
     for (auto* each : lanes) (*each)[2] = (*lanes[(*each)[1]])[0];
   });
   return operand[2];
+}
+
+std::uint32_t largest_of_lanes(std::uint32_t value, Site site) {
+  emulator::warp_wide(site, value, [](const auto& lanes) {
+    std::uint32_t largest = 0;
+    for (const std::uint32_t* each : lanes) largest = std::max(largest, *each);
+    for (std::uint32_t* each : lanes) *each = largest;
+  });
+  return value;
+}
+
+std::uint32_t matching_lanes(int value, Site site) {
+  std::pair operand{value, 0U};
+  emulator::warp_wide(site, operand, [](const auto& lanes) {
+    for (auto* each : lanes) {
+      for (unsigned lane = 0; lane < warp_size; ++lane)
+        each->second |= (lanes[lane]->first == each->first ? 1U : 0U) << lane;
+    }
+  });
+  return operand.second;
 }
 
 int sum_lanes(int value, Site site) {

@@ -42,6 +42,7 @@ QuantizedWeight random_weight(const GemmSpec& spec, const WeightSpec& how) {
     weight.group_of.push_back(static_cast<std::int32_t>(k / group_size));
     if (how.act_order) std::swap(weight.group_of[k], weight.group_of[random_bits(seed + 2, k) % (k + 1)]);
   }
+  weight.is_e2m1 = how.is_e2m1;
   weight.codes.resize(weight.rows() * weight.row_words());
   weight.scales.resize(weight.rows() * weight.groups);
   weight.zeros.resize(how.zeros == Zeros::symmetric ? 0 : weight.scales.size());

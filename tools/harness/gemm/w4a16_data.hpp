@@ -16,7 +16,8 @@ struct WeightSpec {
   Zeros zeros = Zeros::symmetric;
   bool act_order = false;
   DType scale_dtype = DType::f16;
-  bool batched = true;  ///< Whether a batch of products has a weight for each.
+  bool batched = true;   ///< Whether a batch of products has a weight for each.
+  bool is_e2m1 = false;  ///< It needs symmetric zeros.
 };
 
 /// Its codes are uniform, and its scales have either sign. With `Values::integers`, weights are multiples of 1/4, or

@@ -11,7 +11,7 @@ namespace {
 /// A thread takes an *octet* of eight outputs, whose codes the weight tile holds for four lanes of the GEMM, through
 /// half of the tile's slices. That gives it a vector for each of 16 inputs. Sixteen neighbouring threads write an
 /// input's 128 outputs, and neighbouring blocks the next 128.
-template <Half Type, bool Zeros>
+template <Half Type, bool Zeros, class Decoder>
 struct ExpandWeight {
   using Params = ExpandParams;
   using WeightTile = quant::WeightTile;
@@ -88,7 +88,7 @@ struct ExpandWeight {
   /// The weights of one pair of outputs in one slice.
   TILEWEFT_DEVICE static Fragment dequantize(const Share& share, int slice, int pair, bool converts) {
     const auto word = [&](int i) { return share.groups[slice][i / 4].words[i % 4]; };
-    const Dequantizer<Type, Zeros> dequantizer(word(Zeros ? 2 * pair : pair), converts, Zeros ? word(2 * pair + 1) : 0);
+    const Decoder dequantizer(word(Zeros ? 2 * pair : pair), converts, Zeros ? word(2 * pair + 1) : 0);
     Fragment fragment = dequantizer(share.codes[pair].words[slice]);
     if constexpr (weight_unit(Type) != 1) {
       const std::uint32_t unit = ptx::pack<Type>(weight_unit(Type), weight_unit(Type));
@@ -142,13 +142,16 @@ struct ExpandWeight {
   }
 };
 
-template <Half Type, bool Zeros>
+template <Half Type, bool Zeros, bool IsE2m1 = false>
 Kernel describe_expansion() {
-  return describe<ExpandWeight<Type, Zeros>>(ExpandParams::kernel(Type, Zeros));
+  using Decoder = std::conditional_t<IsE2m1, E2m1Dequantizer<Type>, Dequantizer<Type, Zeros>>;
+  return describe<ExpandWeight<Type, Zeros, Decoder>>(
+      ExpandParams::kernel(Type, {.has_zeros = Zeros, .is_e2m1 = IsE2m1}));
 }
 
-const KernelTable table{describe_expansion<Half::f16, false>(), describe_expansion<Half::f16, true>(),
-                        describe_expansion<Half::bf16, false>(), describe_expansion<Half::bf16, true>()};
+const KernelTable table{describe_expansion<Half::f16, false>(),       describe_expansion<Half::f16, true>(),
+                        describe_expansion<Half::bf16, false>(),      describe_expansion<Half::bf16, true>(),
+                        describe_expansion<Half::f16, false, true>(), describe_expansion<Half::bf16, false, true>()};
 
 }  // namespace
 }  // namespace tileweft::detail::w4a16

@@ -3,14 +3,13 @@
 #include <utility>
 
 #include "gemm/w4a16/kernel/consumer.hpp"
-#include "gemm/w4a16/kernel/ring.hpp"
+#include "gemm/w4a16/kernel/mainloop_sm90.hpp"
 #include "kernels/describe.hpp"
 #include "kernels/epilogue/cluster_sum.hpp"
 #include "kernels/loader/prefetch.hpp"
 #include "kernels/mainloop/stagger.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/tma.hpp"
-#include "tileweft/detail/ptx/wgmma.hpp"
 
 namespace tileweft::detail::w4a16 {
 
@@ -39,7 +38,6 @@ struct W4Kernel {
   using Shared = W4Ring<Form>;
   using Position = BlockPosition<Form>;
   using Cursor = Shared::Cursor;
-  using Lines = Shared::Lines;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
@@ -162,15 +160,9 @@ struct W4Kernel {
     ptx::sync_warp();
   }
 
-  /// The mainloop. A wide tile dequantises half of a step's fragments while the other half is in the tensor cores. A
-  /// narrow tile is bound by a warp's time per step, which is shortest with one batch of `wgmma`. No `wgmma` is in
-  /// flight between iterations, or ptxas would reserve its registers through the whole kernel, once for every weight
-  /// layout.
   template <int Runs, bool Zeros>
   TILEWEFT_DEVICE static void multiply(WarpAccumulator<Form.tokens>& accumulator, const Params& params, Shared& shared,
                                        Cursor& cursor, const Piece& piece, int warp) {
-    constexpr int batches = Form.tokens > 64 ? 2 : 1;
-    constexpr int batch_slices = quant::WeightTile::slices / batches;
     constexpr int warp_tiles = quant::WeightTile::warp_tiles;
     const int steps = piece.end - piece.begin;
     // Splits wait for all warps anyway, before they reuse the ring.
@@ -181,51 +173,10 @@ struct W4Kernel {
     const int line_offset = Form.loaded_lines() == 2 && own >= warp_tiles ? params.weight.weight_tile_bytes : 0;
     WeightReader<Type, Runs, Zeros> reader(params.weight.weight_tile,
                                            Form.loaded_lines() == 2 ? own % warp_tiles : warp);
-    std::array<Fragment, quant::WeightTile::slices> fragments{};
-
-    const auto read_stage = [&] {
-      shared.pipeline.wait_until_full(cursor);
-      reader.read(shared.weight_tile(params, cursor.stage) + line_offset);
-    };
-    const auto make = [&](int batch) {
-      TILEWEFT_UNROLL
-      for (int slice = batch * batch_slices; slice < (batch + 1) * batch_slices; ++slice) {
-        fragments[slice] = reader.fragment(slice);
-        ptx::pin(fragments[slice]);
-      }
-    };
-    const auto issue = [&](int batch, const Lines& x) {
-      ptx::wgmma_fence();
-      TILEWEFT_UNROLL
-      for (int slice = batch * batch_slices; slice < (batch + 1) * batch_slices; ++slice)
-        ptx::wgmma<Form.tokens, Type, Major::k>(accumulator, fragments[slice],
-                                                x.descriptor(0, slice / 4 * int{sizeof x} + slice % 4 * 32, 0), true);
-      ptx::wgmma_commit();
-    };
-
-    read_stage();
-    ptx::sync_warp();  // One lane releases a stage for all. Later reads are followed by the barrier in `release`.
-    make(0);
-    ptx::pin(accumulator);
-    TILEWEFT_NO_UNROLL
-    for (int left = steps; left > 0; --left) {
-      const int stage = cursor.stage;
-      cursor.advance(params.stages);
-      stagger.before_step(left);
-      issue(0, *shared.x(stage));
-      if constexpr (batches == 2) make(1);
-      if (left > 1) read_stage();
-      if constexpr (batches == 2) {
-        ptx::wgmma_wait<0>();
-        issue(1, *shared.x(stage));
-        if (left == 1) stagger.after_last_step();
-        make(0);
-      }
-      ptx::wgmma_wait<0>();
-      release(params, shared.pipeline.empty[stage]);
-      if constexpr (batches == 1) make(0);
-    }
-    ptx::pin(accumulator);
+    multiply_steps<Type>(
+        accumulator, reader, shared, params.stages, cursor, steps, stagger,
+        [&](int stage) { reader.read(shared.weight_tile(params, stage) + line_offset); },
+        [&](int stage) { release(params, shared.pipeline.empty[stage]); });
   }
 };
 

@@ -24,7 +24,7 @@ struct W4Ring {
   std::array<Mbarrier, Form.warps()> received;
 
   TILEWEFT_DEVICE Lines* x(int stage) { return reinterpret_cast<Lines*>(&ring[stage * Form.x_bytes()]); }
-  TILEWEFT_DEVICE std::byte* weight_tile(const W4Params& params, int stage) {
+  TILEWEFT_DEVICE std::byte* weight_tile(const auto& params, int stage) {
     return &ring[params.stages * Form.x_bytes() + stage * Form.loaded_lines() * params.weight.weight_tile_bytes];
   }
 

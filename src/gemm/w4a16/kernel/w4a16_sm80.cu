@@ -1,8 +1,7 @@
 #include "gemm/w4a16/kernel/consumer.hpp"
-#include "gemm/w4a16/kernel/ring.hpp"
+#include "gemm/w4a16/kernel/mainloop_sm80.hpp"
 #include "kernels/describe.hpp"
 #include "kernels/loader/box_copy.hpp"
-#include "kernels/tile/fragments.hpp"
 
 namespace tileweft::detail::w4a16 {
 namespace {
@@ -31,7 +30,8 @@ struct PortableW4Kernel {
     if (warp < consumers) {
       Cursor cursor;
       consume_pieces<Form, Type>(params, warp, [&]<int Runs, bool Zeros>(auto& accumulator, const Piece& piece) {
-        multiply<Runs, Zeros>(accumulator, params, shared, cursor, piece.end - piece.begin, warp);
+        WeightReader<Type, Runs, Zeros> reader(params.weight.weight_tile, warp);
+        multiply_portably<Type>(accumulator, reader, params, shared, cursor, piece.end - piece.begin);
       });
     } else if (warp < consumers + x_loaders) {
       load_x(params, shared);
@@ -57,47 +57,16 @@ struct PortableW4Kernel {
   }
 
   TILEWEFT_DEVICE static void load_weight_tiles(const Params& params, Shared& shared) {
-    constexpr int sweep = warp_size * sizeof(Vector);
-    const int own = ptx::lane_index() * int{sizeof(Vector)};
     Cursor cursor;
     for (const Piece piece : BlockPosition<Form>::pieces(params.work)) {
-      const std::byte* from = PieceStart<Form>(params, piece).weight_tile + own;
+      const std::byte* from = PieceStart<Form>(params, piece).weight_tile;
       shared.fill(params, cursor, piece, [&](int stage, Mbarrier& full) {
-        std::byte* const to = shared.weight_tile(params, stage) + own;
-        const auto copy = [&](int at) { ptx::copy_async(*reinterpret_cast<Vector*>(to + at), from + at, true); };
-        TILEWEFT_UNROLL
-        for (int at = 0; at < quant::WeightTile::code_bytes; at += sweep) copy(at);
-        TILEWEFT_NO_UNROLL
-        for (int at = quant::WeightTile::code_bytes; at + own < params.weight.weight_tile_bytes; at += sweep) copy(at);
+        copy_weight_tile(shared.weight_tile(params, stage), from, params.weight.weight_tile_bytes);
         ptx::arrive_after_copies(full);
         from += params.weight.weight_tile_bytes;
       });
     }
     ptx::wait_for_copies();
-  }
-
-  template <int Runs, bool Zeros>
-  TILEWEFT_DEVICE static void multiply(WarpAccumulator<Form.tokens>& accumulator, const Params& params, Shared& shared,
-                                       Cursor& cursor, int steps, int warp) {
-    WeightReader<Type, Runs, Zeros> reader(params.weight.weight_tile, warp);
-    TILEWEFT_NO_UNROLL
-    for (int left = steps; left > 0; --left, cursor.advance(params.stages)) {
-      shared.pipeline.wait_until_full(cursor);
-      ptx::sync_warp();
-      reader.read(shared.weight_tile(params, cursor.stage));
-      const auto* const x = shared.x(cursor.stage);
-      TILEWEFT_UNROLL
-      for (int slice = 0; slice < quant::WeightTile::slices; ++slice) {
-        const Fragment weights = reader.fragment(slice);
-        TILEWEFT_UNROLL
-        for (int token = 0; token < Form.tokens; token += 16)
-          mma_wide<Type>(&accumulator[token / 2], weights,
-                         load_fragment<Factor::second>(x[slice / 4], 0, token, slice % 4));
-      }
-      ptx::sync_warp();
-      if (ptx::elect_one()) ptx::arrive(shared.pipeline.empty[cursor.stage]);
-    }
-    ptx::sync_warp();
   }
 };
 

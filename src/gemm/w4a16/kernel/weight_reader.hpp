@@ -21,7 +21,7 @@ TILEWEFT_DEVICE void with_layout(const quant::WeightTile& weight_tile, const Act
 }
 
 /// Holds a lane's codes and scales for one warp tile of a weight tile, and dequantises them into fragments.
-template <Half Type, int Runs, bool Zeros>
+template <Half Type, int Runs, bool Zeros, class Decoder = Dequantizer<Type, Zeros>>
 class WeightReader {
  public:
   /// Warp-wide. The reader takes the words that the weight tile holds for `lane`. Without the broadcast, every step
@@ -73,7 +73,7 @@ class WeightReader {
   bool converts_;
   std::array<Vector, 2> words_{};
   std::array<Group, Runs> groups_{};
-  Dequantizer<Type, Zeros> dequantize_;
+  Decoder dequantize_;
 };
 
 }  // namespace tileweft::detail::w4a16

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "tileweft/detail/ptx/kernel.hpp"
+
+// Comparisons between the lanes of a warp, from Ampere on. All 32 lanes must reach them together.
+
+namespace tileweft::detail::ptx {
+
+TILEWEFT_DEVICE std::uint32_t largest_of_lanes(std::uint32_t value) { return __reduce_max_sync(~0U, value); }
+
+/// A bit for each lane that passes the same value as this lane.
+TILEWEFT_DEVICE std::uint32_t matching_lanes(int value) { return __match_any_sync(~0U, value); }
+
+}  // namespace tileweft::detail::ptx

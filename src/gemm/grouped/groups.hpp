@@ -1,0 +1,39 @@
+#pragma once
+
+#include "runtime/matrix.hpp"
+
+// Where the groups lie. A first kernel lists them in the workspace, so that a GEMM finds each tile with one load.
+
+namespace tileweft::detail::grouped {
+
+/// Stand for a group in a list. Neither has a weight.
+inline constexpr int zero_group = -1;  ///< The rows after the last group.
+inline constexpr int nan_group = -2;   ///< All rows, if the groups' ends are invalid.
+
+/// A group's rows. Under invalid ends, both are `nan_group`.
+struct alignas(8) GroupRows {
+  int begin;
+  int end;
+};
+
+/// A *row tile* is as many rows of one group as a tile has, or the group's last rows. Up to `band_tiles` of them form a
+/// *band*, whose tiles run side by side and share the group's weight in L2. All row tiles of a band have this entry.
+struct alignas(16) Band {
+  static constexpr int band_tiles = 16;
+
+  int group;
+  int first_tile;  ///< The band's place in the list.
+  int row;         ///< Its first.
+  int end;         ///< That of its group.
+};
+
+/// It points to the device's memory. The CPU back end uses only `rows`.
+struct GroupList {
+  int groups = 0;
+  int tile_rows = 0;
+  GroupRows* rows = nullptr;
+  int* row_tiles = nullptr;  ///< How many there are.
+  Band* bands = nullptr;     ///< For each row tile.
+};
+
+}  // namespace tileweft::detail::grouped

@@ -1,0 +1,254 @@
+#include "kernels/describe.hpp"
+#include "kernels/streaming.hpp"
+#include "moe/kernel/elements.hpp"
+#include "moe/row_params.hpp"
+#include "tileweft/detail/ptx/dependency.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
+
+namespace tileweft::detail::moe {
+namespace {
+
+struct RowKernel : StreamingKernel {
+  struct Shared {};
+
+  /// The grid's warps take `count` items in turn.
+  TILEWEFT_DEVICE static void for_each_item(std::int64_t count, const auto& action) {
+    constexpr int warps = threads / warp_size;
+    ptx::wait_for_earlier_kernel();
+    ptx::let_next_kernel_start();
+    TILEWEFT_NO_UNROLL
+    for (std::int64_t item = std::int64_t{ptx::block_index()} * warps + ptx::thread_index() / warp_size; item < count;
+         item += std::int64_t{ptx::block_count()} * warps)
+      action(item);
+  }
+
+  /// Calls `action(token, column)` with this lane's eight columns of each piece.
+  TILEWEFT_DEVICE static void for_each_piece(const Matrix& tokens, const auto& action) {
+    const std::int64_t pieces = ceil_div(tokens.columns, piece_columns);
+    for_each_item(tokens.rows * pieces, [&](std::int64_t item) {
+      const auto column = static_cast<int>(item % pieces * piece_columns) + 8 * ptx::lane_index();
+      if (column < tokens.columns) action(static_cast<int>(item / pieces), column);
+    });
+  }
+};
+
+template <DType Type>
+TILEWEFT_DEVICE Octet widened(const Packed<Type, 8>& packed) {
+  Octet values;
+  TILEWEFT_UNROLL
+  for (int i = 0; i < 8; ++i) values[i] = packed[i];
+  return values;
+}
+
+struct Spread : RowKernel {
+  using Params = SpreadParams;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    const Matrix& tokens = params.tokens.matrix;
+    for_each_piece(tokens, [&](int token, int column) {
+      Vector vector{};
+      if (params.tokens.aligned && column + 8 <= tokens.columns) {
+        vector = *reinterpret_cast<const Vector*>(tokens.at(0, token, column));
+      } else {
+        TILEWEFT_UNROLL
+        for (unsigned i = 0; i < 8; ++i) {
+          if (column + i < tokens.columns)
+            vector.words[i / 2] |=
+                std::uint32_t{*reinterpret_cast<const std::uint16_t*>(tokens.at(0, token, column + i))} << (i % 2 * 16);
+        }
+      }
+      for (int slot = 0; slot < params.slots.top_k(); ++slot) {
+        const int number = token * params.slots.top_k() + slot;
+        const int row = params.row_of_slot[number];
+        if (row >= 0) *reinterpret_cast<Vector*>(params.rows.at(0, row, column)) = vector;
+        if (params.first_unused != nullptr && number >= *params.first_unused)
+          *reinterpret_cast<Vector*>(params.rows.at(0, number, column)) = {};
+      }
+    });
+  }
+};
+
+template <DType Type>
+struct Combine : RowKernel {
+  using Params = CombineParams;
+  static constexpr int blocks_per_sm = 3;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    constexpr int depth = 8;  // Loads in flight.
+    const Slots& slots = params.slots;
+    for_each_piece(params.tokens.matrix, [&](int token, int column) {
+      Octet sums{};
+      TILEWEFT_NO_UNROLL
+      for (int first = 0; first < slots.top_k(); first += depth) {
+        std::array<int, depth> rows{};
+        std::array<float, depth> weights{};
+        std::array<Packed<Type, 8>, depth> terms{};
+        with_type(slots.weights.dtype, [&]<DType Weight>() {
+          TILEWEFT_UNROLL
+          for (int i = 0; i < depth; ++i) {
+            const bool exists = first + i < slots.top_k();
+            rows[i] = exists ? params.row_of_slot[token * slots.top_k() + first + i] : elsewhere;
+            weights[i] = exists && slots.weights.data != nullptr
+                             ? Packed<Weight, 1>::load(slots.weights.at(0, token, first + i))[0]
+                             : 1;
+          }
+        });
+        TILEWEFT_UNROLL
+        for (int i = 0; i < depth; ++i) {
+          if (rows[i] >= 0)
+            terms[i] = Packed<Type, 8>::load(params.rows.data + 2 * (rows[i] * params.rows.row_stride + column));
+          if (rows[i] < 0) weights[i] = rows[i] == invalid ? not_a_number : 0;
+        }
+        TILEWEFT_UNROLL
+        for (int i = 0; i < depth; ++i) {
+          TILEWEFT_UNROLL
+          for (int j = 0; j < 8; ++j) sums[j] += weights[i] * terms[i][j];
+        }
+      }
+      store_neighbours(sums, params.tokens, 0, token, column);
+    });
+  }
+};
+
+/// The gates and the ups of eight outputs of a row. Past the last output they are 0.
+template <DType Type>
+struct Factors {
+  Octet gates{};
+  Octet ups{};
+
+  TILEWEFT_DEVICE Factors(const GateRowsParams& params, int row, int column) {
+    const Matrix& from = params.factors;
+    if (params.is_whole_vectors) {
+      const Octet first = widened(Packed<Type, 8>::load(from.at(0, row, vector_at(params, column, 0))));
+      const Octet second = widened(Packed<Type, 8>::load(from.at(0, row, vector_at(params, column, 1))));
+      const bool is_interleaved = params.gate.gating == Gating::interleaved;
+      TILEWEFT_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const Octet& pairs = i < 4 ? first : second;
+        gates[i] = is_interleaved ? pairs[i % 4 * 2] : first[i];
+        ups[i] = is_interleaved ? pairs[i % 4 * 2 + 1] : second[i];
+      }
+      return;
+    }
+    for_each_factor(params, column, [&](float& factor, std::int64_t place) {
+      factor = Packed<Type, 1>::load(from.at(0, row, place))[0];
+    });
+  }
+
+  /// To a padded matrix of the factors' shape.
+  TILEWEFT_DEVICE void store(const GateRowsParams& params, const Matrix& to, int row, int column) {
+    if (!params.is_whole_vectors)
+      return for_each_factor(params, column, [&](const float& factor, std::int64_t place) {
+        Packed<Type, 1>::store(to.at(0, row, place), &factor);
+      });
+    const bool is_interleaved = params.gate.gating == Gating::interleaved;
+    TILEWEFT_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      Octet values;
+      TILEWEFT_UNROLL
+      for (int i = 0; i < 8; ++i)
+        values[i] = is_interleaved ? (i % 2 == 0 ? gates : ups)[4 * side + i / 2] : (side == 0 ? gates : ups)[i];
+      Packed<Type, 8>::store(to.at(0, row, vector_at(params, column, side)), values.data());
+    }
+  }
+
+ private:
+  TILEWEFT_DEVICE static std::int64_t vector_at(const GateRowsParams& params, int column, int side) {
+    return params.gate.gating == Gating::interleaved ? 2 * column + 8 * side : column + side * params.gated.columns;
+  }
+
+  TILEWEFT_DEVICE void for_each_factor(const GateRowsParams& params, int column, const auto& action) {
+    TILEWEFT_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      if (column + i >= params.gated.columns) break;
+      action(gates[i], params.gate.place_of(column + i, 0, params.gated.columns));
+      action(ups[i], params.gate.place_of(column + i, 1, params.gated.columns));
+    }
+  }
+};
+
+template <DType Type>
+struct GateRows : RowKernel {
+  using Params = GateRowsParams;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    for_each_piece(params.gated, [&](int slot, int column) {
+      const int row = params.row_of_slot[slot];
+      if (row < 0) return;
+      Factors<Type> factors(params, row, column);
+      params.gate.apply(factors.gates, factors.ups);
+      Packed<Type, 8>::store(params.gated.at(0, row, column), factors.gates.data());
+    });
+  }
+};
+
+/// A warp takes a slot's whole row, whose products it must add up.
+template <DType Type>
+struct GateGradient : RowKernel {
+  using Params = GateGradientParams;
+  static constexpr int blocks_per_sm = 3;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    const Slots& slots = params.slots;
+    for_each_item(slots.count(), [&](std::int64_t item) {
+      const auto number = static_cast<int>(item);
+      const int row = params.row_of_slot[number];
+      float d_weight = row == invalid ? not_a_number : 0;
+      if (row >= 0)
+        d_weight =
+            differentiate(params, row, element_at(slots.weights, number / slots.top_k(), number % slots.top_k()));
+      if (params.d_weights.data != nullptr) store_weight_gradient(params, ptx::opaque(number), row, d_weight);
+    });
+  }
+
+  /// Warp-wide. It adds dy . down_bias to the lanes' `part`.
+  TILEWEFT_DEVICE static void store_weight_gradient(const Params& params, int number, int row, float part) {
+    const int token = number / params.slots.top_k();
+    const int slot = number % params.slots.top_k();
+    if (row >= 0 && params.down_bias.data != nullptr) {
+      const int expert = params.slots.expert_of(token, slot);
+      for (int column = ptx::lane_index(); column < params.dy.columns; column += warp_size)
+        part += Packed<Type, 1>::load(params.dy.at(0, row, column))[0] *
+                Packed<Type, 1>::load(params.down_bias.at(0, expert, column))[0];
+    }
+    const float sum = sum_of_lanes(part);
+    if (ptx::lane_index() == 0) set_element(params.d_weights, token, slot, sum);
+  }
+
+  /// Returns this lane's part of g . gated.
+  TILEWEFT_DEVICE static float differentiate(const Params& params, int row, float weight) {
+    float sum = 0;
+    TILEWEFT_NO_UNROLL
+    for (int column = 8 * ptx::lane_index(); column < params.gated.columns; column += piece_columns) {
+      std::byte* const at = params.gated.at(0, row, column);
+      Octet gradients = widened(Packed<Type, 8>::load(at));
+      Factors<Type> factors(params, row, column);
+      Octet gated = factors.gates;
+      params.gate.apply(gated, factors.ups);
+      TILEWEFT_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        if (column + i < params.gated.columns) sum += gradients[i] * gated[i];
+        gradients[i] *= weight;
+        gated[i] *= weight;
+      }
+      Packed<Type, 8>::store(at, gated.data());
+      params.gate.differentiate(factors.gates, factors.ups, gradients);
+      factors.store(params, params.d_factors, row, column);
+    }
+    if (ptx::lane_index() < 2)
+      set_element(ptx::lane_index() == 0 ? params.row_weights : params.ones, row, 0,
+                  ptx::lane_index() == 0 ? weight : 1);
+    return sum;
+  }
+};
+
+const KernelTable table{describe<Spread>("spread_tokens"),
+                        describe<Combine<DType::f16>>("combine_rows_f16"),
+                        describe<Combine<DType::bf16>>("combine_rows_bf16"),
+                        describe<GateRows<DType::f16>>("gate_rows_f16"),
+                        describe<GateRows<DType::bf16>>("gate_rows_bf16"),
+                        describe<GateGradient<DType::f16>>("gate_gradient_f16"),
+                        describe<GateGradient<DType::bf16>>("gate_gradient_bf16")};
+
+}  // namespace
+}  // namespace tileweft::detail::moe

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "gemm/grouped/scratch.hpp"
+#include "moe/slots.hpp"
+
+namespace tileweft::detail::moe {
+
+using grouped::Scratch;
+
+/// On either back end. The list has row tiles of `tile_rows`.
+Sorting sort_slots(Scratch& scratch, const Slots& slots, int tile_rows);
+
+}  // namespace tileweft::detail::moe
