@@ -2,13 +2,16 @@
 
 import copy
 import dataclasses
+import re
 
 import torch
-from models import VOCABULARY, assert_accurate, batch, in_16_bits
+from models import VOCABULARY, assert_accurate, batch, change_config, in_16_bits
+from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 import tileweft
+from tileweft.transformers._experts.packed import PackedStack
 
 ARCHITECTURES = (
     "llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "olmo2", "glm4", "mixtral",
@@ -73,6 +76,36 @@ def tiny_model(kind, **settings):
     return model
 
 
+def saved(folder, kind, **settings):
+    model = tiny_model(kind, **settings)
+    copy.deepcopy(model).save_pretrained(folder)
+    return model
+
+
+def change_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(change(tensors), folder / "model.safetensors", {"format": "pt"})
+
+
+def pack(folder, pattern, is_transposed=False):
+    """Makes a saved model a GPTQ checkpoint, and returns the stock model with the same weights."""
+    packed, expanded = {}, load_file(folder / "model.safetensors")
+    for name, tensor in expanded.items():
+        if not re.search(rf"({pattern})\.weight$", name):
+            packed[name] = tensor
+            continue
+        weight = tileweft.quantize((tensor.T if is_transposed else tensor).half(), 32)
+        packed |= {name.removesuffix("weight") + key: x for key, x in weight.state_dict().items()}
+        dense = tileweft.dequantize(weight, torch.float32)
+        expanded[name] = dense.T.contiguous() if is_transposed else dense
+    change_tensors(folder, lambda _: expanded)
+    model = copy.deepcopy(AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"))
+    change_tensors(folder, lambda _: packed)
+    settings = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": 32, "sym": True}
+    change_config(folder, quantization_config=settings)
+    return model.requires_grad_(False)
+
+
 def with_weights_of(ours, model):
     """A copy of the stock model that holds the dequantised weights of our 4-bit layers."""
     twin = copy.deepcopy(model)
@@ -80,6 +113,8 @@ def with_weights_of(ours, model):
         if hasattr(layer, "unpack"):
             stock, weight = twin.get_submodule(name), tileweft.dequantize(layer.unpack(), torch.float32)
             stock.weight.copy_(weight.T if isinstance(stock, Conv1D) else weight)
+        elif isinstance(layer, PackedStack):
+            twin.get_parameter(name).copy_(layer.order.to_stock(layer.layer.unpack(), torch.float32))
     return twin
 
 

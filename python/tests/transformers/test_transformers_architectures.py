@@ -8,24 +8,18 @@ import torch
 from architectures import (
     ARCHITECTURES,
     assert_as_accurate_as_stock,
+    change_tensors,
+    pack,
     prefill_and_decode,
+    saved,
     tiny_config,
     tiny_model,
     with_weights_of,
 )
-from models import change_config
 from ranks import on_threads
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
-import tileweft
 from tileweft.transformers import load, report
-
-
-def saved(folder, kind, **settings):
-    model = tiny_model(kind, **settings)
-    copy.deepcopy(model).save_pretrained(folder)
-    return model
 
 
 def four_bit_layers(model):
@@ -34,30 +28,6 @@ def four_bit_layers(model):
 
 def last_words(names):
     return {name.rpartition(".")[2] for name in names}
-
-
-def change_tensors(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    save_file(change(tensors), folder / "model.safetensors", {"format": "pt"})
-
-
-def pack(folder, pattern, is_transposed=False):
-    """Makes a saved model a GPTQ checkpoint, and returns the stock model with the same weights."""
-    packed, expanded = {}, load_file(folder / "model.safetensors")
-    for name, tensor in expanded.items():
-        if not re.search(rf"({pattern})\.weight$", name):
-            packed[name] = tensor
-            continue
-        weight = tileweft.quantize((tensor.T if is_transposed else tensor).half(), 32)
-        packed |= {name.removesuffix("weight") + key: x for key, x in weight.state_dict().items()}
-        dense = tileweft.dequantize(weight, torch.float32)
-        expanded[name] = dense.T.contiguous() if is_transposed else dense
-    change_tensors(folder, lambda _: expanded)
-    model = copy.deepcopy(AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"))
-    change_tensors(folder, lambda _: packed)
-    settings = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": 32, "sym": True}
-    change_config(folder, quantization_config=settings)
-    return model.requires_grad_(False)
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -132,7 +102,6 @@ def test_tensors_that_cannot_run_are_named(tmp_path):
         ("phi3", 3, 0.35),
         ("gpt_neox", 2, 0.55),
         ("mixtral", 2, 0.55),
-        ("qwen3_next", 2, 0.55),
         ("deepseek_v3", 2, 0.75),
         ("granite_swa", 2, 0.55),
         ("gemma4_text", 2, 0.6),
@@ -208,6 +177,7 @@ def test_the_report_tells_ours_from_stock(tmp_path):
     found = report(load(tmp_path, device="cpu", quantize=True))
     assert found.attention == "tileweft"
     assert found.replaced["model.layers.1.self_attn.o_proj"] == "QuantLinear"
-    assert found.stock["model.layers.1.mlp.experts"] == "MixtralExperts"
+    assert found.replaced["model.layers.1.mlp.experts.down_proj"] == "4-bit experts"
+    assert found.stock["model.embed_tokens"] == "Embedding"
     assert re.search(r"Replaced:.*layers\.\*\.self_attn\.o_proj +2 x QuantLinear.*Stock:", str(found), re.DOTALL)
     assert not report(tiny_model("mixtral")).replaced

@@ -55,7 +55,7 @@ def without(*names):
         ("gemma", {}, LLAMA | {"mlp": GEGLU}),
         ("smollm3", {"no_rope_layers": [1, 0]}, LLAMA | {"self_attn": "attention"}),
         ("granite", {}, LLAMA),
-        ("gpt_oss", {}, without("mlp") | {"": "norm and residual fused into the attention"}),
+        ("gpt_oss", {}, without("mlp") | {"mlp": "mixture of experts"}),
         ("gemma3_text", {}, without("") | {"self_attn": NORMED_ROPE, "mlp": GEGLU}),
         ("glm4", {}, without("")),
         ("olmo", {}, without("", "input_layernorm")),

@@ -10,7 +10,9 @@ from tileweft._distributed.world import Device, World, resolve_device
 from tileweft._quant.weight import GPTQ_ZEROS, GptqZeros
 from tileweft._torch.eager import value_of
 from tileweft.transformers import _fusion, _generation, _training
+from tileweft.transformers._experts.packed import PackedStack
 from tileweft.transformers._loading.adapter import Adapter
+from tileweft.transformers._loading.experts import ExpertsReader, packable_experts
 from tileweft.transformers._loading.files import open_weights, stored_dtype
 from tileweft.transformers._loading.filler import Filler
 from tileweft.transformers._loading.keywords import Keywords
@@ -68,11 +70,11 @@ def load(
     """Opens any causal language model of transformers, with the modules that we know on our kernels.
 
     Args:
-        name_or_folder: A 16-bit, GPTQ, AWQ or compressed-tensors model, on the Hugging Face Hub or in a folder.
+        name_or_folder: A 16-bit, GPTQ, AWQ, compressed-tensors or MXFP4 model, on the Hugging Face Hub or in a folder.
             A LoRA adapter, beside the weights or alone, is merged into them.
         dtype: float16 or bfloat16. It defaults to float16 if the model has that, and else to bfloat16.
         device: Where the model runs. It defaults to the world's device, or else the current GPU, or else the CPU.
-        quantize: Rounds the decoder's 16-bit linear layers, other than routers, to 4 bits as they are read.
+        quantize: Rounds the decoder's 16-bit linear layers and experts, but not routers, to 4 bits as they are read.
         group_size: With `quantize`, how many inputs share a scale, or -1 if a whole row does.
         world: Splits the model over these ranks, which must then all make the same calls.
         f32_partials: Sends the ranks' partial products in float32 even for bfloat16, as is always done for float16.
@@ -124,14 +126,17 @@ def load(
         if not names.has_4_bits(weight := f"{name}.weight") and weight not in (*reader.ties, *reader.ties.values()):
             plan.placements[name] = replace(plan.placements[name], group_size=group_size)
             four_bits.add(name)
+    experts = ExpertsReader(
+        model, weights, names, reader, plan.cuts, packable_experts(model), group_size if quantize else None
+    )
     compute_unstored(model, set(names.origins), target)
     _fusion.recognize(model)
-    Filler(model, reader, plan, four_bits, world, target, f32_partials).fill(progress and rank == 0)
+    Filler(model, reader, experts, plan, four_bits, world, target, f32_partials).fill(progress and rank == 0)
     _fusion.finish(model)
 
     model.register_load_state_dict_pre_hook(StateAdapter(plan.placements, plan.cuts))
     if world is not None:
         model.save_pretrained = model.base_model.save_pretrained = _refuse_saving
-    _training.prepare(model, bool(four_bits))
+    _training.prepare(model, bool(four_bits) or any(isinstance(x, PackedStack) for x in model.modules()))
     _generation.install(model, world)
     return model.requires_grad_(False).eval()

@@ -71,19 +71,6 @@ class SplitEmbedding(torch.nn.Embedding):
         return all_reduce(self.world, super().forward(index).where(is_own[..., None], 0), same_loss=True)
 
 
-class SummedExperts(torch.nn.Module):
-    """Stock experts, of whose hidden features each rank has some."""
-
-    description = "stock experts, split by hidden features"
-    world: World
-    f32_partials: bool
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:  # noqa: ANN401
-        part: Tensor = super().forward(*args, **kwargs)
-        is_widened = self.f32_partials or part.dtype == torch.float16
-        return all_reduce(self.world, part.float() if is_widened else part, same_loss=True).to(part.dtype)
-
-
 @cache
 def _mixed_class(ours: type, stock: type) -> type:
     return type(stock.__name__, (ours, stock), {"__module__": __name__})

@@ -17,6 +17,7 @@ from tileweft.transformers._fusion.fused import Fused
 from tileweft.transformers._fusion.joining import Joining
 from tileweft.transformers._fusion.layer import FusedLayer
 from tileweft.transformers._fusion.mlp import FusedMlp
+from tileweft.transformers._fusion.moe import FusedMoe, FusedRouter
 from tileweft.transformers._fusion.norm import FusedNorm
 from tileweft.transformers._fusion.products import Head
 from tileweft.transformers._modules import frozen, local_linear
@@ -27,12 +28,14 @@ if TYPE_CHECKING:
 
 __all__ = ["finish", "joined_projections", "recognize", "set_projections"]
 
+_KINDS = (FusedNorm, FusedMlp, FusedRouter, FusedMoe, FusedAttention, FusedLayer, FusedAngles)
+
 
 def recognize(model: torch.nn.Module) -> None:
-    """Gives a class of ours to each norm, gated MLP, attention, pre-norm layer and RoPE table. It needs no weights."""
+    """Gives a class of ours to each module of a kind that we know. It needs no weights."""
     for module in reversed(list(model.modules())):  # Children come before their parents.
         if not isinstance(module, Fused):
-            any(kind.adopt(module) for kind in (FusedNorm, FusedMlp, FusedAttention, FusedLayer, FusedAngles))
+            any(kind.adopt(module) for kind in _KINDS)
 
 
 def joined_projections(module: torch.nn.Module) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweft.transformers._fusion.assumptions import is_constant
+from tileweft.transformers._assumptions import is_constant
 from tileweft.transformers._fusion.fused import Fused
 from tileweft.transformers._fusion.probe import Probe, agree, require
 

@@ -7,7 +7,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tileweft._ops.norm import RmsNorm
 from tileweft._ops.rotary import Rotary, rotate
-from tileweft.transformers._fusion.assumptions import is_constant, product_type
+from tileweft.transformers._assumptions import is_constant, product_type
 from tileweft.transformers._fusion.attention_form import AttentionForm, Rotation, find_attention_form
 from tileweft.transformers._fusion.joining import Joining
 from tileweft.transformers._fusion.norm import as_operand, branch, normalize

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 import torch
 from typing_extensions import Self
 
-from tileweft.transformers._fusion.assumptions import Assumptions
+from tileweft.transformers._assumptions import Assumptions
 from tileweft.transformers._fusion.probe import NoChance, Probe
 
 Form = TypeVar("Form")

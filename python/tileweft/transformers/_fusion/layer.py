@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileweft.transformers._fusion.assumptions import is_fusable_input, runs_only
+from tileweft.transformers._assumptions import is_fusable_input, runs_only
 from tileweft.transformers._fusion.attention import FusedAttention
 from tileweft.transformers._fusion.fused import Fused
 from tileweft.transformers._fusion.mlp import FusedMlp
+from tileweft.transformers._fusion.moe import FusedMoe
 from tileweft.transformers._fusion.norm import FusedNorm, as_operand
 from tileweft.transformers._fusion.probe import Probe, has_state, require
 from tileweft.transformers._fusion.routing import Routing, opaque_arguments
@@ -57,7 +58,7 @@ def _observe(probe: Probe, dtype: torch.dtype, pairs: int) -> LayerForm:
     require(torch.equal(y, x) and y.dtype == dtype and received[1] == (None, {}))
     names = tuple(call.child for call in probe.calls)
     kinds = tuple(type(children[name]) for name in names)
-    require(issubclass(kinds[1], FusedAttention) or issubclass(kinds[3], FusedMlp))
+    require(issubclass(kinds[1], FusedAttention) or issubclass(kinds[3], FusedMlp | FusedMoe))
     return LayerForm(names, kinds, Routing.observe(probe, received[0][1]), received[0][0])
 
 
@@ -102,7 +103,8 @@ class FusedLayer(Fused[LayerForm]):
             x = x + _output_of(attention(**{form.input_keyword: first_norm(x)}, **keywords))
 
         y = None
-        if runs_only(mlp, FusedMlp) and is_fusable_input(x):
+        is_mixture = isinstance(mlp, FusedMoe) and runs_only(mlp, mlp._stock)
+        if (is_mixture or runs_only(mlp, FusedMlp)) and is_fusable_input(x):
             norm, cache = as_operand(second_norm, x.dtype, x.shape[-1]), PagedCache.in_use()
             if norm is not None:
                 y = mlp.fused(x, norm) if cache is None else cache.map_tokens(lambda x: mlp.fused(x, norm), x)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import dropout, linear
 
 from tileweft._torch.eager import is_autocast
-from tileweft.transformers._fusion.assumptions import is_ordinary, is_watched
+from tileweft.transformers._assumptions import is_ordinary, is_watched
 
 # By name, so that peft need not be installed or imported.
 _PEFT_LAYERS = "peft.tuners.lora.layer"

@@ -10,7 +10,7 @@ from torch import Tensor
 from tileweft._ops.activations import FORWARD
 from tileweft._ops.gating import gated_activation
 from tileweft._ops.norm import RmsNorm
-from tileweft.transformers._fusion.assumptions import product_type
+from tileweft.transformers._assumptions import product_type
 from tileweft.transformers._fusion.joining import Joining
 from tileweft.transformers._fusion.norm import branch, normalize
 from tileweft.transformers._fusion.probe import Probe, UnknownModuleError, agree, require

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tileweft._ops.norm import NormBesideResidual, RmsNorm
 from tileweft._torch.eager import records_gradient
-from tileweft.transformers._fusion.assumptions import is_stored, runs_only
+from tileweft.transformers._assumptions import is_stored, runs_only
 from tileweft.transformers._fusion.fused import Fused
 from tileweft.transformers._fusion.probe import Probe, agree, require
 

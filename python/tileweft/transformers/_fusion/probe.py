@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tileweft.transformers._fusion.assumptions import MISSING, Assumptions, Attribute
+from tileweft.transformers._assumptions import MISSING, Assumptions, Attribute
 
 StandIn = Callable[..., Any]
 

@@ -18,8 +18,8 @@ from tileweft._quant.linear import QuantLinear
 from tileweft._torch.eager import autocast, is_autocasting, may_skip_dispatcher, records_gradient
 from tileweft._torch.operators import define
 from tileweft.nn import ColumnParallelLinear, Linear, RowParallelLinear
+from tileweft.transformers._assumptions import is_fusable_input, is_stored, is_watched
 from tileweft.transformers._fusion.adjacent import spanning
-from tileweft.transformers._fusion.assumptions import is_fusable_input, is_stored, is_watched
 from tileweft.transformers._fusion.lora import Adapter, low_rank_product, split_adapters
 from tileweft.transformers._fusion.norm import normalize
 from tileweft.transformers._fusion.projections import QuantProjection, make_up_a_weight

@@ -14,7 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from tileweft._quant.checkpoint import Checkpoint, LayerInfo, Span
-from tileweft._quant.weight import GptqZeros
+from tileweft._quant.weight import GptqZeros, QuantizedWeight, dequantize
 from tileweft.transformers._loading.source import Source
 
 # `Checkpoint` reads these beside config.json.
@@ -73,6 +73,43 @@ class PickledCheckpoint:
 
     def whole(self, name: str) -> Tensor:
         return self._tensors[name].detach().clone()
+
+
+class Mxfp4Checkpoint(PickledCheckpoint):
+    """gpt-oss's files. A stack of experts in MXFP4 goes by the name, and has the shape, of the stock parameter."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        super().__init__(paths)
+        self._stacks: dict[str, tuple[Tensor, Tensor]] = {}
+        for name in [name.removesuffix("_blocks") for name in self._tensors if name.endswith("_blocks")]:
+            blocks, scales = self._tensors.pop(f"{name}_blocks"), self._tensors.pop(f"{name}_scales", None)
+            if scales is None or scales.dim() != 3 or blocks.shape != (*scales.shape, 16) or name in self._tensors:
+                raise OSError(
+                    f"load: {name}_blocks must be [experts, outputs, blocks, 16], with {name}_scales of [experts, "
+                    f"outputs, blocks] beside it, and no {name}"
+                )
+            self._stacks[name] = blocks, scales
+
+    def packed(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """The blocks and the scales."""
+        return self._stacks.get(name)
+
+    def tensor_names(self) -> list[str]:
+        return sorted(self._tensors | self._stacks)
+
+    def shape(self, name: str) -> torch.Size:
+        if name not in self._stacks:
+            return super().shape(name)
+        experts, outputs, blocks = self._stacks[name][1].shape
+        return torch.Size((experts, 32 * blocks, outputs))
+
+    def tensor(self, name: str, *, outputs: Span | None = None, inputs: Span | None = None) -> Tensor:
+        if name in self._stacks:
+            return dequantize(QuantizedWeight.from_mxfp4(*self._stacks[name]), torch.bfloat16).mT
+        return super().tensor(name, outputs=outputs, inputs=inputs)
+
+    def whole(self, name: str) -> Tensor:
+        return self.tensor(name) if name in self._stacks else super().whole(name)
 
 
 Weights = SafetensorsCheckpoint | PickledCheckpoint
@@ -146,10 +183,13 @@ def _require_readable_settings(folder: Path) -> None:
 
 def open_weights(source: Source, config: PreTrainedConfig, variant: str | None, gptq_zeros: GptqZeros) -> Weights:
     declared = getattr(config, "quantization_config", None)
+    file_name = getattr(config, "transformers_weights", None)
+    if isinstance(declared, dict) and str(declared.get("quant_method")).lower() == "mxfp4":
+        return Mxfp4Checkpoint(_choose(source, variant, file_name, []))
     settings = [declared, *(source.settings(name) for name in _QUANTIZATION_CONFIGS)]
     if any(settings):
         _require_readable_settings(source.folder())
-    paths = _choose(source, variant, getattr(config, "transformers_weights", None), settings)
+    paths = _choose(source, variant, file_name, settings)
     weights: Weights
     if paths[0].suffix == ".safetensors":
         weights = SafetensorsCheckpoint(source.folder(), paths, gptq_zeros)

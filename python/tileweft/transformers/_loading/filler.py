@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
+from tileweft._distributed.checks import shard_size
 from tileweft._distributed.world import World
 from tileweft.nn import ColumnParallelLinear, Linear, RowParallelLinear
+from tileweft.transformers._experts.forward import SummedExperts
 from tileweft.transformers._fusion import joined_projections, set_projections
+from tileweft.transformers._loading.experts import ExpertsReader
 from tileweft.transformers._loading.layers import decoder_layers, is_plain_linear
 from tileweft.transformers._loading.plan import Plan, attention_modules, head_counts
 from tileweft.transformers._loading.reader import Reader
 from tileweft.transformers._loading.state import place_cut, place_shards
 from tileweft.transformers._loading.stock import set_tensor, tensors_of
-from tileweft.transformers._modules import Conv1D, SplitEmbedding, SummedExperts, frozen, local_linear, mix_in
+from tileweft.transformers._modules import Conv1D, SplitEmbedding, frozen, local_linear, mix_in
 
 
 def _refuse_gradient(layer: torch.nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -31,6 +34,7 @@ class Filler:
 
     model: Any
     reader: Reader
+    experts: ExpertsReader
     plan: Plan
     four_bits: set[str]
     world: World | None
@@ -62,6 +66,9 @@ class Filler:
         if joined and all(map(self._may_join, joined.values())):
             parts = {child: self.reader.part(layer, self.plan.placements[layer]) for child, layer in joined.items()}
             set_projections(module, parts, self.device, module.get_submodule(min(joined)).weight.dtype)
+        for kind, stack in self.experts.stacks(name, self.device).items():
+            del module._parameters[kind]
+            module.add_module(kind, stack)
         for kind, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and tensor.is_meta and prefix + kind not in self.reader.ties:
                 self._tensor(prefix + kind)
@@ -117,9 +124,11 @@ class Filler:
                     setattr(holder, name, count)
 
     def _mark_as_split(self, world: World) -> None:
-        for name in self.plan.summed:
-            experts = mix_in(SummedExperts, self.model.get_submodule(name), world=world, f32_partials=self.f32_partials)
-            experts.register_forward_hook(_refuse_gradient)
+        for name, share in self.plan.summed.items():
+            experts: Any = self.model.get_submodule(name)
+            mix_in(SummedExperts, experts, world=world, f32_partials=self.f32_partials, share=share)
+            if share is not None:
+                experts.num_experts = shard_size(world, share[1])
         for name, placement in self.plan.placements.items():
             if not placement.is_whole:
                 self.model.get_submodule(name).register_state_dict_post_hook(partial(place_shards, placement))

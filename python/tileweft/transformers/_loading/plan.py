@@ -8,6 +8,7 @@ import torch
 
 from tileweft._distributed.world import shard_range
 from tileweft._quant.checkpoint import Span
+from tileweft.transformers._experts.forward import is_experts
 from tileweft.transformers._loading.layers import decoder_layers, is_read_directly, replaceable_layers, running_code
 from tileweft.transformers._loading.shares import Cut, Placement, aligned_range, key_heads_of
 from tileweft.transformers._loading.stock import tensors_of
@@ -25,8 +26,8 @@ class Plan:
     """For every linear layer that can be replaced, and for the embedding if it is split."""
     cuts: dict[str, Cut] = field(default_factory=dict)
     """For the other parameters that are split: those of experts, and attention sinks."""
-    summed: list[str] = field(default_factory=list)
-    """The stock modules whose results the ranks must add."""
+    summed: dict[str, tuple[int, int] | None] = field(default_factory=dict)
+    """The modules of experts whose results the ranks must add. One of whole experts has its first, and their count."""
     heads: tuple[int, int] | None = None
     """This rank's numbers of query heads and of key heads, if attention is split."""
 
@@ -92,23 +93,36 @@ class _Splitter:
             self._place(column, outputs=[(start + part * size, stop + part * size) for part in range(count)])
         self._place(row, inputs=(start, stop), exchange="sum")
 
-    def experts(self, name: str, block: torch.nn.Module) -> None:
-        """Every rank has some of each expert's hidden features."""
+    def experts(self, name: str, block: Any) -> None:  # noqa: ANN401
+        """A rank holds whole experts, unless a token takes so few that most ranks would idle."""
+        if not is_experts(block):
+            return
+        tensors, count = tensors_of(block, name), block.num_experts
+        is_stacked = all(x.dim() > 1 and len(x) == count for x in tensors.values()) and count >= self._ranks
+        has_few = getattr(self._config, "num_experts_per_tok", 0) < self._ranks
+        if (has_few or not is_stacked) and self._hidden_features(name, block):
+            self._plan.summed[name] = None
+        elif is_stacked:
+            own = shard_range(count, self._rank, self._ranks)
+            self._plan.cuts |= {key: Cut(tuple(x.shape), 0, [own]) for key, x in tensors.items()}
+            self._plan.summed[name] = own[0], count
+
+    def _hidden_features(self, name: str, block: Any) -> bool:  # noqa: ANN401
+        """Gives every rank some of each expert's hidden features, if that is possible."""
         tensors, up, down = tensors_of(block, name), f"{name}.gate_up_proj", f"{name}.down_proj"
         styles = {key: self._style(key) for key in tensors}
         if styles not in ({up: "packed_colwise", down: "rowwise"}, {up: "grouped_gemm", down: "grouped_gemm"}):
-            return
+            return False
         # Each expert must be [gate; up], and its result a plain sum over the hidden features.
-        is_halves = getattr(block, "is_concatenated", False) and not block.is_transposed
-        if not is_halves or getattr(block, "has_post_expert_norm", False):
-            return
+        if not block.is_concatenated or block.is_transposed or getattr(block, "has_post_expert_norm", False):
+            return False
         count, hidden, size = tensors[down].shape
         if tensors[up].shape != (count, 2 * size, hidden) or size < 8 * self._ranks:
-            return
+            return False
         start, stop = aligned_range(size, self._rank, self._ranks)
         self._plan.cuts[up] = Cut((count, 2 * size, hidden), 1, [(start, stop), (start + size, stop + size)])
         self._plan.cuts[down] = Cut((count, hidden, size), 2, [(start, stop)])
-        self._plan.summed.append(name)
+        return True
 
     def alone(self, name: str) -> None:
         """In these styles a layer takes and gives whole tensors, so nothing around it changes."""

@@ -10,8 +10,15 @@ from tileweft._quant.checkpoint import Span
 from tileweft._quant.linear import QuantLinear
 from tileweft._quant.weight import STATE_KEYS, dequantize
 from tileweft.nn import _shard
+from tileweft.transformers._experts.packed import PackedStack
 from tileweft.transformers._fusion.projections import QuantProjection, take_quantized, with_prefix
+from tileweft.transformers._loading.experts import cut_features, rounded_stack
 from tileweft.transformers._loading.shares import Cut, Placement
+
+_NOT_QUANTISED = (
+    "is not quantised, but this model's layer is from a 4-bit checkpoint; only a model that was loaded with "
+    "quantize=True rounds new weights"
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,9 @@ class StateAdapter:
     def __call__(self, model: Any, state: dict[str, Any], prefix: str, *_: object) -> None:  # noqa: ANN401
         state |= {key: _shard.plain(value) for key, value in state.items() if key.startswith(prefix)}
         layers = dict(model.named_modules(remove_duplicate=False))
+        for name, stack in layers.items():
+            if isinstance(stack, PackedStack) and prefix + name in state:
+                _adapt_stack(stack, self.cuts.get(name), state, prefix + name)
         for name, cut in self.cuts.items():
             if getattr(state.get(prefix + name), "shape", None) == cut.shape:
                 state[prefix + name] = cut.take(state[prefix + name])
@@ -68,7 +78,10 @@ def place_shards(placement: Placement, layer: torch.nn.Module, state: dict[str, 
 def place_cut(kind: str, cut: Cut, module: torch.nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     """The same for a split parameter of a stock module."""
     key = prefix + kind
-    if not isinstance(state[key], torch.nn.Parameter):
+    if key not in state:
+        why_not = f"{key}, a shard of 4 bits; torch.save each rank's own state_dict"
+        state |= {name: _shard.as_shard(x, why_not) for name, x in state.items() if name.startswith(f"{key}.")}
+    elif not isinstance(state[key], torch.nn.Parameter):
         where = _shard.Placement(cut.dim, cut.spans[0][0], cut.shape[cut.dim])
         why_not = f"{key}, of which this rank has two ranges; torch.save each rank's own state_dict"
         state[key] = _shard.as_shard(state[key], where if len(cut.spans) == 1 else why_not)
@@ -80,6 +93,19 @@ def _is_expansion_of(layer: Any, weight: Tensor, placement: Placement) -> bool: 
     if not placement.is_whole or given.shape != placement.shape or given.is_meta or layer.weight.is_meta:
         return False
     return torch.equal(given.cpu(), dequantize(layer.unpack(), given.dtype))
+
+
+def _adapt_stack(stack: PackedStack, cut: Cut | None, state: dict[str, Any], key: str) -> None:
+    """For experts of 4 bits that are given the stock parameter."""
+    given, own = state.pop(key).detach(), stack.layer.unpack()
+    if cut is not None and given.shape != cut.shape:
+        raise RuntimeError(f"load_state_dict: {key} is {list(given.shape)}, but must be the whole {list(cut.shape)}")
+    if cut is not None or not torch.equal(given.cpu(), stack.order.to_stock(own, given.dtype)):
+        if stack.group_size is None:
+            raise RuntimeError(f"load_state_dict: {key} {_NOT_QUANTISED}")
+        given = (cut.take(given) if cut is not None and cut.dim == 0 else given).to(stack.layer._dtype)
+        own = cut_features(rounded_stack(f"load_state_dict: {key}", given, stack.order, stack.group_size), cut)
+    state |= with_prefix(f"{key}.", own)
 
 
 def _adapt(
@@ -97,10 +123,7 @@ def _adapt(
         return
     if has_4_bits and weight is not None:
         if placement.group_size is None:
-            raise RuntimeError(
-                f"load_state_dict: {key}weight is not quantised, but this model's layer is from a 4-bit checkpoint; "
-                "only a model that was loaded with quantize=True rounds new weights"
-            )
+            raise RuntimeError(f"load_state_dict: {key}weight {_NOT_QUANTISED}")
         if placement.is_transposed:
             weight = weight.t()
         if weight.shape != placement.shape:

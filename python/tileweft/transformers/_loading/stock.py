@@ -10,6 +10,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import meta_device_safe_creation_ops
 
+from tileweft.transformers._experts.forward import is_experts
+
 # While transformers builds a model, it changes PyTorch's default type and patches its functions, for all threads.
 _BUILDING = threading.Lock()
 
@@ -62,6 +64,9 @@ def empty_model(config: PreTrainedConfig, dtype: torch.dtype, implementations: d
             set_tensor(model, name, torch.empty_like(tensor, dtype=kept, device="meta"))
     if is_ours:
         _choose_our_attention(model)
+    if "experts_implementation" not in options:
+        for module in filter(is_experts, model.modules()):
+            module.config._experts_implementation_internal = "tileweft"
     return model.requires_grad_(False).eval()
 
 

@@ -1,0 +1,1 @@
+"""The stacked experts of transformers' mixtures, on Tileweft's kernels."""
