@@ -2,6 +2,7 @@
 
 #include "attention/common/problem.hpp"
 #include "distributed/common/route.hpp"
+#include "tileweft/moe.hpp"
 #include "tools/cli/flags.hpp"
 
 namespace tileweft::cli {
@@ -223,6 +224,24 @@ void add_wgrad_flags(CLI::App& command, WgradFlags& flags) {
   command.add_option("--tag", flags.tag, "A label for the report");
   command.add_flag("--ref-check,--perf-check")->description("Accepted; both are done by default");
   add_common_flags(command, flags.common);
+}
+
+void add_moe_flags(CLI::App& command, MoeFlags& flags) {
+  constexpr std::int64_t most_features = 1 << 20;
+  add_number(command, "--tokens", flags.tokens, 0, 1 << 24, "Default 128");
+  add_number(command, "--hidden", flags.hidden, 1, most_features, "A token's elements");
+  add_number(command, "--intermediate", flags.intermediate, 1, most_features, "An expert's hidden features");
+  add_number(command, "--experts", flags.experts, 1, max_experts, "Default 128 on a GPU, and 8 on the CPU");
+  add_number(command, "--top-k", flags.top_k, 1, 32, "The experts of each token");
+  CLI::Option* mxfp4 = command.add_flag("--mxfp4", flags.mxfp4, "Weights in MXFP4");
+  add_number(command, "--group-size", flags.group_size, 1, most_features,
+             "Weights of 4 bits, with groups of this size");
+  mxfp4->excludes("--group-size");
+  command.add_flag("--gpt-oss", flags.gpt_oss, "gpt-oss's biases and clamped gate");
+  add_number(command, "--skew", flags.skew, 0.0F, 100.0F, "How much the router favours some experts (default 0)");
+  add_choice(command, "--dtype", flags.common.dtype, dtypes, "f16 or bf16 (default bf16)");
+  add_run_flags(command, flags.common);
+  add_seed(command, flags.common);
 }
 
 void add_team_flags(CLI::App& command, TeamFlags& flags) {

@@ -15,6 +15,7 @@ void add_w4a16_flags(CLI::App& command, W4a16Flags& flags);
 void add_attention_flags(CLI::App& command, AttentionFlags& flags);
 void add_decode_flags(CLI::App& command, DecodeFlags& flags);
 void add_wgrad_flags(CLI::App& command, WgradFlags& flags);
+void add_moe_flags(CLI::App& command, MoeFlags& flags);
 
 void add_team_flags(CLI::App& command, TeamFlags& flags);
 void add_rank_flags(CLI::App& command, RankFlags& flags);

@@ -91,6 +91,19 @@ struct WgradFlags {
   CommonFlags common;
 };
 
+struct MoeFlags {
+  std::optional<std::int64_t> tokens;
+  std::optional<std::int64_t> hidden;
+  std::optional<std::int64_t> intermediate;
+  std::optional<int> experts;
+  std::optional<int> top_k;
+  std::optional<std::int64_t> group_size;
+  bool mxfp4 = false;
+  bool gpt_oss = false;
+  float skew = 0;
+  CommonFlags common;
+};
+
 inline constexpr std::array wgrad_size_names{"n", "h", "w", "c", "k", "r", "s"};
 
 struct TeamFlags {
@@ -160,6 +173,7 @@ int run_info(bool json);
 int run_attention(const AttentionFlags& flags);
 int run_w4a16(const W4a16Flags& flags);
 int run_wgrad(const WgradFlags& flags);
+int run_moe(const MoeFlags& flags);
 int run_gemm(const GemmFlags& flags);
 
 class Team;

@@ -54,6 +54,9 @@ int dispatch(std::span<char*> command_line) {
   WgradFlags wgrad_flags;
   CLI::App& wgrad = *app.add_subcommand("wgrad", "The gradient of a convolution's weight");
   add_wgrad_flags(wgrad, wgrad_flags);
+  MoeFlags moe_flags;
+  CLI::App& moe = *app.add_subcommand("moe", "A mixture of experts, with its routing");
+  add_moe_flags(moe, moe_flags);
 
   RemoteFlags remote_flags;
   CollectiveFlags collective_flags;
@@ -82,10 +85,11 @@ int dispatch(std::span<char*> command_line) {
   if (attention.parsed()) return run_attention(attention_flags);
   if (w4a16.parsed()) return run_w4a16(w4a16_flags);
   if (wgrad.parsed()) return run_wgrad(wgrad_flags);
+  if (moe.parsed()) return run_moe(moe_flags);
   if (app.get_subcommands().empty()) {
     throw CLI::ValidationError(
-        "name a command: info, gemm, dist-gemm, attention, decode, w4a16, wgrad, remote, collective, selftest or "
-        "doctor (--help says more)");
+        "name a command: info, gemm, dist-gemm, attention, decode, w4a16, wgrad, moe, remote, collective, selftest "
+        "or doctor (--help says more)");
   }
 
   if (decode.parsed() && !team_flags.ranks && !Launcher::from_environment()) team_flags.ranks = 1;

@@ -69,6 +69,19 @@ def test_a_suite_with_groups_is_of_four_bits(tmp_path, device):
     assert peers[-2:] == (["tinygemm", "cublas-16bit"] if device == "cuda" else ["torch-16bit"])
 
 
+@pytest.mark.parametrize(
+    ("group", "options", "peer"),
+    [("", [], "grouped_mm"), ("", ["--pass", "backward"], "transformers"), (",32", [], "grouped_mm-16bit")],
+)
+def test_a_layer_of_experts_is_timed_on_even_and_skewed_routes(group, options, peer, tmp_path, device):
+    (tmp_path / "shapes.csv").write_text(
+        f"tokens,hidden,intermediate,experts,top_k{',group' * bool(group)}\n9,64,32,4,2{group}\n"
+    )
+    main([str(tmp_path / "shapes.csv"), "--device", device, "--csv", str(tmp_path / "out.csv"), *options])
+    rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert [row["suite"].endswith("-skewed") for row in rows if row["peer"] == peer] == [False, True]
+
+
 def test_four_bit_weights_may_have_zeros_and_any_shape(tmp_path, capsys):
     (tmp_path / "shapes.csv").write_text("m,n,k,group,zeros\n3,64,256,128,1\n65,13,100,32,1\n2,9,20,128,0\n")
     main([str(tmp_path / "shapes.csv"), "--device", "cpu"])
@@ -204,7 +217,7 @@ def test_the_unseen_shapes_are_in_no_other_suite(family):
     assert len(shapes.pop(f"{family}-unseen").difference(*shapes.values())) == 10
 
 
-@pytest.mark.parametrize("name", ["host_time", "scaling"])
+@pytest.mark.parametrize("name", ["expert_parallel", "host_time", "scaling"])
 def test_a_script_that_needs_a_gpu_says_so(name, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(sys, "argv", [name])

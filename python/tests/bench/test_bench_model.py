@@ -2,7 +2,7 @@ from functools import partialmethod
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, LlamaConfig, LlamaForCausalLM
 
 from tileweft.bench.__main__ import main
 from tileweft.bench.model.verify import Answer, verify
@@ -34,6 +34,12 @@ def test_the_floor_counts_the_weights_and_the_keys():
     config = LlamaConfig(**SHAPES["llama-3-8b"])
     assert [round(4700e9 / step_bytes(config, bits, 1, 2048)) for bits in (16, 4)] == [308, 956]
     assert step_bytes(config, 16, 32, 2048) - step_bytes(config, 16, 1, 2048) == 31 * 2048 * 32 * 8 * 128 * 2 * 2
+
+
+def test_the_floor_counts_only_the_experts_that_a_batch_touches():
+    config = AutoConfig.for_model(**SHAPES["qwen3-30b-a3b"])
+    layer = 2 * 2048 * (4096 + 512) + 128 * 2048 + 8 * 3 * 2048 * 768 + 2048 * 2 * 512
+    assert step_bytes(config, 16, 1, 2048) == 2 * (48 * layer + 151936 * 2048)
 
 
 def test_verification_rejects_a_dropped_block_and_wrong_tokens(tmp_path):

@@ -53,7 +53,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--pass", dest="which", choices=catalog.PASSES, default="forward", help="of the layer")
     parser.add_argument("--dtype", choices=("bf16", "f16"), default="bf16")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    parser.add_argument("--logits", choices=catalog.LOGITS, default="both", help="of attention")
+    parser.add_argument("--logits", choices=catalog.LOGITS, default="both", help="of attention, or of a router")
     parser.add_argument("--back-to-back", action="store_true", help="put no other kernel between the calls")
     parser.add_argument("--only", metavar="TEXT", action="append", help="run only cases with this in name or shape")
     parser.add_argument("--without", metavar="RIVAL", action="append", default=[], help="leave out this rival")

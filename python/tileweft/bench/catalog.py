@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tileweft.bench import attention, backward, decode, gemm, parallel, w4a16, wgrad
+from tileweft.bench import attention, backward, decode, gemm, moe, parallel, w4a16, wgrad
 from tileweft.bench.calls.suites import SUITES
 from tileweft.bench.rivals.w4a16 import OUTSIDE_RIVALS
 from tileweft.bench.suite import BUILT_IN, Case, SuiteError, read_suite
@@ -22,8 +22,8 @@ PASSES = (*gemm.PASSES, "backward")
 LOGITS = ("noise", "sharp", "both")
 
 # The first whose columns a file has is taken, so each stands before those whose columns it includes.
-_FAMILIES = {wgrad.GROUPED_COLUMNS: wgrad, w4a16.COLUMNS_WITH_ZEROS: w4a16} | {
-    family.COLUMNS: family for family in (parallel, wgrad, w4a16, gemm, attention, decode)
+_FAMILIES = {wgrad.GROUPED_COLUMNS: wgrad, w4a16.COLUMNS_WITH_ZEROS: w4a16, moe.COLUMNS_IN_4_BITS: moe} | {
+    family.COLUMNS: family for family in (parallel, wgrad, w4a16, gemm, attention, decode, moe)
 }
 
 
@@ -75,6 +75,12 @@ def _suites_named(name: str, which: str, logits: str) -> Iterator[Suite]:
             yield Suite(name, jobs, ["flash3"], passes=_BOTH)
         if logits != "noise":
             yield Suite(f"{name}-sharp", jobs, ["flash3"], attention.SHARP, passes=_BOTH)
+    elif family is moe:
+        is_packed = columns is moe.COLUMNS_IN_4_BITS
+        rivals = [] if which == "backward" else ["vllm-moe", *["humming"] * is_packed]
+        for kind, title, sharpness in (("noise", name, 1.0), ("sharp", f"{name}-skewed", moe.SKEWED)):
+            if logits in (kind, "both"):
+                yield Suite(title, jobs, rivals, sharpness, moe.prepare, ("forward",) if is_packed else _BOTH)
     elif family is decode:
         yield Suite(name, jobs, ["flash3"])
     elif family is w4a16:

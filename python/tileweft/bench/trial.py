@@ -41,7 +41,7 @@ class Setting:
     which: str = "forward"
     """The pass of a linear layer, or of attention."""
     sharpness: float = 1
-    """Multiplies attention's q, and so the spread of its logits."""
+    """Multiplies attention's q, and so the spread of its logits. Above 1, a router favours some experts."""
     outside_rivals: frozenset[str] = frozenset()
     """The rivals from other packages that can run."""
     copy: int = 0

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tileweft.bench.model.weights import LINEAR
 from tileweft.bench.trial import WrongResultError
+from tileweft.transformers._experts.packed import PackedStack
 
 
 class Answer(NamedTuple):
@@ -37,6 +38,9 @@ def rounded_weights(ours: Any, stock: Any) -> dict[str, Tensor]:  # noqa: ANN401
             if not (weight - layer.weight).float().norm() <= 0.3 * layer.weight.float().norm():
                 raise WrongResultError(f"{name} is further from its 16-bit weights than rounding explains")
             weights[f"{name}.weight"] = weight
+    for name, stack in ours.named_modules():
+        if isinstance(stack, PackedStack):
+            weights[name] = stack.order.to_stock(stack.layer.unpack(), ours.dtype).to(ours.device)
     return weights
 
 

@@ -15,6 +15,8 @@ import torch
 
 from tileweft.bench.report import first_line
 
+VLLM_MOE = "vllm/model_executor/layers/fused_moe/fused_moe.py"
+
 
 def find_file(*patterns: str) -> Path | None:
     """The first match for a pattern such as `package/library*.so`, on Python's path or where that package is."""
@@ -41,6 +43,13 @@ def _load_vllm(operator: str) -> None:
     getattr(torch.ops._C, operator)
 
 
+def _load_vllm_moe() -> None:
+    library = find_file("vllm/_moe_C_stable_libtorch*.so")
+    if library is None or find_file(VLLM_MOE) is None:
+        raise ImportError("pip install --no-deps vllm")
+    torch.ops.load_library(str(library))
+
+
 def _load_flash3() -> None:
     library = find_file("flash_attn_3/_C*.so", "xformers/flash_attn_3/_C*.so")
     if library is None:
@@ -55,6 +64,7 @@ _LOADERS: dict[str, Callable[[], None]] = {
     "humming": _load_humming,
     "marlin": functools.partial(_load_vllm, "marlin_gemm"),
     "machete": functools.partial(_load_vllm, "machete_mm"),
+    "vllm-moe": _load_vllm_moe,
     "flash3": _load_flash3,
 }
 

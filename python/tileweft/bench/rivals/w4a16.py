@@ -31,11 +31,17 @@ def _clones(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if tensor is None else tensor.clone() for tensor in tensors]
 
 
-def _humming_layer(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int) -> Any:  # noqa: ANN401
+def humming_layer(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int) -> Any:  # noqa: ANN401
     config = {"dtype": "uint4", "group_size": group, "has_zero_point": zeros is not None}
     with codes.device:
         make = import_module("humming.layer").HummingLayer
-        layer = make(len(codes), 8 * codes.shape[1], config, torch_dtype=scales.dtype)
+        layer = make(
+            codes.shape[-2],
+            8 * codes.shape[-1],
+            config,
+            num_experts=len(codes) if codes.dim() == 3 else None,
+            torch_dtype=scales.dtype,
+        )
     layer.load_from_tensors(
         {"weight": codes, "weight_scale": scales} | ({} if zeros is None else {"zero_point": zeros})
     )
@@ -69,7 +75,7 @@ def compile_humming(problems: Sequence[tuple[int, int, int, int, bool]], setting
         with contextlib.suppress(Exception):
             if (layer := (n, k, group, has_zeros)) not in configs:
                 scales, zeros = setting.normal(n, k // group).abs(), words(n // 8, k // group) if has_zeros else None
-                configs[layer] = _humming_layer(words(n, k // 8), scales, zeros, group).humming_config
+                configs[layer] = humming_layer(words(n, k // 8), scales, zeros, group).humming_config
             kernels |= {(configs[layer].to_str(), _humming_tuning(configs[layer], m, x)) for x in _humming_modes(m)}
     with contextlib.suppress(Exception), ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
         prepare = import_module("humming.kernel.humming").HummingKernel.prepare_kernels
@@ -78,7 +84,7 @@ def compile_humming(problems: Sequence[tuple[int, int, int, int, bool]], setting
 
 
 def _humming(x: Tensor, weight: Weight, copy: int, mode: str) -> Tensor:
-    layer = weight.kept("humming", 0, lambda: _humming_layer(*weight.packed(), weight.group))
+    layer = weight.kept("humming", 0, lambda: humming_layer(*weight.packed(), weight.group))
     originals = layer.weight, layer.weight_scale, None if weight.zeros is None else layer.zero_point
     tensors = weight.kept("humming's tensors", copy, partial(_clones, originals))
     tuning = weight.kept(
