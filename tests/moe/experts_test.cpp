@@ -43,6 +43,25 @@ TEST_P(Experts, SweepLongRowsAndManySlotsOfOneToken) {
   for (const int tokens : {1, 3}) EXPECT_TRUE(runs_right(PlacedExperts({tokens, 8, 8, 40, 32}, device())));
 }
 
+TEST_P(Experts, TakeFewTokensWithAnyWeightsOf4Bits) {
+  for (int seed = 0; seed < 24; ++seed) {
+    Dice dice(seed);
+    ExpertsSpec spec = any_experts_spec(dice, 3);
+    spec.hidden = 8 * dice.between(1, seed % 4 == 0 ? 200 : 40);
+    spec.intermediate = 8 * dice.between(1, seed % 4 == 1 ? 200 : 40);
+    spec.tokens_storage = {.margin = 64};
+    spec.options.gating = Gating::interleaved;
+    spec.quantized = seed % 3 == 0 ? WeightSpec{.group_size = 32, .is_e2m1 = true} : any_weight_spec(dice);
+    spec.quantized->batched = true;
+    spec.quantized->act_order = false;
+    const PlacedExperts layer(spec, device());
+    std::vector<int> ids(spec.tokens * spec.top_k);
+    for (int& id : ids) id = dice.between(0, spec.experts - (seed % 5 == 0 ? 0 : 1));
+    set_ids(layer, ids);
+    ASSERT_TRUE(runs_right(layer, dice.pick({0, 1}))) << "seed " << seed;
+  }
+}
+
 TEST_P(Experts, SortManySlotsAmongManyExperts) {
   std::vector<int> ids(2400);
   for (int slot = 0; slot < std::ssize(ids); ++slot) ids[slot] = slot * slot % 7 * 99;

@@ -11,21 +11,27 @@ namespace {
 /// In microseconds, for one SM and one step of a 4-bit tile.
 double w4_step_time(const w4a16::W4Form& form) { return 0.22 + 0.0029 * form.tokens + (form.tokens > 128 ? 0.1 : 0); }
 
-/// The microseconds that a product takes: the longer of its arithmetic and its reading, and the last wave's idle time.
+/// The microseconds that a product takes. A wave of tiles takes the longer of a tile's own time and that of all their
+/// weights, so a last wave of few tiles is dear. How many it has is uncertain, so the time is a mean over some counts.
 double estimate(const TileForm& form, const Load& load, const Weights& weights, const GpuModel& gpu, int sms) {
   constexpr double sm_bytes = 70e3;  // What one SM can load in a microsecond.
   const auto steps = static_cast<double>(ceil_div(weights.inputs(), Hopper::depth));
   const auto across = static_cast<double>(ceil_div(weights.outputs(), form.columns));
-  const double tiles = load.row_tiles(form.rows) * across;
-  const double warpgroups = load.row_tiles(Hopper::short_rows) * across;
+  const double row_tiles = std::max(load.row_tiles(form.rows), 1e-9);
+  const double touched = load.row_tiles(std::numeric_limits<int>::max());
   const double weight_bytes = steps * form.columns * line_bytes;
-  const double arithmetic = warpgroups * (steps + 1) * 0.0015 * form.columns;
-  // A gathered line costs nearly two of TMA's.
-  const double row_bytes = 1.8 * load.rows * across * steps * line_bytes;
-  const double busy = std::max(arithmetic, (tiles * weight_bytes + row_bytes) / sm_bytes);
-  const double memory =
-      1e6 * load.row_tiles(std::numeric_limits<int>::max()) * across * weight_bytes / gpu.memory_bytes_per_second;
-  return std::max(busy / sms, memory) + busy / std::max(tiles, 1.0) / 2;
+  const double arithmetic = load.row_tiles(Hopper::short_rows) / row_tiles * (steps + 1) * 0.0015 * form.columns;
+  const double own = std::max(arithmetic, (weight_bytes + load.rows / row_tiles * steps * line_bytes) / sm_bytes);
+  const double reading = 1e6 * touched / row_tiles * weight_bytes / gpu.memory_bytes_per_second;
+  const double spread =
+      std::sqrt(std::max(touched * (1 - touched / load.groups), std::min(row_tiles - touched, touched) / 4));
+  double sum = 0;
+  for (const double deviation : {-1.0, -0.5, 0.0, 0.5, 1.0}) {
+    const double tiles = std::max(std::round(row_tiles + deviation * spread), 1.0) * across;
+    const double last = std::fmod(tiles, sms);
+    sum += (tiles - last) / sms * std::max(own, sms * reading) + (last > 0 ? std::max(own, last * reading) : 0);
+  }
+  return sum / 5 + own / 4;  // Blocks do not keep in step, so the last ones end alone.
 }
 
 }  // namespace

@@ -32,6 +32,8 @@ inline std::string w4_kernel_name(const w4a16::W4Form& form, Half type) { return
 
 /// The left operand. Row r of the product reads row `indices[r]` of `matrix`, or row r if there are no indices.
 struct RowSource {
+  static constexpr std::int64_t most_row_elements = 1 << 29;  ///< Of a row's stride too.
+
   Matrix matrix;
   const int* indices = nullptr;
   /// If it is set, row i of `matrix` is on its way from another GPU until `arrived[i]` is 1.
@@ -59,6 +61,9 @@ struct RowSchedule : Schedule {
   Divisor column_tiles = Divisor(1);
   Divisor tile_rows = Divisor(tiling.rows);
   int fetching_blocks = 0;  ///< The grid's first blocks take no tiles.
+  /// Whether a warpgroup skips a tile that has no rows for it. Where several tiles share a weight in L2, none may end
+  /// early, or their blocks would drift apart.
+  bool skips = true;
 };
 
 /// The tiles of a weight gradient, whose batches are the groups. K runs over a group's rows.

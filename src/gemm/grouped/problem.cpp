@@ -15,6 +15,8 @@ Weights check_weights(Arguments& arguments, std::string_view name, const GroupWe
                       std::string_view rows_name, DType type) {
   const auto* const dense = std::get_if<ConstTensor>(&weights);
   const Dims sizes = dense != nullptr ? dense->sizes : std::get<PackedWeight>(weights).sizes();
+  if (sizes.size() == 3 && std::max(sizes[1], sizes[2]) > RowSource::most_row_elements)
+    arguments.reject("{} is {}, but may have at most 2^29 outputs and inputs", name, shape_text(sizes));
   if (sizes.size() != 3) arguments.reject("{} is {}, but must be [groups, outputs, inputs]", name, shape_text(sizes));
   if (dense != nullptr) {
     if (dense->dtype != type) {

@@ -18,7 +18,8 @@ Matrix staged(Scratch& scratch, Matrix matrix) {
 }
 
 Matrix with_loadable_rows(Scratch& scratch, const Matrix& matrix) {
-  return matrix.empty() || is_loadable(matrix) ? matrix : staged(scratch, matrix);
+  const bool is_near = matrix.rows == 1 || matrix.row_stride <= RowSource::most_row_elements;
+  return matrix.empty() || (is_loadable(matrix) && is_near) ? matrix : staged(scratch, matrix);
 }
 
 RowSchedule row_schedule(const GroupList& list, int columns, std::int64_t outputs, std::int64_t steps) {
@@ -75,6 +76,7 @@ void launch_dense(const Queue& queue, const GroupedProblem& problem, const Group
   // A twelfth of the SMs have enough loads in flight to fill NVLink.
   const int fetching = problem.fetched.addresses == nullptr ? 0 : ceil_div(queue.processors, 12);
   params.mainloop.schedule.fetching_blocks = fetching;
+  params.mainloop.schedule.skips = load.rows < 1.5 * form.rows * load.groups;
   if (!b.empty()) {
     params.mainloop.a.map = map_of(queue, a, Hopper::short_rows);
     params.mainloop.b = {

@@ -1,6 +1,6 @@
 #include "kernels/describe.hpp"
-#include "moe/gemv_params.hpp"
 #include "moe/kernel/elements.hpp"
+#include "moe/kernel/team.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/mma.hpp"
 
@@ -14,10 +14,13 @@ namespace {
 template <DType Type, int Depth>
 class TwoDots {
  public:
-  /// Starts loading part `i`. One that is not loaded counts as zeros.
-  TILEWEFT_DEVICE void load(int i, const std::byte* first, const std::byte* second, const std::byte* vector) {
-    parts_[i] = {*reinterpret_cast<const Vector*>(first), *reinterpret_cast<const Vector*>(second),
-                 *reinterpret_cast<const Vector*>(vector)};
+  /// These start loading part `i`. One that is not loaded counts as zeros.
+  TILEWEFT_DEVICE void load_weights(int i, const std::byte* first, const std::byte* second) {
+    parts_[i][0] = *reinterpret_cast<const Vector*>(first);
+    parts_[i][1] = *reinterpret_cast<const Vector*>(second);
+  }
+  TILEWEFT_DEVICE void load_vector(int i, const std::byte* vector) {
+    parts_[i][2] = *reinterpret_cast<const Vector*>(vector);
   }
 
   /// Warp-wide.
@@ -47,12 +50,7 @@ class TwoDots {
   std::array<float, 4> sums_{};
 };
 
-constexpr int sweep = warp_size * sizeof(Vector);
-
-template <int Warps>
-TILEWEFT_DEVICE int first_item() {
-  return ptx::broadcast(ptx::block_index() * Warps + ptx::thread_index() / warp_size, 0);
-}
+constexpr int sweep = GemvParams::sweep_bytes;
 
 /// A warp takes one gate and its up, for one slot.
 template <DType Type>
@@ -71,8 +69,8 @@ struct UpGemv {
     ptx::wait_for_earlier_kernel();
     ptx::let_next_kernel_start();
     TILEWEFT_NO_UNROLL
-    for (int item = first_item<Params::up_warps>(); item < slots.count() * outputs;
-         item += ptx::block_count() * Params::up_warps) {
+    for (int item = ptx::broadcast(ptx::block_index() * Params::up_warps + ptx::thread_index() / warp_size, 0);
+         item < slots.count() * outputs; item += ptx::block_count() * Params::up_warps) {
       const int number = item / outputs;
       const int output = item % outputs;
       const int token = number / slots.top_k();
@@ -94,7 +92,8 @@ struct UpGemv {
       for (int first = 0; first < bytes; first += depth * sweep) {
         TILEWEFT_UNROLL
         for (int i = 0, at = first; i < depth; ++i, at += sweep) {
-          if (at + own < bytes) dots.load(i, rows[0] + at, rows[1] + at, rows[2] + at);
+          if (at + own < bytes) dots.load_weights(i, rows[0] + at, rows[1] + at);
+          if (at + own < bytes) dots.load_vector(i, rows[2] + at);
         }
         dots.add_parts();
       }
@@ -107,63 +106,72 @@ struct UpGemv {
   }
 };
 
-/// A warp takes two adjacent outputs of a token, through all its slots. Lane j looks after slot j.
+/// A team takes two adjacent outputs of a token. It sweeps the rows of all the slots, as if they were one long row.
 ///
-/// The kernel before has waited for the routes and for the weights. So this one finds its rows while that one ends.
+/// The kernel before has waited for the routes and for the weights. So this one loads its first weights while that one
+/// ends.
 template <DType Type>
 struct DownGemv {
   using Params = GemvParams;
-  struct Shared {};
+  using Teams = Team<Params::down_warps>;
+  using Shared = Teams::Shared;
   static constexpr int threads = Params::down_warps * warp_size;
   static constexpr int blocks_per_sm = 4;
 
-  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     const Slots& slots = params.slots;
+    const Teams team(params.down_team, shared);
     const auto pairs = static_cast<int>(params.down.rows / 2);
     const int lane = ptx::lane_index();
     ptx::expect_only_constants();
-    TILEWEFT_NO_UNROLL
-    for (int item = first_item<Params::down_warps>(); item < slots.tokens() * pairs;
-         item += ptx::block_count() * Params::down_warps) {
+    const auto sum = [&](int item) {
       const int token = item / pairs;
       const int output = item % pairs * 2;
-      const int expert = lane < slots.top_k() ? slots.expert_of(token, lane) : elsewhere;
-      std::array<float, 2> sums{};
+      const int expert = lane < slots.top_k() ? slots.expert_of(token, lane) : elsewhere;  // Lane j has slot j.
+      Teams::Sums sums{};
       if (expert == invalid) sums = {not_a_number, not_a_number};
-      if (expert >= 0 && params.down_bias.data != nullptr) {
+      if (expert >= 0 && team.leads() && params.down_bias.data != nullptr) {
         const float weight = element_at(slots.weights, token, lane);
         TILEWEFT_UNROLL
         for (int i = 0; i < 2; ++i)
           sums[i] = weight * Packed<Type, 1>::load(params.down_bias.at(0, expert, output + i))[0];
       }
-      ptx::wait_for_earlier_kernel();
-      ptx::let_next_kernel_start();
-      const auto dots = multiply(params, expert, token, output);
-      sums = {sum_of_lanes(sums[0] + dots.term(0)), sum_of_lanes(sums[1] + dots.term(1))};
-      if (lane == 0) store_neighbours(sums, params.y, 0, token, output);
-    }
+      const auto dots = multiply(params, team, expert, token, output);
+      return Teams::Sums{sums[0] + dots.term(0), sums[1] + dots.term(1)};
+    };
+    team.for_each_item(slots.tokens() * pairs, sum, [&](int item, const Teams::Sums& terms) {
+      const std::array sums{sum_of_lanes(terms[0]), sum_of_lanes(terms[1])};
+      if (lane == 0) store_neighbours(sums, params.y, 0, item / pairs, item % pairs * 2);
+    });
   }
 
-  /// The slots' rows are swept one after another, as if they were one long row.
-  TILEWEFT_DEVICE static auto multiply(const Params& params, int own_expert, int token, int output) {
-    constexpr int depth = 8;
-    const int top_k = params.slots.top_k();
+  TILEWEFT_DEVICE static auto multiply(const Params& params, const Teams& team, int own_expert, int token, int output) {
+    constexpr int depth = Params::down_depth;
     const auto bytes = static_cast<int>(2 * params.down.columns);
     const int own = ptx::lane_index() * int{sizeof(Vector)};
     const std::byte* const weights = params.down.data + 2 * output * params.down.row_stride + own;
-    const std::byte* const gated = params.gated.data + 2 * token * top_k * params.gated.row_stride + own;
+    const std::byte* const gated = params.gated.data + 2 * token * params.slots.top_k() * params.gated.row_stride + own;
     TwoDots<Type, depth> dots;
     TILEWEFT_NO_UNROLL
-    for (int slot = 0, at = 0; slot < top_k;) {
-      TILEWEFT_UNROLL
-      for (int i = 0; i < depth; ++i) {
-        const int expert = ptx::broadcast(own_expert, slot);
+    for (int first = team.first_step(); first < team.end_step(); first += depth) {
+      const auto for_each_part = [&](const auto& action) {
+        TILEWEFT_UNROLL
+        for (int i = 0; i < depth; ++i) {
+          const int slot = params.row_sweeps.divide(first + i);
+          const int at = (first + i - slot * params.row_sweeps.value()) * sweep;
+          const int expert = ptx::broadcast(own_expert, slot % warp_size);
+          if (first + i < team.end_step() && expert >= 0 && at + own < bytes) action(i, slot, expert, at);
+        }
+      };
+      for_each_part([&](int i, int /*slot*/, int expert, int at) {
         const std::byte* const row = weights + 2 * expert * params.down.batch_stride + at;
-        if (slot < top_k && expert >= 0 && at + own < bytes)
-          dots.load(i, row, row + 2 * params.down.row_stride, gated + 2 * slot * params.gated.row_stride + at);
-        at = at + sweep < bytes ? at + sweep : 0;
-        slot += at == 0 ? 1 : 0;
-      }
+        dots.load_weights(i, row, row + 2 * params.down.row_stride);
+      });
+      ptx::wait_for_earlier_kernel();
+      ptx::let_next_kernel_start();
+      for_each_part([&](int i, int slot, int /*expert*/, int at) {
+        dots.load_vector(i, gated + 2 * slot * params.gated.row_stride + at);
+      });
       dots.add_parts();
     }
     return dots;

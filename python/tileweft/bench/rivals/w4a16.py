@@ -27,6 +27,10 @@ _UINT4_LESS_8 = _UINT4 | 8 << 17
 _MARLIN_MODES = {"f32-reduce": (False, True), "16-bit-reduce": (False, False), "atomic": (True, False)}
 
 
+_EXPERT_PADDING = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
+"""Humming refuses gpt-oss's sizes without it."""
+
+
 def _clones(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if tensor is None else tensor.clone() for tensor in tensors]
 
@@ -39,8 +43,8 @@ def humming_layer(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: in
             codes.shape[-2],
             8 * codes.shape[-1],
             config,
-            num_experts=len(codes) if codes.dim() == 3 else None,
             torch_dtype=scales.dtype,
+            **({} if codes.dim() == 2 else {"num_experts": len(codes)} | _EXPERT_PADDING),
         )
     layer.load_from_tensors(
         {"weight": codes, "weight_scale": scales} | ({} if zeros is None else {"zero_point": zeros})

@@ -8,7 +8,7 @@
 namespace tileweft::detail::grouped {
 namespace {
 
-/// The first warps gather the rows, and all copy the group's weight.
+/// All warps gather the rows, and copy the group's weight.
 template <class Shape>
 class PortableGroupedLoader {
  public:

@@ -11,6 +11,7 @@ namespace tileweft::detail::grouped {
 /// Its `batch` is its group.
 struct GroupTile : Tile {
   GroupRows rows;  ///< Those of the left operand that the tile reads.
+  int multiplied_rows = 0;
 };
 
 /// One block's tiles under a `RowSchedule`. The tiles of a band are numbered down its rows first.
@@ -43,7 +44,8 @@ class RowTileRange {
              .columns = tiling.columns,
              .k_begin = 0,
              .k_end = band.group < 0 ? 0 : schedule_.k_steps},
-            {row, std::min(band.end, row + tiling.rows)}};
+            {row, std::min(band.end, row + tiling.rows)},
+            schedule_.skips ? band.end - row : tiling.rows};
   }
 
  private:
@@ -52,7 +54,7 @@ class RowTileRange {
   int count_ = 0;
 };
 
-/// A warpgroup skips a tile whose rows end before its own. The other then has the tensor cores to itself.
+/// A warpgroup may skip a tile whose rows end before its own. The other then has the tensor cores to itself.
 template <class Shape>
 struct RowScheduler : StaticScheduler<Shape> {
   using StaticScheduler<Shape>::StaticScheduler;
@@ -63,7 +65,7 @@ struct RowScheduler : StaticScheduler<Shape> {
     if constexpr (Shape::rows > Hopper::short_rows) {
       // The first warpgroup is the producer's.
       const int first_row = (ptx::thread_index() / (warps_per_warpgroup * warp_size) - 1) * Hopper::short_rows;
-      if (ptx::all_lanes(tile.row + first_row >= tile.rows.end)) return skip(tile);
+      if (ptx::all_lanes(first_row >= tile.multiplied_rows)) return skip(tile);
     }
     compute.template operator()<Shape::columns>(tile);
   }

@@ -2,11 +2,11 @@
 
 #include <utility>
 
+#include "gemm/grouped/kernel/any_reader.hpp"
 #include "gemm/grouped/kernel/epilogue.hpp"
 #include "gemm/grouped/kernel/gatherer.hpp"
 #include "gemm/w4a16/kernel/mainloop_sm80.hpp"
 #include "gemm/w4a16/kernel/mainloop_sm90.hpp"
-#include "gemm/w4a16/kernel/weight_reader.hpp"
 #include "kernels/describe.hpp"
 #include "kernels/mainloop/stagger.hpp"
 #include "kernels/mainloop/warp_arrival.hpp"
@@ -45,8 +45,8 @@ struct GroupedW4Kernel {
     for (const GroupTile tile : RowTileRange(params.schedule)) {
       Sums sums{};
       if (tile.steps() > 0) {
-        with_reader(params.weight.weight_tile, warp,
-                    [&](auto reader) { multiply(sums, reader, params, shared, cursor, tile.steps(), warp); });
+        with_reader<Type>(params.weight.weight_tile, warp,
+                          [&](auto reader) { multiply(sums, reader, params, shared, cursor, tile.steps(), warp); });
       }
       write(sums, params, tile, warp);
       ptx::sync_warp();
@@ -94,13 +94,6 @@ struct GroupedW4Kernel {
     } else {
       w4a16::copy_weight_tile(to, from, weight.weight_tile_bytes);
     }
-  }
-
-  TILEWEFT_DEVICE static void with_reader(const quant::WeightTile& weight_tile, int warp, const auto& action) {
-    using namespace w4a16;
-    if (weight_tile.is_e2m1) return action(WeightReader<Type, 4, false, E2m1Dequantizer<Type>>(weight_tile, warp));
-    with_layout(weight_tile,
-                [&]<int Runs, bool Zeros>() { action(WeightReader<Type, Runs, Zeros>(weight_tile, warp)); });
   }
 
   TILEWEFT_DEVICE static void multiply(Sums& sums, auto& reader, const Params& params, Shared& shared, Cursor& cursor,
