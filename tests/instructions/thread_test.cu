@@ -3,6 +3,7 @@
 #include "tileweft/detail/ptx/compare.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/opaque.hpp"
+#include "tileweft/detail/ptx/stream.hpp"
 
 namespace tileweft::test {
 namespace {
@@ -85,6 +86,18 @@ struct Broadcast : Probe<64> {
 
 TEST_F(Instruction, Broadcast) {
   EXPECT_EQ(probe<Broadcast>(Words(64)), table(64, [](int i) { return i / 32 * 32 + 31 - i % 32 / 2; }));
+}
+
+struct LoadOnce : Probe<32> {
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
+    auto* const vectors = reinterpret_cast<Vector*>(params.words);
+    vectors[32 + ptx::lane_index()] = ptx::load_once(vectors[31 - ptx::lane_index()]);
+  }
+};
+
+TEST_F(Instruction, LoadOnce) {
+  EXPECT_EQ(probe<LoadOnce>(table(256, [](int i) { return i; })),
+            table(256, [](int i) { return i < 128 ? i : (63 - i / 4) * 4 + i % 4; }));
 }
 
 struct CompareLanes : Probe<32> {

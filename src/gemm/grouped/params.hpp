@@ -61,8 +61,8 @@ struct RowSchedule : Schedule {
   Divisor column_tiles = Divisor(1);
   Divisor tile_rows = Divisor(tiling.rows);
   int fetching_blocks = 0;  ///< The grid's first blocks take no tiles.
-  /// Whether a warpgroup skips a tile that has no rows for it. Where several tiles share a weight in L2, none may end
-  /// early, or their blocks would drift apart.
+  /// Whether a warpgroup skips a tile that has no rows for it. Where several long tiles share a weight in L2, none may
+  /// end early, or their blocks would drift apart.
   bool skips = true;
 };
 

@@ -76,7 +76,7 @@ void launch_dense(const Queue& queue, const GroupedProblem& problem, const Group
   // A twelfth of the SMs have enough loads in flight to fill NVLink.
   const int fetching = problem.fetched.addresses == nullptr ? 0 : ceil_div(queue.processors, 12);
   params.mainloop.schedule.fetching_blocks = fetching;
-  params.mainloop.schedule.skips = load.rows < 1.5 * form.rows * load.groups;
+  params.mainloop.schedule.skips = load.rows < 1.5 * form.rows * load.groups || b.columns < 1024;
   if (!b.empty()) {
     params.mainloop.a.map = map_of(queue, a, Hopper::short_rows);
     params.mainloop.b = {

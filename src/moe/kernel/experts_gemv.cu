@@ -3,6 +3,8 @@
 #include "moe/kernel/team.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/mma.hpp"
+#include "tileweft/detail/ptx/opaque.hpp"
+#include "tileweft/detail/ptx/stream.hpp"
 
 namespace tileweft::detail::moe {
 namespace {
@@ -16,8 +18,8 @@ class TwoDots {
  public:
   /// These start loading part `i`. One that is not loaded counts as zeros.
   TILEWEFT_DEVICE void load_weights(int i, const std::byte* first, const std::byte* second) {
-    parts_[i][0] = *reinterpret_cast<const Vector*>(first);
-    parts_[i][1] = *reinterpret_cast<const Vector*>(second);
+    parts_[i][0] = ptx::load_once(*reinterpret_cast<const Vector*>(first));
+    parts_[i][1] = ptx::load_once(*reinterpret_cast<const Vector*>(second));
   }
   TILEWEFT_DEVICE void load_vector(int i, const std::byte* vector) {
     parts_[i][2] = *reinterpret_cast<const Vector*>(vector);
@@ -66,17 +68,18 @@ struct UpGemv {
     const auto outputs = static_cast<int>(params.gated.columns);
     const auto bytes = static_cast<int>(2 * params.x.columns);
     const int own = ptx::lane_index() * int{sizeof(Vector)};
-    ptx::wait_for_earlier_kernel();
-    ptx::let_next_kernel_start();
     TILEWEFT_NO_UNROLL
     for (int item = ptx::broadcast(ptx::block_index() * Params::up_warps + ptx::thread_index() / warp_size, 0);
          item < slots.count() * outputs; item += ptx::block_count() * Params::up_warps) {
       const int number = item / outputs;
       const int output = item % outputs;
       const int token = number / slots.top_k();
-      const int expert = slots.expert_of(token, number % slots.top_k());
+      const int slot = ptx::opaque(number % slots.top_k());  // The divisions come before the wait.
+      ptx::wait_for_earlier_kernel();
+      ptx::let_next_kernel_start();
+      const int expert = slots.expert_of(token, slot);
       if (expert < 0) continue;
-      const float weight = element_at(slots.weights, token, number % slots.top_k());
+      const float weight = element_at(slots.weights, token, slot);
       const std::array places{params.gate.place_of(output, 0, outputs), params.gate.place_of(output, 1, outputs)};
       const std::array rows{params.gate_up.at(expert, places[0], 0) + own,
                             params.gate_up.at(expert, places[1], 0) + own, params.x.at(0, token, 0) + own};

@@ -4,6 +4,7 @@
 #include "moe/row_params.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/opaque.hpp"
+#include "tileweft/detail/ptx/stream.hpp"
 
 namespace tileweft::detail::moe {
 namespace {
@@ -96,7 +97,8 @@ struct Combine : RowKernel {
         TILEWEFT_UNROLL
         for (int i = 0; i < depth; ++i) {
           if (rows[i] >= 0)
-            terms[i] = Packed<Type, 8>::load(params.rows.data + 2 * (rows[i] * params.rows.row_stride + column));
+            terms[i] = std::bit_cast<Packed<Type, 8>>(ptx::load_once(
+                *reinterpret_cast<const Vector*>(params.rows.data + 2 * (rows[i] * params.rows.row_stride + column))));
           if (rows[i] < 0) weights[i] = rows[i] == invalid ? not_a_number : 0;
         }
         TILEWEFT_UNROLL
