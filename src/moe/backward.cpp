@@ -56,7 +56,7 @@ void run_backward(Scratch& scratch, ExpertsProblem problem, const Gradients& gra
 
   // It holds dy, then the terms of dx, and then x.
   const Matrix rows = scratch.matrix(type, count, problem.hidden());
-  const GateGradientParams gating{gating_of(scratch, problem, sorting, *problem.factors),
+  const GateGradientParams gating{gating_of(scratch, problem, sorting, problem.factors.value_or(Matrix{})),
                                   scratch.matrix(type, count, outputs),
                                   gradients.d_weights.value_or(Matrix{}),
                                   rows,

@@ -56,7 +56,8 @@ RouteParams check_route(const ConstTensor& logits, const Tensor& ids, const Tens
 std::vector<int> best_of(const std::vector<std::uint32_t>& keys, int count) {
   std::vector<int> places(keys.size());
   std::iota(places.begin(), places.end(), 0);
-  std::ranges::stable_sort(places, std::greater(), [&](int place) { return keys[place]; });
+  std::ranges::partial_sort(places, places.begin() + count, std::greater(),
+                            [&](int place) { return std::pair{keys[place], -place}; });
   places.resize(count);
   return places;
 }

@@ -85,7 +85,7 @@ Chosen defined_route(std::span<const float> logits, int top_k, const RouteOption
   const auto best_first = [](const std::vector<double>& values) {
     std::vector<int> order(values.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](int i) { return values[i]; });
+    std::ranges::sort(order, std::greater(), [&](int i) { return std::pair{values[i], -i}; });
     return order;
   };
   double sum = 0;

@@ -139,6 +139,17 @@ def test_stored_experts_keep_their_4_bits(kind, device, tmp_path):
         prefill_and_decode(ours)
 
 
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
+def test_an_adapter_trains_through_the_experts(quantize, targets, tmp_path):
+    peft = pytest.importorskip("peft")
+    saved(tmp_path, "qwen3_moe")
+    config, tokens = peft.LoraConfig(target_modules=targets, init_lora_weights=False), batch(12)[0]
+    model = peft.get_peft_model(load(tmp_path, device="cpu", quantize=quantize, group_size=32), config).train()
+    model(tokens, labels=tokens).loss.backward()
+    assert all(parameter.grad.any() for parameter in model.parameters() if parameter.requires_grad)
+
+
 def test_experts_that_make_no_stack_are_expanded(tmp_path):
     saved(tmp_path, "mixtral")
     model, ours = pack(tmp_path, r"experts\.[01]\.w\d"), load(tmp_path, device="cpu")

@@ -27,19 +27,19 @@ def _new_rows(world: str, _sm_limit: int, x: Tensor, ids: Tensor, experts: int, 
     return x.new_empty(ranks.size * most * ids.shape[1], x.shape[1]), ids.new_empty(shard_size(ranks, experts))
 
 
-def _dispatch(world: str, *arguments: Any) -> tuple[Tensor, Tensor]:
-    results = _new_rows(world, *arguments)
-    _core.dispatch(HOOKS, native_world(world), *arguments, *results)
-    return results
+def _dispatch(world: str, sm_limit: int, x: Tensor, ids: Tensor, experts: int, most: int) -> tuple[Tensor, Tensor]:
+    rows, ends = _new_rows(world, sm_limit, x, ids, experts, most)
+    _core.dispatch(HOOKS, native_world(world), sm_limit, x, ids, experts, most, rows, ends)
+    return rows, ends
 
 
 def _new_tokens(_world: str, _sm_limit: int, rows: Tensor, ids: Tensor, *_: int) -> Tensor:
     return rows.new_empty(ids.shape[0], rows.shape[1])
 
 
-def _combine(world: str, sm_limit: int, rows: Tensor, *rest: Any) -> Tensor:
-    y = _new_tokens(world, sm_limit, rows, *rest)
-    _core.combine(HOOKS, native_world(world), sm_limit, rows.contiguous(), *rest, y)
+def _combine(world: str, sm_limit: int, rows: Tensor, ids: Tensor, experts: int, most: int) -> Tensor:
+    y = _new_tokens(world, sm_limit, rows, ids)
+    _core.combine(HOOKS, native_world(world), sm_limit, rows.contiguous(), ids, experts, most, y)
     return y
 
 

@@ -140,7 +140,7 @@ def _weighing_inputs(inputs: Inputs, options: ExpertsOptions) -> Tensor:
     slots = inputs._replace(x=scaled, ids=ids, weights=torch.ones_like(ids, dtype=torch.float32))
     if shape[1] == 1:
         return run_experts(slots, options)
-    y = run_experts(slots._replace(c=None), options).unflatten(0, shape).sum(1, dtype=torch.float32)
+    y: Tensor = run_experts(slots._replace(c=None), options).unflatten(0, shape).sum(1, dtype=torch.float32)
     return (y if c is None else y + c).to(x.dtype)
 
 

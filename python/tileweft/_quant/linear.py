@@ -293,7 +293,7 @@ class QuantLinear(FourBitLinear):
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         biases = () if self.bias is None else ("bias",)
-        scales = [name for name in ("zero_scale", "e2m1_scales") if name in given][:1] or ["qzeros", "scales"]
+        scales = sorted(given.keys() & {"zero_scale", "e2m1_scales"})[:1] or ["qzeros", "scales"]
         needed = ("qweight", "g_idx", *scales, *biases)
         missing = [name for name in needed if name not in given]
         unexpected = [name for name in given if name not in needed]

@@ -42,7 +42,7 @@ double Load::row_tiles(int height) const {
   // Real routers favour some experts, which adds to the spread of chance.
   const double spread = std::sqrt(2 * (mean + mean * mean / 64));
   double tiles = -std::expm1(-mean);
-  for (double full = height; full < mean + 3 * spread; full += height)
+  for (int full = height; full < mean + 3 * spread; full += height)
     tiles += std::erfc((full + 0.5 - mean) / spread) / 2;
   return groups * tiles;
 }

@@ -52,7 +52,7 @@ struct Spread : RowKernel {
         vector = *reinterpret_cast<const Vector*>(tokens.at(0, token, column));
       } else {
         TILEWEFT_UNROLL
-        for (unsigned i = 0; i < 8; ++i) {
+        for (int i = 0; i < 8; ++i) {
           if (column + i < tokens.columns)
             vector.words[i / 2] |=
                 std::uint32_t{*reinterpret_cast<const std::uint16_t*>(tokens.at(0, token, column + i))} << (i % 2 * 16);

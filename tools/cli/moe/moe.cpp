@@ -83,7 +83,8 @@ int run_moe(const MoeFlags& flags) {
   const harness::Verdict verdict = first.verify();
   progress.show("");
 
-  const std::string_view weights = flags.mxfp4 ? "mxfp4" : spec.quantized ? "int4" : detail::name_of(spec.dtype);
+  std::string_view weights = detail::name_of(spec.dtype);
+  if (spec.quantized) weights = flags.mxfp4 ? "mxfp4" : "int4";
   Report report;
   report.add("moe",
              fmt::format("{} tokens of {}, top {} of {} experts of {}, {} with {} weights", spec.tokens, spec.hidden,

@@ -35,7 +35,7 @@ def random_model(shape: str, layers: int | None, parent: Path, device: torch.dev
         parent.mkdir(parents=True, exist_ok=True)
         torch.manual_seed(0)
         with device:
-            config = AutoConfig.for_model(**{"model_type": "llama", "max_position_embeddings": 131072} | sizes)
+            config = AutoConfig.for_model(sizes.pop("model_type", "llama"), max_position_embeddings=131072, **sizes)
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         with tempfile.TemporaryDirectory(dir=parent) as drafts:
             model.save_pretrained(Path(drafts, "model"), max_shard_size="2GB")

@@ -26,7 +26,7 @@ _PLAIN = (int, float, str)
 _Settings = tuple[tuple[str, Any], ...]
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
 def _names_in(method: Any) -> tuple[str, ...]:
     names: tuple[str, ...] = inspect.unwrap(method).__code__.co_names
     return names
@@ -78,7 +78,7 @@ def _known_gate(*arguments: Any) -> Gate | None:
         return _probe(*arguments)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
 def _constant_gate(*arguments: Any) -> Gate | None:
     return _known_gate(*arguments)
 
