@@ -178,6 +178,7 @@ def test_the_report_tells_ours_from_stock(tmp_path):
     assert found.attention == "tileweft"
     assert found.replaced["model.layers.1.self_attn.o_proj"] == "QuantLinear"
     assert found.replaced["model.layers.1.mlp.experts.down_proj"] == "4-bit experts"
+    assert found.replaced["model.layers.1.mlp.experts"] == "experts"
     assert found.stock["model.embed_tokens"] == "Embedding"
     assert re.search(r"Replaced:.*layers\.\*\.self_attn\.o_proj +2 x QuantLinear.*Stock:", str(found), re.DOTALL)
     assert not report(tiny_model("mixtral")).replaced

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from tileweft.transformers._experts.forward import is_experts, is_ours, own_gate
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
@@ -41,6 +43,8 @@ def report(model: Any) -> Report:  # noqa: ANN401
         kind = type(module)
         if kind.__module__.startswith("tileweft"):
             replaced[name] = getattr(module, "description", kind.__name__)
+        elif is_experts(module) and is_ours(module) and own_gate(module) is not None:
+            replaced[name] = "experts"
         elif name and not isinstance(module, torch.nn.ModuleList | torch.nn.Dropout | torch.nn.Identity):
             stock[name] = kind.__name__
     return Report(replaced, stock, model.config.get_text_config()._attn_implementation)

@@ -39,6 +39,8 @@ class FusedRouter(Fused[RouterForm]):
         x = probe.noise(64, width)
         logits, weights, ids = probe.forward({}, parameters)(x.clone())
         require(agree(logits, torch.nn.functional.linear(x, **parameters)))
+        huge = probe.forward({}, parameters)(1e4 * x)[0]  # A clamp would show.
+        require(agree(huge, torch.nn.functional.linear(1e4 * x, **parameters)))
         chosen = logits.softmax(-1).topk(ids.shape[-1])
         require(torch.equal(ids, chosen.indices) and ids.shape[-1] <= _MOST_SLOTS)
         is_normalized = not agree(weights, chosen.values)
