@@ -60,10 +60,8 @@ class ExpertsReader:
         gate = own_gate(module)
         assert gate is not None
         for kind in STACKS:
-            name, order = (
-                f"{module_name}.{kind}",
-                StackOrder(module.is_transposed, kind == STACKS[0] and gate[1] == "halves"),
-            )
+            name = f"{module_name}.{kind}"
+            order = StackOrder(module.is_transposed, has_halves=kind == STACKS[0] and gate[1] == "halves")
             cut = self.cuts.get(name)
             own = slice(*cut.spans[0]) if cut is not None and cut.dim == 0 else slice(None)
             if is_stored:
@@ -83,11 +81,9 @@ class ExpertsReader:
 
     def _mxfp4(self, name: str) -> tuple[Tensor, Tensor] | None:
         origin = self.names.origins.get(name)
-        return (
-            self.weights.packed(origin)
-            if isinstance(self.weights, Mxfp4Checkpoint) and isinstance(origin, str)
-            else None
-        )
+        if isinstance(self.weights, Mxfp4Checkpoint) and isinstance(origin, str):
+            return self.weights.packed(origin)
+        return None
 
     def _stored(self, name: str, order: StackOrder, own: slice) -> QuantizedWeight | None:
         """None if the stored weights make no stack, as when each has its own order of inputs."""
