@@ -52,7 +52,7 @@ list(FILTER watched INCLUDE REGEX "^(comm|copy|cpu|distributed|gemm/common|gemm/
 list(FILTER watched EXCLUDE REGEX "vectorized|decode|w4a16|moe")
 list(TRANSFORM watched PREPEND ../src/)
 get_target_property(watched_harness tileweft_harness SOURCES)
-list(FILTER watched_harness EXCLUDE REGEX "^(attention|conv)/|w4a16|trace")
+list(FILTER watched_harness EXCLUDE REGEX "^(attention|conv|moe)/|w4a16|trace")
 list(TRANSFORM watched_harness PREPEND ../tools/harness/)
 add_executable(tileweft_race_tests comm/races_test.cpp ${watched} ${watched_harness} ../src/runtime/driver/absent.cpp)
 tileweft_group_by_folder(tileweft_race_tests)
