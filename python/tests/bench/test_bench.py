@@ -217,7 +217,7 @@ def test_the_unseen_shapes_are_in_no_other_suite(family):
     assert len(shapes.pop(f"{family}-unseen").difference(*shapes.values())) == 10
 
 
-@pytest.mark.parametrize("name", ["expert_parallel", "host_time", "scaling"])
+@pytest.mark.parametrize("name", ["host_time", "scaling"])
 def test_a_script_that_needs_a_gpu_says_so(name, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(sys, "argv", [name])

@@ -168,11 +168,11 @@ def test_damaged_mxfp4_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "top_k", "split"),
-    [("mixtral", 1, "hidden features"), ("qwen3_moe", 3, "experts"), ("gpt_oss", 3, "experts")],
+    [("mixtral", 1, "hidden features"), ("qwen3_moe", 4, "experts"), ("gpt_oss", 3, "experts")],
 )
 @pytest.mark.parametrize("how", [{}, {"quantize": True, "group_size": 32}, {"experts_implementation": "eager"}])
 def test_ranks_share_the_experts(kind, top_k, split, how, tmp_path):
-    model = saved(tmp_path, kind, num_experts_per_tok=top_k)
+    model = saved(tmp_path, kind, num_experts_per_tok=top_k, **({"num_experts": 4} if top_k == 4 else {}))
     if top_k == 1:  # A router of zeros and ones has no near ties.
         for layer in model.model.layers:
             layer.mlp.gate.weight[:] = torch.tensor([[0], [1], [-1]]) * torch.eye(64)[0]

@@ -94,13 +94,13 @@ class _Splitter:
         self._place(row, inputs=(start, stop), exchange="sum")
 
     def experts(self, name: str, block: Any) -> None:  # noqa: ANN401
-        """A rank holds whole experts, unless a token takes so few that most ranks would idle."""
+        """A rank holds whole experts, unless the shares would be uneven, or a token takes so few that ranks idle."""
         if not is_experts(block):
             return
         tensors, count = tensors_of(block, name), block.num_experts
         is_stacked = all(x.dim() > 1 and len(x) == count for x in tensors.values()) and count >= self._ranks
         has_few = getattr(self._config, "num_experts_per_tok", 0) < self._ranks
-        if (has_few or not is_stacked) and self._hidden_features(name, block):
+        if (has_few or count % self._ranks or not is_stacked) and self._hidden_features(name, block):
             self._plan.summed[name] = None
         elif is_stacked:
             own = shard_range(count, self._rank, self._ranks)
