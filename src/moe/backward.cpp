@@ -47,8 +47,10 @@ void run_backward(Scratch& scratch, ExpertsProblem problem, const Gradients& gra
   turned.down = transposed(scratch, problem.down);
   turned.gate_up = gradients.dx ? transposed(scratch, problem.gate_up) : turned.down;
   const Sorting sorting = sort_slots(scratch, problem.slots, tile_rows_for(scratch, turned));
+  int turn = 0;
   const auto multiply = [&](const Matrix& rows, const grouped::Weights& weights, const Matrix& d) {
-    grouped::multiply(scratch, {.source = {rows}, .weights = weights, .d = d}, sorting.list, problem.load());
+    grouped::multiply(scratch, {.source = {rows}, .weights = weights, .d = d, .turn = turn++}, sorting.list,
+                      problem.load());
   };
   const auto sum_rows = [&](const Matrix& dy, const Matrix& x, const Matrix& dw) {
     grouped::multiply_along_rows(scratch, {dy, x, dw}, sorting.list);

@@ -29,13 +29,22 @@ void multiply_rows(Scratch& scratch, const ExpertsProblem& problem, const Sortin
   const DType type = problem.x.dtype;
   const std::int64_t count = problem.slots.count();
   const auto multiply = [&](const grouped::GroupedProblem& product) {
-    grouped::multiply(scratch, product, sorting.list, problem.load());
+    return grouped::multiply(scratch, product, sorting.list, problem.load());
   };
   const grouped::RowSource tokens{problem.x, sorting.token_of_row, travel.arrived};
   Matrix gated;
+  grouped::Handover handover;
   if (!problem.factors && can_gate(scratch.queue(), problem.gate_up, problem.gate.gating)) {
     gated = scratch.matrix(type, count, problem.intermediate());
-    multiply({tokens, problem.gate_up, problem.gate_up_bias, problem.gate, gated, travel.fetched});
+    handover = multiply({tokens,
+                         problem.gate_up,
+                         problem.gate_up_bias,
+                         problem.gate,
+                         gated,
+                         travel.fetched,
+                         {},
+                         0,
+                         handover_to(problem.down)});
   } else {
     const GateRowsParams gating =
         gating_of(scratch, problem, sorting,
@@ -44,7 +53,7 @@ void multiply_rows(Scratch& scratch, const ExpertsProblem& problem, const Sortin
     run_step(scratch, gating);
     gated = gating.gated;
   }
-  multiply({{gated}, problem.down, problem.down_bias, {}, results, {}, travel.sent});
+  multiply({{gated}, problem.down, problem.down_bias, {}, results, {}, travel.sent, 1, handover});
 }
 
 void run_experts(Scratch& scratch, const ExpertsProblem& problem, const Output& y) {
@@ -53,7 +62,7 @@ void run_experts(Scratch& scratch, const ExpertsProblem& problem, const Output& 
   const Sorting sorting = sort_slots(scratch, problem.slots, tile_rows_for(scratch, problem));
   const Matrix results = scratch.matrix(problem.x.dtype, problem.slots.count(), problem.hidden());
   multiply_rows(scratch, problem, sorting, results);
-  run_step(scratch, CombineParams{problem.slots, sorting.row_of_slot, results, y});
+  run_step(scratch, CombineParams{problem.slots, sorting.row_of_slot, results, y, true});
 }
 
 namespace {

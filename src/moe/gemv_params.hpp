@@ -1,8 +1,8 @@
 #pragma once
 
 #include "gemm/grouped/gate.hpp"
+#include "gemm/w4a16/gemv/params.hpp"
 #include "moe/slots.hpp"
-#include "quant/packing/weight_tile.hpp"
 #include "runtime/output.hpp"
 
 namespace tileweft::detail::moe {
@@ -14,22 +14,12 @@ struct TeamShape {
   int share = 0;
 };
 
-/// Where the weight tiles of a stack of 4-bit experts lie.
-struct PackedStack {
-  quant::WeightTile weight_tile = {};
-  int weight_tile_bytes = 0;
-  int lines = 0;  ///< Of one expert.
-  Divisor steps = Divisor(1);
-};
-
-/// For the GEMV kernels. The rows of `x`, and of weights of 16 bits, are whole vectors.
+/// For both GEMVs with weights of 16 bits. Their rows, and those of `x`, are whole vectors.
 struct GemvParams {
   static constexpr int up_warps = 8;
   static constexpr int down_warps = 4;
-  static constexpr int packed_warps = 8;
-  static constexpr int sweep_bytes = 512;  ///< In 16 bits a step is a *sweep*: what a warp loads of a row at once.
+  static constexpr int sweep_bytes = 512;  ///< A step is a *sweep*: what a warp loads of a row at once.
   static constexpr int down_depth = 8;     ///< Steps in flight.
-  static constexpr int packed_depth = 4;
 
   Slots slots;
   Matrix x;
@@ -40,11 +30,32 @@ struct GemvParams {
   grouped::Gate gate;
   Matrix gated;  ///< For each slot, its gated values times its weight.
   Output y;
-  TeamShape up_team = {};
+  Divisor top_k = Divisor(slots.top_k());
+  Divisor slot_items = Divisor(static_cast<int>(gated.columns));   ///< Of the first kernel.
+  Divisor token_items = Divisor(static_cast<int>(down.rows / 2));  ///< Of the second.
   TeamShape down_team = {};
   Divisor row_sweeps = Divisor(1);  ///< Of `down`.
-  PackedStack packed_gate_up = {};
-  PackedStack packed_down = {};
+};
+
+/// For one of the GEMVs with weights of 4 bits. The first writes a row for each token, in which each slot has whole
+/// steps of the second: its gated values times its weight.
+struct PackedGemvParams {
+  /// The two take different halves of an SM.
+  static constexpr w4a16::GemvForm form(bool is_up) {
+    return is_up ? w4a16::GemvForm::with_norm : w4a16::GemvForm::in_layer;
+  }
+  static std::string kernel(DType type, bool is_up) {
+    return (is_up ? "experts_up_" : "experts_down_") + w4a16::GemvParams::kernel(type);
+  }
+
+  w4a16::GemvParams gemv;  ///< For the first token.
+  Divisor token_blocks;
+  Divisor slot_extent;  ///< A slot's warp tiles in the first product, and its steps in the second.
+  int expert_lines;
+  int outputs;  ///< Of one expert.
+  Slots slots;
+  Matrix bias;
+  grouped::Gate gate;
 };
 
 }  // namespace tileweft::detail::moe

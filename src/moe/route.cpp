@@ -100,18 +100,19 @@ void route_on_cpu(const RouteParams& params, std::int64_t token) {
 void route(const ConstTensor& logits, const Tensor& ids, const Tensor& weights, const RouteOptions& options,
            const Launch& launch) {
   using namespace detail;
-  const moe::RouteParams params = moe::check_route(logits, ids, weights, options);
+  moe::RouteParams params = moe::check_route(logits, ids, weights, options);
   const Queue queue = make_queue("route", logits.device, launch, processor_count(logits.device));
   const std::int64_t tokens = params.logits.rows;
   if (tokens == 0) return;
   if (!queue.device.is_cuda())
     return cpu::parallel_for(tokens, tokens < 256 ? 1 : queue.processors,
                              [&](std::int64_t token) { moe::route_on_cpu(params, token); });
+  params.block_tokens =
+      static_cast<int>(std::min<std::int64_t>(ceil_div(tokens, queue.processors), moe::RouteParams::warps));
   const auto blocks =
-      static_cast<int>(std::min<std::int64_t>(ceil_div(tokens, moe::RouteParams::warps), queue.most_blocks(8)));
-  queue.launch("route",
-               {.blocks = blocks, .dependent = true, .shared_bytes = moe::RouteParams::warps * params.experts() * 4},
-               params);
+      static_cast<int>(std::min<std::int64_t>(ceil_div(tokens, params.block_tokens), queue.most_blocks(8)));
+  queue.launch(moe::RouteParams::kernel(params.experts(), params.chooses_by_score()),
+               {.blocks = blocks, .dependent = true}, params);
 }
 
 }  // namespace tileweft

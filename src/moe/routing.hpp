@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <string>
 
 #include "runtime/matrix.hpp"
 #include "tileweft/detail/host_device.hpp"
@@ -16,6 +17,11 @@ struct RouteParams {
   /// The key of an expert that can no longer be chosen. It is below that of any float.
   static constexpr std::uint32_t out = 0;
 
+  /// There is one for each power of two from 128 `experts` on.
+  static std::string kernel(int experts, bool by_score) {
+    return (by_score ? "route_by_score_" : "route_") + std::to_string(std::bit_ceil<unsigned>(std::max(experts, 128)));
+  }
+
   Matrix logits;
   Matrix ids;
   Matrix weights;
@@ -26,6 +32,7 @@ struct RouteParams {
   int groups;
   int top_groups;
   int group_top_k;
+  int block_tokens = warps;  ///< Those that a block routes at a time.
 
   [[nodiscard]] constexpr int experts() const { return static_cast<int>(logits.columns); }
   [[nodiscard]] constexpr int top_k() const { return static_cast<int>(ids.columns); }

@@ -26,6 +26,9 @@ struct CombineParams {
   const int* row_of_slot;
   Matrix rows;
   Output tokens;
+  /// Whether the kernel before has waited for the slots' rows and weights, so that they may be read while it ends.
+  bool has_early_slots = false;
+  int item_pieces = 1;  ///< Those that a warp takes at a time. `run_step` sets it.
 };
 
 /// Gates each row's `factors`, which may have any strides.

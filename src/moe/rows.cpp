@@ -129,8 +129,13 @@ void run_step(const grouped::Scratch& scratch, const SpreadParams& params) {
   run_items(scratch, "spread_tokens", params, params.slots.tokens(), pieces_of(params.rows));
 }
 
-void run_step(const grouped::Scratch& scratch, const CombineParams& params) {
-  run_items(scratch, typed("combine_rows", params.rows), params, params.slots.tokens(), pieces_of(params.rows));
+void run_step(const grouped::Scratch& scratch, CombineParams params) {
+  // A warp takes up to four pieces, if that leaves several items for each warp that fits on the GPU.
+  const std::int64_t pieces = pieces_of(params.rows);
+  const std::int64_t spare = params.slots.tokens() * pieces / (128 * scratch.queue().processors);
+  params.item_pieces = static_cast<int>(std::clamp<std::int64_t>(spare, 1, 4));
+  run_items(scratch, typed("combine_rows", params.rows), params, params.slots.tokens(),
+            ceil_div(pieces, params.item_pieces));
 }
 
 void run_step(const grouped::Scratch& scratch, const GateRowsParams& params) {

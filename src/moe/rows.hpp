@@ -8,7 +8,7 @@
 namespace tileweft::detail::moe {
 
 void run_step(const grouped::Scratch& scratch, const SpreadParams& params);
-void run_step(const grouped::Scratch& scratch, const CombineParams& params);
+void run_step(const grouped::Scratch& scratch, CombineParams params);
 void run_step(const grouped::Scratch& scratch, const GateRowsParams& params);
 void run_step(const grouped::Scratch& scratch, const GateGradientParams& params);
 

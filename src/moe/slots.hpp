@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "gemm/grouped/groups.hpp"
 #include "tileweft/detail/host_device.hpp"
 
@@ -39,16 +41,19 @@ struct Sorting {
   [[nodiscard]] constexpr const int* rows() const { return &list.rows[list.groups].begin; }
 };
 
-/// A counting sort, in which each warp takes a *run* of consecutive slots.
+/// A counting sort, in which each block takes `block_slots` consecutive slots. A block has a thread for each expert.
 struct SortParams {
-  static constexpr int warps = 8;
+  static constexpr int few_threads = 256;
+  static constexpr int most_threads = 1024;
   static constexpr int most_blocks = 64;  ///< Each block reads the counts of all.
+
+  static std::string kernel(int threads) { return "sort_slots_" + std::to_string(threads); }
 
   Slots slots;
   Divisor top_k;
   Sorting sorting;
-  int run;
-  int* counts;  ///< [blocks, experts]. A first launch fills them, unless there is only one block.
+  int block_slots;
+  int* counts;  ///< [blocks, experts], which a first launch fills. It is null if one block has a thread for each slot.
   bool only_counts;
 };
 

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "gemm/grouped/steps.hpp"
+#include "tileweft/moe.hpp"
 
 namespace tileweft::detail::moe {
 namespace {
@@ -24,28 +25,29 @@ void sort_on_cpu(const Slots& slots, const Sorting& sorting) {
 
 }  // namespace
 
-Sorting sort_slots(Scratch& scratch, const Slots& slots, int tile_rows) {
+Sorting sort_slots(Scratch& scratch, const Slots& slots, int tile_rows, int band_tiles) {
   const int count = slots.count();
-  const Sorting sorting{grouped::take_list(scratch, slots.experts, count, tile_rows), scratch.take<int>(count),
-                        scratch.take<int>(count)};
+  Sorting sorting{grouped::take_list(scratch, slots.experts, count, tile_rows), scratch.take<int>(count),
+                  scratch.take<int>(count)};
+  sorting.list.band_tiles = band_tiles;
   int* const counts = scratch.take<int>(std::int64_t{SortParams::most_blocks} * slots.experts);
   if (scratch.is_rehearsal()) return sorting;
   if (!scratch.is_on_gpu()) {
     sort_on_cpu(slots, sorting);
     return sorting;
   }
-  // Up to this many slots, one block is quicker than two launches.
-  constexpr int lone_block_slots = 1024;
+  static_assert(max_experts <= SortParams::most_threads);
   const Queue& queue = scratch.queue();
-  const int blocks =
-      count <= lone_block_slots ? 1 : std::min({ceil_div(count, 512), SortParams::most_blocks, queue.processors});
-  SortParams params{slots,   Divisor(slots.top_k()),
-                    sorting, round_up(ceil_div(count, blocks * SortParams::warps), warp_size),
-                    counts,  true};
-  const Grid grid{.blocks = blocks, .dependent = true, .shared_bytes = SortParams::warps * (slots.experts + 1) * 4};
-  if (blocks > 1) queue.launch("sort_slots", grid, params);
+  const int threads =
+      std::max(count, slots.experts) <= SortParams::few_threads ? SortParams::few_threads : SortParams::most_threads;
+  const int rounds = std::max(ceil_div(count, threads), 1);
+  const int block_rounds = ceil_div(rounds, std::min(SortParams::most_blocks, queue.processors));
+  SortParams params{slots, Divisor(slots.top_k()), sorting, block_rounds * threads, rounds > 1 ? counts : nullptr,
+                    true};
+  const Grid grid{.blocks = ceil_div(rounds, block_rounds), .dependent = true};
+  if (rounds > 1) queue.launch(SortParams::kernel(threads), grid, params);
   params.only_counts = false;
-  queue.launch("sort_slots", grid, params);
+  queue.launch(SortParams::kernel(threads), grid, params);
   return sorting;
 }
 

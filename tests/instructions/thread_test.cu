@@ -103,14 +103,13 @@ TEST_F(Instruction, LoadOnce) {
 struct CompareLanes : Probe<32> {
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
     const int lane = ptx::lane_index();
-    params.words[lane] = ptx::matching_lanes(lane % 4 - 2);
+    params.words[lane] = ptx::lanes_with(lane % 4 == 1);
     params.words[32 + lane] = ptx::largest_of_lanes(lane == 7 ? 0x8000'0001U : lane);
   }
 };
 
 TEST_F(Instruction, CompareLanes) {
-  EXPECT_EQ(probe<CompareLanes>(Words(64)),
-            table(64, [](int i) { return i < 32 ? 0x1111'1111U << i % 4 : 0x8000'0001U; }));
+  EXPECT_EQ(probe<CompareLanes>(Words(64)), table(64, [](int i) { return i < 32 ? 0x2222'2222U : 0x8000'0001U; }));
 }
 
 struct ExchangeAndCount : Probe<64> {

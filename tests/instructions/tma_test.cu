@@ -93,6 +93,7 @@ struct LoadFromRow : Probe<32> {
       ptx::init(shared.landed, 1);
       ptx::fence_barrier_init();
       ptx::arrive_expecting(shared.landed, sizeof shared.boxes[0]);
+      ptx::bulk_prefetch(reinterpret_cast<const std::byte*>(params.words), 48);
       ptx::tma_prefetch_5d(params.map, {0, -12, 3, 0, 1});
       ptx::tma_load_5d(shared.boxes.data(), params.map, {0, -12, 3, 0, 1}, shared.landed);
     }

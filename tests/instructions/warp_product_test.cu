@@ -66,6 +66,24 @@ TEST_F(Instruction, CopyAsyncPartFillsTheRestWithZeros) {
   EXPECT_EQ(probe<CopyParts>(Words(256, ~0U)), expected);
 }
 
+struct CopyIfWanted : Probe<32> {
+  using Shared = std::array<Vector, warp_size>;
+
+  TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    const int lane = ptx::lane_index();
+    Vector& own = reinterpret_cast<Vector*>(params.words)[lane];
+    shared[lane] = {{7, 7, 7, 7}};
+    ptx::copy_async_if(shared[lane], reinterpret_cast<const std::byte*>(&own), lane % 3 == 0);
+    ptx::wait_for_copies();
+    own = shared[lane];
+  }
+};
+
+TEST_F(Instruction, CopyAsyncIfLeavesTheRestAlone) {
+  EXPECT_EQ(probe<CopyIfWanted>(table(128, [](int i) { return i; })),
+            table(128, [](int i) { return i / 4 % 3 == 0 ? i : 7; }));
+}
+
 constexpr int left_at(int row, int k) { return (row * 7 + k * k) % 11 - 5; }
 constexpr int right_at(int k, int column) { return (k * 3 + column * column) % 13 - 6; }
 

@@ -67,7 +67,42 @@ TEST_P(Experts, SortManySlotsAmongManyExperts) {
   for (int slot = 0; slot < std::ssize(ids); ++slot) ids[slot] = slot * slot % 7 * 99;
   const PlacedExperts layer({.tokens = 600, .hidden = 8, .intermediate = 8, .experts = 600, .top_k = 4}, device());
   set_ids(layer, ids);
-  EXPECT_TRUE(runs_right(layer));
+  for (const int sm_limit : {0, 1}) EXPECT_TRUE(runs_right(layer, sm_limit));
+}
+
+TEST_P(Experts, SumSeveralPiecesAtOnce) {
+  EXPECT_TRUE(runs_right(
+      PlacedExperts({.tokens = 90, .hidden = 520, .intermediate = 8, .experts = 2, .top_k = 1}, device()), 1));
+}
+
+TEST_P(Experts, SumMoreSlotsThanAWarpHasLanes) {
+  const PlacedExperts layer({.tokens = 1, .hidden = 264, .intermediate = 8, .experts = 1, .top_k = 1}, device());
+  const auto result = [&](const std::vector<float>& weights) {
+    const std::vector<int> ids(weights.size());
+    const Dims sizes{1, std::ssize(ids)};
+    const Array placed_ids = copy_on(device(), {ids.data(), DType::i32, Device::cpu(), sizes});
+    const Array placed_weights = copy_on(device(), {weights.data(), DType::f32, Device::cpu(), sizes});
+    experts(layer.x.view(), {placed_ids.view(), placed_weights.view()}, layer.expert_weights(), layer.y.view());
+    return values_of(layer.y);
+  };
+  std::vector<float> weights(43);
+  weights[0] = 4;
+  const std::vector<float> expected = result(weights);
+  weights[0] = weights[31] = weights[32] = weights[42] = 1;
+  EXPECT_EQ(result(weights), expected);
+  EXPECT_NE(expected, std::vector<float>(264));
+}
+
+// With so few SMs, the second GEMM reads most experts' rows before the first has ended.
+TEST_P(Experts, HandEarlyRowsToTheSecondGemm) {
+  for (const auto& how : {std::optional<WeightSpec>(), std::optional(WeightSpec{.batched = true})}) {
+    for (const int tokens : {40, 200}) {
+      const ExpertsOptions options{.gating = how ? Gating::interleaved : Gating::halves};
+      EXPECT_TRUE(
+          runs_right(PlacedExperts({tokens, 64, 72, 8, 2, DType::bf16, how, false, false, options}, device()), 2))
+          << tokens;
+    }
+  }
 }
 
 TEST_P(Experts, GiveNanOnlyToATokenWithAnInvalidId) {

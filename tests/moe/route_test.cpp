@@ -119,7 +119,7 @@ TEST_P(Routing, FollowsItsDefinition) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
     const int groups = dice.pick({1, 1, 3, 8, 32});
-    const int size = seed == 0 ? max_experts / groups : dice.between(1, 300 / groups);
+    const int size = seed < 4 ? (max_experts >> seed / 2) / groups : dice.between(1, 300 / groups);
     const RouteOptions options{dice.pick({Scoring::softmax, Scoring::sigmoid}),
                                dice.flip(),
                                dice.pick({1.0F, 2.5F}),
@@ -130,7 +130,7 @@ TEST_P(Routing, FollowsItsDefinition) {
     const int experts = groups * size;
     const int top_k = dice.between(1, std::min(32, size * options.top_groups));
     const Array logits = noise(dice, device(), dice.pick({DType::f16, DType::bf16, DType::f32}),
-                               {dice.size(20), experts}, dice.storage());
+                               {dice.size(seed % 8 == 7 ? 80 : 20), experts}, dice.storage());
     const Floats bias = dice.flip() ? values_of(noise(dice, Device::cpu(), DType::f32, {experts})) : Floats();
     const Chosen found = routed(logits, top_k, options, bias, dice.storage());
     const Floats values = values_of(logits);

@@ -97,7 +97,9 @@ void Traffic::with_peers(int tile_rows, const std::function<void(const moe::Sort
   const auto steps = [&] {
     const int count = slots_.count();
     launch("collect_ids", count, CollectIdsParams{world_.handle(), table_, slots_.ids});
-    const moe::Sorting sorting = moe::sort_slots(scratch_, slots_, tile_rows);
+    // The first wave of tiles waits for all rows of the first band, so bands are short.
+    constexpr int band_tiles = 4;
+    const moe::Sorting sorting = moe::sort_slots(scratch_, slots_, tile_rows, band_tiles);
     const AddressRowsParams params{world_.handle(),
                                    tokens_,
                                    returned_,

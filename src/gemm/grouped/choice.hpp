@@ -19,7 +19,11 @@ struct Load {
 /// The height of the row tiles, for products with these weights.
 int choose_tile_rows(const Load& load, const Weights& weights, Tier tier);
 
-/// One of the tier's forms for 16-bit weights.
-TileForm choose_form(const Load& load, const Weights& weights, int tile_rows, const GpuModel& gpu, int sms);
+/// One of the tier's forms for 16-bit weights. A product that `hands_over` to the next also gathers its rows.
+TileForm choose_form(const Load& load, const Weights& weights, int tile_rows, bool hands_over, const GpuModel& gpu,
+                     int sms);
+
+/// The tiles of a span, on a GPU with room for so many `blocks`.
+std::int64_t choose_span_tiles(double row_tiles, std::int64_t tiles_across, std::int64_t steps, int blocks);
 
 }  // namespace tileweft::detail::grouped

@@ -36,7 +36,7 @@ void list_on_cpu(const ListParams& params) {
 }
 
 void multiply_on_cpu(const GroupedProblem& problem, const GroupList& list, int threads) {
-  const auto& [source, weights, bias, gate, d, fetched, sent] = problem;
+  const auto& [source, weights, bias, gate, d, fetched, sent, turn, handover] = problem;
   const GroupRows rest = list.rows[list.groups];
   if (rest.end == nan_group) return fill(d, nan, threads);
   fill(d.row_slice({rest.begin, rest.end}), 0, threads);

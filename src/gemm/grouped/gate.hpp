@@ -23,6 +23,14 @@ struct Gate {
     return gating == Gating::interleaved ? 2 * index + side : index + side * count;
   }
 
+  /// Whether it is the usual one, which takes less than half the instructions.
+  [[nodiscard]] constexpr bool is_swiglu() const {
+    return function.kind == Activation::silu && limit == std::numeric_limits<float>::infinity() && scale == 1 &&
+           up_offset == 0;
+  }
+
+  TILEWEFT_ANYWHERE static float swiglu(float gate, float up) { return Silu()(gate) * up; }
+
   /// Replaces `gates` with the gated values.
   template <class Values>
   TILEWEFT_ANYWHERE void apply(Values& gates, const Values& ups) const {

@@ -55,12 +55,37 @@ struct MoveParams {
   bool sends;
 };
 
-/// The tiles of a product whose rows are grouped: each row tile, by `column_tiles`.
+/// Lets a product start while the one before it, whose result it multiplies, is ending. Its blocks then take over the
+/// SMs as they fall idle.
+///
+/// The bands that hold the last `late_tiles` row tiles are *late*, and the others early. Each consumer warp of the
+/// first product counts itself in `late_warps` once it has stored its last early tile. The second product waits for all
+/// `warps` to do so before it reads an early row, and for the first product's end before it reads a late one.
+struct Handover {
+  enum class Side : std::uint8_t { none, gives, takes };
+
+  Side side = Side::none;
+  int late_tiles = 0;
+  int warps = 0;
+  int spare_rows = 0;  ///< How far the second product may read past a group's end.
+
+  /// If it is set, each block of the first product ends by bringing some pieces of the second's weights into L2, which
+  /// keeps memory busy while the SMs change hands.
+  const std::byte* next_weights = nullptr;
+  std::int64_t group_bytes = 0;  ///< From one group's weight to the next.
+  Divisor group_pieces = Divisor(1);
+  static constexpr int piece_bytes = 3 << 10;
+};
+
+/// The tiles of a product whose rows are grouped. A block takes a *span* at a time: neighbouring tiles of one row tile.
 struct RowSchedule : Schedule {
   GroupList list = {};
-  Divisor column_tiles = Divisor(1);
-  Divisor tile_rows = Divisor(tiling.rows);
-  int fetching_blocks = 0;  ///< The grid's first blocks take no tiles.
+  int columns = 0;
+  int span_columns = tiling.columns;
+  Divisor spans_across = Divisor(1);
+  int* drawn = nullptr;  ///< One of the list's counters.
+  Handover handover = {};
+  int fetching_blocks = 0;  ///< The grid's first blocks fetch rows, and have no spans of their own.
   /// Whether a warpgroup skips a tile that has no rows for it. Where several long tiles share a weight in L2, none may
   /// end early, or their blocks would drift apart.
   bool skips = true;
@@ -81,11 +106,11 @@ struct GroupedMainloop {
 
 /// A tile has two halves of columns. With gates in halves, the left has gates and the right their ups.
 struct GroupedParams {
+  static constexpr bool is_bare = true;
   static constexpr bool is_ragged = true;
 
   GroupedMainloop<RowSchedule> mainloop;
   StoreParams store;
-  NoActivation function = {};
   RowSource source;
   bool gathers;  ///< Whether the producer's lanes copy the rows. Otherwise TMA does.
   Matrix bias;   ///< A row of whole vectors for each group, if it has data.
@@ -103,9 +128,10 @@ struct GroupedParams {
 /// On Hopper, the maps view each operand as overlapping *tails*: batch i has the rows from i on. So one map clips at
 /// the start of any group.
 struct WgradParams {
+  static constexpr bool is_bare = true;
+
   GroupedMainloop<DepthSchedule> mainloop;
   StoreParams store;
-  NoActivation function = {};
 };
 
 struct GroupedW4Params {

@@ -26,11 +26,13 @@ struct GroupedProblem {
   Weights weights;
   Matrix bias = {};  ///< It has no data if there is none.
   Gate gate = {};
-  Matrix d;
+  Matrix d;  ///< With a gate, a padded matrix of the type of `source`.
   /// On a GPU: where the rows of `source` come from. A tile starts when its own have arrived.
   FarRows fetched = {};
   /// On a GPU: where the rows of `d` go, each as soon as it is done. `d` itself may then stay unwritten.
   FarRows sent = {};
+  int turn = 0;            ///< Which of its list's two products this is.
+  Handover handover = {};  ///< From `handover_to` for the first product, and from `multiply` for the second.
 };
 
 /// For each group g, dw[g] = dy^T * x.

@@ -22,8 +22,11 @@ bool sends_from_registers(const Weights& weights);
 /// Whether `multiply` can apply such a gate to the product with these weights.
 bool can_gate(const Queue& queue, const Weights& weights, Gating gating);
 
-/// Writes the rows of `problem.d` that the list covers.
-void multiply(Scratch& scratch, GroupedProblem problem, const GroupList& list, const Load& load);
+/// For a product whose result the next multiplies by these weights.
+Handover handover_to(const Weights& next);
+
+/// Writes the rows of `problem.d` that the list covers. Returns the `handover` for a product that follows at once.
+Handover multiply(Scratch& scratch, GroupedProblem problem, const GroupList& list, const Load& load);
 
 void multiply_along_rows(Scratch& scratch, WgradProblem problem, const GroupList& list);
 

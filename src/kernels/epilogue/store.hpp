@@ -16,7 +16,8 @@ TILEWEFT_DEVICE int epilogue_lane() {
 /// stores as `params.store` says. The values pass through two strips in shared memory, so that the warp fills one while
 /// the other is stored. Each warp has its own epilogue, and waits for no other warp.
 ///
-/// With `Params::is_ragged` the output has no batches, and a tile's `batch` is the row at which its stores end. Its
+/// With `Params::is_bare` there is no alpha, addend or function, whose code would be most of the kernel's. With
+/// `Params::is_ragged` the output has no batches, and a tile's `batch` is the row at which its stores end. Its
 /// rows may also lie anywhere, at `params.row_addresses`.
 template <class Shape, class KernelParams>
 class StoreEpilogue {
@@ -50,6 +51,7 @@ class StoreEpilogue {
 
  protected:
   using Way = StoreParams::Way;
+  static constexpr bool is_bare = requires { Params::is_bare; };
   static constexpr bool is_ragged = requires { Params::is_ragged; };
 
   [[nodiscard]] TILEWEFT_DEVICE const StoreParams& store() const { return params_.store; }
@@ -57,7 +59,12 @@ class StoreEpilogue {
   /// Does the epilogue's arithmetic. Returns how many columns are to be stored, which may be none.
   template <int Columns>
   TILEWEFT_DEVICE int compute(Accumulator<Columns>& accumulator, const Tile& tile, int row) const {
-    return compute(accumulator, store().alpha, tile, row, params_.function);
+    if constexpr (is_bare) {
+      const Matrix& matrix = store().output.matrix;
+      return row < matrix.rows ? std::clamp(static_cast<int>(matrix.columns) - tile.column, 0, Columns) : 0;
+    } else {
+      return compute(accumulator, store().alpha, tile, row, params_.function);
+    }
   }
 
   template <int Columns>
@@ -102,6 +109,9 @@ class StoreEpilogue {
     if constexpr (Shape::gpu.has_tma) {
       if (store().way == Way::boxes) return send_box(strip, at, width * element == line_bytes);
     }
+    if constexpr (is_ragged) {
+      if (store().way == Way::boxes) return send_by_lanes(strip, at);
+    }
     ptx::sync_warp();
     if (!Shape::gpu.has_tma && store().way == Way::boxes) {
       send_vectors(strip, at, width * element);
@@ -131,12 +141,26 @@ class StoreEpilogue {
     return (is_ragged ? at.batch : static_cast<int>(store().output.matrix.rows)) - at.outer;
   }
 
-  /// For what TMA cannot store. An empty group keeps the count that `claim` relies
-  /// on.
+  /// For a ragged strip, which often has only a row or two.
   TILEWEFT_DEVICE void send_by_lanes(Strip& strip, Coordinates at) const {
+    constexpr int lines_at_once = warp_size / Strip::vectors_per_line;
+    const Matrix& matrix = store().output.matrix;
+    const int shift = matrix.dtype == DType::f32 ? 2 : 1;
+    const int place = opaque_lane() % Strip::vectors_per_line;
+    const int column = at.inner + (place * int{sizeof(Vector)} >> shift);
+    const int rows = column < static_cast<int>(matrix.columns) ? std::min(rows_from(at), int{Hopper::warp_rows}) : 0;
     ptx::sync_warp();
-    send_vectors(strip, at, line_bytes);
-    if (ptx::lane_index() == 0) ptx::tma_commit();
+    TILEWEFT_NO_UNROLL
+    for (int line = opaque_lane() / Strip::vectors_per_line; line < rows; line += lines_at_once) {
+      const int row = at.outer + line;
+      std::byte* const to = params_.row_addresses != nullptr ? params_.row_addresses[row]
+                                                             : matrix.data + (row * matrix.row_stride << shift);
+      *reinterpret_cast<Vector*>(to + (std::int64_t{column} << shift)) = strip.vector(line, place);
+    }
+    // An empty group keeps the count that `claim` relies on.
+    if constexpr (Shape::gpu.has_tma) {
+      if (ptx::lane_index() == 0) ptx::tma_commit();
+    }
     ptx::sync_warp();
   }
 
@@ -152,10 +176,6 @@ class StoreEpilogue {
     std::byte* to = matrix.at(at.batch, at.outer + line, at.inner) + offset;
     TILEWEFT_UNROLL
     for (int row = 0; row < Hopper::warp_rows; row += lines_at_once, to += step) {
-      if constexpr (is_ragged) {
-        if (row < rows && params_.row_addresses != nullptr)
-          to = params_.row_addresses[at.outer + line + row] + 2 * at.inner + offset;
-      }
       if (row < rows) *reinterpret_cast<Vector*>(to) = strip.vector(line + row, place);
     }
   }
@@ -275,16 +295,10 @@ class DeferredStoreEpilogue : public StoreEpilogue<Shape, Params> {
   TILEWEFT_DEVICE void write(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
     const DType dtype = this->store().output.matrix.dtype;
     const int columns = this->compute(accumulator, tile, row);
-    const bool holds = storing_steps > 0 && this->store().way == StoreParams::Way::boxes && size_of(dtype) == 2;
+    const bool holds = storing_steps > 0 && this->store().way == StoreParams::Way::boxes &&
+                       (this->is_bare ? dtype == Shape::type : size_of(dtype) == 2);
     if (!holds && columns > 0) this->store_columns(accumulator, tile, row, columns);
-    held_ = {};
-    if (dtype == DType::f16) {
-      hold<Half::f16>(accumulator);
-    } else {
-      hold<Half::bf16>(accumulator);
-    }
-    corner_ = {tile.column, row, tile.batch};
-    tile_columns_ = Columns;
+    hold(accumulator, this->is_bare ? Shape::type : dtype, tile, row);
     held_columns_ = holds ? columns : 0;
   }
 
@@ -306,9 +320,41 @@ class DeferredStoreEpilogue : public StoreEpilogue<Shape, Params> {
     StoreEpilogue<Shape, Params>::finish();
   }
 
+ protected:
+  /// As `write`, for an output of the operands' type that is known to be stored in boxes.
+  template <int Columns>
+  TILEWEFT_DEVICE void write_in_boxes(Accumulator<Columns>& accumulator, const Tile& tile, int row) {
+    held_columns_ = this->compute(accumulator, tile, row);
+    hold(accumulator, Shape::type, tile, row);
+  }
+
+  /// Waits until the warp's TMA stores have reached global memory.
+  TILEWEFT_DEVICE static void await_stores() {
+    if (ptx::lane_index() == 0) ptx::tma_wait_until_stored();
+  }
+
+  /// Stores what is held, and waits for that.
+  TILEWEFT_DEVICE void flush() {
+    finish();
+    held_columns_ = 0;
+    await_stores();
+  }
+
  private:
+  template <int Columns>
+  TILEWEFT_DEVICE void hold(const Accumulator<Columns>& accumulator, DType dtype, const Tile& tile, int row) {
+    held_ = {};
+    if (dtype == DType::f16) {
+      round<Half::f16>(accumulator);
+    } else {
+      round<Half::bf16>(accumulator);
+    }
+    corner_ = {tile.column, row, tile.batch};
+    tile_columns_ = Columns;
+  }
+
   template <Half Type, int Columns>
-  TILEWEFT_DEVICE void hold(const Accumulator<Columns>& accumulator) {
+  TILEWEFT_DEVICE void round(const Accumulator<Columns>& accumulator) {
     TILEWEFT_UNROLL
     for (int square = 0; square < Columns / 16; ++square) held_[square] = accumulator.template square<Type>(square);
   }

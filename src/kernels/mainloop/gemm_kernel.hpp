@@ -63,19 +63,33 @@ concept GemmMma = requires(Mma mma, Mma::template Accumulators<16> accumulators,
   { mma.row_of(0) } -> std::same_as<int>;
 };
 
-/// Decides which tiles a block computes, and which of its warps take each. See `StaticScheduler`.
+/// Every warp works out the same tiles, from the schedule alone.
 template <class Scheduler, class Params>
-concept GemmScheduler = requires(Scheduler scheduler, Scheduler::Shared& shared, const Params& params, AnyTile tile,
-                                 Anything compute, Anything skip) {
-  requires Scheduler::teams > 0;
+concept HasStaticTiles = requires(Scheduler::Shared& shared, const Params& params) {
   Scheduler::init(shared);  // By one thread, to initialise barriers.
   { *Scheduler::tiles_of(params.mainloop.schedule) } -> std::derived_from<Tile>;  // A range, such as `TileRange`.
-  Scheduler(shared, 0);  // By each consumer warp, with its team.
-  // Calls `compute.operator()<Width>(tile)`, or `skip(tile)` if the tile has nothing for this warpgroup.
-  scheduler.dispatch(tile, compute, skip);
-  scheduler.wait_for_turn();  // Before a tile's first step,
-  scheduler.end_turn();       // and once its last step has been issued.
 };
+
+/// The first producer warp deals the tiles to all warps, once their operands may be read and their results written. The
+/// epilogue is told of each tile beforehand, by `begin(tile)`.
+template <class Scheduler, class Params>
+concept HasDynamicTiles = requires(Scheduler::Shared& shared, const Params& params, int warps, bool deals) {
+  Scheduler::init(shared, warps);
+  { *Scheduler::tiles_of(params.mainloop.schedule, shared, deals) } -> std::derived_from<Tile>;
+};
+
+/// Decides which tiles a block computes, and which of its warps take each. See `StaticScheduler`.
+template <class Scheduler, class Params>
+concept GemmScheduler =
+    requires(Scheduler scheduler, Scheduler::Shared& shared, AnyTile tile, Anything compute, Anything skip) {
+      requires HasStaticTiles<Scheduler, Params> || HasDynamicTiles<Scheduler, Params>;
+      requires Scheduler::teams > 0;
+      Scheduler(shared, 0);  // By each consumer warp, with its team.
+      // Calls `compute.operator()<Width>(tile)`, or `skip(tile)` if the tile has nothing for this warpgroup.
+      scheduler.dispatch(tile, compute, skip);
+      scheduler.wait_for_turn();  // Before a tile's first step,
+      scheduler.end_turn();       // and once its last step has been issued.
+    };
 
 /// Decides what becomes of the finished accumulators, as `StoreEpilogue` does. It also names the kernel's `Params`,
 /// which have a member `mainloop`, such as `MainloopParams`.
@@ -191,6 +205,7 @@ struct GemmKernel {
   }
 
  private:
+  static constexpr bool is_dynamic = HasDynamicTiles<Scheduler, Params>;
   using Cursor = Pipeline<stages>::Cursor;
   /// The lag is about a microsecond of one warpgroup's steps. Narrow tiles have too short an epilogue to gain.
   using Stagger = detail::Stagger < Mma::warps / warps_per_warpgroup, Shape::columns<112 ? 0 : std::min(stages - 1, 4)>;
@@ -206,12 +221,24 @@ struct GemmKernel {
       int arrivals = 1;
       if constexpr (GatheringLoader<Loader, Params>) arrivals = Loader::arrivals(params);
       shared.pipeline.init(arrivals, Mma::warps * params.mainloop.schedule.tiling.tiles_per_cluster());
-      Scheduler::init(shared.scheduler);
+      if constexpr (is_dynamic) {
+        Scheduler::init(shared.scheduler, Loader::warps(params) + consumer_warps);
+      } else {
+        Scheduler::init(shared.scheduler);
+      }
       Epilogue::init(shared.epilogue);
       Comm::open(params, shared.comm);
       ptx::fence_barrier_init();
     }
     ptx::sync_warp();
+  }
+
+  TILEWEFT_DEVICE static auto tiles_of(const Params& params, Shared& shared, bool deals) {
+    if constexpr (is_dynamic) {
+      return Scheduler::tiles_of(params.mainloop.schedule, shared.scheduler, deals);
+    } else {
+      return Scheduler::tiles_of(params.mainloop.schedule);
+    }
   }
 
   /// A producer warp: one elected thread issues the loads of every `warps`th K step.
@@ -261,7 +288,7 @@ struct GemmKernel {
     Loader loader(params, warp);
     ptx::wait_for_cluster();
     Cursor cursor;
-    for (const auto tile : Scheduler::tiles_of(params.mainloop.schedule)) {
+    for (const auto tile : tiles_of(params, shared, warp == 0)) {
       loader.load(tile, [&](const auto& action) {
         TILEWEFT_NO_UNROLL
         for (int step = tile.k_begin; step < tile.k_end; ++step, cursor.advance()) {
@@ -280,18 +307,19 @@ struct GemmKernel {
     Scheduler scheduler(shared.scheduler, warp / Mma::warps);
     Epilogue epilogue(params, shared, warp);
     Cursor cursor;
-    auto tiles = Scheduler::tiles_of(params.mainloop.schedule);
+    auto tiles = tiles_of(params, shared, false);
     // Where stores are hidden in the mainloop, so is finding the next tile. Little is then left between two tiles.
-    auto next = *tiles;
+    constexpr bool looks_ahead = Epilogue::storing_steps > 0 && !is_dynamic;
+    auto next = looks_ahead ? *tiles : decltype(*tiles){};
     const auto after_step = [&](int step) {
       epilogue.store_held(step);
-      if (step == Epilogue::storing_steps - 1) next = *tiles;
+      if (looks_ahead && step == Epilogue::storing_steps - 1) next = *tiles;
     };
     const auto compute = [&]<int Width>(const decltype(next)& tile) {
       typename Mma::template Accumulators<Width> accumulators{};
       const Stagger stagger(params.mainloop.schedule.staggers && tile.steps() > stages + Epilogue::storing_steps, warp);
       mainloop(params, shared, mma, scheduler, stagger, cursor, tile, accumulators, after_step);
-      ptx::wait_for_earlier_kernel();
+      if constexpr (!is_dynamic) ptx::wait_for_earlier_kernel();
       TILEWEFT_UNROLL
       for (int i = 0; i < Mma::accumulator_count; ++i) {
         auto&& accumulator = as_floats(accumulators[i], params.mainloop.keeps_integers);
@@ -299,8 +327,8 @@ struct GemmKernel {
       }
     };
     const auto skip = [&](const Tile& tile) {
-      if constexpr (Scheduler::teams > 1) return cursor.skip(tile.steps());
-      next = *tiles;
+      if (Scheduler::teams > 1) return cursor.skip(tile.steps());
+      if (looks_ahead) next = *tiles;
       // The stages of its own team's tile wait for this warp, though it reads none of them.
       TILEWEFT_NO_UNROLL
       for (int step = 0; step < tile.steps(); ++step, cursor.advance()) {
@@ -309,8 +337,9 @@ struct GemmKernel {
       }
     };
     while (tiles != TileRange::end()) {
-      const auto tile = Epilogue::storing_steps > 0 ? next : *tiles;
+      const auto tile = looks_ahead ? next : *tiles;
       ++tiles;
+      if constexpr (is_dynamic) epilogue.begin(tile);
       scheduler.dispatch(tile, compute, skip);
     }
     epilogue.finish();

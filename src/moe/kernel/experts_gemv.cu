@@ -3,7 +3,6 @@
 #include "moe/kernel/team.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 #include "tileweft/detail/ptx/mma.hpp"
-#include "tileweft/detail/ptx/opaque.hpp"
 #include "tileweft/detail/ptx/stream.hpp"
 
 namespace tileweft::detail::moe {
@@ -16,7 +15,7 @@ namespace {
 template <DType Type, int Depth>
 class TwoDots {
  public:
-  /// These start loading part `i`. One that is not loaded counts as zeros.
+  /// These start loading part `i`. A vector that is not loaded counts as zeros.
   TILEWEFT_DEVICE void load_weights(int i, const std::byte* first, const std::byte* second) {
     parts_[i][0] = ptx::load_once(*reinterpret_cast<const Vector*>(first));
     parts_[i][1] = ptx::load_once(*reinterpret_cast<const Vector*>(second));
@@ -24,6 +23,8 @@ class TwoDots {
   TILEWEFT_DEVICE void load_vector(int i, const std::byte* vector) {
     parts_[i][2] = *reinterpret_cast<const Vector*>(vector);
   }
+
+  TILEWEFT_DEVICE void clear_vector(int i) { parts_[i][2] = {}; }
 
   /// Warp-wide.
   TILEWEFT_DEVICE void add_parts() {
@@ -37,7 +38,8 @@ class TwoDots {
             vector.words[word], vector.words[word + 1]);
       }
     }
-    parts_ = {};
+    TILEWEFT_UNROLL
+    for (auto& part : parts_) part[2] = {};
   }
 
   /// This lane's term of a row's dot product.
@@ -71,35 +73,44 @@ struct UpGemv {
     TILEWEFT_NO_UNROLL
     for (int item = ptx::broadcast(ptx::block_index() * Params::up_warps + ptx::thread_index() / warp_size, 0);
          item < slots.count() * outputs; item += ptx::block_count() * Params::up_warps) {
-      const int number = item / outputs;
-      const int output = item % outputs;
-      const int token = number / slots.top_k();
-      const int slot = ptx::opaque(number % slots.top_k());  // The divisions come before the wait.
-      ptx::wait_for_earlier_kernel();
-      ptx::let_next_kernel_start();
-      const int expert = slots.expert_of(token, slot);
-      if (expert < 0) continue;
-      const float weight = element_at(slots.weights, token, slot);
+      const int number = params.slot_items.divide(item);
+      const int output = item - number * outputs;
+      const int token = params.top_k.divide(number);
+      const int slot = number - token * slots.top_k();
       const std::array places{params.gate.place_of(output, 0, outputs), params.gate.place_of(output, 1, outputs)};
-      const std::array rows{params.gate_up.at(expert, places[0], 0) + own,
-                            params.gate_up.at(expert, places[1], 0) + own, params.x.at(0, token, 0) + own};
-      const auto bias = [&](int side) {
-        return params.gate_up_bias.data == nullptr
-                   ? 0
-                   : Packed<Type, 1>::load(params.gate_up_bias.at(0, expert, places[side]))[0];
+      const auto row_of = [&](int side) {
+        return params.gate_up.data + 2 * places[side] * params.gate_up.row_stride + own;
       };
-      std::array gate{bias(0)};
-      std::array up{bias(1)};
+      const std::array rows{row_of(0), row_of(1), params.x.data + 2 * token * params.x.row_stride + own};
+      int expert = elsewhere;
+      float weight = 0;
+      std::array<float, 1> gate{};
+      std::array<float, 1> up{};
       TwoDots<Type, depth> dots;
+      // With the wait in the loop, all that does not depend on the expert is worked out before it.
       TILEWEFT_NO_UNROLL
       for (int first = 0; first < bytes; first += depth * sweep) {
+        ptx::wait_for_earlier_kernel();
+        ptx::let_next_kernel_start();
+        expert = slots.expert_of(token, slot);
+        if (expert < 0) break;
+        const std::int64_t start = 2 * expert * params.gate_up.batch_stride + first;
         TILEWEFT_UNROLL
-        for (int i = 0, at = first; i < depth; ++i, at += sweep) {
-          if (at + own < bytes) dots.load_weights(i, rows[0] + at, rows[1] + at);
-          if (at + own < bytes) dots.load_vector(i, rows[2] + at);
+        for (int i = 0; i < depth; ++i) {
+          if (i * sweep >= bytes - own - first) continue;
+          dots.load_weights(i, rows[0] + start + i * sweep, rows[1] + start + i * sweep);
+          dots.load_vector(i, rows[2] + first + i * sweep);
+        }
+        if (first == 0) {
+          weight = element_at(slots.weights, token, slot);
+          if (params.gate_up_bias.data != nullptr) {
+            gate[0] = Packed<Type, 1>::load(params.gate_up_bias.at(0, expert, places[0]))[0];
+            up[0] = Packed<Type, 1>::load(params.gate_up_bias.at(0, expert, places[1]))[0];
+          }
         }
         dots.add_parts();
       }
+      if (expert < 0) continue;
       gate[0] += sum_of_lanes(dots.term(0));
       up[0] += sum_of_lanes(dots.term(1));
       params.gate.apply(gate, up);
@@ -128,8 +139,8 @@ struct DownGemv {
     const int lane = ptx::lane_index();
     ptx::expect_only_constants();
     const auto sum = [&](int item) {
-      const int token = item / pairs;
-      const int output = item % pairs * 2;
+      const int token = params.token_items.divide(item);
+      const int output = (item - token * pairs) * 2;
       const int expert = lane < slots.top_k() ? slots.expert_of(token, lane) : elsewhere;  // Lane j has slot j.
       Teams::Sums sums{};
       if (expert == invalid) sums = {not_a_number, not_a_number};
@@ -139,42 +150,58 @@ struct DownGemv {
         for (int i = 0; i < 2; ++i)
           sums[i] = weight * Packed<Type, 1>::load(params.down_bias.at(0, expert, output + i))[0];
       }
+      if (lane == 0 && team.leads()) {
+        Teams::Sums addends{};
+        add_addends(addends, params.y, 0, token, output);
+        sums = {sums[0] + addends[0], sums[1] + addends[1]};
+      }
       const auto dots = multiply(params, team, expert, token, output);
       return Teams::Sums{sums[0] + dots.term(0), sums[1] + dots.term(1)};
     };
     team.for_each_item(slots.tokens() * pairs, sum, [&](int item, const Teams::Sums& terms) {
       const std::array sums{sum_of_lanes(terms[0]), sum_of_lanes(terms[1])};
-      if (lane == 0) store_neighbours(sums, params.y, 0, item / pairs, item % pairs * 2);
+      const Matrix& y = params.y.matrix;
+      const int token = params.token_items.divide(item);
+      if (lane == 0) store_in_row(sums, 2, y, y.at(0, token, (item - token * pairs) * 2), params.y.aligned);
     });
   }
 
   TILEWEFT_DEVICE static auto multiply(const Params& params, const Teams& team, int own_expert, int token, int output) {
     constexpr int depth = Params::down_depth;
+    constexpr int vector = sizeof(Vector);
     const auto bytes = static_cast<int>(2 * params.down.columns);
     const int own = ptx::lane_index() * int{sizeof(Vector)};
     const std::byte* const weights = params.down.data + 2 * output * params.down.row_stride + own;
-    const std::byte* const gated = params.gated.data + 2 * token * params.slots.top_k() * params.gated.row_stride + own;
+    const std::byte* const gated = params.gated.data + 2 * token * params.slots.top_k() * params.gated.row_stride;
     TwoDots<Type, depth> dots;
     TILEWEFT_NO_UNROLL
     for (int first = team.first_step(); first < team.end_step(); first += depth) {
-      const auto for_each_part = [&](const auto& action) {
-        TILEWEFT_UNROLL
-        for (int i = 0; i < depth; ++i) {
-          const int slot = params.row_sweeps.divide(first + i);
-          const int at = (first + i - slot * params.row_sweeps.value()) * sweep;
-          const int expert = ptx::broadcast(own_expert, slot % warp_size);
-          if (first + i < team.end_step() && expert >= 0 && at + own < bytes) action(i, slot, expert, at);
-        }
-      };
-      for_each_part([&](int i, int /*slot*/, int expert, int at) {
-        const std::byte* const row = weights + 2 * expert * params.down.batch_stride + at;
-        dots.load_weights(i, row, row + 2 * params.down.row_stride);
-      });
+      // Lane i works out where part i lies. `extent` has its place in `gated`, and above that its length, in vectors.
+      constexpr unsigned place_bits = 24;
+      const int step = first + ptx::lane_index() % depth;
+      const int slot = params.row_sweeps.divide(step);
+      const int at = (step - slot * params.row_sweeps.value()) * sweep;
+      const int expert = ptx::broadcast(own_expert, slot % warp_size);
+      const int length = step < team.end_step() && expert >= 0 ? std::min(bytes - at, int{sweep}) / vector : 0;
+      const int extent = length << place_bits | (2 * slot * static_cast<int>(params.gated.row_stride) + at) / vector;
+      const auto start = std::bit_cast<std::array<int, 2>>(2 * expert * params.down.batch_stride + at);
+      const int lane_bound = (ptx::lane_index() + 1) << place_bits;
+      TILEWEFT_UNROLL
+      for (int i = 0; i < depth; ++i) {
+        const std::byte* const row =
+            weights + std::bit_cast<std::int64_t>(std::array{ptx::broadcast(start[0], i), ptx::broadcast(start[1], i)});
+        if (ptx::broadcast(extent, i) >= lane_bound) dots.load_weights(i, row, row + 2 * params.down.row_stride);
+      }
       ptx::wait_for_earlier_kernel();
       ptx::let_next_kernel_start();
-      for_each_part([&](int i, int slot, int /*expert*/, int at) {
-        dots.load_vector(i, gated + 2 * slot * params.gated.row_stride + at);
-      });
+      TILEWEFT_UNROLL
+      for (int i = 0; i < depth; ++i) {
+        const int part = ptx::broadcast(extent, i);
+        // Without a branch, the loads are in flight together.
+        const int place = part >= lane_bound ? (part & ((1 << place_bits) - 1)) + ptx::lane_index() : -1;
+        dots.load_vector(i, gated + std::max(place, 0) * vector);
+        if (place < 0) dots.clear_vector(i);
+      }
       dots.add_parts();
     }
     return dots;

@@ -12,11 +12,15 @@ namespace {
 struct RowKernel : StreamingKernel {
   struct Shared {};
 
-  /// The grid's warps take `count` items in turn.
-  TILEWEFT_DEVICE static void for_each_item(std::int64_t count, const auto& action) {
-    constexpr int warps = threads / warp_size;
+  TILEWEFT_DEVICE static void wait() {
     ptx::wait_for_earlier_kernel();
     ptx::let_next_kernel_start();
+  }
+
+  /// The grid's warps take `count` items in turn. If it `is_early`, `action` itself waits for the kernel before.
+  TILEWEFT_DEVICE static void for_each_item(std::int64_t count, const auto& action, bool is_early = false) {
+    constexpr int warps = threads / warp_size;
+    is_early ? ptx::expect_only_constants() : wait();
     TILEWEFT_NO_UNROLL
     for (std::int64_t item = std::int64_t{ptx::block_index()} * warps + ptx::thread_index() / warp_size; item < count;
          item += std::int64_t{ptx::block_count()} * warps)
@@ -69,46 +73,73 @@ struct Spread : RowKernel {
   }
 };
 
+/// An item is some pieces of a token, which share the work of finding its rows.
 template <DType Type>
 struct Combine : RowKernel {
   using Params = CombineParams;
   static constexpr int blocks_per_sm = 3;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
-    constexpr int depth = 8;  // Loads in flight.
-    const Slots& slots = params.slots;
-    for_each_piece(params.tokens.matrix, [&](int token, int column) {
-      Octet sums{};
+    const Matrix& tokens = params.tokens.matrix;
+    const int item_columns = params.item_pieces * piece_columns;
+    const int items = ceil_div(static_cast<int>(tokens.columns), item_columns);
+    const auto sum = [&](std::int64_t item) {
+      const int token = ptx::broadcast(static_cast<int>(item / items), 0);
+      const int begin = ptx::broadcast(static_cast<int>(item % items), 0) * item_columns;
+      Term own = term_of(params, token, ptx::lane_index());
+      wait();
       TILEWEFT_NO_UNROLL
-      for (int first = 0; first < slots.top_k(); first += depth) {
-        std::array<int, depth> rows{};
-        std::array<float, depth> weights{};
-        std::array<Packed<Type, 8>, depth> terms{};
-        with_type(slots.weights.dtype, [&]<DType Weight>() {
-          TILEWEFT_UNROLL
-          for (int i = 0; i < depth; ++i) {
-            const bool exists = first + i < slots.top_k();
-            rows[i] = exists ? params.row_of_slot[token * slots.top_k() + first + i] : elsewhere;
-            weights[i] = exists && slots.weights.data != nullptr
-                             ? Packed<Weight, 1>::load(slots.weights.at(0, token, first + i))[0]
-                             : 1;
-          }
-        });
-        TILEWEFT_UNROLL
-        for (int i = 0; i < depth; ++i) {
-          if (rows[i] >= 0)
-            terms[i] = std::bit_cast<Packed<Type, 8>>(ptx::load_once(
-                *reinterpret_cast<const Vector*>(params.rows.data + 2 * (rows[i] * params.rows.row_stride + column))));
-          if (rows[i] < 0) weights[i] = rows[i] == invalid ? not_a_number : 0;
+      for (int done = 0; done < std::min(item_columns, static_cast<int>(tokens.columns) - begin);
+           done += piece_columns) {
+        const int column = begin + done + 8 * ptx::lane_index();
+        Octet sums{};
+        TILEWEFT_NO_UNROLL
+        for (int first = 0; first < params.slots.top_k(); first += depth) {
+          if (params.slots.top_k() > warp_size && first % warp_size == 0)
+            own = term_of(params, token, first + ptx::lane_index());
+          add_terms(sums, params, own, first, std::min(column, static_cast<int>(tokens.columns - 1) / 8 * 8));
         }
-        TILEWEFT_UNROLL
-        for (int i = 0; i < depth; ++i) {
-          TILEWEFT_UNROLL
-          for (int j = 0; j < 8; ++j) sums[j] += weights[i] * terms[i][j];
-        }
+        if (column < tokens.columns) store_neighbours(sums, params.tokens, 0, token, column);
+        ptx::sync_warp();
       }
-      store_neighbours(sums, params.tokens, 0, token, column);
-    });
+    };
+    for_each_item(tokens.rows * items, sum, params.has_early_slots);
+  }
+
+ private:
+  static constexpr int depth = 8;  ///< Loads in flight.
+
+  /// A slot without a row has a weight of 0, or NaN if it is invalid.
+  struct Term {
+    int row;
+    float weight;
+  };
+
+  TILEWEFT_DEVICE static Term term_of(const Params& params, int token, int slot) {
+    const Slots& slots = params.slots;
+    if (slot >= slots.top_k()) return {elsewhere, 0};
+    const int row = params.row_of_slot[token * slots.top_k() + slot];
+    const float weight = slots.weights.data == nullptr ? 1 : element_at(slots.weights, token, slot);
+    return {row, row >= 0 ? weight : row == invalid ? float{not_a_number} : 0};
+  }
+
+  /// Warp-wide: adds the terms of `depth` slots from the `first` on. Lane j has that of slot j, modulo 32.
+  TILEWEFT_DEVICE static void add_terms(Octet& sums, const Params& params, Term own, int first, int column) {
+    const std::byte* const from = params.rows.data + 2 * std::int64_t{column};
+    std::array<Vector, depth> terms{};
+    TILEWEFT_UNROLL
+    for (int i = 0; i < depth; ++i) {
+      const int row = ptx::broadcast(own.row, first % warp_size + i);
+      if (row >= 0)
+        terms[i] = ptx::load_once(*reinterpret_cast<const Vector*>(from + 2 * params.rows.row_stride * row));
+    }
+    TILEWEFT_UNROLL
+    for (int i = 0; i < depth; ++i) {
+      if (i % 2 == 0 && first + i >= params.slots.top_k()) break;
+      const auto weight = std::bit_cast<float>(ptx::broadcast(std::bit_cast<int>(own.weight), first % warp_size + i));
+      TILEWEFT_UNROLL
+      for (int j = 0; j < 8; ++j) sums[j] += weight * std::bit_cast<Packed<Type, 8>>(terms[i])[j];
+    }
   }
 };
 

@@ -5,123 +5,134 @@
 #include "moe/slots.hpp"
 #include "tileweft/detail/ptx/compare.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
-#include "tileweft/moe.hpp"
 
 namespace tileweft::detail::moe {
 namespace {
 
-/// Each warp walks its run twice: to count its slots of each expert, and to give them their rows. Between the two, a
-/// thread for each expert turns the counts into first rows, and block 0 lists the groups. No atomic decides an order.
+/// A block takes its slots in *rounds*, one for each thread, and thread e also looks after expert e. A slot's row is
+/// its expert's first of the round, plus the expert's slots in lower warps and in lower lanes. No atomic decides an
+/// order. Block 0 lists the groups.
+template <int Threads>
 struct SortSlots {
   using Params = SortParams;
-  static constexpr int threads = Params::warps * warp_size;
+  static constexpr int threads = Threads;
+  static constexpr int warps = threads / warp_size;
   static constexpr int blocks_per_sm = 1;
   using Scan = grouped::BlockScan<threads>;
 
+  /// An expert's slots in this round: a byte for each warp.
+  struct alignas(std::min(warps, 16)) Counts {
+    std::array<std::uint32_t, warps / 4> words;
+
+    /// Of the lowest `count` warps.
+    [[nodiscard]] TILEWEFT_DEVICE int sum(int count = warps) const {
+      const Counts own = *this;
+      std::uint32_t total = 0;
+      TILEWEFT_UNROLL
+      for (int i = 0; i < warps / 4; ++i) {
+        // The product's highest byte adds up those of the word that the factor selects.
+        const auto left_out = static_cast<unsigned>(4 - std::min(count - 4 * i, 4));
+        if (count > 4 * i) total += own.words[i] * (0x0101'0101U << 8 * left_out) >> 24U;
+      }
+      return static_cast<int>(total);
+    }
+  };
+
   struct Shared {
+    std::array<Counts, threads> counts;
+    std::array<int, threads> first_rows;
     Scan::Shared warp_sums;
-    std::array<int, std::size_t{Params::warps} * max_experts> counts;  ///< [warps, experts].
   };
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
+    const int own = ptx::thread_index();
     const int experts = params.slots.experts;
-    const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
-    int* const counts = shared.counts.data() + warp * experts;
-    for (int expert = ptx::lane_index(); expert < experts; expert += warp_size) counts[expert] = 0;
-    ptx::sync_warp();
-    ptx::wait_for_earlier_kernel();
-    ptx::let_next_kernel_start();
-    walk(params, counts, warp, [](int /*slot*/, int /*token*/, int /*place*/) {});
-    ptx::sync_block();
+    const int first = ptx::block_index() * params.block_slots;
+    const int count = std::min(params.block_slots, params.slots.count() - first);
+    grouped::GroupRows rows{};
+    int next_row = 0;
+    int done = 0;
+    TILEWEFT_NO_UNROLL
+    do {
+      shared.counts[own] = {};
+      const bool exists = own < count - done;
+      const int slot = exists ? first + done + own : 0;
+      const int token = params.top_k.divide(slot);
+      ptx::sync_block();
+      ptx::wait_for_earlier_kernel();
+      ptx::let_next_kernel_start();
+      const int expert = exists ? params.slots.expert_of(token, slot - token * params.top_k.value()) : elsewhere;
+      const int in_lower_lanes = count_in_warp(shared, expert);
+      ptx::sync_block();
+      const int in_round = shared.counts[own].sum();
+      if (!params.only_counts) {
+        if (done == 0) next_row = find_first_row(params, shared, in_round, rows);
+        shared.first_rows[own] = next_row;
+        ptx::sync_block();
+        const int row = expert < 0
+                            ? expert
+                            : shared.first_rows[expert] + shared.counts[expert].sum(own / warp_size) + in_lower_lanes;
+        if (exists) params.sorting.row_of_slot[slot] = row;
+        if (row >= 0) params.sorting.token_of_row[row] = token;
+      }
+      next_row += in_round;
+      done += threads;
+      ptx::sync_block();
+    } while (done < count);
     if (params.only_counts) {
-      for (int expert = ptx::thread_index(); expert < experts; expert += threads)
-        params.counts[ptx::block_index() * experts + expert] = start_warps(shared, experts, expert, 0);
-      return;
+      if (own < experts) params.counts[ptx::block_index() * experts + own] = next_row;
+    } else if (ptx::block_index() == 0) {
+      const grouped::GroupList& list = params.sorting.list;
+      if (own < experts) list.rows[own] = rows;
+      if (own == experts - 1) list.rows[experts] = {rows.end, rows.end};
+      Scan tiles(shared.warp_sums);
+      grouped::list_row_tiles(list, tiles, own, rows);
     }
-    find_first_rows(params, shared);
-    ptx::sync_block();
-    walk(params, counts, warp, [&](int slot, int token, int row) {
-      params.sorting.row_of_slot[slot] = row;
-      if (row >= 0) params.sorting.token_of_row[row] = token;
-    });
   }
 
  private:
-  /// Warp-wide: calls `visit(slot, token, place)` for each slot of the run. `place` is the expert's count, which then
-  /// rises by one, or else `elsewhere` or `invalid`.
-  TILEWEFT_DEVICE static void walk(const Params& params, int* counts, int warp, const auto& visit) {
-    constexpr int depth = 4;  // Loads in flight.
-    const int lane = ptx::lane_index();
-    const std::int64_t begin = std::int64_t{ptx::block_index() * Params::warps + warp} * params.run;
-    const auto end = static_cast<int>(std::min<std::int64_t>(begin + params.run, params.slots.count()));
-    TILEWEFT_NO_UNROLL
-    for (auto first = static_cast<int>(std::min<std::int64_t>(begin, end)); first < end; first += depth * warp_size) {
-      std::array<int, depth> experts{};
-      TILEWEFT_UNROLL
-      for (int i = 0; i < depth; ++i) {
-        const int slot = first + i * warp_size + lane;
-        const int token = params.top_k.divide(slot);
-        experts[i] = slot < end ? params.slots.expert_of(token, slot - token * params.top_k.value()) : elsewhere;
-      }
-      TILEWEFT_UNROLL
-      for (int i = 0; i < depth; ++i) {
-        if (first + i * warp_size >= end) break;
-        const int slot = first + i * warp_size + lane;
-        const int expert = experts[i];
-        const std::uint32_t alike = ptx::matching_lanes(expert);
-        const int earlier = std::popcount(alike & ((1U << static_cast<unsigned>(lane)) - 1));
-        const int place = expert < 0 ? expert : counts[expert] + earlier;
-        ptx::sync_warp();
-        if (expert >= 0 && earlier == 0) counts[expert] = place + std::popcount(alike);
-        ptx::sync_warp();
-        if (slot < end) visit(slot, params.top_k.divide(slot), place);
-      }
-    }
-  }
-
-  /// Replaces the warps' counts of an expert with their first rows, from `row` on. Returns the row after them.
-  TILEWEFT_DEVICE static int start_warps(Shared& shared, int experts, int expert, int row) {
+  /// Warp-wide: enters the warp's counts, and returns the lower lanes that have this expert. A vote for each bit is
+  /// quicker than the instruction that matches values.
+  TILEWEFT_DEVICE static int count_in_warp(Shared& shared, int expert) {
+    std::uint32_t alike = ptx::lanes_with(expert >= 0);
+    if (alike == 0) return 0;
     TILEWEFT_UNROLL
-    for (int warp = 0; warp < Params::warps; ++warp) {
-      const int count = shared.counts[warp * experts + expert];
-      shared.counts[warp * experts + expert] = row;
-      row += count;
+    for (unsigned bit = 1; bit < threads; bit *= 2) {
+      const bool is_set = (static_cast<unsigned>(expert) & bit) != 0;
+      const std::uint32_t set = ptx::lanes_with(is_set);
+      alike &= is_set ? set : ~set;
     }
-    return row;
+    const int lower = std::popcount(alike & ((1U << static_cast<unsigned>(ptx::lane_index())) - 1));
+    if (expert >= 0 && lower == 0)
+      reinterpret_cast<std::uint8_t*>(&shared.counts[expert])[ptx::thread_index() / warp_size] = std::popcount(alike);
+    return lower;
   }
 
-  TILEWEFT_DEVICE static void find_first_rows(const Params& params, Shared& shared) {
-    const grouped::GroupList& list = params.sorting.list;
-    const int experts = params.slots.experts;
-    Scan rows(shared.warp_sums);
-    Scan tiles(shared.warp_sums);
+  /// Block-wide: sets the `rows` of this thread's expert, and returns the first that this block fills.
+  TILEWEFT_DEVICE static int find_first_row(const Params& params, Shared& shared, int in_round,
+                                            grouped::GroupRows& rows) {
+    const int expert = ptx::thread_index();
+    int total = params.counts == nullptr ? in_round : 0;
+    int in_earlier_blocks = 0;
+    constexpr int depth = 32;  // Loads in flight.
+    const int blocks = params.counts != nullptr && expert < params.slots.experts ? ptx::block_count() : 0;
     TILEWEFT_NO_UNROLL
-    for (int first = 0; first < experts; first += threads) {
-      const int expert = first + ptx::thread_index();
-      int total = 0;
-      int in_earlier_blocks = 0;
-      if (expert < experts && ptx::block_count() == 1) {
-        TILEWEFT_UNROLL
-        for (int warp = 0; warp < Params::warps; ++warp) total += shared.counts[warp * experts + expert];
-      } else if (expert < experts) {
-        TILEWEFT_UNROLL
-        for (int block = 0; block < Params::most_blocks; ++block) {
-          const int count = block < ptx::block_count() ? params.counts[block * experts + expert] : 0;
-          total += count;
-          in_earlier_blocks += block < ptx::block_index() ? count : 0;
-        }
+    for (int first = 0; first < blocks; first += depth) {
+      TILEWEFT_UNROLL
+      for (int i = 0, block = first; i < depth; ++i, ++block) {
+        const int count = block < blocks ? params.counts[block * params.slots.experts + expert] : 0;
+        total += count;
+        in_earlier_blocks += block < ptx::block_index() ? count : 0;
       }
-      const int begin = rows.before(total);
-      if (expert < experts) start_warps(shared, experts, expert, begin + in_earlier_blocks);
-      if (ptx::block_index() > 0) continue;
-      if (expert < experts) list.rows[expert] = {begin, begin + total};
-      grouped::list_row_tiles(list, tiles, expert, {begin, begin + total});
     }
-    if (ptx::block_index() == 0 && ptx::thread_index() == 0) list.rows[experts] = {rows.total(), rows.total()};
+    const int begin = Scan(shared.warp_sums).before(total);
+    rows = {begin, begin + total};
+    return begin + in_earlier_blocks;
   }
 };
 
-const KernelTable table{describe<SortSlots>("sort_slots")};
+const KernelTable table{describe<SortSlots<SortParams::few_threads>>(SortParams::kernel(SortParams::few_threads)),
+                        describe<SortSlots<SortParams::most_threads>>(SortParams::kernel(SortParams::most_threads))};
 
 }  // namespace
 }  // namespace tileweft::detail::moe

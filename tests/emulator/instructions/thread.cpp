@@ -48,15 +48,14 @@ std::uint32_t largest_of_lanes(std::uint32_t value, Site site) {
   return value;
 }
 
-std::uint32_t matching_lanes(int value, Site site) {
-  std::pair operand{value, 0U};
+std::uint32_t lanes_with(bool value, Site site) {
+  std::uint32_t operand = value ? 1 : 0;
   emulator::warp_wide(site, operand, [](const auto& lanes) {
-    for (auto* each : lanes) {
-      for (unsigned lane = 0; lane < warp_size; ++lane)
-        each->second |= (lanes[lane]->first == each->first ? 1U : 0U) << lane;
-    }
+    std::uint32_t bits = 0;
+    for (unsigned lane = 0; lane < warp_size; ++lane) bits |= *lanes[lane] << lane;
+    for (std::uint32_t* each : lanes) *each = bits;
   });
-  return operand.second;
+  return operand;
 }
 
 int sum_lanes(int value, Site site) {

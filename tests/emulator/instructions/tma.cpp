@@ -206,6 +206,12 @@ void tma_prefetch_5d(const TensorMap& map, const Coordinates5& at, Site site) {
   static_cast<void>(pieces_of(emulator::at(site), map, at, 0));
 }
 
+void bulk_prefetch(const std::byte* global, int bytes, Site site) {
+  emulator::require((reinterpret_cast<std::uintptr_t>(global) | bytes) % sizeof(Vector) == 0,
+                    "a bulk prefetch is not of whole, aligned vectors");
+  emulator::check_global(emulator::at(site).block.grid.gpu, global, bytes);
+}
+
 void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site) {
   emulator::Thread& thread = emulator::at(site);
   const std::array coordinates{at.inner, at.outer, at.batch};

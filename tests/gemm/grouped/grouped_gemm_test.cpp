@@ -173,6 +173,27 @@ TEST_P(GroupedGemm, TakesManyGroupsBandsAndSteps) {
           device())));
 }
 
+TEST_P(GroupedGemm, TakesSpansOfSeveralTiles) {
+  for (const auto& how : {std::optional<WeightSpec>(), std::optional(WeightSpec{})}) {
+    EXPECT_TRUE((GroupedCase{.counts = Counts(9, 2),
+                             .spare_rows = 1,
+                             .n = 1096,
+                             .k = 136,
+                             .out_dtype = DType::bf16,
+                             .quantized = how,
+                             .sm_limit = 1}
+                     .multiplies(device())));
+  }
+  EXPECT_GT(detail::grouped::choose_span_tiles(7, 5, 3, 1), 1);
+  EXPECT_EQ(detail::grouped::choose_span_tiles(7, 5, 3, 132), 1);
+}
+
+TEST_P(GroupedGemm, StaggersOnlyTilesThatNoWarpgroupSkips) {
+  for (const Counts& counts : {Counts{10, 100, 10, 100}, Counts{270, 130}})
+    EXPECT_TRUE((GroupedCase{.counts = counts, .n = 128, .k = 1032, .out_dtype = DType::bf16, .sm_limit = 1}.multiplies(
+        device())));
+}
+
 TEST_P(GroupedGemm, KeepsNanWithinItsGroup) {
   const float nan = std::nanf("");
   const std::vector<float> rows{1, 1, nan, nan, 2, 2};

@@ -14,8 +14,17 @@ TILEWEFT_DEVICE void copy_async(Vector& shared, const std::byte* global, bool ex
                : "memory");
 }
 
-/// The same on Hopper, with an evict-first hint for L2. A stream of such copies leaves the rest of L2 alone, which
-/// saves a long call over a microsecond.
+/// Copies 16 bytes if it `is_wanted`, and otherwise does nothing. Behind a branch, ptxas would move both addresses into
+/// registers that the copy before still holds.
+TILEWEFT_DEVICE void copy_async_if(Vector& shared, const std::byte* global, bool is_wanted) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16; }"
+               :
+               : "r"(shared_address(&shared)), "l"(global), "r"(static_cast<int>(is_wanted))
+               : "memory");
+}
+
+/// As `copy_async` on Hopper, with an evict-first hint for L2. A stream of such copies leaves the rest of L2 alone,
+/// which saves a long call over a microsecond.
 ///
 /// If ptxas 13 splits the shared address into a register and a uniform register, it encodes a hinted copy wrongly, and
 /// the GPU traps. So the address comes out of an XOR with `blockIdx.z`, which is always 0 but unknown to ptxas.

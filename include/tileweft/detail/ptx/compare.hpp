@@ -8,7 +8,7 @@ namespace tileweft::detail::ptx {
 
 TILEWEFT_DEVICE std::uint32_t largest_of_lanes(std::uint32_t value) { return __reduce_max_sync(~0U, value); }
 
-/// A bit for each lane that passes the same value as this lane.
-TILEWEFT_DEVICE std::uint32_t matching_lanes(int value) { return __match_any_sync(~0U, value); }
+/// A bit for each lane that passes true.
+TILEWEFT_DEVICE std::uint32_t lanes_with(bool value) { return __ballot_sync(~0U, static_cast<int>(value)); }
 
 }  // namespace tileweft::detail::ptx

@@ -52,6 +52,11 @@ TILEWEFT_DEVICE void tma_prefetch_5d(const TensorMap& map, const Coordinates5& a
                "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
+/// Starts bringing whole, aligned vectors into L2.
+TILEWEFT_DEVICE void bulk_prefetch(const std::byte* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 /// Starts fetching the map itself, which its first use would wait for.
 TILEWEFT_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 

@@ -12,7 +12,7 @@ TILEWEFT_DEVICE void fill_with_nan(std::array<float, Count>& values) {
 }
 
 /// Adds the group's bias, gates, and has `Store` write the rows that lie within the group. Only Hopper's kernels gate,
-/// since a warp must hold both halves of a tile.
+/// since a warp must hold both halves of a tile, and only into a padded matrix of the operands' type.
 template <class Shape, class Store>
 struct GroupedEpilogue : Store {
   using Store::Store;
@@ -30,7 +30,7 @@ struct GroupedEpilogue : Store {
       if (params.gate.is_on()) {
         Accumulator<Columns / 2> result = gated(sums, is_stored);
         ragged.column /= 2;
-        return Store::write(result, ragged, row);
+        return this->write_in_boxes(result, ragged, row);
       }
     }
     Store::write(sums, ragged, row);
@@ -61,13 +61,18 @@ struct GroupedEpilogue : Store {
     const Gate& gate = this->params_.gate;
     const bool is_interleaved = gate.gating == Gating::interleaved;
     Accumulator<Columns / 2> result;
+    if (!is_stored) return {};
+    if (!is_interleaved && gate.is_swiglu()) {
+      TILEWEFT_UNROLL
+      for (int i = 0; i < count; ++i) result.values[i] = Gate::swiglu(sums.values[i], sums.values[count + i]);
+      return result;
+    }
     std::array<float, count> ups;
     TILEWEFT_UNROLL
     for (int i = 0; i < count; ++i) {
       result.values[i] = is_interleaved ? sums.values[2 * i] : sums.values[i];
       ups[i] = is_interleaved ? sums.values[2 * i + 1] : sums.values[count + i];
     }
-    if (!is_stored) return result;
     gate.apply(result.values, ups);
     if (is_interleaved) pair_up(result);
     return result;

@@ -17,10 +17,10 @@ class PortableGroupedLoader {
   TILEWEFT_DEVICE static void wait_until_ready(const Tile& /*tile*/) {}
 
   TILEWEFT_DEVICE void load(const GroupTile& tile, const StageCopier& copier, const auto& for_each_step) const {
-    const RowGatherer<Shape::rows, Shape::consumer_warps> gatherer(params_.source, tile.rows,
-                                                                   ptx::broadcast(ptx::thread_index() / warp_size, 0));
+    RowGatherer<Shape::rows, 1, Shape::consumer_warps> gatherer(params_.source, tile.rows,
+                                                                ptx::broadcast(ptx::thread_index() / warp_size, 0));
     for_each_step([&](Shape::Stage& stage, int step, bool is_wanted) {
-      if (is_wanted) gatherer.template copy<1>(&stage.a.storage, step);
+      if (is_wanted) gatherer.copy(&stage.a.storage, step);
       AsyncCopyLoader<Shape>::load_operand(stage.b, copier, params_.mainloop.b,
                                            {step * Shape::depth, tile.column, tile.batch}, is_wanted);
     });

@@ -1,6 +1,7 @@
 #include "gemm/grouped/kernel/epilogue.hpp"
 #include "gemm/grouped/kernel/gatherer.hpp"
 #include "gemm/grouped/kernel/mover.hpp"
+#include "gemm/grouped/kernel/tile_queue.hpp"
 #include "kernels/mainloop/gemm_kernel.hpp"
 #include "kernels/mainloop/table.hpp"
 #include "kernels/mainloop/wgmma.hpp"
@@ -9,7 +10,7 @@ namespace tileweft::detail::grouped {
 namespace {
 
 /// TMA loads the group's weight. It also loads rows that lie in order. Other rows are gathered by all four producer
-/// warps, of which the last asks for the weight, since few rows leave that warp idle.
+/// warps, which take turns to ask for the weight.
 template <class Shape>
 class GroupedLoader {
  public:
@@ -31,13 +32,14 @@ class GroupedLoader {
 
   TILEWEFT_DEVICE void load(const GroupTile& tile, const auto& for_each_step) const {
     if (!params_.gathers) return load_in_order(tile, for_each_step);
-    const RowGatherer<Shape::rows> gatherer(params_.source, tile.rows, warp_);
+    RowGatherer<Shape::rows> gatherer(params_.source, tile.rows, warp_);
     for_each_step([&](Shape::Stage& stage, int step, Mbarrier& full) {
-      if (warp_ == most_warps - 1 && ptx::elect_one()) {
+      if (warp_ == step % most_warps && ptx::elect_one()) {
         ptx::arrive_expecting(full, sizeof stage.b);
         load_weight(stage, tile, step, full);
       }
-      gatherer.template copy<1>(&stage.a.storage, step);
+      ptx::sync_warp();
+      gatherer.copy(&stage.a.storage, step);
       ptx::arrive_after_copies(full);
     });
   }
@@ -81,9 +83,29 @@ class GroupedLoader {
   int warp_;
 };
 
+/// Also tells the next product when it may start.
+template <class Shape, class Base = GroupedEpilogue<Shape, DeferredStoreEpilogue<Shape, GroupedParams>>>
+class HandingEpilogue : public Base {
+ public:
+  TILEWEFT_DEVICE HandingEpilogue(const GroupedParams& params, auto& shared, int warp)
+      : Base(params, shared, warp), signal_(params.mainloop.schedule, shared.scheduler) {}
+
+  TILEWEFT_DEVICE void begin(const Tile& tile) {
+    signal_.before(tile.row, [&] { this->flush(); });
+  }
+
+  TILEWEFT_DEVICE void finish() {
+    Base::finish();
+    signal_.send([&] { this->await_stores(); });
+  }
+
+ private:
+  HandoverSignal signal_;
+};
+
 template <class Shape>
-using GroupedGemm = Fetching<GemmKernel<GroupedLoader<Shape>, Wgmma<Shape>, RowScheduler<Shape>,
-                                        GroupedEpilogue<Shape, DeferredStoreEpilogue<Shape, GroupedParams>>>>;
+using GroupedGemm =
+    Fetching<GemmKernel<GroupedLoader<Shape>, Wgmma<Shape>, QueueScheduler<Shape>, HandingEpilogue<Shape>>>;
 
 const KernelTable table = gemm_table<GroupedGemm, Tier::sm90, gemm_forms>(gemm_name);
 

@@ -20,12 +20,9 @@ class BlockScan {
     ptx::sync_block();
     if (ptx::lane_index() == warp_size - 1) warp_sums_[warp] = in_warp;
     ptx::sync_block();
-    int sum = total_ + in_warp - value;
-    TILEWEFT_UNROLL
-    for (int other = 0; other < Threads / warp_size; ++other) {
-      sum += other < warp ? warp_sums_[other] : 0;
-      total_ += warp_sums_[other];
-    }
+    const int of_warp = ptx::lane_index() < Threads / warp_size ? warp_sums_[ptx::lane_index()] : 0;
+    const int sum = total_ + ptx::sum_lanes(ptx::lane_index() < warp ? of_warp : 0) + in_warp - value;
+    total_ += ptx::sum_lanes(of_warp);
     return sum;
   }
 
@@ -39,14 +36,14 @@ class BlockScan {
 /// Block-wide: appends each thread's group to a list, in the order of the threads. `tiles` counts the row tiles.
 template <int Threads>
 TILEWEFT_DEVICE void list_row_tiles(const GroupList& list, BlockScan<Threads>& tiles, int group, GroupRows rows) {
-  const int count = ceil_div(rows.end - rows.begin, list.tile_rows);
+  const int count = list.tile_rows.divide(rows.end - rows.begin + list.tile_rows.value() - 1);
   const int first = tiles.before(count);
   TILEWEFT_NO_UNROLL
   for (int tile = 0; tile < count; ++tile) {
-    const int start = tile / Band::band_tiles * Band::band_tiles;
-    list.bands[first + tile] = {group, first + start, rows.begin + start * list.tile_rows, rows.end};
+    const int start = tile & -list.band_tiles;
+    list.bands[first + tile] = {group, first + start, rows.begin + start * list.tile_rows.value(), rows.end};
   }
-  if (ptx::thread_index() == 0) *list.row_tiles = tiles.total();
+  if (ptx::thread_index() == 0) *list.counters = {.row_tiles = tiles.total()};
 }
 
 }  // namespace tileweft::detail::grouped

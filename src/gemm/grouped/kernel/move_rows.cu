@@ -11,7 +11,8 @@ struct MoveRows {
   static constexpr int blocks_per_sm = 2;
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& /*shared*/) {
-    move_rows<Params::warps>(params, ptx::block_count());
+    int row = (ptx::thread_index() / warp_size - Params::warps) * ptx::block_count() + ptx::block_index();
+    move_rows(params, [&] { return row += Params::warps * ptx::block_count(); });
   }
 };
 

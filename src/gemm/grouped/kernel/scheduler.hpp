@@ -2,9 +2,10 @@
 
 #include "gemm/grouped/params.hpp"
 #include "kernels/scheduler/schedulers.hpp"
+#include "tileweft/detail/ptx/atomic.hpp"
 #include "tileweft/detail/ptx/dependency.hpp"
 
-// The tile schedulers for groups whose sizes are on the device. Blocks take the tiles round-robin.
+// The static tile schedulers for groups whose sizes are on the device. Blocks take the tiles round-robin.
 
 namespace tileweft::detail::grouped {
 
@@ -14,61 +15,75 @@ struct GroupTile : Tile {
   int multiplied_rows = 0;
 };
 
-/// One block's tiles under a `RowSchedule`. The tiles of a band are numbered down its rows first.
+/// Warp-wide: takes the next number from a counter.
+TILEWEFT_DEVICE int draw(int& counter) {
+  return ptx::broadcast(ptx::lane_index() == 0 ? ptx::increment_relaxed(counter) : 0, 0);
+}
+
+struct alignas(16) Span {
+  int group = 0;
+  int row = 0;
+  int end = 0;  ///< That of its group.
+  int column = 0;
+
+  [[nodiscard]] constexpr bool is_empty() const { return row == end; }
+};
+
+/// The spans of a band are numbered down its rows first.
+TILEWEFT_DEVICE Span span_of(const RowSchedule& schedule, int number) {
+  const GroupList& list = schedule.list;
+  const int rows = list.tile_rows.value();
+  const Band band = list.bands[schedule.spans_across.divide(number)];
+  const int in_band = number - band.first_tile * schedule.spans_across.value();
+  const int height = std::min(list.tile_rows.divide(band.end - band.row + rows - 1), list.band_tiles);
+  const int across = height == 1 ? in_band : in_band / height;
+  return {band.group, band.row + (in_band - across * height) * rows, band.end, across * schedule.span_columns};
+}
+
+TILEWEFT_DEVICE int end_column(const RowSchedule& schedule, Span span) {
+  return span.column + std::min(schedule.span_columns, schedule.columns - span.column);
+}
+
+TILEWEFT_DEVICE GroupTile first_tile(const RowSchedule& schedule, Span span) {
+  const Tiling& tiling = schedule.tiling;
+  return {{.number = 0,
+           .batch = span.group,
+           .row = span.row,
+           .column = span.column,
+           .columns = tiling.columns,
+           .k_begin = 0,
+           .k_end = span.group < 0 ? 0 : schedule.k_steps},
+          {span.row, std::min(span.end, span.row + tiling.rows)},
+          schedule.skips ? span.end - span.row : tiling.rows};
+}
+
+/// One block's tiles under a `RowSchedule` whose spans have one tile. It serves the portable kernel, in which no warp
+/// could run ahead to draw them.
 class RowTileRange {
  public:
   TILEWEFT_DEVICE explicit RowTileRange(const RowSchedule& schedule)
       : schedule_(schedule), number_(ptx::block_index() - schedule.fetching_blocks) {
     ptx::wait_for_earlier_kernel();
-    count_ = *schedule.list.row_tiles * schedule.column_tiles.value();
+    if (number_ >= 0) count_ = schedule.list.counters->row_tiles * schedule.spans_across.value();
   }
 
   [[nodiscard]] TILEWEFT_DEVICE RowTileRange begin() const { return *this; }
   [[nodiscard]] static constexpr TileRange::End end() { return {}; }
   TILEWEFT_DEVICE bool operator!=(TileRange::End /*end*/) const { return number_ < count_; }
   TILEWEFT_DEVICE void operator++() { number_ += ptx::block_count() - schedule_.fetching_blocks; }
-
-  TILEWEFT_DEVICE GroupTile operator*() const {
-    if (number_ >= count_) return {};
-    const Tiling& tiling = schedule_.tiling;
-    const Band band = schedule_.list.bands[schedule_.column_tiles.divide(number_)];
-    const int in_band = number_ - band.first_tile * schedule_.column_tiles.value();
-    const int height =
-        std::min(schedule_.tile_rows.divide(band.end - band.row + tiling.rows - 1), int{Band::band_tiles});
-    const int across = height == 1 ? in_band : in_band / height;
-    const int row = band.row + (in_band - across * height) * tiling.rows;
-    return {{.number = number_,
-             .batch = band.group,
-             .row = row,
-             .column = across * tiling.columns,
-             .columns = tiling.columns,
-             .k_begin = 0,
-             .k_end = band.group < 0 ? 0 : schedule_.k_steps},
-            {row, std::min(band.end, row + tiling.rows)},
-            schedule_.skips ? band.end - row : tiling.rows};
-  }
+  TILEWEFT_DEVICE GroupTile operator*() const { return first_tile(schedule_, span_of(schedule_, number_)); }
 
  private:
   const RowSchedule& schedule_;
   int number_;
-  int count_ = 0;
+  int count_ = number_;
 };
 
-/// A warpgroup may skip a tile whose rows end before its own. The other then has the tensor cores to itself.
 template <class Shape>
 struct RowScheduler : StaticScheduler<Shape> {
   using StaticScheduler<Shape>::StaticScheduler;
 
   TILEWEFT_DEVICE static RowTileRange tiles_of(const RowSchedule& schedule) { return RowTileRange(schedule); }
-
-  TILEWEFT_DEVICE static void dispatch(const GroupTile& tile, const auto& compute, const auto& skip) {
-    if constexpr (Shape::rows > Hopper::short_rows) {
-      // The first warpgroup is the producer's.
-      const int first_row = (ptx::thread_index() / (warps_per_warpgroup * warp_size) - 1) * Hopper::short_rows;
-      if (ptx::all_lanes(first_row >= tile.multiplied_rows)) return skip(tile);
-    }
-    compute.template operator()<Shape::columns>(tile);
-  }
 };
 
 /// One block's tiles under a `DepthSchedule`.

@@ -44,6 +44,9 @@ struct GemvParams {
   int barriers_at;        ///< One for each warp.
   int token_thread_bits;  ///< So many threads share the epilogue of a token.
   GemvResult result;
+
+  [[nodiscard]] int blocks() const { return ceil_div(warp_tiles, block_warp_tiles); }
+  [[nodiscard]] int shared_bytes() const { return barriers_at + warps * int{sizeof(Mbarrier)}; }
 };
 
 }  // namespace tileweft::detail::w4a16

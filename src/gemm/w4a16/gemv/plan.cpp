@@ -57,31 +57,38 @@ GemvForm gemv_form(const W4Shape& shape, const W4Problem& problem) {
   return can_run ? form : GemvForm::alone;
 }
 
-void launch_gemv(const Queue& queue, const W4Shape& shape, const W4Problem& problem, const Matrix& x) {
-  GemvInput input = gemv_input(x, shape.steps * WeightTile::depth, problem.fusions);
-  const GemvForm form = gemv_form(shape, problem);
+GemvParams gemv_params(const W4Shape& shape, const quant::WeightTile& weight_tile, const std::byte* weight,
+                       GemvForm form, GemvInput input, int warp_tiles, const GemvResult& result) {
   const int stages = stages_of(shape, form);
-  const int bytes = form == GemvForm::alone ? 0 : gemv_block_bytes(input, shared_bytes(shape, stages, form));
   input.at = stages * stage_bytes(shape);
   const auto steps = static_cast<int>(shape.steps);
-  const auto warp_tiles = static_cast<int>(ceil_div(problem.weight.n, WeightTile::warp_tile_outputs));
   const auto block_warp_tiles = static_cast<int>(gemv_block_warp_tiles(shape));
   const unsigned token_threads = GemvParams::warps * warp_size / std::bit_ceil(static_cast<unsigned>(input.tokens));
-  queue.launch(GemvParams::kernel(x.dtype, form),
-               {.blocks = ceil_div(warp_tiles, block_warp_tiles), .dependent = true, .shared_bytes = bytes},
-               GemvParams{.weight = problem.packed,
-                          .weight_tile = problem.weight.weight_tile,
-                          .weight_tile_bytes = shape.weight_tile_bytes,
-                          .steps = Divisor(steps),
-                          .warp_tiles = warp_tiles,
-                          .block_warp_tiles = block_warp_tiles,
-                          .warp_units = Divisor(ceil_div(block_warp_tiles * steps, GemvParams::warps)),
-                          .stages = stages,
-                          .x = input,
-                          .sums_at = input.at + input.shared_bytes(),
-                          .barriers_at = input.at + input.shared_bytes() + static_cast<int>(sums_bytes(shape)),
-                          .token_thread_bits = std::countr_zero(token_threads),
-                          .result = {problem.alpha, {problem.activation}, problem.fusions.is_gated(), problem.output}});
+  return {.weight = weight,
+          .weight_tile = weight_tile,
+          .weight_tile_bytes = shape.weight_tile_bytes,
+          .steps = Divisor(steps),
+          .warp_tiles = warp_tiles,
+          .block_warp_tiles = block_warp_tiles,
+          .warp_units = Divisor(ceil_div(block_warp_tiles * steps, GemvParams::warps)),
+          .stages = stages,
+          .x = input,
+          .sums_at = input.at + input.shared_bytes(),
+          .barriers_at = input.at + input.shared_bytes() + static_cast<int>(sums_bytes(shape)),
+          .token_thread_bits = std::countr_zero(token_threads),
+          .result = result};
+}
+
+void launch_gemv(const Queue& queue, const W4Shape& shape, const W4Problem& problem, const Matrix& x) {
+  const GemvForm form = gemv_form(shape, problem);
+  const GemvParams params =
+      gemv_params(shape, problem.weight.weight_tile, problem.packed, form,
+                  gemv_input(x, shape.steps * WeightTile::depth, problem.fusions),
+                  static_cast<int>(ceil_div(problem.weight.n, WeightTile::warp_tile_outputs)),
+                  {problem.alpha, {problem.activation}, problem.fusions.is_gated(), problem.output});
+  const int bytes = form == GemvForm::alone ? 0 : gemv_block_bytes(params.x, params.shared_bytes());
+  queue.launch(GemvParams::kernel(x.dtype, form), {.blocks = params.blocks(), .dependent = true, .shared_bytes = bytes},
+               params);
 }
 
 }  // namespace tileweft::detail::w4a16

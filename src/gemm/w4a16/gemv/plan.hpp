@@ -20,4 +20,8 @@ std::int64_t gemv_block_warp_tiles(const W4Shape& shape);
 /// `x` is the problem's, or a copy of it that has aligned rows.
 void launch_gemv(const Queue& queue, const W4Shape& shape, const W4Problem& problem, const Matrix& x);
 
+/// For a shape that suits the form. Only its first `warp_tiles` have outputs.
+GemvParams gemv_params(const W4Shape& shape, const quant::WeightTile& weight_tile, const std::byte* weight,
+                       GemvForm form, GemvInput input, int warp_tiles, const GemvResult& result);
+
 }  // namespace tileweft::detail::w4a16

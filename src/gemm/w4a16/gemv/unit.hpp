@@ -14,22 +14,31 @@ namespace tileweft::detail::w4a16 {
 
 using quant::WeightTile;
 
-/// Warp-wide: copies a warp's units, one after the other, into its own warp tile of the stages.
+/// Units of one warp tile that lie in consecutive weight tiles.
+struct UnitRun {
+  const std::byte* weight_tile;
+  int warp_tile;  ///< Within it.
+  int steps;
+};
+
+/// Warp-wide: copies a warp's units, one after the other, into its own warp tile of the stages. The `Source` says where
+/// they lie, with `run_at(step)` and then `next_run()`. Unless it `has_units()`, a run's scales are zeros.
+template <class Source>
 class UnitLoader {
  public:
-  TILEWEFT_DEVICE UnitLoader(const GemvParams& params, int warp_tile, int step, int units, int own_warp_tile)
+  TILEWEFT_DEVICE UnitLoader(const GemvParams& params, const Source& source, int step, int units, int own_warp_tile)
       : params_(params),
-        warp_tile_(warp_tile),
+        source_(source),
         units_(units),
         codes_at_(codes_of(own_warp_tile)),
         scales_at_(scales_of(own_warp_tile)),
         has_scales_(scales_at_ < params.weight_tile_bytes) {
-    seek(step);
+    seek(source_.run_at(step));
   }
 
   /// Closes a group of copies. If no unit is left, they read nothing.
   TILEWEFT_DEVICE void load_next(std::byte* stage) {
-    const bool is_left = units_ > 0;
+    const bool is_left = has_unit();
     ptx::copy_async_once(*reinterpret_cast<Vector*>(stage + codes_at_), codes_, is_left);
     ptx::copy_async_once(*reinterpret_cast<Vector*>(stage + codes_at_ + unit_bytes / 2), codes_ + unit_bytes / 2,
                          is_left);
@@ -40,8 +49,8 @@ class UnitLoader {
   /// kernel's loads from shared memory, which queue behind them.
   TILEWEFT_DEVICE void load_next_in_bulk(std::byte* stage, Mbarrier& landed) {
     if (ptx::lane_index() == 0) {
-      ptx::arrive_expecting(landed, units_ > 0 ? unit_bytes : 0);
-      if (units_ > 0) ptx::bulk_copy(stage + codes_at_, codes_, unit_bytes, landed, true);
+      ptx::arrive_expecting(landed, has_unit() ? unit_bytes : 0);
+      if (has_unit()) ptx::bulk_copy(stage + codes_at_, codes_, unit_bytes, landed, true);
     }
     ptx::sync_warp();
     end_unit(stage);
@@ -53,16 +62,16 @@ class UnitLoader {
  private:
   static constexpr int unit_bytes = WeightTile::code_bytes / WeightTile::warp_tiles;
 
+  [[nodiscard]] TILEWEFT_DEVICE bool has_unit() const { return units_ > 0 && source_.has_units(); }
+
   /// Copies the unit's scales, and moves on.
   TILEWEFT_DEVICE void end_unit(std::byte* stage) {
-    if (has_scales_) ptx::copy_async_once(*reinterpret_cast<Vector*>(stage + scales_at_), scales_, units_ > 0);
+    if (has_scales_) ptx::copy_async_once(*reinterpret_cast<Vector*>(stage + scales_at_), scales_, has_unit());
     ptx::commit_copies();
     --units_;
     codes_ += params_.weight_tile_bytes;
     scales_ += params_.weight_tile_bytes;
-    if (--steps_left_ > 0) return;
-    ++warp_tile_;
-    seek(0);
+    if (--steps_left_ <= 0) seek(source_.next_run());
   }
 
   TILEWEFT_DEVICE static int codes_of(int warp_tile) {
@@ -77,16 +86,14 @@ class UnitLoader {
            (((group * (WeightTile::warp_tiles - 1) + warp_tile) << shift) + ptx::lane_index()) * int{sizeof(Vector)};
   }
 
-  TILEWEFT_DEVICE void seek(int step) {
-    const std::int64_t line = warp_tile_ / unsigned{WeightTile::warp_tiles};
-    const std::byte* const tile = params_.weight + (line * params_.steps.value() + step) * params_.weight_tile_bytes;
-    codes_ = tile + codes_of(warp_tile_ & (WeightTile::warp_tiles - 1));
-    scales_ = tile + scales_of(warp_tile_ & (WeightTile::warp_tiles - 1));
-    steps_left_ = params_.steps.value() - step;
+  TILEWEFT_DEVICE void seek(const UnitRun& run) {
+    codes_ = run.weight_tile + codes_of(run.warp_tile);
+    scales_ = run.weight_tile + scales_of(run.warp_tile);
+    steps_left_ = run.steps;
   }
 
   const GemvParams& params_;
-  int warp_tile_;
+  Source source_;
   int units_;
   int codes_at_;
   int scales_at_;

@@ -20,9 +20,10 @@ TILEWEFT_DEVICE void copy_weight_tile(std::byte* to, const std::byte* from, int 
   for (int at = quant::WeightTile::code_bytes; at + own < bytes; at += sweep) copy(at);
 }
 
-template <Half Type, W4Form Form>
+template <Half Type, W4Form Form, class Scheduler>
 TILEWEFT_DEVICE void multiply_portably(WarpAccumulator<Form.tokens>& accumulator, auto& reader, const auto& params,
-                                       W4Ring<Form>& shared, typename W4Ring<Form>::Cursor& cursor, int steps) {
+                                       W4Ring<Form, Scheduler>& shared,
+                                       typename W4Ring<Form, Scheduler>::Cursor& cursor, int steps) {
   TILEWEFT_NO_UNROLL
   for (int left = steps; left > 0; --left, cursor.advance(params.stages)) {
     shared.pipeline.wait_until_full(cursor);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <tuple>
+
 #include "gemm/w4a16/params.hpp"
 #include "kernels/mainloop/pipeline.hpp"
 #include "kernels/tile/shared_tile.hpp"
@@ -8,7 +10,7 @@ namespace tileweft::detail::w4a16 {
 
 /// The shared memory of a 4-bit kernel that has loader warps. The size of a weight tile differs from weight to weight,
 /// so the number of stages is a run-time value.
-template <W4Form Form>
+template <W4Form Form, class Scheduler = std::tuple<>>
 struct W4Ring {
   static_assert(Form.stages(quant::largest_weight_tile) >= 2);
 
@@ -22,6 +24,7 @@ struct W4Ring {
   /// For the splits of a cluster. The first completes when none of them reads its ring any more.
   Mbarrier rings_free;
   std::array<Mbarrier, Form.warps()> received;
+  Scheduler scheduler;  ///< What a dynamic tile scheduler keeps.
 
   TILEWEFT_DEVICE Lines* x(int stage) { return reinterpret_cast<Lines*>(&ring[stage * Form.x_bytes()]); }
   TILEWEFT_DEVICE std::byte* weight_tile(const auto& params, int stage) {

@@ -10,6 +10,10 @@ inline void copy_async(Vector& shared, const std::byte* global, bool exists, Sit
   copy_async_part(shared, global, exists ? sizeof shared : 0, site);
 }
 
+inline void copy_async_if(Vector& shared, const std::byte* global, bool is_wanted, Site site = Site::current()) {
+  if (is_wanted) copy_async(shared, global, true, site);
+}
+
 inline void copy_async_once(Vector& shared, const std::byte* global, bool exists, Site site = Site::current()) {
   copy_async(shared, global, exists, site);
 }

@@ -5,6 +5,6 @@
 namespace tileweft::detail::ptx {
 
 std::uint32_t largest_of_lanes(std::uint32_t value, Site site = Site::current());
-std::uint32_t matching_lanes(int value, Site site = Site::current());
+std::uint32_t lanes_with(bool value, Site site = Site::current());
 
 }  // namespace tileweft::detail::ptx

@@ -9,6 +9,7 @@ void tma_load_multicast(void* to, const TensorMap& map, Coordinates at, Mbarrier
 void tma_load_5d(void* to, const TensorMap& map, const Coordinates5& at, Mbarrier& barrier,
                  Site site = Site::current());
 void tma_prefetch_5d(const TensorMap& map, const Coordinates5& at, Site site = Site::current());
+void bulk_prefetch(const std::byte* global, int bytes, Site site = Site::current());
 void tma_store(const TensorMap& map, Coordinates at, const void* from, Site site = Site::current());
 
 inline void tma_load(void* to, const TensorMap& map, Coordinates at, Mbarrier& barrier, Site site = Site::current()) {
