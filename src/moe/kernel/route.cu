@@ -103,7 +103,7 @@ struct Route {
     const float logit = ByScore && !is_idle ? element_at(params.logits, token, id) : Params::value_of(key);
     const float score = lane < params.top_k() ? params.score(logit, largest, sum) : 0;
     const float weight = params.weight(score, sum_of_lanes(score));
-    const float stored = std::bit_cast<float>(ptx::opaque(std::bit_cast<int>(is_valid ? weight : float{not_a_number})));
+    const auto stored = std::bit_cast<float>(ptx::opaque(std::bit_cast<int>(is_valid ? weight : float{not_a_number})));
     if (lane >= params.top_k() || is_idle) return;
     *reinterpret_cast<int*>(params.ids.at(0, token, lane)) = id;
     set_element(params.weights, token, lane, stored);

@@ -120,7 +120,8 @@ struct Combine : RowKernel {
     if (slot >= slots.top_k()) return {elsewhere, 0};
     const int row = params.row_of_slot[token * slots.top_k() + slot];
     const float weight = slots.weights.data == nullptr ? 1 : element_at(slots.weights, token, slot);
-    return {row, row >= 0 ? weight : row == invalid ? float{not_a_number} : 0};
+    const float otherwise = row == invalid ? float{not_a_number} : 0;
+    return {row, row >= 0 ? weight : otherwise};
   }
 
   /// Warp-wide: adds the terms of `depth` slots from the `first` on. Lane j has that of slot j, modulo 32.

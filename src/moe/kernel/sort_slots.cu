@@ -97,7 +97,7 @@ struct SortSlots {
     std::uint32_t alike = ptx::lanes_with(expert >= 0);
     if (alike == 0) return 0;
     TILEWEFT_UNROLL
-    for (unsigned bit = 1; bit < threads; bit *= 2) {
+    for (unsigned bit = 1; bit < unsigned{threads}; bit *= 2) {
       const bool is_set = (static_cast<unsigned>(expert) & bit) != 0;
       const std::uint32_t set = ptx::lanes_with(is_set);
       alike &= is_set ? set : ~set;

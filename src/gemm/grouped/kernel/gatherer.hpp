@@ -31,7 +31,7 @@ class RowGatherer {
     TILEWEFT_UNROLL
     for (int i = 0; i < count; ++i) {
       const int row = rows.begin + thread / 8 + i * stride;
-      indices[i] = i * stride >= left_ ? 0 : source.indices == nullptr ? row : source.indices[row];
+      if (i * stride < left_) indices[i] = source.indices == nullptr ? row : source.indices[row];
     }
     TILEWEFT_UNROLL
     for (int i = 0; i < count; ++i) {

@@ -14,6 +14,13 @@
 
 namespace tileweft::detail::grouped {
 
+/// The widths of `wgmma` that a tile of so many `tokens` chooses from. More would cost more in branches than they save.
+constexpr std::array<int, 4> widths_of(int tokens) {
+  if (tokens == 192) return {96, 128, 160, 192};
+  if (tokens == 128) return {64, 80, 96, 128};
+  return {16, std::min(tokens, 32), std::min(tokens, 48), tokens};
+}
+
 /// The grouped GEMM with 4-bit weights, on both tiers. As in the plain 4-bit GEMM, a block computes a tile of the
 /// transposed result: 128 outputs by a row tile of `Form.tokens`.
 ///
@@ -30,7 +37,8 @@ struct GroupedW4Kernel {
 
   TILEWEFT_DEVICE static void run(const Params& params, Shared& shared) {
     constexpr int share = 65536 / (blocks_per_sm * threads) / 8 * 8;
-    constexpr int loader_registers = share > 128 ? 56 : Form.tokens < 64 ? 48 : 32;
+    constexpr int narrow_registers = Form.tokens < 64 ? 48 : 32;
+    constexpr int loader_registers = share > 128 ? 56 : narrow_registers;
     const int warp = ptx::broadcast(ptx::thread_index() / warp_size, 0);
     if (warp == consumers && ptx::elect_one()) {
       shared.pipeline.init(warps_per_warpgroup * warp_size + (gpu.has_tma ? 1 : 0), consumers);
@@ -139,13 +147,9 @@ struct GroupedW4Kernel {
     }
   }
 
-  /// Calls `action.operator()<Width>()` for the narrowest of four widths of `wgmma` that covers so many rows. More
-  /// widths would cost more in branches than they save.
+  /// Calls `action.operator()<Width>()` for the narrowest width that covers so many rows.
   TILEWEFT_DEVICE static void with_width(int rows, const auto& action) {
-    constexpr auto widths = Form.tokens == 192 ? std::array{96, 128, 160, 192}
-                            : Form.tokens == 128
-                                ? std::array{64, 80, 96, 128}
-                                : std::array{16, std::min(Form.tokens, 32), std::min(Form.tokens, 48), Form.tokens};
+    constexpr std::array widths = widths_of(Form.tokens);
     static_assert(widths.back() == Form.tokens);
     const auto either = [&]<int Narrow, int Wide>() {
       Narrow == Wide || rows <= Narrow ? action.template operator()<Narrow>() : action.template operator()<Wide>();
