@@ -8,6 +8,7 @@
 #include "tileweft/conv.hpp"
 #include "tileweft/decode.hpp"
 #include "tileweft/error.hpp"
+#include "tileweft/fp8.hpp"
 #include "tileweft/gating.hpp"
 #include "tileweft/gemm.hpp"
 #include "tileweft/grouped_gemm.hpp"

@@ -36,7 +36,7 @@ std::optional<Range> range_of(const Span& span) {
 /// A copy of a host tensor that is contiguous after its first dimension.
 TensorObject copy_of(const ConstTensor& from, Empty empty) {
   TensorObject copy = empty(as_list(from.sizes), static_cast<int>(from.dtype));
-  const Tensor to = from.dtype == DType::i32 ? integer_view(copy, "a copy") : view_of(copy, "a copy");
+  const Tensor to = gemm_view(copy, "a copy");
   const bool has_rows = from.sizes.size() > 1;
   const std::int64_t step = has_rows ? from.strides[0] * size_of(from.dtype) : 0;
   std::int64_t bytes = size_of(from.dtype);
@@ -58,6 +58,17 @@ TensorObject read_tensor(const Checkpoint& checkpoint, const nb::str& name, cons
   if (const std::optional<Range> range = range_of(outputs)) view = view.slice(0, *range);
   if (const std::optional<Range> range = range_of(inputs)) view = view.slice(1, *range);
   return copy_of(view, empty);
+}
+
+std::tuple<TensorObject, TensorObject, std::pair<std::int64_t, std::int64_t>, std::optional<float>> read_fp8_weight(
+    const Checkpoint& checkpoint, const nb::str& layer, const Span& outputs, const Span& inputs, Empty empty) {
+  const Fp8Weight weight = checkpoint.fp8_weight(name_of(layer), {range_of(outputs), range_of(inputs)});
+  const auto [down, across] = weight.block;
+  const Dims blocks{(weight.n + down - 1) / down, (weight.k + across - 1) / across};
+  return {copy_of({weight.codes.data(), DType::i8, Device::cpu(), {weight.n, weight.k}}, empty),
+          copy_of({weight.scales.data(), DType::f32, Device::cpu(), blocks}, empty),
+          {down, across},
+          weight.input_scale};
 }
 
 QuantizedWeight read_weight(int format, TensorHandle qweight, TensorHandle scales, TensorHandle zeros,
@@ -137,6 +148,18 @@ void bind_checkpoint(nb::module_& module) {
             return checkpoint.weight(name, {range_of(outputs), range_of(inputs)});
           },
           "layer"_a, "outputs"_a.none(), "inputs"_a.none())
+      .def(
+          "fp8_layers",
+          [](const Checkpoint& checkpoint) {
+            nb::typed<nb::list, Annotation<"tuple[str, int, int, tuple[int, int], list[str]]">> layers;
+            for (const Fp8LayerInfo& layer : checkpoint.fp8_layers())
+              layers.append(nb::make_tuple(layer.name, layer.n, layer.k,
+                                           std::pair(layer.block.outputs, layer.block.inputs), layer.tensors));
+            return layers;
+          },
+          "For each, the fields of `Fp8LayerInfo`.")
+      .def("fp8_weight", read_fp8_weight, "layer"_a, "outputs"_a.none(), "inputs"_a.none(), "empty"_a,
+           "The codes as int8, the scales, the block and the input's scale.")
       .def("tensor_names", &Checkpoint::tensor_names)
       .def("contains",
            [](const Checkpoint& checkpoint, const nb::str& name) { return checkpoint.contains(name_of(name)); })

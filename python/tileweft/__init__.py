@@ -9,6 +9,8 @@ from tileweft._core import version as __version__
 __all__ = [
     "Checkpoint",
     "Conv2d",
+    "Fp8LayerInfo",
+    "Fp8Weight",
     "LayerInfo",
     "QuantLinear",
     "QuantizedWeight",
@@ -107,7 +109,8 @@ if TYPE_CHECKING or _unusable is None:
     from tileweft._ops.routing import Routes, route
     from tileweft._ops.sampling import sample
     from tileweft._ops.sdpa import scaled_dot_product_attention
-    from tileweft._quant.checkpoint import Checkpoint, LayerInfo
+    from tileweft._quant.checkpoint import Checkpoint, Fp8LayerInfo, LayerInfo
+    from tileweft._quant.fp8 import Fp8Weight
     from tileweft._quant.linear import QuantLinear
     from tileweft._quant.weight import QuantizedWeight, dequantize, quantize
     from tileweft._sdpa_override import override_sdpa

@@ -46,12 +46,12 @@ class SafetensorsFile {
   [[nodiscard]] ConstTensor tensor(const std::string& name, Kind kind = Kind::floats) const;
   /// A copy of the elements of a tensor of I8, I32 or I64.
   [[nodiscard]] std::vector<std::int64_t> integers(const std::string& name) const;
-
- private:
+  /// Those of one of this file's entries, whatever its type.
   [[nodiscard]] std::span<const std::byte> bytes(const Entry& entry) const {
     return data_.subspan(entry.begin, entry.end - entry.begin);
   }
 
+ private:
   std::filesystem::path path_;
   MappedFile file_;
   std::span<const std::byte> data_;

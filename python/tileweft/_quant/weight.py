@@ -16,7 +16,7 @@ GptqZeros = Literal["automatic", "borrow", "wrap", "add_one", "as_stored"]
 FORMATS, GPTQ_ZEROS = get_args(Format), get_args(GptqZeros)
 
 # Like those two, in the order of the C++ enumeration.
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32)
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int8)
 
 STATE_KEYS = ("qweight", "qzeros", "scales", "zero_scale", "e2m1_scales", "g_idx")
 _SCALES_KEYS: dict[Format, str] = {"float_zero": "zero_scale", "e2m1": "e2m1_scales"}

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "io/json.hpp"
+#include "quant/checkpoint/fp8_layer.hpp"
 #include "quant/checkpoint/layer.hpp"
 #include "runtime/fail.hpp"
 
@@ -19,6 +20,7 @@ struct CheckpointState {
   CheckpointConfig config;
   TensorFiles files;
   std::set<std::string> layers;
+  std::set<std::string> fp8_layers;
 
   /// What all the layers say of GPTQ's zeros, worked out when a layer first needs it.
   GptqContext evidence;
@@ -37,6 +39,9 @@ using namespace detail::quant;
 
 CheckpointLayer open_layer(const CheckpointState& state, const std::string& name) {
   if (state.layers.contains(name)) return {name, state.config, state.files};
+  if (state.fp8_layers.contains(name))
+    fail(ErrorKind::file, "layer {} in {} is in FP8, not in 4 bits; read it with fp8_weight", quote(name),
+         state.folder);
   if (const auto plain = state.files.find(name + ".weight"); plain != state.files.end()) {
     fail(ErrorKind::file, "layer {} in {} is not quantised to 4 bits; its weight is the plain tensor {}", quote(name),
          plain->second->path().string(), quote(plain->first));
@@ -44,6 +49,12 @@ CheckpointLayer open_layer(const CheckpointState& state, const std::string& name
   if (state.layers.empty()) fail(ErrorKind::file, "{} has no layer {}; none is quantised", state.folder, quote(name));
   fail(ErrorKind::file, "{} has no layer {}; it has {}, such as {}", state.folder, quote(name), state.layers.size(),
        quote(*state.layers.begin()));
+}
+
+template <class Info>
+void sort_by_name(std::vector<Info>& layers) {
+  std::ranges::sort(layers,
+                    [](const Info& a, const Info& b) { return ::strverscmp(a.name.c_str(), b.name.c_str()) < 0; });
 }
 
 void find_layers(CheckpointState& state) {
@@ -127,9 +138,10 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const CheckpointOpti
   state->gptq_zeros = options.gptq_zeros;
   state->config = read_checkpoint_config(folder);
   CheckpointConfig& config = state->config;
-  if (config.is_quantized) config.hints.suffix = suffixes_of(config.format).qweight;
+  if (config.is_quantized && !config.has_only_fp8) config.hints.suffix = suffixes_of(config.format).qweight;
   state->files =
       options.files.empty() ? open_tensor_folder(folder, config.hints) : open_tensor_files(folder, options.files);
+  state->fp8_layers = find_fp8_layers(state->files);
   if (config.is_quantized) {
     find_layers(*state);
     if (config.may_be_awq && has_awq_shapes(*state)) config.format = QuantFormat::awq;
@@ -144,8 +156,7 @@ std::vector<LayerInfo> Checkpoint::layers() const {
   std::vector<LayerInfo> layers;
   layers.reserve(state_->layers.size());
   for (const std::string& name : state_->layers) layers.push_back(open_layer(*state_, name).info());
-  std::ranges::sort(
-      layers, [](const LayerInfo& a, const LayerInfo& b) { return ::strverscmp(a.name.c_str(), b.name.c_str()) < 0; });
+  sort_by_name(layers);
   return layers;
 }
 
@@ -154,7 +165,24 @@ QuantizedWeight Checkpoint::weight(const std::string& layer, const WeightPart& p
 }
 
 std::optional<ConstTensor> Checkpoint::bias(const std::string& layer) const {
-  return open_layer(*state_, layer).info().has_bias ? std::optional(tensor(layer + ".bias")) : std::nullopt;
+  const bool has_bias =
+      state_->fp8_layers.contains(layer) ? contains(layer + ".bias") : open_layer(*state_, layer).info().has_bias;
+  return has_bias ? std::optional(tensor(layer + ".bias")) : std::nullopt;
+}
+
+std::vector<Fp8LayerInfo> Checkpoint::fp8_layers() const {
+  std::vector<Fp8LayerInfo> layers;
+  layers.reserve(state_->fp8_layers.size());
+  for (const std::string& name : state_->fp8_layers)
+    layers.push_back(Fp8Layer(name, state_->config, state_->files).info());
+  sort_by_name(layers);
+  return layers;
+}
+
+Fp8Weight Checkpoint::fp8_weight(const std::string& layer, const WeightPart& part) const {
+  if (!state_->fp8_layers.contains(layer))
+    fail(ErrorKind::file, "{} has no layer {} in FP8", state_->folder, quote(layer));
+  return Fp8Layer(layer, state_->config, state_->files).read(part);
 }
 
 std::vector<std::string> Checkpoint::tensor_names() const {

@@ -123,7 +123,7 @@ std::optional<QuantFormat> format_of(const Settings& settings) {
   if (method == "gptq") return gptq_format(settings);
   if (method == "awq") return awq_format(settings);
   if (is_auto_round(settings)) return auto_round_format(settings);
-  refuse(settings, "quant_method", method, "gptq, awq, compressed-tensors or auto-round");
+  refuse(settings, "quant_method", method, "gptq, awq, compressed-tensors, auto-round or fp8");
 }
 
 /// `scheme`, with whatever `settings` say instead.
@@ -210,6 +210,9 @@ void read_overrides(const Settings& settings, Rules& rules) {
   }
 }
 
+/// The formats of compressed-tensors in which a weight may be in FP8.
+bool holds_bytes(std::string_view format) { return format == "float-quantized" || format == "naive-quantized"; }
+
 LayerScheme group_scheme(const Settings& group, const std::string& default_format) {
   require_known_settings(group, SettingsLevel::group);
   const char* activations = group.raw("input_activations").empty() ? "output_activations" : "input_activations";
@@ -219,20 +222,26 @@ LayerScheme group_scheme(const Settings& group, const std::string& default_forma
     fail(ErrorKind::file, "{} sets {}, but quantising activations is not supported", group.place(), activations);
   }
   const Settings weights = group.nested("weights", group.raw("weights"));
+  const std::string format = group.word({"format"}).value_or(default_format);
+  if (const std::optional<Fp8Scheme> fp8 = holds_bytes(format) ? read_fp8_group(group, weights) : std::nullopt) {
+    require_known_settings(weights, SettingsLevel::fp8_weights);
+    return {.bits = 8, .fp8 = fp8};
+  }
   require_known_settings(weights, SettingsLevel::layer);
   LayerScheme scheme = overridden({.symmetric = true}, weights);
   if (quantizes_activations) scheme.unsupported = fmt::format("a quantisation of its {}", activations);
-  if (const std::string format = group.word({"format"}).value_or(default_format); format != "pack-quantized") {
+  // In a format of bytes, the weights' own settings say better what is not supported.
+  if (format != "pack-quantized" && (scheme.unsupported.empty() || !holds_bytes(format)))
     scheme.unsupported = fmt::format("the format {}", quote(format));
-  }
   return scheme;
 }
 
 /// The config of compressed-tensors: groups, each with targets that are names, patterns or classes of module.
 void read_config_groups(const Settings& settings, Rules& rules) {
   const std::string format = settings.word({"format"}).value_or("pack-quantized");
-  if (format != "pack-quantized" && format != "mixed-precision")
-    refuse(settings, "the format", format, "pack-quantized");
+  if (format != "pack-quantized" && format != "mixed-precision" && !holds_bytes(format))
+    refuse(settings, "the format", format, "pack-quantized or float-quantized");
+  rules.config.has_only_fp8 = holds_bytes(format);
   const auto add = [&](const std::string& target, const LayerScheme& scheme) {
     if (target.starts_with("re:")) return rules.add_pattern(target.substr(3), scheme);
     rules.add_name(target, scheme);
@@ -284,6 +293,12 @@ CheckpointConfig read_checkpoint_config(const fs::path& folder) {
   config.file = settings.place();
   if (const Json& name = settings.raw("model_file_base_name"); name.is_string()) config.hints.base_name = name;
 
+  if (method_of(settings) == "fp8") {
+    config.has_only_fp8 = true;
+    config.otherwise = {.bits = 8, .fp8 = read_fp8_method(settings)};
+    require_known_settings(settings, SettingsLevel::fp8_model);
+    return config;
+  }
   const std::optional<QuantFormat> format = format_of(settings);
   config.format = format.value_or(QuantFormat::gptq);
   config.names_format = format.has_value();
@@ -300,9 +315,11 @@ CheckpointConfig read_checkpoint_config(const fs::path& folder) {
   rules.finish();
 
   // A few layers of another kind leave the rest of use. If all are, say so at once.
-  const auto is_readable = [](const LayerScheme& scheme) { return scheme.quantized && !scheme.refusal(); };
+  const auto is_readable = [](const LayerScheme& scheme) {
+    return scheme.fp8 || (scheme.quantized && !scheme.refusal());
+  };
   const std::optional<std::string> refusal = config.otherwise.refusal();
-  if (refusal && std::ranges::none_of(config.by_pattern, is_readable) &&
+  if (refusal && !config.otherwise.fp8 && std::ranges::none_of(config.by_pattern, is_readable) &&
       std::ranges::none_of(config.by_name, [&](const auto& rule) { return is_readable(rule.second); })) {
     fail(ErrorKind::file, "{} {}", config.file, *refusal);
   }

@@ -9,6 +9,7 @@
 
 #include "io/pattern_list.hpp"
 #include "io/tensor_folder.hpp"
+#include "quant/checkpoint/fp8_config.hpp"
 #include "tileweft/quantized.hpp"
 
 namespace tileweft::detail::quant {
@@ -23,8 +24,9 @@ struct LayerScheme {
   bool needs_g_idx = false;
   /// Any other setting that we cannot read, such as `type "float"`.
   std::string unsupported = {};
+  std::optional<Fp8Scheme> fp8 = std::nullopt;  ///< If it is set, the layer has 8 bits.
 
-  /// Why a layer like this cannot be read, as a phrase that follows the config's name.
+  /// Why a layer like this cannot be read in 4 bits, as a phrase that follows the config's name.
   [[nodiscard]] std::optional<std::string> refusal() const;
 };
 
@@ -34,6 +36,7 @@ struct CheckpointConfig {
   std::string file = {};  ///< The main one, for messages.
   FileHints hints = {};
 
+  bool has_only_fp8 = false;  ///< Otherwise the 4-bit layers have the `format`.
   QuantFormat format = QuantFormat::gptq;
   /// If not, `format` is only a default, and the tensors must show which version of GPTQ they are.
   bool names_format = true;

@@ -30,6 +30,11 @@ bool is_read(std::string_view key, SettingsLevel level) {
                              "groupsize", "num_bits",  "pack_dtype", "q_group_size", "static_groups", "strategy",
                              "sym",       "symmetric", "type",       "w_bit",        "wbits",         "zero_point"};
   static const Keys of_group{"format", "input_activations", "output_activations", "targets", "weights"};
+  static const Keys of_fp8_model{"activation_scheme",  "expert_dtype", "fmt",       "method",
+                                 "modules_to_convert", "quant_method", "scale_fmt", "weight_block_size"};
+  static const Keys of_fp8_weights{"block_structure", "num_bits", "strategy", "symmetric", "type"};
+  if (level == SettingsLevel::fp8_model) return of_fp8_model.contains(key);
+  if (level == SettingsLevel::fp8_weights) return of_fp8_weights.contains(key);
   if (level == SettingsLevel::group) return of_group.contains(key);
   return of_layer.contains(key) || (level == SettingsLevel::model && of_model.contains(key));
 }

@@ -29,6 +29,16 @@ auto blaming_the_file(const Action& action) {
 
 }  // namespace
 
+std::optional<std::string> unknown_tensor(const TensorFiles& files, std::string_view layer,
+                                          std::span<const std::string> known) {
+  const std::string prefix =
+      std::string(layer.ends_with(".base_layer") ? layer.substr(0, layer.rfind('.')) : layer) + '.';
+  for (auto tensor = files.lower_bound(prefix); tensor != files.end() && tensor->first.starts_with(prefix); ++tensor) {
+    if (std::ranges::count(known, tensor->first) == 0) return std::string(tensor->first);
+  }
+  return std::nullopt;
+}
+
 CheckpointLayer::CheckpointLayer(const std::string& name, const CheckpointConfig& config, const TensorFiles& files)
     : config_(&config),
       files_(&files),
@@ -55,7 +65,7 @@ CheckpointLayer::CheckpointLayer(const std::string& name, const CheckpointConfig
     info_.refusal = fmt::format("{} {}", config.file, *refusal);
   } else if (require(suffixes_.qweight).entry(full_name(suffixes_.qweight)).shape.size() == 3) {
     info_.refusal = "it is a stack of weights in one tensor, which is not supported";
-  } else if (const std::optional<std::string> tensor = unknown_tensor()) {
+  } else if (const std::optional<std::string> tensor = unknown_tensor(files, name, info_.tensors)) {
     info_.refusal =
         fmt::format("it has the tensor {}, which is not supported and may change its result", quote(*tensor));
   }
@@ -100,18 +110,6 @@ QuantizedWeight CheckpointLayer::read(const WeightPart& part, GptqZeros gptq_zer
       read(fmt::format("{}, from output {} and input {} on", subject_, read_outputs.begin, read_inputs.begin),
            layout_.narrowed(read_outputs, read_inputs));
   return weight.shard_columns(kept_outputs).shard_rows(kept_inputs);
-}
-
-/// A rotation, an adapter or a scale of activations would lie under the layer's name, or beside a layer that PEFT
-/// wraps.
-std::optional<std::string> CheckpointLayer::unknown_tensor() const {
-  const std::string_view name = info_.name;
-  const std::string prefix = std::string(name.ends_with(".base_layer") ? name.substr(0, name.rfind('.')) : name) + '.';
-  for (auto tensor = files_->lower_bound(prefix); tensor != files_->end() && tensor->first.starts_with(prefix);
-       ++tensor) {
-    if (std::ranges::count(info_.tensors, tensor->first) == 0) return std::string(tensor->first);
-  }
-  return std::nullopt;
 }
 
 const SafetensorsFile* CheckpointLayer::find(std::string_view suffix) const {

@@ -28,7 +28,12 @@ constexpr TensorSuffixes suffixes_of(QuantFormat format) {
   return {".weight_packed", ".weight_scale", ".weight_zero_point", ".weight_g_idx"};
 }
 
-/// One layer's tensors, found to agree with each other and with the config. It reads no weights until `read`.
+/// One that is not among the `known`, such as a rotation, an adapter or a scale of activations. It would lie under the
+/// layer's name, or beside a layer that PEFT wraps.
+std::optional<std::string> unknown_tensor(const TensorFiles& files, std::string_view layer,
+                                          std::span<const std::string> known);
+
+/// One 4-bit layer's tensors, found to agree with each other and with the config. It reads no weights until `read`.
 class CheckpointLayer {
  public:
   /// The config and the files must outlive this.
@@ -49,7 +54,6 @@ class CheckpointLayer {
   [[nodiscard]] std::string full_name(std::string_view suffix) const { return info_.name + std::string(suffix); }
   [[noreturn]] void reject(const std::string& why) const;
 
-  [[nodiscard]] std::optional<std::string> unknown_tensor() const;
   [[nodiscard]] QuantizedTensors gather();
   [[nodiscard]] ConstTensor zeros();
   [[nodiscard]] ConstTensor g_idx();

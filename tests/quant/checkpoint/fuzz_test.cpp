@@ -118,6 +118,8 @@ void read_everything(const std::string& folder) {
     ASSERT_EQ(std::ssize(values_of(weight.shard_columns({0, 1}))), layer.k);
     ASSERT_EQ(checkpoint.bias(layer.name).has_value(), layer.has_bias);
   }
+  for (const Fp8LayerInfo& layer : checkpoint.fp8_layers())
+    ASSERT_EQ(std::ssize(checkpoint.fp8_weight(layer.name).codes), layer.n * layer.k);
 }
 
 std::map<std::string, Files> read_fixtures() {

@@ -19,7 +19,9 @@ int list_layers(const Checkpoint& checkpoint, bool as_json) {
   constexpr std::array formats{"gptq", "gptq_v2", "awq", "compressed-tensors", "float-zero"};
   const std::vector<LayerInfo> layers = checkpoint.layers();
   if (layers.empty())
-    detail::fail(ErrorKind::file, "--checkpoint has no quantised layer, and no config that speaks of one");
+    detail::fail(ErrorKind::file, "--checkpoint has {}",
+                 checkpoint.fp8_layers().empty() ? "no quantised layer, and no config that speaks of one"
+                                                 : "layers in FP8, but none in 4 bits");
   std::size_t width = 0;
   for (const LayerInfo& layer : layers) width = std::max(width, layer.name.size());
   Report::Json list = Report::Json::array();

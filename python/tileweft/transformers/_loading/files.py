@@ -13,7 +13,7 @@ from transformers.modeling_utils import _get_resolved_checkpoint_files, load_sta
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME
 
-from tileweft._quant.checkpoint import Checkpoint, LayerInfo, Span
+from tileweft._quant.checkpoint import Checkpoint, Fp8LayerInfo, LayerInfo, Span
 from tileweft._quant.weight import GptqZeros, QuantizedWeight, dequantize
 from tileweft.transformers._loading.source import Source
 
@@ -36,12 +36,30 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 class SafetensorsCheckpoint(Checkpoint):
+    """A weight in FP8 reads as a plain one, in float32, and its scales are not listed."""
+
     def __init__(self, folder: Path, paths: list[Path], gptq_zeros: GptqZeros) -> None:
         super().__init__(folder, files=paths, gptq_zeros=gptq_zeros)
         self._paths = paths
+        self.in_fp8 = {f"{layer.name}.weight": layer for layer in self.fp8_layers()}
+
+    def tensor_names(self) -> list[str]:
+        scales = {name for layer in self.in_fp8.values() for name in layer.tensors if "scale" in name.split(".")[-1]}
+        return [name for name in super().tensor_names() if name not in scales]
+
+    def shape(self, name: str) -> torch.Size:
+        layer = self.in_fp8.get(name)
+        return super().shape(name) if layer is None else torch.Size((layer.out_features, layer.in_features))
+
+    def tensor(self, name: str, *, outputs: Span | None = None, inputs: Span | None = None) -> Tensor:
+        if (layer := self.in_fp8.get(name)) is None:
+            return super().tensor(name, outputs=outputs, inputs=inputs)
+        return self.fp8_weight(layer.name, outputs=outputs, inputs=inputs).dequantize()
 
     def whole(self, name: str) -> Tensor:
         """A tensor of any type and any number of dimensions, such as a table of integers."""
+        if name in self.in_fp8:
+            return self.tensor(name)
         try:
             return self.tensor(name)
         except (OSError, TypeError, ValueError):
@@ -52,6 +70,7 @@ class PickledCheckpoint:
     """The .bin files of `torch.save`, with the methods of a `Checkpoint` that is not quantised."""
 
     def __init__(self, paths: list[Path]) -> None:
+        self.in_fp8: dict[str, Fp8LayerInfo] = {}
         self._tensors: dict[str, Tensor] = {}
         for path in paths:
             self._tensors |= read_tensors(path)
@@ -195,9 +214,9 @@ def open_weights(source: Source, config: PreTrainedConfig, variant: str | None, 
         weights = SafetensorsCheckpoint(source.folder(), paths, gptq_zeros)
     else:
         weights = PickledCheckpoint(paths)
-    if declared and not weights.layers():
+    if declared and not weights.layers() and not weights.in_fp8:
         raise ValueError(
-            f"load: {source.name} has a quantization_config, but no 4-bit layer was found in {paths[0].name}; "
+            f"load: {source.name} has a quantization_config, but no 4-bit or FP8 layer was found in {paths[0].name}; "
             "such layers are read only from safetensors files"
         )
     return weights
@@ -205,5 +224,5 @@ def open_weights(source: Source, config: PreTrainedConfig, variant: str | None, 
 
 def stored_dtype(weights: Weights) -> torch.dtype:
     """That of the first weight that is not quantised."""
-    name = next((name for name in weights.tensor_names() if name.endswith(".weight")), None)
+    name = next((x for x in weights.tensor_names() if x.endswith(".weight") and x not in weights.in_fp8), None)
     return torch.float32 if name is None else weights.tensor(name, outputs=(0, 1)).dtype
