@@ -188,7 +188,7 @@ TEST_P(GroupedGemm, TakesSpansOfSeveralTiles) {
   EXPECT_EQ(detail::grouped::choose_span_tiles(7, 5, 3, 132), 1);
 }
 
-TEST_P(GroupedGemm, StaggersOnlyTilesThatNoWarpgroupSkips) {
+TEST_P(GroupedGemm, MultipliesPartlyEmptyTilesOfManySteps) {
   for (const Counts& counts : {Counts{10, 100, 10, 100}, Counts{270, 130}})
     EXPECT_TRUE((GroupedCase{.counts = counts, .n = 128, .k = 1032, .out_dtype = DType::bf16, .sm_limit = 1}.multiplies(
         device())));
