@@ -17,6 +17,7 @@ import tileweft
 from tileweft import QuantizedWeight, QuantLinear
 
 FIXTURES = Path(__file__).parents[3] / "tests" / "fixtures"
+IN_4_BITS = sorted(path for path in FIXTURES.glob("*.safetensors") if not path.name.startswith("fp8-"))
 
 
 def weight_of(n, k, group=32, *, act_order=False, symmetric=False, dtype=torch.bfloat16, batch=()):
@@ -80,7 +81,7 @@ def read_expected(path):
             yield name.removesuffix(".weight"), torch.frombuffer(raw, dtype=types[entry["dtype"]]).view(entry["shape"])
 
 
-@pytest.mark.parametrize("expected", sorted(FIXTURES.glob("*.safetensors")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("expected", IN_4_BITS, ids=lambda path: path.stem)
 def test_runs_what_real_quantisers_wrote(device, expected):
     checkpoint = tileweft.Checkpoint(expected.with_suffix(""))
     layers = {layer.name: layer for layer in checkpoint.layers()}
