@@ -31,8 +31,8 @@ struct alignas(16) Band {
 /// They start at 0, but for the first.
 struct alignas(16) ListCounters {
   int row_tiles;
-  std::array<int, 2> drawn =
-      {};  ///< The spans that blocks have drawn, for each of the two products that a list serves.
+  /// The spans that blocks have drawn, for each of the two products that a list serves.
+  std::array<int, 2> drawn = {};
   int fetched_rows = 0;
   int late_warps = 0;  ///< See `Handover`.
 };
